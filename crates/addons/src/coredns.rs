@@ -1,0 +1,148 @@
+//! Cluster DNS.
+
+use serde_json::{Value, json};
+use windlass_spec::{Cluster, Group, Role, Taint};
+
+/// Above 1023, so that CoreDNS needs no capability.
+const PORT: u16 = 1053;
+
+pub(crate) fn objects(cluster: &Cluster, image: &str) -> Vec<Value> {
+    let object = |api_version: &str, kind: &str, name: &str, body: Value| {
+        let metadata = json!({ "name": name, "namespace": "kube-system", "labels": labels() });
+        let mut object = json!({ "apiVersion": api_version, "kind": kind, "metadata": metadata });
+        body.as_object().into_iter().flatten().for_each(|(key, value)| object[key] = value.clone());
+        object
+    };
+    let role = json!({
+        "apiVersion": "rbac.authorization.k8s.io/v1",
+        "kind": "ClusterRole",
+        "metadata": { "name": "system:coredns" },
+        "rules": [
+            { "apiGroups": [""], "resources": ["endpoints", "namespaces", "pods", "services"], "verbs": ["list", "watch"] },
+            { "apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": ["list", "watch"] },
+        ],
+    });
+    let account = json!({ "kind": "ServiceAccount", "name": "coredns", "namespace": "kube-system" });
+    let service = json!({
+        "clusterIP": cluster.network.dns_service(),
+        "selector": labels(),
+        "ports": [
+            { "name": "dns", "port": 53, "targetPort": PORT, "protocol": "UDP" },
+            { "name": "dns-tcp", "port": 53, "targetPort": PORT, "protocol": "TCP" },
+            { "name": "metrics", "port": 9153, "protocol": "TCP" },
+        ],
+    });
+    let budget = json!({
+        "maxUnavailable": 1,
+        "selector": { "matchLabels": labels() },
+        "unhealthyPodEvictionPolicy": "AlwaysAllow",
+    });
+    vec![
+        role,
+        crate::binding("system:coredns", "system:coredns", account),
+        object("v1", "ServiceAccount", "coredns", json!({})),
+        object("v1", "ConfigMap", "coredns", json!({ "data": { "Corefile": corefile(&cluster.network.dns_domain) } })),
+        object("v1", "Service", "kube-dns", json!({ "spec": service })),
+        object("apps/v1", "Deployment", "coredns", json!({ "spec": deployment(cluster, image) })),
+        object("policy/v1", "PodDisruptionBudget", "coredns", json!({ "spec": budget })),
+    ]
+}
+
+fn labels() -> Value {
+    json!({ "k8s-app": "kube-dns" })
+}
+
+fn corefile(domain: &str) -> String {
+    format!(
+        ".:{PORT} {{
+    errors
+    health {{
+        lameduck 5s
+    }}
+    ready
+    kubernetes {domain} in-addr.arpa ip6.arpa {{
+        pods insecure
+        fallthrough in-addr.arpa ip6.arpa
+    }}
+    prometheus :9153
+    forward . /etc/resolv.conf
+    cache 30
+    reload
+    loadbalance
+}}
+"
+    )
+}
+
+/// How many replicas, and the taints that they must tolerate: none while there are plain workers, so that DNS does
+/// not depend on any one control plane.
+fn placement(cluster: &Cluster) -> (u32, Vec<&Taint>) {
+    let is_plain = |group: &&Group| !group.taints.iter().any(Taint::repels) && group.size > 0;
+    let mut hosts: Vec<&Group> = cluster.groups.iter().filter(is_plain).collect();
+    if hosts.is_empty() {
+        hosts = cluster.groups.iter().filter(|group| group.role == Role::ControlPlane).collect();
+    }
+    let taints = hosts.iter().flat_map(|group| &group.taints).filter(|taint| taint.repels());
+    (hosts.iter().map(|group| group.size).sum::<u32>().min(2), taints.collect())
+}
+
+fn deployment(cluster: &Cluster, image: &str) -> Value {
+    let (replicas, taints) = placement(cluster);
+    let tolerations: Vec<Value> = taints.iter().map(|taint| json!({ "key": taint.key, "operator": "Exists" })).collect();
+    let apart = json!({ "labelSelector": { "matchLabels": labels() }, "topologyKey": "kubernetes.io/hostname" });
+    json!({
+        "replicas": replicas,
+        "selector": { "matchLabels": labels() },
+        // A surge pod would have no node to itself.
+        "strategy": { "type": "RollingUpdate", "rollingUpdate": { "maxSurge": 0, "maxUnavailable": 1 } },
+        "template": {
+            "metadata": { "labels": labels() },
+            "spec": {
+                "serviceAccountName": "coredns",
+                "priorityClassName": "system-cluster-critical",
+                "dnsPolicy": "Default",
+                "nodeSelector": { "kubernetes.io/os": "linux" },
+                "tolerations": tolerations,
+                "affinity": { "podAntiAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": [apart] } },
+                "securityContext": { "runAsNonRoot": true, "runAsUser": 65532, "seccompProfile": { "type": "RuntimeDefault" } },
+                "volumes": [{ "name": "config", "configMap": { "name": "coredns" } }],
+                "containers": [{
+                    "name": "coredns",
+                    "image": image,
+                    "imagePullPolicy": "Never",
+                    "args": ["-conf", "/etc/coredns/Corefile"],
+                    "volumeMounts": [{ "name": "config", "mountPath": "/etc/coredns", "readOnly": true }],
+                    "resources": { "requests": { "cpu": "100m", "memory": "70Mi" }, "limits": { "memory": "170Mi" } },
+                    "readinessProbe": { "httpGet": { "path": "/ready", "port": 8181 }, "periodSeconds": 1, "failureThreshold": 10 },
+                    "livenessProbe": { "httpGet": { "path": "/health", "port": 8080 }, "initialDelaySeconds": 60, "timeoutSeconds": 5 },
+                    "securityContext": {
+                        "allowPrivilegeEscalation": false,
+                        "readOnlyRootFilesystem": true,
+                        "capabilities": { "drop": ["ALL"] },
+                    },
+                }],
+            },
+        },
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::apps::v1::DeploymentSpec;
+    use windlass_spec::Shape;
+
+    use super::*;
+
+    #[test]
+    fn dns_runs_on_workers_while_there_are_any() {
+        for (control_planes, workers, replicas, tolerations) in [(1, 5, 2, 0), (3, 1, 1, 0), (1, 0, 1, 1), (3, 0, 2, 1)] {
+            let shape = Shape { control_plane_count: Some(control_planes), node_count: Some(workers), ..Shape::default() };
+            let (cluster, _) = shape.generate(&"dev".parse().unwrap(), "local").unwrap().resolve(None).unwrap();
+            let written = deployment(&cluster, "image");
+            let spec: DeploymentSpec = serde_json::from_value(written.clone()).unwrap();
+            assert_eq!(json!(spec), written, "a field is not in the API's type");
+            assert_eq!(spec.replicas, Some(replicas));
+            assert_eq!(spec.template.spec.unwrap().tolerations.unwrap().len(), tolerations);
+        }
+    }
+}

@@ -1,0 +1,33 @@
+//! The objects that every cluster needs. The CLI stores them, and the control planes apply them.
+
+mod coredns;
+
+use serde_json::{Value, json};
+use windlass_spec::{Cluster, Lock};
+
+/// The user as which the API server calls kubelets.
+pub const KUBELET_CLIENT_USER: &str = "kube-apiserver-kubelet-client";
+
+/// The name of the image that nodes make from an asset's program.
+pub fn image_name(asset: &str, version: &str) -> String {
+    format!("localhost/windlass/{asset}:{version}")
+}
+
+/// The objects, in the order in which to apply them.
+pub fn core_objects(cluster: &Cluster, lock: &Lock) -> Vec<Value> {
+    let api_server = json!({ "apiGroup": "rbac.authorization.k8s.io", "kind": "User", "name": KUBELET_CLIENT_USER });
+    let mut objects = vec![binding("windlass:kubelet-api-admin", "system:kubelet-api-admin", api_server)];
+    let coredns = lock.assets.iter().filter(|asset| asset.name == "coredns");
+    objects.extend(coredns.flat_map(|asset| coredns::objects(cluster, &image_name(&asset.name, &asset.version))));
+    objects
+}
+
+fn binding(name: &str, role: &str, subject: Value) -> Value {
+    json!({
+        "apiVersion": "rbac.authorization.k8s.io/v1",
+        "kind": "ClusterRoleBinding",
+        "metadata": { "name": name },
+        "roleRef": { "apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": role },
+        "subjects": [subject],
+    })
+}

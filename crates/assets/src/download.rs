@@ -1,0 +1,107 @@
+//! Getting files and their publishers' checksums over HTTP.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use rattler_conda_types::{Channel, ChannelConfig, Subdir};
+use reqwest::{Client, Response, StatusCode};
+
+use crate::Error;
+use crate::digest::Hashing;
+
+const ATTEMPTS: u32 = 3;
+
+pub(crate) fn conda_url(file: &str) -> String {
+    let channel = Channel::from_name("conda-forge", &ChannelConfig::default_with_root_dir(PathBuf::from("/")));
+    format!("{}{file}", channel.platform_url(Subdir::Linux64))
+}
+
+/// The checksum of the file at `url`, from the publisher's list at `checksum_url`.
+pub(crate) async fn checksum(url: &str, checksum_url: &str) -> Result<String, Error> {
+    let text = retry(async || get(checksum_url).await?.text().await.map_err(failed(checksum_url))).await?;
+    let file = url.rsplit('/').next().unwrap_or(url);
+    find_checksum(&text, file).ok_or_else(|| Error::NoChecksum { url: checksum_url.into(), file: file.into() })
+}
+
+/// Publishers write a bare checksum, or lines of checksum and name, some of them inside a PGP signature.
+fn find_checksum(text: &str, file: &str) -> Option<String> {
+    text.lines().find_map(|line| {
+        let mut words = line.split_whitespace();
+        let sum = words.next().filter(|sum| sum.len() == 64 && sum.bytes().all(|byte| byte.is_ascii_hexdigit()))?;
+        let is_ours = words.next().is_none_or(|name| name.rsplit(['/', '*']).next() == Some(file));
+        is_ours.then(|| sum.to_ascii_lowercase())
+    })
+}
+
+/// Downloads `url` to `path` and checks it. `progress` gets the bytes so far, and the total if it is known.
+pub(crate) async fn file(url: &str, expected: &str, path: &Path, progress: &dyn Fn(u64, Option<u64>)) -> Result<(), Error> {
+    let found = retry(async || {
+        let mut response = get(url).await?;
+        let (mut done, total) = (0, response.content_length());
+        let mut file = Hashing::new(File::create(path).map_err(Error::io(path))?);
+        while let Some(chunk) = response.chunk().await.map_err(failed(url))? {
+            file.write_all(&chunk).map_err(Error::io(path))?;
+            done += chunk.len() as u64;
+            progress(done, total);
+        }
+        Ok(file.finish().0)
+    })
+    .await?;
+    if found == expected { Ok(()) } else { Err(Error::Corrupt { url: url.into(), expected: expected.into(), found }) }
+}
+
+async fn get(url: &str) -> Result<Response, Error> {
+    static CLIENT: OnceLock<Client> = OnceLock::new();
+    let client = match CLIENT.get() {
+        Some(client) => client,
+        None => {
+            let builder = Client::builder().user_agent(concat!("windlass/", env!("CARGO_PKG_VERSION")));
+            let builder = builder.connect_timeout(Duration::from_secs(10)).read_timeout(Duration::from_secs(60));
+            let client = builder.build().map_err(failed(url))?;
+            CLIENT.get_or_init(|| client)
+        }
+    };
+    let response = client.get(url).send().await.map_err(failed(url))?;
+    if response.status() == StatusCode::NOT_FOUND {
+        return Err(Error::NotFound { url: url.into() });
+    }
+    response.error_for_status().map_err(failed(url))
+}
+
+/// Only a broken transfer is tried again: a missing or corrupt file would be the same the next time.
+async fn retry<T>(attempt: impl AsyncFn() -> Result<T, Error>) -> Result<T, Error> {
+    for number in 1..ATTEMPTS {
+        match attempt().await {
+            Err(Error::Download { .. }) => tokio::time::sleep(Duration::from_millis(250) * number).await,
+            result => return result,
+        }
+    }
+    attempt().await
+}
+
+fn failed(url: &str) -> impl Fn(reqwest::Error) -> Error {
+    move |error| Error::Download { url: url.into(), source: error.without_url().into() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_publishers_checksum_format_is_read() {
+        let (ours, other) = ("a".repeat(64), "b".repeat(64));
+        let formats = [
+            ours.clone(),
+            format!("{}  runc.amd64\n", ours.to_uppercase()),
+            format!("{other}  runc.amd64.asc\r\n{ours} *out/runc.amd64\r\n"),
+            format!("-----BEGIN PGP SIGNED MESSAGE-----\nHash: SHA256\n\n{other}  runc.arm64\n{ours}  runc.amd64\n"),
+        ];
+        for text in formats {
+            assert_eq!(find_checksum(&text, "runc.amd64"), Some(ours.clone()), "{text}");
+        }
+        assert_eq!(find_checksum(&format!("<html>\n{other}  runc.arm64"), "runc.amd64"), None);
+    }
+}

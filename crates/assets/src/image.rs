@@ -1,0 +1,79 @@
+//! Container images made from one static program, so that no registry is needed.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read, Write};
+use std::path::Path;
+
+use serde_json::{Value, json};
+use windlass_spec::Architecture;
+
+use crate::digest::{Hashing, sha256};
+
+pub(crate) const NAME_ANNOTATION: &str = "io.containerd.image.name";
+const BLOCK: u64 = 512;
+
+/// Writes an OCI archive of image `name`, which holds `program` at `entrypoint[0]`. The same input gives the same image.
+pub fn write_image(
+    name: &str,
+    program: &Path,
+    entrypoint: &[&str],
+    architecture: Architecture,
+    out: impl Write,
+) -> io::Result<()> {
+    let inside = entrypoint.first().ok_or(io::ErrorKind::InvalidInput)?.trim_start_matches('/');
+    let mut hashing = Hashing::new(io::sink());
+    io::copy(&mut layer(program, inside)?, &mut hashing)?;
+    let (layer_sum, layer_length) = hashing.finish();
+    let descriptor = |kind: &str, sum: &str, length: u64| {
+        json!({ "mediaType": format!("application/vnd.oci.image.{kind}"), "digest": format!("sha256:{sum}"), "size": length })
+    };
+
+    let mut archive = tar::Builder::new(out);
+    archive.append(&header(&format!("blobs/sha256/{layer_sum}"), layer_length)?, layer(program, inside)?)?;
+    let mut add_blob = |kind: &str, value: Value| -> io::Result<Value> {
+        let text = value.to_string();
+        append(&mut archive, &format!("blobs/sha256/{}", sha256(&text)), &text)?;
+        Ok(descriptor(kind, &sha256(&text), text.len() as u64))
+    };
+    let config = json!({
+        "architecture": architecture,
+        "os": "linux",
+        "config": { "Entrypoint": entrypoint, "Env": ["PATH=/usr/local/bin:/usr/bin:/bin:/"] },
+        "rootfs": { "type": "layers", "diff_ids": [format!("sha256:{layer_sum}")] },
+    });
+    let manifest = json!({
+        "schemaVersion": 2,
+        "mediaType": "application/vnd.oci.image.manifest.v1+json",
+        "config": add_blob("config.v1+json", config)?,
+        "layers": [descriptor("layer.v1.tar", &layer_sum, layer_length)],
+    });
+    let mut entry = add_blob("manifest.v1+json", manifest)?;
+    entry["annotations"] = json!({ NAME_ANNOTATION: name });
+    append(&mut archive, "index.json", &json!({ "schemaVersion": 2, "manifests": [entry] }).to_string())?;
+    append(&mut archive, "oci-layout", r#"{"imageLayoutVersion":"1.0.0"}"#)?;
+    archive.into_inner()?.flush()
+}
+
+/// A tar archive of one file, as a stream: the agent's memory must not grow with the program's size.
+fn layer(program: &Path, inside: &str) -> io::Result<impl Read> {
+    let file = File::open(program)?;
+    let length = file.metadata()?.len();
+    let padding = io::repeat(0).take(length.next_multiple_of(BLOCK) - length + 2 * BLOCK);
+    let stream = io::Cursor::new(*header(inside, length)?.as_bytes()).chain(file).chain(padding);
+    Ok(BufReader::with_capacity(1 << 17, stream))
+}
+
+pub(crate) fn append(archive: &mut tar::Builder<impl Write>, path: &str, text: &str) -> io::Result<()> {
+    archive.append(&header(path, text.len() as u64)?, text.as_bytes())
+}
+
+fn header(path: &str, length: u64) -> io::Result<tar::Header> {
+    let mut header = tar::Header::new_ustar();
+    header.set_path(path)?;
+    header.set_size(length);
+    header.set_mode(0o755);
+    header.set_uid(0);
+    header.set_gid(0);
+    header.set_cksum();
+    Ok(header)
+}

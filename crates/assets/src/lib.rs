@@ -1,0 +1,47 @@
+//! From an [`Asset`](windlass_spec::Asset) to verified programs in a cache, and from programs to images.
+
+mod archive;
+mod cache;
+mod digest;
+mod download;
+mod image;
+mod unpack;
+
+use std::path::PathBuf;
+
+pub use archive::{Loadable, prepare_archive};
+pub use cache::{Cache, Progress, Silent};
+pub use digest::sha256_of_file;
+pub use image::write_image;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("can't use {}", path.display())]
+    Io { path: PathBuf, source: std::io::Error },
+    #[error("can't download {url}")]
+    Download { url: String, source: Box<dyn std::error::Error + Send + Sync> },
+    #[error("{url} does not exist\nhint: check the version and, if you use one, the mirror")]
+    NotFound { url: String },
+    #[error("{url} gives no SHA-256 checksum for {file}")]
+    NoChecksum { url: String, file: String },
+    #[error(
+        "the download of {url} is corrupt: its SHA-256 checksum is {found}, and it should be {expected}\n\
+         hint: nothing was kept; run the command again, and check the mirror or proxy if it fails again"
+    )]
+    Corrupt { url: String, expected: String, found: String },
+    #[error("can't unpack {what}: {cause}")]
+    Unpack { what: String, cause: String },
+    #[error(
+        "{what} is missing from the cache {}, or damaged, and WINDLASS_OFFLINE is set\n\
+         hint: run the command once without WINDLASS_OFFLINE", cache.display()
+    )]
+    Offline { what: String, cache: PathBuf },
+    #[error("{} is not a Docker or OCI image archive: {cause}\nhint: make one with `docker save -o FILE IMAGE`", path.display())]
+    NotImage { path: PathBuf, cause: String },
+}
+
+impl Error {
+    fn io(path: impl Into<PathBuf>) -> impl FnOnce(std::io::Error) -> Self {
+        |source| Self::Io { path: path.into(), source }
+    }
+}

@@ -1,0 +1,147 @@
+//! Certificate authorities.
+
+use jiff::{SignedDuration, Timestamp};
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
+    KeyUsagePurpose, SerialNumber, SubjectPublicKeyInfo,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+use crate::certificate::{Credential, PrivateKey};
+use crate::token::random;
+
+const DAY: i64 = 24 * 60 * 60;
+const AUTHORITY_LIFETIME: SignedDuration = SignedDuration::from_secs(3650 * DAY);
+/// Certificates start this much in the past, for machines whose clocks are behind.
+const BACKDATE: SignedDuration = SignedDuration::from_mins(5);
+
+/// Between 455 and 485 days, so that the nodes of a cluster don't all expire together.
+pub fn node_lifetime() -> SignedDuration {
+    let spread = i64::from(u32::from_le_bytes(random())) % (30 * DAY - BACKDATE.as_secs());
+    SignedDuration::from_secs(455 * DAY + spread)
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Usage {
+    Client,
+    Server,
+    /// Both, as etcd members need.
+    Peer,
+}
+
+/// All that a certificate says, besides its key and its dates.
+#[derive(Debug, Clone)]
+pub struct Profile {
+    pub common_name: String,
+    /// The Kubernetes group.
+    pub organization: Option<String>,
+    pub usage: Usage,
+    /// DNS names and addresses.
+    pub names: Vec<String>,
+}
+
+impl Profile {
+    pub fn client(user: &str, group: Option<&str>) -> Self {
+        Self { common_name: user.into(), organization: group.map(Into::into), usage: Usage::Client, names: Vec::new() }
+    }
+
+    pub fn server(common_name: &str, names: Vec<String>) -> Self {
+        Self { common_name: common_name.into(), organization: None, usage: Usage::Server, names }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Authority {
+    pub certificate: String,
+    key: PrivateKey,
+}
+
+impl Authority {
+    pub fn generate(name: &str, now: Timestamp) -> Result<Self, Error> {
+        let key = PrivateKey::generate()?;
+        let mut params = params(&Profile::client(name, None), now, AUTHORITY_LIFETIME)?;
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        Ok(Self { certificate: params.self_signed(&key.pair()?)?.pem(), key })
+    }
+
+    pub fn key(&self) -> &PrivateKey {
+        &self.key
+    }
+
+    /// Certifies somebody's public key. All else in the certificate is the caller's word, not the requester's.
+    pub fn certify(
+        &self,
+        public_key: &str,
+        profile: &Profile,
+        now: Timestamp,
+        lifetime: SignedDuration,
+    ) -> Result<String, Error> {
+        let mut params = params(profile, now, lifetime)?;
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.use_authority_key_identifier_extension = true;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = match profile.usage {
+            Usage::Client => vec![ExtendedKeyUsagePurpose::ClientAuth],
+            Usage::Server => vec![ExtendedKeyUsagePurpose::ServerAuth],
+            Usage::Peer => vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth],
+        };
+        let issuer = Issuer::from_ca_cert_pem(&self.certificate, self.key.pair()?)?;
+        Ok(params.signed_by(&SubjectPublicKeyInfo::from_pem(public_key)?, &issuer)?.pem())
+    }
+
+    /// Makes a key and certifies it.
+    pub fn issue(&self, profile: &Profile, now: Timestamp, lifetime: SignedDuration) -> Result<Credential, Error> {
+        let key = PrivateKey::generate()?;
+        Ok(Credential { certificate: self.certify(&key.public()?, profile, now, lifetime)?, key })
+    }
+}
+
+fn params(profile: &Profile, now: Timestamp, lifetime: SignedDuration) -> Result<CertificateParams, Error> {
+    let time = |offset: SignedDuration| {
+        let second = now.checked_add(offset).map_err(|_| Error::Lifetime)?.as_second();
+        time::OffsetDateTime::from_unix_timestamp(second).map_err(|_| Error::Lifetime)
+    };
+    let mut params = CertificateParams::new(profile.names.clone())?;
+    params.not_before = time(-BACKDATE)?;
+    params.not_after = time(lifetime)?;
+    // rcgen would derive the serial number from the key, which a renewal keeps.
+    params.serial_number = Some(SerialNumber::from_slice(&random::<16>()));
+    params.distinguished_name = DistinguishedName::new();
+    if let Some(organization) = &profile.organization {
+        params.distinguished_name.push(DnType::OrganizationName, organization);
+    }
+    params.distinguished_name.push(DnType::CommonName, &profile.common_name);
+    Ok(params)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Facts;
+
+    #[test]
+    fn node_certificates_last_455_to_485_days_and_differ() {
+        let now = Timestamp::from_second(1_800_000_000).unwrap();
+        let authority = Authority::generate("test", now).unwrap();
+        let days = |_| {
+            let credential = authority.issue(&Profile::client("node", None), now, node_lifetime()).unwrap();
+            Facts::from_pem(&credential.certificate).unwrap().lifetime().as_secs() / DAY
+        };
+        let days: std::collections::BTreeSet<i64> = (0..200).map(days).collect();
+        assert!(days.iter().all(|days| (455..485).contains(days)) && days.len() > 15, "{days:?}");
+    }
+
+    #[test]
+    fn a_certificate_is_due_after_two_thirds_of_its_life() {
+        let now = Timestamp::from_second(1_800_000_000).unwrap();
+        let profile = Profile::server("node", vec!["node".into(), "10.0.0.1".into()]);
+        let hours = SignedDuration::from_hours;
+        let credential = Authority::generate("test", now).unwrap().issue(&profile, now, hours(90)).unwrap();
+        let facts = Facts::from_pem(&credential.certificate).unwrap();
+        assert!(!facts.is_due(now + hours(59)) && facts.is_due(now + hours(61)));
+        assert!(facts.is_for(&credential.key.public().unwrap()));
+        assert_eq!(facts.addresses, ["10.0.0.1".parse::<std::net::IpAddr>().unwrap()]);
+    }
+}

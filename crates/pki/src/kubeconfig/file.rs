@@ -1,0 +1,196 @@
+//! Reading and writing kubeconfig files as kubectl does: a list of files, each with its lock.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read, Write};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+use tempfile::NamedTempFile;
+use windlass_spec::{ClusterName, yaml};
+
+use super::Error;
+use super::entries::{self, Endpoint, Exported, LISTS, User};
+
+const CURRENT: &str = "current-context";
+const LOCK_MARK: &str = "windlass\n";
+const LOCK_PATIENCE: Duration = Duration::from_secs(10);
+
+/// The files that `KUBECONFIG` lists. kubectl takes each entry from the first file that has it.
+#[derive(Debug, Clone)]
+pub struct Kubeconfigs {
+    first: PathBuf,
+    rest: Vec<PathBuf>,
+}
+
+impl Kubeconfigs {
+    pub fn new(first: PathBuf, rest: Vec<PathBuf>) -> Self {
+        Self { first, rest }
+    }
+
+    fn paths(&self) -> impl Iterator<Item = &PathBuf> {
+        std::iter::once(&self.first).chain(&self.rest)
+    }
+
+    fn first_with(&self, has: impl Fn(&Value) -> bool) -> Result<Option<(&PathBuf, Value)>, Error> {
+        for path in self.paths() {
+            let config = read(path)?;
+            if has(&config) {
+                return Ok(Some((path, config)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The file that holds this cluster's entries, or will.
+    pub fn file_for(&self, name: &ClusterName) -> Result<&Path, Error> {
+        let has = |config: &Value| ["contexts", "clusters"].iter().any(|list| entries::body(config, list, name.as_str()).is_object());
+        let existing = self.paths().find(|path| path.exists()).unwrap_or(&self.first);
+        Ok(self.first_with(has)?.map_or(existing, |(path, _)| path))
+    }
+
+    /// Fails if an export would: before a cluster is made, rather than after.
+    pub fn check(&self, name: &ClusterName, authority: Option<&str>, user: Option<&str>) -> Result<(), Error> {
+        if let Some(user) = user {
+            let found = self.first_with(|config| entries::body(config, "users", user).is_object())?;
+            found.ok_or_else(|| Error::NoSuchUser(user.to_owned()))?;
+        }
+        let path = self.file_for(name)?;
+        match entries::taken_by(&read(path)?, name.as_str(), authority) {
+            Some(server) => Err(Error::NameTaken { path: path.into(), name: name.to_string(), server }),
+            None => Ok(()),
+        }
+    }
+
+    /// The context becomes current when it first gets a user, or when no context is current.
+    pub fn export(&self, endpoint: &Endpoint, user: &User) -> Result<Exported, Error> {
+        let name = endpoint.name.as_str();
+        let named = if let User::Named(user) = user { Some(user.as_str()) } else { None };
+        self.check(&endpoint.name, Some(&endpoint.authority), named)?;
+        let path = self.file_for(&endpoint.name)?;
+        let current = self.first_with(|config| config[CURRENT].as_str().is_some_and(|name| !name.is_empty()))?;
+        let current_path = current.as_ref().map_or(path, |(path, _)| path);
+        let (user, switch) = edit(path, |config| {
+            let is_new = entries::export(config, endpoint, user);
+            let user = entries::body(config, "contexts", name)["user"].as_str().map(str::to_owned);
+            let switch = user.is_some() && (is_new || current.is_none());
+            if switch && current_path == path {
+                config[CURRENT] = json!(name);
+            }
+            (user, switch)
+        })?;
+        if switch && current_path != path {
+            edit(current_path, |config| config[CURRENT] = json!(name))?;
+        }
+        Ok(Exported { user, is_current: switch || current.is_some_and(|(_, config)| config[CURRENT] == name) })
+    }
+
+    /// Removes the cluster's entries. Those of another cluster with the same name stay.
+    pub fn remove(&self, name: &ClusterName, authority: &str) -> Result<(), Error> {
+        let mut contexts = Vec::new();
+        for path in self.paths() {
+            if entries::body(&read(path)?, "clusters", name.as_str()).is_object() {
+                contexts.extend(edit(path, |config| entries::remove(config, name.as_str(), authority))?);
+            }
+        }
+        for path in self.paths() {
+            if contexts.contains(&read(path)?[CURRENT]) {
+                edit(path, |config| config[CURRENT] = json!(""))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn read(path: &Path) -> Result<Value, Error> {
+    let malformed = |cause: String| Error::Malformed { path: path.into(), cause };
+    let config = match fs::read_to_string(path) {
+        Ok(text) => yaml::from_str::<Option<Value>>(&text).map_err(|error| malformed(error.to_string()))?,
+        Err(error) if error.kind() == ErrorKind::NotFound => None,
+        Err(source) => return Err(Error::Io { path: path.into(), source }),
+    };
+    let config = config.unwrap_or_else(|| json!({ "apiVersion": "v1", "kind": "Config" }));
+    if !config.is_object() || LISTS.iter().any(|list| !config[list].is_null() && !config[list].is_array()) {
+        return Err(malformed("expected a mapping with lists of clusters, contexts and users".into()));
+    }
+    Ok(config)
+}
+
+fn edit<T>(path: &Path, change: impl FnOnce(&mut Value) -> T) -> Result<T, Error> {
+    let io = |source| Error::Io { path: path.into(), source };
+    fs::create_dir_all(folder_of(path)).map_err(io)?;
+    let _lock = Lock::take(path)?;
+    let before = read(path)?;
+    let mut config = before.clone();
+    let result = change(&mut config);
+    if config != before {
+        let text = yaml::to_string(&config).map_err(io::Error::other).map_err(io)?;
+        // Replace the file that a link points at, not the link.
+        replace(&fs::canonicalize(path).unwrap_or(path.into()), &text).map_err(io)?;
+    }
+    Ok(result)
+}
+
+fn replace(path: &Path, text: &str) -> io::Result<()> {
+    if path.exists() && !path.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    let mut file = NamedTempFile::new_in(folder_of(path))?;
+    file.write_all(text.as_bytes())?;
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    Ok(())
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// kubectl's lock: a file named `<kubeconfig>.lock`. Ours is marked and held with `flock`, so that one which a killed
+/// Windlass left can be told from one in use.
+struct Lock {
+    path: PathBuf,
+    _held: File,
+}
+
+impl Lock {
+    fn take(kubeconfig: &Path) -> Result<Self, Error> {
+        let path = kubeconfig.with_added_extension("lock");
+        let started = Instant::now();
+        loop {
+            match Self::try_take(&path).map_err(|source| Error::Io { path: path.clone(), source })? {
+                Some(held) => return Ok(Self { path, _held: held }),
+                None if started.elapsed() > LOCK_PATIENCE => return Err(Error::Locked(path)),
+                None => std::thread::sleep(Duration::from_millis(20)),
+            }
+        }
+    }
+
+    fn try_take(path: &Path) -> io::Result<Option<File>> {
+        let mut file = NamedTempFile::new_in(folder_of(path))?;
+        file.write_all(LOCK_MARK.as_bytes())?;
+        file.as_file().lock()?;
+        match file.persist_noclobber(path) {
+            Ok(held) => Ok(Some(held)),
+            Err(error) if error.error.kind() == ErrorKind::AlreadyExists => Ok(Self::inherit(path)),
+            Err(error) => Err(error.error),
+        }
+    }
+
+    fn inherit(path: &Path) -> Option<File> {
+        let mut file = File::open(path).ok()?;
+        let mut mark = String::new();
+        file.try_lock().ok()?;
+        file.read_to_string(&mut mark).ok()?;
+        // A holder that finished has emptied the file, so a mark that is still there is a dead holder's.
+        (mark == LOCK_MARK).then_some(file)
+    }
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        let file = File::options().write(true).open(&self.path);
+        let _ = fs::remove_file(&self.path);
+        let _ = file.and_then(|file| file.set_len(0));
+    }
+}

@@ -1,0 +1,131 @@
+//! How an etcd member starts. No answer here lets an empty cluster take the place of a real one.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// What the state says of the etcd cluster. Only the CLI makes it, together with the keys.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Record {
+    /// Raised by a restore, so that disks from before it never start.
+    pub epoch: u32,
+    pub phase: Phase,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "name", rename_all = "camelCase")]
+pub enum Phase {
+    Unclaimed,
+    Claimed { member: String },
+    /// From here on, API servers may have written to it.
+    Initialized,
+}
+
+/// Whose data a disk holds.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Stamp {
+    pub cluster_id: String,
+    pub member: String,
+    pub epoch: u32,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Disk {
+    Blank,
+    Data(Option<Stamp>),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Start {
+    /// Claim the initialisation, by a conditional write.
+    Claim,
+    /// Start a new cluster with this one member.
+    Initialize,
+    /// Become a learner of the running cluster, in place of any older member of this name.
+    Join,
+    /// Start from the data on the disk.
+    Resume,
+    Wait(Reason),
+    Refuse(Reason),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Reason {
+    NoRecord,
+    AnotherInitializes { member: String },
+    ForeignDisk,
+    OtherEpoch { disk: u32, state: u32 },
+    StateIsOlder,
+    OnlyDiskLost,
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NoRecord => write!(f, "the state store has no record of the etcd cluster"),
+            Self::AnotherInitializes { member } => write!(f, "member {member} is initialising etcd"),
+            Self::ForeignDisk => write!(f, "the etcd disk holds the data of another member or cluster"),
+            Self::OtherEpoch { disk, state } => write!(f, "the etcd disk is of epoch {disk}, and the state of {state}"),
+            Self::StateIsOlder => write!(f, "the etcd disk holds data, but the state says that it never started"),
+            Self::OnlyDiskLost => write!(f, "the only etcd disk is blank, and an empty cluster must not replace the real one"),
+        }
+    }
+}
+
+/// How `member`, one of `members` in all, starts.
+pub fn next_start(cluster_id: &str, member: &str, members: usize, record: Option<&Record>, disk: &Disk) -> Start {
+    let Some(record) = record else { return Start::Wait(Reason::NoRecord) };
+    let is_claimer = matches!(&record.phase, Phase::Claimed { member: claimer } if claimer == member);
+    match (disk, &record.phase) {
+        (Disk::Blank, Phase::Unclaimed) => Start::Claim,
+        (Disk::Blank, Phase::Claimed { .. }) if is_claimer => Start::Initialize,
+        (Disk::Blank, Phase::Claimed { member }) => Start::Wait(Reason::AnotherInitializes { member: member.clone() }),
+        (Disk::Blank, Phase::Initialized) if members == 1 => Start::Refuse(Reason::OnlyDiskLost),
+        (Disk::Blank, Phase::Initialized) => Start::Join,
+        (Disk::Data(Some(stamp)), phase) if stamp.cluster_id == cluster_id && stamp.member == member => {
+            if stamp.epoch != record.epoch {
+                Start::Refuse(Reason::OtherEpoch { disk: stamp.epoch, state: record.epoch })
+            } else if is_claimer || *phase == Phase::Initialized {
+                Start::Resume
+            } else {
+                Start::Refuse(Reason::StateIsOlder)
+            }
+        }
+        (Disk::Data(_), _) => Start::Refuse(Reason::ForeignDisk),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_claimer_of_a_new_cluster_initialises() {
+        let claimed = |member: &str| Phase::Claimed { member: member.into() };
+        let data = |id: &str, member: &str, epoch| {
+            Disk::Data(Some(Stamp { cluster_id: id.into(), member: member.into(), epoch }))
+        };
+        let cases = [
+            (Disk::Blank, Phase::Unclaimed, 3, Start::Claim),
+            (Disk::Blank, claimed("a"), 3, Start::Initialize),
+            (Disk::Blank, claimed("b"), 3, Start::Wait(Reason::AnotherInitializes { member: "b".into() })),
+            (Disk::Blank, Phase::Initialized, 3, Start::Join),
+            (Disk::Blank, Phase::Initialized, 1, Start::Refuse(Reason::OnlyDiskLost)),
+            (data("id", "a", 2), claimed("a"), 3, Start::Resume),
+            (data("id", "a", 2), Phase::Initialized, 3, Start::Resume),
+            (data("id", "a", 2), Phase::Unclaimed, 3, Start::Refuse(Reason::StateIsOlder)),
+            (data("id", "a", 2), claimed("b"), 3, Start::Refuse(Reason::StateIsOlder)),
+            (data("id", "a", 1), Phase::Initialized, 3, Start::Refuse(Reason::OtherEpoch { disk: 1, state: 2 })),
+            (data("other", "a", 2), Phase::Initialized, 3, Start::Refuse(Reason::ForeignDisk)),
+            (data("id", "b", 2), Phase::Initialized, 3, Start::Refuse(Reason::ForeignDisk)),
+            (Disk::Data(None), Phase::Initialized, 3, Start::Refuse(Reason::ForeignDisk)),
+        ];
+        for (disk, phase, members, expected) in cases {
+            let record = Record { epoch: 2, phase };
+            assert_eq!(next_start("id", "a", members, Some(&record), &disk), expected, "{disk:?} {record:?}");
+            assert_eq!(next_start("id", "a", members, None, &disk), Start::Wait(Reason::NoRecord));
+        }
+    }
+}

@@ -1,0 +1,224 @@
+//! The version catalog: from a Kubernetes version to the files that install it.
+
+use std::sync::LazyLock;
+
+use serde::Deserialize;
+
+use crate::asset::{Architecture, Asset, AssetSource, Origin};
+use crate::cluster::AssetSettings;
+use crate::names::{InvalidValue, KubernetesVersion};
+
+const SERVER: &[&str] = &["kube-apiserver", "kube-controller-manager", "kube-scheduler"];
+const NODE: &[&str] = &["kubelet", "kube-proxy"];
+const CLIENT: &[&str] = &["kubectl"];
+const ETCD: &[&str] = &["etcd", "etcdctl"];
+const CONTAINERD: &[&str] = &["containerd", "containerd-shim-runc-v2", "ctr"];
+const CNI_PLUGINS: &[&str] = &["host-local", "loopback", "portmap", "ptp"];
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct Catalog {
+    default_kubernetes_version: KubernetesVersion,
+    minors: Vec<Minor>,
+    catatonit: String,
+    packages: Packages,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct Minor {
+    minor: u32,
+    tested: bool,
+    etcd: String,
+    containerd: String,
+    runc: String,
+    cni_plugins: String,
+    coredns: String,
+}
+
+#[derive(Deserialize)]
+struct Packages {
+    common: Vec<Package>,
+    kubernetes: Vec<KubernetesPackages>,
+}
+
+#[derive(Deserialize)]
+struct Package {
+    name: String,
+    version: String,
+    file: String,
+    sha256: String,
+}
+
+#[derive(Deserialize)]
+struct KubernetesPackages {
+    version: KubernetesVersion,
+    build: String,
+    server: String,
+    node: String,
+    client: String,
+}
+
+static CATALOG: LazyLock<Catalog> = LazyLock::new(|| {
+    crate::yaml::from_str(include_str!("../catalog.yaml")).expect("the built-in catalog is checked by the tests")
+});
+
+pub fn default_version() -> KubernetesVersion {
+    CATALOG.default_kubernetes_version.clone()
+}
+
+/// Whether the project's tests boot this version's minor.
+pub fn is_tested(version: &KubernetesVersion) -> bool {
+    minor(version).is_ok_and(|minor| minor.tested)
+}
+
+/// The versions that source `packages` has, for messages.
+pub fn packaged_versions() -> String {
+    let versions: Vec<String> = CATALOG.packages.kubernetes.iter().map(|set| set.version.to_string()).collect();
+    versions.join(", ")
+}
+
+pub(crate) fn check_version(version: &KubernetesVersion) -> Result<(), InvalidValue> {
+    minor(version).map(drop)
+}
+
+pub(crate) fn is_packaged(version: &KubernetesVersion) -> bool {
+    CATALOG.packages.kubernetes.iter().any(|set| set.version == *version)
+}
+
+fn minor(version: &KubernetesVersion) -> Result<&'static Minor, InvalidValue> {
+    CATALOG.minors.iter().find(|entry| (1, entry.minor) == (version.major, version.minor)).ok_or_else(|| {
+        let known: Vec<String> = CATALOG.minors.iter().map(|entry| format!("1.{}", entry.minor)).collect();
+        InvalidValue(format!("unknown Kubernetes version {version}: the supported minors are {}", known.join(", ")))
+    })
+}
+
+/// Every file that a cluster of this version needs.
+pub fn assets(
+    version: &KubernetesVersion,
+    settings: &AssetSettings,
+    architecture: Architecture,
+) -> Result<Vec<Asset>, InvalidValue> {
+    let packaged = CATALOG.packages.kubernetes.iter().find(|set| set.version == *version);
+    let is_plain = settings.file_repository.is_none() && settings.versions.is_empty();
+    match (settings.source, packaged.filter(|_| architecture == Architecture::Amd64)) {
+        (Some(AssetSource::Packages), None) => {
+            Err(InvalidValue(format!("source packages has no Kubernetes {version} for {architecture}")))
+        }
+        (Some(AssetSource::Packages) | None, Some(set)) if is_plain => Ok(packages(set)),
+        _ => Ok(upstream(version, minor(version)?, settings, architecture)),
+    }
+}
+
+fn asset(name: &str, version: &str, origin: Origin, sha256: Option<&String>, programs: &[&str]) -> Asset {
+    Asset {
+        name: name.into(),
+        version: version.into(),
+        origin,
+        sha256: sha256.cloned(),
+        programs: programs.iter().map(|&program| program.into()).collect(),
+        control_plane_only: programs.iter().all(|program| [SERVER, ETCD, CLIENT].concat().contains(program)),
+    }
+}
+
+fn debian(name: &str, folder: &str, programs: &[&str]) -> Asset {
+    asset(name, "debian", Origin::System { folder: folder.into() }, None, programs)
+}
+
+fn packages(set: &KubernetesPackages) -> Vec<Asset> {
+    let version = set.version.to_string();
+    let parts = [("server", &set.server, SERVER), ("node", &set.node, NODE), ("client", &set.client, CLIENT)];
+    let kubernetes = parts.map(|(part, sha256, programs)| {
+        let name = format!("kubernetes-{part}");
+        let origin = Origin::Conda { file: format!("{name}-{version}-{}.conda", set.build) };
+        asset(&name, &version, origin, Some(sha256), programs)
+    });
+    let common = CATALOG.packages.common.iter().map(|package| {
+        let origin = Origin::Conda { file: package.file.clone() };
+        asset(&package.name, &package.version, origin, Some(&package.sha256), &[&package.name])
+    });
+    let system = [
+        debian("etcd", "/usr/bin", ETCD),
+        debian("containerd", "/usr/bin", CONTAINERD),
+        debian("cni-plugins", "/usr/lib/cni", CNI_PLUGINS),
+        debian("catatonit", "/usr/bin", &["catatonit"]),
+    ];
+    kubernetes.into_iter().chain(common).chain(system).collect()
+}
+
+fn upstream(version: &KubernetesVersion, minor: &Minor, settings: &AssetSettings, arch: Architecture) -> Vec<Asset> {
+    // A mirror holds each file under its upstream path, without the host: the layout that kOps' mirrors have.
+    let root = |host: &str| settings.file_repository.as_deref().unwrap_or(host).trim_end_matches('/').to_owned();
+    let mut assets = Vec::new();
+    for program in [SERVER, NODE, CLIENT].concat() {
+        let url = format!("{}/release/v{version}/bin/linux/{arch}/{program}", root("https://dl.k8s.io"));
+        let origin = Origin::Release { checksum_url: format!("{url}.sha256"), url };
+        assets.push(asset(program, &version.to_string(), origin, None, &[program]));
+    }
+    #[rustfmt::skip]
+    let releases: [(&str, &String, &str, &str, &str, &[&str]); 6] = [
+        ("etcd", &minor.etcd, "etcd-io/etcd", "etcd-v{version}-linux-{arch}.tar.gz", "SHA256SUMS", ETCD),
+        ("containerd", &minor.containerd, "containerd/containerd", "containerd-{version}-linux-{arch}.tar.gz", "{file}.sha256sum", CONTAINERD),
+        ("runc", &minor.runc, "opencontainers/runc", "runc.{arch}", "runc.sha256sum", &["runc"]),
+        ("cni-plugins", &minor.cni_plugins, "containernetworking/plugins", "cni-plugins-linux-{arch}-v{version}.tgz", "{file}.sha256", CNI_PLUGINS),
+        ("coredns", &minor.coredns, "coredns/coredns", "coredns_{version}_linux_{arch}.tgz", "{file}.sha256", &["coredns"]),
+        ("catatonit", &CATALOG.catatonit, "openSUSE/catatonit", "catatonit.x86_64", "catatonit.sha256sum", &["catatonit"]),
+    ];
+    for (name, default_version, repository, file, checksums, programs) in releases {
+        // catatonit is released for amd64 alone.
+        if name == "catatonit" && arch != Architecture::Amd64 {
+            assets.push(debian(name, "/usr/bin", programs));
+            continue;
+        }
+        let version = settings.versions.get(name).unwrap_or(default_version);
+        let folder = format!("{}/{repository}/releases/download/v{version}", root("https://github.com"));
+        let file = file.replace("{version}", version).replace("{arch}", &arch.to_string());
+        let checksum_url = format!("{folder}/{}", checksums.replace("{file}", &file));
+        assets.push(asset(name, version, Origin::Release { url: format!("{folder}/{file}"), checksum_url }, None, programs));
+    }
+    assets
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn urls(version: &str, settings: &AssetSettings) -> Vec<String> {
+        let assets = assets(&version.parse().unwrap(), settings, Architecture::Amd64).unwrap();
+        let url = |asset: Asset| if let Origin::Release { url, .. } = asset.origin { Some(url) } else { None };
+        assets.into_iter().filter_map(url).collect()
+    }
+
+    #[test]
+    fn the_default_version_is_packaged_and_pinned() {
+        let assets = assets(&default_version(), &AssetSettings::default(), Architecture::Amd64).unwrap();
+        assert!(is_tested(&default_version()));
+        assert!(assets.iter().filter(|asset| asset.is_downloaded()).all(|asset| asset.sha256.is_some()));
+    }
+
+    #[test]
+    fn both_sources_give_the_same_programs() {
+        let programs = |source| {
+            let settings = AssetSettings { source: Some(source), ..AssetSettings::default() };
+            let assets = assets(&default_version(), &settings, Architecture::Amd64).unwrap();
+            let mut programs: Vec<_> = assets.into_iter().flat_map(|asset| asset.programs).collect();
+            programs.sort();
+            programs
+        };
+        assert_eq!(programs(AssetSource::Packages), programs(AssetSource::Upstream));
+    }
+
+    #[test]
+    fn a_patch_that_is_not_packaged_comes_from_upstream() {
+        let urls = urls("1.34.9", &AssetSettings::default());
+        assert!(urls.contains(&"https://dl.k8s.io/release/v1.34.9/bin/linux/amd64/kubelet".into()), "{urls:?}");
+    }
+
+    #[test]
+    fn a_mirror_replaces_every_host() {
+        let settings = AssetSettings { file_repository: Some("http://mirror.test/x/".into()), ..Default::default() };
+        let urls = urls("1.34.3", &settings);
+        assert!(urls.iter().all(|url| url.starts_with("http://mirror.test/x/")));
+        assert!(urls.contains(&"http://mirror.test/x/opencontainers/runc/releases/download/v1.4.3/runc.amd64".into()));
+    }
+}

@@ -1,0 +1,176 @@
+//! A cluster with every default filled in.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::Ipv4Addr;
+use std::str::FromStr;
+
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
+use crate::asset::AssetSource;
+use crate::names::{ClusterName, InvalidValue, KubernetesVersion};
+use crate::taint::Taint;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Cluster {
+    pub name: ClusterName,
+    pub cloud: Cloud,
+    pub local: Local,
+    pub kubernetes_version: KubernetesVersion,
+    pub network: Network,
+    pub additional_sans: Vec<String>,
+    pub assets: AssetSettings,
+    pub groups: Vec<Group>,
+    /// The name of each etcd member, by the instance that runs it.
+    pub etcd_members: BTreeMap<String, String>,
+}
+
+/// Where the machines run.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Cloud {
+    Local,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Local {
+    pub isolated: bool,
+    pub api_port: Option<u16>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Network {
+    pub nodes: Ipv4Net,
+    pub pods: Ipv4Net,
+    pub services: Ipv4Net,
+    pub non_masquerade: Ipv4Net,
+    pub dns_domain: String,
+}
+
+impl Network {
+    /// The address of the Service `kubernetes`.
+    pub fn api_service(&self) -> Ipv4Addr {
+        self.service_address(1)
+    }
+
+    pub fn dns_service(&self) -> Ipv4Addr {
+        self.service_address(10)
+    }
+
+    fn service_address(&self, offset: u32) -> Ipv4Addr {
+        self.services.network().to_bits().wrapping_add(offset).into()
+    }
+}
+
+/// What the manifest says about where binaries come from.
+#[derive(Debug, Clone, PartialEq, Eq, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AssetSettings {
+    pub source: Option<AssetSource>,
+    pub file_repository: Option<String>,
+    /// Versions that differ from the catalog's, by asset name.
+    pub versions: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Group {
+    pub name: String,
+    pub role: Role,
+    pub size: u32,
+    pub max_size: u32,
+    pub labels: BTreeMap<String, String>,
+    pub taints: Vec<Taint>,
+    pub kubelet: Kubelet,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Default)]
+pub struct Kubelet {
+    pub max_pods: Option<u32>,
+    pub log_level: Option<u32>,
+    pub feature_gates: BTreeMap<String, bool>,
+    pub cgroup_driver: CgroupDriver,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum CgroupDriver {
+    #[default]
+    Systemd,
+    Cgroupfs,
+}
+
+impl FromStr for CgroupDriver {
+    type Err = InvalidValue;
+
+    fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        match text {
+            "systemd" => Ok(Self::Systemd),
+            "cgroupfs" => Ok(Self::Cgroupfs),
+            _ => Err(InvalidValue(format!("{text:?} is not systemd or cgroupfs"))),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Role {
+    ControlPlane,
+    Node,
+}
+
+impl Role {
+    pub(crate) fn default_size(self) -> u32 {
+        if self == Self::ControlPlane { 1 } else { 2 }
+    }
+}
+
+impl FromStr for Role {
+    type Err = InvalidValue;
+
+    fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        match text {
+            "ControlPlane" | "Master" => Ok(Self::ControlPlane),
+            "Node" => Ok(Self::Node),
+            _ => Err(InvalidValue(format!("{text:?} is not ControlPlane, Master or Node"))),
+        }
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+/// One machine that a group calls for. Its name is its node's name too.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Instance {
+    pub name: String,
+    pub group: String,
+    pub role: Role,
+    pub etcd_member: Option<String>,
+}
+
+impl Group {
+    pub(crate) fn instance_names(&self) -> impl Iterator<Item = String> {
+        (1..=self.size).map(|number| format!("{}-{number}", self.name))
+    }
+}
+
+impl Cluster {
+    /// The instances that the groups call for, control planes first.
+    pub fn instances(&self) -> Vec<Instance> {
+        let of_group = |group: &Group| -> Vec<Instance> {
+            let instance = |name: String| Instance {
+                etcd_member: self.etcd_members.get(&name).cloned(),
+                name,
+                group: group.name.clone(),
+                role: group.role,
+            };
+            group.instance_names().map(instance).collect()
+        };
+        self.groups.iter().flat_map(of_group).collect()
+    }
+}

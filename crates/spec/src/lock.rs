@@ -1,0 +1,34 @@
+//! What was resolved or assigned once, and must stay the same from then on.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::asset::{Architecture, Asset};
+use crate::cluster::{AssetSettings, Cloud, Network};
+use crate::names::{ClusterId, KubernetesVersion};
+
+/// Stored beside the manifest by the first apply. A newer catalog or default never changes what it holds.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Lock {
+    pub id: ClusterId,
+    pub cloud: Cloud,
+    pub kubernetes_version: KubernetesVersion,
+    pub architecture: Architecture,
+    /// The settings from which `assets` was resolved.
+    pub asset_settings: AssetSettings,
+    pub assets: Vec<Asset>,
+    pub network: Network,
+    /// The name of each etcd member, by the instance that runs it.
+    pub etcd_members: BTreeMap<String, String>,
+    /// Where the operator reaches the API.
+    pub api_host: String,
+    pub api_port: u16,
+}
+
+impl Lock {
+    pub fn api_url(&self) -> String {
+        format!("https://{}:{}", self.api_host, self.api_port)
+    }
+}

@@ -1,0 +1,84 @@
+//! Manifests made or changed from command-line flags.
+
+use serde_json::{Value, json};
+
+use super::{CLUSTER_LABEL, Kind, Manifest};
+use crate::cluster::Role;
+use crate::diagnostic::{Code, Diagnostic, Diagnostics};
+use crate::names::{ClusterName, KubernetesVersion};
+
+/// What the flags of `up` and `create cluster` ask for. `None` leaves a value as it is.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Shape {
+    pub control_plane_count: Option<u32>,
+    pub node_count: Option<u32>,
+    pub kubernetes_version: Option<KubernetesVersion>,
+    pub isolated: Option<bool>,
+}
+
+impl Shape {
+    /// The manifest of a new cluster.
+    pub fn generate(&self, name: &ClusterName, cloud: &str) -> Result<Manifest, Diagnostics> {
+        let group = |group: &str, role: Role| {
+            json!({
+                "apiVersion": "windlass/v1",
+                "kind": "InstanceGroup",
+                "metadata": { "name": group, "labels": { CLUSTER_LABEL: name } },
+                "spec": { "role": role, "minSize": role.default_size() },
+            })
+        };
+        let cluster = json!({
+            "apiVersion": "windlass/v1",
+            "kind": "Cluster",
+            "metadata": { "name": name },
+            "spec": { "cloudProvider": cloud },
+        });
+        let documents = [cluster, group("control-plane", Role::ControlPlane), group("nodes", Role::Node)];
+        self.apply(&Manifest::from_values("flags", &documents)?)
+    }
+
+    /// `manifest`, with the values that the flags give.
+    pub fn apply(&self, manifest: &Manifest) -> Result<Manifest, Diagnostics> {
+        if *self == Self::default() {
+            return Ok(manifest.clone());
+        }
+        let mut values = manifest.values();
+        for cluster in values.iter_mut().filter(|value| value["kind"] == Kind::Cluster.to_string()) {
+            if let Some(version) = &self.kubernetes_version {
+                set(cluster, &["spec", "kubernetesVersion"], json!(version));
+            }
+            if let Some(isolated) = self.isolated {
+                set(cluster, &["spec", "local", "isolated"], json!(isolated));
+            }
+        }
+        let sizes = [
+            ("--control-plane-count", Role::ControlPlane, self.control_plane_count),
+            ("--node-count", Role::Node, self.node_count),
+        ];
+        for (flag, role, size) in sizes {
+            let Some(size) = size else { continue };
+            let has_role = |value: &Value| value["spec"]["role"].as_str().and_then(|role| role.parse().ok()) == Some(role);
+            let mut groups: Vec<&mut Value> = values.iter_mut().filter(|value| has_role(value)).collect();
+            let [group] = groups.as_mut_slice() else {
+                let message = format!("{flag} needs exactly one group with role {role}, and there are {}", groups.len());
+                let mut diagnostic = Diagnostic::new(Code::Invalid, message);
+                diagnostic.hint("set each group's minSize in the manifest");
+                return Err(diagnostic.into());
+            };
+            set(group, &["spec", "minSize"], json!(size));
+            if !group["spec"]["maxSize"].is_null() {
+                set(group, &["spec", "maxSize"], json!(size));
+            }
+        }
+        Manifest::from_values("the manifest, with the flags applied", &values)
+    }
+}
+
+/// Sets a field, unless a parent has the wrong type, which the checks then report.
+fn set(target: &mut Value, path: &[&str], value: Value) {
+    match path {
+        [] => *target = value,
+        [key, rest @ ..] if target.is_null() || target.is_object() => set(&mut target[*key], rest, value),
+        _ => {}
+    }
+}

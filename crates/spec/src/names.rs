@@ -1,0 +1,208 @@
+//! Values that are checked once, where they enter the program.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+/// Why a text is not the value that it should be.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct InvalidValue(pub(crate) String);
+
+/// Declares a string type whose only constructor is `FromStr`, which serde uses too.
+macro_rules! checked_string {
+    ($(#[$doc:meta])* $name:ident, $check:expr) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[serde(try_from = "String")]
+        pub struct $name(String);
+
+        impl $name {
+            pub fn as_str(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = InvalidValue;
+
+            fn from_str(text: &str) -> Result<Self, InvalidValue> {
+                $check(text).map(|()| Self(text.to_owned()))
+            }
+        }
+
+        impl TryFrom<String> for $name {
+            type Error = InvalidValue;
+
+            fn try_from(text: String) -> Result<Self, InvalidValue> {
+                text.parse()
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(&self.0)
+            }
+        }
+    };
+}
+
+checked_string!(
+    /// A cluster's name. It is a DNS name, so it is safe as one part of a path.
+    ClusterName,
+    |text| check_dns_name(text, 253)
+);
+checked_string!(
+    /// Marks what a cluster owns. Unlike the name, it is never used twice.
+    ClusterId,
+    |text| check_hex(text, 16)
+);
+checked_string!(
+    /// The hash that names an immutable document.
+    Revision,
+    |text| check_hex(text, 16)
+);
+
+impl ClusterId {
+    pub fn from_random(bytes: [u8; 8]) -> Self {
+        Self(hex::encode(bytes))
+    }
+}
+
+impl Revision {
+    pub fn of(document: &impl Serialize) -> Self {
+        let mut value = serde_json::to_value(document).unwrap_or_default();
+        // The order of a struct's fields must not make nodes stale.
+        value.sort_all_objects();
+        Self(hex::encode(&Sha256::digest(value.to_string())[..8]))
+    }
+}
+
+pub(crate) fn check_dns_name(text: &str, limit: usize) -> Result<(), InvalidValue> {
+    let is_label = |label: &str| {
+        (1..=63).contains(&label.len())
+            && label.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-')
+            && !label.starts_with('-')
+            && !label.ends_with('-')
+    };
+    if text.len() > limit {
+        Err(InvalidValue(format!("{text:?} is longer than {limit} characters")))
+    } else if text.split('.').all(is_label) {
+        Ok(())
+    } else {
+        Err(InvalidValue(format!("{text:?} is not a DNS name: use lower-case letters, digits, and inner '-' or '.'")))
+    }
+}
+
+fn check_hex(text: &str, length: usize) -> Result<(), InvalidValue> {
+    if text.len() == length && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f')) {
+        Ok(())
+    } else {
+        Err(InvalidValue(format!("{text:?} is not {length} hexadecimal digits")))
+    }
+}
+
+/// A full Kubernetes version, written with or without the leading `v`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct KubernetesVersion {
+    pub(crate) major: u32,
+    pub(crate) minor: u32,
+    patch: u32,
+    pre_release: Option<String>,
+}
+
+impl FromStr for KubernetesVersion {
+    type Err = InvalidValue;
+
+    fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        let bare = text.strip_prefix('v').unwrap_or(text);
+        let (release, pre_release) = bare.split_once('-').map_or((bare, None), |(release, pre)| (release, Some(pre)));
+        let numbers: Result<Vec<u32>, _> = release.split('.').map(str::parse).collect();
+        match numbers.as_deref() {
+            Ok(&[major, minor, patch]) if pre_release.is_none_or(|pre| check_dns_name(pre, 32).is_ok()) => {
+                Ok(Self { major, minor, patch, pre_release: pre_release.map(str::to_owned) })
+            }
+            Ok(&[_, _]) => Err(InvalidValue(format!("{text:?} has no patch number, as {release}.0 has"))),
+            _ => Err(InvalidValue(format!("{text:?} is not a version such as 1.34.3"))),
+        }
+    }
+}
+
+impl TryFrom<String> for KubernetesVersion {
+    type Error = InvalidValue;
+
+    fn try_from(text: String) -> Result<Self, InvalidValue> {
+        text.parse()
+    }
+}
+
+impl From<KubernetesVersion> for String {
+    fn from(version: KubernetesVersion) -> Self {
+        version.to_string()
+    }
+}
+
+impl fmt::Display for KubernetesVersion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}.{}", self.major, self.minor, self.patch)?;
+        self.pre_release.iter().try_for_each(|pre| write!(f, "-{pre}"))
+    }
+}
+
+/// A key or token. It can be stored, but printing it gives a placeholder.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Secret(String);
+
+impl Secret {
+    pub fn new(text: String) -> Self {
+        Self(text)
+    }
+
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("<secret>")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cluster_name_cannot_leave_its_folder() {
+        for name in ["", ".", "..", "a/b", "../a", "a..b", "-a", "A", "a b"] {
+            assert!(name.parse::<ClusterName>().is_err(), "{name:?}");
+        }
+        assert!("1st.example.com".parse::<ClusterName>().is_ok());
+    }
+
+    #[test]
+    fn versions_round_trip_without_the_v() {
+        for (text, shown) in [("v1.34.3", "1.34.3"), ("1.35.0-rc.1", "1.35.0-rc.1")] {
+            assert_eq!(text.parse::<KubernetesVersion>().unwrap().to_string(), shown);
+        }
+        for text in ["1.30", "latest", "1.34.3-../x", "1.34.3.1"] {
+            assert!(text.parse::<KubernetesVersion>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_revision_ignores_the_order_of_keys() {
+        let revision = |value| Revision::of(&value);
+        assert_eq!(revision(serde_json::json!({"a": 1, "b": 2})), revision(serde_json::json!({"b": 2, "a": 1})));
+        assert_ne!(revision(serde_json::json!({"a": 1})), revision(serde_json::json!({"a": 2})));
+    }
+
+    #[test]
+    fn a_secret_prints_a_placeholder() {
+        assert_eq!(format!("{:?}", Secret::new("hunter2".into())), "<secret>");
+    }
+}

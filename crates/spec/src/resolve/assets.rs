@@ -1,0 +1,73 @@
+//! Where the binaries come from, and in which versions.
+
+use super::field::Field;
+use crate::asset::AssetSource;
+use crate::catalog;
+use crate::cluster::AssetSettings;
+use crate::diagnostic::{Code, Diagnostics};
+use crate::lock::Lock;
+use crate::names::KubernetesVersion;
+
+pub(super) fn resolve(
+    spec: &Field,
+    version: &KubernetesVersion,
+    lock: Option<&Lock>,
+    found: &mut Diagnostics,
+) -> AssetSettings {
+    let (source, repository) = (spec.get("assets.source"), spec.get("assets.fileRepository"));
+    let mut settings = AssetSettings {
+        source: source.parse(found),
+        file_repository: repository.parse_with(found, parse_url),
+        ..AssetSettings::default()
+    };
+    let etcd = spec.get("etcdClusters").items().first().unwrap_or(&spec.get("etcdClusters")).get("version");
+    let versions = [
+        ("etcd", etcd),
+        ("containerd", spec.get("containerd.version")),
+        ("runc", spec.get("containerd.runc.version")),
+        ("cni-plugins", spec.get("assets.cniPluginsVersion")),
+        ("coredns", spec.get("kubeDNS.version")),
+    ];
+    for (name, field) in &versions {
+        // These projects number their releases as Kubernetes does.
+        let version = field.parse::<KubernetesVersion>(found);
+        settings.versions.extend(version.map(|version| (name.to_string(), version.to_string())));
+    }
+
+    if settings.source == Some(AssetSource::Packages) {
+        for field in versions.iter().map(|(_, field)| field).chain([&repository]).filter(|field| field.is_set()) {
+            field.invalid(found, "this needs source upstream").hint("remove it, or set spec.assets.source to upstream");
+        }
+        if lock.is_none() && !catalog::is_packaged(version) {
+            source
+                .invalid(found, format!("source packages has no Kubernetes {version}"))
+                .hint(format!("it has {}", catalog::packaged_versions()));
+        }
+    }
+    // A mirror may move, but another source or version means other programs, etcd among them.
+    if let Some(running) = lock.map(|lock| &lock.asset_settings) {
+        let hint = "set it back, or make another cluster";
+        for (_, field) in versions.iter().filter(|(name, _)| settings.versions.get(*name) != running.versions.get(*name)) {
+            field.invalid(found, "Windlass can't change this version in a running cluster").hint(hint);
+        }
+        if settings.source != running.source || settings.file_repository.is_some() != running.file_repository.is_some() {
+            spec.get("assets").invalid(found, "Windlass can't change the source of a running cluster").hint(hint);
+        }
+    }
+    let provider = spec.get("kubeDNS.provider");
+    if provider.text().is_some_and(|name| name != "CoreDNS") {
+        provider.report(found, Code::Unsupported, "the only DNS provider is CoreDNS".into());
+    }
+    settings
+}
+
+fn parse_url(text: &str) -> Result<String, String> {
+    let rest = text.strip_prefix("https://").or(text.strip_prefix("http://")).unwrap_or_default();
+    if rest.is_empty() || rest.starts_with('/') || rest.contains([' ', '?', '#']) {
+        Err(format!("{text:?} is not an http or https URL of a folder"))
+    } else if rest.split('/').next().is_some_and(|host| host.contains('@')) {
+        Err("the URL holds a login, which every node and every plan would show".into())
+    } else {
+        Ok(text.to_owned())
+    }
+}

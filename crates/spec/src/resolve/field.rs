@@ -1,0 +1,83 @@
+//! Typed reading of a document's fields. A value of the wrong type reads as absent: the field check reports it.
+
+use std::fmt::Display;
+use std::str::FromStr;
+
+use serde_json::Value;
+
+use crate::diagnostic::{Code, Diagnostic, Diagnostics};
+use crate::manifest::{Document, scalar_text};
+use crate::yaml::join;
+
+#[derive(Clone)]
+pub(super) struct Field<'a> {
+    document: &'a Document,
+    value: &'a Value,
+    pub path: String,
+}
+
+impl<'a> Field<'a> {
+    pub fn root(document: &'a Document) -> Self {
+        Self { document, value: document.value(), path: String::new() }
+    }
+
+    /// The field at a dotted path below this one.
+    pub fn get(&self, path: &str) -> Self {
+        let value = path.split('.').fold(self.value, |value, key| &value[key]);
+        Self { document: self.document, value, path: join(&self.path, path) }
+    }
+
+    pub fn is_set(&self) -> bool {
+        !self.value.is_null()
+    }
+
+    pub fn text(&self) -> Option<String> {
+        scalar_text(self.value)
+    }
+
+    pub fn count(&self) -> Option<u32> {
+        self.value.as_u64().and_then(|count| count.try_into().ok())
+    }
+
+    pub fn flag(&self) -> Option<bool> {
+        self.value.as_bool()
+    }
+
+    pub fn items(&self) -> Vec<Self> {
+        let item = |(index, value)| Self { document: self.document, value, path: format!("{}[{index}]", self.path) };
+        self.value.as_array().into_iter().flatten().enumerate().map(item).collect()
+    }
+
+    pub fn entries(&self) -> Vec<(&'a String, Self)> {
+        let field = |key: &str, value| Self { document: self.document, value, path: join(&self.path, key) };
+        self.value.as_object().into_iter().flatten().map(|(key, value)| (key, field(key, value))).collect()
+    }
+
+    pub fn parse<T: FromStr<Err: Display>>(&self, found: &mut Diagnostics) -> Option<T> {
+        self.parse_with(found, str::parse)
+    }
+
+    pub fn parse_with<T, E: Display>(
+        &self,
+        found: &mut Diagnostics,
+        parse: impl FnOnce(&str) -> Result<T, E>,
+    ) -> Option<T> {
+        parse(&self.text()?).map_err(|error| self.invalid(found, error)).ok()
+    }
+
+    /// Reports the field if it is absent.
+    pub fn required(&self, found: &mut Diagnostics) -> &Self {
+        if !self.is_set() {
+            self.report(found, Code::Missing, format!("{} is required", self.path));
+        }
+        self
+    }
+
+    pub fn invalid<'d>(&self, found: &'d mut Diagnostics, cause: impl Display) -> &'d mut Diagnostic {
+        self.report(found, Code::Invalid, format!("{}: {cause}", self.path))
+    }
+
+    pub fn report<'d>(&self, found: &'d mut Diagnostics, code: Code, message: String) -> &'d mut Diagnostic {
+        found.add(self.document.report(code, &self.path, message))
+    }
+}

@@ -1,0 +1,133 @@
+//! Every document of a cluster's state, and its key.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::net::Ipv4Addr;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use windlass_pki::{JoinToken, Keyring};
+use windlass_plan::etcd;
+use windlass_spec::{ClusterId, Lock, NodeConfig, Revision, Role};
+
+use crate::{Error, Key, Prefix};
+
+pub(crate) const MANIFEST: &str = "manifest.json";
+pub(crate) const LOCK: &str = "lock.json";
+
+/// The `Cluster` and its groups as the user wrote them, in one document so that they change together.
+pub fn manifest() -> Key<Vec<Value>> {
+    Key::new(MANIFEST)
+}
+
+pub fn lock() -> Key<Lock> {
+    Key::new(LOCK)
+}
+
+pub fn keyring() -> Key<Keyring> {
+    Key::new("private/keyring.json")
+}
+
+pub fn etcd() -> Key<etcd::Record> {
+    Key::new("etcd/main.json")
+}
+
+pub fn node_config(revision: &Revision) -> Key<NodeConfig> {
+    Key::new(format!("configs/{revision}.json"))
+}
+
+pub fn addons(revision: &Revision) -> Key<Vec<Value>> {
+    Key::new(format!("addons/{revision}.json"))
+}
+
+/// The one pointer that puts configs and addon lists into effect.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Publication {
+    /// The config that a new worker gets, by group.
+    pub groups: BTreeMap<String, Revision>,
+    /// The config of each control plane, by etcd member. A new machine for that member gets the same one.
+    pub pins: BTreeMap<String, Revision>,
+    pub addons: Revision,
+}
+
+pub fn publication() -> Key<Publication> {
+    Key::new("publication.json")
+}
+
+/// An instance's right to be a node of this cluster.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Admission {
+    pub group: String,
+    pub role: Role,
+    pub standing: Standing,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "name", rename_all = "camelCase", rename_all_fields = "camelCase")]
+pub enum Standing {
+    /// Nobody may join under this name. Control planes stay so, because they certify themselves.
+    Closed,
+    Invited { token: JoinToken, until: Timestamp },
+    /// The token is spent. Only the holder of these public keys, by purpose, gets certificates.
+    Joined { keys: BTreeMap<String, String> },
+}
+
+/// `instance` must be a DNS name.
+pub fn admission(instance: &str) -> Key<Admission> {
+    Key::new(format!("private/admissions/{instance}.json"))
+}
+
+pub async fn admissions(state: &Prefix) -> Result<BTreeMap<String, Admission>, Error> {
+    let mut admissions = BTreeMap::new();
+    for name in state.list("private/admissions")? {
+        admissions.extend(state.read(&admission(&name)).await?.map(|admission| (name, admission)));
+    }
+    Ok(admissions)
+}
+
+/// The keys under [`Prefix::discovery`]. Nothing here is secret from a worker.
+pub mod discovery {
+    use super::*;
+
+    #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    pub struct Trust {
+        pub cluster_id: ClusterId,
+        /// The cluster authority's certificates, in PEM.
+        pub bundle: String,
+    }
+
+    pub fn trust() -> Key<Trust> {
+        Key::new("trust.json")
+    }
+
+    /// Each control plane's address, by etcd member. Every control plane writes its own.
+    pub fn control_planes() -> Key<BTreeMap<String, Ipv4Addr>> {
+        Key::new("control-planes.json")
+    }
+
+    pub fn agent(sha256: &str) -> Key<File> {
+        Key::new(format!("agents/{sha256}"))
+    }
+
+    #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    pub struct Image {
+        /// Rises with each load, so that the newest image of a name wins on every node.
+        pub sequence: u64,
+        pub sha256: String,
+        pub names: Vec<String>,
+    }
+
+    /// The images that every node loads, oldest first.
+    pub fn images() -> Key<Vec<Image>> {
+        Key::new("images.json")
+    }
+
+    pub fn image(sha256: &str) -> Key<File> {
+        Key::new(format!("images/{sha256}.tar"))
+    }
+}
