@@ -18,10 +18,6 @@ catatonit: 0.2.1
 # Source `packages`: conda-forge's builds for linux-64. The rest comes from Debian, with the node image.
 packages:
   common:
-    - name: runc
-      version: 1.4.1
-      file: runc-1.4.1-hc050d84_0.conda
-      sha256: 6966bf948a415cb97c4858720245dfe7083d9ecbd3a5260671bb65f92c891250
     - name: coredns
       version: 1.8.4
       file: coredns-1.8.4-ha8f183a_0.tar.bz2

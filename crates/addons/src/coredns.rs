@@ -88,7 +88,8 @@ fn placement(cluster: &Cluster) -> (u32, Vec<&Taint>) {
 
 fn deployment(cluster: &Cluster, image: &str) -> Value {
     let (replicas, taints) = placement(cluster);
-    let tolerations: Vec<Value> = taints.iter().map(|taint| json!({ "key": taint.key, "operator": "Exists" })).collect();
+    let tolerations: Vec<Value> =
+        taints.iter().map(|taint| json!({ "key": taint.key, "operator": "Exists" })).collect();
     let apart = json!({ "labelSelector": { "matchLabels": labels() }, "topologyKey": "kubernetes.io/hostname" });
     json!({
         "replicas": replicas,
@@ -135,8 +136,10 @@ mod tests {
 
     #[test]
     fn dns_runs_on_workers_while_there_are_any() {
-        for (control_planes, workers, replicas, tolerations) in [(1, 5, 2, 0), (3, 1, 1, 0), (1, 0, 1, 1), (3, 0, 2, 1)] {
-            let shape = Shape { control_plane_count: Some(control_planes), node_count: Some(workers), ..Shape::default() };
+        for (control_planes, workers, replicas, tolerations) in [(1, 5, 2, 0), (3, 1, 1, 0), (1, 0, 1, 1), (3, 0, 2, 1)]
+        {
+            let shape =
+                Shape { control_plane_count: Some(control_planes), node_count: Some(workers), ..Shape::default() };
             let (cluster, _) = shape.generate(&"dev".parse().unwrap(), "local").unwrap().resolve(None).unwrap();
             let written = deployment(&cluster, "image");
             let spec: DeploymentSpec = serde_json::from_value(written.clone()).unwrap();

@@ -26,7 +26,8 @@ pub struct Loadable {
 pub fn prepare_archive(path: &Path, scratch: &Path) -> Result<Loadable, Error> {
     let mut input = BufReader::new(File::open(path).map_err(Error::io(path))?);
     let is_gzip = input.fill_buf().map_err(Error::io(path))?.starts_with(&[0x1f, 0x8b]);
-    let input: Box<dyn Read> = if is_gzip { Box::new(flate2::bufread::MultiGzDecoder::new(input)) } else { Box::new(input) };
+    let input: Box<dyn Read> =
+        if is_gzip { Box::new(flate2::bufread::MultiGzDecoder::new(input)) } else { Box::new(input) };
     std::fs::create_dir_all(scratch).map_err(Error::io(scratch))?;
     let file = NamedTempFile::new_in(scratch).map_err(Error::io(scratch))?;
     let file_name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
@@ -55,7 +56,8 @@ fn rewrite(input: impl Read, out: impl Write, default_name: &str) -> io::Result<
         let path = entry.path()?.to_string_lossy().trim_start_matches("./").to_owned();
         let mut header = entry.header().clone();
         if path == "index.json" || path == "manifest.json" {
-            let list: Value = serde_json::from_reader(entry.take(MAX_INDEX)).map_err(|_| invalid(format!("{path} is not JSON")))?;
+            let list: Value =
+                serde_json::from_reader(entry.take(MAX_INDEX)).map_err(|_| invalid(format!("{path} is not JSON")))?;
             *if path == "index.json" { &mut oci } else { &mut docker } = Some(list);
         } else if let Some(target) = entry.link_name()? {
             copy.append_link(&mut header, &path, target)?;
@@ -90,7 +92,8 @@ fn rewrite(input: impl Read, out: impl Write, default_name: &str) -> io::Result<
         for image in list.as_array_mut().into_iter().flatten() {
             let parts = image["Layers"].as_array().into_iter().flatten().chain([&image["Config"]]);
             parts.map(|part| part.as_str().unwrap_or_default()).try_for_each(require)?;
-            let tags: Vec<&str> = image["RepoTags"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
+            let tags: Vec<&str> =
+                image["RepoTags"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
             let tags = if tags.is_empty() { vec![None] } else { tags.into_iter().map(Some).collect() };
             image["RepoTags"] = tags.into_iter().map(&mut name).collect::<io::Result<_>>()?;
         }

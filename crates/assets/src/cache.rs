@@ -102,9 +102,13 @@ impl Cache {
         let result = async {
             let _ = fs::remove_dir_all(&staging);
             fs::create_dir(&staging).map_err(Error::io(&staging))?;
-            download::file(&url, &sum, &staging.join(".download"), &|done, total| progress.downloading(&what, done, total)).await?;
+            download::file(&url, &sum, &staging.join(".download"), &|done, total| {
+                progress.downloading(&what, done, total)
+            })
+            .await?;
             let (staging, folder, url) = (staging.clone(), folder.clone(), url.clone());
-            let installed = tokio::task::spawn_blocking(move || install(&staging, &url, &asset.programs, &folder)).await;
+            let installed =
+                tokio::task::spawn_blocking(move || install(&staging, &url, &asset.programs, &folder)).await;
             let installed = installed.unwrap_or_else(|error| Err(io::Error::other(error)));
             installed.map_err(|error| Error::Unpack { what: what.clone(), cause: error.to_string() })
         }
@@ -133,7 +137,10 @@ fn install(staging: &Path, url: &str, programs: &[String], folder: &Path) -> io:
     let mut receipts = BTreeMap::new();
     for program in programs {
         let (path, found) = (staging.join(program), fs::metadata(staging.join(program))?);
-        receipts.insert(program, Receipt { sha256: sha256_of_file(&path)?, length: found.len(), modified: found.modified()? });
+        receipts.insert(
+            program,
+            Receipt { sha256: sha256_of_file(&path)?, length: found.len(), modified: found.modified()? },
+        );
     }
     fs::write(staging.join(RECEIPT), serde_json::to_vec(&receipts)?)?;
     let _ = fs::remove_dir_all(folder);

@@ -37,7 +37,12 @@ fn find_checksum(text: &str, file: &str) -> Option<String> {
 }
 
 /// Downloads `url` to `path` and checks it. `progress` gets the bytes so far, and the total if it is known.
-pub(crate) async fn file(url: &str, expected: &str, path: &Path, progress: &dyn Fn(u64, Option<u64>)) -> Result<(), Error> {
+pub(crate) async fn file(
+    url: &str,
+    expected: &str,
+    path: &Path,
+    progress: &dyn Fn(u64, Option<u64>),
+) -> Result<(), Error> {
     let found = retry(async || {
         let mut response = get(url).await?;
         let (mut done, total) = (0, response.content_length());

@@ -24,9 +24,7 @@ pub fn write_image(
     let mut hashing = Hashing::new(io::sink());
     io::copy(&mut layer(program, inside)?, &mut hashing)?;
     let (layer_sum, layer_length) = hashing.finish();
-    let descriptor = |kind: &str, sum: &str, length: u64| {
-        json!({ "mediaType": format!("application/vnd.oci.image.{kind}"), "digest": format!("sha256:{sum}"), "size": length })
-    };
+    let descriptor = |kind: &str, sum: &str, length: u64| json!({ "mediaType": format!("application/vnd.oci.image.{kind}"), "digest": format!("sha256:{sum}"), "size": length });
 
     let mut archive = tar::Builder::new(out);
     archive.append(&header(&format!("blobs/sha256/{layer_sum}"), layer_length)?, layer(program, inside)?)?;

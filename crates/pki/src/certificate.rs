@@ -62,7 +62,8 @@ impl Facts {
 
     pub fn from_der(der: &[u8]) -> Result<Self, Error> {
         let (_, certificate) = x509_parser::parse_x509_certificate(der).map_err(|_| Error::NotCertificate)?;
-        let time = |time: x509_parser::time::ASN1Time| Timestamp::from_second(time.timestamp()).map_err(|_| Error::Lifetime);
+        let time =
+            |time: x509_parser::time::ASN1Time| Timestamp::from_second(time.timestamp()).map_err(|_| Error::Lifetime);
         let names = certificate.subject_alternative_name().ok().flatten();
         let address = |name: &GeneralName| match name {
             GeneralName::IPAddress(bytes) => <[u8; 4]>::try_from(*bytes).ok().map(IpAddr::from),

@@ -32,7 +32,8 @@ pub fn diff(path: &str, from: &Value, to: &Value) -> Vec<Change> {
     if !is_object(from) || !is_object(to) {
         return vec![Change { path: path.to_owned(), from: from.clone(), to: to.clone() }];
     }
-    let mut keys: Vec<&String> = [from, to].into_iter().filter_map(Value::as_object).flat_map(|map| map.keys()).collect();
+    let mut keys: Vec<&String> =
+        [from, to].into_iter().filter_map(Value::as_object).flat_map(|map| map.keys()).collect();
     keys.sort();
     keys.dedup();
     let below = |key: &String| if path.is_empty() { key.clone() } else { format!("{path}.{key}") };

@@ -17,7 +17,9 @@ pub struct Record {
 #[serde(tag = "name", rename_all = "camelCase")]
 pub enum Phase {
     Unclaimed,
-    Claimed { member: String },
+    Claimed {
+        member: String,
+    },
     /// From here on, API servers may have written to it.
     Initialized,
 }
@@ -69,7 +71,9 @@ impl fmt::Display for Reason {
             Self::ForeignDisk => write!(f, "the etcd disk holds the data of another member or cluster"),
             Self::OtherEpoch { disk, state } => write!(f, "the etcd disk is of epoch {disk}, and the state of {state}"),
             Self::StateIsOlder => write!(f, "the etcd disk holds data, but the state says that it never started"),
-            Self::OnlyDiskLost => write!(f, "the only etcd disk is blank, and an empty cluster must not replace the real one"),
+            Self::OnlyDiskLost => {
+                write!(f, "the only etcd disk is blank, and an empty cluster must not replace the real one")
+            }
         }
     }
 }

@@ -140,6 +140,7 @@ fn packages(set: &KubernetesPackages) -> Vec<Asset> {
     let system = [
         debian("etcd", "/usr/bin", ETCD),
         debian("containerd", "/usr/bin", CONTAINERD),
+        debian("runc", "/usr/sbin", &["runc"]),
         debian("cni-plugins", "/usr/lib/cni", CNI_PLUGINS),
         debian("catatonit", "/usr/bin", &["catatonit"]),
     ];
@@ -174,7 +175,13 @@ fn upstream(version: &KubernetesVersion, minor: &Minor, settings: &AssetSettings
         let folder = format!("{}/{repository}/releases/download/v{version}", root("https://github.com"));
         let file = file.replace("{version}", version).replace("{arch}", &arch.to_string());
         let checksum_url = format!("{folder}/{}", checksums.replace("{file}", &file));
-        assets.push(asset(name, version, Origin::Release { url: format!("{folder}/{file}"), checksum_url }, None, programs));
+        assets.push(asset(
+            name,
+            version,
+            Origin::Release { url: format!("{folder}/{file}"), checksum_url },
+            None,
+            programs,
+        ));
     }
     assets
 }

@@ -19,6 +19,7 @@ pub enum Code {
     UnknownField,
     Unsupported,
     Missing,
+    NoControlPlane,
     Invalid,
     NoEffect,
 }

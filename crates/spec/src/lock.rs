@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::asset::{Architecture, Asset};
-use crate::cluster::{AssetSettings, Cloud, Network};
+use crate::cluster::{AssetSettings, Cloud, Cluster, Network};
 use crate::names::{ClusterId, KubernetesVersion};
 
 /// Stored beside the manifest by the first apply. A newer catalog or default never changes what it holds.
@@ -28,6 +28,27 @@ pub struct Lock {
 }
 
 impl Lock {
+    pub fn new(
+        cluster: &Cluster,
+        id: ClusterId,
+        architecture: Architecture,
+        assets: Vec<Asset>,
+        (api_host, api_port): (String, u16),
+    ) -> Self {
+        Self {
+            id,
+            cloud: cluster.cloud,
+            kubernetes_version: cluster.kubernetes_version.clone(),
+            architecture,
+            asset_settings: cluster.assets.clone(),
+            assets,
+            network: cluster.network.clone(),
+            etcd_members: cluster.etcd_members.clone(),
+            api_host,
+            api_port,
+        }
+    }
+
     pub fn api_url(&self) -> String {
         format!("https://{}:{}", self.api_host, self.api_port)
     }

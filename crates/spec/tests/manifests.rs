@@ -1,8 +1,10 @@
 use proptest::prelude::*;
 use windlass_spec::*;
 
-const CLUSTER: &str = "apiVersion: kops.k8s.io/v1alpha2\nkind: Cluster\nmetadata:\n  name: dev\nspec:\n  cloudProvider: local\n";
-const CONTROL_PLANE: &str = "apiVersion: kops/v1alpha2\nkind: InstanceGroup\nmetadata:\n  name: cp\nspec:\n  role: Master\n";
+const CLUSTER: &str =
+    "apiVersion: kops.k8s.io/v1alpha2\nkind: Cluster\nmetadata:\n  name: dev\nspec:\n  cloudProvider: local\n";
+const CONTROL_PLANE: &str =
+    "apiVersion: kops/v1alpha2\nkind: InstanceGroup\nmetadata:\n  name: cp\nspec:\n  role: Master\n";
 const WORKERS: &str = "apiVersion: windlass/v1\nkind: InstanceGroup\nmetadata:\n  name: nodes\nspec:\n  role: Node\n";
 
 fn text(cluster: &str, control_plane: &str, workers: &str) -> String {
@@ -14,18 +16,8 @@ fn resolve(text: &str, lock: Option<&Lock>) -> Result<Cluster, Diagnostics> {
 }
 
 fn lock(cluster: &Cluster) -> Lock {
-    Lock {
-        id: ClusterId::from_random([1; 8]),
-        cloud: cluster.cloud,
-        kubernetes_version: cluster.kubernetes_version.clone(),
-        architecture: Architecture::Amd64,
-        asset_settings: cluster.assets.clone(),
-        assets: catalog::assets(&cluster.kubernetes_version, &cluster.assets, Architecture::Amd64).unwrap(),
-        network: cluster.network.clone(),
-        etcd_members: cluster.etcd_members.clone(),
-        api_host: "127.0.0.1".into(),
-        api_port: 20000,
-    }
+    let assets = catalog::assets(&cluster.kubernetes_version, &cluster.assets, Architecture::Amd64).unwrap();
+    Lock::new(cluster, ClusterId::from_random([1; 8]), Architecture::Amd64, assets, ("127.0.0.1".into(), 20000))
 }
 
 fn revisions(text: &str) -> Vec<Revision> {

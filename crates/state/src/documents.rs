@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use windlass_pki::{JoinToken, Keyring};
 use windlass_plan::etcd;
-use windlass_spec::{ClusterId, Lock, NodeConfig, Revision, Role};
+use windlass_spec::{ClusterId, Lock, NodeConfig, Revision, Role, Secret};
 
 use crate::{Error, Key, Prefix};
 
@@ -63,6 +63,8 @@ pub struct Admission {
     pub group: String,
     pub role: Role,
     pub standing: Standing,
+    /// Set before a drain cordons the node, so that the cordon can be undone even if the command is killed.
+    pub cordoned: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -70,9 +72,15 @@ pub struct Admission {
 pub enum Standing {
     /// Nobody may join under this name. Control planes stay so, because they certify themselves.
     Closed,
-    Invited { token: JoinToken, until: Timestamp },
-    /// The token is spent. Only the holder of these public keys, by purpose, gets certificates.
-    Joined { keys: BTreeMap<String, String> },
+    Invited {
+        token: JoinToken,
+        until: Timestamp,
+    },
+    /// The token is spent. Only the holder of these public keys, by credential, gets certificates.
+    Joined {
+        keys: BTreeMap<String, String>,
+        proof: Secret,
+    },
 }
 
 /// `instance` must be a DNS name.

@@ -32,7 +32,8 @@ pub fn encode(data: &impl Serialize) -> Vec<u8> {
 /// Reads what [`encode`] wrote. `path` is for the error.
 pub fn decode<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<T, Error> {
     // The parser's own message may quote a key.
-    let damaged = |error: serde_json::Error| Error::Damaged { path: path.into(), line: error.line(), column: error.column() };
+    let damaged =
+        |error: serde_json::Error| Error::Damaged { path: path.into(), line: error.line(), column: error.column() };
     let Header { format } = serde_json::from_slice(bytes).map_err(damaged)?;
     if format > FORMAT {
         return Err(Error::NewerFormat { path: path.into(), found: format });

@@ -34,7 +34,9 @@ pub enum Error {
     Busy(String),
     #[error("kOps manages this cluster, because {} exists\nhint: use another name or another store", .0.display())]
     ManagedByKops(PathBuf),
-    #[error("the state store {0:?} is not a folder, the only kind that Windlass supports\nhint: give a folder with --state")]
+    #[error(
+        "the state store {0:?} is not a folder, the only kind that Windlass supports\nhint: give a folder with --state"
+    )]
     UnsupportedStore(String),
 }
 

@@ -87,9 +87,9 @@ pub(super) fn export(config: &mut Value, endpoint: &Endpoint, user: &User) -> bo
     let own_entry = body(config, "users", name);
     let admin = match user {
         User::AdminIfNeeded(credential, now) => {
-            let is_operators = chosen.as_ref().is_some_and(|chosen| {
-                chosen != name || (own_entry.is_object() && our_admin(own_entry).is_none())
-            });
+            let is_operators = chosen
+                .as_ref()
+                .is_some_and(|chosen| chosen != name || (own_entry.is_object() && our_admin(own_entry).is_none()));
             let is_good = chosen.is_some()
                 && is_ours(body(config, "clusters", name), &endpoint.authority)
                 && our_admin(own_entry).is_some_and(|facts| !facts.is_due(*now));
@@ -128,7 +128,10 @@ pub(super) fn remove(config: &mut Value, name: &str, authority: &str) -> Vec<Val
     let has_admin = our_admin(body(config, "users", name)).is_some();
     let mut take = |list: &str, goes: &dyn Fn(&Value) -> bool| -> Vec<Value> {
         let entries = config.get_mut(list).and_then(Value::as_array_mut).into_iter();
-        entries.flat_map(|entries| entries.extract_if(.., |entry| goes(entry))).map(|entry| entry["name"].clone()).collect()
+        entries
+            .flat_map(|entries| entries.extract_if(.., |entry| goes(entry)))
+            .map(|entry| entry["name"].clone())
+            .collect()
     };
     take("clusters", &|entry| entry["name"] == name);
     take("users", &|entry| has_admin && entry["name"] == name);

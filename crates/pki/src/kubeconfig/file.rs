@@ -44,7 +44,9 @@ impl Kubeconfigs {
 
     /// The file that holds this cluster's entries, or will.
     pub fn file_for(&self, name: &ClusterName) -> Result<&Path, Error> {
-        let has = |config: &Value| ["contexts", "clusters"].iter().any(|list| entries::body(config, list, name.as_str()).is_object());
+        let has = |config: &Value| {
+            ["contexts", "clusters"].iter().any(|list| entries::body(config, list, name.as_str()).is_object())
+        };
         let existing = self.paths().find(|path| path.exists()).unwrap_or(&self.first);
         Ok(self.first_with(has)?.map_or(existing, |(path, _)| path))
     }

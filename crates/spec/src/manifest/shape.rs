@@ -57,10 +57,12 @@ impl Shape {
         ];
         for (flag, role, size) in sizes {
             let Some(size) = size else { continue };
-            let has_role = |value: &Value| value["spec"]["role"].as_str().and_then(|role| role.parse().ok()) == Some(role);
+            let has_role =
+                |value: &Value| value["spec"]["role"].as_str().and_then(|role| role.parse().ok()) == Some(role);
             let mut groups: Vec<&mut Value> = values.iter_mut().filter(|value| has_role(value)).collect();
             let [group] = groups.as_mut_slice() else {
-                let message = format!("{flag} needs exactly one group with role {role}, and there are {}", groups.len());
+                let message =
+                    format!("{flag} needs exactly one group with role {role}, and there are {}", groups.len());
                 let mut diagnostic = Diagnostic::new(Code::Invalid, message);
                 diagnostic.hint("set each group's minSize in the manifest");
                 return Err(diagnostic.into());

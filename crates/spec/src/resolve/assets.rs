@@ -47,10 +47,13 @@ pub(super) fn resolve(
     // A mirror may move, but another source or version means other programs, etcd among them.
     if let Some(running) = lock.map(|lock| &lock.asset_settings) {
         let hint = "set it back, or make another cluster";
-        for (_, field) in versions.iter().filter(|(name, _)| settings.versions.get(*name) != running.versions.get(*name)) {
+        for (_, field) in
+            versions.iter().filter(|(name, _)| settings.versions.get(*name) != running.versions.get(*name))
+        {
             field.invalid(found, "Windlass can't change this version in a running cluster").hint(hint);
         }
-        if settings.source != running.source || settings.file_repository.is_some() != running.file_repository.is_some() {
+        if settings.source != running.source || settings.file_repository.is_some() != running.file_repository.is_some()
+        {
             spec.get("assets").invalid(found, "Windlass can't change the source of a running cluster").hint(hint);
         }
     }

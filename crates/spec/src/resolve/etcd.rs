@@ -10,7 +10,12 @@ use crate::names::check_dns_name;
 
 type Members = BTreeMap<String, String>;
 
-pub(super) fn members(spec: &Field, groups: &[(Group, Field)], lock: Option<&Lock>, found: &mut Diagnostics) -> Members {
+pub(super) fn members(
+    spec: &Field,
+    groups: &[(Group, Field)],
+    lock: Option<&Lock>,
+    found: &mut Diagnostics,
+) -> Members {
     let control_planes: Vec<_> = groups.iter().filter(|(group, _)| group.role == Role::ControlPlane).collect();
     let mut members: Members =
         control_planes.iter().flat_map(|(group, _)| group.instance_names()).map(|name| (name.clone(), name)).collect();
@@ -20,12 +25,12 @@ pub(super) fn members(spec: &Field, groups: &[(Group, Field)], lock: Option<&Loc
         let name = cluster.get("name");
         if name.required(found).text().is_some_and(|name| name != "main") || index > 0 {
             name.report(found, Code::Unsupported, "only one etcd cluster, main, is supported".into()).hint("remove it");
-        } else if cluster.get("etcdMembers").is_set() {
+        } else if cluster.get("etcdMembers").is_set() && !members.is_empty() {
             name_members(&cluster.get("etcdMembers"), &control_planes, &mut members, found);
         }
     }
     if members.is_empty() {
-        size.report(found, Code::Missing, "the cluster has no control plane".into())
+        size.report(found, Code::NoControlPlane, "the cluster has no control plane".into())
             .hint("it needs an InstanceGroup with role ControlPlane and a minSize of 1, 3 or 5");
     } else if members.len().is_multiple_of(2) || members.len() > 7 {
         let message = format!("{} control planes: etcd's quorum needs an odd number, up to 7", members.len());

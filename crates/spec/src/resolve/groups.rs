@@ -52,7 +52,8 @@ fn group(name: String, spec: &Field, defaults: &Kubelet, found: &mut Diagnostics
     let (size, max_size) = sizes(spec, role, found);
 
     let role_label = if role == Role::ControlPlane { CONTROL_PLANE } else { "node-role.kubernetes.io/node" };
-    let mut labels = BTreeMap::from([("kops.k8s.io/instancegroup".into(), name.clone()), (role_label.into(), "".into())]);
+    let mut labels =
+        BTreeMap::from([("kops.k8s.io/instancegroup".into(), name.clone()), (role_label.into(), "".into())]);
     labels.extend(own_labels);
     if role == Role::ControlPlane && !taints.iter().any(|taint| taint.key == CONTROL_PLANE) {
         taints.push(Taint { key: CONTROL_PLANE.into(), value: String::new(), effect: "NoSchedule".into() });

@@ -12,7 +12,7 @@ use field::Field;
 
 use crate::catalog;
 use crate::cluster::{Cloud, Cluster, Local};
-use crate::diagnostic::{Code, Diagnostic, Diagnostics};
+use crate::diagnostic::{Code, Diagnostic, Diagnostics, Severity};
 use crate::lock::Lock;
 use crate::manifest::{Kind, Manifest, check_fields};
 use crate::names::{ClusterName, KubernetesVersion, check_dns_name};
@@ -29,6 +29,21 @@ impl Manifest {
             Some(cluster) if !found.has_errors() => Ok((cluster, found)),
             _ => Err(found),
         }
+    }
+
+    /// The warnings, if the manifest may be stored. Until the cluster is applied, that includes a `Cluster` whose
+    /// groups are still to come, as kOps' users create them one file at a time.
+    pub fn check(&self, lock: Option<&Lock>) -> Result<Diagnostics, Diagnostics> {
+        let mut found = match self.resolve(lock) {
+            Ok((_, warnings)) => return Ok(warnings),
+            Err(found) => found,
+        };
+        for diagnostic in
+            found.0.iter_mut().filter(|diagnostic| lock.is_none() && diagnostic.code == Code::NoControlPlane)
+        {
+            diagnostic.severity = Severity::Warning;
+        }
+        if found.has_errors() { Err(found) } else { Ok(found) }
     }
 }
 

@@ -14,7 +14,12 @@ const NON_MASQUERADE: Ipv4Net = Ipv4Net::new_assert(std::net::Ipv4Addr::new(100,
 /// This network, loopback, link-local, and multicast with all above it.
 const RESERVED: [&str; 4] = ["0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3"];
 
-pub(super) fn resolve(spec: &Field, groups: &[(Group, Field)], lock: Option<&Lock>, found: &mut Diagnostics) -> Network {
+pub(super) fn resolve(
+    spec: &Field,
+    groups: &[(Group, Field)],
+    lock: Option<&Lock>,
+    found: &mut Diagnostics,
+) -> Network {
     let running = lock.map(|lock| &lock.network);
     let mut range = |name: &str, running: Option<Ipv4Net>, default: Ipv4Net| {
         let field = spec.get(name);
@@ -59,7 +64,8 @@ fn overlap(a: Ipv4Net, b: Ipv4Net) -> bool {
 }
 
 fn check_overlaps(spec: &Field, network: &Network, found: &mut Diagnostics) {
-    let ranges = [("networkCIDR", network.nodes), ("podCIDR", network.pods), ("serviceClusterIPRange", network.services)];
+    let ranges =
+        [("networkCIDR", network.nodes), ("podCIDR", network.pods), ("serviceClusterIPRange", network.services)];
     for (index, first) in ranges.iter().enumerate() {
         for second in ranges[index + 1..].iter().filter(|second| overlap(first.1, second.1)) {
             let (blamed, other) = if spec.get(second.0).is_set() { (second, first) } else { (first, second) };

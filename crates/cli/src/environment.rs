@@ -1,0 +1,141 @@
+//! What the environment says, and the session that follows from it.
+
+use std::io::Read;
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use anyhow::{Context, Result, bail, ensure};
+use windlass_assets::Cache;
+use windlass_ops::{Provider, Session};
+use windlass_pki::kubeconfig::Kubeconfigs;
+use windlass_spec::{Cloud, ClusterName, Diagnostics, Manifest};
+use windlass_state::Store;
+
+use crate::terminal::Terminal;
+
+const QUICK_START: &str = "local";
+
+pub struct Environment {
+    pub name: Option<ClusterName>,
+    pub state: Option<String>,
+    pub terminal: Rc<Terminal>,
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn home() -> Result<PathBuf> {
+    std::env::home_dir().context("can't find the home folder\nhint: set HOME")
+}
+
+/// Our folder under one of the XDG base directories.
+fn standard_folder(name: &str, below_home: &str) -> Result<PathBuf> {
+    match variable(name).map(PathBuf::from).filter(|folder| folder.is_absolute()) {
+        Some(folder) => Ok(folder.join("windlass")),
+        None => Ok(home()?.join(below_home).join("windlass")),
+    }
+}
+
+fn default_store() -> Result<String> {
+    Ok(standard_folder("XDG_DATA_HOME", ".local/share")?.join("state").to_string_lossy().into_owned())
+}
+
+fn kubeconfigs() -> Result<Kubeconfigs> {
+    let listed = std::env::var_os("KUBECONFIG").unwrap_or_default();
+    let mut paths = std::env::split_paths(&listed).filter(|path| !path.as_os_str().is_empty());
+    Ok(Kubeconfigs::new(
+        paths.next().map_or_else(|| home().map(|home| home.join(".kube/config")), Ok)?,
+        paths.collect(),
+    ))
+}
+
+fn provider(cloud: Cloud, session: &Session) -> Result<Box<dyn Provider>> {
+    match cloud {
+        #[cfg(target_os = "linux")]
+        Cloud::Local => Ok(Box::new(windlass_local::Local::new(&session.name, &session.state(), &session.cache))),
+        #[cfg(not(target_os = "linux"))]
+        Cloud::Local => bail!("cluster {} is local, and local clusters need a Linux host", session.name),
+    }
+}
+
+impl Environment {
+    pub fn store(&self) -> Result<Store> {
+        let chosen = self.state.clone().or(variable("WINDLASS_STATE_STORE")).or(variable("KOPS_STATE_STORE"));
+        Ok(Store::open(&chosen.map_or_else(default_store, Ok)?)?)
+    }
+
+    /// The cluster that the command names: by `given`, which is its argument or its manifest's, or by `--name`.
+    pub fn explicit_name(&self, given: Option<ClusterName>) -> Result<Option<ClusterName>> {
+        match (given, &self.name) {
+            (Some(given), Some(flag)) if given != *flag => {
+                bail!("this command is given cluster {given}, but --name says {flag}")
+            }
+            (given, flag) => Ok(given.or(flag.clone())),
+        }
+    }
+
+    fn chosen_name(&self, given: Option<ClusterName>) -> Result<Option<ClusterName>> {
+        let from_environment =
+            || variable("KOPS_CLUSTER_NAME").map(|name| name.parse().context("KOPS_CLUSTER_NAME is not usable"));
+        self.explicit_name(given)?.map(Ok).or_else(from_environment).transpose()
+    }
+
+    pub fn session(&self, given: Option<ClusterName>) -> Result<Session> {
+        self.open(self.chosen_name(given)?.map_or_else(|| QUICK_START.parse(), Ok)?, self.store()?)
+    }
+
+    /// For a command that must never act on a cluster by default.
+    pub fn named_session(&self, given: Option<ClusterName>) -> Result<Session> {
+        self.open(self.chosen_name(given)?.context("name the cluster\nhint: add --name NAME")?, self.store()?)
+    }
+
+    /// The quick start's cluster. No variable leads it elsewhere, so it can't reach production.
+    pub fn quick_start(&self) -> Result<Session> {
+        self.open(QUICK_START.parse()?, Store::open(&self.state.clone().map_or_else(default_store, Ok)?)?)
+    }
+
+    fn open(&self, name: ClusterName, store: Store) -> Result<Session> {
+        let cache = variable("WINDLASS_CACHE")
+            .map_or_else(|| standard_folder("XDG_CACHE_HOME", ".cache"), |folder| Ok(std::path::absolute(folder)?))?;
+        let offline = variable("WINDLASS_OFFLINE").is_some_and(|value| value != "0" && value != "false");
+        Ok(Session {
+            store,
+            name,
+            cache: Cache::new(cache, offline),
+            kubeconfigs: kubeconfigs()?,
+            ui: self.terminal.clone(),
+            providers: provider,
+        })
+    }
+
+    /// Says which cluster and store a command is about to work on.
+    pub fn announce(&self, session: Session) -> Session {
+        self.terminal.say(&format!("Cluster {}, in store {}", session.name, session.store));
+        session
+    }
+}
+
+/// The documents of all `files`, where `-` is standard input.
+pub fn read_manifests(files: &[PathBuf]) -> Result<Manifest> {
+    const LIMIT: u64 = 32 << 20;
+    let (mut manifest, mut found) = (Manifest::default(), Diagnostics::default());
+    for file in files {
+        let (name, mut bytes) =
+            (if file == "-" { "standard input".into() } else { file.display().to_string() }, Vec::new());
+        let reader: std::io::Result<Box<dyn Read>> = if file == "-" {
+            Ok(Box::new(std::io::stdin()))
+        } else {
+            std::fs::File::open(file).map(|file| Box::new(file) as _)
+        };
+        reader
+            .and_then(|reader| reader.take(LIMIT + 1).read_to_end(&mut bytes))
+            .with_context(|| format!("can't read {name}"))?;
+        ensure!(bytes.len() as u64 <= LIMIT, "{name} is larger than 32 MiB");
+        match Manifest::parse(&name, &bytes) {
+            Ok(documents) => manifest.append(documents),
+            Err(errors) => found.0.extend(errors.0),
+        }
+    }
+    if found.has_errors() { Err(found.into()) } else { Ok(manifest) }
+}

@@ -1,0 +1,103 @@
+//! Data, on standard output, and the wording of errors.
+
+use std::fmt::Write as _;
+use std::io::{ErrorKind, Write};
+
+use anyhow::Result;
+use serde::Serialize;
+use windlass_ops::{Failure, InstanceSummary};
+use windlass_plan::{Action, Plan};
+use windlass_spec::Diagnostics;
+
+use crate::args::Output;
+
+/// A closed pipe is no error: it must neither stop a change midway nor hide a command's result.
+pub fn print(text: &str) -> Result<()> {
+    match writeln!(std::io::stdout(), "{}", text.trim_end_matches('\n')) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(anyhow::Error::new(error).context("can't write the output"))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub fn print_as(output: Output, value: &impl Serialize, table: impl FnOnce() -> String) -> Result<()> {
+    print(&match output {
+        Output::Table => table(),
+        Output::Json => serde_json::to_string_pretty(value)?,
+        Output::Yaml => windlass_spec::yaml::to_string(value)?,
+    })
+}
+
+pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let rows: Vec<[String; N]> = std::iter::once(header.map(String::from)).chain(rows).collect();
+    let widths: [usize; N] = std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let cells: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        format!("{}\n", cells.trim_end())
+    };
+    rows.iter().map(line).collect()
+}
+
+pub fn or_dash(value: Option<impl ToString>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
+
+pub fn instances(instances: &[InstanceSummary]) -> String {
+    let row = |instance: &InstanceSummary| {
+        let InstanceSummary { name, group, role, address, version, status } = instance;
+        [
+            name.clone(),
+            group.clone(),
+            role.to_string(),
+            or_dash(*address),
+            or_dash(version.as_ref()),
+            status.to_string(),
+        ]
+    };
+    table(["NAME", "GROUP", "ROLE", "ADDRESS", "VERSION", "STATUS"], instances.iter().map(row))
+}
+
+pub fn failures(failures: &[Failure]) -> String {
+    let with_log = |failure: &Failure| {
+        failure.log.iter().fold(format!("{failure}\n"), |text, line| text + &format!("    | {line}\n"))
+    };
+    failures.iter().map(with_log).collect()
+}
+
+pub fn plan(plan: &Plan) -> String {
+    if plan.steps.is_empty() {
+        return "No changes.".into();
+    }
+    let width = plan.steps.iter().map(|step| step.resource.to_string().len()).max().unwrap_or(0);
+    let mut text = format!("Plan, {} step{}:\n", plan.steps.len(), if plan.steps.len() == 1 { "" } else { "s" });
+    for step in &plan.steps {
+        let sign = match step.action {
+            Action::Create => '+',
+            Action::Update => '~',
+            Action::Replace => '!',
+            Action::Delete => '-',
+        };
+        let _ = writeln!(text, "  {sign} {:7} {:width$}  {}", step.action.to_string(), step.resource, step.reason);
+        step.changes.iter().for_each(|change| text += &format!("      {change}\n"));
+    }
+    text
+}
+
+/// The error, its causes, and last the lines that start with `hint: `, the innermost first.
+pub fn describe(error: &anyhow::Error) -> String {
+    if let Some(diagnostics) = error.downcast_ref::<Diagnostics>() {
+        return diagnostics.to_string();
+    }
+    let (mut text, mut hints) = (String::new(), Vec::new());
+    for (depth, cause) in error.chain().enumerate() {
+        let message = cause.to_string();
+        // A privileged step's error arrives already worded.
+        let (own_hints, lines): (Vec<&str>, Vec<&str>) =
+            message.lines().partition(|line| line.trim_start().starts_with("hint: "));
+        text += if depth == 0 { "error: " } else { "\n  cause: " };
+        text += lines.join("\n").trim_start_matches("error: ");
+        hints.splice(..0, own_hints.iter().map(|hint| format!("\n  {}", hint.trim_start())));
+    }
+    text + &hints.concat()
+}

@@ -1,0 +1,98 @@
+//! Progress, on standard error: bars on a terminal, and plain lines elsewhere.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use windlass_assets::Progress;
+use windlass_ops::Ui;
+use windlass_plan::{Action, Step};
+
+/// In a log, a line about what is going on is worth having only now and then.
+const LOG_EVERY: Duration = Duration::from_secs(5);
+
+pub struct Terminal {
+    bars: MultiProgress,
+    downloads: RefCell<HashMap<String, ProgressBar>>,
+    activity: RefCell<Option<ProgressBar>>,
+    logged: Cell<Instant>,
+}
+
+fn style(template: &str) -> ProgressStyle {
+    ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("=> ")
+}
+
+impl Terminal {
+    pub fn new() -> Self {
+        Self {
+            bars: MultiProgress::new(),
+            downloads: RefCell::default(),
+            activity: RefCell::default(),
+            logged: Cell::new(Instant::now()),
+        }
+    }
+
+    /// Ends the line that shows the current activity.
+    pub fn settle(&self) {
+        self.activity.take().iter().for_each(ProgressBar::finish_and_clear);
+    }
+
+    pub fn say(&self, text: &str) {
+        self.settle();
+        self.bars.suspend(|| drop(writeln!(std::io::stderr(), "{text}")));
+    }
+}
+
+impl Progress for Terminal {
+    fn downloading(&self, what: &str, done: u64, total: Option<u64>) {
+        if self.bars.is_hidden() && !self.downloads.borrow().contains_key(what) {
+            self.say(&format!("downloading {what}"));
+        }
+        let new = || {
+            let bar = ProgressBar::no_length().with_style(style("{prefix:32} [{bar:30}] {bytes}/{total_bytes}"));
+            self.bars.add(bar.with_prefix(what.to_owned()))
+        };
+        let mut downloads = self.downloads.borrow_mut();
+        let bar = downloads.entry(what.to_owned()).or_insert_with(new);
+        bar.set_length(total.unwrap_or(done));
+        bar.set_position(done);
+    }
+
+    fn downloaded(&self, what: &str) {
+        self.downloads.borrow_mut().remove(what).iter().for_each(ProgressBar::finish_and_clear);
+        self.say(&format!("verified {what}"));
+    }
+}
+
+impl Ui for Terminal {
+    fn warn(&self, message: &str) {
+        self.say(message);
+    }
+
+    fn doing(&self, activity: &str) {
+        if !self.bars.is_hidden() {
+            let new = || {
+                let spinner =
+                    self.bars.add(ProgressBar::new_spinner().with_style(style("{spinner} {elapsed:>3} {wide_msg}")));
+                spinner.enable_steady_tick(Duration::from_millis(120));
+                spinner
+            };
+            self.activity.borrow_mut().get_or_insert_with(new).set_message(activity.to_owned());
+        } else if self.logged.get().elapsed() >= LOG_EVERY {
+            self.logged.set(Instant::now());
+            self.say(activity);
+        }
+    }
+
+    fn finished(&self, step: &Step) {
+        let done = match step.action {
+            Action::Create => "created",
+            Action::Update => "updated",
+            Action::Replace => "replaced",
+            Action::Delete => "deleted",
+        };
+        self.say(&format!("{done} {}", step.resource));
+    }
+}

@@ -1,0 +1,86 @@
+//! The boot of a control plane.
+
+use std::net::Ipv4Addr;
+
+use anyhow::{Context, Result, ensure};
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use windlass_pki::Keyring;
+use windlass_state::Prefix;
+use windlass_state::documents::{self, discovery};
+
+use super::{Agent, start};
+use crate::control_plane::{addons, certificates, etcd, register, view};
+use crate::host::Host;
+use crate::join::{self, Gate, Server, View};
+use crate::report::Stage;
+use crate::services::{LOCAL_API, Member, Node, Service};
+use crate::{api, credentials, health};
+
+pub(super) async fn run(agent: &Agent, host: Host, state: &Prefix, member: &Member) -> Result<()> {
+    let status = &agent.status;
+    let (views, view) = watch::channel(View::default());
+    let prepare = async || {
+        let (node, keys) = read_config(agent, &host, state, member).await?;
+        let renewed = certificates::ensure(&node, member, &keys, jiff::Timestamp::now())?;
+        let listener =
+            TcpListener::bind((Ipv4Addr::UNSPECIFIED, join::PORT)).await.context("can't start the join service")?;
+        publish_address(&agent.discovery, member, host.address).await?;
+        view::read_store(&agent.discovery, &views).await?;
+        anyhow::Ok((node, keys.cluster, renewed, listener))
+    };
+    let (node, authority, renewed, listener) = status.stage(Stage::Certificates, prepare).await;
+    let client = api::client(LOCAL_API, &authority.certificate, &credentials::read(certificates::AGENT)?)?;
+    let (http, join_credential) = (health::client()?, credentials::read(certificates::JOIN)?);
+    let gate = Gate { cluster_id: agent.boot.cluster_id.clone(), state: state.clone(), authority };
+    let server = Server { gate, view: view.clone(), api: client.clone() };
+
+    let boot = async {
+        agent.install(&node, renewed).await;
+        let start_api = async || {
+            etcd::run(status, state, &agent.boot.cluster_id, member).await?;
+            start(status, &[Service::ApiServer]).await
+        };
+        status.stage(Stage::Etcd, start_api).await;
+        agent.start_runtime(&node).await;
+        // Started earlier, these would spend longer backing off than the API server takes to start.
+        let start_controllers = async || {
+            let is_up = async || match view.borrow().routes.is_some() {
+                true => Ok(()),
+                false => Err(anyhow::anyhow!("the API server is not ready")),
+            };
+            status.until(is_up).await;
+            start(status, &[Service::ControllerManager, Service::Scheduler]).await
+        };
+        status.stage(Stage::ApiServer, start_controllers).await;
+        status.enter(Stage::Register);
+        status.until(async || register(&client, &node.name, &node.config).await).await;
+        agent.run_node(&node, &view).await
+    };
+    tokio::select! {
+        result = boot => result,
+        result = server.serve(listener, &join_credential) => result.map(drop),
+        never = view::follow_store(status, &agent.discovery, &views) => never,
+        never = view::follow_nodes(&client, &http, &views) => never,
+        never = addons::keep_applied(status, state, &client, view.clone()) => never,
+    }
+}
+
+/// The member's pinned config: a control plane that crashed comes back as it was, whatever was published since.
+async fn read_config(agent: &Agent, host: &Host, state: &Prefix, member: &Member) -> Result<(Node, Keyring)> {
+    ensure!(state.require(&documents::lock()).await?.id == agent.boot.cluster_id, "the state is another cluster's");
+    let publication = state.require(&documents::publication()).await?;
+    let pin =
+        publication.pins.get(&member.name).with_context(|| format!("the cluster has no member {}", member.name))?;
+    let config = state.require(&documents::node_config(pin)).await?;
+    let node = Node { name: agent.boot.name.clone(), host: host.clone(), config, member: Some(member.clone()) };
+    Ok((node, state.require(&documents::keyring()).await?))
+}
+
+async fn publish_address(discovery: &Prefix, member: &Member, address: Ipv4Addr) -> Result<()> {
+    let publish = |members: Option<std::collections::BTreeMap<String, Ipv4Addr>>| {
+        let mut members = members.unwrap_or_default();
+        (members.insert(member.name.clone(), address) != Some(address)).then_some(members)
+    };
+    Ok(discovery.update(&discovery::control_planes(), publish).await?)
+}

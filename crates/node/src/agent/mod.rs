@@ -1,0 +1,164 @@
+//! The agent: boots the node stage by stage, and then stays to look after it.
+
+mod control_plane;
+mod worker;
+
+use std::cell::OnceCell;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use tokio::sync::watch::Receiver;
+use tokio::time::{sleep, timeout};
+use windlass_assets::{Cache, Silent};
+use windlass_spec::Network;
+use windlass_state::Prefix;
+use windlass_state::documents::discovery;
+
+use crate::boot::{Boot, Identity};
+use crate::host::Host;
+use crate::join::View;
+use crate::report::Stage;
+use crate::services::{Member, Node, Service};
+use crate::status::Status;
+use crate::{credentials, files, health, images, kubenet, paths, systemd};
+
+const REPAIR_EVERY: Duration = Duration::from_secs(30);
+const EXPIRY_CHECK_EVERY: Duration = Duration::from_secs(3600);
+
+struct Agent {
+    boot: Boot,
+    discovery: Prefix,
+    status: Status,
+    /// Known once the node has its config.
+    network: OnceCell<Network>,
+}
+
+/// Runs until the node's certificates are due. systemd then starts the agent again, and a boot renews them.
+pub async fn run_agent() -> Result<()> {
+    let boot: Boot = files::read_document(paths::BOOT)?;
+    let agent = Agent {
+        discovery: Prefix::in_folder(&boot.discovery),
+        boot,
+        status: Status::default(),
+        network: OnceCell::new(),
+    };
+    let work = async {
+        let host = agent.status.stage(Stage::Network, Host::detect).await;
+        match &agent.boot.identity {
+            Identity::ControlPlane { state, member, disk } => {
+                let member = Member { name: member.clone(), disk: disk.clone() };
+                control_plane::run(&agent, host, &Prefix::in_folder(state), &member).await
+            }
+            Identity::Token { file } => worker::run(&agent, host, file).await,
+        }
+    };
+    tokio::select! {
+        result = work => result,
+        never = health::keep_reporting(&agent.status, &agent.boot.report, &agent.network) => never,
+    }
+}
+
+/// Starts services and has them watched. A service that fails is restarted by systemd and shows in the report.
+pub(crate) async fn start(status: &Status, services: &[Service]) -> Result<()> {
+    services.iter().for_each(|service| status.add_started(*service));
+    systemd::systemctl("start", &services.iter().map(|service| service.name()).collect::<Vec<_>>()).await
+}
+
+impl Agent {
+    /// Installs the programs and writes the units. Running services restart if their certificates are `renewed`.
+    async fn install(&self, node: &Node, renewed: bool) {
+        let _ = self.network.set(node.config.network.clone());
+        self.status.edit(|report| {
+            report.revision = Some(node.config.revision());
+            report.kubernetes_version = Some(node.config.kubernetes_version.clone());
+        });
+        self.status.stage(Stage::Assets, async || link_programs(node).await).await;
+        let write = async || {
+            // Units that systemd has not seen yet are loaded when they are started.
+            let is_first_boot = !Path::new(paths::UNITS).join("kubelet.service").exists();
+            let changes = node.files().iter().map(files::File::write).collect::<Result<Vec<bool>>>()?;
+            if !is_first_boot && changes.contains(&true) {
+                systemd::systemctl("daemon-reload", &[]).await?;
+            }
+            if !is_first_boot && renewed {
+                systemd::systemctl("try-restart", &["etcd.service*", "kube*.service"]).await?;
+            }
+            anyhow::Ok(())
+        };
+        self.status.stage(Stage::Services, write).await;
+    }
+
+    /// Starts containerd with all images, before a kubelet could miss one.
+    async fn start_runtime(&self, node: &Node) {
+        let attempt = async || {
+            tokio::try_join!(kubenet::prepare(node), start(&self.status, &[Service::Containerd]))?;
+            images::load_built_in(&node.config).await?;
+            let listed = self.discovery.read(&discovery::images()).await?.unwrap_or_default();
+            images::load_listed(&self.status, &self.discovery, &listed).await;
+            anyhow::Ok(())
+        };
+        self.status.stage(Stage::Images, attempt).await;
+    }
+
+    /// The last stage, and the duties that follow it. Returns when the certificates are due.
+    async fn run_node(&self, node: &Node, view: &Receiver<View>) -> Result<()> {
+        let attempt = async || {
+            start(&self.status, &[Service::Kubelet]).await?;
+            // kube-proxy takes the node's address from the API, once.
+            let has_reported = async || {
+                let own = view.borrow().routes.as_ref().and_then(|routes| routes.get(&node.name)?.address);
+                ensure!(
+                    own == Some(node.host.address),
+                    "the node has no pod range yet, or kubelet has not reported its address"
+                );
+                Ok(())
+            };
+            self.status.until(has_reported).await;
+            start(&self.status, &[Service::KubeProxy]).await
+        };
+        let boot = async {
+            self.status.stage(Stage::Kubelet, attempt).await;
+            self.status.enter(Stage::Running);
+            self.status.changed.notify_one();
+            loop {
+                sleep(EXPIRY_CHECK_EVERY).await;
+                if credentials::facts(credentials::KUBELET)?.is_due(jiff::Timestamp::now()) {
+                    return Ok(());
+                }
+            }
+        };
+        let routes = on_change(view.clone(), async |view| {
+            if let Some(routes) = &view.routes {
+                self.status.duty("pod network", kubenet::apply(node, routes).await);
+            }
+        });
+        let images = on_change(view.clone(), async |view| {
+            images::load_listed(&self.status, &self.discovery, &view.images).await
+        });
+        tokio::select! { result = boot => result, never = routes => never, never = images => never }
+    }
+}
+
+/// Runs `act` on each new view, and now and then on the same one, to repair what failed or was undone.
+async fn on_change(mut views: Receiver<View>, act: impl AsyncFn(&View)) -> ! {
+    loop {
+        let view = views.borrow_and_update().clone();
+        act(&view).await;
+        let _ = timeout(REPAIR_EVERY, views.changed()).await;
+    }
+}
+
+async fn link_programs(node: &Node) -> Result<()> {
+    let cache = Cache::new(paths::CACHE.into(), false);
+    for asset in node.config.assets.values() {
+        let folder = cache.fetch(asset, &Silent).await?;
+        let links = if asset.name == "cni-plugins" { paths::CNI_BIN } else { paths::BIN };
+        for program in &asset.programs {
+            let target = folder.join(program);
+            target.metadata().with_context(|| format!("the machine lacks {}", target.display()))?;
+            files::link(&target, &Path::new(links).join(program))?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,67 @@
+//! Clients of the Kubernetes API.
+
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use windlass_pki::Credential;
+
+/// A client that uses nothing from the environment, and makes one attempt at each request.
+pub fn client(server: &str, authority: &str, credential: &Credential) -> Result<kube::Client> {
+    let mut config = kube::Config::new(server.parse()?);
+    let roots = CertificateDer::pem_slice_iter(authority.as_bytes()).map(|root| root.map(|root| root.to_vec()));
+    config.root_cert = Some(roots.collect::<Result<_, _>>()?);
+    config.auth_info.client_certificate_data = Some(BASE64_STANDARD.encode(&credential.certificate));
+    config.auth_info.client_key_data = Some(BASE64_STANDARD.encode(credential.key.expose()).into());
+    config.connect_timeout = Some(Duration::from_secs(5));
+    config.default_retry = false;
+    Ok(config.try_into()?)
+}
+
+/// Awaits one request, for a limited time. The error is worded for a person, and [`status_code`] reads it.
+pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
+    match tokio::time::timeout(Duration::from_secs(10), request).await {
+        Ok(Ok(value)) => Ok(value),
+        Ok(Err(kube::Error::Api(status))) => {
+            let causes = status.details.iter().flat_map(|details| &details.causes).map(|cause| cause.message.as_str());
+            let message = std::iter::once(status.message.trim()).chain(causes).collect::<Vec<_>>().join(" ");
+            Err(Refusal { code: status.code, message }.into())
+        }
+        Ok(Err(error)) => Err(anyhow!("the API does not answer: {}", anyhow::Error::from(error).root_cause())),
+        Err(_) => Err(anyhow!("the API does not answer in time")),
+    }
+}
+
+pub fn status_code(error: &anyhow::Error) -> Option<u16> {
+    error.downcast_ref::<Refusal>().map(|refusal| refusal.code)
+}
+
+/// As [`call`], with `None` for an object that does not exist.
+pub async fn call_if_found<T>(request: impl Future<Output = kube::Result<T>>) -> Result<Option<T>> {
+    match call(request).await {
+        Err(error) if status_code(&error) == Some(404) => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+#[derive(Debug)]
+struct Refusal {
+    code: u16,
+    message: String,
+}
+
+impl std::fmt::Display for Refusal {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Refusal {}
+
+/// The address that a node's kubelet reports.
+pub fn node_address(node: &k8s_openapi::api::core::v1::Node) -> Option<std::net::Ipv4Addr> {
+    let addresses = node.status.as_ref()?.addresses.as_ref()?;
+    addresses.iter().filter(|address| address.type_ == "InternalIP").find_map(|address| address.address.parse().ok())
+}

@@ -1,0 +1,34 @@
+//! What only a control plane's agent does.
+
+pub(crate) mod addons;
+pub(crate) mod certificates;
+pub(crate) mod etcd;
+mod etcd_client;
+pub(crate) mod view;
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::Node;
+use kube::api::{Patch, PatchParams, PostParams};
+use kube::{Api, ResourceExt};
+use serde_json::json;
+use windlass_spec::NodeConfig;
+
+use crate::api::{call, call_if_found};
+
+/// The annotation that tells from which document an object was last written.
+const REVISION: &str = "windlass/revision";
+
+/// Makes a node's object before its kubelet starts. So no pod ever sees the node without its taints, and it can have
+/// labels that NodeRestriction forbids a kubelet to set.
+pub(crate) async fn register(client: &kube::Client, name: &str, config: &NodeConfig) -> Result<()> {
+    let nodes = Api::<Node>::all(client.clone());
+    let revision = config.revision().to_string();
+    let metadata = json!({ "name": name, "labels": config.labels, "annotations": { REVISION: revision } });
+    let node = json!({ "metadata": metadata, "spec": { "taints": config.taints } });
+    match call_if_found(nodes.get(name)).await? {
+        None => call(nodes.create(&PostParams::default(), &serde_json::from_value(node)?)).await.map(drop),
+        // A node that only boots again keeps what the operator has changed since.
+        Some(existing) if existing.annotations().get(REVISION) == Some(&revision) => Ok(()),
+        Some(_) => call(nodes.patch(name, &PatchParams::default(), &Patch::Merge(node))).await.map(drop),
+    }
+}

@@ -1,0 +1,57 @@
+//! The credentials that every node has, and the files that hold them.
+
+use std::net::Ipv4Addr;
+use std::path::Path;
+
+use anyhow::Result;
+use windlass_pki::{Credential, Facts, PrivateKey, Profile};
+
+use crate::{files, paths};
+
+/// The credential with which a node also speaks to the join service.
+pub(crate) const KUBELET: &str = "kubelet";
+pub(crate) const KUBELET_SERVER: &str = "kubelet-server";
+pub(crate) const NODE_CREDENTIALS: [&str; 3] = [KUBELET, KUBELET_SERVER, "kube-proxy"];
+pub(crate) const NODE_USER_PREFIX: &str = "system:node:";
+
+/// What each of a node's certificates says, by the credential's name.
+pub(crate) fn node_profiles(name: &str, address: Ipv4Addr) -> [(&'static str, Profile); 3] {
+    let user = format!("{NODE_USER_PREFIX}{name}");
+    [
+        (KUBELET, Profile::client(&user, Some("system:nodes"))),
+        (KUBELET_SERVER, Profile::server(&user, vec![name.into(), address.to_string()])),
+        ("kube-proxy", Profile::client("system:kube-proxy", None)),
+    ]
+}
+
+pub(crate) fn read(name: &str) -> Result<Credential> {
+    let key = PrivateKey::from_pem(files::read(paths::key(name))?);
+    Ok(Credential { certificate: files::read(paths::certificate(name))?, key })
+}
+
+pub(crate) fn facts(name: &str) -> Result<Facts> {
+    Ok(Facts::from_pem(&files::read(paths::certificate(name))?)?)
+}
+
+pub(crate) fn write_certificate(name: &str, pem: &str) -> Result<bool> {
+    files::write(Path::new(&paths::certificate(name)), pem.as_bytes(), 0o644)
+}
+
+/// For a key that the node can make or read again.
+pub(crate) fn write_key(name: &str, key: &PrivateKey) -> Result<bool> {
+    files::write(Path::new(&paths::key(name)), key.expose().as_bytes(), 0o600)
+}
+
+/// A client that trusts `authority` alone, and never goes through a proxy.
+pub(crate) fn https_client(authority: &str, credential: Option<&Credential>) -> Result<reqwest::ClientBuilder> {
+    let builder = reqwest::Client::builder()
+        .no_proxy()
+        .tls_certs_only(reqwest::Certificate::from_pem_bundle(authority.as_bytes())?)
+        .connect_timeout(std::time::Duration::from_secs(1));
+    Ok(match credential {
+        Some(Credential { certificate, key }) => {
+            builder.identity(reqwest::Identity::from_pem(format!("{certificate}{}", key.expose()).as_bytes())?)
+        }
+        None => builder,
+    })
+}

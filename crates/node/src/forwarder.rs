@@ -1,0 +1,123 @@
+//! A small balancer in front of the API servers: on each worker, and wherever a provider needs one.
+
+use std::cell::{Cell, RefCell};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures::StreamExt;
+use futures::future::join_all;
+use futures::stream::FuturesUnordered;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::{sleep, timeout};
+use windlass_state::Prefix;
+use windlass_state::documents::discovery;
+
+use crate::credentials::https_client;
+use crate::paths;
+use crate::services::API_PORT;
+
+const CONNECT_LIMIT: Duration = Duration::from_millis(700);
+const CHECK_EVERY: Duration = Duration::from_secs(1);
+
+/// The worker's own copy of the control planes' addresses, which its agent keeps current.
+pub(crate) fn local_discovery() -> Prefix {
+    Prefix::in_folder(paths::data("discovery"))
+}
+
+/// Runs a worker's forwarder.
+pub async fn run_forwarder() -> Result<()> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, API_PORT)).await.context("can't listen for API requests")?;
+    forward(listener, &local_discovery()).await
+}
+
+/// Passes each connection to an API server that `discovery` lists, a ready one if there is any.
+pub async fn forward(listener: TcpListener, discovery: &Prefix) -> Result<()> {
+    let client = https_client(&discovery.require(&discovery::trust()).await?.bundle, None)?;
+    let client = client.timeout(Duration::from_secs(2)).build()?;
+    let (ready, turn) = (RefCell::new(Vec::new()), Cell::new(0));
+    let listed = async || -> Vec<SocketAddr> {
+        let members = discovery.read(&discovery::control_planes()).await.ok().flatten().unwrap_or_default();
+        members.into_values().map(|address| SocketAddr::from((address, API_PORT))).collect()
+    };
+    let check = async {
+        loop {
+            let probe = async |server: SocketAddr| {
+                let response = client.get(format!("https://{server}/readyz")).send().await;
+                response.ok()?.error_for_status().ok()?.bytes().await.ok().map(|_| server)
+            };
+            ready.replace(join_all(listed().await.into_iter().map(probe)).await.into_iter().flatten().collect());
+            sleep(CHECK_EVERY).await;
+        }
+    };
+    let serve = async {
+        let mut connections = FuturesUnordered::new();
+        loop {
+            tokio::select! {
+                accepted = listener.accept() => match accepted {
+                    Ok((stream, _)) => {
+                        let servers = in_order(listed().await, &ready.borrow(), turn.replace(turn.get() + 1));
+                        connections.push(relay(stream, servers));
+                    }
+                    // Out of file descriptors, most likely: let some connections end.
+                    Err(_) => drop(timeout(CHECK_EVERY, connections.next()).await),
+                },
+                Some(()) = connections.next() => {}
+            }
+        }
+    };
+    tokio::select! { never = check => never, never = serve => never }
+}
+
+/// The ready servers in turn, and then the others: one that came up since the last check is better than none.
+fn in_order(listed: Vec<SocketAddr>, ready: &[SocketAddr], turn: usize) -> Vec<SocketAddr> {
+    let (mut first, rest): (Vec<_>, Vec<_>) = listed.into_iter().partition(|server| ready.contains(server));
+    let offset = turn % first.len().max(1);
+    first.rotate_left(offset);
+    [first, rest].concat()
+}
+
+async fn relay(mut client: TcpStream, servers: Vec<SocketAddr>) {
+    for server in servers {
+        if let Ok(Ok(mut server)) = timeout(CONNECT_LIMIT, TcpStream::connect(server)).await {
+            let _ = (client.set_nodelay(true), server.set_nodelay(true), notice_death(&server));
+            let _ = tokio::io::copy_bidirectional(&mut client, &mut server).await;
+            return;
+        }
+    }
+}
+
+/// A machine that dies sends no reset. Without this, a kubelet's watch would hang until its node is NotReady.
+pub(crate) fn notice_death(stream: &TcpStream) -> std::io::Result<()> {
+    let socket = SockRef::from(stream);
+    #[cfg(target_os = "linux")]
+    socket.set_tcp_user_timeout(Some(Duration::from_secs(8)))?;
+    socket
+        .set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(3)).with_interval(Duration::from_secs(2)))
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    use super::*;
+
+    #[test]
+    fn ready_servers_take_turns_before_the_others() {
+        let [a, b, c] = [1, 2, 3].map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
+        assert_eq!(in_order(vec![a, b, c], &[b, c], 0), [b, c, a]);
+        assert_eq!(in_order(vec![a, b, c], &[b, c], 1), [c, b, a]);
+        assert_eq!(in_order(vec![a, b], &[c], 7), [a, b]);
+    }
+
+    #[tokio::test]
+    async fn a_connection_passes_over_a_dead_server() {
+        let listen = async || TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (front, live, dead) = (listen().await, listen().await, listen().await.local_addr().unwrap());
+        let mut caller = TcpStream::connect(front.local_addr().unwrap()).await.unwrap();
+        tokio::spawn(relay(front.accept().await.unwrap().0, vec![dead, live.local_addr().unwrap()]));
+        live.accept().await.unwrap().0.write_u8(7).await.unwrap();
+        assert_eq!(caller.read_u8().await.unwrap(), 7);
+    }
+}

@@ -1,0 +1,89 @@
+//! What the agent finds out about its machine.
+
+use std::net::Ipv4Addr;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+use windlass_spec::Architecture;
+
+use crate::{files, process};
+
+const CAP_SYS_RESOURCE: u32 = 24;
+const RESOLVED_UPSTREAMS: &str = "/run/systemd/resolve/resolv.conf";
+
+/// The architecture that this program was built for.
+pub fn architecture() -> Architecture {
+    if cfg!(target_arch = "aarch64") { Architecture::Arm64 } else { Architecture::Amd64 }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum CgroupVersion {
+    V1,
+    V2,
+}
+
+impl CgroupVersion {
+    /// From the text of `/proc/self/mounts`. A hybrid host counts as v1, because its controllers are there.
+    pub fn detect(mounts: &str) -> Option<Self> {
+        let mounts = mounts.lines().filter_map(|line| {
+            let mut words = line.split(' ').skip(1);
+            Some((words.next()?, words.next()?))
+        });
+        // A later mount hides an earlier one.
+        mounts.fold(None, |found, (place, kind)| match (place, kind) {
+            ("/sys/fs/cgroup", "cgroup2") => Some(Self::V2),
+            ("/sys" | "/sys/fs/cgroup", _) => None,
+            (_, "cgroup") if place.starts_with("/sys/fs/cgroup/") => Some(Self::V1),
+            _ => found,
+        })
+    }
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Host {
+    pub address: Ipv4Addr,
+    pub mtu: u64,
+    pub cgroups: CgroupVersion,
+    /// Without `CAP_SYS_RESOURCE`, nothing can make itself less likely to be killed for memory.
+    pub can_lower_oom_score: bool,
+    /// The resolver file for pods, which can't reach a resolver on the node's loopback.
+    pub resolver: &'static str,
+}
+
+impl Host {
+    pub async fn detect() -> Result<Self> {
+        let ip = async |arguments: &[&str]| -> Result<Value> {
+            Ok(serde_json::from_str(&process::run("ip", &[&["-json", "-4"], arguments].concat()).await?)?)
+        };
+        let routes = ip(&["route", "show", "default"]).await?;
+        let device = routes[0]["dev"].as_str().context("the machine has no default route")?;
+        let link = &ip(&["address", "show", "dev", device]).await?[0];
+        let address = link["addr_info"][0]["local"].as_str().with_context(|| format!("{device} has no address"))?;
+        let status = files::read("/proc/self/status")?;
+        let capabilities = status.lines().find_map(|line| line.strip_prefix("CapBnd:"));
+        let capabilities = u64::from_str_radix(capabilities.unwrap_or_default().trim(), 16)?;
+        Ok(Self {
+            address: address.parse()?,
+            mtu: link["mtu"].as_u64().unwrap_or(1500),
+            cgroups: CgroupVersion::detect(&files::read("/proc/self/mounts")?).context("no cgroups are mounted")?,
+            can_lower_oom_score: capabilities & (1 << CAP_SYS_RESOURCE) != 0,
+            resolver: if Path::new(RESOLVED_UPSTREAMS).exists() { RESOLVED_UPSTREAMS } else { "/etc/resolv.conf" },
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cgroup_versions_are_told_apart() {
+        let v2 = "sysfs /sys sysfs rw 0 0\ncgroup2 /sys/fs/cgroup cgroup2 rw 0 0\n";
+        let hybrid = "tmpfs /sys/fs/cgroup tmpfs rw 0 0\ncgroup /sys/fs/cgroup/memory cgroup rw 0 0\n\
+                      cgroup2 /sys/fs/cgroup/unified cgroup2 rw 0 0\n";
+        assert_eq!(CgroupVersion::detect(v2), Some(CgroupVersion::V2));
+        assert_eq!(CgroupVersion::detect(hybrid), Some(CgroupVersion::V1));
+        assert_eq!(CgroupVersion::detect(&format!("{v2}sysfs /sys sysfs rw 0 0\n")), None);
+    }
+}

@@ -1,0 +1,82 @@
+//! Images that reach containerd without a registry.
+
+use std::io::BufWriter;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use windlass_addons::image_name;
+use windlass_spec::NodeConfig;
+use windlass_state::Prefix;
+use windlass_state::documents::discovery::{self, Image};
+
+use crate::status::Status;
+use crate::{files, paths, process};
+
+/// The assets that become images, with their entry points. `catatonit -P` sleeps and reaps, as `pause` does.
+const BUILT_IN: [(&str, &[&str]); 2] = [("catatonit", &["/pause", "-P"]), ("coredns", &["/coredns"])];
+
+pub(crate) fn pause_image(config: &NodeConfig) -> String {
+    built_in_name(config, "catatonit")
+}
+
+fn built_in_name(config: &NodeConfig, asset: &str) -> String {
+    image_name(asset, config.assets.get(asset).map_or("missing", |asset| &asset.version))
+}
+
+async fn ctr(arguments: &[&str]) -> Result<String> {
+    process::run(&paths::program("ctr"), &[&["--namespace=k8s.io", "images"], arguments].concat()).await
+}
+
+/// No registry has these images, so kubelet must never collect them.
+async fn pin(name: &str) -> Result<()> {
+    ctr(&["label", name, "io.cri-containerd.pinned=pinned"]).await.map(drop)
+}
+
+pub(crate) async fn load_built_in(config: &NodeConfig) -> Result<()> {
+    let load = async |(asset, entrypoint): (&'static str, &'static [&'static str])| {
+        let name = built_in_name(config, asset);
+        let (reader, writer) = std::io::pipe()?;
+        let import = process::command(&paths::program("ctr"), &["--namespace=k8s.io", "images", "import", "-"])
+            .stdin(reader)
+            .spawn();
+        let (image, program) = (name.clone(), PathBuf::from(paths::program(asset)));
+        let written = tokio::task::spawn_blocking(move || {
+            let out = BufWriter::with_capacity(1 << 16, writer);
+            windlass_assets::write_image(&image, &program, entrypoint, crate::architecture(), out)
+        });
+        let imported = process::finish("ctr", import.context("can't run ctr")?).await;
+        match written.await? {
+            // ctr stops reading at the archive's end mark, and has its own message if it stopped earlier.
+            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+            _ => imported,
+        }
+        .with_context(|| format!("can't load {name}"))?;
+        pin(&name).await
+    };
+    futures::future::try_join_all(BUILT_IN.map(load)).await.map(drop)
+}
+
+/// Loads those of the operator's images that are new to this node. One that fails does not hold up the others.
+pub(crate) async fn load_listed(status: &Status, discovery: &Prefix, images: &[Image]) {
+    let record = paths::data("images");
+    let first: u64 = files::read(&record).ok().and_then(|text| text.parse().ok()).unwrap_or(0);
+    let (mut done, mut failure) = (first, None);
+    for image in images.iter().filter(|image| image.sequence > first) {
+        let loaded = async {
+            ctr(&["import", &discovery.file(&discovery::image(&image.sha256)).to_string_lossy()]).await?;
+            futures::future::try_join_all(image.names.iter().map(|name| pin(name))).await?;
+            if failure.is_none() {
+                files::keep(&record, image.sequence.to_string().as_bytes())?;
+                done = image.sequence;
+            }
+            anyhow::Ok(())
+        };
+        if let Err(error) = loaded.await {
+            failure = Some((image.sequence, format!("can't load {}: {error:#}", image.names.join(", "))));
+        }
+    }
+    let report = status.report();
+    if (report.images, &report.image_failure) != (done, &failure) {
+        status.announce(|report| (report.images, report.image_failure) = (done, failure));
+    }
+}

@@ -1,0 +1,119 @@
+//! Who gets certificates, and which.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use windlass_pki::{Authority, Facts, node_lifetime};
+use windlass_spec::{ClusterId, ClusterName, NodeConfig, Revision, Role, Secret};
+use windlass_state::Prefix;
+use windlass_state::documents::{self, Admission, Standing};
+
+use super::{Certificates, Grant, JoinRequest, Proof, Refused};
+use crate::credentials::{KUBELET, NODE_USER_PREFIX, node_profiles};
+
+pub(crate) struct Gate {
+    pub cluster_id: ClusterId,
+    pub state: Prefix,
+    pub authority: Authority,
+}
+
+/// A node that has shown its certificate, and is still admitted.
+pub(crate) struct Joined {
+    pub name: String,
+    group: String,
+    keys: BTreeMap<String, String>,
+}
+
+fn refused(reason: &str) -> Refused {
+    Refused(reason.to_owned())
+}
+
+impl Gate {
+    /// `address` is where the request came from. Of the request, only the public keys reach the certificates.
+    pub async fn join(&self, request: &JoinRequest, address: Ipv4Addr, now: Timestamp) -> Result<Grant> {
+        let JoinRequest { claim, proof: Proof::Token { signature } } = request;
+        let invalid = || refused("the token is not valid for this name, or it was used already");
+        ensure!(claim.cluster_id == self.cluster_id, refused("this is another cluster"));
+        // The name becomes part of a path in the store.
+        claim.name.parse::<ClusterName>().map_err(|_| invalid())?;
+        let key = documents::admission(&claim.name);
+        let stored = self.state.read_versioned(&key).await?.ok_or_else(invalid)?;
+        let joined = Standing::Joined { keys: claim.keys.clone(), proof: Secret::new(signature.clone()) };
+        match &stored.value.standing {
+            Standing::Invited { token, until } if stored.value.role == Role::Node => {
+                ensure!(token.has_signed(&claim.message(), signature), invalid());
+                ensure!(now <= *until, refused("the token has expired"));
+            }
+            // The first answer may have been lost. A second is of no use to anyone without the private keys, and only
+            // the first caller can repeat the signature.
+            standing if *standing == joined => {}
+            _ => return Err(invalid().into()),
+        }
+        let grant = self.grant(&claim.name, &stored.value.group, &claim.keys, address, now).await?;
+        // Of two requests that race, only the one whose write succeeds gets an answer.
+        let spent = Admission { standing: joined, ..stored.value };
+        self.state.write(&key, &spent, Some(&stored.version)).await?;
+        Ok(grant)
+    }
+
+    async fn grant(
+        &self,
+        name: &str,
+        group: &str,
+        keys: &BTreeMap<String, String>,
+        address: Ipv4Addr,
+        now: Timestamp,
+    ) -> Result<Grant> {
+        let publication = self.state.require(&documents::publication()).await?;
+        let revision = publication.groups.get(group).with_context(|| format!("group {group} has no config"))?;
+        let config = self.state.require(&documents::node_config(revision)).await?;
+        Ok(Grant { certificates: self.certify(name, keys, address, now)?, config })
+    }
+
+    fn certify(
+        &self,
+        name: &str,
+        keys: &BTreeMap<String, String>,
+        address: Ipv4Addr,
+        now: Timestamp,
+    ) -> Result<Certificates> {
+        let lifetime = node_lifetime();
+        let certify = |(credential, profile): (&str, _)| {
+            let certificate =
+                keys.get(credential).and_then(|key| self.authority.certify(key, &profile, now, lifetime).ok());
+            Ok((credential.to_owned(), certificate.ok_or_else(|| Refused(format!("no usable key for {credential}")))?))
+        };
+        node_profiles(name, address).into_iter().map(certify).collect()
+    }
+
+    /// Recognises a node by a certificate that TLS has verified. That of an instance which was removed or replaced is
+    /// still valid, so the key must be the admitted one too.
+    pub async fn recognise(&self, certificate: Option<&Facts>) -> Result<Joined> {
+        let unknown = || refused("this certificate is not that of an admitted node");
+        let certificate = certificate.ok_or_else(unknown)?;
+        let name = certificate.common_name.strip_prefix(NODE_USER_PREFIX).ok_or_else(unknown)?;
+        name.parse::<ClusterName>().map_err(|_| unknown())?;
+        match self.state.read(&documents::admission(name)).await? {
+            Some(Admission { group, standing: Standing::Joined { keys, .. }, .. })
+                if keys.get(KUBELET).is_some_and(|key| certificate.is_for(key)) =>
+            {
+                Ok(Joined { name: name.to_owned(), group, keys })
+            }
+            _ => Err(unknown().into()),
+        }
+    }
+
+    pub fn renew(&self, node: &Joined, address: Ipv4Addr, now: Timestamp) -> Result<Certificates> {
+        self.certify(&node.name, &node.keys, address, now)
+    }
+
+    /// The config that a node says it runs. It must be its own group's, or the node could choose its labels.
+    pub async fn config_of(&self, node: &Joined, revision: &Revision) -> Result<NodeConfig> {
+        let config = self.state.read(&documents::node_config(revision)).await?;
+        Ok(config
+            .filter(|config| config.group == node.group)
+            .ok_or(refused("that is no config of this node's group"))?)
+    }
+}

@@ -1,0 +1,96 @@
+//! The join service: how a worker gets its certificates and config, and then hears of changes.
+//!
+//! Requests and answers are JSON over TLS. `join` needs a proof; the others need the node's kubelet certificate.
+
+mod client;
+mod gate;
+mod server;
+#[cfg(test)]
+pub(crate) mod tests;
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+pub(crate) use client::{Client, Refused};
+pub(crate) use gate::Gate;
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+pub(crate) use server::Server;
+use windlass_spec::{ClusterId, NodeConfig, Revision};
+use windlass_state::documents::discovery::Image;
+
+pub(crate) const PORT: u16 = 3988;
+/// The name in the service's certificate. A node's certificate can't have it, because node names end in a number.
+pub(crate) const SERVER_NAME: &str = "join.windlass.internal";
+
+/// What a new node claims. Its proof covers all of it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Claim {
+    pub cluster_id: ClusterId,
+    pub name: String,
+    /// The public key of each credential, in PEM.
+    pub keys: BTreeMap<String, String>,
+}
+
+impl Claim {
+    pub fn message(&self) -> String {
+        serde_json::json!(["windlass join", self.cluster_id, self.name, self.keys]).to_string()
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "camelCase")]
+pub(crate) enum Proof {
+    /// The claim's message, signed with the token that was made for its name.
+    Token { signature: String },
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct JoinRequest {
+    pub claim: Claim,
+    pub proof: Proof,
+}
+
+/// Each credential's certificate, in PEM.
+pub(crate) type Certificates = BTreeMap<String, String>;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Grant {
+    pub certificates: Certificates,
+    pub config: NodeConfig,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct RegisterRequest {
+    pub revision: Revision,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct ViewRequest {
+    /// The answer waits, for a while, until the view is another.
+    pub known: Option<Revision>,
+}
+
+/// What every node must know of the rest of the cluster.
+#[derive(Debug, Clone, PartialEq, Eq, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct View {
+    pub control_planes: BTreeMap<String, Ipv4Addr>,
+    /// By node. Absent while the API is down, which is not the same as no nodes.
+    pub routes: Option<BTreeMap<String, Route>>,
+    pub images: Vec<Image>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct ViewResponse {
+    pub revision: Revision,
+    pub view: View,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Route {
+    pub pods: Ipv4Net,
+    /// Absent until the node's kubelet has reported it.
+    pub address: Option<Ipv4Addr>,
+}

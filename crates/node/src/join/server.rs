@@ -1,0 +1,134 @@
+//! The join service's HTTP side.
+
+use std::convert::Infallible;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use http::{Request, Response, StatusCode};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::{Bytes, Incoming};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use jiff::Timestamp;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::WebPkiClientVerifier;
+use serde::de::DeserializeOwned;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+use windlass_pki::{Credential, Facts};
+use windlass_spec::Revision;
+
+use super::{Gate, Refused, RegisterRequest, View, ViewRequest, ViewResponse};
+use crate::control_plane::register;
+
+const MAX_BODY: usize = 64 << 10;
+/// For a handshake or a body. The port is open to every pod.
+const PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const HOLD: Duration = Duration::from_secs(25);
+
+pub(crate) struct Server {
+    pub gate: Gate,
+    pub view: watch::Receiver<View>,
+    pub api: kube::Client,
+}
+
+impl Server {
+    pub async fn serve(self, listener: TcpListener, credential: &Credential) -> Result<Infallible> {
+        let acceptor = acceptor(&self.gate.authority.certificate, credential)?;
+        let server = Arc::new(self);
+        loop {
+            match listener.accept().await {
+                Ok((stream, SocketAddr::V4(peer))) => {
+                    drop(tokio::spawn(server.clone().connection(acceptor.clone(), stream, *peer.ip())))
+                }
+                _ => sleep(Duration::from_millis(100)).await,
+            }
+        }
+    }
+
+    async fn connection(self: Arc<Self>, acceptor: TlsAcceptor, stream: TcpStream, address: Ipv4Addr) {
+        let _ = (stream.set_nodelay(true), crate::forwarder::notice_death(&stream));
+        let Ok(Ok(stream)) = timeout(PATIENCE, acceptor.accept(stream)).await else { return };
+        let certificate = stream.get_ref().1.peer_certificates().and_then(|chain| Facts::from_der(chain.first()?).ok());
+        let (server, certificate) = (&self, certificate.as_ref());
+        let service = hyper::service::service_fn(|request| async move {
+            let (status, body) = match server.answer(request, address, certificate).await {
+                Ok(body) => (StatusCode::OK, body),
+                Err(error) if error.is::<Refused>() => {
+                    eprintln!("refused a request from {address}: {error}");
+                    (StatusCode::FORBIDDEN, error.to_string())
+                }
+                Err(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}")),
+            };
+            Response::builder().status(status).body(Full::new(Bytes::from(body)))
+        });
+        let mut http = hyper::server::conn::http1::Builder::new();
+        let _ = http.timer(TokioTimer::new()).serve_connection(TokioIo::new(stream), service).await;
+    }
+
+    async fn answer(
+        &self,
+        request: Request<Incoming>,
+        address: Ipv4Addr,
+        certificate: Option<&Facts>,
+    ) -> Result<String> {
+        let path = request.uri().path().to_owned();
+        if path == "/v1/join" {
+            return Ok(serde_json::to_string(
+                &self.gate.join(&body(request).await?, address, Timestamp::now()).await?,
+            )?);
+        }
+        let node = self.gate.recognise(certificate).await?;
+        Ok(match path.as_str() {
+            "/v1/renew" => serde_json::to_string(&self.gate.renew(&node, address, Timestamp::now())?)?,
+            "/v1/register" => {
+                let RegisterRequest { revision } = body(request).await?;
+                self.current_view()?;
+                serde_json::to_string(
+                    &register(&self.api, &node.name, &self.gate.config_of(&node, &revision).await?).await?,
+                )?
+            }
+            "/v1/view" => {
+                let ViewRequest { known } = body(request).await?;
+                let mut changes = self.view.clone();
+                changes.mark_unchanged();
+                if Some(self.current_view()?.revision) == known {
+                    let _ = timeout(HOLD, changes.changed()).await;
+                }
+                serde_json::to_string(&self.current_view()?)?
+            }
+            _ => bail!(Refused(format!("there is no {path}"))),
+        })
+    }
+
+    /// Fails while this control plane's API server is down, so that the node turns to another.
+    fn current_view(&self) -> Result<ViewResponse> {
+        let view = self.view.borrow().clone();
+        view.routes.as_ref().context("the API server is not ready")?;
+        Ok(ViewResponse { revision: Revision::of(&view), view })
+    }
+}
+
+async fn body<T: DeserializeOwned>(request: Request<Incoming>) -> Result<T> {
+    let collected = timeout(PATIENCE, Limited::new(request.into_body(), MAX_BODY).collect()).await;
+    let parsed = collected.ok().and_then(Result::ok).and_then(|body| serde_json::from_slice(&body.to_bytes()).ok());
+    Ok(parsed.ok_or(Refused("the request is malformed".into()))?)
+}
+
+fn acceptor(authority: &str, credential: &Credential) -> Result<TlsAcceptor> {
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add(CertificateDer::from_pem_slice(authority.as_bytes())?)?;
+    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+    // A node that joins has no certificate yet.
+    let verifier =
+        WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).allow_unauthenticated().build()?;
+    let chain = vec![CertificateDer::from_pem_slice(credential.certificate.as_bytes())?];
+    let key = PrivateKeyDer::from_pem_slice(credential.key.expose().as_bytes())?;
+    let config = rustls::ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
+    let config = config.with_client_cert_verifier(verifier).with_single_cert(chain, key)?;
+    Ok(Arc::new(config).into())
+}

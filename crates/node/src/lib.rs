@@ -1,0 +1,27 @@
+//! All that runs on a machine. The same code boots every kind of node: what differs is in its [`Boot`] document.
+
+mod agent;
+pub mod api;
+mod boot;
+mod control_plane;
+mod credentials;
+mod files;
+mod forwarder;
+mod health;
+mod host;
+mod images;
+mod join;
+mod kubenet;
+pub mod paths;
+mod process;
+mod report;
+mod services;
+mod status;
+mod systemd;
+
+pub use agent::run_agent;
+pub use boot::{Boot, Identity};
+pub use forwarder::{forward, run_forwarder};
+pub use host::{CgroupVersion, architecture};
+pub use report::{Failure, Report, ServiceReport, Stage};
+pub use services::agent_unit;

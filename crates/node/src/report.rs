@@ -1,0 +1,99 @@
+//! What a node says about itself, by a path that needs no Kubernetes API.
+
+use std::fmt;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use windlass_spec::{KubernetesVersion, Revision};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Stage {
+    #[default]
+    Network,
+    Certificates,
+    Assets,
+    Services,
+    Etcd,
+    Images,
+    ApiServer,
+    Register,
+    Kubelet,
+    Running,
+}
+
+impl fmt::Display for Stage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Report {
+    /// By the node's clock. Readers only look at whether it changes.
+    pub checked_at: Timestamp,
+    pub stage: Stage,
+    /// Why the stage is not over yet, while nothing is wrong.
+    pub waiting: Option<String>,
+    pub failure: Option<Failure>,
+    pub revision: Option<Revision>,
+    pub kubernetes_version: Option<KubernetesVersion>,
+    /// The services that the agent has started so far.
+    pub services: Vec<ServiceReport>,
+    /// Why cluster DNS does not answer this node.
+    pub dns_problem: Option<String>,
+    /// Trouble in the agent's running duties, by duty.
+    pub problems: std::collections::BTreeMap<String, String>,
+    /// The addon list that this control plane has applied.
+    pub addons: Option<Revision>,
+    /// The sequence number of the last image that was loaded.
+    pub images: u64,
+    /// The last image that could not be loaded, by sequence number, and why.
+    pub image_failure: Option<(u64, String)>,
+    /// Whether this machine ever finished its boot with all services healthy.
+    pub was_healthy: bool,
+}
+
+/// The error of the current stage, which the agent keeps trying.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Failure {
+    pub message: String,
+    pub attempts: u32,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ServiceReport {
+    pub name: String,
+    /// Absent while it is healthy.
+    pub problem: Option<String>,
+    /// How often it has exited since it was last healthy.
+    pub exits: u32,
+    /// Its last log lines, while it has a problem.
+    pub log: Vec<String>,
+}
+
+/// After this many failures in a row, waiting longer will not help.
+const PATIENCE: u32 = 3;
+
+impl Failure {
+    pub fn is_lasting(&self) -> bool {
+        self.attempts >= PATIENCE
+    }
+}
+
+impl Report {
+    /// The services that keep exiting through a fault of their own, not because etcd or the API server is down.
+    pub fn crashing(&self) -> impl Iterator<Item = &ServiceReport> {
+        let failing = || self.services.iter().filter(|service| service.problem.is_some());
+        let base = ["etcd", "kube-apiserver"].into_iter().find(|name| failing().any(|service| service.name == *name));
+        failing().filter(move |service| service.exits >= PATIENCE && base.is_none_or(|base| service.name == base))
+    }
+
+    /// Whether the node will not get better by itself.
+    pub fn is_stuck(&self) -> bool {
+        self.failure.as_ref().is_some_and(Failure::is_lasting) || self.crashing().next().is_some()
+    }
+}

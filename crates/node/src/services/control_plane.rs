@@ -1,0 +1,114 @@
+//! The API server, the controller manager and the scheduler.
+
+use serde_json::{Value, json};
+
+use super::{API_PORT, Node, Service, etcd, kubeconfig};
+use crate::files::File;
+use crate::paths::{self, certificate, key};
+
+pub(super) fn files(node: &Node) -> Vec<File> {
+    let audit = File::new(paths::config("audit-policy.json"), format!("{:#}\n", audit_policy()));
+    let network = &node.config.network;
+    let controllers = [
+        ("allocate-node-cidrs", "true"),
+        ("cluster-cidr", &network.pods.to_string()),
+        ("service-cluster-ip-range", &network.services.to_string()),
+        ("root-ca-file", &certificate("ca")),
+        ("cluster-signing-cert-file", &certificate("ca")),
+        ("cluster-signing-key-file", &key("ca")),
+        ("service-account-private-key-file", &key("service-account")),
+        ("use-service-account-credentials", "true"),
+        // At the default 20 a second, making the controllers' service accounts alone takes seconds.
+        ("kube-api-qps", "200"),
+        ("kube-api-burst", "400"),
+    ];
+    let mut files = vec![api_server(node, &audit.path), audit];
+    files.extend(component(node, Service::ControllerManager, &controllers));
+    files.extend(component(node, Service::Scheduler, &[]));
+    files
+}
+
+fn api_server(node: &Node, audit_policy: &str) -> File {
+    let network = &node.config.network;
+    let flags = [
+        ("advertise-address", &*node.host.address.to_string()),
+        ("secure-port", &API_PORT.to_string()),
+        ("service-cluster-ip-range", &network.services.to_string()),
+        ("allow-privileged", "true"),
+        ("profiling", "false"),
+        ("authorization-mode", "Node,RBAC"),
+        ("enable-admission-plugins", "NodeRestriction"),
+        ("client-ca-file", &certificate("ca")),
+        ("tls-cert-file", &certificate("kube-apiserver")),
+        ("tls-private-key-file", &key("kube-apiserver")),
+        ("etcd-servers", etcd::LOCAL_CLIENT_URL),
+        ("etcd-cafile", &certificate("etcd-ca")),
+        ("etcd-certfile", &certificate("kube-apiserver-etcd-client")),
+        ("etcd-keyfile", &key("kube-apiserver-etcd-client")),
+        ("encryption-provider-config", &format!("{}/encryption.json", paths::PKI)),
+        ("kubelet-certificate-authority", &certificate("ca")),
+        ("kubelet-client-certificate", &certificate("kube-apiserver-kubelet-client")),
+        ("kubelet-client-key", &key("kube-apiserver-kubelet-client")),
+        ("kubelet-preferred-address-types", "InternalIP"),
+        ("service-account-issuer", &format!("https://kubernetes.default.svc.{}", network.dns_domain)),
+        ("service-account-key-file", &key("service-account")),
+        ("service-account-signing-key-file", &key("service-account")),
+        ("requestheader-client-ca-file", &certificate("front-proxy-ca")),
+        ("requestheader-allowed-names", "front-proxy-client"),
+        ("requestheader-username-headers", "X-Remote-User"),
+        ("requestheader-group-headers", "X-Remote-Group"),
+        ("requestheader-extra-headers-prefix", "X-Remote-Extra-"),
+        ("proxy-client-cert-file", &certificate("front-proxy-client")),
+        ("proxy-client-key-file", &key("front-proxy-client")),
+        ("audit-policy-file", audit_policy),
+        ("audit-log-path", "/var/log/kube-apiserver-audit.log"),
+        ("audit-log-maxsize", "100"),
+        ("audit-log-maxbackup", "3"),
+    ];
+    node.unit(Service::ApiServer, &flags, &[])
+}
+
+fn component(node: &Node, service: Service, own_flags: &[(&str, &str)]) -> [File; 2] {
+    let kubeconfig = kubeconfig(service.name());
+    let serving = format!("{}-server", service.name());
+    let flags = [
+        ("kubeconfig", kubeconfig.path.as_str()),
+        ("authentication-kubeconfig", &kubeconfig.path),
+        ("authorization-kubeconfig", &kubeconfig.path),
+        // The API server publishes these in a ConfigMap, but only some time after it is ready.
+        ("authentication-skip-lookup", "true"),
+        ("client-ca-file", &certificate("ca")),
+        ("bind-address", "127.0.0.1"),
+        ("tls-cert-file", &certificate(&serving)),
+        ("tls-private-key-file", &key(&serving)),
+        ("profiling", "false"),
+    ];
+    [node.unit(service, &[&flags, own_flags].concat(), &[]), kubeconfig]
+}
+
+/// The first rule that matches counts, so the one for bodies that hold credentials comes first.
+fn audit_policy() -> Value {
+    json!({
+        "apiVersion": "audit.k8s.io/v1",
+        "kind": "Policy",
+        "omitStages": ["RequestReceived"],
+        "rules": [
+            { "level": "Metadata", "resources": [
+                { "group": "", "resources": ["secrets", "configmaps", "serviceaccounts/token"] },
+                { "group": "authentication.k8s.io", "resources": ["tokenreviews"] },
+            ] },
+            { "level": "None", "nonResourceURLs": ["/healthz*", "/livez*", "/readyz*"] },
+            { "level": "None", "resources": [
+                { "group": "", "resources": ["events"] },
+                { "group": "events.k8s.io" },
+                { "group": "coordination.k8s.io", "resources": ["leases"] },
+            ] },
+            { "level": "None", "users": ["system:apiserver"] },
+            { "level": "Request", "verbs": ["create", "update", "patch", "delete"], "resources": [
+                { "group": "rbac.authorization.k8s.io" },
+                { "group": "admissionregistration.k8s.io" },
+            ] },
+            { "level": "Metadata" },
+        ],
+    })
+}

@@ -1,0 +1,56 @@
+//! kubelet.
+
+use serde_json::json;
+
+use super::{Node, Service, kubeconfig};
+use crate::files::File;
+use crate::host::CgroupVersion;
+use crate::paths;
+
+pub(super) fn files(node: &Node) -> Vec<File> {
+    let mut settings = json!({
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "authentication": {
+            "anonymous": { "enabled": false },
+            "webhook": { "enabled": true },
+            "x509": { "clientCAFile": paths::certificate("ca") },
+        },
+        "authorization": { "mode": "Webhook" },
+        "readOnlyPort": 0,
+        "tlsCertFile": paths::certificate("kubelet-server"),
+        "tlsPrivateKeyFile": paths::key("kubelet-server"),
+        "containerRuntimeEndpoint": format!("unix://{}", paths::CONTAINERD_SOCKET),
+        "cgroupDriver": node.config.cgroup_driver,
+        "clusterDNS": [node.config.network.dns_service()],
+        "clusterDomain": node.config.network.dns_domain,
+        "resolvConf": node.host.resolver,
+        "registerWithTaints": node.config.taints,
+    });
+    if node.host.cgroups == CgroupVersion::V1 {
+        // From 1.35 on, kubelet refuses v1 unless it is told not to.
+        settings["failCgroupV1"] = json!(false);
+    }
+    if !node.host.can_lower_oom_score {
+        settings["oomScoreAdj"] = json!(0);
+    }
+    let config = File::new(paths::config("kubelet.json"), format!("{settings:#}\n"));
+    let kubeconfig = kubeconfig("kubelet");
+    // The control plane registers the node with all its labels. These count if kubelet has to register it again.
+    let labels = node.config.labels.iter().filter(|(key, _)| may_set_itself(key));
+    let labels: Vec<String> = labels.map(|(key, value)| format!("{key}={value}")).collect();
+    let flags = [
+        ("config", config.path.as_str()),
+        ("kubeconfig", &kubeconfig.path),
+        ("hostname-override", &node.name),
+        ("node-ip", &node.host.address.to_string()),
+        ("node-labels", &labels.join(",")),
+    ];
+    vec![node.unit(Service::Kubelet, &flags, &[]), config, kubeconfig]
+}
+
+/// kubelet does not start with most labels of Kubernetes' own domains.
+fn may_set_itself(label: &str) -> bool {
+    let domain = format!(".{}", label.split_once('/').map_or("", |(domain, _)| domain));
+    !domain.ends_with(".kubernetes.io") && !domain.ends_with(".k8s.io")
+}

@@ -1,0 +1,76 @@
+//! Units, and asking systemd about them.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+
+use crate::process::run;
+
+const LOG_LINES: &str = "12";
+const LOG_LINE_LENGTH: usize = 500;
+
+/// A unit that restarts its program for ever. It has no `[Install]`: the agent starts each service when it is safe to.
+pub(crate) fn unit(description: &str, command: &[String], settings: &[&str]) -> String {
+    let command: Vec<String> = command.iter().map(|argument| quote(argument)).collect();
+    format!(
+        "[Unit]\nDescription={description}\nStartLimitIntervalSec=0\n\n\
+         [Service]\nExecStart={}\nRestart=always\nRestartSec=1\n{}",
+        command.join(" \\\n  "),
+        settings.iter().map(|setting| format!("{setting}\n")).collect::<String>(),
+    )
+}
+
+/// systemd splits at spaces, and expands `%` and `$` even inside quotes.
+fn quote(argument: &str) -> String {
+    let escape = |character: char| match character {
+        '"' | '\\' => format!("\\{character}"),
+        '%' | '$' => format!("{character}{character}"),
+        _ if character.is_ascii_control() => format!("\\x{:02x}", character as u8),
+        _ => character.to_string(),
+    };
+    format!("\"{}\"", argument.chars().map(escape).collect::<String>())
+}
+
+pub(crate) async fn systemctl(verb: &str, units: &[&str]) -> Result<()> {
+    run("systemctl", &[&[verb], units].concat()).await.map(drop)
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) struct UnitState {
+    /// Such as `running`, `dead` or `auto-restart`.
+    pub state: String,
+    pub restarts: u32,
+}
+
+/// The state of each unit, in the order given.
+pub(crate) async fn states(units: &[&str]) -> Result<Vec<UnitState>> {
+    if units.is_empty() {
+        return Ok(Vec::new());
+    }
+    let output = run("systemctl", &[&["show", "--property=SubState,NRestarts"], units].concat()).await?;
+    let parse = |block: &str| {
+        let properties: HashMap<&str, &str> = block.lines().filter_map(|line| line.split_once('=')).collect();
+        UnitState {
+            state: properties.get("SubState").copied().unwrap_or("unknown").to_owned(),
+            restarts: properties.get("NRestarts").and_then(|count| count.parse().ok()).unwrap_or(0),
+        }
+    };
+    Ok(output.split("\n\n").map(parse).collect())
+}
+
+pub(crate) async fn last_log_lines(unit: &str) -> Vec<String> {
+    let output = run("journalctl", &["--unit", unit, "--lines", LOG_LINES, "--output=cat", "--quiet"]).await;
+    let text = output.unwrap_or_else(|error| format!("{error:#}"));
+    text.lines().map(|line| line[..line.floor_char_boundary(LOG_LINE_LENGTH)].to_owned()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn arguments_are_protected_from_systemd() {
+        assert_eq!(quote("--a=b c"), r#""--a=b c""#);
+        assert_eq!(quote("<10% of $HOME \"x\" \\\n"), r#""<10%% of $$HOME \"x\" \\\x0a""#);
+    }
+}

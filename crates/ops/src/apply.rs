@@ -1,0 +1,133 @@
+//! Carrying out a preview's plan.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::core::v1::Node;
+use tokio::sync::Mutex;
+use windlass_node::api::call_if_found;
+use windlass_pki::{JoinToken, Keyring};
+use windlass_plan::etcd::{Phase, Record};
+use windlass_plan::{Action, Step};
+use windlass_spec::{Instance, Role};
+use windlass_state::Lease;
+use windlass_state::documents::{self, Admission, Standing, discovery};
+
+use crate::drain::{Drain, persist};
+use crate::executor::execute;
+use crate::manifests::Edit;
+use crate::preview::{AGENT, CONFIG, KEYS, Preview};
+use crate::provider::{INSTANCE, Launch};
+use crate::session::Session;
+
+const TOKEN_LIFETIME: SignedDuration = SignedDuration::from_hours(1);
+
+impl Session {
+    /// Stores `edit`, which the preview was made from, and carries out the plan. `drain_limit` is for each node.
+    pub async fn apply(&self, preview: &Preview, edit: &Edit, drain_limit: Duration, lease: &Lease) -> Result<()> {
+        let Preview { plan, provider, lock, .. } = preview;
+        provider.check(plan, &*self.ui).await?;
+        self.write_manifest(edit, lease).await?;
+        provider.prepare(plan, lock, &*self.ui).await?;
+        // Before any step, because the lock's id is what marks resources as ours. After the downloads, so that a
+        // version that can't be had is not locked in.
+        self.state().update(&documents::lock(), |stored| (stored.as_ref() != Some(lock)).then(|| lock.clone())).await?;
+        let applier = Applier { session: self, preview, drain_limit, removing: Mutex::new(()) };
+        execute(plan, async |step| applier.run(step).await.map(|()| self.ui.finished(step))).await
+    }
+}
+
+struct Applier<'a> {
+    session: &'a Session,
+    preview: &'a Preview,
+    drain_limit: Duration,
+    /// Nodes are drained one at a time, so that the cluster is never short of more than one.
+    removing: Mutex<()>,
+}
+
+impl Applier<'_> {
+    async fn run(&self, step: &Step) -> Result<()> {
+        let Preview { provider, lock, agent, .. } = self.preview;
+        let mut launch = Launch { agent: agent.clone(), token: None };
+        match (step.resource.kind, step.action) {
+            (KEYS, _) => return self.make_keys().await,
+            (CONFIG, _) => return self.publish().await,
+            (AGENT, _) => {
+                let (state, key) = (self.session.state(), discovery::agent(agent));
+                return Ok(state.discovery().put_file(&key, &std::env::current_exe()?).await?);
+            }
+            (INSTANCE, Action::Delete) => return self.remove(step).await,
+            (INSTANCE, Action::Update) => return self.repair(step, &launch).await,
+            (INSTANCE, _) => launch.token = self.admit(serde_json::from_value(step.properties.clone())?).await?,
+            _ => {}
+        }
+        provider.execute(step, lock, Some(&launch)).await
+    }
+
+    /// Each document is made at most once, so a run that was killed midway keeps what it made.
+    async fn make_keys(&self) -> Result<()> {
+        let state = self.session.state();
+        state.create_once(&documents::etcd(), &Record { epoch: 1, phase: Phase::Unclaimed }).await?;
+        state.create_once(&documents::keyring(), &Keyring::generate(Timestamp::now())?).await?;
+        let bundle = state.require(&documents::keyring()).await?.cluster.certificate;
+        let trust = discovery::Trust { cluster_id: self.preview.lock.id.clone(), bundle };
+        Ok(state.discovery().create_once(&discovery::trust(), &trust).await?)
+    }
+
+    /// The documents are inert until the pointer moves.
+    async fn publish(&self) -> Result<()> {
+        let (state, Preview { configs, addons, publication, .. }) = (self.session.state(), self.preview);
+        for config in configs.values() {
+            state.create_once(&documents::node_config(&config.revision()), config).await?;
+        }
+        state.create_once(&documents::addons(&publication.addons), addons).await?;
+        Ok(state.update(&documents::publication(), |_| Some(publication.clone())).await?)
+    }
+
+    /// Admits a new machine under this name, and no earlier one any longer.
+    async fn admit(&self, instance: Instance) -> Result<Option<JoinToken>> {
+        let token = (instance.role == Role::Node).then(JoinToken::generate);
+        let invited = |token| Standing::Invited { token, until: Timestamp::now() + TOKEN_LIFETIME };
+        let standing = token.clone().map_or(Standing::Closed, invited);
+        let admission = |earlier: Option<Admission>| {
+            let cordoned = earlier.is_some_and(|earlier| earlier.cordoned);
+            Some(Admission { group: instance.group.clone(), role: instance.role, standing: standing.clone(), cordoned })
+        };
+        self.session.state().update(&documents::admission(&instance.name), admission).await?;
+        Ok(token)
+    }
+
+    async fn repair(&self, step: &Step, launch: &Launch) -> Result<()> {
+        // A machine that stopped before it joined still has its token.
+        let extend = |admission: Option<Admission>| {
+            let mut admission = admission?;
+            let Standing::Invited { until, .. } = &mut admission.standing else { return None };
+            *until = Timestamp::now() + TOKEN_LIFETIME;
+            Some(admission)
+        };
+        self.session.state().update(&documents::admission(&step.resource.name), extend).await?;
+        self.preview.provider.execute(step, &self.preview.lock, Some(launch)).await?;
+        self.drain(&step.resource.name).await?.undo_cordon(self.drain_limit).await
+    }
+
+    /// The admission goes last: while it is there, the next plan knows that this removal is not finished.
+    async fn remove(&self, step: &Step) -> Result<()> {
+        let _turn = self.removing.lock().await;
+        let (name, Preview { provider, lock, .. }) = (&step.resource.name, self.preview);
+        let drain = self.drain(name).await?;
+        let machines = provider.observe(lock).await?.machines;
+        if machines.iter().any(|machine| machine.instance.name == *name && machine.address.is_some()) {
+            drain.run(self.drain_limit).await?;
+        }
+        provider.execute(step, lock, None).await?;
+        let nodes = kube::Api::<Node>::all(drain.client.clone());
+        let delete = async || call_if_found(nodes.delete(name, &Default::default())).await;
+        persist(&*self.session.ui, self.drain_limit, delete).await.context("can't delete its Node")?;
+        Ok(self.session.state().remove(&documents::admission(name)).await?)
+    }
+
+    async fn drain<'a>(&'a self, node: &'a str) -> Result<Drain<'a>> {
+        Ok(Drain { session: self.session, client: self.session.api(&self.preview.lock).await?, node })
+    }
+}

@@ -1,0 +1,61 @@
+//! Loading the operator's images onto present and future nodes.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use windlass_state::Lease;
+use windlass_state::documents::discovery::{self, Image};
+
+use crate::drain::persist;
+use crate::session::Session;
+
+impl Session {
+    /// Returns the images' names once every running node has them.
+    pub async fn load_image(&self, archive: &Path, limit: Duration, _lease: &Lease) -> Result<Vec<String>> {
+        let (lock, prefix) = (self.lock().await?, self.state().discovery());
+        self.ui.doing(&format!("reading {}", archive.display()));
+        let loadable = windlass_assets::prepare_archive(archive, self.cache.root())?;
+        prefix.put_file(&discovery::image(&loadable.sha256), loadable.file.path()).await?;
+
+        let before = prefix.read(&discovery::images()).await?.unwrap_or_default();
+        // By the clock too, so that the number of a load that was taken back is never used again.
+        let now = jiff::Timestamp::now().as_millisecond().unsigned_abs();
+        let sequence = before.last().map_or(now, |last| now.max(last.sequence + 1));
+        let image = Image { sequence, sha256: loadable.sha256, names: loadable.names };
+        let is_superseded = |other: &&Image| other.names.iter().all(|name| image.names.contains(name));
+        let after: Vec<Image> = before.iter().filter(|other| !is_superseded(other)).chain([&image]).cloned().collect();
+        prefix.update(&discovery::images(), |_| Some(after.clone())).await?;
+
+        let provider = self.provider(lock.cloud)?;
+        let check = async || {
+            let mut behind = Vec::new();
+            for machine in
+                provider.observe(&lock).await?.machines.into_iter().filter(|machine| machine.address.is_some())
+            {
+                let report = machine.report.unwrap_or_default();
+                match report.image_failure {
+                    Some((failed, cause)) if failed == sequence => {
+                        return Ok(Some(format!("{}: {cause}", machine.instance.name)));
+                    }
+                    _ if report.images < sequence => behind.push(machine.instance.name),
+                    _ => {}
+                }
+            }
+            if behind.is_empty() { Ok(None) } else { bail!("the image is not yet on {}", behind.join(", ")) }
+        };
+        let failure =
+            persist(&*self.ui, limit, check).await.context("the image is stored, and nodes load it once they work")?;
+
+        // An archive that containerd refuses would fail every later node too.
+        let kept = if failure.is_some() { &before } else { &after };
+        prefix.update(&discovery::images(), |_| Some(kept.clone())).await?;
+        for unused in before.iter().chain(&after).filter(|image| !kept.iter().any(|kept| kept.sha256 == image.sha256)) {
+            prefix.remove(&discovery::image(&unused.sha256)).await?;
+        }
+        match failure {
+            Some(failure) => bail!("{failure}\nhint: the archive was not kept"),
+            None => Ok(image.names),
+        }
+    }
+}

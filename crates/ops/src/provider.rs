@@ -1,0 +1,81 @@
+//! What differs from one kind of machine to another.
+
+use std::net::Ipv4Addr;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use serde_json::json;
+use windlass_node::Report;
+use windlass_pki::JoinToken;
+use windlass_plan::{Desired, Observed, Plan, ResourceId, Step};
+use windlass_spec::{Cluster, Instance, Lock, MachineTraits};
+
+use crate::session::Ui;
+
+/// The kind of resource that is a machine. Its properties are an [`Instance`].
+pub const INSTANCE: &str = "instance";
+
+pub fn instance_id(name: &str) -> ResourceId {
+    ResourceId::new(INSTANCE, name)
+}
+
+pub fn instance_resource(instance: &Instance) -> Desired {
+    Desired::new(instance_id(&instance.name), json!(instance), format!("group {} calls for it", instance.group))
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Observation {
+    /// Each after what it needs.
+    pub resources: Vec<Observed>,
+    pub machines: Vec<Machine>,
+}
+
+/// An instance that exists.
+#[derive(Debug, Clone)]
+pub struct Machine {
+    pub instance: Instance,
+    /// Absent while the machine is stopped.
+    pub address: Option<Ipv4Addr>,
+    /// From this boot of the machine.
+    pub report: Option<Report>,
+    /// The last lines of its console, which tell why there is no report.
+    pub console: Vec<String>,
+}
+
+/// What a step may need from the cluster's state.
+#[derive(Debug, Clone)]
+pub struct Launch {
+    /// The checksum of the agent in the discovery prefix.
+    pub agent: String,
+    /// For a new worker.
+    pub token: Option<JoinToken>,
+}
+
+#[async_trait(?Send)]
+pub trait Provider {
+    fn traits(&self) -> MachineTraits;
+
+    /// The host and port at which the operator will reach the API. `lock` holds those of a cluster that exists.
+    fn api_endpoint(&self, cluster: &Cluster, lock: Option<&Lock>) -> Result<(String, u16)>;
+
+    /// Fails if the machines can't run this program as their agent.
+    fn check_agent(&self, program: &std::path::Path) -> Result<()>;
+
+    /// The resources that the cluster needs. This is pure.
+    fn model(&self, cluster: &Cluster, lock: &Lock) -> Vec<Desired>;
+
+    /// Changes nothing, and needs no more than the right to read.
+    async fn observe(&self, lock: &Lock) -> Result<Observation>;
+
+    /// Fails, before anything is changed, if the plan can't be carried out from here.
+    async fn check(&self, plan: &Plan, ui: &dyn Ui) -> Result<()>;
+
+    /// Gets what the plan's steps will need. It touches no machine.
+    async fn prepare(&self, plan: &Plan, lock: &Lock, ui: &dyn Ui) -> Result<()>;
+
+    /// Safe to repeat. Steps that delete get no `launch`.
+    async fn execute(&self, step: &Step, lock: &Lock, launch: Option<&Launch>) -> Result<()>;
+
+    /// Runs a command on a machine, with this process's standard streams, and returns its exit code.
+    async fn exec(&self, lock: &Lock, instance: &str, command: &[String]) -> Result<u8>;
+}

@@ -1,0 +1,113 @@
+//! One command's hold on one cluster.
+
+use std::rc::Rc;
+
+use anyhow::{Context, Result, anyhow};
+use jiff::{SignedDuration, Timestamp};
+use windlass_assets::{Cache, Progress};
+use windlass_pki::kubeconfig::{ADMIN_USER, Kubeconfigs};
+use windlass_pki::{Credential, Keyring, Profile};
+use windlass_plan::Step;
+use windlass_spec::{Cloud, ClusterName, Lock, Manifest};
+use windlass_state::{Prefix, Store, documents};
+
+use crate::provider::Provider;
+
+/// How an operation tells the operator what is going on.
+pub trait Ui: Progress {
+    fn warn(&self, message: &str);
+    /// What is being done or waited for now.
+    fn doing(&self, activity: &str);
+    fn finished(&self, step: &Step);
+}
+
+pub struct Session {
+    pub store: Store,
+    pub name: ClusterName,
+    pub cache: Cache,
+    pub kubeconfigs: Kubeconfigs,
+    pub ui: Rc<dyn Ui>,
+    pub providers: fn(Cloud, &Session) -> Result<Box<dyn Provider>>,
+}
+
+impl Session {
+    pub fn state(&self) -> Prefix {
+        self.store.cluster(&self.name)
+    }
+
+    pub(crate) fn provider(&self, cloud: Cloud) -> Result<Box<dyn Provider>> {
+        (self.providers)(cloud, self)
+    }
+
+    pub async fn stored_manifest(&self) -> Result<Option<Manifest>> {
+        let values = self.state().read(&documents::manifest()).await?;
+        values.map(|values| self.read_stored(&values)).transpose()
+    }
+
+    pub(crate) fn read_stored(&self, values: &[serde_json::Value]) -> Result<Manifest> {
+        Ok(Manifest::from_values(&format!("stored manifest of {}", self.name), values)?)
+    }
+
+    pub async fn manifest(&self) -> Result<Manifest> {
+        self.stored_manifest().await?.ok_or_else(|| self.not_found())
+    }
+
+    pub(crate) fn not_found(&self) -> anyhow::Error {
+        anyhow!(
+            "there is no cluster {} in {}\nhint: `windlass get clusters` lists those that are",
+            self.name,
+            self.store
+        )
+    }
+
+    /// Absent until the first apply.
+    pub async fn stored_lock(&self) -> Result<Option<Lock>> {
+        Ok(self.state().read(&documents::lock()).await?)
+    }
+
+    pub(crate) async fn lock(&self) -> Result<Lock> {
+        match self.stored_lock().await? {
+            Some(lock) => Ok(lock),
+            None => Err(self.not_applied().await),
+        }
+    }
+
+    pub(crate) async fn keyring(&self) -> Result<Keyring> {
+        match self.state().read(&documents::keyring()).await? {
+            Some(keyring) => Ok(keyring),
+            None => Err(self.not_applied().await),
+        }
+    }
+
+    async fn not_applied(&self) -> anyhow::Error {
+        let name = &self.name;
+        let error =
+            || anyhow!("cluster {name} is stored, but not applied\nhint: run `windlass up --name {name} --yes`");
+        self.manifest().await.err().unwrap_or_else(error)
+    }
+
+    /// A client with an admin credential that is never written down, so the operator's kubeconfig plays no part.
+    pub(crate) async fn api(&self, lock: &Lock) -> Result<kube::Client> {
+        let keyring = self.keyring().await?;
+        let credential = admin(&keyring, SignedDuration::from_hours(24))?;
+        windlass_node::api::client(&lock.api_url(), &keyring.cluster.certificate, &credential)
+    }
+
+    /// Runs a command on a node, and returns its exit code.
+    pub async fn exec(&self, node: &str, command: &[String]) -> Result<u8> {
+        let lock = self.lock().await?;
+        let provider = self.provider(lock.cloud)?;
+        let machines = provider.observe(&lock).await?.machines;
+        let machine = machines.iter().find(|machine| machine.instance.name == node).with_context(|| {
+            let names: Vec<&str> = machines.iter().map(|machine| machine.instance.name.as_str()).collect();
+            format!("cluster {} has no node {node:?}\nhint: its nodes are: {}", self.name, names.join(", "))
+        })?;
+        let stopped = || format!("{node} is stopped\nhint: `windlass up --name {} --yes` starts it", self.name);
+        machine.address.with_context(stopped)?;
+        provider.exec(&lock, node, command).await
+    }
+}
+
+pub(crate) fn admin(keyring: &Keyring, lifetime: SignedDuration) -> Result<Credential> {
+    Ok(keyring.cluster.issue(&Profile::client(ADMIN_USER, Some("system:masters")), Timestamp::now(), lifetime)?)
+}

@@ -1,0 +1,134 @@
+//! The checks, as pure functions of what was observed.
+
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::ResourceExt;
+use windlass_node::api::node_address;
+use windlass_node::{Report, Stage};
+use windlass_spec::{Cluster, Role};
+use windlass_state::documents::Publication;
+
+use super::Failure;
+use crate::provider::Machine;
+
+impl Failure {
+    pub(super) fn new(kind: &'static str, name: &str, message: impl Into<String>) -> Self {
+        Self { kind, name: name.into(), message: message.into(), stage: None, service: None, log: Vec::new() }
+    }
+}
+
+/// What the provider and the nodes' own reports show. Causes come before their effects.
+pub(super) fn machines(
+    cluster: &Cluster,
+    published: Option<&Publication>,
+    machines: &[Machine],
+    silent: &[String],
+) -> Vec<Failure> {
+    let wanted = cluster.instances();
+    let missing =
+        wanted.iter().filter(|instance| !machines.iter().any(|machine| machine.instance.name == instance.name));
+    let extra = machines
+        .iter()
+        .map(|machine| &machine.instance)
+        .filter(|instance| !wanted.iter().any(|other| other.name == instance.name));
+    let mut failures: Vec<Failure> = (missing.map(|instance| (instance, "does not exist")))
+        .chain(extra.map(|instance| (instance, "is no longer in the manifest")))
+        .map(|(instance, fault)| {
+            Failure::new("InstanceGroup", &instance.group, format!("instance {} {fault}", instance.name))
+        })
+        .collect();
+
+    for machine in machines {
+        let name = &machine.instance.name;
+        let with_console = |message| Failure { log: machine.console.clone(), ..Failure::new("Machine", name, message) };
+        match &machine.report {
+            _ if machine.address.is_none() => failures.push(with_console("the machine is stopped")),
+            None => failures.push(with_console("the agent has not reported yet")),
+            Some(_) if silent.contains(name) => {
+                let failure = Failure::new("Service", name, "the agent has stopped reporting");
+                failures.push(Failure { service: Some("windlass-agent".into()), ..failure });
+            }
+            Some(report) => {
+                failures.extend(of_report(name, report));
+                let is_behind = published.is_none_or(|published| report.addons.as_ref() != Some(&published.addons));
+                if machine.instance.role == Role::ControlPlane && report.stage == Stage::Running && is_behind {
+                    failures.push(Failure::new("Machine", name, "the core addons are not applied yet"));
+                }
+            }
+        }
+    }
+    // What keeps failing first, since other nodes mostly wait for that; and DNS last, since it needs all the rest.
+    failures.sort_by_key(|failure| (failure.log.is_empty(), failure.kind == "DNS"));
+    failures
+}
+
+fn of_report(name: &str, report: &Report) -> Vec<Failure> {
+    let stage = report.stage;
+    let mut failures = Vec::new();
+    for service in &report.services {
+        let Some(problem) = &service.problem else { continue };
+        let message = match service.exits {
+            0 | 1 => problem.clone(),
+            exits => format!("{} has exited {exits} times", service.name),
+        };
+        let (service, log) = (Some(service.name.clone()), service.log.clone());
+        failures.push(Failure { service, log, ..Failure::new("Service", name, message) });
+    }
+    let progress = match (&report.failure, &report.waiting) {
+        (Some(failure), _) => Some(format!("stage {stage} failed: {}", failure.message)),
+        (None, Some(reason)) => Some(format!("in stage {stage}: {reason}")),
+        (None, None) => (stage != Stage::Running).then(|| format!("in stage {stage}")),
+    };
+    let duties = report.problems.iter().map(|(duty, problem)| format!("{duty}: {problem}"));
+    let images = report.image_failure.iter().map(|(_, cause)| cause.clone());
+    failures
+        .extend(progress.into_iter().chain(duties).chain(images).map(|message| Failure::new("Machine", name, message)));
+    failures.extend(report.dns_problem.iter().map(|problem| Failure::new("DNS", name, problem)));
+    failures.into_iter().map(|failure| Failure { stage: Some(stage), ..failure }).collect()
+}
+
+/// What the API shows, of the machines that have finished their boot.
+pub(super) fn objects(machines: &[Machine], nodes: &[Node], pods: &[Pod]) -> Vec<Failure> {
+    let has_booted = |machine: &&Machine| machine.report.as_ref().is_some_and(|report| report.stage == Stage::Running);
+    let of_machine = |machine: &Machine| {
+        let name = &machine.instance.name;
+        let problem = match nodes.iter().find(|node| node.name_any() == *name) {
+            None => "the machine is not a node of the cluster".to_owned(),
+            Some(node) if node_address(node) != machine.address => "the node has not reported its address".to_owned(),
+            Some(node) => format!("the node is not Ready: {}", not_ready(node)?),
+        };
+        Some(Failure::new("Node", name, problem))
+    };
+    machines.iter().filter(has_booted).filter_map(of_machine).chain(pods.iter().filter_map(of_pod)).collect()
+}
+
+/// Why a node is not Ready.
+pub(crate) fn not_ready(node: &Node) -> Option<String> {
+    let mut conditions = node.status.iter().flat_map(|status| &status.conditions).flatten();
+    match conditions.find(|condition| condition.type_ == "Ready") {
+        Some(condition) if condition.status == "True" => None,
+        condition => {
+            Some(condition.and_then(|condition| condition.message.clone()).unwrap_or("it has no status yet".into()))
+        }
+    }
+}
+
+fn of_pod(pod: &Pod) -> Option<Failure> {
+    let (spec, status) = (pod.spec.as_ref()?, pod.status.as_ref()?);
+    let is_critical =
+        matches!(spec.priority_class_name.as_deref(), Some("system-cluster-critical" | "system-node-critical"));
+    let is_over =
+        pod.metadata.deletion_timestamp.is_some() || matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"));
+    let conditions = || status.conditions.iter().flatten();
+    if !is_critical || is_over || conditions().any(|condition| condition.type_ == "Ready" && condition.status == "True")
+    {
+        return None;
+    }
+    let waiting =
+        status.container_statuses.iter().flatten().find_map(|container| container.state.as_ref()?.waiting.as_ref());
+    let cause = (waiting.and_then(|waiting| waiting.message.clone().or(waiting.reason.clone())))
+        .or(conditions().find_map(|condition| condition.message.clone()))
+        .unwrap_or("it is pending".into());
+    let place = spec.node_name.as_ref().map_or(String::new(), |node| format!(" on {node}"));
+    let name = format!("{}/{}", pod.namespace().unwrap_or_default(), pod.name_any());
+    Some(Failure::new("Pod", &name, format!("the critical pod{place} is not ready: {cause}")))
+}

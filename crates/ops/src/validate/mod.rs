@@ -1,0 +1,153 @@
+//! Whether a cluster is what its manifest says, and healthy.
+
+mod checks;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+pub(crate) use checks::not_ready;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::Api;
+use serde::Serialize;
+use windlass_node::api::call;
+use windlass_node::{Report, Stage};
+use windlass_spec::ClusterName;
+use windlass_state::documents;
+
+use crate::instances::InstanceSummary;
+use crate::provider::Machine;
+use crate::session::Session;
+
+const POLL: Duration = Duration::from_millis(100);
+const API_POLL: Duration = Duration::from_millis(250);
+/// An agent reports every two seconds, and a round of checks can take three more.
+const SILENCE: Duration = Duration::from_secs(12);
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Validation {
+    pub cluster: ClusterName,
+    pub valid: bool,
+    pub nodes: Vec<InstanceSummary>,
+    pub failures: Vec<Failure>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Failure {
+    /// `InstanceGroup`, `Machine`, `Service`, `Node`, `Pod`, `DNS` or `API`.
+    #[serde(rename = "type")]
+    pub kind: &'static str,
+    /// The node, the group or the pod.
+    pub name: String,
+    pub message: String,
+    pub stage: Option<Stage>,
+    pub service: Option<String>,
+    pub log: Vec<String>,
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.name, self.message)
+    }
+}
+
+/// How long to wait for the cluster to become valid.
+#[derive(Debug, Clone, Copy)]
+pub struct Patience {
+    pub limit: Duration,
+    /// Give up as soon as a node is known not to get better by itself.
+    pub fail_fast: bool,
+}
+
+impl Session {
+    pub async fn validate(&self, patience: Patience) -> Result<Validation> {
+        let lock = self.lock().await?;
+        let (cluster, _) = self.manifest().await?.resolve(Some(&lock))?;
+        let (provider, client) = (self.provider(lock.cloud)?, self.api(&lock).await?);
+        let (start, mut pulses) = (Instant::now(), Pulses::default());
+        loop {
+            let machines = provider.observe(&lock).await?.machines;
+            let published = self.state().read(&documents::publication()).await?;
+            let heard = pulses.take(&machines, Instant::now());
+            let mut failures = checks::machines(&cluster, published.as_ref(), &machines, &heard.silent);
+            let is_last =
+                heard.is_current && (start.elapsed() >= patience.limit || (patience.fail_fast && heard.is_hopeless));
+
+            // The API is spared while the nodes themselves say that they are not ready.
+            let asks_api = is_last || (heard.is_current && failures.is_empty());
+            if asks_api {
+                let (nodes, pods) = (Api::<Node>::all(client.clone()), Api::<Pod>::all(client.clone()));
+                let all = Default::default();
+                let listed = tokio::try_join!(call(nodes.list(&all)), call(pods.list(&all)));
+                match &listed {
+                    Ok((nodes, pods)) => failures.extend(checks::objects(&machines, &nodes.items, &pods.items)),
+                    Err(error) => failures.push(Failure::new("API", &lock.api_url(), format!("{error:#}"))),
+                }
+                if is_last || failures.is_empty() {
+                    let nodes = listed.as_ref().ok().map(|(nodes, _)| nodes.items.as_slice());
+                    let nodes = machines.iter().map(|machine| InstanceSummary::new(machine, nodes)).collect();
+                    return Ok(Validation { cluster: self.name.clone(), valid: failures.is_empty(), nodes, failures });
+                }
+            }
+            if let Some(first) = failures.first() {
+                self.ui.doing(&format!("waiting: {first}"));
+            }
+            tokio::time::sleep(if asks_api { API_POLL } else { POLL.max(start.elapsed() / 200) }).await;
+        }
+    }
+}
+
+/// Tells live reports from old ones by whether they change, because a node's clock may be wrong.
+#[derive(Default)]
+struct Pulses(HashMap<String, Pulse>);
+
+struct Pulse {
+    checked_at: Option<Timestamp>,
+    changed: Instant,
+    /// Whether it has reported since validation began.
+    is_fresh: bool,
+    /// How often its services had exited when validation began.
+    exits: u32,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+struct Heard {
+    /// Every running machine has either reported since validation began, or been found silent.
+    is_current: bool,
+    is_hopeless: bool,
+    silent: Vec<String>,
+}
+
+impl Pulses {
+    fn take(&mut self, machines: &[Machine], now: Instant) -> Heard {
+        let mut heard = Heard { is_current: true, is_hopeless: false, silent: Vec::new() };
+        for Machine { instance, address, report, .. } in machines {
+            if address.is_none() {
+                heard.is_hopeless = true;
+                continue;
+            }
+            let checked_at = report.as_ref().map(|report| report.checked_at);
+            let exits = report.iter().flat_map(|report| &report.services).map(|service| service.exits).sum();
+            let first = Pulse { checked_at, changed: now, is_fresh: false, exits };
+            let pulse = self.0.entry(instance.name.clone()).or_insert(first);
+            if pulse.checked_at != checked_at {
+                (pulse.checked_at, pulse.changed, pulse.is_fresh) = (checked_at, now, true);
+            }
+            if now - pulse.changed > SILENCE {
+                heard.silent.push(instance.name.clone());
+            } else {
+                heard.is_current &= pulse.is_fresh;
+            }
+            // Exits from before this command may have had a cause that it has just removed.
+            let is_still_stuck =
+                |report: &Report| report.is_stuck() && (report.failure.is_some() || exits > pulse.exits);
+            heard.is_hopeless |= report.as_ref().is_some_and(is_still_stuck);
+        }
+        heard
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,206 @@
+//! The local provider, as the operator's process sees it.
+
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use async_trait::async_trait;
+use futures::future::try_join_all;
+use windlass_assets::Cache;
+use windlass_ops::{INSTANCE, Launch, Observation, Provider, Ui};
+use windlass_plan::{Action, Desired, Plan, Step};
+use windlass_spec::{Cluster, ClusterName, Lock, MachineTraits};
+use windlass_state::Prefix;
+
+use crate::layout::{BALANCER, EGRESS, Layout, NETWORK};
+use crate::model::{DISK, FOLDER};
+use crate::request::{Operation, Owner, Request, Source, Stock};
+use crate::{agent_check, image, model, observe, sudo};
+
+/// Below the ports that the kernel gives to outgoing connections, one of which could take it after a reboot.
+const PORTS: std::ops::Range<u16> = 20000..30000;
+/// systemd, journald, dbus, containerd and kubelet take these, and each pod two more.
+const INOTIFY_PER_NODE: usize = 20;
+const PROXY_VARIABLES: [&str; 3] = ["http_proxy", "https_proxy", "no_proxy"];
+
+pub struct Local {
+    name: ClusterName,
+    state: PathBuf,
+    cache: Cache,
+}
+
+impl Local {
+    pub fn new(name: &ClusterName, state: &Prefix, cache: &Cache) -> Self {
+        Self { name: name.clone(), state: state.folder().to_owned(), cache: cache.clone() }
+    }
+
+    fn has_image(&self) -> bool {
+        let archive = image::archive(&self.cache);
+        archive.exists() && archive.with_added_extension("sha256").exists()
+    }
+
+    async fn build_image(&self, ui: &dyn Ui) -> Result<()> {
+        let archive = image::archive(&self.cache);
+        let _turn =
+            Cache::wait_for_turn(&archive).await.with_context(|| format!("can't lock {}", archive.display()))?;
+        if self.has_image() {
+            return Ok(());
+        }
+        // sudo drops them.
+        let proxy =
+            |name: &str| Some((name.to_owned(), std::env::var(name).or(std::env::var(name.to_uppercase())).ok()?));
+        let request = Request::BuildImage {
+            archive,
+            owner: Owner::current(),
+            proxies: PROXY_VARIABLES.into_iter().filter_map(proxy).collect(),
+        };
+        let progress = |line: &str| ui.doing(&format!("making the node image, which is done once: {line}"));
+        sudo::send(&request, progress).await.context("can't make the node image")
+    }
+
+    fn stock(&self, lock: &Lock) -> Result<Stock> {
+        let below_cache = |asset| Ok(self.cache.folder(asset).strip_prefix(self.cache.root())?.to_owned());
+        Ok(Stock {
+            owner: Owner::current(),
+            state: self.state.clone(),
+            image_archive: image::archive(&self.cache),
+            cache: self.cache.root().to_owned(),
+            programs: lock
+                .assets
+                .iter()
+                .filter(|asset| asset.is_downloaded())
+                .map(below_cache)
+                .collect::<Result<_>>()?,
+        })
+    }
+
+    /// Keeps `bin/kubectl` in the cache pointing at a kubectl, for a host that has none.
+    fn offer_kubectl(&self, lock: &Lock) {
+        let link = self.cache.root().join("bin/kubectl");
+        if let Some(asset) = lock.assets.iter().find(|asset| asset.programs.iter().any(|program| program == "kubectl"))
+        {
+            let _ = (std::fs::create_dir_all(self.cache.root().join("bin")), std::fs::remove_file(&link));
+            let _ = std::os::unix::fs::symlink(self.cache.folder(asset).join("kubectl"), link);
+        }
+    }
+}
+
+fn starts(plan: &Plan, kind: &str) -> usize {
+    plan.steps.iter().filter(|step| step.resource.kind == kind && step.action != Action::Delete).count()
+}
+
+#[async_trait(?Send)]
+impl Provider for Local {
+    fn traits(&self) -> MachineTraits {
+        MachineTraits { shares_kernel: true, shares_disk: true }
+    }
+
+    fn api_endpoint(&self, cluster: &Cluster, lock: Option<&Lock>) -> Result<(String, u16)> {
+        let free_port = || {
+            let random = || PORTS.start + u16::from_le_bytes(windlass_pki::random()) % PORTS.len() as u16;
+            std::iter::repeat_with(random)
+                .take(100)
+                .find(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok())
+        };
+        let port = cluster.local.api_port.or(lock.map(|lock| lock.api_port)).or_else(free_port);
+        Ok((
+            Ipv4Addr::LOCALHOST.to_string(),
+            port.context("can't listen on any port of 127.0.0.1\nhint: is the loopback link up?")?,
+        ))
+    }
+
+    fn check_agent(&self, program: &Path) -> Result<()> {
+        agent_check::check(program)
+    }
+
+    fn model(&self, cluster: &Cluster, lock: &Lock) -> Vec<Desired> {
+        model::model(cluster, lock)
+    }
+
+    async fn observe(&self, lock: &Lock) -> Result<Observation> {
+        observe::observe(&Layout::new(&lock.id), &self.name, &self.state)
+    }
+
+    async fn check(&self, plan: &Plan, ui: &dyn Ui) -> Result<()> {
+        let ours = [FOLDER, NETWORK, BALANCER, EGRESS, DISK, INSTANCE];
+        if !plan.steps.iter().any(|step| ours.contains(&step.resource.kind)) {
+            return Ok(());
+        }
+        let builds_image = starts(plan, FOLDER) > 0 && !self.has_image();
+        if builds_image {
+            self.cache.require_online("the node image")?;
+        }
+        let (nodes, limit) =
+            (starts(plan, INSTANCE), std::fs::read_to_string("/proc/sys/fs/inotify/max_user_instances"));
+        if let Some(limit) = limit
+            .ok()
+            .and_then(|text| text.trim().parse::<usize>().ok())
+            .filter(|limit| *limit < nodes * INOTIFY_PER_NODE)
+        {
+            ui.warn(&format!(
+                "warning: this host allows {limit} inotify instances, which may be too few for {nodes} nodes\n  \
+                 hint: if services fail with \"too many open files\", raise the sysctl fs.inotify.max_user_instances"
+            ));
+        }
+        sudo::send(
+            &Request::Check { starts_nodes: nodes > 0, builds_image, starts_egress: starts(plan, EGRESS) > 0 },
+            |_| (),
+        )
+        .await
+    }
+
+    async fn prepare(&self, plan: &Plan, lock: &Lock, ui: &dyn Ui) -> Result<()> {
+        if starts(plan, FOLDER) > 0 {
+            // The downloads first: a fault in them shows within seconds, and the image takes a minute.
+            try_join_all(lock.assets.iter().map(|asset| self.cache.fetch(asset, ui))).await?;
+            self.offer_kubectl(lock);
+            if !self.has_image() {
+                self.build_image(ui).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn execute(&self, step: &Step, lock: &Lock, launch: Option<&Launch>) -> Result<()> {
+        let (name, network) = (step.resource.name.clone(), lock.network.clone());
+        let source = || {
+            launch
+                .map(|launch| Source { state: self.state.clone(), agent: launch.agent.clone() })
+                .context("no agent was given")
+        };
+        let operation = match (step.resource.kind, step.action) {
+            (FOLDER, Action::Delete) => Operation::RemoveFolder,
+            (DISK, Action::Delete) => Operation::RemoveDisk { member: name },
+            (INSTANCE, Action::Delete) => Operation::RemoveMachine { name },
+            (container @ (NETWORK | BALANCER | EGRESS), Action::Delete) => {
+                Operation::Stop { container: container.into() }
+            }
+            (FOLDER, _) => Operation::MakeFolder(self.stock(lock)?),
+            (NETWORK, _) => Operation::StartNetwork(network),
+            (BALANCER, _) => Operation::StartBalancer { port: lock.api_port, source: source()? },
+            (EGRESS, _) => Operation::StartEgress,
+            (DISK, _) => Operation::MakeDisk { member: name },
+            (INSTANCE, action) => Operation::StartMachine {
+                instance: serde_json::from_value(step.properties.clone())?,
+                network,
+                source: source()?,
+                anew: action != Action::Update,
+                token: launch.and_then(|launch| launch.token.clone()),
+            },
+            _ => bail!("a local cluster has no {}", step.resource),
+        };
+        sudo::send(&Request::Cluster(lock.id.clone(), operation), |_| ()).await
+    }
+
+    async fn exec(&self, lock: &Lock, instance: &str, command: &[String]) -> Result<u8> {
+        let mut arguments = vec!["exec", lock.id.as_str(), instance, "--"];
+        arguments.extend(command.iter().map(String::as_str));
+        let status = sudo::spawn(&arguments, |_| ())?.wait().await?;
+        Ok(status
+            .code()
+            .or(status.signal().map(|signal| 128 + signal))
+            .and_then(|code| code.try_into().ok())
+            .unwrap_or(1))
+    }
+}

@@ -1,0 +1,41 @@
+//! The recipe of the nodes' root file system.
+
+use std::path::PathBuf;
+
+use windlass_assets::Cache;
+use windlass_spec::Revision;
+
+pub(crate) const SUITE: &str = "trixie";
+/// Of that suite.
+pub(crate) const GLIBC_MINOR: u32 = 41;
+
+pub(crate) const PACKAGES: &str = "busybox-static,ca-certificates,catatonit,conntrack,containerd,containernetworking-plugins,\
+    dbus,etcd-client,etcd-server,iproute2,iptables,nftables,procps,slirp4netns,systemd";
+
+/// Run inside the new root. It takes out what debootstrap copied from the host or enabled, and masks every unit that
+/// would change the kernel, which is the host's.
+pub(crate) const FINISH: &str = r#"
+set -eu
+rm -rf /etc/systemd/system/* /etc/hostname /etc/resolv.conf /etc/containerd /etc/default/etcd /etc/init.d/etcd
+rm -f /usr/lib/systemd/system/etcd.service /usr/lib/systemd/system/containerd.service
+rm -rf /var/cache/apt/archives/*.deb /var/lib/apt/lists/* /usr/share/doc /usr/share/man /usr/share/locale
+: > /etc/machine-id
+ln -sf /etc/machine-id /var/lib/dbus/machine-id
+for unit in \
+    systemd-sysctl.service systemd-binfmt.service systemd-modules-load.service systemd-pstore.service \
+    systemd-random-seed.service systemd-logind.service systemd-firstboot.service systemd-remount-fs.service \
+    systemd-sysusers.service systemd-journal-catalog-update.service ldconfig.service console-getty.service \
+    getty.target timers.target proc-sys-fs-binfmt_misc.automount dev-hugepages.mount sys-fs-fuse-connections.mount \
+    sys-kernel-config.mount sys-kernel-debug.mount sys-kernel-tracing.mount systemd-journald-audit.socket
+do
+    ln -s /dev/null "/etc/systemd/system/$unit"
+done
+mkdir -p /etc/systemd/journald.conf.d
+printf '[Journal]\nReadKMsg=no\nAudit=\nSystemMaxUse=200M\n' > /etc/systemd/journald.conf.d/windlass.conf
+"#;
+
+/// The image's archive in the cache. Its checksum is beside it, with `.sha256` added, once it is complete.
+pub(crate) fn archive(cache: &Cache) -> PathBuf {
+    let recipe = Revision::of(&(SUITE, PACKAGES, FINISH));
+    cache.root().join(format!("images/node-{}-{recipe}.tar", windlass_node::architecture()))
+}

@@ -1,0 +1,166 @@
+//! Where a local cluster is on the host, and the records that describe it. The operator can read them without root.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::net::Ipv4Addr;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use windlass_spec::{ClusterId, Instance};
+
+pub(crate) const CLUSTERS: &str = "/var/lib/windlass/clusters";
+pub(crate) const IMAGES: &str = "/var/lib/windlass/images";
+pub(crate) const RUNTIME: &str = "/run/windlass";
+
+/// The containers besides the machines, which are `node-<instance>`.
+pub(crate) const NETWORK: &str = "network";
+pub(crate) const BALANCER: &str = "balancer";
+pub(crate) const EGRESS: &str = "egress";
+
+pub(crate) fn machine_container(instance: &str) -> String {
+    format!("node-{instance}")
+}
+
+/// Everything of one cluster is under two folders named by its id, and in cgroups named by it.
+#[derive(Debug, Clone)]
+pub(crate) struct Layout {
+    pub id: ClusterId,
+    /// What outlives a reboot.
+    pub home: PathBuf,
+    pub runtime: PathBuf,
+}
+
+impl Layout {
+    pub fn new(id: &ClusterId) -> Self {
+        Self {
+            id: id.clone(),
+            home: Path::new(CLUSTERS).join(id.as_str()),
+            runtime: Path::new(RUNTIME).join(id.as_str()),
+        }
+    }
+
+    pub fn folder_record(&self) -> PathBuf {
+        self.home.join("folder.json")
+    }
+
+    /// Links to the cache's programs, so that emptying the cache does not break a running cluster.
+    pub fn cache(&self) -> PathBuf {
+        self.home.join("cache")
+    }
+
+    pub fn disks(&self) -> PathBuf {
+        self.home.join("disks")
+    }
+
+    pub fn machines(&self) -> PathBuf {
+        self.home.join("machines")
+    }
+
+    pub fn machine_record(&self, instance: &str) -> PathBuf {
+        self.machines().join(instance).join("machine.json")
+    }
+
+    /// All that belongs to one run of a container.
+    pub fn bundle(&self, container: &str) -> PathBuf {
+        self.runtime.join("containers").join(container)
+    }
+
+    pub fn console(&self, container: &str) -> PathBuf {
+        self.bundle(container).join("console.log")
+    }
+
+    pub fn run_record(&self, container: &str) -> PathBuf {
+        self.bundle(container).join("run.json")
+    }
+
+    /// The container's run, if it is alive and on the network that is there now.
+    pub fn running(&self, container: &str) -> Result<Option<Run>> {
+        let run = read_record::<Run>(&self.run_record(container))?.filter(|run| run.process.is_alive());
+        Ok(run.filter(|run| run.network.is_none_or(|network| network.is_alive())))
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct FolderRecord {
+    /// The cluster's folder in its store.
+    pub state: PathBuf,
+    /// The unpacked node image, which all its containers share.
+    pub image: PathBuf,
+}
+
+impl FolderRecord {
+    pub fn root(&self) -> PathBuf {
+        self.image.join("root")
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct MachineRecord {
+    pub instance: Instance,
+}
+
+/// Written last, so a container that has one was started completely.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Run {
+    pub process: Process,
+    /// The holder of the network that it is plugged into.
+    pub network: Option<Process>,
+    pub address: Option<Ipv4Addr>,
+    pub port: Option<u16>,
+}
+
+/// With its start time, because process ids are used again.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Process {
+    pub pid: u32,
+    started: u64,
+}
+
+impl Process {
+    pub fn find(pid: u32) -> Option<Self> {
+        let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+        // The fields after the command's name, which may hold anything: the state first, the start time twentieth.
+        let fields: Vec<&str> = stat.rsplit_once(") ")?.1.split(' ').collect();
+        let started = fields.get(19)?.parse().ok()?;
+        (!matches!(fields[0], "Z" | "X")).then_some(Self { pid, started })
+    }
+
+    pub fn is_alive(self) -> bool {
+        Self::find(self.pid) == Some(self)
+    }
+
+    pub fn network_namespace(self) -> PathBuf {
+        format!("/proc/{}/ns/net", self.pid).into()
+    }
+}
+
+/// Only a file that is not there counts as absent. A machine that seemed absent would be made anew.
+pub(crate) fn read_record<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        read => {
+            Ok(Some(windlass_state::decode(path, &read.with_context(|| format!("can't read {}", path.display()))?)?))
+        }
+    }
+}
+
+pub(crate) fn entries(folder: &Path) -> Result<Vec<String>> {
+    let listed = match fs::read_dir(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        listed => listed.and_then(Iterator::collect::<Result<Vec<_>, _>>),
+    };
+    let listed = listed.with_context(|| format!("can't read {}", folder.display()))?;
+    let mut names: Vec<String> = listed.iter().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+    // By length first, so that `nodes-10` follows `nodes-9`.
+    names.sort_by(|a, b| (a.len(), a).cmp(&(b.len(), b)));
+    Ok(names)
+}
+
+pub(crate) fn last_lines(path: &Path) -> Vec<String> {
+    let text = String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
+    let lines: Vec<&str> = text.lines().collect();
+    lines[lines.len().saturating_sub(10)..].iter().map(|&line| line.to_owned()).collect()
+}

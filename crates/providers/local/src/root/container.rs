@@ -1,0 +1,64 @@
+//! Starting and stopping one container.
+
+use std::fs::{self, File};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::{Resource, getrlimit};
+
+use super::oci::Description;
+use super::{cgroups, folder, system, toolbox};
+use crate::layout::{Layout, Process, Run, last_lines};
+
+/// To be run in the toolbox.
+pub(super) fn runc(layout: &Layout) -> Command {
+    let mut command = system::command("runc");
+    command.arg("--root").arg(layout.runtime.join("runc"));
+    command.args(cgroups::host_has_systemd().then_some("--systemd-cgroup"));
+    command
+}
+
+/// The sole right to change a container.
+pub(super) struct Container<'a> {
+    layout: &'a Layout,
+    name: &'a str,
+    _turn: File,
+}
+
+impl<'a> Container<'a> {
+    pub fn lock(layout: &'a Layout, name: &'a str) -> Result<Self> {
+        folder::make_runtime(layout)?;
+        Ok(Self { layout, name, _turn: system::lock(&layout.runtime.join("locks").join(name))? })
+    }
+
+    /// Ends the container, and removes all that belongs to its run.
+    pub fn stop(&self) -> Result<()> {
+        cgroups::destroy(&self.layout.id, Some(self.name))?;
+        system::remove_all(&self.layout.runtime.join("runc").join(self.name))?;
+        system::remove_all(&self.layout.bundle(self.name))
+    }
+
+    /// Makes the container's namespaces. Its command does not run until [`Container::start`].
+    pub fn create(&self, description: &Description, stdin: Stdio) -> Result<Process> {
+        let (bundle, console) = (self.layout.bundle(self.name), self.layout.console(self.name));
+        let cgroups_path = cgroups::path(&self.layout.id, self.name, cgroups::host_has_systemd());
+        let open_files = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX).min(1 << 20);
+        system::write(&bundle.join("config.json"), description.to_json(&cgroups_path, open_files).to_string())?;
+        // The container keeps these streams, so they must not be the caller's pipes or terminal.
+        let log = File::options().create(true).append(true).open(&console)?;
+        let mut command = runc(self.layout);
+        command.arg("create").arg("--bundle").arg(&bundle).arg("--pid-file").arg(bundle.join("pid")).arg(self.name);
+        command.stdin(stdin).stdout(log.try_clone()?).stderr(log);
+        let status = toolbox::with(self.layout, None, || command.status().context("can't run runc"))?;
+        ensure!(status.success(), "runc can't make the container: {}", last_lines(&console).join("; "));
+        Process::find(fs::read_to_string(bundle.join("pid"))?.trim().parse()?).context("the container ended at once")
+    }
+
+    pub fn start(&self) -> Result<()> {
+        toolbox::with(self.layout, None, || system::run(runc(self.layout).args(["start", self.name]), ""))
+    }
+
+    pub fn record(&self, run: &Run) -> Result<()> {
+        system::write_record(&self.layout.run_record(self.name), run)
+    }
+}

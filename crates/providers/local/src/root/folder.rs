@@ -1,0 +1,85 @@
+//! A cluster's folder on the host.
+
+use std::fs::{self, DirBuilder};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, chown};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use windlass_state::Prefix;
+use windlass_state::documents::discovery;
+
+use super::{cgroups, image, system};
+use crate::layout::{CLUSTERS, FolderRecord, Layout, entries, read_record};
+use crate::request::{Owner, Source, Stock};
+
+/// Only the owner gets in: the machines' disks hold keys, and programs that are setuid root.
+fn make_private(folder: &Path, owner: Owner) -> Result<()> {
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
+    made.and_then(|()| chown(folder, Some(owner.user), Some(owner.group)))
+        .with_context(|| format!("can't make {}", folder.display()))
+}
+
+pub(super) fn make(layout: &Layout, stock: &Stock) -> Result<()> {
+    fs::create_dir_all(CLUSTERS)?;
+    make_private(&layout.home, stock.owner)?;
+    system::remove_all(&layout.cache())?;
+    for folder in &stock.programs {
+        let (from, to) = (stock.cache.join(folder), layout.cache().join(folder));
+        fs::create_dir_all(&to)?;
+        entries(&from)?.iter().try_for_each(|file| link_or_copy(&from.join(file), &to.join(file)))?;
+    }
+    let image = image::unpack(&stock.image_archive)?;
+    let record = FolderRecord { state: stock.state.clone(), image };
+    system::write_record(&layout.folder_record(), &record)?;
+    image::prune(&record.image)
+}
+
+fn link_or_copy(from: &Path, to: &Path) -> Result<()> {
+    let copy = |_| {
+        fs::copy(from, to)?;
+        // The cache's receipts hold the time, and a program with another would be hashed at every boot.
+        let file = fs::File::open(to)?;
+        file.set_modified(fs::metadata(from)?.modified()?).and_then(|()| file.sync_all())
+    };
+    fs::hard_link(from, to).or_else(copy).with_context(|| format!("can't copy {}", from.display()))
+}
+
+pub(super) fn record(layout: &Layout) -> Result<FolderRecord> {
+    read_record(&layout.folder_record())?.context("the cluster's folder is incomplete\nhint: run the command again")
+}
+
+/// Makes the runtime folder, which a reboot removes, for the owner of the cluster's folder.
+pub(super) fn make_runtime(layout: &Layout) -> Result<()> {
+    let owner = fs::metadata(&layout.home)
+        .or_else(|_| fs::metadata(&layout.runtime))
+        .context("the cluster's folder is gone")?;
+    make_private(&layout.runtime, Owner { user: owner.uid(), group: owner.gid() })
+}
+
+/// The agent from the cluster's state, checked and executable.
+pub(super) fn agent(layout: &Layout, source: &Source) -> Result<PathBuf> {
+    let folder = layout.home.join("agents");
+    let _turn = system::lock(&folder)?;
+    let path = folder.join(&source.agent);
+    if !path.exists() {
+        let (stored, staging) =
+            (Prefix::in_folder(&source.state).discovery().file(&discovery::agent(&source.agent)), folder.join("new"));
+        fs::copy(&stored, &staging).with_context(|| format!("can't copy {}", stored.display()))?;
+        let is_intact = windlass_assets::sha256_of_file(&staging)? == source.agent;
+        ensure!(
+            is_intact,
+            "the agent at {} is corrupt\nhint: remove that file and run the command again",
+            stored.display()
+        );
+        fs::set_permissions(&staging, fs::Permissions::from_mode(0o755))?;
+        fs::File::open(&staging)?.sync_all()?;
+        fs::rename(staging, &path)?;
+    }
+    Ok(path)
+}
+
+pub(super) fn remove(layout: &Layout) -> Result<()> {
+    cgroups::destroy(&layout.id, None)?;
+    system::remove_all(&layout.runtime)?;
+    system::remove_all(&layout.home)
+}

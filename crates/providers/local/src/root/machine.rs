@@ -1,0 +1,217 @@
+//! A machine: the shared image under an overlay of its own, with systemd as its init.
+
+use std::ffi::CString;
+use std::fs::{self, File};
+use std::net::Ipv4Addr;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use anyhow::{Context, Result};
+use ipnet::Ipv4Net;
+use rustix::mount::{MountFlags, mount};
+use windlass_node::{Boot, CgroupVersion, Identity, paths};
+use windlass_pki::JoinToken;
+use windlass_spec::{Instance, Network};
+use windlass_state::Prefix;
+
+use super::container::Container;
+use super::oci::{Description, NetworkNamespace, bind, machine_capabilities};
+use super::toolbox::{self, below};
+use super::{cgroups, folder, network, system};
+use crate::layout::{Layout, MachineRecord, Run, entries, machine_container, read_record};
+use crate::request::Source;
+
+const STATE: &str = "/mnt/windlass/state";
+const DISCOVERY: &str = "/mnt/windlass/discovery";
+const REPORT: &str = "/mnt/windlass/report";
+const DISK: &str = "/mnt/windlass/etcd";
+const TOKEN: &str = "/etc/windlass/token.json";
+/// An overlay can't be the upper layer of another, and these hold the pods' overlays and volumes.
+const OFF_THE_OVERLAY: [&str; 2] = ["/var/lib/containerd", "/var/lib/kubelet"];
+
+/// The machine's first process. Only the network's sysctls are the machine's own, so the rest become read-only, and
+/// kubelet, which insists on six global ones, finds files that hold the values it wants.
+const INIT: &str = r#"
+set -eu
+mount --bind /proc/sys /proc/sys
+mount --bind /proc/sys/net /proc/sys/net
+mount -o remount,bind,ro /proc/sys
+mkdir /run/sysctl
+for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_on_oops=1 \
+    kernel/keys/root_maxkeys=1000000 kernel/keys/root_maxbytes=25000000
+do
+    path=${setting%=*}
+    echo "${setting#*=}" > "/run/sysctl/${path##*/}"
+    mount --bind "/run/sysctl/${path##*/}" "/proc/sys/$path"
+done
+mount --make-rshared /
+exec /usr/lib/systemd/systemd "$@"
+"#;
+
+pub(super) fn start(
+    layout: &Layout,
+    instance: &Instance,
+    network: &Network,
+    source: &Source,
+    anew: bool,
+    token: Option<&JoinToken>,
+) -> Result<()> {
+    let name = machine_container(&instance.name);
+    let container = Container::lock(layout, &name)?;
+    if !anew && layout.running(&name)?.is_some() {
+        return Ok(());
+    }
+    // First, so that two machines never have one etcd disk.
+    container.stop()?;
+    let (home, bundle) = (layout.machines().join(&instance.name), layout.bundle(&name));
+    if anew {
+        erase(layout, &instance.name)?;
+    }
+    let (holder, address) = (network::holder(layout)?, next_address(layout, network)?);
+    provision(layout, instance, network, token, &home.join("root"))?;
+    system::write_record(&layout.machine_record(&instance.name), &MachineRecord { instance: instance.clone() })?;
+
+    let mut mounts = vec![
+        bind(&folder::agent(layout, source)?, paths::AGENT, false),
+        bind(&layout.cache(), paths::CACHE, false),
+        bind(&made(bundle.join("report"))?, REPORT, true),
+    ];
+    for path in OFF_THE_OVERLAY {
+        mounts.push(bind(&made(below(home.join("volumes"), path))?, path, true));
+    }
+    mounts.push(bind(Prefix::in_folder(&source.state).discovery().folder(), DISCOVERY, instance.etcd_member.is_some()));
+    if let Some(member) = &instance.etcd_member {
+        mounts.extend([bind(&source.state, STATE, true), bind(&layout.disks().join(member), DISK, true)]);
+    }
+    let description = Description {
+        root: mount_root(layout, &home, &bundle)?,
+        command: init_command(cgroups::version()?),
+        capabilities: machine_capabilities(rustix::thread::capabilities(None)?.permitted.bits()),
+        network: NetworkNamespace::New,
+        mounts,
+        hostname: Some(instance.name.clone()),
+    };
+    let process = container.create(&description, Stdio::null())?;
+    network::plug(layout, holder, process, address, network)?;
+    container.start()?;
+    container.record(&Run { process, network: Some(holder), address: Some(address), port: None })
+}
+
+pub(super) fn remove(layout: &Layout, instance: &str) -> Result<()> {
+    let name = machine_container(instance);
+    let container = Container::lock(layout, &name)?;
+    container.stop()?;
+    erase(layout, instance)
+}
+
+/// The record goes first, so that half a root disk is never started.
+fn erase(layout: &Layout, instance: &str) -> Result<()> {
+    let _ = fs::remove_file(layout.machine_record(instance));
+    system::remove_all(&layout.machines().join(instance))
+}
+
+fn init_command(cgroups: CgroupVersion) -> Vec<String> {
+    let legacy = ["SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1", "systemd.unified_cgroup_hierarchy=0"];
+    let arguments = if cgroups == CgroupVersion::V1 { &legacy[..] } else { &[] };
+    ["sh", "-c", INIT, "init"].iter().chain(arguments).map(|&argument| argument.to_owned()).collect()
+}
+
+fn made(folder: PathBuf) -> Result<PathBuf> {
+    fs::create_dir_all(&folder).with_context(|| format!("can't make {}", folder.display())).map(|()| folder)
+}
+
+/// Writes what a cloud's user data would, into the overlay's upper layer. At every boot, since a crash may have cut it short.
+fn provision(
+    layout: &Layout,
+    instance: &Instance,
+    network: &Network,
+    token: Option<&JoinToken>,
+    root: &Path,
+) -> Result<()> {
+    let identity = match &instance.etcd_member {
+        Some(member) => Identity::ControlPlane { state: STATE.into(), member: member.clone(), disk: DISK.into() },
+        None => Identity::Token { file: TOKEN.into() },
+    };
+    let (name, report) = (&instance.name, Path::new(REPORT).join("report.json"));
+    let boot =
+        Boot { cluster_id: layout.id.clone(), name: name.clone(), discovery: DISCOVERY.into(), report, identity };
+    let machine_id = format!("{}{}\n", layout.id, windlass_spec::Revision::of(name));
+    let files = [
+        (paths::BOOT, windlass_state::encode(&boot)),
+        (paths::AGENT_UNIT, windlass_node::agent_unit().into()),
+        ("/etc/hostname", format!("{name}\n").into()),
+        ("/etc/hosts", format!("127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {name}\n").into()),
+        ("/etc/resolv.conf", format!("nameserver {}\n", network::gateway(network)).into()),
+        ("/etc/machine-id", machine_id.into()),
+    ];
+    for (path, contents) in files {
+        // The machine may have made it a link, which here would point into the host.
+        let _ = fs::remove_file(below(root, path));
+        system::write(&below(root, path), contents)?;
+    }
+    let enabled = made(below(root, "/etc/systemd/system/multi-user.target.wants"))?.join("windlass-agent.service");
+    let _ = fs::remove_file(&enabled);
+    symlink(paths::AGENT_UNIT, enabled)?;
+    if let Some(token) = token {
+        windlass_state::write_atomically(&below(root, TOKEN), windlass_state::encode(token).as_slice())?;
+    }
+    Ok(())
+}
+
+/// Mounts the overlay where only this process and the machine see it, so that it ends with the machine.
+fn mount_root(layout: &Layout, home: &Path, bundle: &Path) -> Result<PathBuf> {
+    let (lower, upper, work) = (folder::record(layout)?.root(), home.join("root"), made(home.join("work"))?);
+    let options =
+        CString::new(format!("lowerdir={},upperdir={},workdir={}", lower.display(), upper.display(), work.display()))?;
+    let root = made(bundle.join("root"))?;
+    toolbox::use_private_mounts()?;
+    mount("overlay", &root, "overlay", MountFlags::empty(), options.as_c_str()).with_context(|| {
+        format!(
+            "can't mount an overlay on {}\nhint: that folder must be on ext4, XFS, Btrfs or the like",
+            upper.display()
+        )
+    })?;
+    Ok(root)
+}
+
+/// As in a cloud, a machine gets a new address at every boot, and nothing may count on the old one.
+fn next_address(layout: &Layout, network: &Network) -> Result<Ipv4Addr> {
+    let _turn = system::lock(&layout.machines())?;
+    let path = layout.home.join("last-address.json");
+    let mut taken = vec![network::gateway(network)];
+    for instance in entries(&layout.machines())? {
+        taken.extend(layout.running(&machine_container(&instance))?.and_then(|run| run.address));
+    }
+    let address =
+        following(network.nodes, read_record(&path)?, &taken).with_context(|| format!("{} is full", network.nodes))?;
+    system::write_record(&path, &address)?;
+    File::open(&layout.home)?.sync_all()?;
+    Ok(address)
+}
+
+fn following(range: Ipv4Net, last: Option<Ipv4Addr>, taken: &[Ipv4Addr]) -> Option<Ipv4Addr> {
+    let later = range.hosts().skip_while(|address| Some(*address) <= last);
+    later.chain(range.hosts()).find(|address| !taken.contains(address))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_go_round_and_pass_over_those_in_use() {
+        let at = |last: u8| Ipv4Addr::new(10, 0, 0, last);
+        let range = "10.0.0.0/29".parse().unwrap();
+        assert_eq!(following(range, None, &[at(1)]), Some(at(2)));
+        assert_eq!(following(range, Some(at(4)), &[at(1)]), Some(at(5)));
+        assert_eq!(following(range, Some(at(6)), &[at(1), at(2)]), Some(at(3)));
+        assert_eq!(following(range, Some(at(6)), &[1, 2, 3, 4, 5, 6].map(at)), None);
+    }
+
+    #[test]
+    fn systemd_is_forced_onto_the_legacy_hierarchy_on_v1_only() {
+        let is_legacy = |version| init_command(version).contains(&"systemd.unified_cgroup_hierarchy=0".to_owned());
+        assert!(is_legacy(CgroupVersion::V1) && !is_legacy(CgroupVersion::V2));
+    }
+}

@@ -1,0 +1,163 @@
+//! A cluster's network: a bridge in a namespace of its own, and the two ways between it and the host.
+//!
+//! The host gets no link, route, rule or sysctl. The balancer has a listening socket from the host's namespace, and
+//! the egress is an ordinary process there.
+
+use std::fs::{self};
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use windlass_spec::Network;
+use windlass_state::Prefix;
+
+use super::container::Container;
+use super::oci::{Description, NetworkNamespace, bind, virtual_mount};
+use super::{folder, system, toolbox};
+use crate::layout::{BALANCER, EGRESS, Layout, NETWORK, Process, Run, last_lines};
+use crate::request::Source;
+
+pub(super) const BALANCER_DISCOVERY: &str = "/run/discovery";
+/// The link to slirp4netns, and its resolver. Link-local, so that it hides no real address and overlaps no range.
+const EGRESS_RANGE: &str = "169.254.53.0/24";
+const EGRESS_RESOLVER: &str = "169.254.53.3";
+const EGRESS_PATIENCE: Duration = Duration::from_secs(30);
+
+/// The machines' router and resolver.
+pub(super) fn gateway(network: &Network) -> Ipv4Addr {
+    (network.nodes.network().to_bits() + 1).into()
+}
+
+pub(super) fn holder(layout: &Layout) -> Result<Process> {
+    Ok(layout.running(NETWORK)?.context("the cluster's network is down\nhint: run the command again")?.process)
+}
+
+fn ip(commands: &str) -> Result<()> {
+    system::run(system::command("ip").args(["-batch", "-"]), commands)
+}
+
+fn service(layout: &Layout, command: &[&str], network: NetworkNamespace) -> Result<Description> {
+    let command = command.iter().map(|&argument| argument.to_owned()).collect();
+    Ok(Description {
+        root: folder::record(layout)?.root(),
+        command,
+        capabilities: Vec::new(),
+        network,
+        mounts: Vec::new(),
+        hostname: None,
+    })
+}
+
+/// The namespace lives as long as its holder, a process that does nothing, so no mount is needed to keep it.
+pub(super) fn start(layout: &Layout, network: &Network) -> Result<()> {
+    let container = Container::lock(layout, NETWORK)?;
+    if layout.running(NETWORK)?.is_some() {
+        return Ok(());
+    }
+    container.stop()?;
+    let process = container.create(&service(layout, &["catatonit", "-P"], NetworkNamespace::New)?, Stdio::null())?;
+    container.start()?;
+    let (gateway, Network { nodes, pods, services, .. }) = (gateway(network), network);
+    // Without an address of its own, a bridge takes that of a port, and changes it when the port goes.
+    let links = format!(
+        "link add bridge0 address 02:77:6c:00:00:01 type bridge
+         address add {gateway}/{} dev bridge0
+         link set bridge0 up
+         route add unreachable {pods}
+         route add unreachable {services}\n",
+        nodes.prefix_len()
+    );
+    let rules = format!(
+        "table ip egress {{
+             chain prerouting {{
+                 type nat hook prerouting priority dstnat
+                 ip daddr {gateway} meta l4proto {{ tcp, udp }} th dport 53 dnat to {EGRESS_RESOLVER}
+             }}
+             chain postrouting {{
+                 type nat hook postrouting priority srcnat
+                 oifname \"tap0\" masquerade
+             }}
+         }}\n"
+    );
+    toolbox::with(layout, Some(process), || {
+        fs::write("/proc/sys/net/ipv4/ip_forward", "1")?;
+        // In an isolated cluster, every attempt to get out should fail at once.
+        fs::write("/proc/sys/net/ipv4/icmp_ratemask", "0")?;
+        // There only if the kernel has br_netfilter loaded.
+        let _ = fs::write("/proc/sys/net/bridge/bridge-nf-call-iptables", "0");
+        ip(&links)?;
+        system::run(system::command("nft").args(["--file", "-"]), &rules)
+    })?;
+    container.record(&Run { process, network: None, address: None, port: None })
+}
+
+/// Gives a machine that was created, and not yet started, its `eth0`.
+pub(super) fn plug(
+    layout: &Layout,
+    holder: Process,
+    machine: Process,
+    address: Ipv4Addr,
+    network: &Network,
+) -> Result<()> {
+    let port = format!("port{:08x}", address.to_bits());
+    let outer =
+        format!("link add {port} type veth peer name eth0 netns {}\nlink set {port} master bridge0 up\n", machine.pid);
+    toolbox::with(layout, Some(holder), || ip(&outer))?;
+    let (length, gateway) = (network.nodes.prefix_len(), gateway(network));
+    let inner = format!("address add {address}/{length} dev eth0\nlink set eth0 up\nroute add default via {gateway}\n");
+    toolbox::with(layout, Some(machine), || ip(&inner))
+}
+
+pub(super) fn start_balancer(layout: &Layout, port: u16, source: &Source) -> Result<()> {
+    let container = Container::lock(layout, BALANCER)?;
+    container.stop()?;
+    let hint = "hint: stop what uses that port, or set spec.local.apiPort to another";
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))
+        .with_context(|| format!("can't listen on 127.0.0.1:{port}\n{hint}"))?;
+    let holder = holder(layout)?;
+    let mut description =
+        service(layout, &["/run/windlass", "local", "balancer"], NetworkNamespace::Join(holder.network_namespace()))?;
+    // To read the discovery prefix, which is the operator's alone.
+    description.capabilities = vec!["DAC_OVERRIDE"];
+    description.mounts = vec![
+        bind(&folder::agent(layout, source)?, "/run/windlass", false),
+        bind(Prefix::in_folder(&source.state).discovery().folder(), BALANCER_DISCOVERY, false),
+    ];
+    let process = container.create(&description, OwnedFd::from(listener).into())?;
+    container.start()?;
+    container.record(&Run { process, network: Some(holder), address: None, port: Some(port) })
+}
+
+pub(super) fn start_egress(layout: &Layout) -> Result<()> {
+    let container = Container::lock(layout, EGRESS)?;
+    container.stop()?;
+    let holder = holder(layout)?;
+    // slirp4netns passes DNS to the host's resolver, a loopback one too. The file's folder is mounted, not the file,
+    // because network managers replace it when the host changes networks.
+    let resolver = fs::canonicalize("/etc/resolv.conf").unwrap_or("/etc/resolv.conf".into());
+    let script = format!(
+        "ln -s \"/run/resolver/$0\" /etc/resolv.conf && exec slirp4netns --configure --cidr={EGRESS_RANGE} \
+         --disable-host-loopback --enable-seccomp --netns-type=path /run/network tap0"
+    );
+    let file = resolver.file_name().unwrap_or_default().to_string_lossy();
+    let mut description = service(layout, &["sh", "-c", &script, &file], NetworkNamespace::Host)?;
+    description.capabilities = vec!["SYS_ADMIN", "NET_ADMIN"];
+    description.mounts = vec![
+        virtual_mount("tmpfs", "/etc", "mode=755"),
+        bind(resolver.parent().unwrap_or(Path::new("/etc")), "/run/resolver", false),
+        bind(&holder.network_namespace(), "/run/network", true),
+    ];
+    let process = container.create(&description, Stdio::null())?;
+    container.start()?;
+
+    let start = Instant::now();
+    while !fs::read_to_string(format!("/proc/{}/net/route", holder.pid))?.contains("tap0\t00000000") {
+        let is_hopeful = process.is_alive() && start.elapsed() < EGRESS_PATIENCE;
+        ensure!(is_hopeful, "slirp4netns does not start: {}", last_lines(&layout.console(EGRESS)).join("; "));
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    container.record(&Run { process, network: Some(holder), address: None, port: None })
+}

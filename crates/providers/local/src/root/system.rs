@@ -1,0 +1,59 @@
+//! Small things that the privileged steps do on the host.
+
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use serde::Serialize;
+
+pub(super) const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// A command with none of the operator's environment, so that it does the same with and without sudo.
+pub(super) fn command(program: impl AsRef<std::ffi::OsStr>) -> Command {
+    let mut command = Command::new(program);
+    command.env_clear().env("PATH", PATH);
+    command
+}
+
+/// Runs a command with `input` on its standard input. The error has its message.
+pub(super) fn run(command: &mut Command, input: &str) -> Result<()> {
+    let program = command.get_program().display().to_string();
+    let child = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
+    let mut child = child.with_context(|| format!("can't run {program}"))?;
+    let _ = child.stdin.take().map(|mut stdin| stdin.write_all(input.as_bytes()));
+    let output = child.wait_with_output()?;
+    ensure!(output.status.success(), "{program} failed: {}", String::from_utf8_lossy(&output.stderr).trim());
+    Ok(())
+}
+
+pub(super) fn remove_all(folder: &Path) -> Result<()> {
+    match fs::remove_dir_all(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        result => result.with_context(|| format!("can't remove {}", folder.display())),
+    }
+}
+
+/// Writes a file, and the folders that it is in.
+pub(super) fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
+    let written = fs::create_dir_all(path.parent().unwrap_or(path)).and_then(|()| fs::write(path, contents));
+    written.with_context(|| format!("can't write {}", path.display()))
+}
+
+/// Writes a record in one step, for the operator to read.
+pub(super) fn write_record(path: &Path, record: &impl Serialize) -> Result<()> {
+    let staging = path.with_added_extension("new");
+    write(&staging, windlass_state::encode(record))?;
+    fs::set_permissions(&staging, fs::Permissions::from_mode(0o644))?;
+    File::open(&staging)?.sync_all()?;
+    fs::rename(&staging, path).with_context(|| format!("can't write {}", path.display()))
+}
+
+/// Holds an exclusive lock on a folder, which it makes, until the file is closed.
+pub(super) fn lock(folder: &Path) -> Result<File> {
+    let locked =
+        fs::create_dir_all(folder).and_then(|()| File::open(folder)).and_then(|file| file.lock().map(|()| file));
+    locked.with_context(|| format!("can't lock {}", folder.display()))
+}
