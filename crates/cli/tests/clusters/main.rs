@@ -1,0 +1,48 @@
+//! Promises about real clusters, shown on real clusters. `scripts/test` runs these as root, one at a time.
+
+#![cfg(target_os = "linux")]
+
+mod basics;
+mod faults;
+mod guest;
+mod interruptions;
+mod recovery;
+mod scaling;
+mod security;
+mod upstream;
+
+use windlass_testkit::{Rig, eventually, host};
+
+fn rig(name: &str) -> Rig {
+    Rig::new(env!("CARGO_BIN_EXE_windlass"), name)
+}
+
+/// The host before a test's clusters.
+struct Baseline(host::Settings, std::collections::BTreeSet<std::path::PathBuf>);
+
+impl Baseline {
+    fn take() -> Self {
+        Self(host::Settings::read(), host::namespaces())
+    }
+
+    fn delete_and_compare(&self, rig: &Rig) {
+        let id = rig.try_id();
+        rig.windlass("delete cluster --yes").ok();
+        assert_eq!(id.iter().flat_map(|id| host::traces(id)).collect::<Vec<_>>(), [""; 0]);
+        assert!(!rig.state().exists());
+        assert!(!std::fs::read_to_string(rig.path(".kube/config")).unwrap_or_default().contains(&rig.name));
+        assert!(host::namespaces().is_subset(&self.1));
+        self.0.assert_unchanged();
+    }
+}
+
+/// Waits until a pod of `client` gets an answer from the Service `server`, by its DNS name.
+#[track_caller]
+fn reaches(rig: &Rig, client: &str, server: &str) {
+    let answer = eventually(|| rig.fetch_from(client, &format!("http://{server}.default.svc.cluster.local")).result());
+    assert!(answer.starts_with(server), "{answer}");
+}
+
+fn on_node(name: &str) -> serde_json::Value {
+    serde_json::json!({ "nodeSelector": { "kubernetes.io/hostname": name } })
+}

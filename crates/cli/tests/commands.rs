@@ -1,0 +1,157 @@
+//! The commands that need neither root nor a network.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use windlass_testkit::{Outcome, run};
+
+struct Home(tempfile::TempDir);
+
+impl Home {
+    fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    fn command(&self, words: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_windlass"));
+        command.env_clear().env("HOME", self.0.path()).env("TMPDIR", self.0.path()).env("WINDLASS_OFFLINE", "1");
+        command.env("PATH", "/usr/bin:/bin").current_dir(self.0.path()).args(words.split_whitespace());
+        command
+    }
+
+    fn windlass(&self, words: &str) -> Outcome {
+        run(&mut self.command(words), "")
+    }
+
+    fn is_empty(&self) -> bool {
+        run(Command::new("find").arg(self.0.path()).args(["-type", "f"]), "").ok().is_empty()
+    }
+}
+
+fn example(name: &str) -> String {
+    fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples").join(name)).unwrap()
+}
+
+#[test]
+fn the_quick_start_ignores_the_variables_and_only_plans_without_yes() {
+    let home = Home::new();
+    let mut up = home.command("up");
+    up.envs([
+        ("KOPS_STATE_STORE", "s3://production"),
+        ("WINDLASS_STATE_STORE", "/production"),
+        ("KOPS_CLUSTER_NAME", "production"),
+    ]);
+    let output = run(&mut up, "");
+    let first = format!("Cluster local, in store {}/.local/share/windlass/state\n", home.0.path().display());
+    assert!(output.stderr.starts_with(&first), "{output:?}");
+    let plan: Vec<&str> = output.stdout.lines().filter(|line| !line.contains(" agent ")).collect();
+    insta::assert_snapshot!(plan.join("\n"));
+    assert!(home.is_empty());
+}
+
+#[test]
+fn named_commands_use_the_variables_in_their_order() {
+    let home = Home::new();
+    let first_line = |words: &str, variables: &[(&str, &str)]| {
+        run(home.command(words).envs(variables.iter().copied()), "").stderr.lines().next().unwrap().to_owned()
+    };
+    let kops = [("KOPS_STATE_STORE", "/kops"), ("KOPS_CLUSTER_NAME", "a")];
+    assert_eq!(first_line("update cluster", &kops), "Cluster a, in store /kops");
+    assert_eq!(
+        first_line("update cluster b", &[kops[0], ("WINDLASS_STATE_STORE", "file:///own")]),
+        "Cluster b, in store /own"
+    );
+    assert_eq!(first_line("update cluster --name c --state /flag", &kops), "Cluster c, in store /flag");
+}
+
+#[test]
+fn every_example_plans() {
+    let examples = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples")).unwrap();
+    let plan =
+        |entry: std::io::Result<fs::DirEntry>| run(Home::new().command("up -f").arg(entry.unwrap().path()), "").ok();
+    assert_eq!(examples.map(plan).filter(|plan| plan.contains("create  instance")).count(), 3);
+}
+
+#[test]
+fn create_replace_and_edit_store_at_once() {
+    let home = Home::new();
+    let manifest = example("groups.yaml");
+    run(&mut home.command("replace -f -"), &manifest).fails_with(&["Cluster dev does not exist", "--force"]);
+    run(&mut home.command("create -f -"), &manifest).ok();
+    run(&mut home.command("create -f -"), &manifest).fails_with(&["Cluster dev exists already"]);
+    let stored = home.windlass("get ig --name dev -o yaml").ok();
+    run(&mut home.command("replace -f -"), &stored).ok();
+    assert_eq!(home.windlass("get ig --name dev -o yaml").ok(), stored);
+
+    let edit =
+        |script: &str| run(home.command("edit ig nodes --name dev").env("EDITOR", format!("sed -i '{script}'")), "");
+    edit("s/minSize: 2/minSize: 4/").ok();
+    let refusal = edit("s/minSize/minsize/").fails_with(&["did you mean minSize?", "nothing was stored"]).stderr;
+    let kept = refusal.split("your edit is in ").nth(1).unwrap().split(';').next().unwrap();
+    assert!(fs::read_to_string(kept).unwrap().contains("minsize: 4"));
+    insta::assert_snapshot!(home.windlass("get ig --name dev").ok());
+
+    assert_eq!(home.windlass("get instances dev -o json").ok(), "[]\n");
+    home.windlass("validate cluster dev").fails_with(&["stored, but not applied"]);
+    home.windlass("delete cluster dev").ok();
+    assert_eq!(home.windlass("get clusters -o json").json()[0]["metadata"]["name"], "dev");
+    home.windlass("delete cluster dev --yes").ok();
+    assert_eq!(home.windlass("get clusters -o json").ok(), "[]\n");
+}
+
+#[test]
+fn a_cluster_and_its_groups_can_be_created_one_file_at_a_time() {
+    let home = Home::new();
+    let manifest = example("groups.yaml");
+    let documents: Vec<&str> = manifest.split("---\n").collect();
+    run(&mut home.command("create -f -"), documents[1]).fails_with(&["there is no cluster dev"]);
+    run(&mut home.command("create -f -"), documents[0]).ok();
+    home.windlass("update cluster dev").fails_with(&["no control plane"]);
+    documents[1..].iter().for_each(|document| drop(run(&mut home.command("create -f -"), document).ok()));
+    assert!(home.windlass("update cluster dev").ok().contains("instance batch-1"));
+}
+
+#[test]
+fn create_cluster_stores_and_plans() {
+    let home = Home::new();
+    assert!(home.windlass("create cluster dev --cloud local --node-count 3").ok().contains("instance nodes-3"));
+    assert!(home.windlass("get clusters").ok().contains("dev   local"));
+}
+
+#[test]
+fn bad_input_is_named_and_stores_nothing() {
+    let cases = [
+        ("up --kubernetes-version 1.99.0 --yes", "unknown Kubernetes version 1.99.0: the supported minors are 1.32"),
+        ("up --kubernetes-version 1.34 --yes", "no patch number"),
+        ("up --control-plane-count 2 --yes", "odd number"),
+        ("up --name Dev --yes", "not a DNS name"),
+        ("up --name ../dev --yes", "not a DNS name"),
+        ("up --yes --user nobody", "no user \"nobody\""),
+        ("up --yes", "the node image is missing from the cache"),
+        ("up -f missing.yaml --yes", "can't read missing.yaml"),
+        ("up -f - --yes", "standard input holds no document"),
+        ("up --name dev --state s3://bucket --yes", "is not a folder"),
+        ("create cluster dev --cloud moon", "invalid value 'moon'"),
+        ("update cluster a --name b --yes", "given cluster a, but --name says b"),
+        ("validate cluster --wait soon", "90s, 2m"),
+        ("export kubeconfig --name dev --admin", "there is no cluster dev"),
+        ("delete cluster --yes", "name the cluster"),
+        ("delete cluster dev --yes", "there is no cluster dev"),
+    ];
+    for (words, message) in cases {
+        let home = Home::new();
+        assert_eq!(home.windlass(words).fails_with(&[message]).code, Some(1));
+        assert!(home.is_empty(), "{words}");
+    }
+}
+
+#[test]
+fn offline_any_patch_of_a_known_minor_plans_with_warnings() {
+    let output = Home::new().windlass("up --kubernetes-version 1.35.0-rc.1");
+    assert!(
+        output.stderr.contains("not tested") && output.stderr.contains("kubelet 1.35.0-rc.1 is unpinned"),
+        "{output:?}"
+    );
+    output.ok();
+}

@@ -1,0 +1,59 @@
+//! The cache that all rigs share. Filling it is the only thing in the tests that downloads from outside.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use windlass_assets::{Cache, Silent};
+use windlass_spec::{Architecture, Asset, AssetSettings, catalog};
+
+use crate::run;
+
+pub fn cache() -> Cache {
+    assert!(rustix::process::geteuid().is_root(), "real clusters need root: run these through scripts/test");
+    Cache::new("/var/cache/windlass-tests".into(), false)
+}
+
+/// The folder of an asset's programs.
+pub fn fetch(asset: &Asset) -> PathBuf {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime");
+    runtime.block_on(cache().fetch(asset, &Silent)).expect("the download")
+}
+
+pub(crate) fn packages(version: &str) -> Vec<Asset> {
+    catalog::assets(&version.parse().expect("a version"), &AssetSettings::default(), Architecture::Amd64)
+        .expect("assets")
+}
+
+/// The file of one of the default version's programs.
+pub(crate) fn program(name: &str) -> PathBuf {
+    let assets = packages(&catalog::default_version().to_string());
+    fetch(assets.iter().find(|asset| asset.programs.iter().any(|program| program == name)).expect("a known program"))
+        .join(name)
+}
+
+/// Makes `folder` a cache of `owner`'s that shares these parts of the common one, such as `images`.
+pub fn link_cache(folder: &Path, parts: &[&str], owner: u32) {
+    fs::create_dir_all(folder).expect("the cache folder");
+    let sources = parts.iter().map(|part| cache().root().join(part));
+    run(Command::new("cp").arg("--archive").arg("--link").args(sources).arg(folder), "").ok();
+    let owner = owner.to_string();
+    run(
+        Command::new("find")
+            .arg(folder)
+            .args(["-name", "*.lock", "-delete", "-o", "-type", "d", "-exec", "chown", &owner, "{}", "+"]),
+        "",
+    )
+    .ok();
+}
+
+/// Copies files of the node image, by their absolute paths, to the same paths below `folder`.
+pub(crate) fn extract_from_image(paths: &[String], folder: &Path) {
+    let archives =
+        fs::read_dir(cache().root().join("images")).expect("the node image").flatten().map(|entry| entry.path());
+    let archives = archives.filter(|path| path.extension().is_some_and(|end| end == "tar"));
+    let newest =
+        archives.max_by_key(|path| path.metadata().and_then(|found| found.modified()).ok()).expect("the node image");
+    let mut tar = Command::new("tar");
+    run(tar.arg("-xf").arg(newest).arg("-C").arg(folder).args(paths.iter().map(|path| format!(".{path}"))), "").ok();
+}

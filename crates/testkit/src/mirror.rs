@@ -1,0 +1,149 @@
+//! A mirror of the projects' release files on loopback, made of real programs under their true versions.
+//!
+//! The paths and the checksum formats are written out here as each project publishes them, apart from the catalog.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::path::{Path, PathBuf};
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use windlass_assets::sha256_of_file;
+
+use crate::{Rig, cache};
+
+pub struct Mirror {
+    folder: TempDir,
+    pub url: String,
+}
+
+impl Mirror {
+    pub fn start() -> Self {
+        let folder = crate::scratch();
+        let root = folder.path().to_owned();
+        let listener = TcpListener::bind("127.0.0.1:0").expect("a port");
+        let url = format!("http://{}/mirror", listener.local_addr().expect("the port"));
+        std::thread::spawn(move || {
+            for stream in listener.incoming().flatten() {
+                let root = root.clone();
+                std::thread::spawn(move || serve(&root, stream));
+            }
+        });
+        let mirror = Self { folder, url };
+        mirror.fill();
+        mirror
+    }
+
+    /// The fields of a `Cluster` that installs from this mirror.
+    pub fn spec(&self) -> Value {
+        json!({
+            "kubernetesVersion": Rig::default_version(),
+            "assets": { "source": "upstream", "fileRepository": self.url, "cniPluginsVersion": "1.1.1" },
+            "etcdClusters": [{ "name": "main", "version": "3.5.16" }],
+            "containerd": { "version": "1.7.24", "runc": { "version": "1.1.15" } },
+            "kubeDNS": { "version": "1.8.4" },
+        })
+    }
+
+    /// The file that is served under an upstream path.
+    pub fn file(&self, path: &str) -> PathBuf {
+        self.folder.path().join("mirror").join(path)
+    }
+
+    fn fill(&self) {
+        for program in
+            ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet", "kube-proxy", "kubectl"]
+        {
+            let file = self.place(&format!("release/v{}/bin/linux/amd64/{program}", Rig::default_version()));
+            fs::hard_link(cache::program(program), &file).expect("the program");
+            fs::write(file.with_added_extension("sha256"), sha256_of_file(&file).expect("its checksum"))
+                .expect("the checksum");
+        }
+        let image = self.folder.path();
+        let plugins = ["bridge", "host-local", "loopback", "portmap", "ptp"];
+        let (etcd, containerd) = (["etcd", "etcdctl", "etcdutl"], ["containerd", "containerd-shim-runc-v2", "ctr"]);
+        let in_bin = etcd.iter().chain(&containerd).chain(&["catatonit"]).map(|name| format!("/usr/bin/{name}"));
+        cache::extract_from_image(
+            &in_bin.chain(["/usr/lib/cni".into(), "/usr/sbin/runc".into()]).collect::<Vec<_>>(),
+            image,
+        );
+        let members = |from: &str, prefix: &str, names: &[&str]| -> Vec<(PathBuf, String)> {
+            names.iter().map(|name| (image.join(from).join(name), format!("{prefix}{name}"))).collect()
+        };
+
+        let file = self.pack(
+            "etcd-io/etcd",
+            "3.5.16",
+            "etcd-v3.5.16-linux-amd64.tar.gz",
+            &members("usr/bin", "etcd-v3.5.16-linux-amd64/", &etcd),
+        );
+        list_checksum(&file, "SHA256SUMS", &format!("{}  etcd-v3.5.16-darwin-amd64.zip\n", "0".repeat(64)));
+        let file = self.pack(
+            "containerd/containerd",
+            "1.7.24",
+            "containerd-1.7.24-linux-amd64.tar.gz",
+            &members("usr/bin", "bin/", &containerd),
+        );
+        list_checksum(&file, "containerd-1.7.24-linux-amd64.tar.gz.sha256sum", "");
+        let file = self.pack(
+            "containernetworking/plugins",
+            "1.1.1",
+            "cni-plugins-linux-amd64-v1.1.1.tgz",
+            &members("usr/lib/cni", "./", &plugins),
+        );
+        list_checksum(&file, "cni-plugins-linux-amd64-v1.1.1.tgz.sha256", "");
+        let file = self.pack(
+            "coredns/coredns",
+            "1.8.4",
+            "coredns_1.8.4_linux_amd64.tgz",
+            &[(cache::program("coredns"), "coredns".into())],
+        );
+        list_checksum(&file, "coredns_1.8.4_linux_amd64.tgz.sha256", "");
+        let signed = "-----BEGIN PGP SIGNED MESSAGE-----\nHash: SHA256\n\n";
+        for (from, to, list) in [
+            ("usr/sbin/runc", "opencontainers/runc/releases/download/v1.1.15/runc.amd64", "runc.sha256sum"),
+            (
+                "usr/bin/catatonit",
+                "openSUSE/catatonit/releases/download/v0.2.1/catatonit.x86_64",
+                "catatonit.sha256sum",
+            ),
+        ] {
+            fs::rename(image.join(from), self.place(to)).expect("the program");
+            list_checksum(&self.file(to), list, signed);
+        }
+    }
+
+    fn place(&self, path: &str) -> PathBuf {
+        let file = self.file(path);
+        fs::create_dir_all(file.parent().expect("a folder")).expect("the folder");
+        file
+    }
+
+    fn pack(&self, repository: &str, version: &str, name: &str, members: &[(PathBuf, String)]) -> PathBuf {
+        let file = self.place(&format!("{repository}/releases/download/v{version}/{name}"));
+        let mut archive =
+            tar::Builder::new(GzEncoder::new(File::create(&file).expect("the archive"), Compression::none()));
+        members.iter().for_each(|(source, name)| archive.append_path_with_name(source, name).expect("a member"));
+        archive.into_inner().and_then(GzEncoder::finish).expect("the archive");
+        file
+    }
+}
+
+fn list_checksum(file: &Path, list: &str, before: &str) {
+    let (sum, name) = (sha256_of_file(file).expect("the checksum"), file.file_name().expect("a name").display());
+    fs::write(file.with_file_name(list), format!("{before}{sum}  {name}\n")).expect("the list");
+}
+
+fn serve(root: &Path, mut stream: TcpStream) -> std::io::Result<()> {
+    let head: Vec<String> =
+        BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    let path = head.first().and_then(|line| line.split(' ').nth(1)).unwrap_or("/");
+    let Ok(mut file) = File::open(root.join(path.trim_start_matches('/'))) else {
+        return write!(stream, "HTTP/1.1 404 Not Found\r\nConnection: close\r\nContent-Length: 0\r\n\r\n");
+    };
+    write!(stream, "HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: {}\r\n\r\n", file.metadata()?.len())?;
+    std::io::copy(&mut file, &mut stream).map(drop)
+}

@@ -1,0 +1,213 @@
+//! One cluster, with a store and a kubeconfig of its own.
+
+use std::fs::{self, File};
+use std::os::unix::fs::chown;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Once;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use windlass_spec::{Architecture, catalog};
+
+use crate::cache::{self, cache};
+use crate::{Outcome, eventually, host, run};
+
+/// Deletes its cluster when it is dropped.
+pub struct Rig {
+    pub name: String,
+    /// The home folder, which holds the default store and kubeconfig.
+    pub home: TempDir,
+    program: PathBuf,
+    user: Option<u32>,
+    variables: Vec<(String, String)>,
+}
+
+impl Rig {
+    /// A rig that works offline, on a cache that holds the node image and the default version.
+    pub fn new(program: impl AsRef<Path>, name: &str) -> Self {
+        static WARM: Once = Once::new();
+        let rig = |name: &str| {
+            let variables = vec![("WINDLASS_CACHE".into(), cache().root().display().to_string())];
+            Self { name: name.into(), home: crate::scratch(), program: program.as_ref().into(), user: None, variables }
+        };
+        WARM.call_once(|| {
+            let warm = rig("warm");
+            warm.windlass("create cluster --cloud local --node-count 0 --isolated --yes").ok();
+        });
+        rig(name).with("WINDLASS_OFFLINE", "1")
+    }
+
+    /// Sets a variable. An empty one counts as unset.
+    pub fn with(mut self, name: &str, value: impl AsRef<Path>) -> Self {
+        self.variables.push((name.into(), value.as_ref().display().to_string()));
+        self
+    }
+
+    pub fn with_version(self, version: &str) -> Self {
+        cache::packages(version).iter().for_each(|asset| drop(cache::fetch(asset)));
+        self
+    }
+
+    /// Runs every command as this user, with the program and the cache in their home folder.
+    pub fn as_user(mut self, user: u32) -> Self {
+        let installed = self.path("windlass");
+        fs::copy(&self.program, &installed).expect("a copy of the program");
+        chown(self.home.path(), Some(user), Some(user)).expect("the user's home");
+        cache::link_cache(&self.path(".cache/windlass"), &["images", "programs"], user);
+        (self.program, self.user) = (installed, Some(user));
+        self.with("WINDLASS_CACHE", "")
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.home.path().join(name)
+    }
+
+    /// A command in the home folder, with nothing from the caller's environment that could lead to a real cluster.
+    pub fn command(&self, program: impl AsRef<Path>) -> Command {
+        let mut command = Command::new(program.as_ref());
+        let passed = ["PATH", "SSL_CERT_FILE", "SSL_CERT_DIR", "http_proxy", "https_proxy", "no_proxy"];
+        command.env_clear().envs(passed.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
+        command.env("HOME", self.home.path()).envs(self.variables.iter().cloned()).current_dir(self.home.path());
+        if let Some(user) = self.user {
+            command.uid(user).gid(user);
+        }
+        command
+    }
+
+    /// `windlass` with these words, and no `--name`.
+    pub fn bare(&self, words: &str) -> Command {
+        let mut command = self.command(&self.program);
+        command.args(words.split_whitespace());
+        command
+    }
+
+    pub fn windlass(&self, words: &str) -> Outcome {
+        run(&mut self.bare(&format!("--name {} {words}", self.name)), "")
+    }
+
+    /// Runs a shell script on a node.
+    pub fn on(&self, node: &str, script: &str) -> Outcome {
+        run(self.bare(&format!("exec --name {} {node} -- bash -euc", self.name)).arg(script), "")
+    }
+
+    pub fn kubectl_command(&self, words: &str) -> Command {
+        let own = self.path(".cache/windlass/bin/kubectl");
+        let mut command = self.command(if own.exists() { own } else { cache::program("kubectl") });
+        command.arg("--request-timeout=20s").args(words.split_whitespace());
+        command
+    }
+
+    pub fn kubectl(&self, words: &str) -> Outcome {
+        run(&mut self.kubectl_command(words), "")
+    }
+
+    /// Writes `cluster.yaml`: an isolated cluster with these `spec` fields, and a group for each name and `spec`.
+    pub fn write_manifest(&self, fields: Value, groups: &[(&str, Value)]) {
+        let document = |kind: &str, name: &str, spec: &Value| json!({ "apiVersion": "kops.k8s.io/v1alpha2", "kind": kind, "metadata": { "name": name }, "spec": spec });
+        let mut spec = fields;
+        (spec["cloudProvider"], spec["local"]["isolated"]) = (json!("local"), json!(true));
+        let groups = groups.iter().map(|(name, spec)| document("InstanceGroup", name, spec));
+        let documents = std::iter::once(document("Cluster", &self.name, &spec)).chain(groups);
+        let texts: Vec<String> =
+            documents.map(|document| windlass_spec::yaml::to_string(&document).expect("YAML")).collect();
+        fs::write(self.path("cluster.yaml"), texts.join("---\n")).expect("the manifest");
+    }
+
+    pub fn state(&self) -> PathBuf {
+        self.path(".local/share/windlass/state/windlass").join(&self.name)
+    }
+
+    /// Absent until the lock is stored.
+    pub fn try_id(&self) -> Option<String> {
+        let lock: Value = serde_json::from_slice(&fs::read(self.state().join("lock.json")).ok()?).ok()?;
+        lock["data"]["id"].as_str().map(str::to_owned)
+    }
+
+    pub fn id(&self) -> String {
+        self.try_id().expect("the cluster's lock")
+    }
+
+    /// The cluster's folder on the host.
+    pub fn folder(&self) -> PathBuf {
+        Path::new("/var/lib/windlass/clusters").join(self.id())
+    }
+
+    /// Ends a machine as a power cut would.
+    pub fn kill_machine(&self, name: &str) {
+        host::kill_cgroup(&format!("{}-node-{name}", self.id()));
+    }
+
+    /// One field of each instance.
+    pub fn instances(&self, field: &str) -> Vec<String> {
+        let listed = self.windlass("get instances -o json").json();
+        listed
+            .as_array()
+            .expect("an array")
+            .iter()
+            .map(|instance| instance[field].as_str().unwrap_or("-").to_owned())
+            .collect()
+    }
+
+    /// Loads busybox as the image `busybox:test`.
+    pub fn load_busybox(&self) {
+        let archive = File::create(self.path("busybox.tar")).expect("the archive");
+        windlass_assets::write_image("busybox:test", &self.busybox(), &["/busybox"], Architecture::Amd64, archive)
+            .expect("the image");
+        self.windlass("load image busybox.tar").ok();
+    }
+
+    pub fn busybox(&self) -> PathBuf {
+        cache::extract_from_image(&["/usr/bin/busybox".into()], self.home.path());
+        self.path("usr/bin/busybox")
+    }
+
+    /// Runs a web server that answers with its pod's name, as a Deployment and a Service. `more` adds to the pods' spec.
+    pub fn deploy(&self, name: &str, replicas: u32, more: Value) {
+        let script = "mkdir /www; hostname > /www/index.html; echo serving; exec httpd -f -p 8080 -h /www";
+        let mut pod = json!({
+            "terminationGracePeriodSeconds": 1,
+            "containers": [{
+                "name": "web",
+                "image": more["image"].as_str().unwrap_or("busybox:test"),
+                "imagePullPolicy": "Never",
+                "args": ["sh", "-c", script],
+                "ports": [{ "containerPort": 8080, "hostPort": more["hostPort"] }],
+                "readinessProbe": { "tcpSocket": { "port": 8080 }, "periodSeconds": 1 },
+            }],
+        });
+        let fields =
+            more.as_object().into_iter().flatten().filter(|(key, _)| !["image", "hostPort"].contains(&key.as_str()));
+        fields.for_each(|(key, value)| pod[key] = value.clone());
+        let (metadata, labels) = (json!({ "name": name }), json!({ "app": name }));
+        let deployment = json!({ "replicas": replicas, "selector": { "matchLabels": labels }, "template": { "metadata": { "labels": labels }, "spec": pod } });
+        let items = json!([
+            { "apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": deployment },
+            { "apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": { "selector": labels, "ports": [{ "port": 80, "targetPort": 8080 }] } },
+        ]);
+        let list = json!({ "apiVersion": "v1", "kind": "List", "items": items }).to_string();
+        eventually(|| run(&mut self.kubectl_command("apply -f -"), &list).result());
+        eventually(|| self.kubectl(&format!("rollout status deployment/{name} --timeout=15s")).result());
+    }
+
+    /// Fetches a URL from a pod of a Deployment.
+    pub fn fetch_from(&self, deployment: &str, url: &str) -> Outcome {
+        self.kubectl(&format!("exec deployment/{deployment} -- /busybox timeout 5 /busybox wget -q -O - {url}"))
+    }
+
+    pub fn default_version() -> String {
+        catalog::default_version().to_string()
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        if self.state().exists() {
+            let store = self.path(".local/share/windlass/state");
+            if let Err(failure) = self.windlass(&format!("delete cluster --yes --state {}", store.display())).result() {
+                eprintln!("the cluster was left behind: {failure}");
+            }
+        }
+    }
+}
