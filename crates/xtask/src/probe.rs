@@ -1,0 +1,66 @@
+//! The stopwatch, which is the same for both contenders.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use k8s_openapi::api::core::v1::Node;
+use serde_json::Value;
+use windlass_node::api;
+use windlass_pki::{Credential, PrivateKey};
+use windlass_testkit::Rig;
+
+pub const NODES: [&str; 3] = ["control-plane-1", "nodes-1", "nodes-2"];
+const POLL: Duration = Duration::from_millis(100);
+const LIMIT: Duration = Duration::from_secs(300);
+
+/// Seconds from the start.
+#[derive(Debug, Clone, Copy)]
+pub struct Times {
+    pub ready: f64,
+    pub dns: f64,
+}
+
+/// Watches a cluster come up. `kubeconfig` need not exist yet; the API is always reached through the rig's balancer.
+pub fn watch(rig: &Rig, kubeconfig: &Path, start: Instant) -> Result<Times> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(async {
+        let nodes = kube::Api::<Node>::all(poll(start, async || client(rig, kubeconfig)).await?);
+        let all_ready = async || {
+            let listed = api::call(nodes.list(&Default::default())).await?;
+            let conditions = listed.iter().flat_map(|node| &node.status).flat_map(|status| &status.conditions).flatten();
+            let ready = conditions.filter(|condition| condition.type_ == "Ready" && condition.status == "True").count();
+            ensure!(ready == NODES.len(), "{ready} nodes are Ready");
+            Ok(())
+        };
+        poll(start, all_ready).await
+    })?;
+    let ready = start.elapsed().as_secs_f64();
+    // Each query is given up early, since one that was sent too soon is never answered.
+    let script = "until timeout 0.2 busybox nslookup -type=a kubernetes.default.svc.cluster.local 100.64.0.10; do
+                      [ $SECONDS -lt 300 ]; sleep 0.1
+                  done >/dev/null 2>&1";
+    rig.on(NODES[1], script).result().map_err(anyhow::Error::msg).context("DNS never answered")?;
+    Ok(Times { ready, dns: start.elapsed().as_secs_f64() })
+}
+
+async fn poll<T>(start: Instant, check: impl AsyncFn() -> Result<T>) -> Result<T> {
+    loop {
+        match check().await {
+            Err(_) if start.elapsed() < LIMIT => tokio::time::sleep(POLL).await,
+            result => return result,
+        }
+    }
+}
+
+fn client(rig: &Rig, kubeconfig: &Path) -> Result<kube::Client> {
+    let read = |path: &Path| anyhow::Ok(windlass_spec::yaml::from_str::<Value>(&std::fs::read_to_string(path)?)?);
+    let decode = |value: &Value| anyhow::Ok(String::from_utf8(BASE64_STANDARD.decode(value.as_str().context("no data")?)?)?);
+    let (config, own) = (read(kubeconfig)?, read(&rig.path(".kube/config"))?);
+    let user = &config["users"][0]["user"];
+    let credential =
+        Credential { certificate: decode(&user["client-certificate-data"])?, key: PrivateKey::from_pem(decode(&user["client-key-data"])?) };
+    let server = own["clusters"][0]["cluster"]["server"].as_str().context("no server")?;
+    api::client(server, &decode(&config["clusters"][0]["cluster"]["certificate-authority-data"])?, &credential)
+}
