@@ -63,6 +63,8 @@ fn rewrite(input: impl Read, out: impl Write, default_name: &str) -> io::Result<
             copy.append_link(&mut header, &path, target)?;
         } else if header.entry_type().is_file() {
             copy.append_data(&mut header, &path, &mut entry)?;
+        } else {
+            continue;
         }
         files.insert(path);
     }
@@ -74,7 +76,11 @@ fn rewrite(input: impl Read, out: impl Write, default_name: &str) -> io::Result<
         names.insert(reference.whole());
         Ok(json!(reference.whole()))
     };
-    let require = |path: &str| if files.contains(path) { Ok(()) } else { Err(invalid(format!("it lacks {path:?}"))) };
+    // An entry that is no mapping names no file, so it ends here.
+    let require = |path: &str| match files.contains(path) && !["", "blobs/"].contains(&path) {
+        true => Ok(()),
+        false => Err(invalid(format!("it lacks {path:?}"))),
+    };
     // Of an archive that has both lists, containerd reads the OCI one.
     if let Some(mut index) = oci.filter(|_| files.contains("oci-layout")) {
         for image in index.get_mut("manifests").and_then(Value::as_array_mut).into_iter().flatten() {
@@ -137,5 +143,6 @@ mod tests {
         assert!(names(&[("notes.txt", "")]).unwrap_err().contains("lists no image"));
         assert!(names(&[("manifest.json", r#"[{"Config": "c.json"}]"#)]).unwrap_err().contains("lacks \"c.json\""));
         assert!(names(&[("manifest.json", "[7]")]).unwrap_err().contains("lacks"));
+        assert!(names(&[("./", ""), ("manifest.json", "[7]")]).is_err());
     }
 }

@@ -14,6 +14,7 @@ use windlass_state::Store;
 use crate::terminal::Terminal;
 
 const QUICK_START: &str = "local";
+const STORE_VARIABLES: [&str; 2] = ["WINDLASS_STATE_STORE", "KOPS_STATE_STORE"];
 
 pub struct Environment {
     pub name: Option<ClusterName>,
@@ -35,6 +36,18 @@ fn standard_folder(name: &str, below_home: &str) -> Result<PathBuf> {
         Some(folder) => Ok(folder.join("windlass")),
         None => Ok(home()?.join(below_home).join("windlass")),
     }
+}
+
+/// `sudo -E` keeps HOME, and would fill it with files that its owner can't use.
+fn refuse_borrowed_home() -> Result<()> {
+    use std::os::unix::fs::MetadataExt;
+    let owner = |path: PathBuf| std::fs::metadata(path).ok().map(|found| found.uid());
+    let invoker = variable("SUDO_UID").and_then(|user| user.parse().ok()).filter(|user| *user != 0);
+    ensure!(
+        invoker.is_none() || home().ok().and_then(owner) != invoker || owner("/proc/self".into()) != Some(0),
+        "Windlass runs as root, with another user's home folder\nhint: run it without sudo, which it calls when it must"
+    );
+    Ok(())
 }
 
 fn default_store() -> Result<String> {
@@ -61,7 +74,7 @@ fn provider(cloud: Cloud, session: &Session) -> Result<Box<dyn Provider>> {
 
 impl Environment {
     pub fn store(&self) -> Result<Store> {
-        let chosen = self.state.clone().or(variable("WINDLASS_STATE_STORE")).or(variable("KOPS_STATE_STORE"));
+        let chosen = self.state.clone().or(STORE_VARIABLES.into_iter().find_map(variable));
         Ok(Store::open(&chosen.map_or_else(default_store, Ok)?)?)
     }
 
@@ -95,7 +108,13 @@ impl Environment {
         self.open(QUICK_START.parse()?, Store::open(&self.state.clone().map_or_else(default_store, Ok)?)?)
     }
 
+    /// The variable that leads other commands to another store than the quick start's.
+    pub fn store_variable(&self) -> Option<&'static str> {
+        STORE_VARIABLES.into_iter().find(|name| self.state.is_none() && variable(name).is_some())
+    }
+
     fn open(&self, name: ClusterName, store: Store) -> Result<Session> {
+        refuse_borrowed_home()?;
         let cache = variable("WINDLASS_CACHE")
             .map_or_else(|| standard_folder("XDG_CACHE_HOME", ".cache"), |folder| Ok(std::path::absolute(folder)?))?;
         let offline = variable("WINDLASS_OFFLINE").is_some_and(|value| value != "0" && value != "false");

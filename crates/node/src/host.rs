@@ -47,6 +47,8 @@ pub(crate) struct Host {
     pub cgroups: CgroupVersion,
     /// Without `CAP_SYS_RESOURCE`, nothing can make itself less likely to be killed for memory.
     pub can_lower_oom_score: bool,
+    /// Whether kubelet can tell how full its disk is.
+    pub can_measure_disk: bool,
     /// The resolver file for pods, which can't reach a resolver on the node's loopback.
     pub resolver: &'static str,
 }
@@ -63,19 +65,37 @@ impl Host {
         let status = files::read("/proc/self/status")?;
         let capabilities = status.lines().find_map(|line| line.strip_prefix("CapBnd:"));
         let capabilities = u64::from_str_radix(capabilities.unwrap_or_default().trim(), 16)?;
+        let mounts = files::read("/proc/self/mounts")?;
         Ok(Self {
             address: address.parse()?,
             mtu: link["mtu"].as_u64().unwrap_or(1500),
-            cgroups: CgroupVersion::detect(&files::read("/proc/self/mounts")?).context("no cgroups are mounted")?,
+            cgroups: CgroupVersion::detect(&mounts).context("no cgroups are mounted")?,
+            can_measure_disk: can_measure_disk(&mounts, |device| Path::new(device).exists()),
             can_lower_oom_score: capabilities & (1 << CAP_SYS_RESOURCE) != 0,
             resolver: if Path::new(RESOLVED_UPSTREAMS).exists() { RESOLVED_UPSTREAMS } else { "/etc/resolv.conf" },
         })
     }
 }
 
+/// On Btrfs and ZFS, kubelet needs the device to do so, and a container has none. It would not start.
+fn can_measure_disk(mounts: &str, exists: impl Fn(&str) -> bool) -> bool {
+    !mounts.lines().any(|line| match line.split(' ').collect::<Vec<_>>()[..] {
+        [device, "/var/lib/kubelet", "btrfs", ..] => !exists(device),
+        [_, "/var/lib/kubelet", "zfs", ..] => !exists("/dev/zfs"),
+        _ => false,
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_btrfs_disk_is_measured_only_through_its_device() {
+        let mounts = |kind| format!("/dev/vda3 /var/lib/kubelet {kind} rw 0 0\n");
+        assert!(can_measure_disk(&mounts("ext4"), |_| false) && can_measure_disk(&mounts("btrfs"), |_| true));
+        assert!(!can_measure_disk(&mounts("btrfs"), |_| false));
+    }
 
     #[test]
     fn cgroup_versions_are_told_apart() {

@@ -1,5 +1,6 @@
 //! Images that reach containerd without a registry.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::BufWriter;
 use std::path::PathBuf;
 
@@ -58,25 +59,28 @@ pub(crate) async fn load_built_in(config: &NodeConfig) -> Result<()> {
 
 /// Loads those of the operator's images that are new to this node. One that fails does not hold up the others.
 pub(crate) async fn load_listed(status: &Status, discovery: &Prefix, images: &[Image]) {
-    let record = paths::data("images");
-    let first: u64 = files::read(&record).ok().and_then(|text| text.parse().ok()).unwrap_or(0);
-    let (mut done, mut failure) = (first, None);
-    for image in images.iter().filter(|image| image.sequence > first) {
-        let loaded = async {
+    let record = paths::data("images.json");
+    let mut loaded: BTreeSet<u64> = files::read_document(&record).unwrap_or_default();
+    let mut failures = BTreeMap::new();
+    for image in images {
+        if loaded.contains(&image.sequence) {
+            continue;
+        }
+        let load = async {
             ctr(&["import", &discovery.file(&discovery::image(&image.sha256)).to_string_lossy()]).await?;
             futures::future::try_join_all(image.names.iter().map(|name| pin(name))).await?;
-            if failure.is_none() {
-                files::keep(&record, image.sequence.to_string().as_bytes())?;
-                done = image.sequence;
-            }
-            anyhow::Ok(())
+            // Later ones are loaded again, since this one may have taken their names.
+            loaded.retain(|other| *other < image.sequence);
+            loaded.insert(image.sequence);
+            files::keep(&record, &windlass_state::encode(&loaded))
         };
-        if let Err(error) = loaded.await {
-            failure = Some((image.sequence, format!("can't load {}: {error:#}", image.names.join(", "))));
+        if let Err(error) = load.await {
+            failures.insert(image.sequence, format!("can't load {}: {error:#}", image.names.join(", ")));
         }
     }
+    loaded.retain(|sequence| images.iter().any(|image| image.sequence == *sequence));
     let report = status.report();
-    if (report.images, &report.image_failure) != (done, &failure) {
-        status.announce(|report| (report.images, report.image_failure) = (done, failure));
+    if (&report.images, &report.image_failures) != (&loaded, &failures) {
+        status.announce(|report| (report.images, report.image_failures) = (loaded, failures));
     }
 }

@@ -1,5 +1,6 @@
 //! What a node says about itself, by a path that needs no Kubernetes API.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use jiff::Timestamp;
@@ -44,13 +45,13 @@ pub struct Report {
     /// Why cluster DNS does not answer this node.
     pub dns_problem: Option<String>,
     /// Trouble in the agent's running duties, by duty.
-    pub problems: std::collections::BTreeMap<String, String>,
+    pub problems: BTreeMap<String, String>,
     /// The addon list that this control plane has applied.
     pub addons: Option<Revision>,
-    /// The sequence number of the last image that was loaded.
-    pub images: u64,
-    /// The last image that could not be loaded, by sequence number, and why.
-    pub image_failure: Option<(u64, String)>,
+    /// The listed images that are loaded, by sequence number.
+    pub images: BTreeSet<u64>,
+    /// Why each of the others could not be loaded.
+    pub image_failures: BTreeMap<u64, String>,
     /// Whether this machine ever finished its boot with all services healthy.
     pub was_healthy: bool,
 }

@@ -79,7 +79,10 @@ impl Status {
                     self.edit(|report| report.waiting = None);
                     return value;
                 }
-                Err(reason) => self.edit(|report| report.waiting = Some(format!("{reason:#}"))),
+                // An attempt that has come as far as waiting has left the last one's failure behind.
+                Err(reason) => {
+                    self.edit(|report| (report.failure, report.waiting) = (None, Some(format!("{reason:#}"))))
+                }
             }
             tokio::time::sleep(pause_since(start)).await;
         }

@@ -58,11 +58,15 @@ impl Applier<'_> {
                 return Ok(state.discovery().put_file(&key, &std::env::current_exe()?).await?);
             }
             (INSTANCE, Action::Delete) => return self.remove(step).await,
-            (INSTANCE, Action::Update) => return self.repair(step, &launch).await,
+            (INSTANCE, Action::Update) => self.extend_invitation(&step.resource.name).await?,
             (INSTANCE, _) => launch.token = self.admit(serde_json::from_value(step.properties.clone())?).await?,
             _ => {}
         }
-        provider.execute(step, lock, Some(&launch)).await
+        provider.execute(step, lock, Some(&launch)).await?;
+        if step.resource.kind == INSTANCE {
+            self.drain(&step.resource.name).await?.undo_cordon(self.drain_limit).await?;
+        }
+        Ok(())
     }
 
     /// Each document is made at most once, so a run that was killed midway keeps what it made.
@@ -92,23 +96,21 @@ impl Applier<'_> {
         let standing = token.clone().map_or(Standing::Closed, invited);
         let admission = |earlier: Option<Admission>| {
             let cordoned = earlier.is_some_and(|earlier| earlier.cordoned);
-            Some(Admission { group: instance.group.clone(), role: instance.role, standing: standing.clone(), cordoned })
+            Some(Admission { cordoned, ..Admission::new(&instance.group, instance.role, standing.clone()) })
         };
         self.session.state().update(&documents::admission(&instance.name), admission).await?;
         Ok(token)
     }
 
-    async fn repair(&self, step: &Step, launch: &Launch) -> Result<()> {
-        // A machine that stopped before it joined still has its token.
+    /// A machine that stopped before it joined still has its token.
+    async fn extend_invitation(&self, instance: &str) -> Result<()> {
         let extend = |admission: Option<Admission>| {
             let mut admission = admission?;
             let Standing::Invited { until, .. } = &mut admission.standing else { return None };
             *until = Timestamp::now() + TOKEN_LIFETIME;
             Some(admission)
         };
-        self.session.state().update(&documents::admission(&step.resource.name), extend).await?;
-        self.preview.provider.execute(step, &self.preview.lock, Some(launch)).await?;
-        self.drain(&step.resource.name).await?.undo_cordon(self.drain_limit).await
+        Ok(self.session.state().update(&documents::admission(instance), extend).await?)
     }
 
     /// The admission goes last: while it is there, the next plan knows that this removal is not finished.

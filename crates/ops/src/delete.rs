@@ -37,7 +37,10 @@ impl Session {
                 Some((provider, lock)) if step.resource.kind != STATE => provider.execute(step, lock, None).await?,
                 _ => {
                     if let Some(keyring) = self.state().read(&documents::keyring()).await? {
-                        self.kubeconfigs.remove(&self.name, &keyring.cluster.certificate)?;
+                        for error in self.kubeconfigs.remove(&self.name, &keyring.cluster.certificate) {
+                            let error = anyhow::Error::new(error);
+                            self.ui.warn(&format!("warning: a kubeconfig may keep the cluster's entries: {error:#}"));
+                        }
                     }
                     self.store.erase(&self.name, lease).await?;
                 }

@@ -23,7 +23,8 @@ impl Session {
     pub async fn check_export(&self, credentials: &Credentials) -> Result<()> {
         let authority = self.state().read(&documents::keyring()).await?.map(|keyring| keyring.cluster.certificate);
         let user = if let Credentials::User(user) = credentials { Some(user.as_str()) } else { None };
-        Ok(self.kubeconfigs.check(&self.name, authority.as_deref(), user)?)
+        let makes_admin = matches!(credentials, Credentials::Admin(_) | Credentials::AdminIfNeeded(_));
+        Ok(self.kubeconfigs.check(&self.name, authority.as_deref(), user, makes_admin)?)
     }
 
     pub async fn export(&self, credentials: &Credentials) -> Result<Exported> {

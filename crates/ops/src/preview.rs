@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 use serde_json::{Value, json};
+use windlass_node::Stage;
 use windlass_plan::{Condition, Desired, Observed, Plan, ResourceId, diff};
-use windlass_spec::{Asset, Cluster, ClusterId, Instance, Lock, Manifest, NodeConfig, Revision, catalog};
+use windlass_spec::{Asset, Cluster, ClusterId, Instance, Lock, Manifest, NodeConfig, Revision, Role, catalog};
 use windlass_state::documents::{self, Publication, discovery};
 
 use crate::provider::{INSTANCE, Machine, Observation, Provider, instance_id};
@@ -133,6 +134,9 @@ impl Session {
                     self.ui.warn(&format!("warning: {name} keeps the config that it started with, without: {changes}"));
                 }
             }
+            if let Some(cause) = could_not_join(machine) {
+                resource.condition = Condition::NeedsReplacing(format!("it could not join: {cause}"));
+            }
             if resource.condition == Condition::Sound
                 && admissions.get(name).is_some_and(|admission| admission.cordoned)
             {
@@ -171,6 +175,12 @@ fn stale_revision<'a>(machine: &'a Machine, configs: &BTreeMap<String, NodeConfi
 /// Such a machine has run no workload, so a corrected config may replace it at once.
 fn never_worked(machine: &Machine) -> bool {
     machine.report.as_ref().is_some_and(|report| report.is_stuck() && !report.was_healthy)
+}
+
+/// A new machine gets a new token, which is the cure for one that expired or was spent.
+fn could_not_join(machine: &Machine) -> Option<&str> {
+    let report = machine.report.as_ref().filter(|_| machine.instance.role == Role::Node && never_worked(machine))?;
+    report.failure.as_ref().filter(|_| report.stage == Stage::Certificates).map(|failure| failure.message.as_str())
 }
 
 /// A control plane's pin stays where it is, unless that control plane never worked.

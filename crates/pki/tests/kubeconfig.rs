@@ -61,9 +61,11 @@ fn export_then_remove_leaves_the_other_entries() {
     assert!(files.export(&endpoint, &User::Admin(admin)).unwrap().is_current);
     assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
 
-    files.remove(&endpoint.name, "the authority of another cluster with this name").unwrap();
+    assert!(files.remove(&endpoint.name, "the authority of another cluster with this name").is_empty());
     assert_eq!(read(&path)["current-context"], "new");
-    files.remove(&endpoint.name, &endpoint.authority).unwrap();
+    let broken = path.with_added_extension("broken");
+    fs::write(&broken, "[").unwrap();
+    assert_eq!(Kubeconfigs::new(broken, vec![path.clone()]).remove(&endpoint.name, &endpoint.authority).len(), 1);
     expected["current-context"] = "".into();
     assert_eq!(read(&path), expected);
 }
@@ -83,7 +85,12 @@ fn an_admin_is_renewed_only_when_it_is_due() {
 #[test]
 fn refusals_leave_the_file_as_it_was() {
     let named = User::Named("nobody".into());
+    let k3s = "{clusters: [{name: dev, cluster: {server: 'https://127.0.0.1:6443'}}],
+                contexts: [{name: dev, context: {cluster: dev, user: dev}}], users: [{name: dev, user: {token: t}}]}";
     let cases = [
+        (k3s, "dev", User::Untouched, "another cluster, at https://127.0.0.1:6443"),
+        ("contexts: [{name: dev, context: {cluster: prod}}]", "dev", User::Untouched, "for another cluster, \"prod\""),
+        (THEIRS, "sso", User::Admin(cluster("sso").1), "a user \"sso\" that Windlass did not make"),
         (THEIRS, "prod", User::Untouched, "another cluster, at https://prod.test"),
         (THEIRS, "dev", named, "no user \"nobody\""),
         ("users: [{client-key-data: SECRET\n", "dev", User::Untouched, "is not a kubeconfig"),

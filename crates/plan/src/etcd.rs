@@ -31,6 +31,8 @@ pub struct Stamp {
     pub cluster_id: String,
     pub member: String,
     pub epoch: u32,
+    /// Set once the member is healthy, and before any API server starts.
+    pub has_served: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -91,6 +93,9 @@ pub fn next_start(cluster_id: &str, member: &str, members: usize, record: Option
         (Disk::Data(Some(stamp)), phase) if stamp.cluster_id == cluster_id && stamp.member == member => {
             if stamp.epoch != record.epoch {
                 Start::Refuse(Reason::OtherEpoch { disk: stamp.epoch, state: record.epoch })
+            } else if is_claimer && !stamp.has_served {
+                // A crash in the very first start can leave a log without members, from which etcd never starts.
+                Start::Initialize
             } else if is_claimer || *phase == Phase::Initialized {
                 Start::Resume
             } else {
@@ -109,14 +114,18 @@ mod tests {
     fn only_the_claimer_of_a_new_cluster_initialises() {
         let claimed = |member: &str| Phase::Claimed { member: member.into() };
         let data = |id: &str, member: &str, epoch| {
-            Disk::Data(Some(Stamp { cluster_id: id.into(), member: member.into(), epoch }))
+            Disk::Data(Some(Stamp { cluster_id: id.into(), member: member.into(), epoch, has_served: true }))
         };
+        let unborn =
+            || Disk::Data(Some(Stamp { cluster_id: "id".into(), member: "a".into(), epoch: 2, has_served: false }));
         let cases = [
             (Disk::Blank, Phase::Unclaimed, 3, Start::Claim),
             (Disk::Blank, claimed("a"), 3, Start::Initialize),
             (Disk::Blank, claimed("b"), 3, Start::Wait(Reason::AnotherInitializes { member: "b".into() })),
             (Disk::Blank, Phase::Initialized, 3, Start::Join),
             (Disk::Blank, Phase::Initialized, 1, Start::Refuse(Reason::OnlyDiskLost)),
+            (unborn(), claimed("a"), 3, Start::Initialize),
+            (unborn(), Phase::Initialized, 3, Start::Resume),
             (data("id", "a", 2), claimed("a"), 3, Start::Resume),
             (data("id", "a", 2), Phase::Initialized, 3, Start::Resume),
             (data("id", "a", 2), Phase::Unclaimed, 3, Start::Refuse(Reason::StateIsOlder)),

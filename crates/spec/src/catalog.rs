@@ -157,7 +157,7 @@ fn upstream(version: &KubernetesVersion, minor: &Minor, settings: &AssetSettings
         assets.push(asset(program, &version.to_string(), origin, None, &[program]));
     }
     #[rustfmt::skip]
-    let releases: [(&str, &String, &str, &str, &str, &[&str]); 6] = [
+    let releases = [
         ("etcd", &minor.etcd, "etcd-io/etcd", "etcd-v{version}-linux-{arch}.tar.gz", "SHA256SUMS", ETCD),
         ("containerd", &minor.containerd, "containerd/containerd", "containerd-{version}-linux-{arch}.tar.gz", "{file}.sha256sum", CONTAINERD),
         ("runc", &minor.runc, "opencontainers/runc", "runc.{arch}", "runc.sha256sum", &["runc"]),

@@ -65,6 +65,16 @@ pub struct Admission {
     pub standing: Standing,
     /// Set before a drain cordons the node, so that the cordon can be undone even if the command is killed.
     pub cordoned: bool,
+    /// The config that the join service gave it, from which its Node gets its labels and taints.
+    pub granted: Option<Revision>,
+    /// Whether that has happened. A node must not be able to undo a taint that the operator adds later.
+    pub registered: bool,
+}
+
+impl Admission {
+    pub fn new(group: &str, role: Role, standing: Standing) -> Self {
+        Self { group: group.into(), role, standing, cordoned: false, granted: None, registered: false }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -32,6 +32,8 @@ pub enum Error {
     Conflict(PathBuf),
     #[error("{0} is changing this cluster\nhint: wait for it to finish, or stop it")]
     Busy(String),
+    #[error("{} holds files, and no cluster's manifest\nhint: use another name or another store", .0.display())]
+    Occupied(PathBuf),
     #[error("kOps manages this cluster, because {} exists\nhint: use another name or another store", .0.display())]
     ManagedByKops(PathBuf),
     #[error(

@@ -49,7 +49,13 @@ impl Store {
         if kops.is_file() {
             return Err(Error::ManagedByKops(kops));
         }
-        Lease::take(self.cluster(name).folder())
+        // Deleting the cluster would erase whatever is there.
+        let state = self.cluster(name);
+        let entries = state.list("")?;
+        if !entries.iter().any(|entry| entry == MANIFEST) && entries.iter().any(|entry| entry != lease::FILE) {
+            return Err(Error::Occupied(state.folder().into()));
+        }
+        Lease::take(state.folder())
     }
 
     /// Removes all of a cluster's state. The manifest goes last, so that a killed deletion can be run again.

@@ -54,8 +54,10 @@ async fn a_second_writer_is_told_who_holds_the_lease() {
 }
 
 #[tokio::test]
-async fn a_cluster_of_kops_is_refused() {
+async fn a_cluster_of_kops_and_a_folder_of_other_files_are_refused() {
     let (folder, store, name) = scratch();
+    fs::create_dir_all(folder.path().join("windlass/dev/notes")).unwrap();
+    assert!(matches!(store.lease(&name).await, Err(Error::Occupied(_))));
     fs::create_dir(folder.path().join("dev")).unwrap();
     fs::write(folder.path().join("dev/config"), "kind: Cluster").unwrap();
     assert!(matches!(store.lease(&name).await, Err(Error::ManagedByKops(_))));

@@ -27,7 +27,8 @@ pub fn measure(rig: &Rig) -> Result<Times> {
     install_kubeadm(rig)?;
     // The workers first, or their pods would be started again.
     for (node, address) in NODES.iter().zip(&addresses).rev() {
-        let documents = if address == &addresses[0] { init_config(address) } else { vec![join_config(address, &addresses[0])] };
+        let documents =
+            if address == &addresses[0] { init_config(address) } else { vec![join_config(address, &addresses[0])] };
         let config = documents.iter().map(Value::to_string).collect::<Vec<_>>().join("\n---\n");
         on(node, &format!("echo '{config}' > /root/kubeadm.yaml"))?;
         on(node, &format!("set -- {REPOSITORY} v{}\n{}", Rig::default_version(), include_str!("kubeadm-node.sh")))?;
@@ -48,7 +49,8 @@ pub fn measure(rig: &Rig) -> Result<Times> {
 fn install_kubeadm(rig: &Rig) -> Result<()> {
     let assets = catalog::assets(&catalog::default_version(), &AssetSettings::default(), Architecture::Amd64)?;
     let package = assets.into_iter().find(|asset| asset.name == "kubernetes-node").context("no package of kubelet")?;
-    let folder = windlass_testkit::fetch(&Asset { name: "kubeadm".into(), programs: vec!["kubeadm".into()], ..package });
+    let folder =
+        windlass_testkit::fetch(&Asset { name: "kubeadm".into(), programs: vec!["kubeadm".into()], ..package });
     fs::copy(folder.join("kubeadm"), rig.folder().join("cache/kubeadm"))?;
     Ok(())
 }

@@ -38,7 +38,9 @@ fn main() -> Result<()> {
     let windlass = std::path::absolute(windlass.map_or_else(build, Ok)?)?;
     if !rustix::process::geteuid().is_root() {
         let mut sudo = Command::new("sudo");
-        sudo.arg(std::env::current_exe()?).args(["bench", "up", "--runs", &runs.to_string(), "--windlass"]).arg(windlass);
+        sudo.arg(std::env::current_exe()?)
+            .args(["bench", "up", "--runs", &runs.to_string(), "--windlass"])
+            .arg(windlass);
         return Err(sudo.exec()).context("the benchmark needs root, and sudo does not start");
     }
     up::run(&windlass, runs)
@@ -50,5 +52,8 @@ fn build() -> Result<PathBuf> {
     let output = cargo.stderr(std::process::Stdio::inherit()).output()?;
     ensure!(output.status.success(), "the build failed");
     let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>().flatten();
-    messages.filter_map(|message| message["executable"].as_str().map(PathBuf::from)).last().context("cargo built no program")
+    messages
+        .filter_map(|message| message["executable"].as_str().map(PathBuf::from))
+        .last()
+        .context("cargo built no program")
 }

@@ -29,7 +29,8 @@ pub fn watch(rig: &Rig, kubeconfig: &Path, start: Instant) -> Result<Times> {
         let nodes = kube::Api::<Node>::all(poll(start, async || client(rig, kubeconfig)).await?);
         let all_ready = async || {
             let listed = api::call(nodes.list(&Default::default())).await?;
-            let conditions = listed.iter().flat_map(|node| &node.status).flat_map(|status| &status.conditions).flatten();
+            let conditions =
+                listed.iter().flat_map(|node| &node.status).flat_map(|status| &status.conditions).flatten();
             let ready = conditions.filter(|condition| condition.type_ == "Ready" && condition.status == "True").count();
             ensure!(ready == NODES.len(), "{ready} nodes are Ready");
             Ok(())
@@ -56,11 +57,14 @@ async fn poll<T>(start: Instant, check: impl AsyncFn() -> Result<T>) -> Result<T
 
 fn client(rig: &Rig, kubeconfig: &Path) -> Result<kube::Client> {
     let read = |path: &Path| anyhow::Ok(windlass_spec::yaml::from_str::<Value>(&std::fs::read_to_string(path)?)?);
-    let decode = |value: &Value| anyhow::Ok(String::from_utf8(BASE64_STANDARD.decode(value.as_str().context("no data")?)?)?);
+    let decode =
+        |value: &Value| anyhow::Ok(String::from_utf8(BASE64_STANDARD.decode(value.as_str().context("no data")?)?)?);
     let (config, own) = (read(kubeconfig)?, read(&rig.path(".kube/config"))?);
     let user = &config["users"][0]["user"];
-    let credential =
-        Credential { certificate: decode(&user["client-certificate-data"])?, key: PrivateKey::from_pem(decode(&user["client-key-data"])?) };
+    let credential = Credential {
+        certificate: decode(&user["client-certificate-data"])?,
+        key: PrivateKey::from_pem(decode(&user["client-key-data"])?),
+    };
     let server = own["clusters"][0]["cluster"]["server"].as_str().context("no server")?;
     api::client(server, &decode(&config["clusters"][0]["cluster"]["certificate-authority-data"])?, &credential)
 }

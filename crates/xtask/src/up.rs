@@ -25,7 +25,10 @@ pub fn run(windlass: &Path, runs: u32) -> Result<()> {
     let mut results = Vec::new();
     for number in 1..=runs {
         let run = measure(windlass)?;
-        eprintln!("run {number}: all Ready after {:.1} s, and after {:.1} s with kubeadm", run.windlass.ready, run.kubeadm.ready);
+        eprintln!(
+            "run {number}: all Ready after {:.1} s, and after {:.1} s with kubeadm",
+            run.windlass.ready, run.kubeadm.ready
+        );
         results.push(run);
     }
     let sorted = |figure: fn(&Run) -> f64| {
@@ -69,7 +72,8 @@ fn measure(program: &Path) -> Result<Run> {
     std::thread::sleep(IDLE);
     let (after, idle) = (usage()?, idle_start.elapsed().as_secs_f64());
     let agent_megabytes = after.iter().map(|(megabytes, _)| *megabytes).fold(0.0, f64::max);
-    let agent_cpu_percent = after.iter().zip(before).map(|(after, before)| (after.1 - before.1) / idle * 100.0).fold(0.0, f64::max);
+    let agent_cpu_percent =
+        after.iter().zip(before).map(|(after, before)| (after.1 - before.1) / idle * 100.0).fold(0.0, f64::max);
     Ok(Run { windlass: windlass?, command, kubeadm: kubeadm::measure(&rig)?, agent_megabytes, agent_cpu_percent })
 }
 
@@ -79,6 +83,7 @@ fn agent_usage(rig: &Rig, node: &str) -> Result<(f64, f64)> {
                   grep VmRSS status | tr -dc '0-9\\n'; cut -d' ' -f14-17 stat; getconf CLK_TCK";
     let output = rig.on(node, script).result().map_err(anyhow::Error::msg)?;
     let numbers = output.split_whitespace().map(str::parse).collect::<Result<Vec<f64>, _>>()?;
-    let [kibibytes, user, system, children_user, children_system, ticks] = numbers.try_into().ok().context("unexpected /proc")?;
+    let [kibibytes, user, system, children_user, children_system, ticks] =
+        numbers.try_into().ok().context("unexpected /proc")?;
     Ok((kibibytes * 1024.0 / 1e6, (user + system + children_user + children_system) / ticks))
 }

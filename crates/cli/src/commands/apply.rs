@@ -37,6 +37,9 @@ pub async fn up(environment: &Environment, up: Up) -> Result<()> {
     let session =
         if is_quick_start { environment.quick_start()? } else { environment.session(given.cluster_name()?)? };
     let session = environment.announce(session);
+    if let Some(variable) = environment.store_variable().filter(|_| is_quick_start) {
+        terminal.say(&format!("Other commands follow {variable}: give them --name local --state {}", session.store));
+    }
     let lease = lease_if(up.apply.yes, &session).await?;
 
     let mut edit = session.edit().await?;

@@ -1,5 +1,6 @@
 //! The boot of a control plane.
 
+use std::cell::Cell;
 use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result, ensure};
@@ -20,23 +21,29 @@ use crate::{api, credentials, health};
 pub(super) async fn run(agent: &Agent, host: Host, state: &Prefix, member: &Member) -> Result<()> {
     let status = &agent.status;
     let (views, view) = watch::channel(View::default());
+    let renewed = Cell::new(false);
     let prepare = async || {
         let (node, keys) = read_config(agent, &host, state, member).await?;
-        let renewed = certificates::ensure(&node, member, &keys, jiff::Timestamp::now())?;
+        renewed.set(certificates::ensure(&node, member, &keys, jiff::Timestamp::now())? || renewed.get());
         let listener =
             TcpListener::bind((Ipv4Addr::UNSPECIFIED, join::PORT)).await.context("can't start the join service")?;
         publish_address(&agent.discovery, member, host.address).await?;
         view::read_store(&agent.discovery, &views).await?;
-        anyhow::Ok((node, keys.cluster, renewed, listener))
+        anyhow::Ok((node, keys.cluster, listener))
     };
-    let (node, authority, renewed, listener) = status.stage(Stage::Certificates, prepare).await;
+    let (node, authority, listener) = status.stage(Stage::Certificates, prepare).await;
     let client = api::client(LOCAL_API, &authority.certificate, &credentials::read(certificates::AGENT)?)?;
     let (http, join_credential) = (health::client()?, credentials::read(certificates::JOIN)?);
-    let gate = Gate { cluster_id: agent.boot.cluster_id.clone(), state: state.clone(), authority };
+    let gate = Gate {
+        cluster_id: agent.boot.cluster_id.clone(),
+        state: state.clone(),
+        authority,
+        nodes: node.config.network.nodes,
+    };
     let server = Server { gate, view: view.clone(), api: client.clone() };
 
     let boot = async {
-        agent.install(&node, renewed).await;
+        agent.install(&node, renewed.get()).await;
         let start_api = async || {
             etcd::run(status, state, &agent.boot.cluster_id, member).await?;
             start(status, &[Service::ApiServer]).await
@@ -54,7 +61,7 @@ pub(super) async fn run(agent: &Agent, host: Host, state: &Prefix, member: &Memb
         };
         status.stage(Stage::ApiServer, start_controllers).await;
         status.enter(Stage::Register);
-        status.until(async || register(&client, &node.name, &node.config).await).await;
+        status.until(async || register(&client, &node.name, &node.config, true).await).await;
         agent.run_node(&node, &view).await
     };
     tokio::select! {

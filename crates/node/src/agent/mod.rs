@@ -82,7 +82,8 @@ impl Agent {
                 systemd::systemctl("daemon-reload", &[]).await?;
             }
             if !is_first_boot && renewed {
-                systemd::systemctl("try-restart", &["etcd.service*", "kube*.service"]).await?;
+                // Not etcd, which reads its certificate for each connection, and whose restart could cost the quorum.
+                systemd::systemctl("try-restart", &["kube*.service"]).await?;
             }
             anyhow::Ok(())
         };

@@ -1,9 +1,9 @@
 //! The boot of a worker.
 
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -18,13 +18,15 @@ use crate::credentials::{self, KUBELET, KUBELET_SERVER, NODE_CREDENTIALS};
 use crate::forwarder::local_discovery;
 use crate::host::Host;
 use crate::join::{
-    self, Certificates, Claim, Client, Grant, JoinRequest, Proof, Refused, RegisterRequest, View, ViewRequest,
-    ViewResponse,
+    self, Certificates, Claim, Client, Grant, JoinRequest, Proof, Refused, View, ViewRequest, ViewResponse,
 };
 use crate::report::Stage;
 use crate::services::{Node, Service};
 use crate::status::{Status, pause_since};
 use crate::{files, paths};
+
+/// Shorter gaps are a control plane that restarts.
+const CUT_OFF_AFTER: Duration = Duration::from_secs(60);
 
 pub(super) async fn run(agent: &Agent, host: Host, token: &Path) -> Result<()> {
     let status = &agent.status;
@@ -50,7 +52,7 @@ pub(super) async fn run(agent: &Agent, host: Host, token: &Path) -> Result<()> {
         agent.start_runtime(&node).await;
         // This waits for the API too. A kubelet that starts before it spends longer backing off.
         let register = async || {
-            ask::<()>(status, &client, "register", &RegisterRequest { revision: node.config.revision() }).await?;
+            ask::<()>(status, &client, "register", &()).await?;
             let heard = async || {
                 if view.borrow().routes.is_some() { Ok(()) } else { anyhow::bail!("no control plane has answered") }
             };
@@ -103,11 +105,15 @@ async fn join_once(agent: &Agent, client: &Client, token_file: &Path) -> Result<
 /// Returns whether the node has new certificates.
 async fn renew_if_needed(status: &Status, client: &Client, host: &Host) -> Result<bool> {
     let serving = credentials::facts(KUBELET_SERVER)?;
+    ensure!(Timestamp::now() < serving.not_after, "the node's certificates expired at {}", serving.not_after);
     let certificates = if !serving.addresses.contains(&host.address.into()) {
         Some(ask(status, client, "renew", &()).await?)
     } else if serving.is_due(Timestamp::now()) {
         // They are still good, so the node must not wait for a control plane that is down.
-        client.call("renew", &()).await.map_err(|error| eprintln!("can't renew yet: {error:#}")).ok()
+        let mut renewed = None;
+        let answer = client.call("renew", &()).await.map(|certificates| renewed = Some(certificates));
+        status.duty("certificates", answer.with_context(|| format!("they expire at {}", serving.not_after)));
+        renewed
     } else {
         None
     };
@@ -132,20 +138,24 @@ async fn follow_view(agent: &Agent, client: &Client, views: &watch::Sender<View>
         let view = match client.call("view", &ViewRequest { known: known.take() }).await {
             Ok(ViewResponse { revision, view }) => {
                 (known, answered) = (Some(revision), Instant::now());
+                agent.status.duty("join service", Ok(()));
                 view
             }
-            Err(_) => {
+            Err(error) => {
+                if answered.elapsed() > CUT_OFF_AFTER {
+                    agent.status.duty("join service", Err(error));
+                }
                 sleep(pause_since(answered)).await;
                 let listed = agent.discovery.read(&discovery::control_planes()).await.ok().flatten();
                 let last = views.borrow().clone();
                 View { control_planes: listed.unwrap_or(last.control_planes), routes: None, images: last.images }
             }
         };
+        let servers = &view.control_planes;
+        let (copy, key) = (local_discovery(), discovery::control_planes());
+        let written = copy.update(&key, |found| (found.as_ref() != Some(servers)).then(|| servers.clone())).await;
+        agent.status.duty("forwarder", written.map_err(Into::into));
         if *views.borrow() != view {
-            let servers = &view.control_planes;
-            let (copy, key) = (local_discovery(), discovery::control_planes());
-            let written = copy.update(&key, |found| (found.as_ref() != Some(servers)).then(|| servers.clone())).await;
-            agent.status.duty("forwarder", written.map_err(Into::into));
             views.send_replace(view);
         }
     }

@@ -23,7 +23,12 @@ pub(crate) async fn run(status: &Status, state: &Prefix, cluster_id: &ClusterId,
     let client = EtcdClient::new(pins.keys().filter(|name| **name != member.name).cloned().collect())?;
     let disk = inspect(member)?;
     let (decision, record) = status.until(async || decide(state, cluster_id, member, pins.len(), &disk).await).await;
-    let stamp = Stamp { cluster_id: cluster_id.to_string(), member: member.name.clone(), epoch: record.epoch };
+    let stamp = Stamp {
+        cluster_id: cluster_id.to_string(),
+        member: member.name.clone(),
+        epoch: record.epoch,
+        has_served: false,
+    };
     let alone = [member.name.clone()];
     match decision {
         Start::Resume => write_environment(&stamp, "existing", &alone)?,
@@ -46,6 +51,7 @@ pub(crate) async fn run(status: &Status, state: &Prefix, cluster_id: &ClusterId,
 
     // From now on, a restart by systemd on an emptied disk fails, rather than start an empty cluster.
     write_environment(&stamp, "existing", &alone)?;
+    files::keep(stamp_path(member), &windlass_state::encode(&Stamp { has_served: true, ..stamp }))?;
     let done = |record: Option<Record>| {
         record
             .filter(|record| record.phase != Phase::Initialized)

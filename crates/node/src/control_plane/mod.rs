@@ -20,7 +20,7 @@ const REVISION: &str = "windlass/revision";
 
 /// Makes a node's object before its kubelet starts. So no pod ever sees the node without its taints, and it can have
 /// labels that NodeRestriction forbids a kubelet to set.
-pub(crate) async fn register(client: &kube::Client, name: &str, config: &NodeConfig) -> Result<()> {
+pub(crate) async fn register(client: &kube::Client, name: &str, config: &NodeConfig, may_change: bool) -> Result<()> {
     let nodes = Api::<Node>::all(client.clone());
     let revision = config.revision().to_string();
     let metadata = json!({ "name": name, "labels": config.labels, "annotations": { REVISION: revision } });
@@ -28,7 +28,7 @@ pub(crate) async fn register(client: &kube::Client, name: &str, config: &NodeCon
     match call_if_found(nodes.get(name)).await? {
         None => call(nodes.create(&PostParams::default(), &serde_json::from_value(node)?)).await.map(drop),
         // A node that only boots again keeps what the operator has changed since.
-        Some(existing) if existing.annotations().get(REVISION) == Some(&revision) => Ok(()),
+        Some(existing) if !may_change || existing.annotations().get(REVISION) == Some(&revision) => Ok(()),
         Some(_) => call(nodes.patch(name, &PatchParams::default(), &Patch::Merge(node))).await.map(drop),
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result, ensure};
+use ipnet::Ipv4Net;
 use jiff::Timestamp;
 use windlass_pki::{Authority, Facts, node_lifetime};
 use windlass_spec::{ClusterId, ClusterName, NodeConfig, Revision, Role, Secret};
@@ -17,12 +18,15 @@ pub(crate) struct Gate {
     pub cluster_id: ClusterId,
     pub state: Prefix,
     pub authority: Authority,
+    /// The only addresses that it certifies. With a Service's, a node could pose as the API server.
+    pub nodes: Ipv4Net,
 }
 
 /// A node that has shown its certificate, and is still admitted.
 pub(crate) struct Joined {
     pub name: String,
-    group: String,
+    pub is_registered: bool,
+    granted: Revision,
     keys: BTreeMap<String, String>,
 }
 
@@ -53,7 +57,7 @@ impl Gate {
         }
         let grant = self.grant(&claim.name, &stored.value.group, &claim.keys, address, now).await?;
         // Of two requests that race, only the one whose write succeeds gets an answer.
-        let spent = Admission { standing: joined, ..stored.value };
+        let spent = Admission { standing: joined, granted: Some(grant.config.revision()), ..stored.value };
         self.state.write(&key, &spent, Some(&stored.version)).await?;
         Ok(grant)
     }
@@ -79,6 +83,7 @@ impl Gate {
         address: Ipv4Addr,
         now: Timestamp,
     ) -> Result<Certificates> {
+        ensure!(self.nodes.contains(&address), Refused(format!("{address} is not in the nodes' range {}", self.nodes)));
         let lifetime = node_lifetime();
         let certify = |(credential, profile): (&str, _)| {
             let certificate =
@@ -96,10 +101,10 @@ impl Gate {
         let name = certificate.common_name.strip_prefix(NODE_USER_PREFIX).ok_or_else(unknown)?;
         name.parse::<ClusterName>().map_err(|_| unknown())?;
         match self.state.read(&documents::admission(name)).await? {
-            Some(Admission { group, standing: Standing::Joined { keys, .. }, .. })
+            Some(Admission { standing: Standing::Joined { keys, .. }, granted: Some(granted), registered, .. })
                 if keys.get(KUBELET).is_some_and(|key| certificate.is_for(key)) =>
             {
-                Ok(Joined { name: name.to_owned(), group, keys })
+                Ok(Joined { name: name.to_owned(), is_registered: registered, granted, keys })
             }
             _ => Err(unknown().into()),
         }
@@ -109,11 +114,15 @@ impl Gate {
         self.certify(&node.name, &node.keys, address, now)
     }
 
-    /// The config that a node says it runs. It must be its own group's, or the node could choose its labels.
-    pub async fn config_of(&self, node: &Joined, revision: &Revision) -> Result<NodeConfig> {
-        let config = self.state.read(&documents::node_config(revision)).await?;
-        Ok(config
-            .filter(|config| config.group == node.group)
-            .ok_or(refused("that is no config of this node's group"))?)
+    pub async fn config_of(&self, node: &Joined) -> Result<NodeConfig> {
+        Ok(self.state.require(&documents::node_config(&node.granted)).await?)
+    }
+
+    pub async fn mark_registered(&self, node: &Joined) -> Result<()> {
+        let mark = |admission: Option<Admission>| {
+            let admission = admission.filter(|admission| admission.granted.is_some() && !admission.registered)?;
+            Some(Admission { registered: true, ..admission })
+        };
+        Ok(self.state.update(&documents::admission(&node.name), mark).await?)
     }
 }

@@ -62,11 +62,6 @@ pub(crate) struct Grant {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct RegisterRequest {
-    pub revision: Revision,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct ViewRequest {
     /// The answer waits, for a while, until the view is another.
     pub known: Option<Revision>,

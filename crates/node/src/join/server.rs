@@ -16,18 +16,20 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
 use serde::de::DeserializeOwned;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::watch;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use windlass_pki::{Credential, Facts};
 use windlass_spec::Revision;
 
-use super::{Gate, Refused, RegisterRequest, View, ViewRequest, ViewResponse};
+use super::{Gate, Refused, View, ViewRequest, ViewResponse};
 use crate::control_plane::register;
 
 const MAX_BODY: usize = 64 << 10;
 /// For a handshake or a body. The port is open to every pod.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// Connections that have shown no certificate. More wait in the kernel, and cost the agent nothing.
+const STRANGERS: usize = 128;
 pub(super) const HOLD: Duration = Duration::from_secs(25);
 
 pub(crate) struct Server {
@@ -40,17 +42,25 @@ impl Server {
     pub async fn serve(self, listener: TcpListener, credential: &Credential) -> Result<Infallible> {
         let acceptor = acceptor(&self.gate.authority.certificate, credential)?;
         let server = Arc::new(self);
+        let strangers = Arc::new(Semaphore::new(STRANGERS));
         loop {
+            let seat = strangers.clone().acquire_owned().await?;
             match listener.accept().await {
                 Ok((stream, SocketAddr::V4(peer))) => {
-                    drop(tokio::spawn(server.clone().connection(acceptor.clone(), stream, *peer.ip())))
+                    drop(tokio::spawn(server.clone().connection(acceptor.clone(), stream, *peer.ip(), seat)))
                 }
                 _ => sleep(Duration::from_millis(100)).await,
             }
         }
     }
 
-    async fn connection(self: Arc<Self>, acceptor: TlsAcceptor, stream: TcpStream, address: Ipv4Addr) {
+    async fn connection(
+        self: Arc<Self>,
+        acceptor: TlsAcceptor,
+        stream: TcpStream,
+        address: Ipv4Addr,
+        seat: OwnedSemaphorePermit,
+    ) {
         let _ = (stream.set_nodelay(true), crate::forwarder::notice_death(&stream));
         let Ok(Ok(stream)) = timeout(PATIENCE, acceptor.accept(stream)).await else { return };
         let certificate = stream.get_ref().1.peer_certificates().and_then(|chain| Facts::from_der(chain.first()?).ok());
@@ -67,7 +77,14 @@ impl Server {
             Response::builder().status(status).body(Full::new(Bytes::from(body)))
         });
         let mut http = hyper::server::conn::http1::Builder::new();
-        let _ = http.timer(TokioTimer::new()).serve_connection(TokioIo::new(stream), service).await;
+        http.timer(TokioTimer::new()).keep_alive(certificate.is_some());
+        let served = http.serve_connection(TokioIo::new(stream), service);
+        if certificate.is_some() {
+            drop(seat);
+            let _ = served.await;
+        } else {
+            let _ = timeout(PATIENCE, served).await;
+        }
     }
 
     async fn answer(
@@ -86,11 +103,9 @@ impl Server {
         Ok(match path.as_str() {
             "/v1/renew" => serde_json::to_string(&self.gate.renew(&node, address, Timestamp::now())?)?,
             "/v1/register" => {
-                let RegisterRequest { revision } = body(request).await?;
                 self.current_view()?;
-                serde_json::to_string(
-                    &register(&self.api, &node.name, &self.gate.config_of(&node, &revision).await?).await?,
-                )?
+                register(&self.api, &node.name, &self.gate.config_of(&node).await?, !node.is_registered).await?;
+                serde_json::to_string(&self.gate.mark_registered(&node).await?)?
             }
             "/v1/view" => {
                 let ViewRequest { known } = body(request).await?;

@@ -48,7 +48,7 @@ impl Rig {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let port = listener.local_addr().unwrap().port();
         let server = Server {
-            gate: Gate { cluster_id: cluster_id(), state: state.clone(), authority: authority.clone() },
+            gate: Self::gate(&state, &authority),
             view: tokio::sync::watch::channel(View { routes: Some([].into()), ..View::default() }).1,
             api: crate::api::client(&format!("https://127.0.0.1:{port}"), &authority.certificate, &credential).unwrap(),
         };
@@ -56,14 +56,14 @@ impl Rig {
         Self { _folder: folder, state, authority, port }
     }
 
+    fn gate(state: &Prefix, authority: &Authority) -> Gate {
+        let nodes = "127.0.0.0/8".parse().unwrap();
+        Gate { cluster_id: cluster_id(), state: state.clone(), authority: authority.clone(), nodes }
+    }
+
     async fn invite(&self, name: &str, hours: i64) -> JoinToken {
         let (token, until) = (JoinToken::generate(), Timestamp::now() + SignedDuration::from_hours(hours));
-        let admission = Admission {
-            group: "nodes".into(),
-            role: Role::Node,
-            standing: Standing::Invited { token: token.clone(), until },
-            cordoned: false,
-        };
+        let admission = Admission::new("nodes", Role::Node, Standing::Invited { token: token.clone(), until });
         self.state.update(&documents::admission(name), |_| Some(admission.clone())).await.unwrap();
         token
     }
@@ -138,8 +138,11 @@ async fn a_node_renews_by_certificate_until_it_is_replaced() {
     assert_eq!(Facts::from_pem(&renewed["kubelet-server"]).unwrap().addresses, [Ipv4Addr::LOCALHOST]);
     assert!(renew(rig.client(None)).await.unwrap_err().is::<Refused>());
     assert!(renew(client("kube-proxy")).await.unwrap_err().is::<Refused>());
-    let as_control_plane = RegisterRequest { revision: config(Role::ControlPlane).revision() };
-    assert!(client("kubelet").call::<()>("register", &as_control_plane).await.unwrap_err().is::<Refused>());
+    let gate = Rig::gate(&rig.state, &rig.authority);
+    let node = gate.recognise(Facts::from_pem(&renewed["kubelet"]).ok().as_ref()).await.unwrap();
+    assert_eq!(gate.config_of(&node).await.unwrap(), config(Role::Node));
+    let api_service = config(Role::Node).network.api_service();
+    assert!(gate.renew(&node, api_service, Timestamp::now()).unwrap_err().is::<Refused>());
 
     rig.join(&request("nodes-1", &rig.invite("nodes-1", 1).await, &self::key())).await.unwrap();
     assert!(renew(client("kubelet")).await.unwrap_err().is::<Refused>());

@@ -31,6 +31,9 @@ pub(super) fn files(node: &Node) -> Vec<File> {
         // From 1.35 on, kubelet refuses v1 unless it is told not to.
         settings["failCgroupV1"] = json!(false);
     }
+    if !node.host.can_measure_disk {
+        settings["localStorageCapacityIsolation"] = json!(false);
+    }
     if !node.host.can_lower_oom_score {
         settings["oomScoreAdj"] = json!(0);
     }

@@ -18,6 +18,9 @@ use crate::{paths, systemd};
 pub(crate) const API_PORT: u16 = 6443;
 pub(crate) const LOCAL_API: &str = "https://127.0.0.1:6443";
 
+/// For those that hold a connection for each node or each client.
+const OPEN_FILES: &str = "LimitNOFILE=65536";
+
 /// All that units and files are made from.
 #[derive(Debug, Clone)]
 pub(crate) struct Node {
@@ -76,7 +79,7 @@ impl Service {
 /// The unit of the agent itself, which the provider installs and enables.
 pub fn agent_unit() -> String {
     let command = [paths::AGENT, "node", "agent"].map(String::from);
-    systemd::unit("Windlass node agent", &command, &["", "[Install]", "WantedBy=multi-user.target"])
+    systemd::unit("Windlass node agent", &command, &[OPEN_FILES, "", "[Install]", "WantedBy=multi-user.target"])
 }
 
 impl Node {
@@ -86,7 +89,7 @@ impl Node {
             Some(member) => files.extend([etcd::files(self, member), control_plane::files(self)].concat()),
             None => {
                 let command = [paths::AGENT, "node", "forwarder"].map(String::from);
-                files.push(unit_file(Service::Forwarder, &command, &[]));
+                files.push(unit_file(Service::Forwarder, &command, &[OPEN_FILES]));
             }
         }
         files

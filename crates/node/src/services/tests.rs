@@ -6,7 +6,14 @@ use crate::host::CgroupVersion;
 use crate::join::tests::config;
 
 fn node(role: Role, cgroups: CgroupVersion) -> Node {
-    let host = Host { address: [10, 0, 0, 5].into(), mtu: 1500, cgroups, can_lower_oom_score: true, resolver: "/r" };
+    let host = Host {
+        address: [10, 0, 0, 5].into(),
+        mtu: 1500,
+        cgroups,
+        can_lower_oom_score: true,
+        can_measure_disk: true,
+        resolver: "/r",
+    };
     let member = (role == Role::ControlPlane).then(|| Member { name: "a".into(), disk: "/disk".into() });
     Node { name: "node-1".into(), host, config: config(role), member }
 }

@@ -79,7 +79,7 @@ fn of_report(name: &str, report: &Report) -> Vec<Failure> {
         (None, None) => (stage != Stage::Running).then(|| format!("in stage {stage}")),
     };
     let duties = report.problems.iter().map(|(duty, problem)| format!("{duty}: {problem}"));
-    let images = report.image_failure.iter().map(|(_, cause)| cause.clone());
+    let images = report.image_failures.values().map(|cause| format!("{cause}; the next `load image` drops it"));
     failures
         .extend(progress.into_iter().chain(duties).chain(images).map(|message| Failure::new("Machine", name, message)));
     failures.extend(report.dns_problem.iter().map(|problem| Failure::new("DNS", name, problem)));

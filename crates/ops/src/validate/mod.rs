@@ -108,8 +108,8 @@ struct Pulse {
     changed: Instant,
     /// Whether it has reported since validation began.
     is_fresh: bool,
-    /// How often its services had exited when validation began.
-    exits: u32,
+    /// How often its services had exited, and its stage had failed, when validation began.
+    setbacks: u32,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -129,8 +129,10 @@ impl Pulses {
                 continue;
             }
             let checked_at = report.as_ref().map(|report| report.checked_at);
-            let exits = report.iter().flat_map(|report| &report.services).map(|service| service.exits).sum();
-            let first = Pulse { checked_at, changed: now, is_fresh: false, exits };
+            let exits = report.iter().flat_map(|report| &report.services).map(|service| service.exits);
+            let attempts = report.iter().flat_map(|report| &report.failure).map(|failure| failure.attempts);
+            let setbacks = exits.chain(attempts).fold(0, u32::saturating_add);
+            let first = Pulse { checked_at, changed: now, is_fresh: false, setbacks };
             let pulse = self.0.entry(instance.name.clone()).or_insert(first);
             if pulse.checked_at != checked_at {
                 (pulse.checked_at, pulse.changed, pulse.is_fresh) = (checked_at, now, true);
@@ -140,10 +142,8 @@ impl Pulses {
             } else {
                 heard.is_current &= pulse.is_fresh;
             }
-            // Exits from before this command may have had a cause that it has just removed.
-            let is_still_stuck =
-                |report: &Report| report.is_stuck() && (report.failure.is_some() || exits > pulse.exits);
-            heard.is_hopeless |= report.as_ref().is_some_and(is_still_stuck);
+            // Setbacks from before this command may have had a cause that it has just removed.
+            heard.is_hopeless |= report.as_ref().is_some_and(Report::is_stuck) && setbacks != pulse.setbacks;
         }
         heard
     }

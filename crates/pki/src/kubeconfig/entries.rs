@@ -72,12 +72,22 @@ fn is_ours(cluster: &Value, authority: &str) -> bool {
     decode(&cluster[AUTHORITY]).is_some_and(|found| found == authority)
 }
 
-/// The server of an entry with this name that is another, remote cluster's. Overwriting that would lose a login.
-pub(super) fn taken_by(config: &Value, name: &str, authority: Option<&str>) -> Option<String> {
-    let cluster = body(config, "clusters", name);
-    let server = cluster["server"].as_str()?;
-    let is_foreign = cluster[AUTHORITY].is_string() && !authority.is_some_and(|authority| is_ours(cluster, authority));
-    (is_foreign && !server.starts_with("https://127.0.0.1:")).then(|| server.to_owned())
+/// The entry with this name that is somebody else's, in words. Overwriting it would lose a login.
+pub(super) fn in_the_way(config: &Value, name: &str, authority: Option<&str>, makes_admin: bool) -> Option<String> {
+    let [cluster, context, user] = LISTS.map(|list| body(config, list, name));
+    let is_own = authority.is_some_and(|authority| is_ours(cluster, authority));
+    if let Some(server) = cluster["server"].as_str().filter(|_| !is_own) {
+        // What is left of an earlier local cluster of this name is worth nothing.
+        let has_login = context["user"].as_str().is_some_and(|user| !user.is_empty()) && our_admin(user).is_none();
+        if has_login || !server.starts_with("https://127.0.0.1:") {
+            return Some(format!("an entry {name:?} for another cluster, at {server}"));
+        }
+    }
+    if let Some(other) = context["cluster"].as_str().filter(|other| !other.is_empty() && *other != name) {
+        return Some(format!("a context {name:?} for another cluster, {other:?}"));
+    }
+    let is_foreign = user.is_object() && our_admin(user).is_none() && context["user"] != name;
+    (makes_admin && is_foreign).then(|| format!("a user {name:?} that Windlass did not make"))
 }
 
 /// Writes the cluster's entries, and says whether its context is new.

@@ -52,14 +52,20 @@ impl Kubeconfigs {
     }
 
     /// Fails if an export would: before a cluster is made, rather than after.
-    pub fn check(&self, name: &ClusterName, authority: Option<&str>, user: Option<&str>) -> Result<(), Error> {
+    pub fn check(
+        &self,
+        name: &ClusterName,
+        authority: Option<&str>,
+        user: Option<&str>,
+        makes_admin: bool,
+    ) -> Result<(), Error> {
         if let Some(user) = user {
             let found = self.first_with(|config| entries::body(config, "users", user).is_object())?;
             found.ok_or_else(|| Error::NoSuchUser(user.to_owned()))?;
         }
         let path = self.file_for(name)?;
-        match entries::taken_by(&read(path)?, name.as_str(), authority) {
-            Some(server) => Err(Error::NameTaken { path: path.into(), name: name.to_string(), server }),
+        match entries::in_the_way(&read(path)?, name.as_str(), authority, makes_admin) {
+            Some(entry) => Err(Error::NameTaken { path: path.into(), entry }),
             None => Ok(()),
         }
     }
@@ -68,7 +74,8 @@ impl Kubeconfigs {
     pub fn export(&self, endpoint: &Endpoint, user: &User) -> Result<Exported, Error> {
         let name = endpoint.name.as_str();
         let named = if let User::Named(user) = user { Some(user.as_str()) } else { None };
-        self.check(&endpoint.name, Some(&endpoint.authority), named)?;
+        let makes_admin = matches!(user, User::Admin(_) | User::AdminIfNeeded(..));
+        self.check(&endpoint.name, Some(&endpoint.authority), named, makes_admin)?;
         let path = self.file_for(&endpoint.name)?;
         let current = self.first_with(|config| config[CURRENT].as_str().is_some_and(|name| !name.is_empty()))?;
         let current_path = current.as_ref().map_or(path, |(path, _)| path);
@@ -87,20 +94,22 @@ impl Kubeconfigs {
         Ok(Exported { user, is_current: switch || current.is_some_and(|(_, config)| config[CURRENT] == name) })
     }
 
-    /// Removes the cluster's entries. Those of another cluster with the same name stay.
-    pub fn remove(&self, name: &ClusterName, authority: &str) -> Result<(), Error> {
-        let mut contexts = Vec::new();
+    /// Removes the cluster's entries. Those of another cluster with the same name stay. A file that can't be changed
+    /// does not keep the others from it, and its error is returned.
+    #[must_use]
+    pub fn remove(&self, name: &ClusterName, authority: &str) -> Vec<Error> {
+        let (mut contexts, mut errors) = (Vec::new(), Vec::new());
         for path in self.paths() {
-            if entries::body(&read(path)?, "clusters", name.as_str()).is_object() {
-                contexts.extend(edit(path, |config| entries::remove(config, name.as_str(), authority))?);
-            }
+            let removed = read(path).and_then(|config| match entries::body(&config, "clusters", name.as_str()) {
+                Value::Object(_) => edit(path, |config| entries::remove(config, name.as_str(), authority)),
+                _ => Ok(Vec::new()),
+            });
+            contexts.extend(removed.map_err(|error| errors.push(error)).unwrap_or_default());
         }
-        for path in self.paths() {
-            if contexts.contains(&read(path)?[CURRENT]) {
-                edit(path, |config| config[CURRENT] = json!(""))?;
-            }
+        for path in self.paths().filter(|path| read(path).is_ok_and(|config| contexts.contains(&config[CURRENT]))) {
+            errors.extend(edit(path, |config| config[CURRENT] = json!("")).err());
         }
-        Ok(())
+        errors
     }
 }
 

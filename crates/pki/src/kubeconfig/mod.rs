@@ -17,10 +17,10 @@ pub enum Error {
     #[error("another program holds {}\nhint: if none is running, remove that file", .0.display())]
     Locked(PathBuf),
     #[error(
-        "{} has an entry {name:?} for another cluster, at {server}\n\
-         hint: rename that entry, choose another name, or set KUBECONFIG to another file", path.display()
+        "{} has {entry}\nhint: rename that entry, choose another name, or set KUBECONFIG to another file",
+        path.display()
     )]
-    NameTaken { path: PathBuf, name: String, server: String },
+    NameTaken { path: PathBuf, entry: String },
     #[error("the kubeconfig has no user {0:?}\nhint: add it with `kubectl config set-credentials`")]
     NoSuchUser(String),
 }

@@ -28,7 +28,7 @@ pub(crate) fn observe(layout: &Layout, name: &ClusterName, state: &Path) -> Resu
         });
     } else if let Some(orphan) = orphan_of(state)? {
         let hint = format!(
-            "hint: restore that state, or delete its machines and data with `windlass local discard {orphan} --yes`"
+            "hint: move or restore that state to its place, or delete its machines and data with `windlass local discard {orphan} --yes`"
         );
         let detail = format!("it is of cluster id {orphan}, whose state at {} is gone\n{hint}", state.display());
         resources.push(folder.condition(Condition::Foreign(detail)));

@@ -57,9 +57,11 @@ fn bootstrap(root: &Path, proxies: &[(String, String)]) -> Result<()> {
         }
     }
     drop(watchdog);
+    let lacks_key = complaints.iter().any(|line| line.contains("unknown key"));
+    let hint = if lacks_key { "\nhint: install a debian-archive-keyring that is new enough for Debian 13" } else { "" };
     ensure!(
         child.wait()?.success(),
-        "debootstrap failed: {}",
+        "debootstrap failed: {}{hint}",
         complaints[complaints.len().saturating_sub(5)..].join("; ")
     );
     system::run(system::command("chroot").arg(root).arg("/bin/sh"), FINISH)

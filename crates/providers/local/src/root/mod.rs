@@ -116,7 +116,8 @@ pub async fn discard(id: &ClusterId, yes: bool, ui: &dyn Ui) -> Result<()> {
     }
     if !yes {
         ui.warn(&format!(
-            "Would stop its machines and delete {}, etcd's data included. Add --yes to do so.",
+            "Would stop its machines and delete {}, etcd's data included, also if its state was only moved. \
+             Add --yes to do so.",
             layout.home.display()
         ));
         return Ok(());

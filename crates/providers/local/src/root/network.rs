@@ -113,10 +113,14 @@ pub(super) fn plug(
 
 pub(super) fn start_balancer(layout: &Layout, port: u16, source: &Source) -> Result<()> {
     let container = Container::lock(layout, BALANCER)?;
-    container.stop()?;
+    // A balancer that works stays until its successor has a port.
+    if layout.running(BALANCER)?.is_none_or(|run| run.port == Some(port)) {
+        container.stop()?;
+    }
     let hint = "hint: stop what uses that port, or set spec.local.apiPort to another";
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))
         .with_context(|| format!("can't listen on 127.0.0.1:{port}\n{hint}"))?;
+    container.stop()?;
     let holder = holder(layout)?;
     let mut description =
         service(layout, &["/run/windlass", "local", "balancer"], NetworkNamespace::Join(holder.network_namespace()))?;
