@@ -8,7 +8,9 @@ export CONTAINERD_NAMESPACE=k8s.io
 
 systemctl stop windlass-agent
 systemctl stop 'kube*.service' 'etcd.service*' 'windlass-forwarder.service*'
-ctr tasks list --quiet | xargs -r ctr tasks delete --force
+# containerd itself removes a pod's task once it has ended; `ctr tasks delete` would wait for its streams for ever.
+ctr tasks list --quiet | xargs -r -n1 ctr tasks kill --signal KILL || true
+while [ -n "$(ctr tasks list --quiet)" ]; do [ $SECONDS -lt 60 ]; sleep 0.1; done
 ctr containers list --quiet | xargs -r ctr containers delete
 systemctl stop containerd
 grep -o ' /var/lib/kubelet/[^ ]*' /proc/mounts | xargs -r umount || true
