@@ -38,6 +38,8 @@ image() {
     shift
     work=$(mktemp -d)
     mkdir -p "$work/root/usr/local/bin"
+    # ldd does not list the loader of a program that needs no library.
+    cp --parents /lib64/ld-linux-x86-64.so.2 "$work/root"
     for program; do
         cp "$(command -v "$program")" "$work/root/usr/local/bin/"
         for library in $(ldd "$(command -v "$program")" 2>/dev/null | grep -o '/[^ ]*' || true); do
