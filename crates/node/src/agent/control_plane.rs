@@ -49,26 +49,27 @@ pub(super) async fn run(agent: &Agent, host: Host, state: &Prefix, member: &Memb
             start(status, &[Service::ApiServer]).await
         };
         status.stage(Stage::Etcd, start_api).await;
-        agent.start_runtime(&node).await;
-        // Started earlier, these would spend longer backing off than the API server takes to start.
-        let start_controllers = async || {
-            let is_up = async || match view.borrow().routes.is_some() {
-                true => Ok(()),
-                false => Err(anyhow::anyhow!("the API server is not ready")),
-            };
-            status.until(is_up).await;
-            start(status, &[Service::ControllerManager, Service::Scheduler]).await
-        };
-        status.stage(Stage::ApiServer, start_controllers).await;
+        // The API server's start is what all else waits for, so it has the machine to itself.
+        status.enter(Stage::ApiServer);
+        status.until(async || view.borrow().routes.as_ref().map(drop).context("the API server does not answer")).await;
         status.enter(Stage::Register);
         status.until(async || register(&client, &node.name, &node.config, true).await).await;
+        // Started before their roles exist, these would spend longer backing off than the API server takes.
+        let start_controllers = async || {
+            status.until(async || health::probe(&http, Service::ApiServer).await).await;
+            start(status, &[Service::ControllerManager, Service::Scheduler]).await
+        };
+        let (started, ()) = tokio::join!(start_controllers(), agent.start_runtime(&node));
+        if started.is_err() {
+            status.stage(Stage::ApiServer, start_controllers).await;
+        }
         agent.run_node(&node, &view).await
     };
     tokio::select! {
         result = boot => result,
         result = server.serve(listener, &join_credential) => result.map(drop),
         never = view::follow_store(status, &agent.discovery, &views) => never,
-        never = view::follow_nodes(&client, &http, &views) => never,
+        never = view::follow_nodes(&client, &views) => never,
         never = addons::keep_applied(status, state, &client, view.clone()) => never,
     }
 }

@@ -30,17 +30,19 @@ pub(crate) async fn run(status: &Status, state: &Prefix, cluster_id: &ClusterId,
         has_served: false,
     };
     let alone = [member.name.clone()];
+    let write_environment =
+        |cluster_state, members: &[String]| write_environment(&stamp, cluster_state, members, pins.len() == 1);
     match decision {
-        Start::Resume => write_environment(&stamp, "existing", &alone)?,
+        Start::Resume => write_environment("existing", &alone)?,
         Start::Initialize => {
             prepare_blank(member, &stamp).await?;
-            write_environment(&stamp, "new", &alone)?;
+            write_environment("new", &alone)?;
         }
         Start::Join => {
             prepare_blank(member, &stamp).await?;
             let members =
                 status.until(async || become_learner(&client, member).await.context("the etcd disk is blank")).await;
-            write_environment(&stamp, "existing", &members)?;
+            write_environment("existing", &members)?;
         }
         Start::Refuse(reason) | Start::Wait(reason) => bail!("{reason}"),
         Start::Claim => bail!("the initialisation of etcd is not claimed"),
@@ -50,8 +52,8 @@ pub(crate) async fn run(status: &Status, state: &Prefix, cluster_id: &ClusterId,
     status.until(async || client.promote_self().await.and(health::probe(&http, Service::Etcd).await)).await;
 
     // From now on, a restart by systemd on an emptied disk fails, rather than start an empty cluster.
-    write_environment(&stamp, "existing", &alone)?;
-    files::keep(stamp_path(member), &windlass_state::encode(&Stamp { has_served: true, ..stamp }))?;
+    write_environment("existing", &alone)?;
+    files::keep(stamp_path(member), &windlass_state::encode(&Stamp { has_served: true, ..stamp.clone() }))?;
     let done = |record: Option<Record>| {
         record
             .filter(|record| record.phase != Phase::Initialized)
@@ -128,13 +130,17 @@ async fn become_learner(client: &EtcdClient, member: &Member) -> Result<Vec<Stri
         .collect()
 }
 
-fn write_environment(stamp: &Stamp, cluster_state: &str, members: &[String]) -> Result<()> {
+fn write_environment(stamp: &Stamp, cluster_state: &str, members: &[String], is_only: bool) -> Result<()> {
     let members: Vec<String> = members.iter().map(|member| format!("{member}={}", peer_url(member))).collect();
-    let text = format!(
+    let mut text = format!(
         "ETCD_INITIAL_CLUSTER={}\nETCD_INITIAL_CLUSTER_STATE={cluster_state}\nETCD_INITIAL_CLUSTER_TOKEN={}-{}\n",
         members.join(","),
         stamp.cluster_id,
         stamp.epoch,
     );
+    if is_only {
+        // It has nobody to wait for, and would still sit out an election time-out of up to a second.
+        text += "ETCD_HEARTBEAT_INTERVAL=50\nETCD_ELECTION_TIMEOUT=250\n";
+    }
     File::new(ENVIRONMENT, text).write().map(drop)
 }

@@ -16,9 +16,8 @@ use windlass_state::documents::discovery;
 
 use crate::api::call;
 use crate::files::{self, File};
-use crate::health;
 use crate::join::{Route, View};
-use crate::services::{Service, etcd};
+use crate::services::etcd;
 use crate::status::{Status, pause_since};
 
 const STORE_EVERY: Duration = Duration::from_millis(500);
@@ -57,10 +56,10 @@ fn with_members(hosts: &str, members: &BTreeMap<String, Ipv4Addr>) -> String {
 }
 
 /// While the API server is down the routes are unknown. Its own health check says why.
-pub(crate) async fn follow_nodes(client: &kube::Client, http: &reqwest::Client, view: &Sender<View>) -> ! {
+pub(crate) async fn follow_nodes(client: &kube::Client, view: &Sender<View>) -> ! {
     let mut down_since = Instant::now();
     loop {
-        if health::probe(http, Service::ApiServer).await.is_ok() && watch_nodes(client, view).await.is_ok() {
+        if watch_nodes(client, view).await.is_ok() {
             down_since = Instant::now();
         } else {
             change(view, |view| view.routes = None);
