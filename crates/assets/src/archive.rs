@@ -44,6 +44,11 @@ pub fn prepare_archive(path: &Path, scratch: &Path) -> Result<Loadable, Error> {
     Ok(Loadable { file, sha256, names: names.into_iter().collect() })
 }
 
+/// The name under which containerd knows an image, with its registry and its tag.
+pub fn full_image_name(written: &str) -> Option<String> {
+    written.parse::<Reference>().ok().map(|reference| reference.whole())
+}
+
 fn invalid(cause: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, cause.into())
 }
@@ -72,9 +77,9 @@ fn rewrite(input: impl Read, out: impl Write, default_name: &str) -> io::Result<
     let mut names = BTreeSet::new();
     let mut name = |written: Option<&str>| -> io::Result<Value> {
         let written = written.unwrap_or(default_name);
-        let reference: Reference = written.parse().map_err(|_| invalid(format!("{written:?} is not an image name")))?;
-        names.insert(reference.whole());
-        Ok(json!(reference.whole()))
+        let name = full_image_name(written).ok_or_else(|| invalid(format!("{written:?} is not an image name")))?;
+        names.insert(name.clone());
+        Ok(json!(name))
     };
     // An entry that is no mapping names no file, so it ends here.
     let require = |path: &str| match files.contains(path) && !["", "blobs/"].contains(&path) {

@@ -9,7 +9,7 @@ mod unpack;
 
 use std::path::PathBuf;
 
-pub use archive::{Loadable, prepare_archive};
+pub use archive::{Loadable, full_image_name, prepare_archive};
 pub use cache::{Cache, Progress, Silent};
 pub use digest::sha256_of_file;
 pub use image::write_image;

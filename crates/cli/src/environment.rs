@@ -1,15 +1,14 @@
 //! What the environment says, and the session that follows from it.
 
-use std::io::Read;
 use std::path::PathBuf;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, bail, ensure};
 use windlass_assets::Cache;
-use windlass_ops::{Provider, Session};
+use windlass_ops::{Provider, SavedPlan, Session};
 use windlass_pki::kubeconfig::Kubeconfigs;
-use windlass_spec::{Cloud, ClusterName, Diagnostics, Manifest};
-use windlass_state::Store;
+use windlass_spec::{Cloud, ClusterName};
+use windlass_state::{Access, Author, Store, host_name};
 
 use crate::terminal::Terminal;
 
@@ -19,10 +18,13 @@ const STORE_VARIABLES: [&str; 2] = ["WINDLASS_STATE_STORE", "KOPS_STATE_STORE"];
 pub struct Environment {
     pub name: Option<ClusterName>,
     pub state: Option<String>,
+    pub allow_newer: bool,
+    /// The command's words, such as `edit cluster`.
+    pub words: String,
     pub terminal: Rc<Terminal>,
 }
 
-fn variable(name: &str) -> Option<String> {
+pub fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
@@ -44,7 +46,7 @@ fn refuse_borrowed_home() -> Result<()> {
     let owner = |path: PathBuf| std::fs::metadata(path).ok().map(|found| found.uid());
     let invoker = variable("SUDO_UID").and_then(|user| user.parse().ok()).filter(|user| *user != 0);
     ensure!(
-        invoker.is_none() || home().ok().and_then(owner) != invoker || owner("/proc/self".into()) != Some(0),
+        invoker.is_none() || home().ok().and_then(owner) != invoker || !rustix::process::geteuid().is_root(),
         "Windlass runs as root, with another user's home folder\nhint: run it without sudo, which it calls when it must"
     );
     Ok(())
@@ -66,16 +68,31 @@ fn kubeconfigs() -> Result<Kubeconfigs> {
 fn provider(cloud: Cloud, session: &Session) -> Result<Box<dyn Provider>> {
     match cloud {
         #[cfg(target_os = "linux")]
-        Cloud::Local => Ok(Box::new(windlass_local::Local::new(&session.name, &session.state(), &session.cache))),
+        Cloud::Local => Ok(Box::new(windlass_local::Local::new(&session.name, &session.store, &session.cache))),
         #[cfg(not(target_os = "linux"))]
         Cloud::Local => bail!("cluster {} is local, and local clusters need a Linux host", session.name),
     }
 }
 
 impl Environment {
+    pub fn access(&self) -> Access {
+        let variables =
+            std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+        Access { variables: variables.collect(), allow_newer: self.allow_newer }
+    }
+
+    fn author(&self) -> Author {
+        let user = ["WINDLASS_AUTHOR", "SUDO_USER", "USER", "LOGNAME"].into_iter().find_map(variable);
+        let user = user.unwrap_or_else(|| format!("uid-{}", rustix::process::getuid().as_raw()));
+        Author {
+            who: if user.contains('@') { user } else { format!("{user}@{}", host_name()) },
+            command: self.words.clone(),
+        }
+    }
+
     pub fn store(&self) -> Result<Store> {
         let chosen = self.state.clone().or(STORE_VARIABLES.into_iter().find_map(variable));
-        Ok(Store::open(&chosen.map_or_else(default_store, Ok)?)?)
+        Ok(Store::open(&chosen.map_or_else(default_store, Ok)?, self.access())?)
     }
 
     /// The cluster that the command names: by `given`, which is its argument or its manifest's, or by `--name`.
@@ -88,7 +105,7 @@ impl Environment {
         }
     }
 
-    fn chosen_name(&self, given: Option<ClusterName>) -> Result<Option<ClusterName>> {
+    pub fn chosen_name(&self, given: Option<ClusterName>) -> Result<Option<ClusterName>> {
         let from_environment =
             || variable("KOPS_CLUSTER_NAME").map(|name| name.parse().context("KOPS_CLUSTER_NAME is not usable"));
         self.explicit_name(given)?.map(Ok).or_else(from_environment).transpose()
@@ -105,7 +122,10 @@ impl Environment {
 
     /// The quick start's cluster. No variable leads it elsewhere, so it can't reach production.
     pub fn quick_start(&self) -> Result<Session> {
-        self.open(QUICK_START.parse()?, Store::open(&self.state.clone().map_or_else(default_store, Ok)?)?)
+        self.open(
+            QUICK_START.parse()?,
+            Store::open(&self.state.clone().map_or_else(default_store, Ok)?, self.access())?,
+        )
     }
 
     /// The variable that leads other commands to another store than the quick start's.
@@ -118,14 +138,22 @@ impl Environment {
         let cache = variable("WINDLASS_CACHE")
             .map_or_else(|| standard_folder("XDG_CACHE_HOME", ".cache"), |folder| Ok(std::path::absolute(folder)?))?;
         let offline = variable("WINDLASS_OFFLINE").is_some_and(|value| value != "0" && value != "false");
-        Ok(Session {
+        Ok(Session::new(
             store,
             name,
-            cache: Cache::new(cache, offline),
-            kubeconfigs: kubeconfigs()?,
-            ui: self.terminal.clone(),
-            providers: provider,
-        })
+            Cache::new(cache, offline),
+            kubeconfigs()?,
+            self.terminal.clone(),
+            provider,
+            self.author(),
+        ))
+    }
+
+    /// The cluster and the store that a saved plan was made for. Only flags can say otherwise.
+    pub fn session_of(&self, saved: &SavedPlan, given: Option<ClusterName>) -> Result<Session> {
+        let named = self.explicit_name(given)?.filter(|name| *name != saved.cluster);
+        ensure!(named.is_none(), "the saved plan is for cluster {}", saved.cluster);
+        self.open(saved.cluster.clone(), Store::open(self.state.as_ref().unwrap_or(&saved.store), self.access())?)
     }
 
     /// Says which cluster and store a command is about to work on.
@@ -133,28 +161,4 @@ impl Environment {
         self.terminal.say(&format!("Cluster {}, in store {}", session.name, session.store));
         session
     }
-}
-
-/// The documents of all `files`, where `-` is standard input.
-pub fn read_manifests(files: &[PathBuf]) -> Result<Manifest> {
-    const LIMIT: u64 = 32 << 20;
-    let (mut manifest, mut found) = (Manifest::default(), Diagnostics::default());
-    for file in files {
-        let (name, mut bytes) =
-            (if file == "-" { "standard input".into() } else { file.display().to_string() }, Vec::new());
-        let reader: std::io::Result<Box<dyn Read>> = if file == "-" {
-            Ok(Box::new(std::io::stdin()))
-        } else {
-            std::fs::File::open(file).map(|file| Box::new(file) as _)
-        };
-        reader
-            .and_then(|reader| reader.take(LIMIT + 1).read_to_end(&mut bytes))
-            .with_context(|| format!("can't read {name}"))?;
-        ensure!(bytes.len() as u64 <= LIMIT, "{name} is larger than 32 MiB");
-        match Manifest::parse(&name, &bytes) {
-            Ok(documents) => manifest.append(documents),
-            Err(errors) => found.0.extend(errors.0),
-        }
-    }
-    if found.has_errors() { Err(found.into()) } else { Ok(manifest) }
 }

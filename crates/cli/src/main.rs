@@ -3,30 +3,37 @@
 mod args;
 mod commands;
 mod environment;
+mod input;
 mod output;
 mod terminal;
 
 use std::process::ExitCode;
 use std::rc::Rc;
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches};
 
 use crate::args::Cli;
 use crate::terminal::Terminal;
 
 fn main() -> ExitCode {
-    let cli = match Cli::try_parse() {
-        Ok(cli) => cli,
+    let parsed = Cli::command().try_get_matches().and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, matches)));
+    let (cli, matches) = match parsed {
+        Ok(parsed) => parsed,
         Err(error) => {
-            let _ = error.print();
-            // Not clap's 2, which here means that a cluster is not valid.
+            match args::advice(&error) {
+                Some(advice) => Terminal::new().say(&advice),
+                None => drop(error.print()),
+            }
+            // Not clap's 2, which here means that a cluster is not valid, or that a plan has changes.
             return ExitCode::from(u8::from(error.use_stderr()));
         }
     };
+    let words = std::iter::successors(matches.subcommand(), |(_, matches)| matches.subcommand());
+    let words = words.map(|(word, _)| word).collect::<Vec<_>>().join(" ");
     let terminal = Rc::new(Terminal::new());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let result = runtime.map_err(Into::into).and_then(|runtime| {
-        let result = runtime.block_on(commands::run(cli, terminal.clone()));
+        let result = runtime.block_on(commands::run(cli, words, terminal.clone()));
         // After a failure, nothing that is still unpacking or waiting for a lock is worth waiting for.
         runtime.shutdown_background();
         result

@@ -5,15 +5,19 @@ use std::io::{ErrorKind, Write};
 
 use anyhow::Result;
 use serde::Serialize;
-use windlass_ops::{Failure, InstanceSummary};
-use windlass_plan::{Action, Plan};
-use windlass_spec::Diagnostics;
+use windlass_ops::{Failure, InstanceSummary, Preview};
+use windlass_plan::{Action, Change, Plan};
+use windlass_spec::{Diagnostics, Manifest};
 
 use crate::args::Output;
 
-/// A closed pipe is no error: it must neither stop a change midway nor hide a command's result.
 pub fn print(text: &str) -> Result<()> {
-    match writeln!(std::io::stdout(), "{}", text.trim_end_matches('\n')) {
+    print_exactly(&format!("{}\n", text.trim_end_matches('\n')))
+}
+
+/// A closed pipe is no error: it must neither stop a change midway nor hide a command's result.
+pub fn print_exactly(text: &str) -> Result<()> {
+    match std::io::stdout().write_all(text.as_bytes()).and_then(|()| std::io::stdout().flush()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
             Err(anyhow::Error::new(error).context("can't write the output"))
         }
@@ -65,12 +69,19 @@ pub fn failures(failures: &[Failure]) -> String {
     failures.iter().map(with_log).collect()
 }
 
+pub fn changes(changes: &[Change], indent: usize) -> String {
+    let text: Vec<String> = changes.iter().map(Change::to_string).collect();
+    text.iter().flat_map(|change| change.lines()).map(|line| format!("{:indent$}{line}\n", "")).collect()
+}
+
 pub fn plan(plan: &Plan) -> String {
-    if plan.steps.is_empty() {
-        return "No changes.".into();
-    }
     let width = plan.steps.iter().map(|step| step.resource.to_string().len()).max().unwrap_or(0);
-    let mut text = format!("Plan, {} step{}:\n", plan.steps.len(), if plan.steps.len() == 1 { "" } else { "s" });
+    let destructive = match plan.steps.iter().filter(|step| step.destructive).count() {
+        0 => String::new(),
+        count => format!(", {count} destructive"),
+    };
+    let mut text =
+        format!("Plan, {} step{}{destructive}:\n", plan.steps.len(), if plan.steps.len() == 1 { "" } else { "s" });
     for step in &plan.steps {
         let sign = match step.action {
             Action::Create => '+',
@@ -78,10 +89,42 @@ pub fn plan(plan: &Plan) -> String {
             Action::Replace => '!',
             Action::Delete => '-',
         };
-        let _ = writeln!(text, "  {sign} {:7} {:width$}  {}", step.action.to_string(), step.resource, step.reason);
-        step.changes.iter().for_each(|change| text += &format!("      {change}\n"));
+        let mark = if step.destructive { "DESTRUCTIVE: " } else { "" };
+        let _ =
+            writeln!(text, "  {sign} {:7} {:width$}  {mark}{}", step.action.to_string(), step.resource, step.reason);
+        text += &changes(&step.changes, 6);
     }
     text
+}
+
+/// The manifest of a cluster that `is_new` is all change, which its plan says better.
+pub fn preview(preview: &Preview, is_new: bool) -> String {
+    let mut text = String::new();
+    if !is_new && !preview.manifest_changes.is_empty() {
+        text += &format!("Manifest:\n{}", changes(&preview.manifest_changes, 2));
+    }
+    text += &match (preview.plan.steps.is_empty(), preview.has_changes) {
+        (false, _) => plan(&preview.plan),
+        (true, true) => "The manifest changes, and no machine does.\n".into(),
+        (true, false) => "No changes.\n".into(),
+    };
+    if !preview.stale_nodes.is_empty() {
+        text += "These nodes keep the config that they started with, and need replacing:\n";
+    }
+    for alike in preview.stale_nodes.chunk_by(|a, b| a.reasons == b.reasons) {
+        let names: Vec<&str> = alike.iter().map(|node| node.name.as_str()).collect();
+        text += &format!("  {}\n{}", names.join(", "), changes(&alike[0].reasons, 6));
+    }
+    text
+}
+
+/// YAML is a stream of documents, and JSON is always an array. `replace -f` reads both back.
+pub fn print_documents(output: Output, documents: &Manifest) -> Result<()> {
+    print(&if output == Output::Json {
+        serde_json::to_string_pretty(&documents.values())?
+    } else {
+        documents.to_yaml()?
+    })
 }
 
 /// The error, its causes, and last the lines that start with `hint: `, the innermost first.

@@ -2,13 +2,17 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
-use std::io::Write;
+use std::io::{IsTerminal, Write};
 use std::time::{Duration, Instant};
 
+use anyhow::{Context, Result, ensure};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 use windlass_assets::Progress;
 use windlass_ops::Ui;
 use windlass_plan::{Action, Step};
+use windlass_spec::Secret;
+
+use crate::environment::variable;
 
 /// In a log, a line about what is going on is worth having only now and then.
 const LOG_EVERY: Duration = Duration::from_secs(5);
@@ -84,6 +88,33 @@ impl Ui for Terminal {
             self.logged.set(Instant::now());
             self.say(activity);
         }
+    }
+
+    fn passphrase(&self, is_new: bool) -> Result<Secret> {
+        let from_file = |file: String| {
+            std::fs::read_to_string(&file).with_context(|| format!("can't read the passphrase in {file}"))
+        };
+        let passphrase = match (variable("WINDLASS_PASSPHRASE"), variable("WINDLASS_PASSPHRASE_FILE")) {
+            (Some(passphrase), _) => passphrase,
+            (None, Some(file)) => from_file(file)?.trim_end_matches(['\r', '\n']).into(),
+            (None, None) => {
+                let hint = "hint: set WINDLASS_PASSPHRASE or WINDLASS_PASSPHRASE_FILE, or use a terminal";
+                ensure!(std::io::stdin().is_terminal(), "the cluster's keys need a passphrase\n{hint}");
+                self.settle();
+                let typed = rpassword::prompt_password(if is_new {
+                    "New passphrase for the cluster's keys: "
+                } else {
+                    "Passphrase: "
+                })?;
+                ensure!(
+                    !is_new || rpassword::prompt_password("The same again: ")? == typed,
+                    "the two passphrases differ"
+                );
+                typed
+            }
+        };
+        ensure!(!passphrase.is_empty(), "the passphrase is empty");
+        Ok(Secret::new(passphrase))
     }
 
     fn finished(&self, step: &Step) {

@@ -2,31 +2,11 @@
 
 use std::fs;
 use std::path::Path;
-use std::process::Command;
 
-use windlass_testkit::{Outcome, run};
+use windlass_testkit::{Home, run};
 
-struct Home(tempfile::TempDir);
-
-impl Home {
-    fn new() -> Self {
-        Self(tempfile::tempdir().unwrap())
-    }
-
-    fn command(&self, words: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_windlass"));
-        command.env_clear().env("HOME", self.0.path()).env("TMPDIR", self.0.path()).env("WINDLASS_OFFLINE", "1");
-        command.env("PATH", "/usr/bin:/bin").current_dir(self.0.path()).args(words.split_whitespace());
-        command
-    }
-
-    fn windlass(&self, words: &str) -> Outcome {
-        run(&mut self.command(words), "")
-    }
-
-    fn is_empty(&self) -> bool {
-        run(Command::new("find").arg(self.0.path()).args(["-type", "f"]), "").ok().is_empty()
-    }
+fn home() -> Home {
+    Home::new(env!("CARGO_BIN_EXE_windlass"))
 }
 
 fn example(name: &str) -> String {
@@ -35,7 +15,7 @@ fn example(name: &str) -> String {
 
 #[test]
 fn the_quick_start_ignores_the_variables_and_only_plans_without_yes() {
-    let home = Home::new();
+    let home = home();
     let mut up = home.command("up");
     up.envs([
         ("KOPS_STATE_STORE", "s3://production"),
@@ -43,16 +23,16 @@ fn the_quick_start_ignores_the_variables_and_only_plans_without_yes() {
         ("KOPS_CLUSTER_NAME", "production"),
     ]);
     let output = run(&mut up, "");
-    let first = format!("Cluster local, in store {}/.local/share/windlass/state\n", home.0.path().display());
+    let first = format!("Cluster local, in store {}/.local/share/windlass/state\n", home.path("").display());
     assert!(output.stderr.starts_with(&first), "{output:?}");
     let plan: Vec<&str> = output.stdout.lines().filter(|line| !line.contains(" agent ")).collect();
     insta::assert_snapshot!(plan.join("\n"));
-    assert!(home.is_empty());
+    assert!(home.files("").is_empty());
 }
 
 #[test]
 fn named_commands_use_the_variables_in_their_order() {
-    let home = Home::new();
+    let home = home();
     let first_line = |words: &str, variables: &[(&str, &str)]| {
         run(home.command(words).envs(variables.iter().copied()), "").stderr.lines().next().unwrap().to_owned()
     };
@@ -68,14 +48,13 @@ fn named_commands_use_the_variables_in_their_order() {
 #[test]
 fn every_example_plans() {
     let examples = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples")).unwrap();
-    let plan =
-        |entry: std::io::Result<fs::DirEntry>| run(Home::new().command("up -f").arg(entry.unwrap().path()), "").ok();
-    assert_eq!(examples.map(plan).filter(|plan| plan.contains("create  instance")).count(), 3);
+    let plan = |entry: std::io::Result<fs::DirEntry>| run(home().command("up -f").arg(entry.unwrap().path()), "").ok();
+    assert_eq!(examples.map(plan).filter(|plan| plan.contains("create  instance")).count(), 4);
 }
 
 #[test]
 fn create_replace_and_edit_store_at_once() {
-    let home = Home::new();
+    let home = home();
     let manifest = example("groups.yaml");
     run(&mut home.command("replace -f -"), &manifest).fails_with(&["Cluster dev does not exist", "--force"]);
     run(&mut home.command("create -f -"), &manifest).ok();
@@ -102,7 +81,7 @@ fn create_replace_and_edit_store_at_once() {
 
 #[test]
 fn a_cluster_and_its_groups_can_be_created_one_file_at_a_time() {
-    let home = Home::new();
+    let home = home();
     let manifest = example("groups.yaml");
     let documents: Vec<&str> = manifest.split("---\n").collect();
     run(&mut home.command("create -f -"), documents[1]).fails_with(&["there is no cluster dev"]);
@@ -114,7 +93,7 @@ fn a_cluster_and_its_groups_can_be_created_one_file_at_a_time() {
 
 #[test]
 fn create_cluster_stores_and_plans() {
-    let home = Home::new();
+    let home = home();
     assert!(home.windlass("create cluster dev --cloud local --node-count 3").ok().contains("instance nodes-3"));
     assert!(home.windlass("get clusters").ok().contains("dev   local"));
 }
@@ -131,24 +110,34 @@ fn bad_input_is_named_and_stores_nothing() {
         ("up --yes", "the node image is missing from the cache"),
         ("up -f missing.yaml --yes", "can't read missing.yaml"),
         ("up -f - --yes", "standard input holds no document"),
-        ("up --name dev --state s3://bucket --yes", "is not a folder"),
+        ("up --name dev --state ftp://bucket --yes", "is not a store"),
         ("create cluster dev --cloud moon", "invalid value 'moon'"),
         ("update cluster a --name b --yes", "given cluster a, but --name says b"),
         ("validate cluster --wait soon", "90s, 2m"),
         ("export kubeconfig --name dev --admin", "there is no cluster dev"),
+        ("create cluster dev --cloud local --set spec.kubelet.maxpods=1", "did you mean maxPods?"),
+        ("create cluster dev --cloud local --networking weave", "spec.networking.weave is obsolete"),
+        ("create cluster dev --cloud local --zones us-east-1a", "kOps' --zones is for clouds"),
+        ("create cluster dev --cloud local --node-size m5.large", "kOps' --node-size is for clouds"),
+        ("rolling-update cluster --yes", "`windlass update cluster` names the stale nodes"),
+        ("update cluster --target terraform", "review changes with --save-plan"),
+        ("update cluster --plan /dev/null", "is not a plan from --save-plan"),
+        ("create secret ciliumpassword -f -", "the secrets are dockerconfig and encryptionconfig"),
+        ("create secret dockerconfig -f - --name dev", "there is no cluster dev"),
+        ("history dev", "there is no cluster dev"),
         ("delete cluster --yes", "name the cluster"),
         ("delete cluster dev --yes", "there is no cluster dev"),
     ];
     for (words, message) in cases {
-        let home = Home::new();
+        let home = home();
         assert_eq!(home.windlass(words).fails_with(&[message]).code, Some(1));
-        assert!(home.is_empty(), "{words}");
+        assert!(home.files("").is_empty(), "{words}");
     }
 }
 
 #[test]
 fn offline_any_patch_of_a_known_minor_plans_with_warnings() {
-    let output = Home::new().windlass("up --kubernetes-version 1.35.0-rc.1");
+    let output = home().windlass("up --kubernetes-version 1.35.0-rc.1");
     assert!(
         output.stderr.contains("not tested") && output.stderr.contains("kubelet 1.35.0-rc.1 is unpinned"),
         "{output:?}"

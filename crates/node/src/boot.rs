@@ -23,8 +23,8 @@ pub struct Boot {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum Identity {
-    /// It can read the cluster's state, keys included, and runs an etcd member from `disk`.
-    ControlPlane { state: PathBuf, member: String, disk: PathBuf },
+    /// It can read the cluster's state, has been handed the cluster's `keys`, and runs an etcd member from `disk`.
+    ControlPlane { state: PathBuf, keys: PathBuf, member: String, disk: PathBuf },
     /// It joins with the one-time token in this file.
     Token { file: PathBuf },
 }

@@ -27,7 +27,8 @@ impl File {
 
 pub(crate) fn write(path: &Path, bytes: &[u8], mode: u32) -> Result<bool> {
     let replace = || -> std::io::Result<bool> {
-        if fs::read(path).is_ok_and(|found| found == bytes) {
+        if fs::read(path).is_ok_and(|found| found == bytes) && fs::metadata(path)?.permissions().mode() & 0o7777 == mode
+        {
             return Ok(false);
         }
         let folder = path.parent().unwrap_or(path);
@@ -54,7 +55,7 @@ pub(crate) fn read(path: impl AsRef<Path>) -> Result<String> {
 
 /// Reads a document with a format version.
 pub(crate) fn read_document<T: serde::de::DeserializeOwned>(path: impl AsRef<Path>) -> Result<T> {
-    Ok(windlass_state::decode(path.as_ref(), read(&path)?.as_bytes())?)
+    Ok(windlass_state::decode(path.as_ref().display(), read(&path)?.as_bytes())?)
 }
 
 pub(crate) fn link(target: &Path, path: &Path) -> Result<()> {

@@ -45,7 +45,9 @@ pub async fn forward(listener: TcpListener, discovery: &Prefix) -> Result<()> {
         loop {
             let probe = async |server: SocketAddr| {
                 let response = client.get(format!("https://{server}/readyz")).send().await;
-                response.ok()?.error_for_status().ok()?.bytes().await.ok().map(|_| server)
+                // A server that takes no anonymous request can only be known to answer.
+                let response = response.ok().filter(|response| matches!(response.status().as_u16(), 200 | 401))?;
+                response.bytes().await.ok().map(|_| server)
             };
             ready.replace(join_all(listed().await.into_iter().map(probe)).await.into_iter().flatten().collect());
             sleep(CHECK_EVERY).await;

@@ -11,7 +11,8 @@ use tokio::net::UdpSocket;
 use tokio::time::timeout;
 use windlass_spec::Network;
 
-use crate::credentials::https_client;
+use crate::control_plane::certificates;
+use crate::credentials::{self, https_client};
 use crate::report::{ServiceReport, Stage};
 use crate::services::Service;
 use crate::status::Status;
@@ -24,8 +25,12 @@ const EAGER_FOR: Duration = Duration::from_secs(60);
 /// A service that is merely starting has nothing to say in its log yet.
 const GRACE: Duration = Duration::from_secs(10);
 
+/// On a control plane it has the agent's credential, since the manifest may forbid anonymous requests.
 pub(crate) fn client() -> Result<reqwest::Client> {
-    Ok(https_client(&files::read(paths::certificate("ca"))?, None)?.timeout(Duration::from_secs(3)).build()?)
+    let credential = credentials::read(certificates::AGENT).ok();
+    Ok(https_client(&files::read(paths::certificate("ca"))?, credential.as_ref())?
+        .timeout(Duration::from_secs(3))
+        .build()?)
 }
 
 pub(crate) async fn probe(client: &reqwest::Client, service: Service) -> Result<()> {
@@ -56,11 +61,12 @@ pub(crate) async fn keep_reporting(status: &Status, path: &Path, network: &std::
         let checked_at = jiff::Timestamp::now();
         let is_running = status.report().stage == Stage::Running;
         let started = status.started();
-        http = http.or_else(|| client().ok());
+        // Not before a service has started, and with that the certificates are this boot's.
+        http = http.or_else(|| client().ok().filter(|_| !started.is_empty()));
         let services = async { check_services(http.as_ref()?, &started, &mut histories).await.into() };
         let dns = async { check_dns(network.get().filter(|_| is_running)?).await.err() };
         let (services, dns): (Option<Vec<ServiceReport>>, _) = tokio::join!(services, dns);
-        let services = services.unwrap_or_default();
+        let services = [services.unwrap_or_default(), check_hooks(&status.hooks()).await].concat();
 
         let is_healthy = is_running && services.iter().all(|service| service.problem.is_none());
         let is_eager = is_running && (!is_healthy || dns.is_some()) && start.elapsed() < EAGER_FOR;
@@ -107,7 +113,21 @@ async fn check_services(
         let exits = unit.restarts.saturating_sub(history.restarts);
         let wants_log = problem.is_some() && (!is_running || exits > 0 || history.healthy_at.elapsed() > GRACE);
         let log = if wants_log { systemd::last_log_lines(service.name()).await } else { Vec::new() };
-        reports.push(ServiceReport { name: service.name().into(), problem, exits, log });
+        reports.push(ServiceReport { name: service.name().into(), problem, exits, is_given_up: false, log });
+    }
+    reports
+}
+
+/// A hook may end, or run for ever. It must only not fail.
+async fn check_hooks(units: &[String]) -> Vec<ServiceReport> {
+    let states = systemd::states(&units.iter().map(String::as_str).collect::<Vec<_>>()).await.unwrap_or_default();
+    let mut reports = Vec::new();
+    for (name, unit) in units.iter().zip(states) {
+        let is_given_up = unit.state == "failed";
+        let problem = (is_given_up || (unit.state.starts_with("auto-restart") && unit.has_failed))
+            .then(|| format!("hook {name} failed"));
+        let log = if problem.is_some() { systemd::last_log_lines(name).await } else { Vec::new() };
+        reports.push(ServiceReport { name: name.clone(), problem, exits: 0, is_given_up, log });
     }
     reports
 }

@@ -10,6 +10,7 @@ use windlass_spec::NodeConfig;
 use windlass_state::Prefix;
 use windlass_state::documents::discovery::{self, Image};
 
+use crate::services::{Node, containerd};
 use crate::status::Status;
 use crate::{files, paths, process};
 
@@ -24,22 +25,28 @@ fn built_in_name(config: &NodeConfig, asset: &str) -> String {
     image_name(asset, config.assets.get(asset).map_or("missing", |asset| &asset.version))
 }
 
-async fn ctr(arguments: &[&str]) -> Result<String> {
-    process::run(&paths::program("ctr"), &[&["--namespace=k8s.io", "images"], arguments].concat()).await
+/// `ctr images ARGUMENTS`.
+fn command(node: &Node, arguments: &[&str]) -> tokio::process::Command {
+    let ctr = containerd::ctr(node);
+    let mut command = process::command(&ctr[0], &[]);
+    command.args(&ctr[1..]).arg("images").args(arguments);
+    command
+}
+
+async fn ctr(node: &Node, arguments: &[&str]) -> Result<String> {
+    process::finish("ctr", command(node, arguments).spawn().context("can't run ctr")?).await
 }
 
 /// No registry has these images, so kubelet must never collect them.
-async fn pin(name: &str) -> Result<()> {
-    ctr(&["label", name, "io.cri-containerd.pinned=pinned"]).await.map(drop)
+async fn pin(node: &Node, name: &str) -> Result<()> {
+    ctr(node, &["label", name, "io.cri-containerd.pinned=pinned"]).await.map(drop)
 }
 
-pub(crate) async fn load_built_in(config: &NodeConfig) -> Result<()> {
+pub(crate) async fn load_built_in(node: &Node) -> Result<()> {
     let load = async |(asset, entrypoint): (&'static str, &'static [&'static str])| {
-        let name = built_in_name(config, asset);
+        let name = built_in_name(&node.config, asset);
         let (reader, writer) = std::io::pipe()?;
-        let import = process::command(&paths::program("ctr"), &["--namespace=k8s.io", "images", "import", "-"])
-            .stdin(reader)
-            .spawn();
+        let import = command(node, &["import", "-"]).stdin(reader).spawn();
         let (image, program) = (name.clone(), PathBuf::from(paths::program(asset)));
         let written = tokio::task::spawn_blocking(move || {
             let out = BufWriter::with_capacity(1 << 16, writer);
@@ -52,13 +59,13 @@ pub(crate) async fn load_built_in(config: &NodeConfig) -> Result<()> {
             _ => imported,
         }
         .with_context(|| format!("can't load {name}"))?;
-        pin(&name).await
+        pin(node, &name).await
     };
     futures::future::try_join_all(BUILT_IN.map(load)).await.map(drop)
 }
 
 /// Loads those of the operator's images that are new to this node. One that fails does not hold up the others.
-pub(crate) async fn load_listed(status: &Status, discovery: &Prefix, images: &[Image]) {
+pub(crate) async fn load_listed(node: &Node, status: &Status, discovery: &Prefix, images: &[Image]) {
     let record = paths::data("images.json");
     let mut loaded: BTreeSet<u64> = files::read_document(&record).unwrap_or_default();
     let mut failures = BTreeMap::new();
@@ -67,8 +74,8 @@ pub(crate) async fn load_listed(status: &Status, discovery: &Prefix, images: &[I
             continue;
         }
         let load = async {
-            ctr(&["import", &discovery.file(&discovery::image(&image.sha256)).to_string_lossy()]).await?;
-            futures::future::try_join_all(image.names.iter().map(|name| pin(name))).await?;
+            ctr(node, &["import", &discovery.file(&discovery::image(&image.sha256))?.to_string_lossy()]).await?;
+            futures::future::try_join_all(image.names.iter().map(|name| pin(node, name))).await?;
             // Later ones are loaded again, since this one may have taken their names.
             loaded.retain(|other| *other < image.sequence);
             loaded.insert(image.sequence);

@@ -12,6 +12,7 @@ mod host;
 mod images;
 mod join;
 mod kubenet;
+mod machine;
 pub mod paths;
 mod process;
 mod report;

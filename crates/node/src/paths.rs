@@ -16,7 +16,8 @@ pub(crate) const PKI: &str = "/etc/kubernetes/pki";
 pub(crate) const UNITS: &str = "/etc/systemd/system";
 /// What the agent remembers.
 pub(crate) const DATA: &str = "/var/lib/windlass";
-pub(crate) const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
+/// Where kubelet looks for the logins of registries.
+pub(crate) const REGISTRY_LOGINS: &str = "/var/lib/kubelet/config.json";
 
 pub(crate) fn program(name: &str) -> String {
     format!("{BIN}/{name}")

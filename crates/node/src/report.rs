@@ -14,6 +14,7 @@ pub enum Stage {
     Network,
     Certificates,
     Assets,
+    Machine,
     Services,
     Etcd,
     Images,
@@ -72,6 +73,8 @@ pub struct ServiceReport {
     pub problem: Option<String>,
     /// How often it has exited since it was last healthy.
     pub exits: u32,
+    /// It has failed, and systemd will not start it again.
+    pub is_given_up: bool,
     /// Its last log lines, while it has a problem.
     pub log: Vec<String>,
 }
@@ -89,12 +92,20 @@ impl Report {
     /// The services that keep exiting through a fault of their own, not because etcd or the API server is down.
     pub fn crashing(&self) -> impl Iterator<Item = &ServiceReport> {
         let failing = || self.services.iter().filter(|service| service.problem.is_some());
-        let base = ["etcd", "kube-apiserver"].into_iter().find(|name| failing().any(|service| service.name == *name));
+        let base = ["etcd", "etcd-events", "kube-apiserver"]
+            .into_iter()
+            .find(|name| failing().any(|service| service.name == *name));
         failing().filter(move |service| service.exits >= PATIENCE && base.is_none_or(|base| service.name == base))
+    }
+
+    pub fn has_given_up(&self) -> bool {
+        self.services.iter().any(|service| service.is_given_up)
     }
 
     /// Whether the node will not get better by itself.
     pub fn is_stuck(&self) -> bool {
-        self.failure.as_ref().is_some_and(Failure::is_lasting) || self.crashing().next().is_some()
+        self.failure.as_ref().is_some_and(Failure::is_lasting)
+            || self.crashing().next().is_some()
+            || self.has_given_up()
     }
 }

@@ -1,6 +1,7 @@
 //! The agent's running account of what it is doing, and the two ways in which it keeps trying.
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -13,6 +14,7 @@ use crate::services::Service;
 pub(crate) struct Status {
     report: RefCell<Report>,
     started: RefCell<Vec<Service>>,
+    hooks: RefCell<BTreeSet<String>>,
     /// Tells the reporter not to wait for its next round.
     pub changed: Notify,
 }
@@ -46,6 +48,14 @@ impl Status {
         if !started.contains(&service) {
             started.push(service);
         }
+    }
+
+    pub fn hooks(&self) -> Vec<String> {
+        self.hooks.borrow().iter().cloned().collect()
+    }
+
+    pub fn add_hooks(&self, units: &[&str]) {
+        self.hooks.borrow_mut().extend(units.iter().map(|&unit| unit.to_owned()));
     }
 
     pub fn enter(&self, stage: Stage) {

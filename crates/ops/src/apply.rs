@@ -7,17 +7,17 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Node;
 use tokio::sync::Mutex;
 use windlass_node::api::call_if_found;
-use windlass_pki::{JoinToken, Keyring};
-use windlass_plan::etcd::{Phase, Record};
+use windlass_pki::JoinToken;
 use windlass_plan::{Action, Step};
 use windlass_spec::{Instance, Role};
-use windlass_state::Lease;
 use windlass_state::documents::{self, Admission, Standing, discovery};
+use windlass_state::{Lease, Prefix};
 
 use crate::drain::{Drain, persist};
-use crate::executor::execute;
+use crate::handover::HANDOVER;
+use crate::keys::KEYS;
 use crate::manifests::Edit;
-use crate::preview::{AGENT, CONFIG, KEYS, Preview};
+use crate::preview::{AGENT, CONFIG, Preview, Work};
 use crate::provider::{INSTANCE, Launch};
 use crate::session::Session;
 
@@ -26,21 +26,38 @@ const TOKEN_LIFETIME: SignedDuration = SignedDuration::from_hours(1);
 impl Session {
     /// Stores `edit`, which the preview was made from, and carries out the plan. `drain_limit` is for each node.
     pub async fn apply(&self, preview: &Preview, edit: &Edit, drain_limit: Duration, lease: &Lease) -> Result<()> {
-        let Preview { plan, provider, lock, .. } = preview;
+        let Preview { plan, work: work @ Work { provider, lock, .. }, .. } = preview;
+        // Keys that can't be had should stop the command before it has changed anything.
+        if !plan.steps.is_empty() && self.inventory().await?.keyring.is_some() {
+            self.keyring().await?;
+        }
+        if !plan.steps.is_empty() && work.keys.has_passphrase {
+            self.passphrase().await?;
+        }
         provider.check(plan, &*self.ui).await?;
         self.write_manifest(edit, lease).await?;
         provider.prepare(plan, lock, &*self.ui).await?;
         // Before any step, because the lock's id is what marks resources as ours. After the downloads, so that a
         // version that can't be had is not locked in.
+        lease.check().await?;
         self.state().update(&documents::lock(), |stored| (stored.as_ref() != Some(lock)).then(|| lock.clone())).await?;
-        let applier = Applier { session: self, preview, drain_limit, removing: Mutex::new(()) };
-        execute(plan, async |step| applier.run(step).await.map(|()| self.ui.finished(step))).await
+        let applier = Applier {
+            session: self,
+            work,
+            lease,
+            machines_state: self.machines_state(lock)?,
+            drain_limit,
+            removing: Mutex::new(()),
+        };
+        self.carry_out(plan, lease, async |step| applier.run(step).await).await
     }
 }
 
 struct Applier<'a> {
     session: &'a Session,
-    preview: &'a Preview,
+    work: &'a Work,
+    lease: &'a Lease,
+    machines_state: Prefix,
     drain_limit: Duration,
     /// Nodes are drained one at a time, so that the cluster is never short of more than one.
     removing: Mutex<()>,
@@ -48,14 +65,18 @@ struct Applier<'a> {
 
 impl Applier<'_> {
     async fn run(&self, step: &Step) -> Result<()> {
-        let Preview { provider, lock, agent, .. } = self.preview;
+        let Work { provider, lock, agent, keys, receipt, .. } = self.work;
         let mut launch = Launch { agent: agent.clone(), token: None };
         match (step.resource.kind, step.action) {
-            (KEYS, _) => return self.make_keys().await,
+            (KEYS, _) => return self.session.settle_keys(keys, lock).await,
             (CONFIG, _) => return self.publish().await,
+            (HANDOVER, _) => return self.session.hand_over(&provider.site(lock), receipt).await,
             (AGENT, _) => {
-                let (state, key) = (self.session.state(), discovery::agent(agent));
-                return Ok(state.discovery().put_file(&key, &std::env::current_exe()?).await?);
+                return Ok(self
+                    .machines_state
+                    .discovery()
+                    .put_file(&discovery::agent(agent), &std::env::current_exe()?)
+                    .await?);
             }
             (INSTANCE, Action::Delete) => return self.remove(step).await,
             (INSTANCE, Action::Update) => self.extend_invitation(&step.resource.name).await?,
@@ -69,23 +90,14 @@ impl Applier<'_> {
         Ok(())
     }
 
-    /// Each document is made at most once, so a run that was killed midway keeps what it made.
-    async fn make_keys(&self) -> Result<()> {
-        let state = self.session.state();
-        state.create_once(&documents::etcd(), &Record { epoch: 1, phase: Phase::Unclaimed }).await?;
-        state.create_once(&documents::keyring(), &Keyring::generate(Timestamp::now())?).await?;
-        let bundle = state.require(&documents::keyring()).await?.cluster.certificate;
-        let trust = discovery::Trust { cluster_id: self.preview.lock.id.clone(), bundle };
-        Ok(state.discovery().create_once(&discovery::trust(), &trust).await?)
-    }
-
     /// The documents are inert until the pointer moves.
     async fn publish(&self) -> Result<()> {
-        let (state, Preview { configs, addons, publication, .. }) = (self.session.state(), self.preview);
-        for config in configs.values() {
+        let (state, Work { configs, addons, publication, .. }) = (self.session.state(), self.work);
+        for config in configs.by_group.values() {
             state.create_once(&documents::node_config(&config.revision()), config).await?;
         }
         state.create_once(&documents::addons(&publication.addons), addons).await?;
+        self.lease.confirm().await?;
         Ok(state.update(&documents::publication(), |_| Some(publication.clone())).await?)
     }
 
@@ -98,7 +110,7 @@ impl Applier<'_> {
             let cordoned = earlier.is_some_and(|earlier| earlier.cordoned);
             Some(Admission { cordoned, ..Admission::new(&instance.group, instance.role, standing.clone()) })
         };
-        self.session.state().update(&documents::admission(&instance.name), admission).await?;
+        self.machines_state.update(&documents::admission(&instance.name), admission).await?;
         Ok(token)
     }
 
@@ -110,26 +122,33 @@ impl Applier<'_> {
             *until = Timestamp::now() + TOKEN_LIFETIME;
             Some(admission)
         };
-        Ok(self.session.state().update(&documents::admission(instance), extend).await?)
+        Ok(self.machines_state.update(&documents::admission(instance), extend).await?)
     }
 
     /// The admission goes last: while it is there, the next plan knows that this removal is not finished.
     async fn remove(&self, step: &Step) -> Result<()> {
         let _turn = self.removing.lock().await;
-        let (name, Preview { provider, lock, .. }) = (&step.resource.name, self.preview);
+        let (name, Work { provider, lock, .. }) = (&step.resource.name, self.work);
         let drain = self.drain(name).await?;
         let machines = provider.observe(lock).await?.machines;
         if machines.iter().any(|machine| machine.instance.name == *name && machine.address.is_some()) {
             drain.run(self.drain_limit).await?;
         }
+        // The intent may be a long drain ago.
+        self.lease.confirm().await?;
         provider.execute(step, lock, None).await?;
         let nodes = kube::Api::<Node>::all(drain.client.clone());
         let delete = async || call_if_found(nodes.delete(name, &Default::default())).await;
         persist(&*self.session.ui, self.drain_limit, delete).await.context("can't delete its Node")?;
-        Ok(self.session.state().remove(&documents::admission(name)).await?)
+        Ok(self.machines_state.remove(&documents::admission(name)).await?)
     }
 
     async fn drain<'a>(&'a self, node: &'a str) -> Result<Drain<'a>> {
-        Ok(Drain { session: self.session, client: self.session.api(&self.preview.lock).await?, node })
+        Ok(Drain {
+            ui: &*self.session.ui,
+            state: &self.machines_state,
+            client: self.session.api(&self.work.lock).await?,
+            node,
+        })
     }
 }

@@ -8,9 +8,10 @@ use kube::api::{EvictParams, ListParams, Patch, PatchParams};
 use kube::{Api, ResourceExt};
 use serde_json::json;
 use windlass_node::api::{call, call_if_found};
+use windlass_state::Prefix;
 use windlass_state::documents::{self, Admission};
 
-use crate::session::{Session, Ui};
+use crate::session::Ui;
 
 const POLL: Duration = Duration::from_millis(500);
 
@@ -27,7 +28,9 @@ pub(crate) async fn persist<T>(ui: &dyn Ui, limit: Duration, mut attempt: impl A
 }
 
 pub(crate) struct Drain<'a> {
-    pub session: &'a Session,
+    pub ui: &'a dyn Ui,
+    /// Where the node's admission is.
+    pub state: &'a Prefix,
     pub client: kube::Client,
     pub node: &'a str,
 }
@@ -35,7 +38,7 @@ pub(crate) struct Drain<'a> {
 impl Drain<'_> {
     /// Empties the node. If that takes longer than `limit`, the node is left as it was found, and the error says why.
     pub async fn run(&self, limit: Duration) -> Result<()> {
-        let drained = persist(&*self.session.ui, limit, async || self.round().await).await;
+        let drained = persist(self.ui, limit, async || self.round().await).await;
         if drained.is_err() {
             // If this fails too, the mark stays, and the next plan has the step.
             let _ = self.undo_cordon(Duration::ZERO).await;
@@ -79,9 +82,9 @@ impl Drain<'_> {
 
     /// Undoes our own cordon, and never the operator's.
     pub async fn undo_cordon(&self, limit: Duration) -> Result<()> {
-        let admission = self.session.state().read(&documents::admission(self.node)).await?;
+        let admission = self.state.read(&documents::admission(self.node)).await?;
         if admission.is_some_and(|admission| admission.cordoned) {
-            persist(&*self.session.ui, limit, async || self.set_unschedulable(false).await).await?;
+            persist(self.ui, limit, async || self.set_unschedulable(false).await).await?;
             self.mark(false).await?;
         }
         Ok(())
@@ -89,7 +92,7 @@ impl Drain<'_> {
 
     async fn mark(&self, cordoned: bool) -> Result<()> {
         let mark = |admission: Option<Admission>| Some(Admission { cordoned, ..admission? });
-        Ok(self.session.state().update(&documents::admission(self.node), mark).await?)
+        Ok(self.state.update(&documents::admission(self.node), mark).await?)
     }
 
     async fn set_unschedulable(&self, unschedulable: bool) -> Result<()> {

@@ -13,7 +13,8 @@ use crate::session::Session;
 impl Session {
     /// Returns the images' names once every running node has them.
     pub async fn load_image(&self, archive: &Path, limit: Duration, _lease: &Lease) -> Result<Vec<String>> {
-        let (lock, prefix) = (self.lock().await?, self.state().discovery());
+        let lock = self.lock().await?;
+        let prefix = self.machines_state(&lock)?.discovery();
         self.ui.doing(&format!("reading {}", archive.display()));
         let loadable = windlass_assets::prepare_archive(archive, self.cache.root())?;
         prefix.put_file(&discovery::image(&loadable.sha256), loadable.file.path()).await?;

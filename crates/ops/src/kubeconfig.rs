@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
+use windlass_pki::Credential;
 use windlass_pki::kubeconfig::{Endpoint, Exported, User};
-use windlass_state::documents;
 
 use crate::session::{Session, admin};
 
@@ -16,27 +16,37 @@ pub enum Credentials {
     Admin(SignedDuration),
     /// An admin, unless the operator chose a user or the admin that is there is still good.
     AdminIfNeeded(SignedDuration),
+    /// kubectl asks Windlass for a short-lived admin whenever it needs one.
+    Plugin,
 }
 
 impl Session {
     /// Fails if the export would, so that a command can fail before it changes anything.
     pub async fn check_export(&self, credentials: &Credentials) -> Result<()> {
-        let authority = self.state().read(&documents::keyring()).await?.map(|keyring| keyring.cluster.certificate);
+        let authority = self.inventory().await?.authority;
         let user = if let Credentials::User(user) = credentials { Some(user.as_str()) } else { None };
-        let makes_admin = matches!(credentials, Credentials::Admin(_) | Credentials::AdminIfNeeded(_));
+        let makes_admin = !matches!(credentials, Credentials::Untouched | Credentials::User(_));
         Ok(self.kubeconfigs.check(&self.name, authority.as_deref(), user, makes_admin)?)
     }
 
+    pub async fn admin(&self, lifetime: SignedDuration) -> Result<Credential> {
+        admin(&self.keyring().await?, lifetime)
+    }
+
     pub async fn export(&self, credentials: &Credentials) -> Result<Exported> {
-        let (lock, keyring) = (self.lock().await?, self.keyring().await?);
+        let lock = self.lock().await?;
+        let Some(authority) = self.inventory().await?.authority else { return Err(self.not_applied().await) };
         let user = match credentials {
             Credentials::Untouched => User::Untouched,
             Credentials::User(name) => User::Named(name.clone()),
-            Credentials::Admin(lifetime) => User::Admin(admin(&keyring, *lifetime)?),
-            Credentials::AdminIfNeeded(lifetime) => User::AdminIfNeeded(admin(&keyring, *lifetime)?, Timestamp::now()),
+            Credentials::Admin(lifetime) => User::Admin(self.admin(*lifetime).await?),
+            Credentials::AdminIfNeeded(lifetime) => User::AdminIfNeeded(self.admin(*lifetime).await?, Timestamp::now()),
+            Credentials::Plugin => {
+                let flags =
+                    [format!("--name={}", self.name), format!("--state={}", self.store), format!("--id={}", lock.id)];
+                User::Plugin([&["helpers".into(), "kubectl-auth".into()], &flags[..]].concat())
+            }
         };
-        let endpoint =
-            Endpoint { name: self.name.clone(), server: lock.api_url(), authority: keyring.cluster.certificate };
-        Ok(self.kubeconfigs.export(&endpoint, &user)?)
+        Ok(self.kubeconfigs.export(&Endpoint { name: self.name.clone(), server: lock.api_url(), authority }, &user)?)
     }
 }

@@ -1,10 +1,15 @@
 //! Storing manifests. Nothing is stored unless the whole cluster passes the checks.
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
+use jiff::Timestamp;
+use serde::Serialize;
+use serde_json::Value;
+use windlass_plan::{Change, diff_documents};
 use windlass_spec::{Kind, Manifest};
-use windlass_state::{Lease, Version, documents};
+use windlass_state::{Author, Lease, StoredManifest, Versioned, documents};
 
 use crate::session::Session;
+use crate::staleness::by_name;
 
 /// What must hold of the documents that are being stored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -17,15 +22,85 @@ pub enum Storing {
 /// A manifest that is about to take the place of the stored one.
 pub struct Edit {
     pub manifest: Manifest,
-    base: Option<Version>,
+    base: Option<Versioned<StoredManifest>>,
+}
+
+impl Edit {
+    pub(crate) fn stored(&self) -> Option<&StoredManifest> {
+        self.base.as_ref().map(|base| &base.value)
+    }
+
+    pub fn is_new(&self) -> bool {
+        self.base.is_none()
+    }
+
+    /// The number that it gets when it is stored.
+    pub fn revision(&self) -> u32 {
+        self.stored().map_or(1, |stored| stored.revision + 1)
+    }
+
+    pub fn is_change(&self) -> bool {
+        self.stored().is_none_or(|stored| stored.documents != self.manifest.values())
+    }
+
+    pub fn changes(&self) -> Vec<Change> {
+        changes(self.stored().map_or(&[], |stored| &stored.documents), &self.manifest.values())
+    }
+}
+
+/// A document that comes or goes is one change.
+fn changes(from: &[Value], to: &[Value]) -> Vec<Change> {
+    let (from, to) = (by_name(from), by_name(to));
+    let added = to.as_object().into_iter().flatten().filter(|(name, _)| from.get(name).is_none());
+    let of_document = |(name, _): (&String, _)| match (&from[name], &to[name]) {
+        (from, to) if from.is_null() || to.is_null() => {
+            vec![Change { path: name.clone(), from: from["spec"].clone(), to: to["spec"].clone() }]
+        }
+        (from, to) => diff_documents(name, from, to),
+    };
+    from.as_object().into_iter().flatten().chain(added).flat_map(of_document).collect()
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct HistoryEntry {
+    pub revision: u32,
+    #[serde(flatten)]
+    pub author: Author,
+    pub when: Timestamp,
+    /// From the revision before.
+    pub changes: Vec<Change>,
 }
 
 impl Session {
     /// The stored manifest, empty if there is none, to be changed and then given to [`Session::store`].
     pub async fn edit(&self) -> Result<Edit> {
         let stored = self.state().read_versioned(&documents::manifest()).await?;
-        let manifest = stored.as_ref().map(|stored| self.read_stored(&stored.value)).transpose()?;
-        Ok(Edit { manifest: manifest.unwrap_or_default(), base: stored.map(|stored| stored.version) })
+        let manifest = stored.as_ref().map(|stored| self.read_stored(&stored.value.documents)).transpose()?;
+        Ok(Edit { manifest: manifest.unwrap_or_default(), base: stored })
+    }
+
+    /// As [`Session::edit`], for a cluster that must exist.
+    pub async fn edit_existing(&self) -> Result<Edit> {
+        Some(self.edit().await?).filter(|edit| !edit.is_new()).ok_or_else(|| self.not_found())
+    }
+
+    /// The stored manifest, to be replaced by an earlier revision.
+    pub async fn edit_back_to(&self, revision: u32) -> Result<Edit> {
+        let (edit, earlier) = (self.edit_existing().await?, self.state().revision(revision).await?);
+        let earlier = earlier.with_context(|| {
+            format!("cluster {} has no revision {revision}\nhint: `windlass history` lists them", self.name)
+        })?;
+        Ok(Edit { manifest: Manifest::from_values(&format!("revision {revision}"), &earlier.documents)?, ..edit })
+    }
+
+    /// Oldest first.
+    pub async fn history(&self) -> Result<Vec<HistoryEntry>> {
+        let (mut entries, mut before) = (Vec::new(), Vec::new());
+        for StoredManifest { revision, author, when, documents } in self.state().history().await? {
+            entries.push(HistoryEntry { revision, author, when, changes: changes(&before, &documents) });
+            before = documents;
+        }
+        if entries.is_empty() { Err(self.not_found()) } else { Ok(entries) }
     }
 
     /// Puts `documents` in place of those with the same kind and name.
@@ -33,33 +108,41 @@ impl Session {
         if edit.base.is_none() && documents.of_kind(Kind::Cluster).next().is_none() {
             return Err(self.not_found());
         }
-        for (kind, name) in documents.documents().iter().map(|document| (document.kind(), document.name())) {
-            match (storing, edit.manifest.find(kind, &name)) {
-                (Storing::New, Some(_)) => {
-                    bail!("{kind} {name} exists already\nhint: change it with `windlass replace -f` or `windlass edit`")
-                }
-                (Storing::Existing, None) => {
-                    bail!("{kind} {name} does not exist\nhint: add --force, or use `windlass create -f`")
-                }
-                _ => {}
+        let new = documents.without(&edit.manifest);
+        match (storing, new.documents().first(), documents.without(&new).documents().first()) {
+            (Storing::New, _, Some(old)) => {
+                bail!(
+                    "{} {} exists already\nhint: change it with `windlass replace -f` or `windlass edit`",
+                    old.kind(),
+                    old.name()
+                )
             }
+            (Storing::Existing, Some(new), _) => {
+                bail!("{} {} does not exist\nhint: add --force, or use `windlass create -f`", new.kind(), new.name())
+            }
+            _ => {}
         }
         edit.manifest = edit.manifest.overlaid_with(documents);
         Ok(())
     }
 
-    /// Checks the manifest, shows its warnings, and stores it.
-    pub async fn store(&self, edit: &Edit, lease: &Lease) -> Result<()> {
-        let lock = self.stored_lock().await?;
-        let warnings = edit.manifest.check(lock.as_ref())?;
+    /// Checks the manifest, and shows its warnings.
+    pub async fn check(&self, edit: &Edit) -> Result<()> {
+        let warnings = edit.manifest.check(self.stored_lock().await?.as_ref())?;
         warnings.0.iter().for_each(|warning| self.ui.warn(&warning.to_string()));
+        Ok(())
+    }
+
+    /// Checks the manifest and, if it is another than the stored one, stores it as a new revision.
+    pub async fn store(&self, edit: &Edit, lease: &Lease) -> Result<()> {
+        self.check(edit).await?;
         self.write_manifest(edit, lease).await
     }
 
-    pub(crate) async fn write_manifest(&self, edit: &Edit, _lease: &Lease) -> Result<()> {
-        let values = edit.manifest.values();
-        if self.state().read(&documents::manifest()).await?.as_ref() != Some(&values) {
-            self.state().write(&documents::manifest(), &values, edit.base.as_ref()).await?;
+    pub(crate) async fn write_manifest(&self, edit: &Edit, lease: &Lease) -> Result<()> {
+        if edit.is_change() {
+            lease.check().await?;
+            self.state().revise(edit.base.as_ref(), edit.manifest.values(), &self.author).await?;
         }
         Ok(())
     }

@@ -1,78 +1,176 @@
 //! From a manifest to a plan. Nothing is written.
 
-use std::collections::BTreeMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
+use serde::Serialize;
 use serde_json::{Value, json};
 use windlass_node::Stage;
-use windlass_plan::{Condition, Desired, Observed, Plan, ResourceId, diff};
-use windlass_spec::{Asset, Cluster, ClusterId, Instance, Lock, Manifest, NodeConfig, Revision, Role, catalog};
+use windlass_plan::{Action, Change, Condition, Desired, Observed, Plan, ResourceId, Step};
+use windlass_spec::{
+    Asset, Cluster, ClusterId, ClusterName, Instance, KeySettings, Lock, NodeConfig, Revision, Role, SecretName,
+    catalog,
+};
+use windlass_state::Prefix;
 use windlass_state::documents::{self, Publication, discovery};
 
+use crate::handover::{self, HANDOVER};
+use crate::keys::{self, KEYS};
+use crate::manifests::Edit;
 use crate::provider::{INSTANCE, Machine, Observation, Provider, instance_id};
 use crate::session::Session;
+use crate::staleness::{Configs, StaleNode};
 
-pub(crate) const KEYS: &str = "keys";
 pub(crate) const AGENT: &str = "agent";
 pub(crate) const CONFIG: &str = "config";
 
-/// A plan, with all that is needed to carry it out.
+/// A plan, with all that is needed to carry it out. It serializes as what a reviewer needs.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Preview {
+    pub cluster: ClusterName,
+    /// Whether carrying it out would change anything.
+    pub has_changes: bool,
+    /// How the manifest differs from the stored one.
+    pub manifest_changes: Vec<Change>,
+    #[serde(flatten)]
     pub plan: Plan,
-    pub(crate) lock: Lock,
-    pub(crate) provider: Box<dyn Provider>,
+    /// The nodes that the plan leaves on another config than their group's.
+    pub stale_nodes: Vec<StaleNode>,
+    #[serde(skip)]
+    pub(crate) work: Work,
+}
+
+pub(crate) struct Work {
+    pub stored_lock: Option<Lock>,
+    pub lock: Lock,
+    pub provider: Box<dyn Provider>,
     /// The checksum of this program.
-    pub(crate) agent: String,
-    /// By group.
-    pub(crate) configs: BTreeMap<String, NodeConfig>,
-    pub(crate) addons: Vec<Value>,
-    pub(crate) publication: Publication,
+    pub agent: String,
+    pub configs: Configs,
+    pub addons: Vec<Value>,
+    pub publication: Publication,
+    pub keys: KeySettings,
+    pub receipt: Revision,
+}
+
+impl Preview {
+    /// Leaves out whatever else is pending, so that removing groups changes no other machine.
+    pub fn narrow_to_removal_of(&mut self, groups: &[String]) {
+        let removes = |step: &Step| {
+            step.action == Action::Delete
+                && step.resource.kind == INSTANCE
+                && groups.iter().any(|group| step.properties["group"] == *group)
+        };
+        // With nothing else pending, the new config goes first: DNS may have to move to the control planes.
+        let is_harmless = |step: &Step| !step.destructive && [CONFIG, HANDOVER, AGENT].contains(&step.resource.kind);
+        if !self.plan.steps.iter().all(|step| removes(step) || is_harmless(step)) {
+            self.plan.steps.retain(removes);
+            self.plan.steps.iter_mut().for_each(|step| step.after.clear());
+            self.work.lock = self.work.stored_lock.clone().unwrap_or(self.work.lock.clone());
+        }
+        self.stale_nodes.clear();
+    }
 }
 
 impl Session {
-    pub async fn preview(&self, manifest: &Manifest) -> Result<Preview> {
-        let stored_lock = self.stored_lock().await?;
-        let (cluster, warnings) = manifest.resolve(stored_lock.as_ref())?;
+    pub async fn preview(&self, edit: &Edit) -> Result<Preview> {
+        self.preview_from(edit, None).await
+    }
+
+    /// A cluster that has no lock yet gets the `drawn` one's id, port and checksums.
+    pub(crate) async fn preview_from(&self, edit: &Edit, drawn: Option<&Lock>) -> Result<Preview> {
+        let (state, stored_lock, inventory) = (self.state(), self.stored_lock().await?, self.inventory().await?);
+        let (cluster, warnings) = edit.manifest.resolve(stored_lock.as_ref())?;
         warnings.0.iter().for_each(|warning| self.ui.warn(&warning.to_string()));
-        let provider = self.provider(cluster.cloud)?;
-        let lock = self.next_lock(&cluster, stored_lock, &*provider).await?;
+        let (provider, secrets) = (self.provider(cluster.cloud)?, inventory.current_secrets());
+        ensure!(
+            !cluster.has_encryption_config || secrets.contains_key(&SecretName::EncryptionConfig),
+            "spec.encryptionConfig is set, and there is no such secret\n\
+             hint: store the manifest with `create -f`, then run `windlass create secret encryptionconfig -f FILE`"
+        );
+        let lock = self.next_lock(&cluster, stored_lock.as_ref().or(drawn).cloned(), &*provider).await?;
         let program = std::env::current_exe().context("can't find this program's file")?;
         provider.check_agent(&program)?;
         let agent = windlass_assets::sha256_of_file(&program).context("can't read this program's file")?;
 
-        let config = |group| NodeConfig::new(&cluster, group, &lock, provider.traits());
-        let configs: BTreeMap<_, _> = cluster.groups.iter().map(|group| (group.name.clone(), config(group))).collect();
+        let config = |group| NodeConfig::new(&cluster, group, &lock, provider.traits(), &secrets);
+        let mut configs =
+            Configs::new(cluster.groups.iter().map(|group| (group.name.clone(), config(group))).collect());
         let addons = windlass_addons::core_objects(&cluster, &lock);
-        let published = self.state().read(&documents::publication()).await?;
-        let mut observation = provider.observe(&lock).await?;
+        let published = state.read(&documents::publication()).await?;
+        let (site, mut observation) = (provider.site(&lock), provider.observe(&lock).await?);
         let publication = next_publication(&cluster, &configs, &addons, published.as_ref(), &observation.machines);
+        let receipt = handover::receipt(&site, &inventory, &lock, &publication);
 
-        let [keys, agent_id, config] =
-            [(KEYS, self.name.as_str()), (AGENT, &agent[..12]), (CONFIG, self.name.as_str())]
-                .map(|(kind, name)| ResourceId::new(kind, name));
+        let own = |kind| ResourceId::new(kind, &self.name);
+        let (agent_id, key_properties) = (
+            ResourceId::new(AGENT, &agent[..12]),
+            keys::properties(cluster.keys.key_store.as_ref(), cluster.keys.has_passphrase),
+        );
+        let (home, rest): (Vec<_>, Vec<_>) =
+            provider.model(&cluster, &lock).into_iter().partition(|resource| resource.id == site.resource);
         let mut desired = vec![
-            Desired::new(keys.clone(), json!({}), "the authorities, and the keys for tokens and Secrets"),
-            Desired::new(agent_id.clone(), json!({}), "this program, which new machines run as their agent"),
-            Desired::new(config.clone(), json!(publication), "the node configs and the core addons")
-                .needs([keys.clone()]),
+            Desired::new(own(KEYS), key_properties, "the authorities, and the keys for tokens and Secrets"),
+            Desired::new(own(CONFIG), json!(publication), "the node configs and the core addons").needs([own(KEYS)]),
         ];
-        let needs = [config.clone(), agent_id.clone()];
-        desired.extend(provider.model(&cluster, &lock).into_iter().map(|resource| resource.needs(needs.clone())));
+        desired.extend(home);
+        desired.extend([
+            Desired::new(agent_id.clone(), json!({}), "this program, which new machines run as their agent")
+                .needs([site.resource.clone()]),
+            Desired::new(own(HANDOVER), json!({}), "the control planes' own copy of the keys")
+                .needs([site.resource.clone(), own(CONFIG)]),
+        ]);
+        desired.extend(rest.into_iter().map(|resource| resource.needs([own(HANDOVER), agent_id.clone()])));
 
-        self.review_instances(&cluster, &configs, &mut observation).await?;
-        let has_agent = self.state().discovery().file(&discovery::agent(&agent)).exists();
+        let machines_state = site.copy.clone().unwrap_or(state.clone());
+        let stale_nodes =
+            self.review_instances(&cluster, &mut configs, &publication, &machines_state, &mut observation).await?;
         let observed = &mut observation.resources;
-        observed.extend(self.has_keys(published.is_some()).await?.then(|| Observed::new(keys, json!({}))));
-        observed.extend(has_agent.then(|| Observed::new(agent_id, json!({}))));
-        observed.extend(published.map(|published| Observed::new(config, json!(published))));
-        let plan = windlass_plan::plan(&desired, observed)?;
-        Ok(Preview { plan, lock, provider, agent, configs, addons, publication })
+        observed.extend(self.observe_keys(&inventory, &cluster.keys, published.is_some()).await?);
+        observed.extend(self.observe_handover(&site, &receipt).await?);
+        observed.extend(
+            machines_state
+                .discovery()
+                .file(&discovery::agent(&agent))?
+                .exists()
+                .then(|| Observed::new(agent_id, json!({}))),
+        );
+        observed.extend(published.iter().map(|published| Observed::new(own(CONFIG), json!(published))));
+        let mut plan = windlass_plan::plan(&desired, observed)?;
+        if let Some((step, published)) = plan.steps.iter_mut().find(|step| step.resource.kind == CONFIG).zip(published)
+        {
+            step.changes = configs.describe(&state, &published, &publication, &addons).await?;
+            // Other keys may not read what etcd holds.
+            step.destructive = step
+                .changes
+                .iter()
+                .any(|change| change.path.ends_with("secret encryptionconfig") && !change.from.is_null());
+        }
+        Ok(Preview {
+            cluster: self.name.clone(),
+            has_changes: !plan.steps.is_empty() || edit.is_change(),
+            manifest_changes: edit.changes(),
+            plan,
+            stale_nodes,
+            work: Work {
+                stored_lock,
+                lock,
+                provider,
+                agent,
+                configs,
+                addons,
+                publication,
+                keys: cluster.keys,
+                receipt,
+            },
+        })
     }
 
     async fn next_lock(&self, cluster: &Cluster, stored: Option<Lock>, provider: &dyn Provider) -> Result<Lock> {
         let endpoint = provider.api_endpoint(cluster, stored.as_ref())?;
-        let version = &cluster.kubernetes_version;
+        let (version, host) = (&cluster.kubernetes_version, stored.as_ref().and_then(|lock| lock.host.clone()));
         let (id, architecture, assets) = match stored {
             Some(lock) => (lock.id, lock.architecture, moved(lock.assets, &lock.asset_settings, &cluster.assets)),
             None => {
@@ -94,62 +192,60 @@ impl Session {
                 asset.name, asset.version
             ));
         }
-        Ok(Lock::new(cluster, id, architecture, assets, endpoint))
+        let lock = Lock::new(cluster, id, architecture, assets, endpoint);
+        Ok(Lock { host: host.or(provider.site(&lock).copy.map(|_| windlass_state::host_name())), ..lock })
     }
 
-    /// Keys are made once. New ones for a cluster that has run would lock it out of its own Secrets and disks.
-    async fn has_keys(&self, is_published: bool) -> Result<bool> {
-        let state = self.state();
-        let has_all =
-            state.read(&documents::keyring()).await?.is_some() && state.read(&documents::etcd()).await?.is_some();
-        ensure!(
-            has_all || !is_published,
-            "the keys or the etcd record of a cluster that has run are missing from {}\nhint: restore that folder from a copy",
-            state.folder().display()
-        );
-        Ok(has_all && state.discovery().read(&discovery::trust()).await?.is_some())
-    }
-
-    /// Adds what the provider can't know: which instances are stale, and which removals were interrupted.
+    /// Adds what the provider can't know: which instances must be replaced, and which removals were interrupted.
+    /// Returns the stale ones that stay.
     async fn review_instances(
         &self,
         cluster: &Cluster,
-        configs: &BTreeMap<String, NodeConfig>,
+        configs: &mut Configs,
+        publication: &Publication,
+        machines_state: &Prefix,
         seen: &mut Observation,
-    ) -> Result<()> {
-        let admissions = documents::admissions(&self.state()).await?;
-        let wanted: Vec<String> = cluster.instances().into_iter().map(|instance| instance.name).collect();
-        for resource in seen.resources.iter_mut().filter(|resource| resource.id.kind == INSTANCE) {
-            let name = &resource.id.name;
-            let machine = seen.machines.iter().find(|machine| machine.instance.name == *name && wanted.contains(name));
-            let Some(machine) = machine else { continue };
-            if let Some(revision) = stale_revision(machine, configs) {
-                let running = self.state().require(&documents::node_config(revision)).await?;
-                let changes = diff("", &json!(running), &json!(configs[&machine.instance.group]));
-                let changes = changes.iter().map(ToString::to_string).collect::<Vec<_>>().join("; ");
-                if never_worked(machine) {
-                    resource.condition =
-                        Condition::NeedsReplacing(format!("it never worked, and its config changed: {changes}"));
-                } else {
-                    self.ui.warn(&format!("warning: {name} keeps the config that it started with, without: {changes}"));
-                }
-            }
+    ) -> Result<Vec<StaleNode>> {
+        let (admissions, mut stale) = (documents::admissions(machines_state).await?, Vec::new());
+        let wanted: HashSet<String> = cluster.instances().into_iter().map(|instance| instance.name).collect();
+        let mut resources: HashMap<_, _> =
+            seen.resources.iter_mut().map(|resource| (resource.id.clone(), resource)).collect();
+        for machine in seen.machines.iter().filter(|machine| wanted.contains(&machine.instance.name)) {
+            let Instance { name, group, etcd_member, .. } = &machine.instance;
+            let (Some(resource), admission) = (resources.get_mut(&instance_id(name)), admissions.get(name)) else {
+                continue;
+            };
+            // A machine that is stopped will come back with the config that it was given.
+            let given = etcd_member
+                .as_ref()
+                .and_then(|member| publication.pins.get(member))
+                .or(admission.and_then(|admission| admission.granted.as_ref()));
+            let reasons = match machine.report.as_ref().and_then(|report| report.revision.as_ref()).or(given) {
+                Some(running) => configs.changes_since(&self.state(), group, running).await?,
+                None => Vec::new(),
+            };
             if let Some(cause) = could_not_join(machine) {
                 resource.condition = Condition::NeedsReplacing(format!("it could not join: {cause}"));
+            } else if !reasons.is_empty() && never_worked(machine) {
+                let fields = reasons.iter().map(|reason| reason.path.as_str()).collect::<Vec<_>>().join(", ");
+                resource.condition =
+                    Condition::NeedsReplacing(format!("it never worked, and its config changed: {fields}"));
+            } else if !reasons.is_empty() {
+                stale.push(StaleNode { name: name.clone(), group: group.clone(), reasons });
             }
-            if resource.condition == Condition::Sound
-                && admissions.get(name).is_some_and(|admission| admission.cordoned)
-            {
+            if resource.condition == Condition::Sound && admission.is_some_and(|admission| admission.cordoned) {
                 resource.condition = Condition::NeedsRepair("an interrupted drain left it cordoned".into());
             }
         }
-        for (name, admission) in admissions {
-            if !wanted.contains(&name) && !seen.resources.iter().any(|resource| resource.id == instance_id(&name)) {
-                let instance = Instance { name, group: admission.group, role: admission.role, etcd_member: None };
-                seen.resources.push(Observed::new(instance_id(&instance.name), json!(instance)));
-            }
-        }
-        Ok(())
+        let half_gone = admissions
+            .into_iter()
+            .filter(|(name, _)| !wanted.contains(name) && !resources.contains_key(&instance_id(name)));
+        let half_gone: Vec<_> = half_gone
+            .map(|(name, admission)| Instance { name, group: admission.group, role: admission.role, etcd_member: None })
+            .collect();
+        seen.resources
+            .extend(half_gone.iter().map(|instance| Observed::new(instance_id(&instance.name), json!(instance))));
+        Ok(stale)
     }
 }
 
@@ -166,12 +262,6 @@ fn moved(mut assets: Vec<Asset>, from: &windlass_spec::AssetSettings, to: &windl
     assets
 }
 
-/// The revision that a machine runs, if its group's is another.
-fn stale_revision<'a>(machine: &'a Machine, configs: &BTreeMap<String, NodeConfig>) -> Option<&'a Revision> {
-    let wanted = configs.get(&machine.instance.group)?.revision();
-    machine.report.as_ref()?.revision.as_ref().filter(|running| **running != wanted)
-}
-
 /// Such a machine has run no workload, so a corrected config may replace it at once.
 fn never_worked(machine: &Machine) -> bool {
     machine.report.as_ref().is_some_and(|report| report.is_stuck() && !report.was_healthy)
@@ -186,16 +276,15 @@ fn could_not_join(machine: &Machine) -> Option<&str> {
 /// A control plane's pin stays where it is, unless that control plane never worked.
 fn next_publication(
     cluster: &Cluster,
-    configs: &BTreeMap<String, NodeConfig>,
+    configs: &Configs,
     addons: &[Value],
     published: Option<&Publication>,
     machines: &[Machine],
 ) -> Publication {
-    let groups: BTreeMap<String, Revision> =
-        configs.iter().map(|(name, config)| (name.clone(), config.revision())).collect();
+    let groups = configs.revisions.clone();
     let pin = |instance: Instance| {
+        let member = instance.etcd_member.clone()?;
         let is_free = machines.iter().any(|machine| machine.instance == instance && never_worked(machine));
-        let member = instance.etcd_member?;
         let pinned = published.and_then(|published| published.pins.get(&member)).filter(|_| !is_free);
         let revision = pinned.unwrap_or(&groups[&instance.group]).clone();
         Some((member, revision))

@@ -9,6 +9,7 @@ use windlass_node::Report;
 use windlass_pki::JoinToken;
 use windlass_plan::{Desired, Observed, Plan, ResourceId, Step};
 use windlass_spec::{Cluster, Instance, Lock, MachineTraits};
+use windlass_state::Prefix;
 
 use crate::session::Ui;
 
@@ -51,6 +52,16 @@ pub struct Launch {
     pub token: Option<JoinToken>,
 }
 
+/// Where the machines find the cluster's state and keys.
+pub struct Site {
+    /// Their own copy of the state, if they can't reach the store. What they write is only here.
+    pub copy: Option<Prefix>,
+    /// The control planes' plain copy of the keys and secrets.
+    pub keys: Prefix,
+    /// The resource that holds both.
+    pub resource: ResourceId,
+}
+
 #[async_trait(?Send)]
 pub trait Provider {
     fn traits(&self) -> MachineTraits;
@@ -60,6 +71,8 @@ pub trait Provider {
 
     /// Fails if the machines can't run this program as their agent.
     fn check_agent(&self, program: &std::path::Path) -> Result<()>;
+
+    fn site(&self, lock: &Lock) -> Site;
 
     /// The resources that the cluster needs. This is pure.
     fn model(&self, cluster: &Cluster, lock: &Lock) -> Vec<Desired>;

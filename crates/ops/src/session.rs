@@ -1,5 +1,6 @@
 //! One command's hold on one cluster.
 
+use std::cell::OnceCell;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, anyhow};
@@ -8,8 +9,8 @@ use windlass_assets::{Cache, Progress};
 use windlass_pki::kubeconfig::{ADMIN_USER, Kubeconfigs};
 use windlass_pki::{Credential, Keyring, Profile};
 use windlass_plan::Step;
-use windlass_spec::{Cloud, ClusterName, Lock, Manifest};
-use windlass_state::{Prefix, Store, documents};
+use windlass_spec::{Cloud, ClusterName, Lock, Manifest, Secret};
+use windlass_state::{Author, Lease, Prefix, Store, Term, documents};
 
 use crate::provider::Provider;
 
@@ -19,6 +20,8 @@ pub trait Ui: Progress {
     /// What is being done or waited for now.
     fn doing(&self, activity: &str);
     fn finished(&self, step: &Step);
+    /// The passphrase of the cluster's keys. One that `is_new` has nothing to be checked against.
+    fn passphrase(&self, is_new: bool) -> Result<Secret>;
 }
 
 pub struct Session {
@@ -27,10 +30,52 @@ pub struct Session {
     pub cache: Cache,
     pub kubeconfigs: Kubeconfigs,
     pub ui: Rc<dyn Ui>,
-    pub providers: fn(Cloud, &Session) -> Result<Box<dyn Provider>>,
+    pub providers: Providers,
+    pub author: Author,
+    pub(crate) passphrase: OnceCell<Secret>,
+    pub(crate) keyring: OnceCell<Keyring>,
 }
 
+type Providers = fn(Cloud, &Session) -> Result<Box<dyn Provider>>;
+
 impl Session {
+    pub fn new(
+        store: Store,
+        name: ClusterName,
+        cache: Cache,
+        kubeconfigs: Kubeconfigs,
+        ui: Rc<dyn Ui>,
+        providers: Providers,
+        author: Author,
+    ) -> Self {
+        Self {
+            store,
+            name,
+            cache,
+            kubeconfigs,
+            ui,
+            providers,
+            author,
+            passphrase: OnceCell::new(),
+            keyring: OnceCell::new(),
+        }
+    }
+
+    /// Does `work` as the cluster's only writer.
+    pub async fn leased<T>(&self, term: Term, work: impl AsyncFnOnce(&Lease) -> Result<T>) -> Result<T> {
+        let lease = self.store.lease(&self.name, &self.author, term).await?;
+        let result = work(&lease).await;
+        if let Err(error) = lease.release().await {
+            self.ui.warn(&format!("warning: the lease could not be given back, and will expire: {:#}", anyhow!(error)));
+        }
+        result
+    }
+
+    /// The state as the machines see it, with all that they write.
+    pub(crate) fn machines_state(&self, lock: &Lock) -> Result<Prefix> {
+        Ok(self.provider(lock.cloud)?.site(lock).copy.unwrap_or(self.state()))
+    }
+
     pub fn state(&self) -> Prefix {
         self.store.cluster(&self.name)
     }
@@ -40,8 +85,8 @@ impl Session {
     }
 
     pub async fn stored_manifest(&self) -> Result<Option<Manifest>> {
-        let values = self.state().read(&documents::manifest()).await?;
-        values.map(|values| self.read_stored(&values)).transpose()
+        let stored = self.state().read(&documents::manifest()).await?;
+        stored.map(|stored| self.read_stored(&stored.documents)).transpose()
     }
 
     pub(crate) fn read_stored(&self, values: &[serde_json::Value]) -> Result<Manifest> {
@@ -72,14 +117,7 @@ impl Session {
         }
     }
 
-    pub(crate) async fn keyring(&self) -> Result<Keyring> {
-        match self.state().read(&documents::keyring()).await? {
-            Some(keyring) => Ok(keyring),
-            None => Err(self.not_applied().await),
-        }
-    }
-
-    async fn not_applied(&self) -> anyhow::Error {
+    pub(crate) async fn not_applied(&self) -> anyhow::Error {
         let name = &self.name;
         let error =
             || anyhow!("cluster {name} is stored, but not applied\nhint: run `windlass up --name {name} --yes`");

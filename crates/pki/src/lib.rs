@@ -2,12 +2,14 @@
 
 mod authority;
 mod certificate;
+mod guarded;
 mod keyring;
 pub mod kubeconfig;
 mod token;
 
 pub use authority::{Authority, Profile, Usage, node_lifetime};
 pub use certificate::{Credential, Facts, PrivateKey};
+pub use guarded::Guarded;
 pub use keyring::Keyring;
 pub use token::{JoinToken, random};
 
@@ -19,4 +21,8 @@ pub enum Error {
     NotCertificate,
     #[error("the certificate would end after the year 9999")]
     Lifetime,
+    #[error("the passphrase is wrong, or the encrypted document is damaged")]
+    WrongPassphrase,
+    #[error("the document's settings for deriving a key from the passphrase are damaged")]
+    KeyDerivation,
 }

@@ -1,9 +1,13 @@
 //! The difference between two documents, by property.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::Serialize;
 use serde_json::Value;
+
+/// Of a longer value, people see only the start.
+const SHOWN: usize = 100;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Change {
@@ -14,28 +18,56 @@ pub struct Change {
 
 impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let show = |value: &Value| match value {
-            Value::Null => "(none)".to_owned(),
-            Value::String(text) if !text.is_empty() => text.clone(),
-            _ => value.to_string(),
+        let show = |value: &Value| {
+            let text = match value {
+                Value::Null => "(none)".to_owned(),
+                Value::String(text) if !text.is_empty() && !text.contains(char::is_control) => text.clone(),
+                _ => value.to_string(),
+            };
+            if text.len() > SHOWN {
+                format!("{}... ({} bytes)", &text[..text.floor_char_boundary(SHOWN)], text.len())
+            } else {
+                text
+            }
         };
+        if let Some((from, to)) =
+            self.from.as_str().zip(self.to.as_str()).filter(|(from, to)| from.contains('\n') && to.contains('\n'))
+        {
+            let difference = similar::TextDiff::from_lines(from, to);
+            let mut lines = difference.iter_all_changes().filter(|line| line.tag() != similar::ChangeTag::Equal);
+            write!(f, "{}:", self.path)?;
+            return lines.try_for_each(|line| write!(f, "\n  {} {}", line.tag(), line.value().trim_end()));
+        }
         write!(f, "{}: {} -> {}", self.path, show(&self.from), show(&self.to))
     }
 }
 
-/// Every property that differs, under `path`. Null and absent are the same.
+/// Every property that differs, under `path`. Null, absent and an empty mapping are the same.
 pub fn diff(path: &str, from: &Value, to: &Value) -> Vec<Change> {
+    let is_nothing = |value: &Value| value.is_null() || value.as_object().is_some_and(|entries| entries.is_empty());
+    let mut changes = diff_documents(path, from, to);
+    changes.retain(|change| !is_nothing(&change.from) || !is_nothing(&change.to));
+    changes
+}
+
+/// As [`diff`], for documents in which an empty section, such as `rbac: {}`, says something.
+pub fn diff_documents(path: &str, from: &Value, to: &Value) -> Vec<Change> {
     let is_object = |value: &Value| value.is_object() || value.is_null();
-    if from == to {
-        return Vec::new();
-    }
-    if !is_object(from) || !is_object(to) {
-        return vec![Change { path: path.to_owned(), from: from.clone(), to: to.clone() }];
-    }
-    let mut keys: Vec<&String> =
-        [from, to].into_iter().filter_map(Value::as_object).flat_map(|map| map.keys()).collect();
-    keys.sort();
-    keys.dedup();
-    let below = |key: &String| if path.is_empty() { key.clone() } else { format!("{path}.{key}") };
-    keys.into_iter().flat_map(|key| diff(&below(key), &from[key], &to[key])).collect()
+    let whole = || vec![Change { path: path.to_owned(), from: from.clone(), to: to.clone() }];
+    let parts: Vec<Change> = match (from, to) {
+        _ if from == to => return Vec::new(),
+        (Value::Array(old), Value::Array(new)) if old.iter().chain(new).all(Value::is_object) => {
+            (0..old.len().max(new.len()))
+                .flat_map(|index| diff_documents(&format!("{path}[{index}]"), &from[index], &to[index]))
+                .collect()
+        }
+        _ if is_object(from) && is_object(to) => {
+            let keys: BTreeSet<&String> =
+                [from, to].into_iter().filter_map(Value::as_object).flat_map(|map| map.keys()).collect();
+            let below = |key: &String| if path.is_empty() { key.clone() } else { format!("{path}.{key}") };
+            keys.into_iter().flat_map(|key| diff_documents(&below(key), &from[key], &to[key])).collect()
+        }
+        _ => return whole(),
+    };
+    if parts.is_empty() && (from.is_null() || to.is_null()) { whole() } else { parts }
 }

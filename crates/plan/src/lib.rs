@@ -5,6 +5,6 @@ pub mod etcd;
 mod resource;
 mod steps;
 
-pub use diff::{Change, diff};
+pub use diff::{Change, diff, diff_documents};
 pub use resource::{Condition, Desired, Observed, ResourceId};
 pub use steps::{Action, Conflict, Plan, Step, plan};

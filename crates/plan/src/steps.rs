@@ -26,8 +26,11 @@ impl std::fmt::Display for Action {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Step {
     pub action: Action,
+    #[serde(flatten)]
     pub resource: ResourceId,
     pub reason: String,
+    /// Whether something may be lost that no later step brings back.
+    pub destructive: bool,
     pub changes: Vec<Change>,
     /// The desired properties or, for a deletion, the observed ones.
     pub properties: Value,
@@ -78,6 +81,7 @@ pub fn plan(desired: &[Desired], observed: &[Observed]) -> Result<Plan, Conflict
         action: Action::Delete,
         resource: resource.id.clone(),
         reason: if desired.is_empty() { "the cluster is being deleted" } else { "no longer in the manifest" }.into(),
+        destructive: true,
         changes: Vec::new(),
         properties: resource.properties.clone(),
         after: changing.iter().cloned().chain(users.remove(&resource.id).unwrap_or_default()).collect(),
@@ -88,7 +92,15 @@ pub fn plan(desired: &[Desired], observed: &[Observed]) -> Result<Plan, Conflict
 fn converge(want: &Desired, have: Option<&Observed>) -> Option<Step> {
     let step = |action, reason: &str, changes| {
         let (resource, properties) = (want.id.clone(), want.properties.clone());
-        Some(Step { action, resource, reason: reason.into(), changes, properties, after: BTreeSet::new() })
+        Some(Step {
+            action,
+            resource,
+            reason: reason.into(),
+            destructive: action == Action::Replace,
+            changes,
+            properties,
+            after: BTreeSet::new(),
+        })
     };
     let Some(have) = have else { return step(Action::Create, &want.purpose, Vec::new()) };
     let managed = want.properties.as_object().into_iter().flatten();

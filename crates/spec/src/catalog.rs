@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use serde::Deserialize;
 
 use crate::asset::{Architecture, Asset, AssetSource, Origin};
-use crate::cluster::AssetSettings;
+use crate::cluster::{AssetSettings, Download};
 use crate::names::{InvalidValue, KubernetesVersion};
 
 const SERVER: &[&str] = &["kube-apiserver", "kube-controller-manager", "kube-scheduler"];
@@ -72,6 +72,12 @@ pub fn is_tested(version: &KubernetesVersion) -> bool {
     minor(version).is_ok_and(|minor| minor.tested)
 }
 
+/// The newest packaged patch of each tested minor.
+pub fn tested_versions() -> Vec<KubernetesVersion> {
+    let newest = |minor: &Minor| CATALOG.packages.kubernetes.iter().rfind(|set| set.version.minor == minor.minor);
+    CATALOG.minors.iter().filter(|minor| minor.tested).filter_map(newest).map(|set| set.version.clone()).collect()
+}
+
 /// The versions that source `packages` has, for messages.
 pub fn packaged_versions() -> String {
     let versions: Vec<String> = CATALOG.packages.kubernetes.iter().map(|set| set.version.to_string()).collect();
@@ -84,6 +90,11 @@ pub(crate) fn check_version(version: &KubernetesVersion) -> Result<(), InvalidVa
 
 pub(crate) fn is_packaged(version: &KubernetesVersion) -> bool {
     CATALOG.packages.kubernetes.iter().any(|set| set.version == *version)
+}
+
+pub(crate) fn has_containerd_1(version: &KubernetesVersion, settings: &AssetSettings) -> bool {
+    let assets = assets(version, settings, Architecture::Amd64).unwrap_or_default();
+    assets.iter().any(|asset| asset.name == "containerd" && (!asset.is_downloaded() || asset.version.starts_with("1.")))
 }
 
 fn minor(version: &KubernetesVersion) -> Result<&'static Minor, InvalidValue> {
@@ -101,13 +112,20 @@ pub fn assets(
 ) -> Result<Vec<Asset>, InvalidValue> {
     let packaged = CATALOG.packages.kubernetes.iter().find(|set| set.version == *version);
     let is_plain = settings.file_repository.is_none() && settings.versions.is_empty();
-    match (settings.source, packaged.filter(|_| architecture == Architecture::Amd64)) {
+    let mut assets = match (settings.source, packaged.filter(|_| architecture == Architecture::Amd64)) {
         (Some(AssetSource::Packages), None) => {
-            Err(InvalidValue(format!("source packages has no Kubernetes {version} for {architecture}")))
+            return Err(InvalidValue(format!("source packages has no Kubernetes {version} for {architecture}")));
         }
-        (Some(AssetSource::Packages) | None, Some(set)) if is_plain => Ok(packages(set)),
-        _ => Ok(upstream(version, minor(version)?, settings, architecture)),
+        (Some(AssetSource::Packages) | None, Some(set)) if is_plain => packages(set),
+        _ => upstream(version, minor(version)?, settings, architecture),
+    };
+    for asset in &mut assets {
+        if let Some(Download { url, sha256 }) = settings.downloads.get(&format!("{}/{architecture}", asset.name)) {
+            asset.origin = Origin::Release { url: url.clone(), checksum_url: format!("{url}.sha256") };
+            (asset.version, asset.sha256) = ("custom".into(), Some(sha256.clone()));
+        }
     }
+    Ok(assets)
 }
 
 fn asset(name: &str, version: &str, origin: Origin, sha256: Option<&String>, programs: &[&str]) -> Asset {

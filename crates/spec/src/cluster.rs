@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::asset::AssetSource;
 use crate::names::{ClusterName, InvalidValue, KubernetesVersion};
+use crate::settings::NodeSettings;
 use crate::taint::Taint;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -21,9 +22,20 @@ pub struct Cluster {
     pub network: Network,
     pub additional_sans: Vec<String>,
     pub assets: AssetSettings,
+    pub keys: KeySettings,
+    pub has_encryption_config: bool,
+    pub ssh_keys: Vec<String>,
     pub groups: Vec<Group>,
     /// The name of each etcd member, by the instance that runs it.
     pub etcd_members: BTreeMap<String, String>,
+}
+
+/// Where private keys and secrets are kept. No store means with the rest of the state.
+#[derive(Debug, Clone, PartialEq, Eq, Default)]
+pub struct KeySettings {
+    pub key_store: Option<String>,
+    pub secret_store: Option<String>,
+    pub has_passphrase: bool,
 }
 
 /// Where the machines run.
@@ -47,6 +59,8 @@ pub struct Network {
     pub services: Ipv4Net,
     pub non_masquerade: Ipv4Net,
     pub dns_domain: String,
+    /// The prefix length of each node's part of `pods`.
+    pub node_prefix: u8,
 }
 
 impl Network {
@@ -57,6 +71,11 @@ impl Network {
 
     pub fn dns_service(&self) -> Ipv4Addr {
         self.service_address(10)
+    }
+
+    /// The issuer of service accounts' tokens, unless the manifest names another.
+    pub fn token_issuer(&self) -> String {
+        format!("https://kubernetes.default.svc.{}", self.dns_domain)
     }
 
     fn service_address(&self, offset: u32) -> Ipv4Addr {
@@ -72,6 +91,14 @@ pub struct AssetSettings {
     pub file_repository: Option<String>,
     /// Versions that differ from the catalog's, by asset name.
     pub versions: BTreeMap<String, String>,
+    /// Files that take the place of the catalog's, by `<asset name>/<architecture>`.
+    pub downloads: BTreeMap<String, Download>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Download {
+    pub url: String,
+    pub sha256: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -82,15 +109,7 @@ pub struct Group {
     pub max_size: u32,
     pub labels: BTreeMap<String, String>,
     pub taints: Vec<Taint>,
-    pub kubelet: Kubelet,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Default)]
-pub struct Kubelet {
-    pub max_pods: Option<u32>,
-    pub log_level: Option<u32>,
-    pub feature_gates: BTreeMap<String, bool>,
-    pub cgroup_driver: CgroupDriver,
+    pub settings: NodeSettings,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default, Serialize, Deserialize)]

@@ -5,23 +5,34 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
+use serde::{Serialize, Serializer};
+use serde_json::{Value, json};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+use crate::manifest::Kind;
+
+/// Of a longer line, such as a whole file of JSON, only this much around the finding is shown.
+const SHOWN: usize = 200;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Severity {
     Error,
     Warning,
 }
 
 /// The kind of fault that a diagnostic reports.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Code {
     Syntax,
     UnknownField,
+    Obsolete,
     Unsupported,
     Missing,
     NoControlPlane,
     Invalid,
     NoEffect,
+    Risky,
 }
 
 /// The text that a document was read from.
@@ -29,42 +40,105 @@ pub enum Code {
 pub(crate) struct Source {
     pub name: String,
     pub text: String,
+    line_starts: Vec<usize>,
+}
+
+impl Source {
+    pub fn new(name: &str, text: String) -> Arc<Self> {
+        let ends = text.match_indices(['\r', '\n']).filter(|(at, _)| !text[*at..].starts_with("\r\n"));
+        let line_starts = std::iter::once(0).chain(ends.map(|(at, _)| at + 1)).collect();
+        Arc::new(Self { name: name.into(), text, line_starts })
+    }
+
+    /// The number of the line that holds a byte, counted from 1, and where that line is, without its end.
+    pub fn line_at(&self, offset: usize) -> (usize, Range<usize>) {
+        let number = self.line_starts.partition_point(|start| *start <= offset);
+        let (start, end) =
+            (self.line_starts[number - 1], self.line_starts.get(number).copied().unwrap_or(self.text.len()));
+        (number, start..start + self.text[start..end].trim_end_matches(['\r', '\n']).len())
+    }
 }
 
 #[derive(Debug, Clone)]
 pub struct Diagnostic {
     pub severity: Severity,
     pub code: Code,
+    /// Of the document, if that is known.
+    pub kind: Option<Kind>,
     /// The field, like `spec.etcdClusters[0].name`; empty for a whole document.
     pub path: String,
     pub message: String,
-    pub hint: Option<String>,
+    pub hint: String,
     pub(crate) place: Option<(Arc<Source>, Range<usize>)>,
 }
 
 impl Diagnostic {
     pub(crate) fn new(code: Code, message: impl Into<String>) -> Self {
-        let severity = if code == Code::NoEffect { Severity::Warning } else { Severity::Error };
-        Self { severity, code, path: String::new(), message: message.into(), hint: None, place: None }
+        let severity = if matches!(code, Code::NoEffect | Code::Risky) { Severity::Warning } else { Severity::Error };
+        let hint = match code {
+            Code::Syntax => "correct the YAML at this place, or just before it",
+            Code::Missing => "add it",
+            Code::Invalid => "correct the value",
+            _ => "remove it",
+        };
+        Self {
+            severity,
+            code,
+            kind: None,
+            path: String::new(),
+            message: message.into(),
+            hint: hint.into(),
+            place: None,
+        }
     }
 
     pub(crate) fn at(mut self, source: &Arc<Source>, span: Range<usize>) -> Self {
         // The renderer panics on a span that splits a character or passes the end.
         let text = &source.text;
-        let start = text.floor_char_boundary(span.start);
-        let line_end = text[start..].find(['\r', '\n']).map_or(text.len(), |length| start + length);
-        self.place = Some((source.clone(), start..text.floor_char_boundary(span.end.clamp(start, line_end))));
+        let line = source.line_at(span.start.min(text.len().saturating_sub(1))).1;
+        let start = text.floor_char_boundary(span.start.min(line.end));
+        self.place =
+            Some((source.clone(), start..text.floor_char_boundary(span.end.clamp(start, line.end.min(start + SHOWN)))));
         self
     }
 
     pub(crate) fn hint(&mut self, hint: impl Into<String>) -> &mut Self {
-        self.hint = Some(hint.into());
+        self.hint = hint.into();
+        self
+    }
+
+    /// Names the cause if the faulty value is one that a template tool should have filled in.
+    pub(crate) fn mention_placeholder(&mut self, value: &Value) -> &mut Self {
+        let text = value.as_str().unwrap_or_default();
+        let placeholder = [("${", "}"), ("$(", ")"), ("{{", "}}")].into_iter().find_map(|(open, close)| {
+            let rest = &text[text.find(open)?..];
+            Some(&rest[..rest.find(close)? + close.len()])
+        });
+        if let Some(placeholder) = placeholder.or(text.starts_with('$').then_some(text)) {
+            self.message = format!("{} holds the placeholder {placeholder}, which nothing has replaced", self.path);
+            self.hint(
+                "Windlass expands no variables: render the file first, with envsubst or `windlass toolbox template`",
+            );
+        }
         self
     }
 
     /// The line in the source, counted from 1.
     pub fn line(&self) -> Option<usize> {
-        self.place.as_ref().map(|(source, span)| source.text[..span.start].matches('\n').count() + 1)
+        self.place.as_ref().map(|(source, span)| source.line_at(span.start).0)
+    }
+
+    fn position(&self) -> Option<(&str, usize)> {
+        self.place.as_ref().map(|(source, span)| (source.name.as_str(), span.start))
+    }
+}
+
+impl Serialize for Diagnostic {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Self { severity, code, kind, path, message, hint, .. } = self;
+        let (file, line) = (self.position().map(|(file, _)| file), self.line());
+        json!({ "severity": severity, "code": code, "kind": kind, "path": path, "file": file, "line": line, "message": message, "hint": hint })
+            .serialize(serializer)
     }
 }
 
@@ -73,18 +147,20 @@ impl fmt::Display for Diagnostic {
         let level = if self.severity == Severity::Error { Level::ERROR } else { Level::WARNING };
         let mut group = annotate_snippets::Group::with_title(level.primary_title(&self.message));
         if let Some((source, span)) = &self.place {
-            let mark = AnnotationKind::Primary.span(span.clone());
-            group = group.element(Snippet::source(&source.text).path(&source.name).annotation(mark));
+            let (number, line) = source.line_at(span.start);
+            let start = source.text.floor_char_boundary(line.start.max(span.start.saturating_sub(SHOWN)));
+            let end = source.text.floor_char_boundary(line.end.min(span.end + SHOWN));
+            let mark = AnnotationKind::Primary.span(span.start - start..span.end - start);
+            let snippet = Snippet::source(&source.text[start..end]).line_start(number).path(&source.name);
+            group = group.element(snippet.annotation(mark));
         }
-        if let Some(hint) = &self.hint {
-            group = group.element(Level::HELP.with_name("hint").message(hint));
-        }
+        group = group.element(Level::HELP.with_name("hint").message(&self.hint));
         f.write_str(&Renderer::plain().render(&[group]))
     }
 }
 
 /// All findings of one pass, so that they can be fixed in one go.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize)]
 pub struct Diagnostics(pub Vec<Diagnostic>);
 
 impl Diagnostics {
@@ -94,6 +170,13 @@ impl Diagnostics {
 
     pub(crate) fn add(&mut self, diagnostic: Diagnostic) -> &mut Diagnostic {
         self.0.push_mut(diagnostic)
+    }
+
+    /// In the order of the source, and each once, though many groups may have led to it.
+    pub(crate) fn tidied(mut self) -> Self {
+        self.0.sort_by(|a, b| (a.position(), &a.message).cmp(&(b.position(), &b.message)));
+        self.0.dedup_by(|a, b| (a.position(), &a.message) == (b.position(), &b.message));
+        self
     }
 }
 
@@ -105,7 +188,8 @@ impl From<Diagnostic> for Diagnostics {
 
 impl fmt::Display for Diagnostics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.iter().map(Diagnostic::to_string).collect::<Vec<_>>().join("\n\n"))
+        let separators = std::iter::once("").chain(std::iter::repeat("\n\n"));
+        separators.zip(&self.0).try_for_each(|(separator, diagnostic)| write!(f, "{separator}{diagnostic}"))
     }
 }
 

@@ -6,19 +6,27 @@ mod asset;
 pub mod catalog;
 mod cluster;
 mod diagnostic;
+mod fields;
 mod lock;
 mod manifest;
 mod names;
 mod node_config;
 mod resolve;
+mod settings;
+mod ssh_key;
 mod taint;
 pub mod yaml;
 
 pub use asset::{Architecture, Asset, AssetSource, Origin};
-pub use cluster::{AssetSettings, CgroupDriver, Cloud, Cluster, Group, Instance, Kubelet, Local, Network, Role};
+pub use cluster::{
+    AssetSettings, CgroupDriver, Cloud, Cluster, Download, Group, Instance, KeySettings, Local, Network, Role,
+};
 pub use diagnostic::{Code, Diagnostic, Diagnostics, Severity};
+pub use fields::{field_reference, schema};
 pub use lock::Lock;
-pub use manifest::{Document, Kind, Manifest, Shape, field_reference};
+pub use manifest::{Document, Kind, Manifest, Settings, Shape, decode, lint};
 pub use names::{ClusterId, ClusterName, InvalidValue, KubernetesVersion, Revision, Secret};
-pub use node_config::{Flags, MachineTraits, NodeConfig};
+pub use node_config::{MachineTraits, NodeConfig};
+pub use settings::{Component, Containerd, FileAsset, Hook, HookAction, NodeSettings, SecretName, UpdatePolicy};
+pub use ssh_key::SshKey;
 pub use taint::Taint;

@@ -22,6 +22,10 @@ pub struct Lock {
     pub network: Network,
     /// The name of each etcd member, by the instance that runs it.
     pub etcd_members: BTreeMap<String, String>,
+    /// Once etcd may hold data under the operator's own keys, they must stay.
+    pub has_encryption_config: bool,
+    /// The host that has the machines of a local cluster whose state is elsewhere.
+    pub host: Option<String>,
     /// Where the operator reaches the API.
     pub api_host: String,
     pub api_port: u16,
@@ -44,6 +48,8 @@ impl Lock {
             assets,
             network: cluster.network.clone(),
             etcd_members: cluster.etcd_members.clone(),
+            has_encryption_config: cluster.has_encryption_config,
+            host: None,
             api_host,
             api_port,
         }

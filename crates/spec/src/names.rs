@@ -72,6 +72,11 @@ impl ClusterId {
 }
 
 impl Revision {
+    /// For a document whose hash would give its contents away.
+    pub fn from_random(bytes: [u8; 8]) -> Self {
+        Self(hex::encode(bytes))
+    }
+
     pub fn of(document: &impl Serialize) -> Self {
         let mut value = serde_json::to_value(document).unwrap_or_default();
         // The order of a struct's fields must not make nodes stale.
@@ -125,7 +130,12 @@ impl FromStr for KubernetesVersion {
             Ok(&[major, minor, patch]) if pre_release.is_none_or(|pre| check_dns_name(pre, 32).is_ok()) => {
                 Ok(Self { major, minor, patch, pre_release: pre_release.map(str::to_owned) })
             }
-            Ok(&[_, _]) => Err(InvalidValue(format!("{text:?} has no patch number, as {release}.0 has"))),
+            Ok(&[_, _]) if text.starts_with('v') => {
+                Err(InvalidValue(format!("{text} has no patch number, as {text}.0 has")))
+            }
+            Ok(&[_, _]) => Err(InvalidValue(format!(
+                "{text} has no patch number, and YAML reads it as a number unless it has one, as {release}.0 has"
+            ))),
             _ => Err(InvalidValue(format!("{text:?} is not a version such as 1.34.3"))),
         }
     }

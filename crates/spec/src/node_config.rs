@@ -5,13 +5,32 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::asset::Asset;
-use crate::cluster::{CgroupDriver, Cluster, Group, Network, Role};
+use crate::cluster::{Cluster, Group, Network, Role};
+use crate::fields::{self, Class, Entry};
 use crate::lock::Lock;
 use crate::names::{KubernetesVersion, Revision};
+use crate::settings::{NodeSettings, SecretName, is_default};
 use crate::taint::Taint;
 
-/// A program's flags, without their dashes.
-pub type Flags = BTreeMap<String, String>;
+/// Each unit, and the section of the manifest that shapes it.
+pub(crate) const SECTIONS: [(&str, &str); 6] = [
+    ("kube-apiserver", "kubeAPIServer"),
+    ("kube-controller-manager", "kubeControllerManager"),
+    ("kube-scheduler", "kubeScheduler"),
+    ("kube-proxy", "kubeProxy"),
+    ("kubelet", "kubelet"),
+    ("containerd", "containerd"),
+];
+
+/// kubelet sets these itself, unless it is told to protect the kernel's settings. Then it only insists on them.
+const KUBELET_SYSCTLS: [(&str, &str); 6] = [
+    ("vm.overcommit_memory", "1"),
+    ("vm.panic_on_oom", "0"),
+    ("kernel.panic", "10"),
+    ("kernel.panic_on_oops", "1"),
+    ("kernel.keys.root_maxkeys", "1000000"),
+    ("kernel.keys.root_maxbytes", "25000000"),
+];
 
 /// What a provider's machines share with something else, and so must leave alone.
 #[derive(Debug, Clone, Copy, Default)]
@@ -32,58 +51,125 @@ pub struct NodeConfig {
     pub kubernetes_version: KubernetesVersion,
     pub network: Network,
     pub assets: BTreeMap<String, Asset>,
-    pub labels: BTreeMap<String, String>,
+    pub node_labels: BTreeMap<String, String>,
     pub taints: Vec<Taint>,
-    /// The one value from which both kubelet and containerd get their driver.
-    pub cgroup_driver: CgroupDriver,
-    /// Flags that go over the agent's defaults, by program.
-    pub flags: BTreeMap<String, Flags>,
     pub additional_sans: Vec<String>,
+    #[serde(flatten)]
+    pub settings: NodeSettings,
+    /// The version of each secret that these nodes get.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub secrets: BTreeMap<SecretName, Revision>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ssh_keys: Vec<String>,
 }
 
 impl NodeConfig {
-    pub fn new(cluster: &Cluster, group: &Group, lock: &Lock, traits: MachineTraits) -> Self {
+    /// `secrets` has the current version of each that is stored.
+    pub fn new(
+        cluster: &Cluster,
+        group: &Group,
+        lock: &Lock,
+        traits: MachineTraits,
+        secrets: &BTreeMap<SecretName, Revision>,
+    ) -> Self {
         let is_control_plane = group.role == Role::ControlPlane;
-        let assets = lock.assets.iter().filter(|asset| is_control_plane || !asset.control_plane_only);
+        let is_users = |asset: &Asset| {
+            group.settings.containerd.skip_install && ["containerd", "runc"].contains(&asset.name.as_str())
+        };
+        let assets =
+            lock.assets.iter().filter(|asset| (is_control_plane || !asset.control_plane_only) && !is_users(asset));
+        let mut secrets = secrets.clone();
+        secrets.retain(|name, _| {
+            *name != SecretName::EncryptionConfig || (is_control_plane && cluster.has_encryption_config)
+        });
         Self {
             group: group.name.clone(),
             role: group.role,
             kubernetes_version: cluster.kubernetes_version.clone(),
             network: cluster.network.clone(),
             assets: assets.map(|asset| (asset.name.clone(), asset.clone())).collect(),
-            labels: group.labels.clone(),
+            node_labels: group.labels.clone(),
             taints: group.taints.clone(),
-            cgroup_driver: group.kubelet.cgroup_driver,
-            flags: flags(group, traits),
             additional_sans: if is_control_plane { cluster.additional_sans.clone() } else { Vec::new() },
+            settings: fitted(group.settings.clone(), traits),
+            secrets,
+            ssh_keys: cluster.ssh_keys.clone(),
         }
     }
 
     pub fn revision(&self) -> Revision {
         Revision::of(self)
     }
-}
 
-fn flags(group: &Group, traits: MachineTraits) -> BTreeMap<String, Flags> {
-    let kubelet = &group.kubelet;
-    let gates: Vec<String> = kubelet.feature_gates.iter().map(|(gate, on)| format!("{gate}={on}")).collect();
-    let only_if = |condition: bool, value: &str| condition.then(|| value.to_owned());
-    let table = [
-        ("kubelet", "max-pods", kubelet.max_pods.map(|count| count.to_string())),
-        ("kubelet", "v", kubelet.log_level.map(|level| level.to_string())),
-        ("kubelet", "feature-gates", only_if(!gates.is_empty(), &gates.join(","))),
-        // Swap and the size of the connection table belong to whoever owns the kernel.
-        ("kubelet", "fail-swap-on", only_if(traits.shares_kernel, "false")),
-        ("kube-proxy", "conntrack-max-per-core", only_if(traits.shares_kernel, "0")),
-        // Evicting pods or dropping images can't free a disk that others have filled.
-        ("kubelet", "eviction-hard", only_if(traits.shares_disk, "memory.available<100Mi")),
-        ("kubelet", "image-gc-high-threshold", only_if(traits.shares_disk, "100")),
-    ];
-    let mut flags = BTreeMap::<String, Flags>::new();
-    for (program, flag, value) in table {
-        if let Some(value) = value {
-            flags.entry(program.into()).or_default().insert(flag.into(), value);
+    /// What in the manifest decides the property at a dotted path of this document.
+    pub fn field_of(&self, path: &str) -> String {
+        match path.splitn(4, '.').collect::<Vec<_>>()[..] {
+            ["components", unit, ref rest @ ..] => self.component_field(unit, rest),
+            ["cgroupDriver"] => "spec.kubelet.cgroupDriver".into(),
+            ["secrets", name] => format!("secret {name}"),
+            ["sshKeys"] => "SSHCredential spec.publicKey".into(),
+            ["assets", name, ..] => format!("spec.assets, for {name}"),
+            _ => format!("spec.{path}"),
         }
     }
-    flags
+
+    fn component_field(&self, unit: &str, path: &[&str]) -> String {
+        let Some((_, section)) = SECTIONS.iter().find(|(name, _)| *name == unit) else {
+            let name = unit.strip_prefix("etcd-").unwrap_or("main");
+            return format!(
+                "spec.etcdClusters[{name}]{}",
+                path.last().map_or(String::new(), |last| format!(".{last}"))
+            );
+        };
+        let field = match path {
+            ["flags", rest] => {
+                let (flag, key) = rest.split_at(rest.find('.').unwrap_or(rest.len()));
+                if let Some(origin) =
+                    self.settings.components.get(unit).and_then(|component| component.origins.0.get(flag))
+                {
+                    return format!("{origin}{key}");
+                }
+                let has_it = |class| matches!(class, Class::Flag { name, .. } if name == flag);
+                find(fields::shared(section), &has_it).unwrap_or(format!("extraArgs.{flag}")) + key
+            }
+            ["config", key] => {
+                find(fields::shared(section), &|class| matches!(class, Class::Setting(name) if name == *key))
+                    .unwrap_or_default()
+            }
+            ["environment", name] => format!("env.{name}"),
+            ["disabled"] => "disabled".into(),
+            _ => path.last().copied().unwrap_or_default().into(),
+        };
+        format!("spec.{section}.{field}")
+    }
+}
+
+/// The path of the first field whose class fits.
+fn find(section: &Entry, fits: &dyn Fn(Class) -> bool) -> Option<String> {
+    section.fields.iter().find_map(|entry| match fits(entry.class) {
+        true => Some(entry.name.to_owned()),
+        false => Some(format!("{}.{}", entry.name, find(entry, fits)?)),
+    })
+}
+
+/// Adds what these machines need, under what the manifest says.
+fn fitted(mut settings: NodeSettings, traits: MachineTraits) -> NodeSettings {
+    let defaults = [
+        // Swap and the size of the connection table belong to whoever owns the kernel.
+        (traits.shares_kernel, "kubelet", "fail-swap-on", "false"),
+        (traits.shares_kernel, "kube-proxy", "conntrack-max-per-core", "0"),
+        // Evicting pods or dropping images can't free a disk that others have filled.
+        (traits.shares_disk, "kubelet", "eviction-hard", "memory.available<100Mi"),
+        (traits.shares_disk, "kubelet", "image-gc-high-threshold", "100"),
+    ];
+    for (_, unit, flag, value) in defaults.into_iter().filter(|(applies, ..)| *applies) {
+        settings.component_mut(unit).flags.entry(flag.into()).or_insert(value.into());
+    }
+    if !traits.shares_kernel && settings.component_mut("kubelet").flag("protect-kernel-defaults") == Some("true") {
+        for (key, value) in KUBELET_SYSCTLS {
+            settings.sysctl_parameters.entry(key.into()).or_insert(value.into());
+        }
+    }
+    settings.components.retain(|unit, component| unit == "etcd-events" || !is_default(component));
+    settings
 }

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle, Span};
 
-use crate::diagnostic::{Code, Diagnostic, Source};
+use crate::diagnostic::{Code, Diagnostic, Diagnostics, Source};
 use crate::names::InvalidValue;
 
 const MAX_DEPTH: usize = 64;
@@ -18,10 +18,19 @@ const MAX_WEIGHT: usize = 64 << 20;
 /// Roughly the bytes that a value takes besides its text.
 const NODE_WEIGHT: usize = 64;
 
+const TEMPLATE: (&str, &str) = ("this is a template, not yet YAML", "render it with `windlass toolbox template`");
+
 /// Reads a YAML document that needs no source positions.
 pub fn from_str<T: DeserializeOwned>(text: &str) -> Result<T, InvalidValue> {
     // Without the snippet, because a kubeconfig's lines hold keys.
     serde_saphyr::from_str(text).map_err(|error| InvalidValue(error.without_snippet().to_string()))
+}
+
+/// Reads every document of a text that is not empty.
+pub fn documents(text: &str) -> Result<Vec<Value>, InvalidValue> {
+    let documents: Vec<Value> =
+        serde_saphyr::from_multiple(text).map_err(|error| InvalidValue(error.without_snippet().to_string()))?;
+    Ok(documents.into_iter().filter(|document| !document.is_null()).collect())
 }
 
 pub fn to_string(value: &impl Serialize) -> Result<String, InvalidValue> {
@@ -42,36 +51,43 @@ pub(crate) fn join(path: &str, key: &str) -> String {
     if path.is_empty() { key.to_owned() } else { format!("{path}.{key}") }
 }
 
-/// Reads every document that is not empty, with the place of each field by its path.
-pub(crate) fn read(source: &Arc<Source>) -> Result<Vec<(Value, Places)>, Box<Diagnostic>> {
-    let mut reader = Reader {
-        source,
-        events: Box::new(Parser::new_from_str(&source.text).map(|event| match event {
-            Ok((event, span)) => Ok((event, byte_range(span))),
-            Err(error) => {
-                let start = source.text.char_indices().nth(error.marker().index()).map_or(usize::MAX, |(at, _)| at);
-                Err(syntax(source, start..start.saturating_add(1), format!("invalid YAML: {}", error.info())))
-            }
-        })),
-        anchors: HashMap::new(),
-        places: Places::new(),
-        weight: 0,
-    };
-    let mut documents = Vec::new();
-    loop {
-        match reader.next()? {
-            (Event::StreamEnd, _) => return Ok(documents),
-            (Event::StreamStart | Event::DocumentStart(..) | Event::DocumentEnd, _) => {}
-            (event, span) => {
-                reader.places.insert(String::new(), Place { key: span.clone(), value: span.clone() });
-                let value = reader.value(event, span, "", 0)?;
-                let places = std::mem::take(&mut reader.places);
-                if !value.is_null() {
-                    documents.push((value, places));
-                }
-            }
+/// Reads every document that is not empty, with the place of each field by its path. A fault that the parser can't get
+/// past ends the reading.
+pub(crate) fn read(source: &Arc<Source>, found: &mut Diagnostics) -> Vec<(Value, Places)> {
+    let events = Parser::new_from_str(&source.text).map(|event| match event {
+        Ok((event, span)) => Ok((event, byte_range(span))),
+        Err(error) => {
+            let start = source.text.char_indices().nth(error.marker().index()).map_or(source.text.len(), |(at, _)| at);
+            Err(parser_error(source, start, &error.info().to_string()))
         }
+    });
+    let mut reader =
+        Reader { source, events: Box::new(events), anchors: HashMap::new(), places: Places::new(), weight: 0, found };
+    let mut documents = Vec::new();
+    if let Err(fault) = reader.documents(&mut documents) {
+        reader.found.add(*fault);
     }
+    documents
+}
+
+/// The parser says what it expected, and people need to know what they did.
+fn parser_error(source: &Arc<Source>, start: usize, cause: &str) -> Box<Diagnostic> {
+    let line = source.line_at(start).1;
+    let text = &source.text[line.clone()];
+    let indent = &text[..text.len() - text.trim_start().len()];
+    let (start, message, hint) = match indent.char_indices().find(|(_, character)| *character != ' ') {
+        Some((at, '\t')) => (line.start + at, "a tab indents this line".into(), "indent with spaces only"),
+        Some((at, _)) => {
+            (line.start + at, "an unusual kind of space indents this line".into(), "indent with plain spaces only")
+        }
+        None if text.contains("{{") => (start, TEMPLATE.0.into(), TEMPLATE.1),
+        None => (start, format!("invalid YAML: {cause}"), ""),
+    };
+    let mut diagnostic = syntax(source, start..start + 1, message);
+    if !hint.is_empty() {
+        diagnostic.hint(hint);
+    }
+    diagnostic
 }
 
 type Read<T> = Result<T, Box<Diagnostic>>;
@@ -83,9 +99,25 @@ struct Reader<'a> {
     anchors: HashMap<usize, (Value, usize)>,
     places: Places,
     weight: usize,
+    found: &'a mut Diagnostics,
 }
 
 impl<'a> Reader<'a> {
+    fn documents(&mut self, documents: &mut Vec<(Value, Places)>) -> Read<()> {
+        loop {
+            match self.next()? {
+                (Event::StreamEnd, _) => return Ok(()),
+                (Event::StreamStart | Event::DocumentStart(..) | Event::DocumentEnd, _) => {}
+                (event, span) => {
+                    self.places.insert(String::new(), Place { key: span.clone(), value: span.clone() });
+                    let value = self.value(event, span, "", 0)?;
+                    let places = std::mem::take(&mut self.places);
+                    documents.extend((!value.is_null()).then_some((value, places)));
+                }
+            }
+        }
+    }
+
     fn next(&mut self) -> Read<(Event<'a>, Range<usize>)> {
         loop {
             let (event, span) = self.events.next().unwrap_or(Ok((Event::StreamEnd, 0..0)))?;
@@ -123,7 +155,10 @@ impl<'a> Reader<'a> {
             return Err(syntax(self.source, span, "the manifest takes over 64 MiB once its aliases are expanded"));
         }
         if let Some(anchor) = anchor {
-            self.anchors.insert(anchor, (value.clone(), self.weight - before));
+            // The copy counts too, or anchors inside each other would multiply the memory.
+            let weight = self.weight - before;
+            self.anchors.insert(anchor, (value.clone(), weight));
+            self.weight += weight;
         }
         Ok(value)
     }
@@ -147,10 +182,26 @@ impl<'a> Reader<'a> {
             let (key, key_span) = match self.next()? {
                 (Event::MappingEnd, _) => break,
                 (Event::Scalar(key, ..), span) => (key.into_owned(), span),
+                (_, span) if self.source.text[self.source.line_at(span.start).1].contains("{{") => {
+                    return Err(parser_error(self.source, span.start, ""));
+                }
                 (_, span) => return Err(syntax(self.source, span, "a key must be plain text")),
             };
             let (event, span) = self.next()?;
-            let path = join(path, &key);
+            let (section, path) = (path, join(path, &key));
+            if own.contains_key(&key) {
+                let first = self.places.get(&path).map_or(0, |place| self.source.line_at(place.key.start).0);
+                let message = format!("duplicate key {key:?}: line {first} has it already");
+                let mut diagnostic =
+                    Diagnostic { path: path.clone(), ..*syntax(self.source, key_span.clone(), message) };
+                let is_header = section.is_empty() && key == "apiVersion";
+                diagnostic.hint(if is_header {
+                    "put a line of --- between documents"
+                } else {
+                    "remove one, or merge the two"
+                });
+                self.found.add(diagnostic);
+            }
             let is_written = matches!(&event, Event::Scalar(text, ..) if !text.is_empty()) && !span.is_empty();
             let shown = if is_written { span.clone() } else { key_span.clone() };
             self.places.insert(path.clone(), Place { key: key_span.clone(), value: shown });
@@ -161,11 +212,15 @@ impl<'a> Reader<'a> {
                         return Err(syntax(self.source, key_span, "only mappings can be merged with <<"));
                     };
                     for (name, value) in fields {
+                        let place = Place { key: key_span.clone(), value: key_span.clone() };
+                        if !own.contains_key(&name) {
+                            self.places.insert(join(section, &name), place);
+                        }
                         merged.entry(name).or_insert(value);
                     }
                 }
-            } else if own.insert(key.clone(), value).is_some() {
-                return Err(syntax(self.source, key_span, format!("duplicate key {key:?}")));
+            } else {
+                own.insert(key, value);
             }
         }
         merged.extend(own);
@@ -173,7 +228,7 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// No field is a fraction, so `1.30` stays text and keeps its zero.
+/// A fraction stays text, so that `1.30` keeps its zero.
 fn plain_scalar(text: &str) -> Value {
     match text {
         "" | "~" | "null" | "Null" | "NULL" => Value::Null,

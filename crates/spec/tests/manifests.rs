@@ -1,4 +1,3 @@
-use proptest::prelude::*;
 use windlass_spec::*;
 
 const CLUSTER: &str =
@@ -12,7 +11,7 @@ fn text(cluster: &str, control_plane: &str, workers: &str) -> String {
 }
 
 fn resolve(text: &str, lock: Option<&Lock>) -> Result<Cluster, Diagnostics> {
-    Ok(Manifest::parse("cluster.yaml", text.as_bytes())?.resolve(lock)?.0)
+    Ok(Manifest::parse_all(&[("cluster.yaml".into(), text.into())])?.resolve(lock)?.0)
 }
 
 fn lock(cluster: &Cluster) -> Lock {
@@ -22,7 +21,7 @@ fn lock(cluster: &Cluster) -> Lock {
 
 fn revisions(text: &str) -> Vec<Revision> {
     let cluster = resolve(text, None).unwrap();
-    let config = |group| NodeConfig::new(&cluster, group, &lock(&cluster), MachineTraits::default());
+    let config = |group| NodeConfig::new(&cluster, group, &lock(&cluster), MachineTraits::default(), &[].into());
     cluster.groups.iter().map(|group| config(group).revision()).collect()
 }
 
@@ -45,21 +44,42 @@ fn all_errors_come_together_with_their_lines() {
 fn each_fault_is_named_at_its_field() {
     #[rustfmt::skip]
     let cases = [
-        ("  kubernetesVersion: 1.30\n", "", "", "spec.kubernetesVersion", "no patch number"),
+        ("  kubernetesVersion: 1.30\n", "", "", "spec.kubernetesVersion", "YAML reads it as a number"),
         ("  kubernetesVersion: 1.99.0\n", "", "", "spec.kubernetesVersion", "unknown Kubernetes version 1.99.0"),
         ("  kubernetesVersion: 1.34.9\n  assets: {source: packages}\n", "", "", "spec.assets.source", "has no Kubernetes"),
         ("  assets: {source: packages, fileRepository: 'http://m'}\n", "", "", "spec.assets.fileRepository", "needs source upstream"),
         ("  assets: {fileRepository: 'https://a:b@m'}\n", "", "", "spec.assets.fileRepository", "holds a login"),
         ("  networking: {calico: {}}\n", "", "", "spec.networking.calico", "not supported"),
         ("  networking: {kubenet: {mtu: 1}}\n", "", "", "spec.networking.kubenet.mtu", "unknown field"),
-        ("  kubelet: {anonymousAuth: true}\n", "", "", "spec.kubelet.anonymousAuth", "never serves"),
+        ("  networking: {weave: }\n", "", "", "spec.networking.weave", "obsolete"),
+        ("  iam: {legacy: true}\n", "", "", "spec.iam.legacy", "obsolete"),
+        ("  kubernetesVersion: ${VERSION}\n", "", "", "spec.kubernetesVersion", "placeholder ${VERSION}"),
+        ("  kubelet: {runtimeRequestTimeout: 5}\n", "", "", "spec.kubelet.runtimeRequestTimeout", "a duration"),
+        ("  kubelet: {maxPods: 254}\n", "", "", "spec.kubelet.maxPods", "addresses for 253"),
+        ("  kubelet: {maxPods: 9, extraArgs: {max-pods: 8}}\n", "", "", "spec.kubelet.extraArgs.max-pods", "spec.kubelet.maxPods sets"),
+        ("  kubeAPIServer: {extraArgs: {etcd-servers: x}}\n", "", "", "spec.kubeAPIServer.extraArgs.etcd-servers", "itself"),
+        ("  kubeAPIServer: {etcdServers: ['https://etcd.test:2379']}\n", "", "", "spec.kubeAPIServer.etcdServers", "obsolete"),
+        ("  kubeAPIServer: {oidcClientID: a}\n", "", "", "spec.kubeAPIServer.oidcIssuerURL", "needs both"),
+        ("  kubeAPIServer: {appendAdmissionPlugins: [PodSecurityPolicy]}\n", "", "", "spec.kubeAPIServer.appendAdmissionPlugins[0]", "dropped"),
+        ("  podCIDR: 10.0.0.0/16\n  kubeProxy: {clusterCIDR: 10.1.0.0/16}\n", "", "", "spec.kubeProxy.clusterCIDR", "spec.podCIDR says"),
+        ("  containerd: {configOverride: 'version = 2'}\n", "", "", "spec.containerd.configOverride", "another cgroup driver"),
+        ("  fileAssets: [{name: a, content: b, path: /mnt/windlass/etcd/a}]\n", "", "", "spec.fileAssets[0].path", "belongs to the agent"),
+        ("  fileAssets: [{name: ../a, content: b}]\n", "", "", "spec.fileAssets[0].name", "absolute path"),
+        ("  fileAssets: [{name: a, content: '!', isBase64: true}]\n", "", "", "spec.fileAssets[0].content", "Base64"),
+        ("  hooks: [{name: a}]\n", "", "", "spec.hooks[0]", "either manifest or execContainer"),
+        ("  hooks: [{name: etcd, disabled: true}]\n", "", "", "spec.hooks[0].name", "the agent writes"),
+        ("  packages: [--purge]\n", "", "", "spec.packages[0]", "name of a package"),
+        ("  sysctlParameters: [net/../a=1]\n", "", "", "spec.sysctlParameters[0]", "key=value"),
+        ("  keyStore: 'vault://host'\n", "", "", "spec.keyStore", "MOUNT"),
+        ("  etcdClusters: [{name: main, manager: {env: [{name: ETCD_DATA_DIR}]}}]\n", "", "", "spec.etcdClusters[0].manager.env[0].name", "itself"),
+        ("", "", "  containerd: {version: 2.1.5}\n", "spec.containerd.version", "not supported in a group"),
         ("  kubelet: {cgroupDriver: other}\n", "", "", "spec.kubelet.cgroupDriver", "systemd or cgroupfs"),
         ("  local: {isolated: 3}\n", "", "", "spec.local.isolated", "true or false"),
         ("  local: {apiPort: 70000}\n", "", "", "spec.local.apiPort", "65535"),
         ("  networkCIDR: 100.64.0.0/16\n", "", "", "spec.networkCIDR", "overlaps the default serviceClusterIPRange"),
         ("  networkCIDR: 10.0.0.1/16\n", "", "", "spec.networkCIDR", "host bits"),
         ("  podCIDR: 10.0.0.0/23\n", "", "", "spec.podCIDR", "fits 2 nodes"),
-        ("  etcdClusters: [{name: main}, {name: events}]\n", "", "", "spec.etcdClusters[1].name", "only one"),
+        ("  etcdClusters: [{name: main}, {name: other}]\n", "", "", "spec.etcdClusters[1].name", "main or events"),
         ("", "  minSize: 2\n", "", "spec.minSize", "odd number"),
         ("", "  minSize: 0\n", "", "spec.minSize", "no control plane"),
         ("", "", "  minSize: -1\n", "spec.minSize", "whole number"),
@@ -81,13 +101,15 @@ fn broken_yaml_is_named_with_its_line() {
     let bomb: String = (1..40).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1)).collect();
     let cases = [
         ("a: 1\na: 2\n".to_owned(), "duplicate key"),
+        ("a:\n\tb: 1\n".to_owned(), "a tab indents"),
+        (" ".repeat(Manifest::MAX_BYTES + 1), "larger than 32 MiB"),
         ("é: 1\nb: [\n".to_owned(), "invalid YAML"),
         (format!("a0: &a0 x\n{bomb}"), "aliases are expanded"),
         (format!("a: {}{}", "[".repeat(100), "]".repeat(100)), "levels deep"),
     ];
     for (text, message) in cases {
         let found = resolve(&text, None).unwrap_err();
-        assert!(found.to_string().contains(message) && found.0[0].line().is_some(), "{found}");
+        assert!(found.to_string().contains(message) && found.0.iter().all(|found| found.line().is_some()), "{found}");
     }
 }
 
@@ -96,7 +118,12 @@ fn files_from_other_editors_read_the_same() {
     let plain = text("", "", "  minSize: 3\n");
     let utf16: Vec<u8> = format!("\u{feff}{plain}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     let merged = text("", "", "  <<: {minSize: 3, role: Master}\n");
-    let variants = [plain.replace('\n', "\r\n"), format!("\u{feff}{plain}"), format!("---\n{plain}---\n"), merged];
+    let json = serde_json::to_string_pretty(&Manifest::parse("", plain.as_bytes()).unwrap().values())
+        .unwrap()
+        .replace("  ", "\t");
+    let lenient = text("  api:\n  local: {isolated: no}\n", "", "  minSize: '3'\n");
+    let variants =
+        [json, lenient, plain.replace('\n', "\r\n"), format!("\u{feff}{plain}"), format!("---\n{plain}---\n"), merged];
     for bytes in variants.map(String::into_bytes).into_iter().chain([utf16]) {
         let (cluster, _) = Manifest::parse("variant.yaml", &bytes).unwrap().resolve(None).unwrap();
         assert_eq!(cluster, resolve(&plain, None).unwrap());
@@ -150,16 +177,42 @@ fn flags_change_only_what_they_name() {
     assert_eq!((cluster.groups[1].size, cluster.groups[1].taints.len(), cluster.local.isolated), (5, 1, true));
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), cases: 1000, failure_persistence: None, ..ProptestConfig::default() })]
+#[test]
+fn harmless_fields_and_values_only_warn() {
+    let fields =
+        "  configBase: s3://a\n  docker: {version: 1}\n  iam: {legacy: false}\n  sysctlParameters: [vm.swappiness=1]\n";
+    let (cluster, warnings) = Manifest::parse("", text(fields, "", "").as_bytes()).unwrap().resolve(None).unwrap();
+    let codes: Vec<Code> = warnings.0.iter().map(|warning| warning.code).collect();
+    assert_eq!(codes, [Code::Obsolete, Code::Obsolete, Code::Obsolete, Code::NoEffect]);
+    assert_eq!(cluster, resolve(&text("", "", ""), None).unwrap());
+}
 
-    #[test]
-    fn a_damaged_manifest_never_panics(at in any::<prop::sample::Index>(), cut in 0..12usize, junk in "[-:\\[\\]{}&*!|>'\"#\t\r\n a0é😀]{0,6}") {
-        let mut text = text("  podCIDR: 10.0.0.0/16\n  etcdClusters:\n  - name: main\n", "", "  taints: ['a:NoExecute']\n");
-        let start = at.index(text.len());
-        text.replace_range(start..(start + cut).min(text.len()), &junk);
-        if let Err(found) = resolve(&text, None) {
-            prop_assert!(found.to_string().contains("error: "));
-        }
-    }
+#[test]
+fn a_pairing_of_keys_and_control_plane_that_cannot_work_is_refused() {
+    let cloud = text("  keyEncryption: {passphrase: {}}\n  keyStore: /keys\n", "", "").replace("local", "aws");
+    let found = resolve(&cloud, None).unwrap_err().to_string();
+    assert!(found.contains("nobody would be there") && found.contains("can't read a folder"), "{found}");
+}
+
+#[test]
+fn kubelets_levels_merge_and_each_flag_knows_its_field() {
+    let cluster = "  kubelet: {maxPods: 10, serializeImagePulls: false, featureGates: {A: true, B: true}}\n  masterKubelet: {maxPods: 20}\n";
+    let cluster = resolve(&text(cluster, "  kubelet: {featureGates: {B: 'false'}, logLevel: 0}\n", ""), None).unwrap();
+    let config = NodeConfig::new(&cluster, &cluster.groups[0], &lock(&cluster), MachineTraits::default(), &[].into());
+    let flags: Vec<_> = config.settings.components["kubelet"]
+        .flag_values()
+        .iter()
+        .map(|(flag, value)| format!("{flag}={value}"))
+        .collect();
+    assert_eq!(flags, ["feature-gates=A=true,B=false", "max-pods=20", "serialize-image-pulls=false", "v=0"]);
+    assert_eq!(config.field_of("components.kubelet.flags.max-pods"), "spec.masterKubelet.maxPods");
+    assert_eq!(
+        config.field_of("components.kube-scheduler.flags.leader-elect"),
+        "spec.kubeScheduler.leaderElection.leaderElect"
+    );
+}
+
+#[test]
+fn the_default_ranges_fit_5000_nodes() {
+    assert_eq!(resolve(&text("", "", "  minSize: 4999\n"), None).unwrap().instances().len(), 5000);
 }

@@ -7,17 +7,17 @@ use std::net::Ipv4Addr;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use windlass_pki::{JoinToken, Keyring};
+use windlass_pki::{Guarded, JoinToken, Keyring};
 use windlass_plan::etcd;
-use windlass_spec::{ClusterId, Lock, NodeConfig, Revision, Role, Secret};
+use windlass_spec::{ClusterId, Lock, NodeConfig, Revision, Role, Secret, SecretName};
 
-use crate::{Error, Key, Prefix};
+use crate::{Error, Key, Prefix, StoredManifest};
 
 pub(crate) const MANIFEST: &str = "manifest.json";
 pub(crate) const LOCK: &str = "lock.json";
+pub(crate) const LEASE: &str = "lease.json";
 
-/// The `Cluster` and its groups as the user wrote them, in one document so that they change together.
-pub fn manifest() -> Key<Vec<Value>> {
+pub fn manifest() -> Key<StoredManifest> {
     Key::new(MANIFEST)
 }
 
@@ -25,12 +25,83 @@ pub fn lock() -> Key<Lock> {
     Key::new(LOCK)
 }
 
-pub fn keyring() -> Key<Keyring> {
-    Key::new("private/keyring.json")
+/// Where each private document is. It holds nothing private itself, so a preview needs no key.
+#[derive(Debug, Clone, PartialEq, Eq, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Inventory {
+    pub keyring: Option<Item>,
+    /// The certificate of the keyring's cluster authority.
+    pub authority: Option<String>,
+    /// Each secret's versions, oldest first. A node keeps the one that its config names.
+    pub secrets: BTreeMap<SecretName, Vec<Item>>,
+    /// Copies that are no longer used, and may not be removed yet.
+    pub retired: Vec<Item>,
 }
 
-pub fn etcd() -> Key<etcd::Record> {
-    Key::new("etcd/main.json")
+impl Inventory {
+    pub fn items(&self) -> impl Iterator<Item = &Item> {
+        self.keyring.iter().chain(self.secrets.values().flatten())
+    }
+
+    pub fn current_secrets(&self) -> BTreeMap<SecretName, Revision> {
+        self.secrets.iter().filter_map(|(name, versions)| Some((*name, versions.last()?.version.clone()))).collect()
+    }
+}
+
+/// A private document that never changes.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Item {
+    /// Random, and the same in every copy.
+    pub version: Revision,
+    /// Random for each copy, so that clusters of one name can share a store of keys.
+    pub copy: Revision,
+    /// Absent if it is with the rest of the state.
+    pub store: Option<String>,
+    pub has_passphrase: bool,
+}
+
+pub fn inventory() -> Key<Inventory> {
+    Key::new("inventory.json")
+}
+
+pub fn private(item: &Item) -> Key<Guarded> {
+    Key::new(format!("private/{}.json", item.copy))
+}
+
+/// `cluster` is `main` or `events`.
+pub fn etcd(cluster: &str) -> Key<etcd::Record> {
+    Key::new(format!("etcd/{cluster}.json"))
+}
+
+pub const ETCD_CLUSTERS: [&str; 2] = ["main", "events"];
+
+/// The control planes' own plain copies, which the operator's command puts on the machines' side of things.
+pub mod handover {
+    use super::*;
+
+    pub fn keyring() -> Key<Keyring> {
+        Key::new("keyring.json")
+    }
+
+    pub fn secret(version: &Revision) -> Key<Secret> {
+        Key::new(format!("secrets/{version}.json"))
+    }
+
+    /// Written last: the revision of all that was handed over.
+    pub fn receipt() -> Key<Revision> {
+        Key::new("receipt.json")
+    }
+
+    pub async fn secret_versions(keys: &Prefix) -> Result<Vec<Revision>, Error> {
+        Ok(keys
+            .below("secrets")
+            .list()
+            .await?
+            .iter()
+            .filter_map(|name| name.strip_suffix(".json")?.parse().ok())
+            .collect())
+    }
 }
 
 pub fn node_config(revision: &Revision) -> Key<NodeConfig> {
@@ -100,8 +171,8 @@ pub fn admission(instance: &str) -> Key<Admission> {
 
 pub async fn admissions(state: &Prefix) -> Result<BTreeMap<String, Admission>, Error> {
     let mut admissions = BTreeMap::new();
-    for name in state.list("private/admissions")? {
-        admissions.extend(state.read(&admission(&name)).await?.map(|admission| (name, admission)));
+    for name in state.below("private/admissions").list().await?.iter().filter_map(|name| name.strip_suffix(".json")) {
+        admissions.extend(state.read(&admission(name)).await?.map(|admission| (name.to_owned(), admission)));
     }
     Ok(admissions)
 }

@@ -1,42 +1,73 @@
-//! The format version that every stored document carries.
+//! The versions that every stored document carries.
 
-use std::path::Path;
+use std::fmt::Display;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use windlass_spec::Revision;
 
 use crate::Error;
 
 pub(crate) const FORMAT: u32 = 1;
+pub(crate) const WINDLASS: &str = env!("CARGO_PKG_VERSION");
 
 #[derive(Serialize, Deserialize)]
 struct Envelope<T> {
     format: u32,
     /// The version of the Windlass that wrote it.
     windlass: String,
+    /// Tells this write from any other, even of the same data.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    write: Option<Revision>,
     data: T,
 }
 
 #[derive(Deserialize)]
 struct Header {
     format: u32,
+    #[serde(default)]
+    windlass: String,
 }
 
 pub fn encode(data: &impl Serialize) -> Vec<u8> {
-    let envelope = Envelope { format: FORMAT, windlass: env!("CARGO_PKG_VERSION").into(), data };
+    encode_write(data, None)
+}
+
+pub(crate) fn encode_write(data: &impl Serialize, write: Option<Revision>) -> Vec<u8> {
+    let envelope = Envelope { format: FORMAT, windlass: WINDLASS.into(), write, data };
     let mut bytes = serde_json::to_vec_pretty(&envelope).expect("stored documents have only text keys");
     bytes.push(b'\n');
     bytes
 }
 
-/// Reads what [`encode`] wrote. `path` is for the error.
-pub fn decode<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<T, Error> {
+/// Reads what [`encode`] wrote, in any version of Windlass. `place` is for the error.
+pub fn decode<T: DeserializeOwned>(place: impl Display, bytes: &[u8]) -> Result<T, Error> {
+    decode_from(place, bytes, true)
+}
+
+pub(crate) fn decode_from<T: DeserializeOwned>(
+    place: impl Display,
+    bytes: &[u8],
+    allow_newer: bool,
+) -> Result<T, Error> {
     // The parser's own message may quote a key.
-    let damaged =
-        |error: serde_json::Error| Error::Damaged { path: path.into(), line: error.line(), column: error.column() };
-    let Header { format } = serde_json::from_slice(bytes).map_err(damaged)?;
+    let damaged = |error: serde_json::Error| Error::Damaged {
+        place: place.to_string(),
+        line: error.line(),
+        column: error.column(),
+    };
+    let Header { format, windlass: writer } = serde_json::from_slice(bytes).map_err(damaged)?;
     if format > FORMAT {
-        return Err(Error::NewerFormat { path: path.into(), found: format });
+        return Err(Error::NewerFormat { place: place.to_string(), found: format, writer });
+    }
+    if !allow_newer && order(&writer) > order(WINDLASS) {
+        return Err(Error::NewerWindlass { place: place.to_string(), writer });
     }
     Ok(serde_json::from_slice::<Envelope<T>>(bytes).map_err(damaged)?.data)
+}
+
+/// A version's numbers, and whether it is a release, which comes after its pre-releases.
+fn order(version: &str) -> (Vec<u64>, bool) {
+    let numbers = version.split(['-', '+']).next().unwrap_or_default().split('.');
+    (numbers.map(|number| number.parse().unwrap_or(0)).collect(), !version.contains('-'))
 }

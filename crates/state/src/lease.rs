@@ -1,58 +1,218 @@
 //! One changing command at a time.
+//!
+//! Every change to the lease is a conditional write, so a holder that was asleep finds out that it has lost it. No
+//! conditional delete is used in a bucket, because MinIO ignores the condition.
 
-use std::fs::{self, File, TryLockError};
-use std::io::{self, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use crate::Error;
-use crate::folder::{if_present, make_folder};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use tokio::sync::Mutex;
+use tokio::task::JoinHandle;
+use tokio::time::sleep;
 
-pub(crate) const FILE: &str = "lease";
+use crate::documents::{LEASE, MANIFEST};
+use crate::holder::Process;
+use crate::{Author, Error, Holder, Key, Prefix, Version};
 
-/// The right to change one cluster. The kernel ends it with its process, however that ends.
-#[derive(Debug)]
+/// How long a command waits for those that only store a document.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Debug, Clone, Copy)]
+pub struct Term {
+    /// How long the lease lasts without a renewal.
+    pub length: Duration,
+    pub is_brief: bool,
+}
+
+impl Term {
+    /// For a command that only stores a document. Others wait for it, rather than fail.
+    pub const BRIEF: Self = Self { length: Duration::from_secs(60), is_brief: true };
+    pub const LONG: Self = Self { is_brief: false, ..Self::BRIEF };
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+struct Record {
+    holder: Option<Holder>,
+    /// The resources on which a destructive step has begun and not ended. They pass from holder to holder.
+    intents: Vec<String>,
+}
+
+fn key() -> Key<Record> {
+    Key::new(LEASE)
+}
+
+/// The right to change one cluster. One that is not released lasts until its process ends or its term is over.
 pub struct Lease {
-    folder: PathBuf,
-    _held: File,
+    shared: Arc<Shared>,
+    inherited: Vec<String>,
+    renewal: JoinHandle<()>,
+}
+
+struct Shared {
+    state: Prefix,
+    term: Term,
+    /// Absent once it is lost or released.
+    held: Mutex<Option<(Record, Version)>>,
 }
 
 impl Lease {
-    pub(crate) fn take(folder: &Path) -> Result<Self, Error> {
-        let path = folder.join(FILE);
+    pub(crate) async fn take(state: Prefix, author: &Author, term: Term) -> Result<Self, Error> {
+        let start = Instant::now();
         loop {
-            make_folder(folder).map_err(Error::io(folder))?;
-            let open = File::options().create(true).truncate(false).write(true).mode(0o600).open(&path);
-            let Some(file) = if_present(open).map_err(Error::io(&path))? else { continue };
-            match file.try_lock() {
-                Ok(()) => {}
-                Err(TryLockError::Error(source)) => return Err(Error::Io { path, source }),
-                Err(TryLockError::WouldBlock) => {
-                    let holder = fs::read_to_string(&path).ok().filter(|holder| !holder.is_empty());
-                    return Err(Error::Busy(holder.unwrap_or("another command".into())));
+            let (found, version) =
+                state.read_versioned(&key()).await?.map(|found| (found.value, found.version)).unzip();
+            let Record { holder, intents } = found.unwrap_or_default();
+            match holder.filter(|holder| !holder.is_gone()) {
+                Some(holder) if !holder.is_brief || start.elapsed() > PATIENCE => {
+                    return Err(Error::Busy(holder.into()));
+                }
+                Some(_) => {}
+                None => {
+                    let (since, is_brief) = (Timestamp::now(), term.is_brief);
+                    let holder = Holder {
+                        author: author.clone(),
+                        process: Process::current(),
+                        since,
+                        expires: since + term.length,
+                        is_brief,
+                    };
+                    let record = Record { holder: Some(holder), intents: intents.clone() };
+                    match state.write(&key(), &record, version.as_ref()).await {
+                        Err(Error::Conflict(_)) if start.elapsed() < PATIENCE => {}
+                        written => {
+                            let shared = Arc::new(Shared { held: Mutex::new(Some((record, written?))), state, term });
+                            return Ok(Self {
+                                renewal: tokio::spawn(shared.clone().keep_renewed()),
+                                shared,
+                                inherited: intents,
+                            });
+                        }
+                    }
                 }
             }
-            if claim(&file, &path).map_err(Error::io(&path))? {
-                return Ok(Self { folder: folder.into(), _held: file });
+            sleep(Duration::from_millis(20 + u64::from(windlass_pki::random::<1>()[0]) / 4)).await;
+        }
+    }
+
+    /// The intents that earlier holders left unfinished.
+    pub fn inherited(&self) -> &[String] {
+        &self.inherited
+    }
+
+    /// Fails if the lease is lost. The store is only asked when the last renewal is long ago.
+    pub async fn check(&self) -> Result<(), Error> {
+        let is_fresh = |holder: &Holder| Timestamp::now() + self.shared.term.length / 2 < holder.expires;
+        let is_fresh = self
+            .shared
+            .held
+            .lock()
+            .await
+            .as_ref()
+            .is_some_and(|(record, _)| record.holder.as_ref().is_some_and(is_fresh));
+        if is_fresh { Ok(()) } else { self.confirm().await }
+    }
+
+    /// Proves that the lease is still held, and renews it.
+    pub async fn confirm(&self) -> Result<(), Error> {
+        self.shared.rewrite(|_| ()).await
+    }
+
+    /// Must succeed before each destructive step.
+    pub async fn intend(&self, resource: &str) -> Result<(), Error> {
+        self.shared
+            .rewrite(|intents| {
+                intents.extend((!intents.iter().any(|other| other == resource)).then(|| resource.to_owned()))
+            })
+            .await
+    }
+
+    pub async fn settle(&self, resource: &str) -> Result<(), Error> {
+        self.shared.rewrite(|intents| intents.retain(|other| other != resource)).await
+    }
+
+    pub async fn release(self) -> Result<(), Error> {
+        let Some((record, version)) = self.shared.held.lock().await.take() else { return Ok(()) };
+        match vacate(&self.shared.state, record, &version).await {
+            Err(Error::Conflict(_)) => Ok(()),
+            result => result,
+        }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.renewal.abort();
+    }
+}
+
+impl Shared {
+    async fn keep_renewed(self: Arc<Self>) {
+        loop {
+            sleep(self.term.length / 4).await;
+            // A store that is down may be back before the term is over.
+            if let Err(Error::LeaseLost) = self.rewrite(|_| ()).await {
+                return;
+            }
+        }
+    }
+
+    async fn rewrite(&self, change: impl FnOnce(&mut Vec<String>)) -> Result<(), Error> {
+        let mut held = self.held.lock().await;
+        let (mut record, mut version) = held.clone().ok_or(Error::LeaseLost)?;
+        change(&mut record.intents);
+        record.holder.iter_mut().for_each(|holder| holder.expires = Timestamp::now() + self.term.length);
+        loop {
+            match self.state.write(&key(), &record, Some(&version)).await {
+                Err(Error::Conflict(_)) => {}
+                written => return written.map(|version| *held = Some((record, version))),
+            }
+            // An earlier renewal that seemed to fail may have arrived.
+            let identity =
+                |record: &Record| record.holder.as_ref().map(|holder| (holder.process.clone(), holder.since));
+            match self.state.read_versioned(&key()).await? {
+                Some(found) if identity(&found.value) == identity(&record) && found.version != version => {
+                    version = found.version
+                }
+                _ => {
+                    *held = None;
+                    return Err(Error::LeaseLost);
+                }
             }
         }
     }
 }
 
-/// Signs the locked file, unless its last holder removed it meanwhile.
-fn claim(mut file: &File, path: &Path) -> io::Result<bool> {
-    if if_present(fs::metadata(path))?.map(|found| found.ino()) != Some(file.metadata()?.ino()) {
-        return Ok(false);
+/// Leaves nothing in a folder, and nothing of a cluster that does not exist.
+async fn vacate(state: &Prefix, record: Record, version: &Version) -> Result<(), Error> {
+    let (path, exists) = (state.path_of(&key()), state.list().await?.iter().any(|entry| entry == MANIFEST));
+    if (record.intents.is_empty() || !exists) && state.backend.remove_if(&path, version).await? {
+        return Ok(());
     }
-    file.set_len(0)?;
-    write!(file, "process {} (since {:.0})", std::process::id(), jiff::Timestamp::now())?;
-    Ok(true)
+    if exists {
+        return state.write(&key(), &Record { holder: None, ..record }, Some(version)).await.map(drop);
+    }
+    // A fresh term, so that nobody can have taken the lease between this write and the removal.
+    let holder = record.holder.map(|holder| Holder { expires: Timestamp::now() + Term::LONG.length, ..holder });
+    state.write(&key(), &Record { holder, ..record }, Some(version)).await?;
+    state.backend.remove(&path).await
 }
 
-impl Drop for Lease {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(self.folder.join(FILE));
-        // Succeeds only if the cluster was deleted, or never stored.
-        let _ = fs::remove_dir(&self.folder);
+impl Prefix {
+    /// Returns who held the lease. It is ended if they are gone, or with `force`.
+    pub async fn unlock(&self, force: bool) -> Result<Option<(Holder, bool)>, Error> {
+        let found = match self.read_versioned(&key()).await {
+            Err(Error::Damaged { .. }) if force => return self.remove(&key()).await.map(|()| None),
+            found => found?,
+        };
+        let Some((holder, found)) = found.and_then(|found| Some((found.value.holder.clone()?, found))) else {
+            return Ok(None);
+        };
+        let is_ended = force || holder.is_gone();
+        if is_ended {
+            vacate(self, found.value, &found.version).await?;
+        }
+        Ok(Some((holder, is_ended)))
     }
 }

@@ -1,49 +1,68 @@
 //! The state store, and the documents in it. `docs/state.md` describes the layout.
 
+mod backend;
 pub mod documents;
 mod envelope;
-mod folder;
+mod files;
+mod history;
+mod holder;
 mod lease;
 mod prefix;
 mod store;
 
-use std::path::PathBuf;
-
+pub use backend::{Access, Version};
 pub use envelope::{decode, encode};
-pub use folder::write_atomically;
-pub use lease::Lease;
-pub use prefix::{Key, Prefix, Version, Versioned};
+pub use files::write_atomically;
+pub use history::StoredManifest;
+pub use holder::{Author, Holder, host_name};
+pub use lease::{Lease, Term};
+pub use prefix::{Key, Prefix, Versioned};
 pub use store::Store;
 
+type Cause = Box<dyn std::error::Error + Send + Sync>;
+
+/// A `place` is a document's path or URL.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("can't use {}", path.display())]
-    Io { path: PathBuf, source: std::io::Error },
-    #[error("{} is damaged at line {line}, column {column}", path.display())]
-    Damaged { path: PathBuf, line: usize, column: usize },
+    #[error("can't use {place}")]
+    Unusable { place: String, source: Cause },
+    #[error("{place} is damaged at line {line}, column {column}")]
+    Damaged { place: String, line: usize, column: usize },
     #[error(
-        "{} has format {found}, and this Windlass reads format {}\nhint: use a newer Windlass",
-        path.display(), envelope::FORMAT
+        "{place} has format {found}, from Windlass {writer}, and this Windlass {} reads format {}\n\
+         hint: use a newer Windlass",
+        envelope::WINDLASS,
+        envelope::FORMAT
     )]
-    NewerFormat { path: PathBuf, found: u32 },
-    #[error("{} is missing", .0.display())]
-    Missing(PathBuf),
-    #[error("{} changed since it was read\nhint: run the command again", .0.display())]
-    Conflict(PathBuf),
-    #[error("{0} is changing this cluster\nhint: wait for it to finish, or stop it")]
-    Busy(String),
-    #[error("{} holds files, and no cluster's manifest\nhint: use another name or another store", .0.display())]
-    Occupied(PathBuf),
-    #[error("kOps manages this cluster, because {} exists\nhint: use another name or another store", .0.display())]
-    ManagedByKops(PathBuf),
+    NewerFormat { place: String, found: u32, writer: String },
     #[error(
-        "the state store {0:?} is not a folder, the only kind that Windlass supports\nhint: give a folder with --state"
+        "{place} was written by Windlass {writer}, and this is the older {}\n\
+         hint: use the newer one, or add --allow-windlass-downgrade",
+        envelope::WINDLASS
+    )]
+    NewerWindlass { place: String, writer: String },
+    #[error("{0} is missing")]
+    Missing(String),
+    #[error("{0} changed since it was read\nhint: run the command again")]
+    Conflict(String),
+    #[error("the cluster's lease is held by {0}\nhint: wait for that command, or run `windlass unlock` if it is gone")]
+    Busy(Box<Holder>),
+    #[error(
+        "this command has lost the cluster's lease, and stops here\nhint: see who has it with `windlass unlock`, and run the command again"
+    )]
+    LeaseLost,
+    #[error("{place} holds {entry}, and no cluster's manifest\nhint: use another name or another store")]
+    Occupied { place: String, entry: String },
+    #[error("kOps manages this cluster, because {0} exists\nhint: use another name or another store")]
+    ManagedByKops(String),
+    #[error(
+        "{0:?} is not a store\nhint: give a folder, s3://BUCKET[/PATH], gs://BUCKET[/PATH] or vault://HOST:PORT/MOUNT[/PATH]"
     )]
     UnsupportedStore(String),
 }
 
 impl Error {
-    fn io(path: impl Into<PathBuf>) -> impl FnOnce(std::io::Error) -> Self {
-        |source| Self::Io { path: path.into(), source }
+    fn at<E: Into<Cause>>(place: impl std::fmt::Display) -> impl FnOnce(E) -> Self {
+        move |source| Self::Unusable { place: place.to_string(), source: source.into() }
     }
 }

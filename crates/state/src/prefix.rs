@@ -1,16 +1,18 @@
 //! Typed, conditional access to the documents under one prefix of a store.
-//!
-//! The methods are `async` because the store of a cloud cluster is remote; a folder answers at once.
 
-use std::fs::{self, File};
+use std::fmt;
+use std::fs::File;
 use std::marker::PhantomData;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use windlass_spec::Revision;
 
-use crate::folder::{if_present, make_folder, write_atomically};
-use crate::{Error, decode, encode};
+use crate::backend::{Backend, Folder};
+use crate::envelope::{decode_from, encode_write};
+use crate::{Error, Version, write_atomically};
 
 /// Where a document of type `T` is kept.
 #[derive(Debug)]
@@ -25,10 +27,6 @@ impl<T> Key<T> {
     }
 }
 
-/// What a document held when it was read. It may be secret, so it has no `Debug`.
-#[derive(Clone, PartialEq, Eq)]
-pub struct Version(Vec<u8>);
-
 pub struct Versioned<T> {
     pub value: T,
     pub version: Version,
@@ -36,27 +34,49 @@ pub struct Versioned<T> {
 
 #[derive(Debug, Clone)]
 pub struct Prefix {
-    folder: PathBuf,
+    pub(crate) backend: Arc<dyn Backend>,
+    /// Empty, or with a `/` at its end.
+    pub(crate) path: String,
+    pub(crate) allow_newer: bool,
+}
+
+impl fmt::Display for Prefix {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.backend.place(&self.path))
+    }
 }
 
 impl Prefix {
+    /// As a node reads it. Its agent may be older than the command that wrote last.
     pub fn in_folder(folder: impl Into<PathBuf>) -> Self {
-        Self { folder: folder.into() }
+        Self { backend: Arc::new(Folder::new(folder.into())), path: String::new(), allow_newer: true }
     }
 
-    pub fn folder(&self) -> &Path {
-        &self.folder
+    /// Absent if the store is not a folder.
+    pub fn folder(&self) -> Option<PathBuf> {
+        self.backend.on_this_host(&self.path)
+    }
+
+    pub(crate) fn below(&self, folder: &str) -> Self {
+        Self { path: format!("{}{folder}/", self.path), ..self.clone() }
     }
 
     /// The part of a cluster's state that workers may read.
     pub fn discovery(&self) -> Self {
-        Self::in_folder(self.folder.join("discovery"))
+        self.below("discovery")
+    }
+
+    pub(crate) fn path_of<T>(&self, key: &Key<T>) -> String {
+        format!("{}{}", self.path, key.path)
+    }
+
+    fn place<T>(&self, key: &Key<T>) -> String {
+        self.backend.place(&self.path_of(key))
     }
 
     pub async fn read_versioned<T: DeserializeOwned>(&self, key: &Key<T>) -> Result<Option<Versioned<T>>, Error> {
-        let path = self.folder.join(&key.path);
-        let bytes = if_present(fs::read(&path)).map_err(Error::io(&path))?;
-        bytes.map(|bytes| Ok(Versioned { value: decode(&path, &bytes)?, version: Version(bytes) })).transpose()
+        let Some((bytes, version)) = self.backend.get(&self.path_of(key)).await? else { return Ok(None) };
+        Ok(Some(Versioned { value: decode_from(self.place(key), &bytes, self.allow_newer)?, version }))
     }
 
     pub async fn read<T: DeserializeOwned>(&self, key: &Key<T>) -> Result<Option<T>, Error> {
@@ -64,19 +84,26 @@ impl Prefix {
     }
 
     pub async fn require<T: DeserializeOwned>(&self, key: &Key<T>) -> Result<T, Error> {
-        self.read(key).await?.ok_or_else(|| Error::Missing(self.folder.join(&key.path)))
+        self.read(key).await?.ok_or_else(|| Error::Missing(self.place(key)))
     }
 
     /// Writes if the document is still at version `expected`, or still absent if that is `None`.
-    pub async fn write<T: Serialize>(&self, key: &Key<T>, value: &T, expected: Option<&Version>) -> Result<(), Error> {
-        let path = self.folder.join(&key.path);
-        let folder = path.parent().unwrap_or(&self.folder);
-        let turn = make_folder(folder).and_then(|()| File::open(folder)).map_err(Error::io(folder))?;
-        turn.lock().map_err(Error::io(folder))?;
-        if if_present(fs::read(&path)).map_err(Error::io(&path))?.map(Version).as_ref() != expected {
-            return Err(Error::Conflict(path));
+    pub async fn write<T: Serialize>(
+        &self,
+        key: &Key<T>,
+        value: &T,
+        expected: Option<&Version>,
+    ) -> Result<Version, Error> {
+        let (path, bytes) =
+            (self.path_of(key), encode_write(value, Some(Revision::from_random(windlass_pki::random()))));
+        if let Some(version) = self.backend.put(&path, &bytes, expected).await? {
+            return Ok(version);
         }
-        write_atomically(&path, encode(value).as_slice()).map_err(Error::io(&path))
+        // A request whose answer was lost is sent again, and then fails against its own first attempt.
+        match self.backend.get(&path).await? {
+            Some((found, version)) if found == bytes => Ok(version),
+            _ => Err(Error::Conflict(self.place(key))),
+        }
     }
 
     /// Writes what `change` makes of the document, again if another writer came between. `None` writes nothing.
@@ -90,7 +117,7 @@ impl Prefix {
             let Some(changed) = change(value) else { return Ok(()) };
             match self.write(key, &changed, version.as_ref()).await {
                 Err(Error::Conflict(_)) => {}
-                result => return result,
+                result => return result.map(drop),
             }
         }
     }
@@ -99,37 +126,30 @@ impl Prefix {
     pub async fn create_once<T: Serialize>(&self, key: &Key<T>, value: &T) -> Result<(), Error> {
         match self.write(key, value, None).await {
             Err(Error::Conflict(_)) => Ok(()),
-            result => result,
+            result => result.map(drop),
         }
     }
 
     pub async fn remove<T>(&self, key: &Key<T>) -> Result<(), Error> {
-        let path = self.folder.join(&key.path);
-        if_present(fs::remove_file(&path)).map(drop).map_err(Error::io(path))
+        self.backend.remove(&self.path_of(key)).await
     }
 
-    /// The names of the entries in a folder, sorted, without `.json`.
-    pub(crate) fn list(&self, folder: &str) -> Result<Vec<String>, Error> {
-        let path = self.folder.join(folder);
-        let mut names = Vec::new();
-        for entry in if_present(fs::read_dir(&path)).map_err(Error::io(&path))?.into_iter().flatten() {
-            let name = entry.map_err(Error::io(&path))?.file_name().to_string_lossy().into_owned();
-            // Files that are still being written start with a dot.
-            if !name.starts_with('.') {
-                names.push(name.strip_suffix(".json").filter(|_| !folder.is_empty()).unwrap_or(&name).to_owned());
-            }
-        }
+    /// The names of the entries, sorted. Those of folders end in `/`.
+    pub(crate) async fn list(&self) -> Result<Vec<String>, Error> {
+        let mut names = self.backend.list(&self.path).await?;
+        // Files that are still being written start with a dot.
+        names.retain(|name| !name.starts_with('.'));
         names.sort();
         Ok(names)
     }
 
-    /// Where a large file, which is named by its checksum, can be read.
-    pub fn file(&self, key: &Key<File>) -> PathBuf {
-        self.folder.join(&key.path)
+    /// Where a large file, which is named by its checksum, can be read. Those are only kept in folders.
+    pub fn file(&self, key: &Key<File>) -> Result<PathBuf, Error> {
+        self.backend.on_this_host(&self.path_of(key)).ok_or_else(|| Error::at(self.place(key))("this is not a folder"))
     }
 
     pub async fn put_file(&self, key: &Key<File>, source: &Path) -> Result<(), Error> {
-        let (path, source) = (self.file(key), File::open(source).map_err(Error::io(source))?);
-        if path.exists() { Ok(()) } else { write_atomically(&path, source).map_err(Error::io(path)) }
+        let (path, source) = (self.file(key)?, File::open(source).map_err(Error::at(source.display()))?);
+        if path.exists() { Ok(()) } else { write_atomically(&path, source).map_err(Error::at(path.display())) }
     }
 }

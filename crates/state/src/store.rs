@@ -1,42 +1,44 @@
 //! A store, which holds any number of clusters.
 
 use std::fmt;
-use std::fs;
-use std::path::PathBuf;
 
 use windlass_spec::ClusterName;
 
-use crate::documents::{self, LOCK, MANIFEST};
-use crate::{Error, Lease, Prefix, lease};
+use crate::documents::{LEASE, LOCK, MANIFEST};
+use crate::{Access, Author, Error, Lease, Prefix, Term, backend};
 
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct Store {
-    root: PathBuf,
+    root: Prefix,
+    access: Access,
 }
 
 impl Store {
-    /// Opens a folder, given as a path or a `file://` URL. Nothing is written.
-    pub fn open(location: &str) -> Result<Self, Error> {
-        let path = location.strip_prefix("file://").unwrap_or(location);
-        if path.contains("://") || path.is_empty() {
-            return Err(Error::UnsupportedStore(location.to_owned()));
-        }
-        Ok(Self { root: std::path::absolute(path).map_err(Error::io(path))? })
+    /// Opens a folder or a URL. Nothing is read or written.
+    pub fn open(location: &str, access: Access) -> Result<Self, Error> {
+        let root =
+            Prefix { backend: backend::open(location, &access)?, path: String::new(), allow_newer: access.allow_newer };
+        Ok(Self { root, access })
+    }
+
+    /// Another store, reached in the same way.
+    pub fn open_other(&self, location: &str) -> Result<Self, Error> {
+        Self::open(location, self.access.clone())
     }
 
     /// Our own prefix, so that a store can be shared with kOps.
-    fn ours(&self) -> PathBuf {
-        self.root.join("windlass")
+    fn ours(&self) -> Prefix {
+        self.root.below("windlass")
     }
 
     pub fn cluster(&self, name: &ClusterName) -> Prefix {
-        Prefix::in_folder(self.ours().join(name.as_str()))
+        self.ours().below(name.as_str())
     }
 
     pub async fn cluster_names(&self) -> Result<Vec<ClusterName>, Error> {
         let mut names = Vec::new();
-        for name in Prefix::in_folder(self.ours()).list("")?.iter().filter_map(|name| name.parse().ok()) {
-            if self.cluster(&name).read(&documents::manifest()).await?.is_some() {
+        for name in self.ours().list().await?.iter().filter_map(|name| name.strip_suffix('/')?.parse().ok()) {
+            if self.cluster(&name).list().await?.iter().any(|entry| entry == MANIFEST) {
                 names.push(name);
             }
         }
@@ -44,28 +46,36 @@ impl Store {
     }
 
     /// Takes the right to change a cluster, which need not exist yet.
-    pub async fn lease(&self, name: &ClusterName) -> Result<Lease, Error> {
-        let kops = self.root.join(name.as_str()).join("config");
-        if kops.is_file() {
-            return Err(Error::ManagedByKops(kops));
+    pub async fn lease(&self, name: &ClusterName, author: &Author, term: Term) -> Result<Lease, Error> {
+        let (kops, state) = (self.root.below(name.as_str()), self.cluster(name));
+        if kops.list().await?.iter().any(|entry| entry == "config") {
+            return Err(Error::ManagedByKops(format!("{kops}/config")));
         }
         // Deleting the cluster would erase whatever is there.
-        let state = self.cluster(name);
-        let entries = state.list("")?;
-        if !entries.iter().any(|entry| entry == MANIFEST) && entries.iter().any(|entry| entry != lease::FILE) {
-            return Err(Error::Occupied(state.folder().into()));
+        let mut entries = state.list().await?;
+        if !entries.iter().any(|entry| entry == MANIFEST) {
+            // An empty folder is nobody's. MinIO can leave one where a write was cut off.
+            while let Some(entry) = entries.pop() {
+                match entry.strip_suffix('/') {
+                    Some(folder) => {
+                        entries.extend(state.below(folder).list().await?.iter().map(|name| format!("{entry}{name}")))
+                    }
+                    None if entry == LEASE => {}
+                    None => return Err(Error::Occupied { place: state.to_string(), entry }),
+                }
+            }
         }
-        Lease::take(state.folder())
+        Lease::take(state, author, term).await
     }
 
     /// Removes all of a cluster's state. The manifest goes last, so that a killed deletion can be run again.
-    pub async fn erase(&self, name: &ClusterName, _lease: &Lease) -> Result<(), Error> {
-        let folder = self.cluster(name).folder().to_owned();
-        let entries = fs::read_dir(&folder).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-        let mut entries = entries.map_err(Error::io(&folder))?;
-        entries.sort_by_key(|entry| [LOCK, MANIFEST].iter().position(|last| entry.file_name() == *last));
-        for path in entries.iter().filter(|entry| entry.file_name() != lease::FILE).map(fs::DirEntry::path) {
-            if path.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) }.map_err(Error::io(&path))?;
+    pub async fn erase(&self, name: &ClusterName, lease: &Lease) -> Result<(), Error> {
+        let Prefix { backend, path, .. } = self.cluster(name);
+        let mut entries = backend.list(&path).await?;
+        entries.sort_by_key(|entry| [LOCK, MANIFEST].iter().position(|last| entry == last));
+        lease.confirm().await?;
+        for entry in entries.iter().filter(|entry| *entry != LEASE).map(|entry| format!("{path}{entry}")) {
+            if entry.ends_with('/') { backend.remove_folder(&entry).await? } else { backend.remove(&entry).await? }
         }
         Ok(())
     }
@@ -73,6 +83,6 @@ impl Store {
 
 impl fmt::Display for Store {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.root.display().fmt(f)
+        self.root.fmt(f)
     }
 }

@@ -20,7 +20,8 @@ pub fn fetch(asset: &Asset) -> PathBuf {
     runtime.block_on(cache().fetch(asset, &Silent)).expect("the download")
 }
 
-pub(crate) fn packages(version: &str) -> Vec<Asset> {
+/// The assets of a Kubernetes version.
+pub fn packages(version: &str) -> Vec<Asset> {
     catalog::assets(&version.parse().expect("a version"), &AssetSettings::default(), Architecture::Amd64)
         .expect("assets")
 }

@@ -1,17 +1,22 @@
-//! Rigs for the tests and benchmarks on real clusters. They need root, and they panic when something is wrong.
+//! Rigs for the tests and benchmarks. Those with real clusters or servers need root, and all panic when something is wrong.
 
 mod cache;
+mod gcs;
+mod home;
 pub mod host;
 mod mirror;
 mod rig;
 mod run;
 mod sandbox;
+mod stores;
 
-pub use cache::{cache, fetch, link_cache};
+pub use cache::{cache, fetch, link_cache, packages};
+pub use home::Home;
 pub use mirror::Mirror;
 pub use rig::Rig;
 pub use run::{Outcome, eventually, run};
 pub use sandbox::{NO_SUDO, OUTSIDE, OUTSIDE_NAME, SUDOER, in_sandbox};
+pub use stores::TestStore;
 
 /// A scratch folder on the cache's file system, so that the two can share files.
 pub fn scratch() -> tempfile::TempDir {

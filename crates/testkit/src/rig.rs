@@ -12,7 +12,7 @@ use tempfile::TempDir;
 use windlass_spec::{Architecture, catalog};
 
 use crate::cache::{self, cache};
-use crate::{Outcome, eventually, host, run};
+use crate::{Outcome, TestStore, eventually, host, run};
 
 /// Deletes its cluster when it is dropped.
 pub struct Rig {
@@ -22,6 +22,8 @@ pub struct Rig {
     program: PathBuf,
     user: Option<u32>,
     variables: Vec<(String, String)>,
+    /// Stores that must outlive the cluster.
+    stores: Vec<TestStore>,
 }
 
 impl Rig {
@@ -30,7 +32,14 @@ impl Rig {
         static WARM: Once = Once::new();
         let rig = |name: &str| {
             let variables = vec![("WINDLASS_CACHE".into(), cache().root().display().to_string())];
-            Self { name: name.into(), home: crate::scratch(), program: program.as_ref().into(), user: None, variables }
+            Self {
+                name: name.into(),
+                home: crate::scratch(),
+                program: program.as_ref().into(),
+                user: None,
+                variables,
+                stores: Vec::new(),
+            }
         };
         WARM.call_once(|| {
             let warm = rig("warm");
@@ -42,6 +51,13 @@ impl Rig {
     /// Sets a variable. An empty one counts as unset.
     pub fn with(mut self, name: &str, value: impl AsRef<Path>) -> Self {
         self.variables.push((name.into(), value.as_ref().display().to_string()));
+        self
+    }
+
+    /// Lets the commands reach a store, which ends after the cluster.
+    pub fn with_store(mut self, store: TestStore) -> Self {
+        self.variables.extend(store.variables.clone());
+        self.stores.push(store);
         self
     }
 
@@ -69,6 +85,7 @@ impl Rig {
         let mut command = Command::new(program.as_ref());
         let passed = ["PATH", "SSL_CERT_FILE", "SSL_CERT_DIR", "http_proxy", "https_proxy", "no_proxy"];
         command.env_clear().envs(passed.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
+        command.env("AWS_EC2_METADATA_DISABLED", "true");
         command.env("HOME", self.home.path()).envs(self.variables.iter().cloned()).current_dir(self.home.path());
         if let Some(user) = self.user {
             command.uid(user).gid(user);
@@ -203,10 +220,10 @@ impl Rig {
 
 impl Drop for Rig {
     fn drop(&mut self) {
-        if self.state().exists() {
-            let store = self.path(".local/share/windlass/state");
-            if let Err(failure) = self.windlass(&format!("delete cluster --yes --state {}", store.display())).result() {
-                eprintln!("the cluster was left behind: {failure}");
+        if self.state().exists() || !self.stores.is_empty() {
+            let outcome = self.windlass("delete cluster --yes");
+            if outcome.code != Some(0) && !outcome.stderr.contains("there is no cluster") {
+                eprintln!("the cluster was left behind: {}", outcome.stderr);
             }
         }
     }

@@ -1,6 +1,7 @@
 //! Developer tasks: `cargo xtask --help`.
 
 mod kubeadm;
+mod lint;
 mod probe;
 mod up;
 
@@ -9,7 +10,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use clap::{Parser, Subcommand};
+use clap::{Args, Parser, Subcommand};
 use serde_json::Value;
 
 #[derive(Parser)]
@@ -23,27 +24,36 @@ enum Task {
 #[derive(Subcommand)]
 enum Bench {
     /// Time a cluster of 1 + 2 nodes, beside kubeadm on the same nodes
-    Up {
-        /// How many runs to take the median of
-        #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
-        runs: u32,
-        /// The program to measure [default: a release build of this checkout]
-        #[arg(long)]
-        windlass: Option<PathBuf>,
-    },
+    Up(Options),
+    /// Measure `lint` on 100 and on 1,000 groups
+    Lint(Options),
+}
+
+#[derive(Args)]
+struct Options {
+    /// How many runs to take the median of
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    runs: u32,
+    /// The program to measure [default: a release build of this checkout]
+    #[arg(long)]
+    windlass: Option<PathBuf>,
 }
 
 fn main() -> Result<()> {
-    let Task::Bench(Bench::Up { runs, windlass }) = Task::parse();
-    let windlass = std::path::absolute(windlass.map_or_else(build, Ok)?)?;
-    if !rustix::process::geteuid().is_root() {
-        let mut sudo = Command::new("sudo");
-        sudo.arg(std::env::current_exe()?)
-            .args(["bench", "up", "--runs", &runs.to_string(), "--windlass"])
-            .arg(windlass);
-        return Err(sudo.exec()).context("the benchmark needs root, and sudo does not start");
+    let Task::Bench(bench) = Task::parse();
+    let (Bench::Up(Options { runs, windlass }) | Bench::Lint(Options { runs, windlass })) = &bench;
+    let windlass = std::path::absolute(windlass.clone().map_or_else(build, Ok)?)?;
+    match bench {
+        Bench::Lint(_) => lint::run(&windlass, *runs),
+        Bench::Up(_) if rustix::process::geteuid().is_root() => up::run(&windlass, *runs),
+        Bench::Up(_) => {
+            let mut sudo = Command::new("sudo");
+            sudo.arg(std::env::current_exe()?)
+                .args(["bench", "up", "--runs", &runs.to_string(), "--windlass"])
+                .arg(windlass);
+            Err(sudo.exec()).context("the benchmark needs root, and sudo does not start")
+        }
     }
-    up::run(&windlass, runs)
 }
 
 fn build() -> Result<PathBuf> {

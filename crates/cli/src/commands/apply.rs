@@ -1,58 +1,134 @@
 //! The commands that print a plan, and carry it out with `--yes`.
 
+use std::path::Path;
+use std::process::ExitCode;
 use std::time::Instant;
 
-use anyhow::{Result, bail};
-use jiff::SignedDuration;
-use windlass_ops::{Credentials, Edit, Patience, Session, Storing};
-use windlass_spec::Manifest;
-use windlass_state::Lease;
+use anyhow::{Context, Result, bail};
+use windlass_ops::{Edit, Patience, Preview, SavedPlan, Session, Storing};
+use windlass_spec::{Kind, Manifest};
+use windlass_state::{Lease, Term};
 
-use crate::args::{ApplyFlags, CreateCluster, CredentialFlags, Up};
-use crate::environment::{Environment, read_manifests};
-use crate::output;
+use super::{FINDING, export};
+use crate::args::{ApplyFlags, Named, ReviewFlags, Up};
+use crate::environment::Environment;
 use crate::terminal::Terminal;
+use crate::{input, output};
 
-/// A local cluster's keys are in the same user's home folder, so a short life would protect nothing.
-const LOCAL_ADMIN: SignedDuration = SignedDuration::from_hours(365 * 24);
+/// One run of a plan.
+pub struct Run<'a> {
+    pub terminal: &'a Terminal,
+    pub session: &'a Session,
+    pub flags: &'a ApplyFlags,
+    pub review: &'a ReviewFlags,
+    pub admin_by_default: bool,
+}
 
-pub fn credentials(flags: &CredentialFlags, admin_by_default: bool) -> Credentials {
-    match (&flags.user, flags.admin) {
-        (Some(user), _) => Credentials::User(user.clone()),
-        (None, Some(lifetime)) => Credentials::Admin(lifetime.unwrap_or(LOCAL_ADMIN)),
-        (None, None) if admin_by_default => Credentials::AdminIfNeeded(LOCAL_ADMIN),
-        (None, None) => Credentials::Untouched,
+impl Run<'_> {
+    /// Prints the plan of a `saved` one, or else of what `edit` gives. Only with `--yes` is a lease taken, or anything
+    /// written to the store.
+    pub async fn go(&self, saved: Option<&SavedPlan>, edit: impl AsyncFn() -> Result<Edit>) -> Result<ExitCode> {
+        let show = async || {
+            let (edit, preview) = match saved {
+                Some(saved) => self.session.restore_plan(saved).await?,
+                None => {
+                    let edit = edit().await?;
+                    let preview = self.session.preview(&edit).await?;
+                    (edit, preview)
+                }
+            };
+            output::print_as(self.flags.format.output, &preview, || output::preview(&preview, edit.is_new()))?;
+            anyhow::Ok((edit, preview))
+        };
+        let has_changes = if self.flags.consent.yes {
+            let work = async |lease: &Lease| {
+                let (edit, preview) = show().await?;
+                self.apply(&edit, &preview, lease).await.map(|()| preview.has_changes)
+            };
+            self.session.leased(Term::LONG, work).await?
+        } else {
+            let (edit, preview) = show().await?;
+            self.leave(&edit, &preview)?;
+            preview.has_changes
+        };
+        Ok(ExitCode::from(if has_changes && self.review.detailed_exitcode { FINDING } else { 0 }))
+    }
+
+    async fn apply(&self, edit: &Edit, preview: &Preview, lease: &Lease) -> Result<()> {
+        let credentials =
+            self.flags.create_kube_config.then(|| export::credentials(&self.flags.credentials, self.admin_by_default));
+        if let Some(credentials) = &credentials {
+            self.session.check_export(credentials).await?;
+        }
+        self.session.apply(preview, edit, self.flags.drain.drain_timeout, lease).await?;
+        // Before any wait, so that kubectl can look into a cluster that does not come up.
+        match credentials {
+            Some(credentials) => export::export(self.terminal, self.session, &credentials).await,
+            None => Ok(()),
+        }
+    }
+
+    fn leave(&self, edit: &Edit, preview: &Preview) -> Result<()> {
+        if let Some(file) = &self.review.save_plan {
+            let saved = windlass_state::encode(&self.session.save_plan(edit, preview));
+            std::fs::write(file, saved).with_context(|| format!("can't write {}", file.display()))?;
+            self.terminal
+                .say(&format!("The plan is saved. `windlass up --plan {} --yes` carries it out.", file.display()));
+        } else if preview.has_changes {
+            self.terminal.say("No machine was touched. Add --yes to carry out this plan.");
+        }
+        Ok(())
     }
 }
 
-/// A preview takes no lease and writes nothing.
-async fn lease_if(yes: bool, session: &Session) -> Result<Option<Lease>> {
-    Ok(if yes { Some(session.store.lease(&session.name).await?) } else { None })
+fn read_plan(file: &Path) -> Result<SavedPlan> {
+    let (name, bytes) = input::read(file)?;
+    windlass_state::decode(&name, &bytes).with_context(|| format!("{name} is not a plan from --save-plan"))
 }
 
-pub async fn up(environment: &Environment, up: Up) -> Result<()> {
-    let (start, terminal, shape) = (Instant::now(), &environment.terminal, up.shape.shape());
-    let given = read_manifests(&up.files)?;
-    let is_quick_start = up.files.is_empty() && environment.name.is_none();
-    let session =
-        if is_quick_start { environment.quick_start()? } else { environment.session(given.cluster_name()?)? };
-    let session = environment.announce(session);
+pub async fn update(
+    environment: &Environment,
+    named: Named,
+    flags: &ApplyFlags,
+    review: &ReviewFlags,
+) -> Result<ExitCode> {
+    let saved = review.plan.as_deref().map(read_plan).transpose()?;
+    let session = &environment.announce(match &saved {
+        Some(saved) => environment.session_of(saved, named.cluster)?,
+        None => environment.session(named.cluster)?,
+    });
+    let run = Run { terminal: &environment.terminal, session, flags, review, admin_by_default: false };
+    run.go(saved.as_ref(), async || session.edit_existing().await).await
+}
+
+pub async fn up(environment: &Environment, up: Up) -> Result<ExitCode> {
+    let (start, terminal, shape) = (Instant::now(), &*environment.terminal, up.shape.shape());
+    let (given, saved) = (input::manifests(&up.files.files)?, up.review.plan.as_deref().map(read_plan).transpose()?);
+    let is_quick_start = up.files.files.is_empty() && environment.name.is_none() && saved.is_none();
+    let session = &environment.announce(match &saved {
+        Some(saved) => environment.session_of(saved, None)?,
+        None if is_quick_start => environment.quick_start()?,
+        None => environment.session(given.cluster_name()?)?,
+    });
     if let Some(variable) = environment.store_variable().filter(|_| is_quick_start) {
         terminal.say(&format!("Other commands follow {variable}: give them --name local --state {}", session.store));
     }
-    let lease = lease_if(up.apply.yes, &session).await?;
-
-    let mut edit = session.edit().await?;
-    if !up.files.is_empty() {
-        warn_of_kept_groups(terminal, &edit.manifest, &given);
-        session.overlay(&mut edit, &given, Storing::Either)?;
+    let edit = async || {
+        let mut edit = session.edit().await?;
+        if !up.files.files.is_empty() {
+            warn_of_kept_documents(terminal, &edit.manifest, &given);
+            session.overlay(&mut edit, &given, Storing::Either)?;
+        }
+        let is_new = edit.manifest.documents().is_empty();
+        edit.manifest = if is_new { shape.generate(&session.name, "local")? } else { shape.apply(&edit.manifest)? };
+        Ok(edit)
+    };
+    let code = Run { terminal, session, flags: &up.apply, review: &up.review, admin_by_default: true }
+        .go(saved.as_ref(), edit)
+        .await?;
+    if !up.apply.consent.yes {
+        return Ok(code);
     }
-    let is_new = edit.manifest.documents().is_empty();
-    edit.manifest = if is_new { shape.generate(&session.name, "local")? } else { shape.apply(&edit.manifest)? };
-    if !plan_and_apply(terminal, &session, &edit, &up.apply, lease.as_ref(), true).await? {
-        return Ok(());
-    }
-    drop(lease);
 
     let validation = session.validate(Patience { limit: up.wait, fail_fast: true }).await?;
     if !validation.valid {
@@ -63,14 +139,14 @@ pub async fn up(environment: &Environment, up: Up) -> Result<()> {
         );
     }
     terminal.say(&format!("Cluster {} is ready, after {:.1}s.", session.name, start.elapsed().as_secs_f32()));
-    terminal.say(&format!("Try: {} --context {} get nodes", kubectl(&session), session.name));
-    Ok(())
+    terminal.say(&format!("Try: {} --context {} get nodes", kubectl(session), session.name));
+    Ok(code)
 }
 
 /// Dropping a group from a file deletes nothing, since the file may hold only part of the cluster.
-fn warn_of_kept_groups(terminal: &Terminal, stored: &Manifest, given: &Manifest) {
-    if given.of_kind(windlass_spec::Kind::Cluster).next().is_some() {
-        for kept in stored.filter(|document| given.find(document.kind(), &document.name()).is_none()).documents() {
+fn warn_of_kept_documents(terminal: &Terminal, stored: &Manifest, given: &Manifest) {
+    if given.of_kind(Kind::Cluster).next().is_some() {
+        for kept in stored.without(given).documents() {
             terminal.say(&format!(
                 "warning: {} {} is not in the given files, and stays as it is stored",
                 kept.kind(),
@@ -86,75 +162,4 @@ fn kubectl(session: &Session) -> String {
     let cached = session.cache.root().join("bin/kubectl");
     let is_installed = std::env::split_paths(&path).any(|folder| folder.join("kubectl").is_file());
     if is_installed || !cached.exists() { "kubectl".into() } else { cached.display().to_string() }
-}
-
-pub async fn create_cluster(environment: &Environment, command: CreateCluster) -> Result<()> {
-    let CreateCluster::Cluster { named, cloud, shape, apply } = command;
-    let session = environment.announce(environment.named_session(named.cluster)?);
-    let lease = session.store.lease(&session.name).await?;
-    let mut edit = session.edit().await?;
-    session.overlay(&mut edit, &shape.shape().generate(&session.name, &cloud)?, Storing::New)?;
-    session.store(&edit, &lease).await?;
-    if !plan_and_apply(&environment.terminal, &session, &edit, &apply, apply.yes.then_some(&lease), true).await? {
-        environment
-            .terminal
-            .say(&format!("The manifest is stored: apply it with `windlass up --name {} --yes`.", session.name));
-    }
-    Ok(())
-}
-
-pub async fn update(terminal: &Terminal, session: &Session, flags: &ApplyFlags) -> Result<()> {
-    let lease = lease_if(flags.yes, session).await?;
-    session.manifest().await?;
-    plan_and_apply(terminal, session, &session.edit().await?, flags, lease.as_ref(), false).await.map(drop)
-}
-
-/// Prints the plan. With a lease it applies it, exports the kubeconfig, and returns true.
-async fn plan_and_apply(
-    terminal: &Terminal,
-    session: &Session,
-    edit: &Edit,
-    flags: &ApplyFlags,
-    lease: Option<&Lease>,
-    admin_by_default: bool,
-) -> Result<bool> {
-    let preview = session.preview(&edit.manifest).await?;
-    output::print(&output::plan(&preview.plan))?;
-    let Some(lease) = lease else {
-        if !preview.plan.steps.is_empty() {
-            terminal.say("No machine was touched. Add --yes to carry out this plan.");
-        }
-        return Ok(false);
-    };
-    let credentials = credentials(&flags.credentials, admin_by_default);
-    session.check_export(&credentials).await?;
-    session.apply(&preview, edit, flags.drain_timeout, lease).await?;
-    // Before any wait, so that kubectl can look into a cluster that does not come up.
-    export(terminal, session, &credentials).await.map(|()| true)
-}
-
-pub async fn export(terminal: &Terminal, session: &Session, credentials: &Credentials) -> Result<()> {
-    let exported = session.export(credentials).await?;
-    let (name, file) = (&session.name, session.kubeconfigs.file_for(&session.name)?.display());
-    terminal.say(&match exported.user {
-        Some(_) if exported.is_current => format!("Context {name} is in {file}, and is the current one."),
-        Some(_) => format!("Context {name} is in {file}. Another is current."),
-        None => format!("Context {name} is in {file}, without credentials. --admin or --user adds them."),
-    });
-    Ok(())
-}
-
-pub async fn delete(terminal: &Terminal, session: &Session, yes: bool) -> Result<()> {
-    let lease = lease_if(yes, session).await?;
-    let plan = session.preview_deletion().await?;
-    output::print(&output::plan(&plan))?;
-    match lease {
-        Some(lease) => {
-            session.delete(&plan, &lease).await.map(|()| terminal.say(&format!("Cluster {} is deleted.", session.name)))
-        }
-        None => {
-            terminal.say("Nothing was deleted. Add --yes to delete all of this, etcd's data included.");
-            Ok(())
-        }
-    }
 }

@@ -1,71 +1,133 @@
 //! The listings.
 
-use anyhow::{Result, ensure};
-use windlass_spec::{Kind, Manifest};
+use anyhow::{Result, bail, ensure};
+use serde_json::{Value, json};
+use windlass_ops::Session;
+use windlass_spec::{ClusterName, Kind, Manifest, SecretName, SshKey};
 
-use crate::args::{Get, Output};
+use crate::args::{Get, Listed, Listing, Named, Output};
 use crate::environment::Environment;
 use crate::output::{self, or_dash};
 
-pub async fn run(environment: &Environment, command: Get) -> Result<()> {
-    match command {
-        Get::Clusters { named, format } => {
-            let names = match environment.explicit_name(named.cluster)? {
-                Some(name) => vec![name],
-                None => environment.store()?.cluster_names().await?,
-            };
-            let (mut clusters, mut rows) = (Manifest::default(), Vec::new());
-            for name in names {
-                let session = environment.session(Some(name))?;
-                let (manifest, lock) = (session.manifest().await?, session.stored_lock().await?);
-                let cluster = manifest.filter(|document| document.kind() == Kind::Cluster);
-                let cloud =
-                    cluster.documents().iter().find_map(|document| document.value()["spec"]["cloudProvider"].as_str());
-                let version = lock.as_ref().map(|lock| &lock.kubernetes_version);
-                rows.push([
-                    session.name.to_string(),
-                    or_dash(cloud),
-                    or_dash(version),
-                    or_dash(lock.as_ref().map(|lock| lock.api_url())),
-                ]);
-                clusters.append(cluster);
-            }
-            print_documents(format.output, &clusters, || Ok(output::table(["NAME", "CLOUD", "VERSION", "API"], rows)))
+pub async fn run(environment: &Environment, get: Get) -> Result<()> {
+    let what = get.what.unwrap_or(Listed::All(Named { cluster: None }));
+    let output = match (get.output, &what) {
+        (Listing::Plaintext, Listed::Secrets { secrets }) => {
+            return plain_secrets(&environment.session(None)?, secrets).await;
         }
-        Get::Instancegroups { groups, format } => {
+        (Listing::Plaintext, _) => bail!("only secrets can be printed as plaintext\nhint: use -o yaml"),
+        (_, Listed::Instances(_) | Listed::Secrets { .. } | Listed::Sshpublickeys(_)) if get.full => {
+            bail!("--full is for clusters and groups")
+        }
+        (Listing::Json, _) => Output::Json,
+        (Listing::Table, _) if !get.full => Output::Table,
+        _ => Output::Yaml,
+    };
+    let manifest = async |session: &Session| {
+        let manifest = session.manifest().await?;
+        anyhow::Ok(if get.full { manifest.with_defaults(session.stored_lock().await?.as_ref())? } else { manifest })
+    };
+    match what {
+        Listed::All(named) => {
+            let session = environment.session(named.cluster)?;
+            let manifest = manifest(&session).await?;
+            if output != Output::Table {
+                return output::print_documents(output, &manifest);
+            }
+            let cluster = output::table(CLUSTER_COLUMNS, [cluster_row(&session, &manifest).await?]);
+            output::print(&format!("Cluster\n{cluster}\nInstance Groups\n{}", groups(&manifest)))
+        }
+        Listed::Clusters { clusters } => {
+            let (mut documents, mut rows) = (Manifest::default(), Vec::new());
+            for name in cluster_names(environment, clusters).await? {
+                let session = environment.session(Some(name))?;
+                let manifest = manifest(&session).await?;
+                rows.push(cluster_row(&session, &manifest).await?);
+                documents.append(manifest.filter(|document| document.kind() == Kind::Cluster));
+            }
+            if output == Output::Table {
+                output::print(&output::table(CLUSTER_COLUMNS, rows))
+            } else {
+                output::print_documents(output, &documents)
+            }
+        }
+        Listed::Instancegroups { groups: names } => {
             let session = environment.session(None)?;
-            let (manifest, lock) = (session.manifest().await?, session.stored_lock().await?);
-            for name in &groups {
+            let manifest = manifest(&session).await?;
+            for name in &names {
                 ensure!(
                     manifest.find(Kind::InstanceGroup, name).is_some(),
                     "cluster {} has no group {name}",
                     session.name
                 );
             }
-            let is_listed = |name: &String| groups.is_empty() || groups.contains(name);
-            let documents =
-                manifest.filter(|document| document.kind() == Kind::InstanceGroup && is_listed(&document.name()));
-            print_documents(format.output, &documents, || {
-                let listed =
-                    manifest.resolve(lock.as_ref())?.0.groups.into_iter().filter(|group| is_listed(&group.name));
-                let rows = listed.map(|group| {
-                    [group.name, group.role.to_string(), group.size.to_string(), group.max_size.to_string()]
-                });
-                Ok(output::table(["NAME", "ROLE", "MIN", "MAX"], rows))
-            })
+            let listed = manifest.filter(|document| {
+                document.kind() == Kind::InstanceGroup && (names.is_empty() || names.contains(&document.name()))
+            });
+            if output == Output::Table {
+                output::print(&groups(&listed))
+            } else {
+                output::print_documents(output, &listed)
+            }
         }
-        Get::Instances { named, format } => {
+        Listed::Instances(named) => {
             let instances = environment.session(named.cluster)?.instances().await?;
-            output::print_as(format.output, &instances, || output::instances(&instances))
+            output::print_as(output, &instances, || output::instances(&instances))
+        }
+        Listed::Secrets { secrets } => {
+            let names = secret_names(&environment.session(None)?, &secrets).await?;
+            let listed: Vec<Value> = names.iter().map(|name| json!({ "name": name })).collect();
+            output::print_as(output, &listed, || output::table(["NAME"], names.iter().map(|name| [name.to_string()])))
+        }
+        Listed::Sshpublickeys(named) => {
+            let manifest = manifest(&environment.session(named.cluster)?).await?;
+            let keys = manifest
+                .of_kind(Kind::SshCredential)
+                .filter_map(|key| key.value()["spec"]["publicKey"].as_str()?.parse().ok());
+            let keys: Vec<SshKey> = keys.collect();
+            let listed: Vec<Value> =
+                keys.iter().map(|key| json!({ "id": key.fingerprint(), "publicKey": key.to_string() })).collect();
+            output::print_as(output, &listed, || output::table(["ID"], keys.iter().map(|key| [key.fingerprint()])))
         }
     }
 }
 
-/// YAML is a stream of documents that `replace -f` reads back, and JSON is always an array.
-fn print_documents(output: Output, documents: &Manifest, table: impl FnOnce() -> Result<String>) -> Result<()> {
-    output::print(&match output {
-        Output::Table => table()?,
-        Output::Yaml => documents.to_yaml()?,
-        Output::Json => serde_json::to_string_pretty(&documents.values())?,
-    })
+async fn cluster_names(environment: &Environment, given: Vec<ClusterName>) -> Result<Vec<ClusterName>> {
+    match &environment.name {
+        _ if !given.is_empty() => Ok(given),
+        Some(name) => Ok(vec![name.clone()]),
+        None => Ok(environment.store()?.cluster_names().await?),
+    }
+}
+
+const CLUSTER_COLUMNS: [&str; 4] = ["NAME", "CLOUD", "VERSION", "API"];
+
+async fn cluster_row(session: &Session, manifest: &Manifest) -> Result<[String; 4]> {
+    let lock = session.stored_lock().await?;
+    let cloud = manifest.of_kind(Kind::Cluster).find_map(|cluster| cluster.value()["spec"]["cloudProvider"].as_str());
+    let version = lock.as_ref().map(|lock| &lock.kubernetes_version);
+    Ok([session.name.to_string(), or_dash(cloud), or_dash(version), or_dash(lock.as_ref().map(|lock| lock.api_url()))])
+}
+
+fn groups(manifest: &Manifest) -> String {
+    let rows = manifest
+        .groups()
+        .into_iter()
+        .map(|group| [group.name, group.role.to_string(), group.size.to_string(), group.max_size.to_string()]);
+    output::table(["NAME", "ROLE", "MIN", "MAX"], rows)
+}
+
+async fn secret_names(session: &Session, given: &[SecretName]) -> Result<Vec<SecretName>> {
+    let stored = session.secret_names().await?;
+    match given.iter().find(|name| !stored.contains(name)) {
+        Some(name) => bail!("cluster {} has no secret {name}", session.name),
+        None => Ok(if given.is_empty() { stored } else { given.to_vec() }),
+    }
+}
+
+async fn plain_secrets(session: &Session, given: &[SecretName]) -> Result<()> {
+    for name in secret_names(session, given).await? {
+        output::print(session.secret(name).await?.expose())?;
+    }
+    Ok(())
 }

@@ -1,89 +1,116 @@
 //! From parsed arguments to operations.
 
 mod apply;
+mod create;
+mod delete;
+mod export;
 mod get;
+mod state;
 mod store;
+mod tools;
 
 use std::process::ExitCode;
 use std::rc::Rc;
+use std::time::Instant;
 
 use anyhow::Result;
-use windlass_ops::{Patience, Storing};
-use windlass_pki::kubeconfig::Kubeconfigs;
+use windlass_ops::{Credentials, Patience, Session, Storing};
+use windlass_state::{Lease, Term};
 
-use crate::args::{Cli, Command, Delete, Export, Load, Local, Node, Update, Validate};
+use crate::args::{Cli, Command, Export, Helpers, Load, Local, Node, Toolbox, Update, Validate};
 use crate::environment::Environment;
 use crate::output;
 use crate::terminal::Terminal;
 
-/// The cluster could be checked, and is not valid. kOps uses the same code.
-const NOT_VALID: u8 = 2;
+/// The command worked, and found a cluster that is not valid, or a plan with changes. kOps and Terraform use the same.
+const FINDING: u8 = 2;
 
-pub async fn run(cli: Cli, terminal: Rc<Terminal>) -> Result<ExitCode> {
-    let environment = Environment { name: cli.name, state: cli.state, terminal: terminal.clone() };
+/// `words` are those of the command, without its arguments.
+pub async fn run(cli: Cli, words: String, terminal: Rc<Terminal>) -> Result<ExitCode> {
+    let Cli { name, state, allow_windlass_downgrade: allow_newer, command } = cli;
+    let environment = &Environment { name, state, allow_newer, words, terminal: terminal.clone() };
     let session = |given| environment.session(given).map(|session| environment.announce(session));
-    match cli.command {
-        Command::Up(up) => apply::up(&environment, up).await?,
-        Command::Create(create) => match create.cluster {
-            Some(cluster) if create.files.is_empty() => apply::create_cluster(&environment, cluster).await?,
-            Some(_) => anyhow::bail!("`create cluster` takes flags, and `create -f` a file: give one of them"),
-            None => store::files(&environment, &create.files, Storing::New).await?,
-        },
+    match command {
+        Command::Up(up) => return apply::up(environment, up).await,
+        Command::Update(Update::Cluster { named, apply, review }) => {
+            return apply::update(environment, named, &apply, &review).await;
+        }
+        Command::Lint(lint) => return tools::lint(environment, &lint),
+        Command::Validate(command) => return validate(environment, command).await,
+        Command::Create(create) => create::run(environment, create).await?,
         Command::Replace(replace) => {
             let storing = if replace.force { Storing::Either } else { Storing::Existing };
-            store::files(&environment, &replace.files, storing).await?;
+            store::files(environment, &replace.files.files, storing).await?;
         }
-        Command::Edit(edit) => store::edit(&environment, edit).await?,
-        Command::Update(Update::Cluster { named, apply }) => {
-            apply::update(&terminal, &session(named.cluster)?, &apply).await?
-        }
-        Command::Validate(Validate::Cluster { named, wait, format }) => {
-            let validation = session(named.cluster)?.validate(Patience { limit: wait, fail_fast: false }).await?;
-            terminal.settle();
-            output::print_as(format.output, &validation, || {
-                let verdict = if validation.valid { "is ready." } else { "is not ready:" };
-                let (nodes, failures) = (output::instances(&validation.nodes), output::failures(&validation.failures));
-                format!("{nodes}\nCluster {} {verdict}\n{failures}", validation.cluster)
-            })?;
-            return Ok(ExitCode::from(if validation.valid { 0 } else { NOT_VALID }));
-        }
-        Command::Get(get) => get::run(&environment, get).await?,
-        Command::Load(Load::Image { archives, wait }) => {
-            let session = session(None)?;
-            let lease = session.store.lease(&session.name).await?;
-            for archive in archives {
-                let names = session.load_image(&archive, wait, &lease).await?;
-                terminal.settle();
-                output::print(&names.join("\n"))?;
-            }
-        }
+        Command::Edit(edit) => store::edit(environment, edit).await?,
+        Command::Get(get) => get::run(environment, get).await?,
+        Command::Delete(delete) => delete::run(environment, delete).await?,
+        Command::History(history) => state::history(environment, history).await?,
+        Command::Unlock { named, yes } => state::unlock(&terminal, &session(named.cluster)?, yes).await?,
+        Command::Load(load) => load_images(&terminal, &session(None)?, load).await?,
         Command::Exec(exec) => {
             let command = if exec.command.is_empty() { vec!["bash".to_owned()] } else { exec.command };
             return Ok(environment.session(None)?.exec(&exec.node, &command).await?.into());
         }
-        Command::Export(Export::Kubeconfig { named, credentials, kubeconfig }) => {
-            let mut session = session(named.cluster)?;
-            if let Some(file) = kubeconfig {
-                session.kubeconfigs = Kubeconfigs::new(file, Vec::new());
-            }
-            apply::export(&terminal, &session, &apply::credentials(&credentials, false)).await?;
+        Command::Export(Export::Kubeconfig { named, credentials, auth_plugin, all, kubeconfig }) => {
+            let credentials = if auth_plugin { Credentials::Plugin } else { export::credentials(&credentials, false) };
+            export::run(environment, named.cluster, all, &credentials, kubeconfig).await?;
         }
-        Command::Delete(Delete::Cluster { named, yes }) => {
-            apply::delete(&terminal, &environment.announce(environment.named_session(named.cluster)?), yes).await?;
+        Command::Helpers(Helpers::KubectlAuth { id }) => export::kubectl_auth(&environment.session(None)?, &id).await?,
+        Command::Toolbox(Toolbox::Template(flags)) => tools::template(environment, flags)?,
+        Command::Schema => output::print(&format!("{:#}", windlass_spec::schema()))?,
+        Command::Completion { shell } => tools::completion(shell)?,
+        Command::Version { short } => {
+            output::print(&format!("{}{}", if short { "" } else { "windlass " }, env!("CARGO_PKG_VERSION")))?
         }
-        Command::Version => output::print(concat!("windlass ", env!("CARGO_PKG_VERSION")))?,
         Command::Node(Node::Agent) => windlass_node::run_agent().await?,
         Command::Node(Node::Forwarder) => windlass_node::run_forwarder().await?,
-        Command::Local(command) => local(command, &terminal).await?,
+        Command::Local(command) => local(command, environment).await?,
     }
     terminal.settle();
     Ok(ExitCode::SUCCESS)
 }
 
+async fn validate(environment: &Environment, command: Validate) -> Result<ExitCode> {
+    let Validate::Cluster { named, wait, count, interval, format } = command;
+    let (session, start, mut passed) = (environment.announce(environment.session(named.cluster)?), Instant::now(), 0);
+    let validation = loop {
+        // Once one has passed, the next must pass at once, or the count starts over.
+        let limit = if passed == 0 { wait.saturating_sub(start.elapsed()) } else { Default::default() };
+        let validation = session.validate(Patience { limit, fail_fast: false }).await?;
+        passed = if validation.valid { passed + 1 } else { 0 };
+        if if validation.valid { passed >= count } else { start.elapsed() >= wait } {
+            break validation;
+        }
+        tokio::time::sleep(interval).await;
+    };
+    environment.terminal.settle();
+    output::print_as(format.output, &validation, || {
+        let verdict = if validation.valid { "is ready." } else { "is not ready:" };
+        let (nodes, failures) = (output::instances(&validation.nodes), output::failures(&validation.failures));
+        format!("{nodes}\nCluster {} {verdict}\n{failures}", validation.cluster)
+    })?;
+    Ok(ExitCode::from(if validation.valid { 0 } else { FINDING }))
+}
+
+async fn load_images(terminal: &Terminal, session: &Session, Load::Image { archives, wait }: Load) -> Result<()> {
+    let load = async |lease: &Lease| {
+        for archive in archives {
+            let names = session.load_image(&archive, wait, lease).await?;
+            terminal.settle();
+            output::print(&names.join("\n"))?;
+        }
+        Ok(())
+    };
+    session.leased(Term::LONG, load).await
+}
+
 #[cfg(target_os = "linux")]
-async fn local(command: Local, terminal: &Terminal) -> Result<()> {
+async fn local(command: Local, environment: &Environment) -> Result<()> {
     match command {
-        Local::Discard { id, yes } => windlass_local::discard(&id, yes, terminal).await,
+        Local::Discard { id, yes } => {
+            windlass_local::discard(&id, yes, environment.access(), &*environment.terminal).await
+        }
         Local::Step => windlass_local::serve_request(),
         Local::Balancer => windlass_local::run_balancer().await,
         Local::Exec { id, instance, command } => windlass_local::exec(&id, &instance, &command),
@@ -91,6 +118,6 @@ async fn local(command: Local, terminal: &Terminal) -> Result<()> {
 }
 
 #[cfg(not(target_os = "linux"))]
-async fn local(_: Local, _: &Terminal) -> Result<()> {
+async fn local(_: Local, _: &Environment) -> Result<()> {
     anyhow::bail!("local clusters need a Linux host")
 }

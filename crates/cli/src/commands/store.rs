@@ -4,71 +4,107 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use windlass_ops::{Edit, Session, Storing};
-use windlass_spec::{Document, Kind, Manifest};
+use windlass_spec::{Kind, Manifest};
+use windlass_state::{Lease, Term};
 
-use crate::args;
-use crate::environment::{Environment, read_manifests};
-use crate::output;
+use crate::environment::Environment;
+use crate::{args, input, output};
 
 pub async fn files(environment: &Environment, files: &[PathBuf], storing: Storing) -> Result<()> {
-    let given = read_manifests(files)?;
-    let session = environment.announce(environment.session(given.cluster_name()?)?);
-    let mut edit = session.edit().await?;
-    store(environment, &session, &mut edit, &given, storing).await
+    let given = input::manifests(files)?;
+    documents(environment, &environment.announce(environment.session(given.cluster_name()?)?), &given, storing).await
 }
 
-async fn store(
+pub async fn documents(environment: &Environment, session: &Session, given: &Manifest, storing: Storing) -> Result<()> {
+    let overlaid = async || {
+        let mut edit = session.edit().await?;
+        session.overlay(&mut edit, given, storing).map(|()| edit)
+    };
+    revise(environment, session, overlaid).await
+}
+
+/// Stores what `edit` gives. It runs under the lease, so commands that race each see the other's change.
+pub async fn revise(
     environment: &Environment,
     session: &Session,
-    edit: &mut Edit,
-    given: &Manifest,
-    storing: Storing,
+    edit: impl AsyncFnOnce() -> Result<Edit>,
 ) -> Result<()> {
-    let lease = session.store.lease(&session.name).await?;
-    session.overlay(edit, given, storing)?;
-    session.store(edit, &lease).await?;
-    for document in given.documents() {
-        environment.terminal.say(&format!("stored {} {}", document.kind(), document.name()));
+    let store = async |lease: &Lease| {
+        let edit = edit().await?;
+        session.store(&edit, lease).await.map(|()| edit)
+    };
+    let edit = session.leased(Term::BRIEF, store).await?;
+    if !edit.is_change() {
+        environment.terminal.say("Nothing was changed.");
+        return Ok(());
     }
-    environment.terminal.say(&format!("Apply it with `windlass update cluster --name {} --yes`.", session.name));
+    let changes = if edit.is_new() { String::new() } else { output::changes(&edit.changes(), 2) };
+    environment.terminal.say(format!("The manifest is stored, as revision {}.\n{changes}", edit.revision()).trim_end());
+    say_how_to_apply(environment, session);
     Ok(())
 }
 
-pub async fn edit(environment: &Environment, command: args::Edit) -> Result<()> {
-    let (cluster, group) = match command {
-        args::Edit::Cluster(named) => (named.cluster, None),
-        args::Edit::Instancegroup { group } => (None, Some(group)),
-    };
-    let session = environment.announce(environment.session(cluster)?);
-    let (kind, name) = group.map_or((Kind::Cluster, session.name.to_string()), |group| (Kind::InstanceGroup, group));
-    let is_it = |document: &Document| document.kind() == kind && document.name() == name;
-    session.manifest().await?;
-    // No lease is held while the editor is open. The write fails if the manifest has changed meanwhile.
-    let mut edit = session.edit().await?;
-    let before = edit.manifest.filter(is_it);
-    ensure!(!before.documents().is_empty(), "cluster {} has no {kind} {name}", session.name);
+pub fn say_how_to_apply(environment: &Environment, session: &Session) {
+    environment.terminal.say(&format!("Apply it with `windlass update cluster --name {} --yes`.", session.name));
+}
 
-    let file = tempfile::Builder::new().prefix("windlass-edit-").suffix(".yaml").tempfile()?.into_temp_path();
-    std::fs::write(&file, before.to_yaml()?)?;
-    run_editor(&file)?;
-    let stored = async {
-        let after = read_manifests(&[file.to_path_buf()])?;
-        ensure!(
-            matches!(after.documents(), [only] if is_it(only)),
-            "the file must hold {kind} {name}, and nothing else"
-        );
-        if after.values() == before.values() {
-            environment.terminal.say("Nothing was changed.");
-            return Ok(());
-        }
-        store(environment, &session, &mut edit, &after, Storing::Existing).await
+pub async fn edit(environment: &Environment, command: args::Edit) -> Result<()> {
+    let (cluster, group, settings) = match command {
+        args::Edit::Cluster { named, set } => (named.cluster, None, set.settings()),
+        args::Edit::Instancegroup { group, set } => (None, Some(group), set.settings()),
     };
-    if let Err(error) = stored.await {
+    let session = &environment.announce(environment.session(cluster)?);
+    let (kind, name) = group.map_or((Kind::Cluster, session.name.to_string()), |group| (Kind::InstanceGroup, group));
+    let read = async || {
+        let edit = session.edit_existing().await?;
+        let document = edit.manifest.filter(|document| document.kind() == kind && document.name() == name);
+        ensure!(!document.documents().is_empty(), "cluster {} has no {kind} {name}", session.name);
+        Ok((edit, document))
+    };
+    let replace = async |change: &dyn Fn(&Manifest) -> Result<Manifest>| {
+        let (mut edit, document) = read().await?;
+        let changed = change(&document)?;
+        ensure!(
+            changed.documents().len() == 1 && changed.find(kind, &name).is_some(),
+            "the result must be {kind} {name}, and nothing else"
+        );
+        session.overlay(&mut edit, &changed, Storing::Existing).map(|()| edit)
+    };
+    if !settings.is_empty() {
+        return revise(environment, session, async || replace(&|document| Ok(settings.apply(document, kind)?)).await)
+            .await;
+    }
+    // No lease is held while the editor is open.
+    let (_, before) = read().await?;
+    let store = async |after: &Manifest| {
+        let unless_changed = |now: &Manifest| {
+            ensure!(
+                now.values() == before.values(),
+                "somebody changed {kind} {name} while you edited it\nhint: `windlass history` shows how"
+            );
+            Ok(after.clone())
+        };
+        revise(environment, session, async || replace(&unless_changed).await).await
+    };
+    in_editor(environment, session, &before, "replace", store).await
+}
+
+/// An edit that can't be stored is kept, for the command `verb` to store later.
+pub async fn in_editor(
+    environment: &Environment,
+    session: &Session,
+    documents: &Manifest,
+    verb: &str,
+    store: impl AsyncFnOnce(&Manifest) -> Result<()>,
+) -> Result<()> {
+    let file = tempfile::Builder::new().prefix("windlass-edit-").suffix(".yaml").tempfile()?.into_temp_path();
+    std::fs::write(&file, documents.to_yaml()?)?;
+    run_editor(&file)?;
+    if let Err(error) = async { store(&input::manifests(&[file.to_path_buf()])?).await }.await {
         environment.terminal.say(&output::describe(&error));
-        let kept = file.keep()?;
         bail!(
-            "nothing was stored\nhint: your edit is in {0}; correct it, and run `windlass replace --name {1} -f {0}`",
-            kept.display(),
+            "nothing was stored\nhint: your edit is in {0}; correct it, and run `windlass {verb} --name {1} -f {0}`",
+            file.keep()?.display(),
             session.name
         );
     }

@@ -27,11 +27,7 @@ fn a_kubelet_that_cannot_start_is_named_and_a_corrected_manifest_replaces_it() {
     // Nodes that work are not replaced behind the operator's back.
     declare(json!({ "maxPods": 50 }));
     let (addresses, output) = (rig.instances("address"), rig.windlass("up -f cluster.yaml --yes"));
-    assert!(
-        output.stderr.contains("nodes-1 keeps the config")
-            && output.stderr.contains("flags.kubelet.max-pods: (none) -> 50")
-    );
-    output.ok();
+    assert!(output.ok().ends_with("need replacing:\n  cp-1, nodes-1\n      spec.kubelet.maxPods: (none) -> 50\n"));
     assert_eq!(rig.instances("address"), addresses);
 }
 

@@ -7,8 +7,10 @@ mod faults;
 mod guest;
 mod interruptions;
 mod recovery;
+mod remote_state;
 mod scaling;
 mod security;
+mod shaping;
 mod upstream;
 
 use windlass_testkit::{Rig, eventually, host};

@@ -11,6 +11,7 @@ const CONTROL_PLANES: [&str; 3] = ["control-plane-1", "control-plane-2", "contro
 #[ignore = "needs root: run scripts/test --all"]
 fn three_control_planes_outlive_their_machines() {
     let rig = rig("three").with_version("1.33.4");
+    rig.windlass("create cluster --cloud local --etcd-clusters main,events").ok();
     rig.windlass("up --control-plane-count 3 --node-count 2 --kubernetes-version 1.33.4 --isolated --yes").ok();
     rig.load_busybox();
     rig.deploy("web", 1, on_node("nodes-1"));

@@ -77,6 +77,15 @@ fn groups_grow_and_shrink_by_kops_verbs_beside_another_cluster() {
     eventually(|| rig.kubectl("rollout status deployment/web --timeout=15s").result());
     reaches(&rig, "web", "web");
 
+    // DNS must move to the control plane before the last worker can go.
+    assert!(rig.windlass("delete ig nodes").ok().contains("DESTRUCTIVE"));
+    rig.windlass("delete ig nodes --yes").ok();
+    assert_eq!(rig.kubectl("get nodes -o name").ok(), "node/master-a-1\n");
+
     rig.windlass("delete cluster --yes").ok();
-    other.windlass("validate cluster").ok();
+    other.windlass("validate cluster --count 2 --interval 1s").ok();
+    let id = other.id();
+    other.windlass("delete cluster --unregister --yes").ok();
+    other.kubectl("get nodes").ok();
+    other.windlass(&format!("local discard {id} --yes")).ok();
 }

@@ -60,7 +60,7 @@ pub fn etcd(words: &str) -> String {
 
 fn a_secret_is_in_neither_etcd_nor_the_audit_log(rig: &Rig) {
     let stored = rig.on("control-plane-1", &etcd("get /registry/secrets/default/unrelated")).ok();
-    assert!(stored.contains("k8s:enc:secretbox:v1:key1:") && !stored.contains(VALUE), "{stored}");
+    assert!(stored.contains("k8s:enc:secretbox:v1:windlass-1:") && !stored.contains(VALUE), "{stored}");
     assert!(rig.kubectl("get secret unrelated -o yaml").ok().contains(VALUE_IN_BASE64));
 
     let token = rig.kubectl("create token default").ok().trim().to_owned();
@@ -90,7 +90,11 @@ fn authorities_are_separate_and_keys_are_private(rig: &Rig) {
         );
         assert!((455..=485).contains(&days(&rig.on(node, "cat /etc/kubernetes/pki/kubelet-server.crt").ok())));
     }
-    for file in [rig.state().join("private/keyring.json"), rig.path(".kube/config")] {
+    let stored = fs::read_dir(rig.state().join("private"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .find(|path| path.is_file());
+    for file in [stored.unwrap(), rig.folder().join("keys/keyring.json"), rig.path(".kube/config")] {
         assert_eq!(fs::metadata(file).unwrap().permissions().mode() & 0o777, 0o600);
     }
     let admin = || {
@@ -100,6 +104,12 @@ fn authorities_are_separate_and_keys_are_private(rig: &Rig) {
     assert_eq!(admin(), 365 * 24);
     rig.windlass("export kubeconfig --admin=18h").ok();
     assert_eq!(admin(), 18);
+
+    rig.windlass("export kubeconfig --auth-plugin").ok();
+    let path = std::path::Path::new(env!("CARGO_BIN_EXE_windlass")).parent().unwrap();
+    assert!(run(rig.kubectl_command("auth whoami").env("PATH", path), "").ok().contains("windlass-admin"));
+    assert!(!fs::read_to_string(rig.path(".kube/config")).unwrap().contains("client-key-data"));
+    fs::remove_file(windlass_testkit::cache().root().join(format!("credentials/{}.json", rig.id()))).unwrap();
 
     rig.windlass("export kubeconfig --user worker").ok();
     rig.windlass("up --yes").ok();

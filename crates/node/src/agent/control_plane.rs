@@ -4,27 +4,37 @@ use std::cell::Cell;
 use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result, ensure};
+use futures::future::try_join_all;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
-use windlass_pki::Keyring;
+use windlass_spec::SecretName;
 use windlass_state::Prefix;
-use windlass_state::documents::{self, discovery};
+use windlass_state::documents::{self, discovery, handover};
 
 use super::{Agent, start};
-use crate::control_plane::{addons, certificates, etcd, register, view};
+use crate::control_plane::etcd::Starter;
+use crate::control_plane::{addons, certificates, register, view};
 use crate::host::Host;
 use crate::join::{self, Gate, Server, View};
 use crate::report::Stage;
-use crate::services::{LOCAL_API, Member, Node, Service};
-use crate::{api, credentials, health};
+use crate::services::{LOCAL_API, Member, Node, Service, etcd};
+use crate::{api, credentials, health, machine};
 
-pub(super) async fn run(agent: &Agent, host: Host, state: &Prefix, member: &Member) -> Result<()> {
+pub(super) async fn run(agent: &Agent, host: Host, state: &Prefix, handed: &Prefix, member: &Member) -> Result<()> {
     let status = &agent.status;
     let (views, view) = watch::channel(View::default());
     let renewed = Cell::new(false);
     let prepare = async || {
-        let (node, keys) = read_config(agent, &host, state, member).await?;
-        renewed.set(certificates::ensure(&node, member, &keys, jiff::Timestamp::now())? || renewed.get());
+        let (node, keys) =
+            (read_config(agent, &host, state, member).await?, handed.require(&handover::keyring()).await?);
+        let encryption = match node.config.secrets.get(&SecretName::EncryptionConfig) {
+            Some(version) => Some(handed.require(&handover::secret(version)).await?),
+            None => None,
+        };
+        machine::keep_logins(join::registry_logins(handed, &node.config).await?.as_ref())?;
+        renewed.set(
+            certificates::ensure(&node, member, &keys, encryption.as_ref(), jiff::Timestamp::now())? || renewed.get(),
+        );
         let listener =
             TcpListener::bind((Ipv4Addr::UNSPECIFIED, join::PORT)).await.context("can't start the join service")?;
         publish_address(&agent.discovery, member, host.address).await?;
@@ -37,6 +47,7 @@ pub(super) async fn run(agent: &Agent, host: Host, state: &Prefix, member: &Memb
     let gate = Gate {
         cluster_id: agent.boot.cluster_id.clone(),
         state: state.clone(),
+        handed: handed.clone(),
         authority,
         nodes: node.config.network.nodes,
     };
@@ -45,7 +56,9 @@ pub(super) async fn run(agent: &Agent, host: Host, state: &Prefix, member: &Memb
     let boot = async {
         agent.install(&node, renewed.get()).await;
         let start_api = async || {
-            etcd::run(status, state, &agent.boot.cluster_id, member).await?;
+            let starter =
+                |&cluster| Starter { state, cluster_id: &agent.boot.cluster_id, node: &node, member, cluster };
+            try_join_all(etcd::clusters(&node).iter().map(starter).map(|starter| starter.run(status))).await?;
             start(status, &[Service::ApiServer]).await
         };
         status.stage(Stage::Etcd, start_api).await;
@@ -75,14 +88,13 @@ pub(super) async fn run(agent: &Agent, host: Host, state: &Prefix, member: &Memb
 }
 
 /// The member's pinned config: a control plane that crashed comes back as it was, whatever was published since.
-async fn read_config(agent: &Agent, host: &Host, state: &Prefix, member: &Member) -> Result<(Node, Keyring)> {
+async fn read_config(agent: &Agent, host: &Host, state: &Prefix, member: &Member) -> Result<Node> {
     ensure!(state.require(&documents::lock()).await?.id == agent.boot.cluster_id, "the state is another cluster's");
     let publication = state.require(&documents::publication()).await?;
     let pin =
         publication.pins.get(&member.name).with_context(|| format!("the cluster has no member {}", member.name))?;
     let config = state.require(&documents::node_config(pin)).await?;
-    let node = Node { name: agent.boot.name.clone(), host: host.clone(), config, member: Some(member.clone()) };
-    Ok((node, state.require(&documents::keyring()).await?))
+    Ok(Node { name: agent.boot.name.clone(), host: host.clone(), config, member: Some(member.clone()) })
 }
 
 async fn publish_address(discovery: &Prefix, member: &Member, address: Ipv4Addr) -> Result<()> {

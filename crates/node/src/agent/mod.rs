@@ -21,7 +21,7 @@ use crate::join::View;
 use crate::report::Stage;
 use crate::services::{Member, Node, Service};
 use crate::status::Status;
-use crate::{credentials, files, health, images, kubenet, paths, systemd};
+use crate::{credentials, files, health, images, kubenet, machine, paths, systemd};
 
 const REPAIR_EVERY: Duration = Duration::from_secs(30);
 const EXPIRY_CHECK_EVERY: Duration = Duration::from_secs(3600);
@@ -46,9 +46,9 @@ pub async fn run_agent() -> Result<()> {
     let work = async {
         let host = agent.status.stage(Stage::Network, Host::detect).await;
         match &agent.boot.identity {
-            Identity::ControlPlane { state, member, disk } => {
+            Identity::ControlPlane { state, keys, member, disk } => {
                 let member = Member { name: member.clone(), disk: disk.clone() };
-                control_plane::run(&agent, host, &Prefix::in_folder(state), &member).await
+                control_plane::run(&agent, host, &Prefix::in_folder(state), &Prefix::in_folder(keys), &member).await
             }
             Identity::Token { file } => worker::run(&agent, host, file).await,
         }
@@ -74,18 +74,20 @@ impl Agent {
             report.kubernetes_version = Some(node.config.kubernetes_version.clone());
         });
         self.status.stage(Stage::Assets, async || link_programs(node).await).await;
+        self.status.stage(Stage::Machine, async || machine::prepare(&node.config).await).await;
         let write = async || {
             // Units that systemd has not seen yet are loaded when they are started.
             let is_first_boot = !Path::new(paths::UNITS).join("kubelet.service").exists();
             let changes = node.files().iter().map(files::File::write).collect::<Result<Vec<bool>>>()?;
-            if !is_first_boot && changes.contains(&true) {
+            let has_own_units = !node.config.settings.hooks.is_empty() || !node.config.settings.file_assets.is_empty();
+            if has_own_units || (!is_first_boot && changes.contains(&true)) {
                 systemd::systemctl("daemon-reload", &[]).await?;
             }
             if !is_first_boot && renewed {
                 // Not etcd, which reads its certificate for each connection, and whose restart could cost the quorum.
                 systemd::systemctl("try-restart", &["kube*.service"]).await?;
             }
-            anyhow::Ok(())
+            machine::start_hooks(&self.status, &node.config, false).await
         };
         self.status.stage(Stage::Services, write).await;
     }
@@ -94,10 +96,10 @@ impl Agent {
     async fn start_runtime(&self, node: &Node) {
         let attempt = async || {
             tokio::try_join!(kubenet::prepare(node), start(&self.status, &[Service::Containerd]))?;
-            images::load_built_in(&node.config).await?;
+            images::load_built_in(node).await?;
             let listed = self.discovery.read(&discovery::images()).await?.unwrap_or_default();
-            images::load_listed(&self.status, &self.discovery, &listed).await;
-            anyhow::Ok(())
+            images::load_listed(node, &self.status, &self.discovery, &listed).await;
+            machine::start_hooks(&self.status, &node.config, true).await
         };
         self.status.stage(Stage::Images, attempt).await;
     }
@@ -116,7 +118,11 @@ impl Agent {
                 Ok(())
             };
             self.status.until(has_reported).await;
-            start(&self.status, &[Service::KubeProxy]).await
+            if node.component(Service::KubeProxy).disabled {
+                Ok(())
+            } else {
+                start(&self.status, &[Service::KubeProxy]).await
+            }
         };
         let boot = async {
             self.status.stage(Stage::Kubelet, attempt).await;
@@ -135,7 +141,7 @@ impl Agent {
             }
         });
         let images = on_change(view.clone(), async |view| {
-            images::load_listed(&self.status, &self.discovery, &view.images).await
+            images::load_listed(node, &self.status, &self.discovery, &view.images).await
         });
         tokio::select! { result = boot => result, never = routes => never, never = images => never }
     }

@@ -23,7 +23,7 @@ use crate::join::{
 use crate::report::Stage;
 use crate::services::{Node, Service};
 use crate::status::{Status, pause_since};
-use crate::{files, paths};
+use crate::{files, machine, paths};
 
 /// Shorter gaps are a control plane that restarts.
 const CUT_OFF_AFTER: Duration = Duration::from_secs(60);
@@ -96,6 +96,7 @@ async fn join_once(agent: &Agent, client: &Client, token_file: &Path) -> Result<
         let grant: Grant =
             ask(&agent.status, client, "join", &JoinRequest { claim, proof: Proof::Token { signature } }).await?;
         keep_certificates(&grant.certificates)?;
+        machine::keep_logins(grant.registry_logins.as_ref())?;
         files::keep(&config_file, &windlass_state::encode(&grant.config))?;
     }
     let _ = std::fs::remove_file(token_file);

@@ -4,9 +4,9 @@ use std::path::Path;
 
 use anyhow::Result;
 use jiff::Timestamp;
-use serde_json::json;
 use windlass_addons::KUBELET_CLIENT_USER;
 use windlass_pki::{Authority, Keyring, Profile, Usage, node_lifetime};
+use windlass_spec::Secret;
 
 use crate::credentials::{self, KUBELET, node_profiles, write_certificate, write_key};
 use crate::services::{Member, Node, etcd};
@@ -55,7 +55,13 @@ fn profiles<'a>(node: &Node, member: &Member, keys: &'a Keyring) -> Vec<(&'stati
 }
 
 /// Writes the keys and certificates, unless those that are there are still good. Returns whether it did.
-pub(crate) fn ensure(node: &Node, member: &Member, keys: &Keyring, now: Timestamp) -> Result<bool> {
+pub(crate) fn ensure(
+    node: &Node,
+    member: &Member,
+    keys: &Keyring,
+    encryption: Option<&Secret>,
+    now: Timestamp,
+) -> Result<bool> {
     // In /run, so that every boot starts over and nothing here has to survive a crash.
     let stamp =
         files::File::new("/run/windlass/certified-for", format!("{} {}", node.host.address, node.config.revision()));
@@ -70,12 +76,7 @@ pub(crate) fn ensure(node: &Node, member: &Member, keys: &Keyring, now: Timestam
     // The controller manager signs approved CertificateSigningRequests.
     write_key("ca", keys.cluster.key())?;
     write_key("service-account", &keys.service_account)?;
-    let secretbox = json!({ "secretbox": { "keys": [{ "name": "key1", "secret": keys.encryption }] } });
-    let encryption = json!({
-        "apiVersion": "apiserver.config.k8s.io/v1",
-        "kind": "EncryptionConfiguration",
-        "resources": [{ "resources": ["secrets"], "providers": [secretbox] }],
-    });
+    let encryption = super::encryption::configuration(&keys.encryption, encryption)?;
     files::write(&Path::new(paths::PKI).join("encryption.json"), encryption.to_string().as_bytes(), 0o600)?;
 
     let lifetime = node_lifetime();

@@ -32,14 +32,15 @@ struct Members {
 
 pub(super) struct EtcdClient {
     http: reqwest::Client,
+    port: u16,
     /// The other members.
     peers: Vec<String>,
 }
 
 impl EtcdClient {
-    pub fn new(peers: Vec<String>) -> Result<Self> {
+    pub fn new(port: u16, peers: Vec<String>) -> Result<Self> {
         let client = https_client(&files::read(paths::certificate("etcd-ca"))?, Some(&credentials::read(AGENT_ETCD)?))?;
-        Ok(Self { http: client.timeout(Duration::from_secs(5)).build()?, peers })
+        Ok(Self { http: client.timeout(Duration::from_secs(5)).build()?, port, peers })
     }
 
     pub async fn members(&self) -> Result<Vec<Listed>> {
@@ -80,7 +81,8 @@ impl EtcdClient {
     }
 
     async fn ask<T: DeserializeOwned>(&self, host: &str, operation: &str, request: &Value) -> Result<T> {
-        let response = self.http.post(format!("https://{host}:2379/v3/{operation}")).json(request).send().await?;
+        let response =
+            self.http.post(format!("https://{host}:{}/v3/{operation}", self.port)).json(request).send().await?;
         if !response.status().is_success() {
             let refusal: Value = response.json().await?;
             bail!("{}", refusal["message"].as_str().unwrap_or("refused"));

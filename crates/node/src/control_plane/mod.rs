@@ -2,6 +2,7 @@
 
 pub(crate) mod addons;
 pub(crate) mod certificates;
+mod encryption;
 pub(crate) mod etcd;
 mod etcd_client;
 pub(crate) mod view;
@@ -23,7 +24,7 @@ const REVISION: &str = "windlass/revision";
 pub(crate) async fn register(client: &kube::Client, name: &str, config: &NodeConfig, may_change: bool) -> Result<()> {
     let nodes = Api::<Node>::all(client.clone());
     let revision = config.revision().to_string();
-    let metadata = json!({ "name": name, "labels": config.labels, "annotations": { REVISION: revision } });
+    let metadata = json!({ "name": name, "labels": config.node_labels, "annotations": { REVISION: revision } });
     let node = json!({ "metadata": metadata, "spec": { "taints": config.taints } });
     match call_if_found(nodes.get(name)).await? {
         None => call(nodes.create(&PostParams::default(), &serde_json::from_value(node)?)).await.map(drop),

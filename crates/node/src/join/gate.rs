@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use ipnet::Ipv4Net;
 use jiff::Timestamp;
 use windlass_pki::{Authority, Facts, node_lifetime};
-use windlass_spec::{ClusterId, ClusterName, NodeConfig, Revision, Role, Secret};
+use windlass_spec::{ClusterId, ClusterName, NodeConfig, Revision, Role, Secret, SecretName};
 use windlass_state::Prefix;
 use windlass_state::documents::{self, Admission, Standing};
 
@@ -17,6 +17,8 @@ use crate::credentials::{KUBELET, NODE_USER_PREFIX, node_profiles};
 pub(crate) struct Gate {
     pub cluster_id: ClusterId,
     pub state: Prefix,
+    /// The keys and secrets that this control plane was handed.
+    pub handed: Prefix,
     pub authority: Authority,
     /// The only addresses that it certifies. With a Service's, a node could pose as the API server.
     pub nodes: Ipv4Net,
@@ -28,6 +30,12 @@ pub(crate) struct Joined {
     pub is_registered: bool,
     granted: Revision,
     keys: BTreeMap<String, String>,
+}
+
+/// Absent too if the secret was deleted since the config was made.
+pub(crate) async fn registry_logins(handed: &Prefix, config: &NodeConfig) -> Result<Option<Secret>> {
+    let Some(version) = config.secrets.get(&SecretName::DockerConfig) else { return Ok(None) };
+    Ok(handed.read(&documents::handover::secret(version)).await?)
 }
 
 fn refused(reason: &str) -> Refused {
@@ -73,7 +81,8 @@ impl Gate {
         let publication = self.state.require(&documents::publication()).await?;
         let revision = publication.groups.get(group).with_context(|| format!("group {group} has no config"))?;
         let config = self.state.require(&documents::node_config(revision)).await?;
-        Ok(Grant { certificates: self.certify(name, keys, address, now)?, config })
+        let registry_logins = registry_logins(&self.handed, &config).await?;
+        Ok(Grant { certificates: self.certify(name, keys, address, now)?, config, registry_logins })
     }
 
     fn certify(

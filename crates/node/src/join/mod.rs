@@ -12,11 +12,11 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
 pub(crate) use client::{Client, Refused};
-pub(crate) use gate::Gate;
+pub(crate) use gate::{Gate, registry_logins};
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 pub(crate) use server::Server;
-use windlass_spec::{ClusterId, NodeConfig, Revision};
+use windlass_spec::{ClusterId, NodeConfig, Revision, Secret};
 use windlass_state::documents::discovery::Image;
 
 pub(crate) const PORT: u16 = 3988;
@@ -56,9 +56,12 @@ pub(crate) struct JoinRequest {
 pub(crate) type Certificates = BTreeMap<String, String>;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub(crate) struct Grant {
     pub certificates: Certificates,
     pub config: NodeConfig,
+    /// The secret `dockerconfig`.
+    pub registry_logins: Option<Secret>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -14,11 +14,19 @@ fn cluster_id() -> ClusterId {
 }
 
 pub(crate) fn config(role: Role) -> NodeConfig {
-    let (cluster, _) = Shape::default().generate(&"dev".parse().unwrap(), "local").unwrap().resolve(None).unwrap();
+    config_with(role, "{}")
+}
+
+/// `fields` is YAML for the cluster's `spec`.
+pub(crate) fn config_with(role: Role, fields: &str) -> NodeConfig {
+    let mut values = Shape::default().generate(&"dev".parse().unwrap(), "local").unwrap().values();
+    values[0]["spec"] = windlass_spec::yaml::from_str(fields).unwrap();
+    values[0]["spec"]["cloudProvider"] = "local".into();
+    let (cluster, _) = windlass_spec::Manifest::from_values("test", &values).unwrap().resolve(None).unwrap();
     let assets = catalog::assets(&cluster.kubernetes_version, &cluster.assets, Architecture::Amd64).unwrap();
     let lock = Lock::new(&cluster, cluster_id(), Architecture::Amd64, assets, ("127.0.0.1".into(), 1));
     let group = cluster.groups.iter().find(|group| group.role == role).unwrap();
-    NodeConfig::new(&cluster, group, &lock, MachineTraits::default())
+    NodeConfig::new(&cluster, group, &lock, MachineTraits::default(), &[].into())
 }
 
 struct Rig {
@@ -58,7 +66,13 @@ impl Rig {
 
     fn gate(state: &Prefix, authority: &Authority) -> Gate {
         let nodes = "127.0.0.0/8".parse().unwrap();
-        Gate { cluster_id: cluster_id(), state: state.clone(), authority: authority.clone(), nodes }
+        Gate {
+            cluster_id: cluster_id(),
+            state: state.clone(),
+            handed: state.clone(),
+            authority: authority.clone(),
+            nodes,
+        }
     }
 
     async fn invite(&self, name: &str, hours: i64) -> JoinToken {

@@ -12,6 +12,7 @@ pub(super) fn files(node: &Node) -> Vec<File> {
     let controllers = [
         ("allocate-node-cidrs", "true"),
         ("cluster-cidr", &network.pods.to_string()),
+        ("node-cidr-mask-size", &network.node_prefix.to_string()),
         ("service-cluster-ip-range", &network.services.to_string()),
         ("root-ca-file", &certificate("ca")),
         ("cluster-signing-cert-file", &certificate("ca")),
@@ -41,7 +42,7 @@ fn api_server(node: &Node, audit_policy: &str) -> File {
         ("client-ca-file", &certificate("ca")),
         ("tls-cert-file", &certificate("kube-apiserver")),
         ("tls-private-key-file", &key("kube-apiserver")),
-        ("etcd-servers", etcd::LOCAL_CLIENT_URL),
+        ("etcd-servers", &etcd::MAIN.local_url()),
         ("etcd-cafile", &certificate("etcd-ca")),
         ("etcd-certfile", &certificate("kube-apiserver-etcd-client")),
         ("etcd-keyfile", &key("kube-apiserver-etcd-client")),
@@ -50,7 +51,7 @@ fn api_server(node: &Node, audit_policy: &str) -> File {
         ("kubelet-client-certificate", &certificate("kube-apiserver-kubelet-client")),
         ("kubelet-client-key", &key("kube-apiserver-kubelet-client")),
         ("kubelet-preferred-address-types", "InternalIP"),
-        ("service-account-issuer", &format!("https://kubernetes.default.svc.{}", network.dns_domain)),
+        ("service-account-issuer", &network.token_issuer()),
         ("service-account-key-file", &key("service-account")),
         ("service-account-signing-key-file", &key("service-account")),
         ("requestheader-client-ca-file", &certificate("front-proxy-ca")),
@@ -65,7 +66,9 @@ fn api_server(node: &Node, audit_policy: &str) -> File {
         ("audit-log-maxsize", "100"),
         ("audit-log-maxbackup", "3"),
     ];
-    node.unit(Service::ApiServer, &flags, &[])
+    let events = format!("/events#{}", etcd::EVENTS.local_url());
+    let overrides = etcd::clusters(node).contains(&etcd::EVENTS).then_some(("etcd-servers-overrides", events.as_str()));
+    node.unit(Service::ApiServer, &[&flags, overrides.as_slice()].concat(), &[])
 }
 
 fn component(node: &Node, service: Service, own_flags: &[(&str, &str)]) -> [File; 2] {

@@ -1,44 +1,85 @@
-//! The etcd member's unit.
+//! The units of a control plane's etcd members.
 
 use std::path::PathBuf;
 
-use super::{Member, Node, Service};
+use super::{Member, Node, Service, unit};
 use crate::files::File;
 use crate::paths;
 
-/// How the member bootstraps. The agent writes it before each start.
-pub(crate) const ENVIRONMENT: &str = "/run/windlass/etcd.env";
-pub(super) const LOCAL_CLIENT_URL: &str = "https://127.0.0.1:2379";
 const DOMAIN: &str = ".etcd.windlass.internal";
+
+/// One of a cluster's etcd clusters. A control plane has a member of the same name in each, on the same disk.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct EtcdCluster {
+    pub name: &'static str,
+    pub service: Service,
+    /// The next is for peers, and the one after it for metrics.
+    pub client_port: u16,
+}
+
+pub(crate) const MAIN: EtcdCluster = EtcdCluster { name: "main", service: Service::Etcd, client_port: 2379 };
+pub(crate) const EVENTS: EtcdCluster = EtcdCluster { name: "events", service: Service::EtcdEvents, client_port: 2382 };
+
+pub(crate) fn clusters(node: &Node) -> &'static [EtcdCluster] {
+    if node.config.settings.components.contains_key(EVENTS.service.name()) { &[MAIN, EVENTS] } else { &[MAIN] }
+}
 
 /// Peer URLs hold names, not addresses: changing a URL needs quorum, and all addresses may change at once.
 pub(crate) fn host_name(member: &str) -> String {
     format!("{member}{DOMAIN}")
 }
 
-pub(crate) fn peer_url(member: &str) -> String {
-    format!("https://{}:2380", host_name(member))
-}
+impl EtcdCluster {
+    pub fn local_url(self) -> String {
+        format!("https://127.0.0.1:{}", self.client_port)
+    }
 
-pub(crate) fn member_of(peer_url: &str) -> Option<&str> {
-    peer_url.strip_prefix("https://")?.strip_suffix(":2380")?.strip_suffix(DOMAIN)
-}
+    pub fn peer_url(self, member: &str) -> String {
+        format!("https://{}:{}", host_name(member), self.client_port + 1)
+    }
 
-pub(crate) fn data_folder(member: &Member) -> PathBuf {
-    member.disk.join("data")
+    pub fn member_of(self, peer_url: &str) -> Option<&str> {
+        peer_url.strip_prefix("https://")?.strip_suffix(&format!("{DOMAIN}:{}", self.client_port + 1))
+    }
+
+    /// The folder of the member's stamp and data.
+    pub fn folder(self, member: &Member) -> PathBuf {
+        member.disk.join(self.name)
+    }
+
+    pub fn data_folder(self, member: &Member) -> PathBuf {
+        self.folder(member).join("data")
+    }
+
+    /// How the member bootstraps. The agent writes it before each start.
+    pub fn environment_file(self) -> String {
+        format!("/run/windlass/{}.env", self.service.name())
+    }
 }
 
 pub(super) fn files(node: &Node, member: &Member) -> Vec<File> {
-    let address = node.host.address;
+    clusters(node).iter().map(|cluster| member_unit(node, member, *cluster)).collect()
+}
+
+fn member_unit(node: &Node, member: &Member, cluster: EtcdCluster) -> File {
+    let (address, port, mut component) = (node.host.address, cluster.client_port, node.component(cluster.service));
     let (certificate, key, authority) = (paths::certificate("etcd"), paths::key("etcd"), paths::certificate("etcd-ca"));
+    // The agent asks for the member's health at the first of these, unless one of the operator's includes it.
+    let own = format!("http://127.0.0.1:{}", port + 2);
+    let listed = component.flags.remove("listen-metrics-urls");
+    let mut metrics: Vec<&str> =
+        listed.iter().filter_map(|urls| urls.as_str()).flat_map(|urls| urls.split(',')).collect();
+    if !metrics.iter().any(|url| url.replace("0.0.0.0", "127.0.0.1").replace("localhost", "127.0.0.1") == own) {
+        metrics.insert(0, &own);
+    }
     let flags = [
         ("name", member.name.as_str()),
-        ("data-dir", &data_folder(member).display().to_string()),
-        ("listen-client-urls", &format!("{LOCAL_CLIENT_URL},https://{address}:2379")),
-        ("advertise-client-urls", &format!("https://{}:2379", host_name(&member.name))),
-        ("listen-peer-urls", &format!("https://{address}:2380")),
-        ("initial-advertise-peer-urls", &peer_url(&member.name)),
-        ("listen-metrics-urls", "http://127.0.0.1:2381"),
+        ("data-dir", &cluster.data_folder(member).display().to_string()),
+        ("listen-client-urls", &format!("{},https://{address}:{port}", cluster.local_url())),
+        ("advertise-client-urls", &format!("https://{}:{port}", host_name(&member.name))),
+        ("listen-peer-urls", &format!("https://{address}:{}", port + 1)),
+        ("initial-advertise-peer-urls", &cluster.peer_url(&member.name)),
+        ("listen-metrics-urls", &metrics.join(",")),
         ("client-cert-auth", "true"),
         ("cert-file", &certificate),
         ("key-file", &key),
@@ -47,7 +88,8 @@ pub(super) fn files(node: &Node, member: &Member) -> Vec<File> {
         ("peer-cert-file", &certificate),
         ("peer-key-file", &key),
         ("peer-trusted-ca-file", &authority),
-        ("snapshot-count", "10000"),
     ];
-    vec![node.unit(Service::Etcd, &flags, &[&format!("EnvironmentFile={ENVIRONMENT}")])]
+    // As a variable, because etcd refuses a flag beside the operator's variable for it.
+    component.environment.entry("ETCD_SNAPSHOT_COUNT".into()).or_insert("10000".into());
+    unit(cluster.service, &component, &flags, &[&format!("EnvironmentFile={}", cluster.environment_file())])
 }

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{Node, Service, kubeconfig};
+use super::{Node, Service, containerd, kubeconfig, set_at};
 use crate::files::File;
 use crate::host::CgroupVersion;
 use crate::paths;
@@ -20,8 +20,8 @@ pub(super) fn files(node: &Node) -> Vec<File> {
         "readOnlyPort": 0,
         "tlsCertFile": paths::certificate("kubelet-server"),
         "tlsPrivateKeyFile": paths::key("kubelet-server"),
-        "containerRuntimeEndpoint": format!("unix://{}", paths::CONTAINERD_SOCKET),
-        "cgroupDriver": node.config.cgroup_driver,
+        "containerRuntimeEndpoint": format!("unix://{}", containerd::socket(node)),
+        "cgroupDriver": node.config.settings.cgroup_driver,
         "clusterDNS": [node.config.network.dns_service()],
         "clusterDomain": node.config.network.dns_domain,
         "resolvConf": node.host.resolver,
@@ -37,10 +37,13 @@ pub(super) fn files(node: &Node) -> Vec<File> {
     if !node.host.can_lower_oom_score {
         settings["oomScoreAdj"] = json!(0);
     }
+    for (path, value) in node.component(Service::Kubelet).config {
+        set_at(&mut settings, path.split('.'), value);
+    }
     let config = File::new(paths::config("kubelet.json"), format!("{settings:#}\n"));
     let kubeconfig = kubeconfig("kubelet");
     // The control plane registers the node with all its labels. These count if kubelet has to register it again.
-    let labels = node.config.labels.iter().filter(|(key, _)| may_set_itself(key));
+    let labels = node.config.node_labels.iter().filter(|(key, _)| may_set_itself(key));
     let labels: Vec<String> = labels.map(|(key, value)| format!("{key}={value}")).collect();
     let flags = [
         ("config", config.path.as_str()),

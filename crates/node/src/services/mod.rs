@@ -1,14 +1,15 @@
 //! From a node's config to its units and files. Nothing here touches the machine.
 
-mod containerd;
+pub(crate) mod containerd;
 mod control_plane;
 pub(crate) mod etcd;
+pub(crate) mod hooks;
 mod kubelet;
 
 use std::path::PathBuf;
 
-use serde_json::json;
-use windlass_spec::{Flags, NodeConfig};
+use serde_json::{Value, json};
+use windlass_spec::{Component, NodeConfig};
 
 use crate::files::File;
 use crate::host::Host;
@@ -20,6 +21,9 @@ pub(crate) const LOCAL_API: &str = "https://127.0.0.1:6443";
 
 /// For those that hold a connection for each node or each client.
 const OPEN_FILES: &str = "LimitNOFILE=65536";
+
+/// The manifest adds to what these flags say, since the cluster needs its own values too.
+const ADDITIVE: [&str; 3] = ["enable-admission-plugins", "requestheader-allowed-names", "service-account-key-file"];
 
 /// All that units and files are made from.
 #[derive(Debug, Clone)]
@@ -44,6 +48,7 @@ pub(crate) enum Service {
     KubeProxy,
     Forwarder,
     Etcd,
+    EtcdEvents,
     ApiServer,
     ControllerManager,
     Scheduler,
@@ -57,6 +62,7 @@ impl Service {
             Self::KubeProxy => "kube-proxy",
             Self::Forwarder => "windlass-forwarder",
             Self::Etcd => "etcd",
+            Self::EtcdEvents => "etcd-events",
             Self::ApiServer => "kube-apiserver",
             Self::ControllerManager => "kube-controller-manager",
             Self::Scheduler => "kube-scheduler",
@@ -69,6 +75,7 @@ impl Service {
             Self::Kubelet => Some("http://127.0.0.1:10248/healthz"),
             Self::KubeProxy => Some("http://127.0.0.1:10256/livez"),
             Self::Etcd => Some("http://127.0.0.1:2381/health"),
+            Self::EtcdEvents => Some("http://127.0.0.1:2384/health"),
             Self::ApiServer => Some("https://127.0.0.1:6443/readyz"),
             Self::ControllerManager => Some("https://127.0.0.1:10257/healthz"),
             Self::Scheduler => Some("https://127.0.0.1:10259/healthz"),
@@ -84,7 +91,7 @@ pub fn agent_unit() -> String {
 
 impl Node {
     pub fn files(&self) -> Vec<File> {
-        let mut files = [containerd::files(self), kubelet::files(self), kube_proxy(self)].concat();
+        let mut files = [containerd::files(self), kubelet::files(self), kube_proxy(self), hooks::files(self)].concat();
         match &self.member {
             Some(member) => files.extend([etcd::files(self, member), control_plane::files(self)].concat()),
             None => {
@@ -95,14 +102,51 @@ impl Node {
         files
     }
 
-    /// A service's unit, with the config's flags over `defaults`.
-    fn unit(&self, service: Service, defaults: &[(&str, &str)], settings: &[&str]) -> File {
-        let mut flags: Flags = defaults.iter().map(|&(name, value)| (name.into(), value.into())).collect();
-        flags.extend(self.config.flags.get(service.name()).cloned().unwrap_or_default());
-        let mut command = vec![paths::program(service.name())];
-        command.extend(flags.iter().map(|(name, value)| format!("--{name}={value}")));
-        unit_file(service, &command, settings)
+    /// What the manifest says about a service.
+    pub fn component(&self, service: Service) -> Component {
+        self.config.settings.components.get(service.name()).cloned().unwrap_or_default()
     }
+
+    fn unit(&self, service: Service, defaults: &[(&str, &str)], settings: &[&str]) -> File {
+        unit(service, &self.component(service), defaults, settings)
+    }
+}
+
+/// A service's unit, with the component's flags over `defaults`.
+fn unit(service: Service, component: &Component, defaults: &[(&str, &str)], settings: &[&str]) -> File {
+    let kept = defaults.iter().filter(|(name, _)| ADDITIVE.contains(name) || !component.flags.contains_key(*name));
+    let mut flags: Vec<_> =
+        kept.map(|&(name, value)| (name, value.to_owned())).chain(component.flag_values()).collect();
+    flags.sort_by_key(|(name, _)| *name);
+    let mut command = vec![paths::program(if service == Service::EtcdEvents { "etcd" } else { service.name() })];
+    command.extend(flags.iter().map(|(name, value)| format!("--{name}={value}")));
+    let environment = component.environment.iter().map(|(name, value)| systemd::environment(name, value));
+    let more: Vec<String> = environment.chain(component.resources.iter().filter_map(resource)).collect();
+    unit_file(service, &command, &[settings, &more.iter().map(String::as_str).collect::<Vec<_>>()].concat())
+}
+
+fn resource((name, amount): (&String, &u64)) -> Option<String> {
+    match name.as_str() {
+        // A unit that asks for nothing has the weight 100, so a request must come on top of that.
+        "cpuRequest" => Some(format!("CPUWeight={}", (100 + amount / 10).min(10_000))),
+        "cpuLimit" => Some(format!("CPUQuota={}%", amount.div_ceil(10))),
+        "memoryRequest" => Some(format!("MemoryLow={amount}")),
+        "memoryLimit" => Some(format!("MemoryMax={amount}")),
+        _ => None,
+    }
+}
+
+/// Sets a value below nested mappings, in place of whatever is in the way.
+fn set_at<'a>(config: &mut Value, keys: impl IntoIterator<Item = &'a str>, value: Value) {
+    let below = |target: &'_ mut Value| {
+        if !target.is_object() {
+            *target = json!({});
+        }
+    };
+    *keys.into_iter().fold(config, |target, key| {
+        below(target);
+        &mut target[key]
+    }) = value;
 }
 
 fn unit_file(service: Service, command: &[String], settings: &[&str]) -> File {

@@ -66,10 +66,10 @@ impl Session {
         let lock = self.lock().await?;
         let (cluster, _) = self.manifest().await?.resolve(Some(&lock))?;
         let (provider, client) = (self.provider(lock.cloud)?, self.api(&lock).await?);
-        let (start, mut pulses) = (Instant::now(), Pulses::default());
+        let (start, mut pulses, state) = (Instant::now(), Pulses::default(), self.machines_state(&lock)?);
         loop {
             let machines = provider.observe(&lock).await?.machines;
-            let published = self.state().read(&documents::publication()).await?;
+            let published = state.read(&documents::publication()).await?;
             let heard = pulses.take(&machines, Instant::now());
             let mut failures = checks::machines(&cluster, published.as_ref(), &machines, &heard.silent);
             let is_last =
@@ -144,6 +144,7 @@ impl Pulses {
             }
             // Setbacks from before this command may have had a cause that it has just removed.
             heard.is_hopeless |= report.as_ref().is_some_and(Report::is_stuck) && setbacks != pulse.setbacks;
+            heard.is_hopeless |= report.as_ref().is_some_and(Report::has_given_up);
         }
         heard
     }

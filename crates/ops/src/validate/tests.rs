@@ -20,7 +20,13 @@ fn healthy() -> (Cluster, Publication, Vec<Machine>) {
 }
 
 fn crashing(name: &str, exits: u32) -> ServiceReport {
-    ServiceReport { name: name.into(), problem: Some("exited".into()), exits, log: vec!["bad flag".into()] }
+    ServiceReport {
+        name: name.into(),
+        problem: Some("exited".into()),
+        exits,
+        is_given_up: false,
+        log: vec!["bad flag".into()],
+    }
 }
 
 fn lines(failures: &[Failure]) -> Vec<String> {

@@ -10,6 +10,7 @@ use crate::{Credential, Facts};
 /// The common name of the admin certificates that Windlass issues.
 pub const ADMIN_USER: &str = "windlass-admin";
 pub(super) const LISTS: [&str; 3] = ["clusters", "contexts", "users"];
+const PLUGIN: &str = "windlass";
 const AUTHORITY: &str = "certificate-authority-data";
 const CERTIFICATE: &str = "client-certificate-data";
 
@@ -28,6 +29,8 @@ pub enum User {
     /// Use this entry, which the operator made.
     Named(String),
     Admin(Credential),
+    /// kubectl runs `windlass` with these arguments for a credential.
+    Plugin(Vec<String>),
     /// As `Admin`, unless the operator chose a user or the admin that is there is still good.
     AdminIfNeeded(Credential, Timestamp),
 }
@@ -68,6 +71,10 @@ fn our_admin(user: &Value) -> Option<Facts> {
     Facts::from_pem(&decode(&user[CERTIFICATE])?).ok().filter(|facts| facts.common_name == ADMIN_USER)
 }
 
+fn is_our_user(user: &Value) -> bool {
+    our_admin(user).is_some() || user["exec"]["command"] == PLUGIN
+}
+
 fn is_ours(cluster: &Value, authority: &str) -> bool {
     decode(&cluster[AUTHORITY]).is_some_and(|found| found == authority)
 }
@@ -78,7 +85,7 @@ pub(super) fn in_the_way(config: &Value, name: &str, authority: Option<&str>, ma
     let is_own = authority.is_some_and(|authority| is_ours(cluster, authority));
     if let Some(server) = cluster["server"].as_str().filter(|_| !is_own) {
         // What is left of an earlier local cluster of this name is worth nothing.
-        let has_login = context["user"].as_str().is_some_and(|user| !user.is_empty()) && our_admin(user).is_none();
+        let has_login = context["user"].as_str().is_some_and(|user| !user.is_empty()) && !is_our_user(user);
         if has_login || !server.starts_with("https://127.0.0.1:") {
             return Some(format!("an entry {name:?} for another cluster, at {server}"));
         }
@@ -86,7 +93,7 @@ pub(super) fn in_the_way(config: &Value, name: &str, authority: Option<&str>, ma
     if let Some(other) = context["cluster"].as_str().filter(|other| !other.is_empty() && *other != name) {
         return Some(format!("a context {name:?} for another cluster, {other:?}"));
     }
-    let is_foreign = user.is_object() && our_admin(user).is_none() && context["user"] != name;
+    let is_foreign = user.is_object() && !is_our_user(user) && context["user"] != name;
     (makes_admin && is_foreign).then(|| format!("a user {name:?} that Windlass did not make"))
 }
 
@@ -106,7 +113,7 @@ pub(super) fn export(config: &mut Value, endpoint: &Endpoint, user: &User) -> bo
             (!is_operators && !is_good).then_some(credential)
         }
         User::Admin(credential) => Some(credential),
-        User::Untouched | User::Named(_) => None,
+        User::Untouched | User::Named(_) | User::Plugin(_) => None,
     };
 
     let cluster = body_mut(config, "clusters", name);
@@ -124,6 +131,11 @@ pub(super) fn export(config: &mut Value, endpoint: &Endpoint, user: &User) -> bo
         });
         body_mut(config, "contexts", name)["user"] = json!(name);
     }
+    if let User::Plugin(arguments) = user {
+        let exec = json!({ "apiVersion": "client.authentication.k8s.io/v1", "command": PLUGIN, "args": arguments, "interactiveMode": "IfAvailable" });
+        *body_mut(config, "users", name) = json!({ "exec": exec });
+        body_mut(config, "contexts", name)["user"] = json!(name);
+    }
     if let User::Named(user) = user {
         body_mut(config, "contexts", name)["user"] = json!(user);
     }
@@ -135,7 +147,7 @@ pub(super) fn remove(config: &mut Value, name: &str, authority: &str) -> Vec<Val
     if !is_ours(body(config, "clusters", name), authority) {
         return Vec::new();
     }
-    let has_admin = our_admin(body(config, "users", name)).is_some();
+    let has_admin = is_our_user(body(config, "users", name));
     let mut take = |list: &str, goes: &dyn Fn(&Value) -> bool| -> Vec<Value> {
         let entries = config.get_mut(list).and_then(Value::as_array_mut).into_iter();
         entries

@@ -8,12 +8,12 @@ use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
 use futures::future::try_join_all;
 use windlass_assets::Cache;
-use windlass_ops::{INSTANCE, Launch, Observation, Provider, Ui};
-use windlass_plan::{Action, Desired, Plan, Step};
+use windlass_ops::{INSTANCE, Launch, Observation, Provider, Site, Ui};
+use windlass_plan::{Action, Desired, Plan, ResourceId, Step};
 use windlass_spec::{Cluster, ClusterName, Lock, MachineTraits};
-use windlass_state::Prefix;
+use windlass_state::{Prefix, Store, host_name};
 
-use crate::layout::{BALANCER, EGRESS, Layout, NETWORK};
+use crate::layout::{BALANCER, EGRESS, Layout, NETWORK, Origin};
 use crate::model::{DISK, FOLDER};
 use crate::request::{Operation, Owner, Request, Source, Stock};
 use crate::{agent_check, image, model, observe, sudo};
@@ -25,14 +25,19 @@ const INOTIFY_PER_NODE: usize = 20;
 const PROXY_VARIABLES: [&str; 3] = ["http_proxy", "https_proxy", "no_proxy"];
 
 pub struct Local {
-    name: ClusterName,
-    state: PathBuf,
+    origin: Origin,
+    /// The cluster's state, if that is a folder, which machines can have mounted.
+    folder: Option<PathBuf>,
     cache: Cache,
 }
 
 impl Local {
-    pub fn new(name: &ClusterName, state: &Prefix, cache: &Cache) -> Self {
-        Self { name: name.clone(), state: state.folder().to_owned(), cache: cache.clone() }
+    pub fn new(name: &ClusterName, store: &Store, cache: &Cache) -> Self {
+        Self {
+            origin: Origin { store: store.to_string(), name: name.clone() },
+            folder: store.cluster(name).folder(),
+            cache: cache.clone(),
+        }
     }
 
     fn has_image(&self) -> bool {
@@ -63,7 +68,7 @@ impl Local {
         let below_cache = |asset| Ok(self.cache.folder(asset).strip_prefix(self.cache.root())?.to_owned());
         Ok(Stock {
             owner: Owner::current(),
-            state: self.state.clone(),
+            origin: self.origin.clone(),
             image_archive: image::archive(&self.cache),
             cache: self.cache.root().to_owned(),
             programs: lock
@@ -114,12 +119,27 @@ impl Provider for Local {
         agent_check::check(program)
     }
 
+    fn site(&self, lock: &Lock) -> Site {
+        let layout = Layout::new(&lock.id);
+        Site {
+            copy: self.folder.is_none().then(|| Prefix::in_folder(layout.state())),
+            keys: Prefix::in_folder(layout.keys()),
+            resource: ResourceId::new(FOLDER, &self.origin.name),
+        }
+    }
+
     fn model(&self, cluster: &Cluster, lock: &Lock) -> Vec<Desired> {
         model::model(cluster, lock)
     }
 
     async fn observe(&self, lock: &Lock) -> Result<Observation> {
-        observe::observe(&Layout::new(&lock.id), &self.name, &self.state)
+        let layout = Layout::new(&lock.id);
+        if let Some(host) = lock.host.as_ref().filter(|host| **host != host_name() && !layout.home.exists()) {
+            bail!(
+                "the machines of this local cluster are on the host {host}\nhint: run the command there; if that host is gone, use `windlass delete cluster --unregister`"
+            );
+        }
+        observe::observe(&layout, &self.origin)
     }
 
     async fn check(&self, plan: &Plan, ui: &dyn Ui) -> Result<()> {
@@ -166,7 +186,10 @@ impl Provider for Local {
         let (name, network) = (step.resource.name.clone(), lock.network.clone());
         let source = || {
             launch
-                .map(|launch| Source { state: self.state.clone(), agent: launch.agent.clone() })
+                .map(|launch| Source {
+                    state: self.folder.clone().unwrap_or(Layout::new(&lock.id).state()),
+                    agent: launch.agent.clone(),
+                })
                 .context("no agent was given")
         };
         let operation = match (step.resource.kind, step.action) {

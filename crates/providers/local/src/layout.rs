@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use windlass_spec::{ClusterId, Instance};
+use windlass_spec::{ClusterId, ClusterName, Instance};
 
 pub(crate) const CLUSTERS: &str = "/var/lib/windlass/clusters";
 pub(crate) const IMAGES: &str = "/var/lib/windlass/images";
@@ -50,6 +50,16 @@ impl Layout {
         self.home.join("cache")
     }
 
+    /// The control planes' plain copy of the keys and secrets.
+    pub fn keys(&self) -> PathBuf {
+        self.home.join("keys")
+    }
+
+    /// The machines' copy of a state that is not in a folder.
+    pub fn state(&self) -> PathBuf {
+        self.home.join("state")
+    }
+
     pub fn disks(&self) -> PathBuf {
         self.home.join("disks")
     }
@@ -85,10 +95,17 @@ impl Layout {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct FolderRecord {
-    /// The cluster's folder in its store.
-    pub state: PathBuf,
+    #[serde(flatten)]
+    pub origin: Origin,
     /// The unpacked node image, which all its containers share.
     pub image: PathBuf,
+}
+
+/// Where a cluster's state is.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Origin {
+    pub store: String,
+    pub name: ClusterName,
 }
 
 impl FolderRecord {
@@ -141,9 +158,10 @@ impl Process {
 pub(crate) fn read_record<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     match fs::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        read => {
-            Ok(Some(windlass_state::decode(path, &read.with_context(|| format!("can't read {}", path.display()))?)?))
-        }
+        read => Ok(Some(windlass_state::decode(
+            path.display(),
+            &read.with_context(|| format!("can't read {}", path.display()))?,
+        )?)),
     }
 }
 

@@ -6,15 +6,15 @@ use anyhow::Result;
 use serde_json::json;
 use windlass_ops::{Machine, Observation, instance_id};
 use windlass_plan::{Condition, Observed, ResourceId};
-use windlass_spec::ClusterName;
 
 use crate::layout::{
-    BALANCER, CLUSTERS, EGRESS, FolderRecord, Layout, MachineRecord, NETWORK, entries, last_lines, machine_container,
-    read_record,
+    BALANCER, CLUSTERS, EGRESS, FolderRecord, Layout, MachineRecord, NETWORK, Origin, entries, last_lines,
+    machine_container, read_record,
 };
 use crate::model::{DISK, FOLDER, disk_of, needs};
 
-pub(crate) fn observe(layout: &Layout, name: &ClusterName, state: &Path) -> Result<Observation> {
+pub(crate) fn observe(layout: &Layout, origin: &Origin) -> Result<Observation> {
+    let name = &origin.name;
     let stopped = || Condition::NeedsRepair("it is stopped".into());
     let mut resources = Vec::new();
     let folder = Observed::new(ResourceId::new(FOLDER, name), json!({}));
@@ -26,11 +26,11 @@ pub(crate) fn observe(layout: &Layout, name: &ClusterName, state: &Path) -> Resu
         } else {
             folder.condition(Condition::NeedsRepair("it is incomplete".into()))
         });
-    } else if let Some(orphan) = orphan_of(state)? {
+    } else if let Some(orphan) = orphan_of(origin)? {
         let hint = format!(
             "hint: move or restore that state to its place, or delete its machines and data with `windlass local discard {orphan} --yes`"
         );
-        let detail = format!("it is of cluster id {orphan}, whose state at {} is gone\n{hint}", state.display());
+        let detail = format!("it is of cluster id {orphan}, whose state in {} is gone\n{hint}", origin.store);
         resources.push(folder.condition(Condition::Foreign(detail)));
     }
 
@@ -68,11 +68,11 @@ pub(crate) fn observe(layout: &Layout, name: &ClusterName, state: &Path) -> Resu
 }
 
 /// The id of a cluster on this host that was made from an earlier state in the same place. Other users' are unreadable.
-fn orphan_of(state: &Path) -> Result<Option<String>> {
+fn orphan_of(origin: &Origin) -> Result<Option<String>> {
     let is_orphan = |id: &String| {
         let record =
             id.parse().ok().and_then(|id| read_record::<FolderRecord>(&Layout::new(&id).folder_record()).ok()?);
-        record.is_some_and(|record| record.state == state)
+        record.is_some_and(|record| record.origin == *origin)
     };
     Ok(entries(Path::new(CLUSTERS))?.into_iter().find(is_orphan))
 }

@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 use windlass_pki::JoinToken;
 use windlass_spec::{ClusterId, Instance, Network};
 
+use crate::layout::Origin;
+
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Request {
     /// Fails if the host can't run nodes.
@@ -73,7 +75,7 @@ pub(crate) enum Operation {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Stock {
     pub owner: Owner,
-    pub state: PathBuf,
+    pub origin: Origin,
     pub image_archive: PathBuf,
     pub cache: PathBuf,
     /// Folders of programs, below `cache`.
@@ -85,4 +87,10 @@ pub(crate) struct Stock {
 pub(crate) struct Source {
     pub state: PathBuf,
     pub agent: String,
+}
+
+impl Source {
+    pub fn discovery(&self) -> PathBuf {
+        self.state.join("discovery")
+    }
 }

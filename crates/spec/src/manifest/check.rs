@@ -1,14 +1,14 @@
-//! Checks a document's field names and types against the tables.
+//! Checks a document's field names, classes and types against the table.
 
 use serde_json::{Map, Value};
 
-use super::fields::{self, Type};
 use super::{Document, scalar_text};
-use crate::diagnostic::{Code, Diagnostics};
+use crate::diagnostic::{Code, Diagnostic, Diagnostics, Severity};
+use crate::fields::{self, Class, Entry, Obsolete, Type};
 use crate::yaml::join;
 
 pub(crate) fn check_fields(document: &Document, found: &mut Diagnostics) {
-    Checker { document, found }.value(document.value(), Type::Section, "", "");
+    Checker { document, found }.value(document.value(), fields::document(document.kind()), Type::Section, "");
 }
 
 struct Checker<'a> {
@@ -17,59 +17,127 @@ struct Checker<'a> {
 }
 
 impl Checker<'_> {
-    /// `path` has list indexes, and `field` is the same path as the tables write it.
-    fn value(&mut self, value: &Value, expected: Type, path: &str, field: &str) {
-        match (expected, value) {
-            (_, Value::Null) | (Type::Flag, Value::Bool(_)) => {}
-            (Type::Text, _) if scalar_text(value).is_some() => {}
-            (Type::Count, _) if value.as_u64().is_some_and(|count| u32::try_from(count).is_ok()) => {}
-            (Type::Section, Value::Object(entries)) => self.section(entries, path, field),
-            (Type::TextMap, Value::Object(entries)) => {
-                entries.iter().for_each(|(key, value)| self.value(value, Type::Text, &join(path, key), field));
-            }
-            (Type::TextList | Type::Sections, Value::Array(items)) => {
-                let item_type = if expected == Type::TextList { Type::Text } else { Type::Section };
-                for (index, item) in items.iter().enumerate() {
-                    self.value(item, item_type, &format!("{path}[{index}]"), field);
+    fn report(&mut self, code: Code, path: &str, message: String) -> &mut Diagnostic {
+        self.found.add(self.document.report(code, path, message))
+    }
+
+    /// `expected` is the entry's type, or that of one of its parts.
+    fn value(&mut self, value: &Value, entry: &Entry, expected: Type, path: &str) {
+        match (value, expected.entry(), expected.item()) {
+            _ if expected == Type::Anything => {}
+            (Value::Null, ..) if !path.ends_with(']') => {}
+            (Value::Object(fields), ..) if expected == Type::Section => self.section(fields, entry, path),
+            (Value::Object(entries), Some(part), _) => {
+                for (key, value) in entries {
+                    let part = if expected == Type::Arguments && value.is_array() { Type::Texts } else { part };
+                    self.value(value, entry, part, &join(path, key));
                 }
             }
+            (Value::Array(items), _, Some(part)) => {
+                for (index, item) in items.iter().enumerate() {
+                    self.value(item, entry, part, &format!("{path}[{index}]"));
+                }
+            }
+            _ if expected.read(value).is_some() => {}
             _ => {
-                let message = format!("{path} must be {}", expected.describe());
-                self.found.add(self.document.report(Code::Invalid, path, message));
+                let message = format!("{path} must be {}, and is {}", expected.describe(), describe(value));
+                let hint = match expected.item().or(expected.entry()) {
+                    Some(_) if expected.item().is_some() => "write each item on a line of its own, after \"- \"".into(),
+                    Some(_) => "write each entry on a line of its own, as \"key: value\"".into(),
+                    None => format!("write {}", expected.describe()),
+                };
+                self.report(Code::Invalid, path, message).hint(hint).mention_placeholder(value);
             }
         }
     }
 
-    fn section(&mut self, entries: &Map<String, Value>, path: &str, section: &str) {
-        for (key, value) in entries {
+    fn section(&mut self, fields: &Map<String, Value>, section: &Entry, path: &str) {
+        for (key, value) in fields {
             let path = join(path, key);
-            match fields::honoured(self.document.kind(), section).find(|(name, _)| name == key) {
-                Some((_, expected)) => self.value(value, expected, &path, &join(section, key)),
-                None => self.refuse(key, &path, section),
+            let Some(entry) = section.field(key) else {
+                let hint = nearest(key, section, self.document);
+                self.report(Code::UnknownField, &path, format!("unknown field {path}")).hint(hint);
+                continue;
+            };
+            // Somebody who names a pod network means it, even without the `{}`.
+            let is_set = section.name == "networking" || !asks_nothing(value, entry.kind);
+            match entry.class {
+                Class::Obsolete(obsolete) if is_set => self.obsolete(obsolete, value, &path),
+                Class::Unsupported if is_set => {
+                    let hint = "remove it: Windlass can't act on it, and does not ignore it";
+                    self.report(Code::Unsupported, &path, format!("{path} is not supported")).hint(hint);
+                }
+                _ => {}
             }
+            self.value(value, entry, entry.kind, &path);
         }
     }
 
-    fn refuse(&mut self, key: &str, path: &str, section: &str) {
-        let kind = self.document.kind();
-        let honoured: Vec<&str> = fields::honoured(kind, section).map(|(name, _)| name).collect();
-        let distance = |name: &str| strsim::damerau_levenshtein(&name.to_lowercase(), &key.to_lowercase());
-        let nearest = (honoured.iter().copied().chain(fields::unsupported(kind, section)))
-            .filter(|name| name.len().abs_diff(key.len()) <= 8)
-            .min_by_key(|name| distance(name))
-            .filter(|name| distance(name) <= name.len().div_ceil(3));
-        let allowed = match honoured.as_slice() {
-            [] => format!("{section} takes no fields"),
-            names => format!("this section takes {}", names.join(", ")),
-        };
-        let (code, message, hint) = match nearest {
-            Some(name) if name == key => (Code::Unsupported, format!("{path} is not supported"), "remove it".into()),
-            Some(name) => (Code::UnknownField, format!("unknown field {path}"), format!("did you mean {name}?")),
-            None if fields::PARTLY_LISTED.iter().any(|listed| section.starts_with(listed)) => {
-                (Code::Unsupported, format!("{path} is unknown or not supported"), allowed)
-            }
-            None => (Code::UnknownField, format!("unknown field {path}"), allowed),
-        };
-        self.found.add(self.document.report(code, path, message)).hint(hint);
+    fn obsolete(&mut self, Obsolete { why, instead, harmless }: Obsolete, value: &Value, path: &str) {
+        let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        let text =
+            |value| fields::as_flag(value).map(|flag| flag.to_string()).or(scalar_text(value)).unwrap_or_default();
+        let diagnostic = self.report(Code::Obsolete, path, format!("{path} is obsolete: {why}")).hint(instead);
+        if harmless.is_some_and(|harmless| values.iter().all(|value| text(value).contains(harmless))) {
+            diagnostic.severity = Severity::Warning;
+        }
+    }
+}
+
+fn asks_nothing(value: &Value, kind: Type) -> bool {
+    match value {
+        Value::Null => true,
+        Value::Array(items) => items.is_empty(),
+        Value::Object(entries) => entries.is_empty() && kind != Type::Section,
+        _ => false,
+    }
+}
+
+fn describe(value: &Value) -> String {
+    match value {
+        Value::Null => "empty".into(),
+        Value::Array(_) => "a list".into(),
+        Value::Object(_) => "a mapping".into(),
+        Value::String(text) => format!("{:?}", &text[..text.floor_char_boundary(60)]),
+        _ => value.to_string(),
+    }
+}
+
+/// The likeliest of a section's fields for a name that it does not have.
+pub(crate) fn nearest_name(key: &str, section: &Entry) -> Option<&'static str> {
+    let plain =
+        |name: &str| name.chars().filter(char::is_ascii_alphanumeric).take(80).collect::<String>().to_lowercase();
+    let key = plain(key);
+    let likeness = |entry: &Entry| {
+        let name = plain(entry.name);
+        let is_part = key.len().min(name.len()) >= 4 && (name.contains(&key) || key.contains(&name));
+        // `volumeSize` is nearer to `rootVolumeSize` than to `volumes`.
+        let bonus = if is_part { 0.3 } else { 0.0 } + if name.ends_with(&key) { 0.1 } else { 0.0 };
+        (strsim::normalized_damerau_levenshtein(&name, &key) + bonus, entry.name)
+    };
+    let best = section.fields.iter().map(likeness).max_by(|a, b| a.0.total_cmp(&b.0));
+    best.filter(|(likeness, _)| *likeness >= 0.5).map(|(_, name)| name)
+}
+
+fn nearest(key: &str, section: &Entry, document: &Document) -> String {
+    let spec = fields::shared(document.kind().as_str());
+    let elsewhere = match spec.field(key) {
+        Some(_) => Some(format!("spec.{key}")),
+        None => {
+            section.fields.iter().find(|entry| entry.field(key).is_some()).map(|entry| format!("{}.{key}", entry.name))
+        }
+    };
+    match (nearest_name(key, section), elsewhere) {
+        (Some(name), Some(path)) => format!("did you mean {name}, or {path}?"),
+        (Some(name), None) => format!("did you mean {name}?"),
+        (None, Some(path)) => format!("did you mean {path}?"),
+        (None, None) if section.fields.is_empty() => format!("remove it: {} takes no fields", section.name),
+        (None, None) if section.fields.len() <= 12 => {
+            format!(
+                "this section takes {}",
+                section.fields.iter().map(|entry| entry.name).collect::<Vec<_>>().join(", ")
+            )
+        }
+        (None, None) => "remove it; `windlass schema` lists every field".into(),
     }
 }

@@ -1,76 +1,93 @@
 //! Manifests as the user wrote them: no defaults, and the place of every field.
 
 mod check;
-mod fields;
+mod full;
+mod lint;
+mod set;
 mod shape;
 
+use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 
+use serde::Serialize;
 use serde_json::Value;
 
 pub(crate) use check::check_fields;
-pub use fields::field_reference;
+pub use lint::lint;
+pub use set::Settings;
 pub use shape::Shape;
 
 use crate::diagnostic::{Code, Diagnostic, Diagnostics, Source};
 use crate::names::{ClusterName, InvalidValue};
+use crate::ssh_key::SshKey;
 use crate::yaml::{self, Places};
 
-const API_VERSIONS: [&str; 3] = ["windlass/v1", "kops.k8s.io/v1alpha2", "kops/v1alpha2"];
+pub(crate) const API_VERSIONS: [&str; 3] = ["windlass/v1", "kops.k8s.io/v1alpha2", "kops/v1alpha2"];
 pub(crate) const CLUSTER_LABEL: &str = "kops.k8s.io/cluster";
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub enum Kind {
     Cluster,
     InstanceGroup,
+    #[serde(rename = "SSHCredential")]
+    SshCredential,
+}
+
+impl Kind {
+    pub(crate) const ALL: [Self; 3] = [Self::Cluster, Self::InstanceGroup, Self::SshCredential];
+
+    pub(crate) fn as_str(self) -> &'static str {
+        ["Cluster", "InstanceGroup", "SSHCredential"][self as usize]
+    }
 }
 
 impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(self, f)
+        f.pad(self.as_str())
     }
 }
 
-/// One `Cluster` or `InstanceGroup`.
 #[derive(Debug, Clone)]
 pub struct Document {
     kind: Kind,
-    value: Value,
+    value: Arc<Value>,
     source: Arc<Source>,
     places: Arc<Places>,
 }
 
 impl Document {
     fn new(value: Value, source: Arc<Source>, places: Places, found: &mut Diagnostics) -> Option<Self> {
-        let mut document = Self { kind: Kind::Cluster, value, source, places: Arc::new(places) };
-        let before = found.0.len();
-        match document.value["kind"].as_str() {
-            Some("Cluster") => {}
-            Some("InstanceGroup") => document.kind = Kind::InstanceGroup,
-            kind => {
-                let message = kind.map_or("this document has no kind".into(), |kind| format!("unknown kind {kind:?}"));
-                let code = if kind.is_some() { Code::Unsupported } else { Code::Missing };
-                found.add(document.report(code, "kind", message)).hint("use Cluster or InstanceGroup");
-                return None;
-            }
+        let kind = Kind::ALL.into_iter().find(|kind| value["kind"] == kind.as_str());
+        let document = Self { kind: kind.unwrap_or(Kind::Cluster), value: value.into(), source, places: places.into() };
+        if kind.is_none() {
+            let (code, message) = match scalar_text(&document.value["kind"]) {
+                Some(kind) => (Code::Unsupported, format!("kind {kind:?} is not supported")),
+                None if document.value.is_object() => (Code::Missing, "this document has no kind".into()),
+                None => (Code::Invalid, "a document must be a mapping".into()),
+            };
+            let diagnostic = Diagnostic { kind: None, ..document.report(code, "kind", message) };
+            found.add(diagnostic).hint("a manifest holds the kinds Cluster, InstanceGroup and SSHCredential");
+            return None;
         }
         if !document.value["apiVersion"].as_str().is_some_and(|version| API_VERSIONS.contains(&version)) {
             let hint = format!("use one of {}", API_VERSIONS.join(", "));
             found.add(document.report(Code::Invalid, "apiVersion", "missing or unknown apiVersion")).hint(hint);
         }
-        if document.name().is_empty() {
+        if document.name().is_empty() && document.kind != Kind::SshCredential {
             found.add(document.report(Code::Missing, "metadata.name", "metadata.name is required"));
         }
-        (found.0.len() == before).then_some(document)
+        Some(document)
     }
 
     pub fn kind(&self) -> Kind {
         self.kind
     }
 
+    /// A key that has no name is known by its fingerprint.
     pub fn name(&self) -> String {
-        scalar_text(&self.value["metadata"]["name"]).unwrap_or_default()
+        let fingerprint = || Some(self.value["spec"]["publicKey"].as_str()?.parse::<SshKey>().ok()?.fingerprint());
+        scalar_text(&self.value["metadata"]["name"]).or_else(fingerprint).unwrap_or_default()
     }
 
     pub fn value(&self) -> &Value {
@@ -81,7 +98,7 @@ impl Document {
     pub(crate) fn owner(&self) -> Option<(String, String)> {
         match self.kind {
             Kind::Cluster => Some(("metadata.name".into(), self.name())),
-            Kind::InstanceGroup => scalar_text(&self.value["metadata"]["labels"][CLUSTER_LABEL])
+            _ => scalar_text(&self.value["metadata"]["labels"][CLUSTER_LABEL])
                 .map(|name| (format!("metadata.labels.{CLUSTER_LABEL}"), name)),
         }
     }
@@ -89,7 +106,7 @@ impl Document {
     /// A diagnostic that points at a field's value, or at the nearest parent that was written.
     pub(crate) fn report(&self, code: Code, path: &str, message: impl Into<String>) -> Diagnostic {
         let mut diagnostic = Diagnostic::new(code, message);
-        diagnostic.path = path.to_owned();
+        (diagnostic.kind, diagnostic.path) = (Some(self.kind), path.to_owned());
         let parents = path.rmatch_indices(['.', '[']).map(|(end, _)| &path[..end]);
         match std::iter::once(path).chain(parents).chain([""]).find_map(|path| self.places.get(path)) {
             Some(place) if code == Code::Invalid => diagnostic.at(&self.source, place.value.clone()),
@@ -115,21 +132,31 @@ pub struct Manifest {
 }
 
 impl Manifest {
+    /// The size of the largest file that is read.
+    pub const MAX_BYTES: usize = 32 << 20;
+
     /// Reads the documents of one file. Their fields are checked by [`Manifest::resolve`].
     pub fn parse(file: &str, bytes: &[u8]) -> Result<Self, Diagnostics> {
-        let text = decode(bytes)
-            .ok_or_else(|| Diagnostic::new(Code::Syntax, format!("{file} is not UTF-8 or UTF-16 text")))?;
-        let source = Arc::new(Source { name: file.to_owned(), text });
-        let values = yaml::read(&source).map_err(|diagnostic| *diagnostic)?;
-        if values.is_empty() {
-            return Err(Diagnostic::new(Code::Missing, format!("{file} holds no document")).into());
-        }
         let mut found = Diagnostics::default();
-        let documents = values
-            .into_iter()
-            .filter_map(|(value, places)| Document::new(value, source.clone(), places, &mut found))
-            .collect();
-        if found.has_errors() { Err(found) } else { Ok(Self { documents }) }
+        let manifest = Self::read(file, bytes, &mut found);
+        if found.has_errors() { Err(found) } else { Ok(manifest) }
+    }
+
+    /// As much of a file as can be read.
+    fn read(file: &str, bytes: &[u8], found: &mut Diagnostics) -> Self {
+        let mut refuse = |cause: &str, hint: &str| {
+            let diagnostic = Diagnostic::new(Code::Syntax, format!("{file} {cause}"));
+            found.add(diagnostic.at(&Source::new(file, String::new()), 0..0)).hint(hint);
+            Self::default()
+        };
+        if bytes.len() > Self::MAX_BYTES {
+            return refuse("is larger than 32 MiB", "check that it is the right file");
+        }
+        let Some(text) = decode(bytes) else { return refuse("is not UTF-8 or UTF-16 text", "save it as UTF-8") };
+        let source = Source::new(file, text);
+        let documents = yaml::read(&source, found).into_iter().flat_map(unlist);
+        let documents = documents.filter_map(|(value, places)| Document::new(value, source.clone(), places, found));
+        Self { documents: documents.collect() }
     }
 
     /// Reads documents that were stored or generated. Diagnostics quote them as `to_yaml` prints them.
@@ -143,7 +170,7 @@ impl Manifest {
     }
 
     pub fn values(&self) -> Vec<Value> {
-        self.documents.iter().map(|document| document.value.clone()).collect()
+        self.documents.iter().map(|document| document.value().clone()).collect()
     }
 
     pub fn to_yaml(&self) -> Result<String, InvalidValue> {
@@ -168,9 +195,15 @@ impl Manifest {
         self.documents.extend(other.documents);
     }
 
+    /// The documents for which `other` has none of the same kind and name.
+    pub fn without(&self, other: &Self) -> Self {
+        let names: HashSet<_> = other.documents.iter().map(|document| (document.kind, document.name())).collect();
+        self.filter(|document| !names.contains(&(document.kind, document.name())))
+    }
+
     /// Takes `newer`'s documents in place of those with the same kind and name. The others stay.
     pub fn overlaid_with(&self, newer: &Self) -> Self {
-        let mut merged = self.filter(|document| newer.find(document.kind, &document.name()).is_none());
+        let mut merged = self.without(newer);
         merged.append(newer.clone());
         merged.documents.sort_by_cached_key(|document| (document.kind, document.name()));
         merged
@@ -183,9 +216,24 @@ impl Manifest {
         else {
             return Ok(None);
         };
-        let invalid = |error: InvalidValue| document.report(Code::Invalid, &path, error.0).into();
+        let invalid = |error: InvalidValue| {
+            document.report(Code::Invalid, &path, error.0).mention_placeholder(&name.as_str().into()).clone().into()
+        };
         name.parse().map(Some).map_err(invalid)
     }
+}
+
+/// `get -o json` prints a list of documents.
+fn unlist((value, places): (Value, Places)) -> Vec<(Value, Places)> {
+    let Value::Array(items) = value else { return vec![(value, places)] };
+    let mut documents: Vec<_> = items.into_iter().map(|item| (item, Places::new())).collect();
+    for (path, place) in places {
+        let Some((index, path)) = path.strip_prefix('[').and_then(|rest| rest.split_once(']')) else { continue };
+        if let Some((_, places)) = index.parse().ok().and_then(|index: usize| documents.get_mut(index)) {
+            places.insert(path.trim_start_matches('.').into(), place);
+        }
+    }
+    documents
 }
 
 fn to_yaml(values: &[Value]) -> Result<String, InvalidValue> {
@@ -193,7 +241,7 @@ fn to_yaml(values: &[Value]) -> Result<String, InvalidValue> {
 }
 
 /// Decodes UTF-8, or the UTF-16 that PowerShell's `>` writes.
-fn decode(bytes: &[u8]) -> Option<String> {
+pub fn decode(bytes: &[u8]) -> Option<String> {
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
         let (pairs, rest) = bytes.as_chunks::<2>();
         let units = pairs.iter().map(|pair| unit(*pair));
@@ -202,6 +250,10 @@ fn decode(bytes: &[u8]) -> Option<String> {
     match bytes {
         [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
         [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [1..=255, 0, ..] => utf16(bytes, u16::from_le_bytes),
+        [0, 1..=255, ..] => utf16(bytes, u16::from_be_bytes),
         [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
     }
+    // Files that were joined with `cat` have a mark each.
+    .map(|text| text.replace("\n\u{feff}", "\n"))
 }

@@ -6,6 +6,7 @@ use super::{CLUSTER_LABEL, Kind, Manifest};
 use crate::cluster::Role;
 use crate::diagnostic::{Code, Diagnostic, Diagnostics};
 use crate::names::{ClusterName, KubernetesVersion};
+use crate::ssh_key::SshKey;
 
 /// What the flags of `up` and `create cluster` ask for. `None` leaves a value as it is.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -19,22 +20,16 @@ pub struct Shape {
 impl Shape {
     /// The manifest of a new cluster.
     pub fn generate(&self, name: &ClusterName, cloud: &str) -> Result<Manifest, Diagnostics> {
-        let group = |group: &str, role: Role| {
-            json!({
-                "apiVersion": "windlass/v1",
-                "kind": "InstanceGroup",
-                "metadata": { "name": group, "labels": { CLUSTER_LABEL: name } },
-                "spec": { "role": role, "minSize": role.default_size() },
-            })
-        };
         let cluster = json!({
             "apiVersion": "windlass/v1",
             "kind": "Cluster",
             "metadata": { "name": name },
             "spec": { "cloudProvider": cloud },
         });
-        let documents = [cluster, group("control-plane", Role::ControlPlane), group("nodes", Role::Node)];
-        self.apply(&Manifest::from_values("flags", &documents)?)
+        let mut manifest = Manifest::from_values("flags", &[cluster])?;
+        manifest.append(Manifest::group(name, "control-plane", Role::ControlPlane)?);
+        manifest.append(Manifest::group(name, "nodes", Role::Node)?);
+        self.apply(&manifest)
     }
 
     /// `manifest`, with the values that the flags give.
@@ -45,10 +40,10 @@ impl Shape {
         let mut values = manifest.values();
         for cluster in values.iter_mut().filter(|value| value["kind"] == Kind::Cluster.to_string()) {
             if let Some(version) = &self.kubernetes_version {
-                set(cluster, &["spec", "kubernetesVersion"], json!(version));
+                set(cluster, "spec.kubernetesVersion", json!(version));
             }
             if let Some(isolated) = self.isolated {
-                set(cluster, &["spec", "local", "isolated"], json!(isolated));
+                set(cluster, "spec.local.isolated", json!(isolated));
             }
         }
         let sizes = [
@@ -67,20 +62,41 @@ impl Shape {
                 diagnostic.hint("set each group's minSize in the manifest");
                 return Err(diagnostic.into());
             };
-            set(group, &["spec", "minSize"], json!(size));
+            set(group, "spec.minSize", json!(size));
             if !group["spec"]["maxSize"].is_null() {
-                set(group, &["spec", "maxSize"], json!(size));
+                set(group, "spec.maxSize", json!(size));
             }
         }
         Manifest::from_values("the manifest, with the flags applied", &values)
     }
 }
 
-/// Sets a field, unless a parent has the wrong type, which the checks then report.
-fn set(target: &mut Value, path: &[&str], value: Value) {
-    match path {
-        [] => *target = value,
-        [key, rest @ ..] if target.is_null() || target.is_object() => set(&mut target[*key], rest, value),
-        _ => {}
+/// The field at a dotted path, unless a parent has the wrong type, which the checks then report.
+pub(super) fn at<'a>(target: &'a mut Value, path: &str) -> Option<&'a mut Value> {
+    path.split('.').try_fold(target, |value, key| (value.is_null() || value.is_object()).then(|| &mut value[key]))
+}
+
+fn set(target: &mut Value, path: &str, value: Value) {
+    if let Some(field) = at(target, path) {
+        *field = value;
+    }
+}
+
+impl Manifest {
+    /// A new group of the role's default size.
+    pub fn group(cluster: &ClusterName, name: &str, role: Role) -> Result<Self, Diagnostics> {
+        Self::part(cluster, Kind::InstanceGroup, name, json!({ "role": role, "minSize": role.default_size() }))
+    }
+
+    pub fn ssh_credential(cluster: &ClusterName, key: &SshKey) -> Result<Self, Diagnostics> {
+        Self::part(cluster, Kind::SshCredential, "admin", json!({ "publicKey": key.to_string() }))
+    }
+
+    fn part(cluster: &ClusterName, kind: Kind, name: &str, spec: Value) -> Result<Self, Diagnostics> {
+        let metadata = json!({ "name": name, "labels": { CLUSTER_LABEL: cluster } });
+        Self::from_values(
+            "flags",
+            &[json!({ "apiVersion": "windlass/v1", "kind": kind, "metadata": metadata, "spec": spec })],
+        )
     }
 }

@@ -3,8 +3,8 @@
 use super::field::Field;
 use crate::asset::AssetSource;
 use crate::catalog;
-use crate::cluster::AssetSettings;
-use crate::diagnostic::{Code, Diagnostics};
+use crate::cluster::{AssetSettings, Download};
+use crate::diagnostic::{Code, Diagnostics, Severity};
 use crate::lock::Lock;
 use crate::names::KubernetesVersion;
 
@@ -20,7 +20,22 @@ pub(super) fn resolve(
         file_repository: repository.parse_with(found, parse_url),
         ..AssetSettings::default()
     };
-    let etcd = spec.get("etcdClusters").items().first().unwrap_or(&spec.get("etcdClusters")).get("version");
+    let etcd: Vec<Field> =
+        spec.get("etcdClusters").items().iter().map(|cluster| cluster.get("version")).filter(Field::is_set).collect();
+    for other in etcd.iter().filter(|other| other.text() != etcd[0].text()) {
+        other
+            .invalid(found, format!("it differs from {}", etcd[0].path))
+            .hint("give every etcd cluster the same version");
+    }
+    let etcd = etcd.first().cloned().unwrap_or(spec.get("etcdClusters.version"));
+    for (name, section) in [("containerd", "containerd.packages"), ("runc", "containerd.runc.packages")] {
+        for architecture in ["Amd64", "Arm64"] {
+            let download = download(&spec.get(section), architecture, found);
+            settings
+                .downloads
+                .extend(download.map(|download| (format!("{name}/{}", architecture.to_lowercase()), download)));
+        }
+    }
     let versions = [
         ("etcd", etcd),
         ("containerd", spec.get("containerd.version")),
@@ -52,22 +67,43 @@ pub(super) fn resolve(
         {
             field.invalid(found, "Windlass can't change this version in a running cluster").hint(hint);
         }
-        if settings.source != running.source || settings.file_repository.is_some() != running.file_repository.is_some()
+        if settings.source != running.source
+            || settings.downloads != running.downloads
+            || settings.file_repository.is_some() != running.file_repository.is_some()
         {
             spec.get("assets").invalid(found, "Windlass can't change the source of a running cluster").hint(hint);
         }
     }
     let provider = spec.get("kubeDNS.provider");
-    if provider.text().is_some_and(|name| name != "CoreDNS") {
-        provider.report(found, Code::Unsupported, "the only DNS provider is CoreDNS".into());
+    match provider.word().as_deref() {
+        None | Some("CoreDNS") => {}
+        Some("KubeDNS") => {
+            let message = "spec.kubeDNS.provider KubeDNS is obsolete: the cluster's DNS is always CoreDNS".into();
+            provider.report(found, Code::Obsolete, message).hint("use CoreDNS").severity = Severity::Warning;
+        }
+        Some(_) => provider.invalid_with(found, "the only DNS provider is CoreDNS", "use CoreDNS"),
     }
     settings
+}
+
+fn download(section: &Field, architecture: &str, found: &mut Diagnostics) -> Option<Download> {
+    let [url, hash] = ["url", "hash"].map(|name| section.get(&format!("{name}{architecture}")));
+    if !url.is_set() && !hash.is_set() {
+        return None;
+    }
+    let checksum = |text: &str| match text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+        true => Ok(text.to_lowercase()),
+        false => Err("a SHA-256 checksum has 64 hexadecimal digits"),
+    };
+    let (url, sha256) =
+        (url.required(found).parse_with(found, parse_url), hash.required(found).parse_with(found, checksum));
+    Some(Download { url: url?, sha256: sha256? })
 }
 
 fn parse_url(text: &str) -> Result<String, String> {
     let rest = text.strip_prefix("https://").or(text.strip_prefix("http://")).unwrap_or_default();
     if rest.is_empty() || rest.starts_with('/') || rest.contains([' ', '?', '#']) {
-        Err(format!("{text:?} is not an http or https URL of a folder"))
+        Err(format!("{text:?} is not an http or https URL without a query"))
     } else if rest.split('/').next().is_some_and(|host| host.contains('@')) {
         Err("the URL holds a login, which every node and every plan would show".into())
     } else {

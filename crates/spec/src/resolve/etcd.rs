@@ -1,12 +1,19 @@
-//! Which instance runs which etcd member.
+//! The etcd clusters, and which instance runs which member.
 
 use std::collections::BTreeMap;
 
+use super::component::{self, set_flag};
 use super::field::Field;
 use crate::cluster::{Group, Role};
-use crate::diagnostic::{Code, Diagnostics};
+use crate::diagnostic::{Code, Diagnostics, Severity};
+use crate::fields::parse_duration;
 use crate::lock::Lock;
 use crate::names::check_dns_name;
+use crate::settings::NodeSettings;
+
+/// Variables that start so would move etcd's data, change its members, or lock the agent out.
+const OWN_VARIABLES: &str = "NAME DATA_DIR WAL_DIR INITIAL_CLUSTER INITIAL_ADVERTISE LISTEN_CLIENT LISTEN_PEER ADVERTISE_ \
+    FORCE_NEW_CLUSTER CONFIG_FILE DISCOVERY CERT_FILE KEY_FILE TRUSTED_CA CLIENT_CERT PEER_";
 
 type Members = BTreeMap<String, String>;
 
@@ -21,12 +28,18 @@ pub(super) fn members(
         control_planes.iter().flat_map(|(group, _)| group.instance_names()).map(|name| (name.clone(), name)).collect();
     let size = control_planes.first().map_or(spec.clone(), |(_, spec)| spec.get("minSize"));
 
-    for (index, cluster) in spec.get("etcdClusters").items().iter().enumerate() {
-        let name = cluster.get("name");
-        if name.required(found).text().is_some_and(|name| name != "main") || index > 0 {
-            name.report(found, Code::Unsupported, "only one etcd cluster, main, is supported".into()).hint("remove it");
-        } else if cluster.get("etcdMembers").is_set() && !members.is_empty() {
-            name_members(&cluster.get("etcdMembers"), &control_planes, &mut members, found);
+    let mut lists: Vec<_> = (spec.get("etcdClusters").items().iter())
+        .map(|cluster| (cluster.get("name").text().as_deref() != Some("main"), cluster.get("etcdMembers")))
+        .filter(|(_, list)| list.is_set() && !members.is_empty())
+        .collect();
+    lists.sort_by_key(|(is_other, _)| *is_other);
+    for (is_other, list) in lists {
+        let named = name_members(&list, &control_planes, &members, found).unwrap_or(members.clone());
+        if !is_other {
+            members = named;
+        } else if named != members {
+            list.report(found, Code::NoEffect, "these members get the names that they have in main".into())
+                .hint("use the same names");
         }
     }
     if members.is_empty() {
@@ -49,7 +62,12 @@ pub(super) fn members(
     members
 }
 
-fn name_members(list: &Field, control_planes: &[&(Group, Field)], members: &mut Members, found: &mut Diagnostics) {
+fn name_members(
+    list: &Field,
+    control_planes: &[&(Group, Field)],
+    members: &Members,
+    found: &mut Diagnostics,
+) -> Option<Members> {
     let mut named = BTreeMap::<String, String>::new();
     for member in list.items() {
         let (name_field, group_field) = (member.get("name"), member.get("instanceGroup"));
@@ -72,7 +90,69 @@ fn name_members(list: &Field, control_planes: &[&(Group, Field)], members: &mut 
     match members.keys().find(|instance| !named.contains_key(*instance)) {
         Some(instance) => {
             list.invalid(found, format!("control plane {instance} has no member")).hint("add it, or remove the list");
+            None
         }
-        None => *members = named,
+        None => Some(named),
+    }
+}
+
+/// The settings of each etcd cluster's unit.
+pub(super) fn components(settings: &mut NodeSettings, spec: &Field, found: &mut Diagnostics) {
+    for cluster in spec.get("etcdClusters").items() {
+        let name = cluster.get("name");
+        let unit = match name.required(found).text().as_deref() {
+            Some("main") => "etcd",
+            Some("events") => "etcd-events",
+            Some(other @ ("cilium" | "leases")) => {
+                name.report(found, Code::Unsupported, format!("an etcd cluster for {other} is not supported"));
+                continue;
+            }
+            Some(_) => {
+                name.invalid_with(found, "an etcd cluster is main or events", "rename it");
+                continue;
+            }
+            None => continue,
+        };
+        if settings.components.contains_key(unit) {
+            name.invalid(found, "another etcd cluster has this name").hint("remove one of the two");
+        }
+        component(settings.component_mut(unit), &cluster, found);
+    }
+}
+
+fn component(etcd: &mut crate::settings::Component, cluster: &Field, found: &mut Diagnostics) {
+    component::resources(etcd, cluster, found);
+    for (name, value) in component::environment(&cluster.get("manager.env"), found) {
+        let text = name.text().unwrap_or_default();
+        match text.strip_prefix("ETCD_").filter(|rest| !rest.starts_with("MANAGER_")) {
+            Some(rest) if OWN_VARIABLES.split_whitespace().any(|own| rest.starts_with(own)) => {
+                name.invalid(found, "the agent sets this itself").hint("remove it");
+            }
+            Some(_) => drop(etcd.environment.insert(text, value)),
+            None => {
+                let message =
+                    format!("{} is obsolete: {text} was for etcd-manager, and the agent runs etcd itself", name.path);
+                name.report(found, Code::Obsolete, message).severity = Severity::Warning;
+            }
+        }
+    }
+    let [beat, election] = ["heartbeatInterval", "leaderElectionTimeout"].map(|name| cluster.get(name));
+    let milliseconds = |field: &Field| Some(parse_duration(&field.text()?)?.as_millis());
+    for (field, variable) in [(&beat, "ETCD_HEARTBEAT_INTERVAL"), (&election, "ETCD_ELECTION_TIMEOUT")] {
+        etcd.environment.extend(milliseconds(field).map(|value| (variable.to_owned(), value.to_string())));
+    }
+    let (every, limit) = (milliseconds(&beat).unwrap_or(100), milliseconds(&election).unwrap_or(1000));
+    if every == 0 || limit < 5 * every || limit > 50_000 {
+        let blamed = if election.is_set() { election } else { beat };
+        blamed
+            .invalid(found, "etcd needs an election time-out of five heartbeats or more, and at most 50s")
+            .hint("the defaults are 100ms and 1s");
+    }
+    // The agent adds its own address to these, so they must come by one way.
+    let listed = cluster.get("manager.listenMetricsURLs");
+    let urls: Vec<String> =
+        listed.texts().into_iter().chain(etcd.environment.remove("ETCD_LISTEN_METRICS_URLS")).collect();
+    if !urls.is_empty() {
+        set_flag(etcd, "listen-metrics-urls", urls.join(",").into(), &listed);
     }
 }

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use serde_json::Value;
 
 use crate::diagnostic::{Code, Diagnostic, Diagnostics};
+use crate::fields::{self, Type};
 use crate::manifest::{Document, scalar_text};
 use crate::yaml::join;
 
@@ -19,6 +20,11 @@ pub(super) struct Field<'a> {
 impl<'a> Field<'a> {
     pub fn root(document: &'a Document) -> Self {
         Self { document, value: document.value(), path: String::new() }
+    }
+
+    /// A section in which nothing is set.
+    pub fn nothing(document: &'a Document) -> Self {
+        Self { document, value: &Value::Null, path: String::new() }
     }
 
     /// The field at a dotted path below this one.
@@ -36,11 +42,34 @@ impl<'a> Field<'a> {
     }
 
     pub fn count(&self) -> Option<u32> {
-        self.value.as_u64().and_then(|count| count.try_into().ok())
+        fields::as_integer(self.value)?.try_into().ok()
     }
 
     pub fn flag(&self) -> Option<bool> {
-        self.value.as_bool()
+        fields::as_flag(self.value)
+    }
+
+    /// Text that is empty counts as absent, as it does in kOps.
+    pub fn word(&self) -> Option<String> {
+        self.text().filter(|text| !text.is_empty())
+    }
+
+    /// A number that was not written as text.
+    pub fn number(&self) -> Option<Value> {
+        self.value.is_number().then(|| self.value.clone())
+    }
+
+    pub fn texts(&self) -> Vec<String> {
+        self.items().iter().filter_map(Self::text).collect()
+    }
+
+    pub fn read(&self, kind: Type) -> Option<Value> {
+        kind.read(self.value)
+    }
+
+    /// Whether this section has a key, even one without a value.
+    pub fn has(&self, key: &str) -> bool {
+        self.value.get(key).is_some()
     }
 
     pub fn items(&self) -> Vec<Self> {
@@ -74,7 +103,12 @@ impl<'a> Field<'a> {
     }
 
     pub fn invalid<'d>(&self, found: &'d mut Diagnostics, cause: impl Display) -> &'d mut Diagnostic {
-        self.report(found, Code::Invalid, format!("{}: {cause}", self.path))
+        self.report(found, Code::Invalid, format!("{}: {cause}", self.path)).mention_placeholder(self.value)
+    }
+
+    /// As [`Field::invalid`], with a hint that gives way to the one about a placeholder.
+    pub fn invalid_with(&self, found: &mut Diagnostics, cause: impl Display, hint: &str) {
+        self.invalid(found, cause).hint(hint).mention_placeholder(self.value);
     }
 
     pub fn report<'d>(&self, found: &'d mut Diagnostics, code: Code, message: String) -> &'d mut Diagnostic {

@@ -1,67 +1,153 @@
 //! Instance groups.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
 use super::field::Field;
-use crate::cluster::{Group, Kubelet, Role};
+use super::{component, containerd, machine};
+use crate::cluster::{Group, Role};
 use crate::diagnostic::{Code, Diagnostics};
-use crate::manifest::{Kind, Manifest};
+use crate::manifest::{Document, Kind, Manifest};
 use crate::names::check_dns_name;
+use crate::settings::NodeSettings;
 use crate::taint::{Taint, check_label};
 
 /// An instance's name, `<group>-<number>`, is a host name and a label value, which end at 63 characters.
 const MAX_NAME: usize = 56;
 /// The most nodes that Kubernetes supports.
 const MAX_SIZE: u32 = 5000;
-/// A node's /24 has 253 addresses for pods.
-const MAX_PODS: u32 = 253;
 const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
 
-/// Each group with its `spec`, control planes first.
-pub(super) fn resolve<'a>(manifest: &'a Manifest, cluster: &Field, found: &mut Diagnostics) -> Vec<(Group, Field<'a>)> {
-    let cluster_name = cluster.get("metadata.name").text().unwrap_or_default();
-    let defaults = kubelet(&cluster.get("spec.kubelet"), Kubelet::default(), found);
-    let mut names = HashSet::new();
-    let mut groups = Vec::new();
-    for document in manifest.of_kind(Kind::InstanceGroup) {
-        let root = Field::root(document);
-        let name = document.name();
-        if let Err(error) = check_dns_name(&name, MAX_NAME) {
-            root.get("metadata.name").invalid(found, error);
+/// What a group's checks must know of its cluster.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Context {
+    pub is_local: bool,
+    /// How many addresses a node has for pods, if the pod network gives each node a range.
+    pub pod_addresses: Option<u64>,
+    pub has_containerd_1: bool,
+}
+
+/// What the cluster's `spec` says of all groups of one role.
+pub(super) struct Base<'a> {
+    pub group: Group,
+    pub spec: Field<'a>,
+}
+
+impl<'a> Base<'a> {
+    pub fn new(spec: &Field<'a>, role: Role, context: Context, found: &mut Diagnostics) -> Self {
+        let mut group = Group {
+            name: String::new(),
+            role,
+            size: 0,
+            max_size: 0,
+            labels: BTreeMap::new(),
+            taints: Vec::new(),
+            settings: NodeSettings::default(),
+        };
+        overlay(&mut group, spec, "", context, found);
+        if role == Role::ControlPlane {
+            kubelet(&mut group, &spec.get("masterKubelet"), context, found);
         }
-        if !names.insert(name.clone()) {
-            root.get("metadata.name").invalid(found, format!("there is another group named {name:?}"));
-        }
-        if let Some((path, owner)) = document.owner().filter(|(_, owner)| *owner != cluster_name) {
-            let message = format!("group {name:?} belongs to cluster {owner:?}, not to {cluster_name:?}");
-            found.add(document.report(Code::Invalid, &path, message));
-        }
-        let spec = root.get("spec");
-        groups.extend(group(name, &spec, &defaults, found).map(|group| (group, spec)));
+        let (proxy, section) = (group.settings.component_mut("kube-proxy"), spec.get("kubeProxy"));
+        component::overlay(proxy, &section, "kubeProxy", found);
+        proxy.disabled = section.get("enabled").flag() == Some(false);
+        Self { group, spec: spec.clone() }
     }
+}
+
+/// Each group with its `spec`, control planes first. `bases` has one for each role, in their order.
+pub(super) fn resolve<'a>(
+    manifest: &'a Manifest,
+    bases: &[Base; 2],
+    context: Context,
+    found: &mut Diagnostics,
+) -> Vec<(Group, Field<'a>)> {
+    let with_spec = |document| Some((group(document, bases, context, found)?, Field::root(document).get("spec")));
+    let mut groups: Vec<_> = manifest.of_kind(Kind::InstanceGroup).filter_map(with_spec).collect();
     groups.sort_by(|(a, _), (b, _)| (a.role, &a.name).cmp(&(b.role, &b.name)));
     groups
 }
 
-fn group(name: String, spec: &Field, defaults: &Kubelet, found: &mut Diagnostics) -> Option<Group> {
-    let role: Option<Role> = spec.get("role").required(found).parse(found);
-    let mut taints = taints(&spec.get("taints"), found);
-    let own_labels = labels(&spec.get("nodeLabels"), found);
-    let kubelet = kubelet(&spec.get("kubelet"), defaults.clone(), found);
-    let role = role?;
-    let (size, max_size) = sizes(spec, role, found);
+fn group(document: &Document, bases: &[Base; 2], context: Context, found: &mut Diagnostics) -> Option<Group> {
+    let (root, name) = (Field::root(document), document.name());
+    let spec = root.get("spec");
+    root.get("metadata.name").parse_with(found, |name| check_dns_name(name, MAX_NAME));
+    let role = role(spec.get("role").required(found), found);
+    let base = &bases[role.unwrap_or(Role::Node) as usize];
+    let mut group = Group { name: name.clone(), ..base.group.clone() };
+    (group.size, group.max_size) = sizes(&spec, group.role, context, found);
 
-    let role_label = if role == Role::ControlPlane { CONTROL_PLANE } else { "node-role.kubernetes.io/node" };
-    let mut labels =
-        BTreeMap::from([("kops.k8s.io/instancegroup".into(), name.clone()), (role_label.into(), "".into())]);
-    labels.extend(own_labels);
-    if role == Role::ControlPlane && !taints.iter().any(|taint| taint.key == CONTROL_PLANE) {
-        taints.push(Taint { key: CONTROL_PLANE.into(), value: String::new(), effect: "NoSchedule".into() });
+    let role_label = if group.role == Role::ControlPlane { CONTROL_PLANE } else { "node-role.kubernetes.io/node" };
+    group.labels.extend([("kops.k8s.io/instancegroup".into(), name), (role_label.into(), String::new())]);
+    overlay(&mut group, &spec, "-ig", context, found);
+    mark(&mut group, &spec, found);
+    if group.role == Role::ControlPlane && !group.taints.iter().any(|taint| taint.key == CONTROL_PLANE) {
+        group.taints.push(Taint { key: CONTROL_PLANE.into(), value: String::new(), effect: "NoSchedule".into() });
     }
-    Some(Group { name, role, size, max_size, labels, taints, kubelet })
+
+    let runtime = spec.get("containerd");
+    for field in ["version", "packages", "runc"].map(|name| runtime.get(name)).iter().filter(|field| field.is_set()) {
+        field
+            .report(found, Code::Unsupported, format!("{} is not supported in a group", field.path))
+            .hint("set it in the Cluster");
+    }
+    containerd::check(&group.settings, [&runtime, &base.spec.get("containerd")], context.has_containerd_1, found);
+    role.map(|_| group)
 }
 
-fn sizes(spec: &Field, role: Role, found: &mut Diagnostics) -> (u32, u32) {
+fn role(field: &Field, found: &mut Diagnostics) -> Option<Role> {
+    match field.text() {
+        Some(name) if ["Bastion", "APIServer"].contains(&name.as_str()) => {
+            field.report(found, Code::Unsupported, format!("role {name} is not supported")).hint("remove the group");
+            None
+        }
+        _ => field.parse(found),
+    }
+}
+
+/// The fields that a cluster and a group both have.
+fn overlay(group: &mut Group, spec: &Field, hook_suffix: &str, context: Context, found: &mut Diagnostics) {
+    kubelet(group, &spec.get("kubelet"), context, found);
+    containerd::resolve(&mut group.settings, &spec.get("containerd"), found);
+    machine::resolve(&mut group.settings, spec, group.role, hook_suffix, found);
+    for (key, value) in machine::sysctls(spec, context.is_local, found) {
+        let first = group.settings.sysctl_parameters.entry(key.clone()).or_insert(value.clone());
+        if *first != value {
+            let message = format!("{key} stays {first}, because the cluster's value wins over a group's");
+            spec.get("sysctlParameters").report(found, Code::NoEffect, message).hint("set it in the groups alone");
+        }
+    }
+}
+
+fn kubelet(group: &mut Group, section: &Field, context: Context, found: &mut Diagnostics) {
+    let settings = &mut group.settings;
+    component::overlay(settings.component_mut("kubelet"), section, "kubelet", found);
+    settings.cgroup_driver = section.get("cgroupDriver").parse(found).unwrap_or(settings.cgroup_driver);
+    mark(group, section, found);
+    let (max_pods, anonymous) = (section.get("maxPods"), section.get("anonymousAuth"));
+    if let Some(most) =
+        context.pod_addresses.filter(|most| max_pods.count().is_some_and(|count| u64::from(count) > *most))
+    {
+        max_pods
+            .invalid(found, format!("a node has addresses for {most} pods"))
+            .hint("lower it, or kubeControllerManager.nodeCIDRMaskSize");
+    }
+    if anonymous.flag() == Some(true) {
+        anonymous
+            .report(found, Code::Risky, "kubelet will take requests from anyone who can reach it".into())
+            .hint("set it to false");
+    }
+}
+
+/// Adds a section's labels and taints.
+fn mark(group: &mut Group, section: &Field, found: &mut Diagnostics) {
+    group.labels.extend(labels(&section.get("nodeLabels"), found));
+    for taint in taints(&section.get("taints"), found) {
+        group.taints.retain(|other| (&other.key, &other.effect) != (&taint.key, &taint.effect));
+        group.taints.push(taint);
+    }
+}
+
+fn sizes(spec: &Field, role: Role, context: Context, found: &mut Diagnostics) -> (u32, u32) {
     let (min, max) = (spec.get("minSize"), spec.get("maxSize"));
     let size = min.count().unwrap_or(role.default_size().min(max.count().unwrap_or(u32::MAX)));
     let max_size = max.count().unwrap_or(size);
@@ -71,8 +157,8 @@ fn sizes(spec: &Field, role: Role, found: &mut Diagnostics) -> (u32, u32) {
         return (1, 1);
     }
     if max_size < size {
-        max.invalid(found, format!("{max_size} is less than minSize, {size}"));
-    } else if max_size > size {
+        max.invalid(found, format!("{max_size} is less than minSize, {size}")).hint("raise it, or remove it");
+    } else if max_size > size && context.is_local {
         max.report(found, Code::NoEffect, format!("nothing scales a local group up to maxSize: it runs {size}"))
             .hint("raise minSize to get more instances");
     }
@@ -101,25 +187,4 @@ fn labels(map: &Field, found: &mut Diagnostics) -> BTreeMap<String, String> {
         labels.insert(key.clone(), value);
     }
     labels
-}
-
-fn kubelet(section: &Field, mut kubelet: Kubelet, found: &mut Diagnostics) -> Kubelet {
-    let max_pods = section.get("maxPods");
-    if max_pods.count().is_some_and(|count| !(1..=MAX_PODS).contains(&count)) {
-        max_pods.invalid(found, format!("a node has addresses for 1 to {MAX_PODS} pods"));
-    }
-    kubelet.max_pods = max_pods.count().or(kubelet.max_pods);
-    kubelet.log_level = section.get("logLevel").count().or(kubelet.log_level);
-    kubelet.cgroup_driver = section.get("cgroupDriver").parse(found).unwrap_or(kubelet.cgroup_driver);
-    for (gate, field) in section.get("featureGates").entries() {
-        if gate.is_empty() || !gate.chars().all(|c| c.is_ascii_alphanumeric()) {
-            field.invalid(found, "a gate's name has only letters and digits");
-        }
-        kubelet.feature_gates.extend(field.required(found).parse(found).map(|on: bool| (gate.clone(), on)));
-    }
-    let anonymous = section.get("anonymousAuth");
-    if anonymous.flag() == Some(true) {
-        anonymous.invalid(found, "a kubelet never serves anonymous requests").hint("remove it, or set it to false");
-    }
-    kubelet
 }

@@ -1,17 +1,24 @@
 //! From a manifest to a [`Cluster`]: defaults, and the checks that span fields.
 
 mod assets;
+mod component;
+mod containerd;
+mod control_plane;
 mod etcd;
 mod field;
 mod groups;
+mod keys;
+mod machine;
 mod network;
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 
 use field::Field;
+use groups::{Base, Context};
 
 use crate::catalog;
-use crate::cluster::{Cloud, Cluster, Local};
+use crate::cluster::{Cloud, Cluster, Group, KeySettings, Local, Role};
 use crate::diagnostic::{Code, Diagnostic, Diagnostics, Severity};
 use crate::lock::Lock;
 use crate::manifest::{Kind, Manifest, check_fields};
@@ -23,12 +30,63 @@ impl Manifest {
     /// With the `lock` of a cluster that was applied, its values are the defaults, and changes that a running
     /// cluster can't take are errors.
     pub fn resolve(&self, lock: Option<&Lock>) -> Result<(Cluster, Diagnostics), Diagnostics> {
-        let mut found = Diagnostics::default();
-        self.documents().iter().for_each(|document| check_fields(document, &mut found));
+        let mut found = self.check_documents();
         match resolve(self, lock, &mut found) {
-            Some(cluster) if !found.has_errors() => Ok((cluster, found)),
-            _ => Err(found),
+            Some(cluster) if !found.has_errors() => Ok((cluster, found.tidied())),
+            _ => Err(found.tidied()),
         }
+    }
+
+    fn check_documents(&self) -> Diagnostics {
+        let (mut found, mut names) = (Diagnostics::default(), HashSet::new());
+        let cluster = self.of_kind(Kind::Cluster).next().map(|cluster| cluster.name());
+        for document in self.documents() {
+            check_fields(document, &mut found);
+            let (kind, name, field) = (document.kind(), document.name(), Field::root(document).get("metadata.name"));
+            if kind == Kind::Cluster && names.iter().any(|(kind, _)| *kind == Kind::Cluster) {
+                field.invalid(&mut found, "a second Cluster").hint("give one cluster at a time");
+            } else if !names.insert((kind, name.clone())) && !name.is_empty() {
+                field
+                    .invalid(&mut found, format!("there is another {kind} named {name:?}"))
+                    .hint("rename one of the two");
+            } else if let Some(((path, owner), cluster)) =
+                document.owner().zip(cluster.as_ref()).filter(|((_, owner), cluster)| owner != *cluster)
+            {
+                let message = format!("{kind} {name:?} belongs to cluster {owner:?}, not to {cluster:?}");
+                found.add(document.report(Code::Invalid, &path, message)).mention_placeholder(&owner.into());
+            }
+        }
+        found
+    }
+
+    /// The findings about groups and keys whose cluster is elsewhere.
+    pub(crate) fn check_parts(&self) -> Diagnostics {
+        let mut found = self.check_documents();
+        self.groups_alone(&mut found);
+        keys::ssh_keys(self, &mut found);
+        found
+    }
+
+    /// The groups as their own documents describe them. A listing must work even if the cluster fails the checks.
+    pub fn groups(&self) -> Vec<Group> {
+        self.groups_alone(&mut Diagnostics::default())
+    }
+
+    fn groups_alone(&self, found: &mut Diagnostics) -> Vec<Group> {
+        let Some(document) = self.documents().first() else { return Vec::new() };
+        let bases = [Role::ControlPlane, Role::Node]
+            .map(|role| Base::new(&Field::nothing(document), role, Context::default(), found));
+        groups::resolve(self, &bases, Context::default(), found).into_iter().map(|(group, _)| group).collect()
+    }
+
+    /// Where the keys go, which is known before the cluster has any group.
+    pub fn key_settings(&self) -> Result<KeySettings, Diagnostics> {
+        let mut found = Diagnostics::default();
+        let settings = self
+            .of_kind(Kind::Cluster)
+            .next()
+            .map(|cluster| keys::resolve(&Field::root(cluster).get("spec"), &mut found));
+        if found.has_errors() { Err(found) } else { Ok(settings.unwrap_or_default()) }
     }
 
     /// The warnings, if the manifest may be stored. Until the cluster is applied, that includes a `Cluster` whose
@@ -48,37 +106,54 @@ impl Manifest {
 }
 
 fn resolve(manifest: &Manifest, lock: Option<&Lock>, found: &mut Diagnostics) -> Option<Cluster> {
-    let mut clusters = manifest.of_kind(Kind::Cluster).map(Field::root);
-    let Some(root) = clusters.next() else {
+    let Some(root) = manifest.of_kind(Kind::Cluster).next().map(Field::root) else {
         found.add(Diagnostic::new(Code::Missing, "there is no document of kind Cluster"));
         return None;
     };
-    for extra in clusters {
-        extra.get("metadata.name").invalid(found, "a second Cluster").hint("give one cluster at a time");
-    }
     let spec = root.get("spec");
     let name: Option<ClusterName> = root.get("metadata.name").parse(found);
     let cloud = cloud(&spec.get("cloudProvider"), found);
     let version = version(&spec.get("kubernetesVersion"), lock, found);
-    let groups = groups::resolve(manifest, &root, found);
-    let cluster = Cluster {
+    let (network, assets) = (network::resolve(&spec, lock, found), assets::resolve(&spec, &version, lock, found));
+    let context = Context {
+        is_local: cloud == Some(Cloud::Local),
+        pod_addresses: network::pod_addresses(&spec, &network),
+        has_containerd_1: catalog::has_containerd_1(&version, &assets),
+    };
+    let mut bases = [Role::ControlPlane, Role::Node].map(|role| Base::new(&spec, role, context, found));
+    control_plane::resolve(&mut bases[0].group.settings, &spec, &network, found);
+    etcd::components(&mut bases[0].group.settings, &spec, found);
+    let groups = groups::resolve(manifest, &bases, context, found);
+    network::check(
+        &spec,
+        &network,
+        groups.iter().map(|(group, _)| u64::from(group.max_size)).sum(),
+        context.is_local,
+        found,
+    );
+    Some(Cluster {
         local: local(&spec.get("local"), found),
-        network: network::resolve(&spec, &groups, lock, found),
         additional_sans: additional_sans(&spec.get("additionalSans"), found),
-        assets: assets::resolve(&spec, &version, lock, found),
         etcd_members: etcd::members(&spec, &groups, lock, found),
+        keys: keys::resolve(&spec, found),
+        has_encryption_config: keys::has_encryption_config(&spec, lock, found),
+        ssh_keys: keys::ssh_keys(manifest, found),
         kubernetes_version: version,
         groups: groups.into_iter().map(|(group, _)| group).collect(),
+        network,
+        assets,
         name: name?,
         cloud: cloud?,
-    };
-    Some(cluster)
+    })
 }
 
 fn cloud(field: &Field, found: &mut Diagnostics) -> Option<Cloud> {
     let name = field.required(found).text()?;
     if name != "local" {
-        field.report(found, Code::Unsupported, format!("cloud {name:?} is not supported")).hint("use local");
+        field
+            .report(found, Code::Unsupported, format!("cloud {name:?} is not supported"))
+            .hint("use local")
+            .mention_placeholder(&name.into());
         return None;
     }
     Some(Cloud::Local)
@@ -86,7 +161,11 @@ fn cloud(field: &Field, found: &mut Diagnostics) -> Option<Cloud> {
 
 fn version(field: &Field, lock: Option<&Lock>, found: &mut Diagnostics) -> KubernetesVersion {
     let running = lock.map(|lock| &lock.kubernetes_version);
-    let Some(version) = field.parse::<KubernetesVersion>(found) else {
+    let hint = format!("write all three numbers, as in {}", catalog::default_version());
+    let parsed = field.text().and_then(|text| {
+        text.parse::<KubernetesVersion>().map_err(|error| field.invalid_with(found, error, &hint)).ok()
+    });
+    let Some(version) = parsed else {
         return running.cloned().unwrap_or_else(catalog::default_version);
     };
     if running != Some(&version)

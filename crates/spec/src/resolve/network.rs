@@ -4,37 +4,49 @@ use ipnet::Ipv4Net;
 
 use super::field::Field;
 use super::keep;
-use crate::cluster::{Group, Network};
-use crate::diagnostic::Diagnostics;
+use crate::cluster::Network;
+use crate::diagnostic::{Code, Diagnostics};
 use crate::lock::Lock;
 use crate::names::check_dns_name;
 
 const NODES: Ipv4Net = Ipv4Net::new_assert(std::net::Ipv4Addr::new(172, 20, 0, 0), 16);
 const NON_MASQUERADE: Ipv4Net = Ipv4Net::new_assert(std::net::Ipv4Addr::new(100, 64, 0, 0), 10);
+const SERVICES: Ipv4Net = Ipv4Net::new_assert(std::net::Ipv4Addr::new(100, 64, 0, 0), 13);
+/// The fields that may give each range. All that are set must agree.
+const NODE_FIELDS: &[&str] = &["networkCIDR"];
+const POD_FIELDS: &[&str] = &["podCIDR", "kubeControllerManager.clusterCIDR", "kubeProxy.clusterCIDR"];
+const SERVICE_FIELDS: &[&str] = &["serviceClusterIPRange", "kubeAPIServer.serviceClusterIPRange"];
+const NODE_PREFIX: &str = "kubeControllerManager.nodeCIDRMaskSize";
 /// This network, loopback, link-local, and multicast with all above it.
 const RESERVED: [&str; 4] = ["0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3"];
 
-pub(super) fn resolve(
-    spec: &Field,
-    groups: &[(Group, Field)],
-    lock: Option<&Lock>,
-    found: &mut Diagnostics,
-) -> Network {
+pub(super) fn resolve(spec: &Field, lock: Option<&Lock>, found: &mut Diagnostics) -> Network {
     let running = lock.map(|lock| &lock.network);
-    let mut range = |name: &str, running: Option<Ipv4Net>, default: Ipv4Net| {
-        let field = spec.get(name);
-        let range = field.parse_with(found, parse_range).or(running).unwrap_or(default);
-        running.iter().for_each(|running| keep(&field, &range, running, found));
+    let mut range = |names: &[&str], running: Option<Ipv4Net>, default: Ipv4Net| {
+        let first = given(spec, names);
+        let range = first.parse_with(found, parse_range).or(running).unwrap_or(default);
+        running.iter().for_each(|running| keep(&first, &range, running, found));
+        for other in
+            names.iter().map(|name| spec.get(name)).filter(|other| other.is_set() && other.text() != first.text())
+        {
+            other.invalid_with(found, format!("{} says {range}", first.path), "remove it");
+        }
         range
     };
-    let non_masquerade = range("nonMasqueradeCIDR", running.map(|network| network.non_masquerade), NON_MASQUERADE);
-    let part = |extra_bits: u8, index: usize| {
-        let parts = non_masquerade.subnets(non_masquerade.prefix_len() + extra_bits);
-        parts.ok().and_then(|mut parts| parts.nth(index)).unwrap_or(non_masquerade)
-    };
-    let nodes = range("networkCIDR", running.map(|network| network.nodes), NODES);
-    let pods = range("podCIDR", running.map(|network| network.pods), part(1, 1));
-    let services = range("serviceClusterIPRange", running.map(|network| network.services), part(3, 0));
+    let non_masquerade = range(&["nonMasqueradeCIDR"], running.map(|network| network.non_masquerade), NON_MASQUERADE);
+    let halves = non_masquerade.subnets(non_masquerade.prefix_len() + 1);
+    let upper_half = halves.ok().and_then(Iterator::last).unwrap_or(non_masquerade);
+    let nodes = range(NODE_FIELDS, running.map(|network| network.nodes), NODES);
+    let pods = range(POD_FIELDS, running.map(|network| network.pods), upper_half);
+    let services = range(SERVICE_FIELDS, running.map(|network| network.services), SERVICES);
+
+    let prefix = spec.get(NODE_PREFIX);
+    let length =
+        |text: &str| text.parse().ok().filter(|length| (16..=28).contains(length)).ok_or("it must be from 16 to 28");
+    let node_prefix = (prefix.count().and_then(|_| prefix.parse_with(found, length)))
+        .or(running.map(|network| network.node_prefix))
+        .unwrap_or(24);
+    running.iter().for_each(|running| keep(&prefix, &node_prefix, &running.node_prefix, found));
 
     let domain = spec.get("clusterDNSDomain");
     let dns_domain = (domain.parse_with(found, |name| check_dns_name(name, 200).map(|()| name.to_owned())))
@@ -42,10 +54,42 @@ pub(super) fn resolve(
         .unwrap_or("cluster.local".into());
     running.iter().for_each(|running| keep(&domain, &dns_domain, &running.dns_domain, found));
 
-    let network = Network { nodes, pods, services, non_masquerade, dns_domain };
-    check_overlaps(spec, &network, found);
-    check_sizes(spec, &network, groups.iter().map(|(group, _)| u64::from(group.max_size)).sum(), found);
-    network
+    Network { nodes, pods, services, non_masquerade, dns_domain, node_prefix }
+}
+
+/// The first of these fields that is set, or else the first.
+fn given<'a>(spec: &Field<'a>, names: &[&str]) -> Field<'a> {
+    names.iter().map(|name| spec.get(name)).find(Field::is_set).unwrap_or(spec.get(names[0]))
+}
+
+fn is_kubenet(spec: &Field) -> bool {
+    spec.get("networking").entries().iter().all(|(name, _)| *name == "kubenet")
+}
+
+/// A node's range also holds its own address, its gateway's and that for broadcasts.
+pub(super) fn pod_addresses(spec: &Field, network: &Network) -> Option<u64> {
+    is_kubenet(spec).then(|| (1 << (32 - network.node_prefix)) - 3)
+}
+
+/// `nodes` is how many the groups may have.
+pub(super) fn check(spec: &Field, network: &Network, nodes: u64, is_local: bool, found: &mut Diagnostics) {
+    // There, pods have addresses of the nodes' network.
+    let has_pod_range = !spec.get("networking").has("amazonvpc")
+        && !spec.get("networking").has("gce")
+        && spec.get("networking.cilium.ipam").text().as_deref() != Some("eni");
+    check_overlaps(spec, network, has_pod_range, found);
+    check_sizes(spec, network, nodes, is_local, has_pod_range, found);
+    if is_kubenet(spec) {
+        let (allocate, proxy) = (spec.get("kubeControllerManager.allocateNodeCIDRs"), spec.get("kubeProxy.enabled"));
+        if allocate.flag() == Some(false) {
+            allocate.invalid(found, "kubenet needs a range for each node").hint("remove it");
+        }
+        if proxy.flag() == Some(false) {
+            proxy
+                .report(found, Code::Risky, "with kubenet and no kube-proxy, no Service works, DNS included".into())
+                .hint("remove it, unless you install a replacement");
+        }
+    }
 }
 
 fn parse_range(text: &str) -> Result<Ipv4Net, String> {
@@ -63,34 +107,52 @@ fn overlap(a: Ipv4Net, b: Ipv4Net) -> bool {
     a.contains(&b) || b.contains(&a)
 }
 
-fn check_overlaps(spec: &Field, network: &Network, found: &mut Diagnostics) {
-    let ranges =
-        [("networkCIDR", network.nodes), ("podCIDR", network.pods), ("serviceClusterIPRange", network.services)];
+fn check_overlaps(spec: &Field, network: &Network, has_pod_range: bool, found: &mut Diagnostics) {
+    let ranges = [(NODE_FIELDS, network.nodes), (POD_FIELDS, network.pods), (SERVICE_FIELDS, network.services)];
+    let ranges: Vec<_> = ranges
+        .into_iter()
+        .filter(|(names, _)| has_pod_range || *names != POD_FIELDS)
+        .map(|(names, range)| (given(spec, names), range))
+        .collect();
     for (index, first) in ranges.iter().enumerate() {
         for second in ranges[index + 1..].iter().filter(|second| overlap(first.1, second.1)) {
-            let (blamed, other) = if spec.get(second.0).is_set() { (second, first) } else { (first, second) };
-            let default = if spec.get(other.0).is_set() { "" } else { "the default " };
-            spec.get(blamed.0).invalid(found, format!("{} overlaps {default}{} {}", blamed.1, other.0, other.1));
+            let (blamed, other) = if second.0.is_set() { (second, first) } else { (first, second) };
+            let (default, name) =
+                (if other.0.is_set() { "" } else { "the default " }, other.0.path.trim_start_matches("spec."));
+            blamed
+                .0
+                .invalid(found, format!("{} overlaps {default}{name} {}", blamed.1, other.1))
+                .hint("give nodes, pods and Services ranges that are apart");
         }
     }
 }
 
-fn check_sizes(spec: &Field, network: &Network, nodes: u64, found: &mut Diagnostics) {
+fn check_sizes(
+    spec: &Field,
+    network: &Network,
+    nodes: u64,
+    is_local: bool,
+    has_pod_range: bool,
+    found: &mut Diagnostics,
+) {
     let addresses = |range: Ipv4Net| 1u64 << (32 - range.prefix_len());
-    // A machine never gets the address that it had, so each needs a spare. Three more go to the network itself.
-    let capacities = [
-        ("networkCIDR", network.nodes, addresses(network.nodes).saturating_sub(3) / 2),
-        ("podCIDR", network.pods, addresses(network.pods) / 256),
-    ];
-    for (name, range, capacity) in capacities.into_iter().filter(|(_, _, capacity)| *capacity < nodes) {
-        spec.get(name).invalid(found, format!("{range} fits {capacity} nodes, and the groups have up to {nodes}"));
+    // A local machine never gets the address that it had, so each needs a spare. Three go to the network itself.
+    let machines = addresses(network.nodes).saturating_sub(3) / if is_local { 2 } else { 1 };
+    let ranges = if has_pod_range { addresses(network.pods) >> (32 - network.node_prefix) } else { u64::MAX };
+    for (names, range, capacity) in [(NODE_FIELDS, network.nodes, machines), (POD_FIELDS, network.pods, ranges)] {
+        if capacity < nodes {
+            given(spec, names)
+                .invalid(found, format!("{range} fits {capacity} nodes, and the groups have up to {nodes}"))
+                .hint("use a larger range, or lower the groups' maxSize");
+        }
     }
     // The API server's own limit, and room for the DNS Service's address.
     if !(12..=28).contains(&network.services.prefix_len()) {
-        spec.get("serviceClusterIPRange").invalid(found, format!("{} is not between /12 and /28", network.services));
+        given(spec, SERVICE_FIELDS).invalid(found, format!("{} is not between /12 and /28", network.services));
     }
     // The controller manager's limit.
-    if network.pods.prefix_len() < 8 {
-        spec.get("podCIDR").invalid(found, format!("{} is larger than a /8", network.pods));
+    if has_pod_range && network.pods.prefix_len() + 16 < network.node_prefix {
+        given(spec, POD_FIELDS)
+            .invalid(found, format!("{} is larger than a /{}", network.pods, network.node_prefix - 16));
     }
 }

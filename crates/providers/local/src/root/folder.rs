@@ -29,7 +29,7 @@ pub(super) fn make(layout: &Layout, stock: &Stock) -> Result<()> {
         entries(&from)?.iter().try_for_each(|file| link_or_copy(&from.join(file), &to.join(file)))?;
     }
     let image = image::unpack(&stock.image_archive)?;
-    let record = FolderRecord { state: stock.state.clone(), image };
+    let record = FolderRecord { origin: stock.origin.clone(), image };
     system::write_record(&layout.folder_record(), &record)?;
     image::prune(&record.image)
 }
@@ -62,8 +62,8 @@ pub(super) fn agent(layout: &Layout, source: &Source) -> Result<PathBuf> {
     let _turn = system::lock(&folder)?;
     let path = folder.join(&source.agent);
     if !path.exists() {
-        let (stored, staging) =
-            (Prefix::in_folder(&source.state).discovery().file(&discovery::agent(&source.agent)), folder.join("new"));
+        let stored = Prefix::in_folder(source.discovery()).file(&discovery::agent(&source.agent))?;
+        let staging = folder.join("new");
         fs::copy(&stored, &staging).with_context(|| format!("can't copy {}", stored.display()))?;
         let is_intact = windlass_assets::sha256_of_file(&staging)? == source.agent;
         ensure!(

@@ -13,7 +13,6 @@ use rustix::mount::{MountFlags, mount};
 use windlass_node::{Boot, CgroupVersion, Identity, paths};
 use windlass_pki::JoinToken;
 use windlass_spec::{Instance, Network};
-use windlass_state::Prefix;
 
 use super::container::Container;
 use super::oci::{Description, NetworkNamespace, bind, machine_capabilities};
@@ -23,6 +22,7 @@ use crate::layout::{Layout, MachineRecord, Run, entries, machine_container, read
 use crate::request::Source;
 
 const STATE: &str = "/mnt/windlass/state";
+const KEYS: &str = "/mnt/windlass/keys";
 const DISCOVERY: &str = "/mnt/windlass/discovery";
 const REPORT: &str = "/mnt/windlass/report";
 const DISK: &str = "/mnt/windlass/etcd";
@@ -80,9 +80,13 @@ pub(super) fn start(
     for path in OFF_THE_OVERLAY {
         mounts.push(bind(&made(below(home.join("volumes"), path))?, path, true));
     }
-    mounts.push(bind(Prefix::in_folder(&source.state).discovery().folder(), DISCOVERY, instance.etcd_member.is_some()));
+    mounts.push(bind(&source.discovery(), DISCOVERY, instance.etcd_member.is_some()));
     if let Some(member) = &instance.etcd_member {
-        mounts.extend([bind(&source.state, STATE, true), bind(&layout.disks().join(member), DISK, true)]);
+        mounts.extend([
+            bind(&source.state, STATE, true),
+            bind(&layout.keys(), KEYS, false),
+            bind(&layout.disks().join(member), DISK, true),
+        ]);
     }
     let description = Description {
         root: mount_root(layout, &home, &bundle)?,
@@ -91,6 +95,7 @@ pub(super) fn start(
         network: NetworkNamespace::New,
         mounts,
         hostname: Some(instance.name.clone()),
+        gives_way: instance.etcd_member.is_none(),
     };
     let process = container.create(&description, Stdio::null())?;
     network::plug(layout, holder, process, address, network)?;
@@ -130,7 +135,9 @@ fn provision(
     root: &Path,
 ) -> Result<()> {
     let identity = match &instance.etcd_member {
-        Some(member) => Identity::ControlPlane { state: STATE.into(), member: member.clone(), disk: DISK.into() },
+        Some(member) => {
+            Identity::ControlPlane { state: STATE.into(), keys: KEYS.into(), member: member.clone(), disk: DISK.into() }
+        }
         None => Identity::Token { file: TOKEN.into() },
     };
     let (name, report) = (&instance.name, Path::new(REPORT).join("report.json"));

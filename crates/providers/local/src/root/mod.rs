@@ -21,7 +21,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::thread::CapabilitySet;
 use windlass_ops::Ui;
 use windlass_spec::ClusterId;
-use windlass_state::Prefix;
+use windlass_state::{Access, Prefix, Store};
 
 use crate::layout::{Layout, RUNTIME, machine_container};
 use crate::request::{Operation, Request};
@@ -103,15 +103,15 @@ fn operate(layout: &Layout, operation: Operation) -> Result<()> {
 }
 
 /// Deletes the machines and data of a cluster whose state is lost. Without `yes`, only says what that is.
-pub async fn discard(id: &ClusterId, yes: bool, ui: &dyn Ui) -> Result<()> {
+pub async fn discard(id: &ClusterId, yes: bool, access: Access, ui: &dyn Ui) -> Result<()> {
     let layout = Layout::new(id);
     ensure!(layout.home.exists(), "there is no {}", layout.home.display());
     if let Some(record) = crate::layout::read_record::<crate::layout::FolderRecord>(&layout.folder_record())? {
-        let lock = Prefix::in_folder(&record.state).read(&windlass_state::documents::lock()).await?;
+        let state = Store::open(&record.origin.store, access)?.cluster(&record.origin.name);
+        let lock = state.read(&windlass_state::documents::lock()).await?;
         ensure!(
             lock.is_none_or(|lock| lock.id != *id),
-            "this cluster still has its state, at {}\nhint: use `windlass delete cluster`",
-            record.state.display()
+            "this cluster still has its state, at {state}\nhint: use `windlass delete cluster`"
         );
     }
     if !yes {

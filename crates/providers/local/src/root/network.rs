@@ -12,7 +12,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use windlass_spec::Network;
-use windlass_state::Prefix;
 
 use super::container::Container;
 use super::oci::{Description, NetworkNamespace, bind, virtual_mount};
@@ -48,6 +47,7 @@ fn service(layout: &Layout, command: &[&str], network: NetworkNamespace) -> Resu
         network,
         mounts: Vec::new(),
         hostname: None,
+        gives_way: false,
     })
 }
 
@@ -128,7 +128,7 @@ pub(super) fn start_balancer(layout: &Layout, port: u16, source: &Source) -> Res
     description.capabilities = vec!["DAC_OVERRIDE"];
     description.mounts = vec![
         bind(&folder::agent(layout, source)?, "/run/windlass", false),
-        bind(Prefix::in_folder(&source.state).discovery().folder(), BALANCER_DISCOVERY, false),
+        bind(&source.discovery(), BALANCER_DISCOVERY, false),
     ];
     let process = container.create(&description, OwnedFd::from(listener).into())?;
     container.start()?;

@@ -36,6 +36,8 @@ pub(super) struct Description {
     pub mounts: Vec<Value>,
     /// A machine has one, and with it a writable root, cgroups of its own and every device.
     pub hostname: Option<String>,
+    /// It gets less of a busy processor. Workers do, because all of them depend on the control plane.
+    pub gives_way: bool,
 }
 
 pub(super) fn bind(source: &Path, destination: &str, writable: bool) -> Value {
@@ -99,7 +101,7 @@ impl Description {
                 "namespaces": namespaces,
                 // kubelet insists on a /dev/kmsg. It gets the null device, because the kernel's log is the host's.
                 "devices": [device("/dev/kmsg", 1, 3), device("/dev/net/tun", 10, 200), device("/dev/fuse", 10, 229)],
-                "resources": { "devices": if is_machine { vec![all] } else { vec![all, tun] } },
+                "resources": { "devices": if is_machine { vec![all] } else { vec![all, tun] }, "cpu": self.gives_way.then(|| json!({ "shares": 256 })) },
             },
         })
     }
@@ -121,6 +123,7 @@ mod tests {
             network: NetworkNamespace::New,
             mounts: vec![bind(Path::new("/a"), "/b", false)],
             hostname: Some("node".into()),
+            gives_way: true,
         };
         let spec: oci_spec::runtime::Spec = serde_json::from_value(machine.to_json("path", 1024)).unwrap();
         assert_eq!(spec.linux().as_ref().unwrap().namespaces().as_ref().unwrap().len(), 6);

@@ -1,0 +1,230 @@
+//! The verbs for clusters, groups, SSH keys and secrets.
+
+use std::path::PathBuf;
+
+use clap::{ArgAction, Args, Subcommand, ValueEnum};
+use windlass_spec::{ClusterName, Role, SecretName};
+
+use super::{ApplyFlags, Consent, DrainFlags, Files, Format, Named, SetFlags, ShapeFlags};
+
+#[derive(Debug, Args)]
+#[command(arg_required_else_help = true)]
+pub struct Create {
+    #[command(flatten)]
+    pub files: Files,
+    #[command(subcommand)]
+    pub what: Option<Created>,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Created {
+    /// Store a cluster made from flags, and print its plan
+    Cluster(Box<NewCluster>),
+    /// Store a new group
+    #[command(visible_aliases = ["ig", "instancegroups"])]
+    Instancegroup(NewGroup),
+    /// Store a secret that nodes use
+    Secret {
+        /// dockerconfig, with logins for registries; or encryptionconfig, an EncryptionConfiguration
+        secret: SecretName,
+        #[command(flatten)]
+        named: Named,
+        /// The file that holds it, or - for standard input
+        #[arg(short, long = "filename", value_name = "FILE")]
+        file: PathBuf,
+        /// Replace the one that is stored
+        #[arg(long)]
+        force: bool,
+    },
+    /// Store an SSH public key, in place of the one named admin
+    Sshpublickey {
+        #[command(flatten)]
+        named: Named,
+        /// The key's .pub file
+        #[arg(short = 'i', long, value_name = "FILE")]
+        ssh_public_key: PathBuf,
+    },
+}
+
+#[derive(Debug, Args)]
+pub struct NewCluster {
+    #[command(flatten)]
+    pub named: Named,
+    /// Where the machines run
+    #[arg(long, value_parser = ["local"])]
+    pub cloud: String,
+    #[command(flatten)]
+    pub shape: ShapeFlags,
+    /// The pod network [default: kubenet]
+    #[arg(long, value_name = "NAME")]
+    pub networking: Option<String>,
+    /// The nodes' addresses
+    #[arg(long, value_name = "CIDR")]
+    pub network_cidr: Option<String>,
+    /// Who may do what [default: RBAC]
+    #[arg(long, value_parser = ["RBAC", "AlwaysAllow"], ignore_case = true)]
+    pub authorization: Option<String>,
+    /// main, or main,events [default: main]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    pub etcd_clusters: Vec<String>,
+    /// Gates to turn on in every component; -Name turns one off
+    #[arg(long, value_name = "GATES", value_delimiter = ',', allow_hyphen_values = true)]
+    pub kubernetes_feature_gates: Vec<String>,
+    /// An SSH public key to store too
+    #[arg(long, value_name = "FILE")]
+    pub ssh_public_key: Option<PathBuf>,
+    #[command(flatten)]
+    pub set: SetFlags,
+    /// Print the manifest, and store nothing
+    #[arg(long, conflicts_with = "yes")]
+    pub dry_run: bool,
+    #[command(flatten)]
+    pub apply: ApplyFlags,
+}
+
+#[derive(Debug, Args)]
+pub struct NewGroup {
+    /// The group's name
+    pub group: String,
+    /// node or control-plane
+    #[arg(long, default_value = "node", value_parser = role)]
+    pub role: Role,
+    #[command(flatten)]
+    pub set: SetFlags,
+    /// Open the group in $EDITOR first [default: on a terminal, unless --set is given]
+    #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    pub edit: Option<bool>,
+    /// Print the group, and store nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+fn role(text: &str) -> Result<Role, &'static str> {
+    match text.to_lowercase().as_str() {
+        "node" => Ok(Role::Node),
+        "control-plane" | "controlplane" | "master" => Ok(Role::ControlPlane),
+        _ => Err("use node or control-plane"),
+    }
+}
+
+#[derive(Debug, Args)]
+#[command(mut_arg("files", |files| files.required(true)))]
+pub struct Replace {
+    #[command(flatten)]
+    pub files: Files,
+    /// Also store documents that do not exist yet
+    #[arg(long)]
+    pub force: bool,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Edit {
+    /// Change the Cluster, in $EDITOR or by flags
+    Cluster {
+        #[command(flatten)]
+        named: Named,
+        #[command(flatten)]
+        set: SetFlags,
+    },
+    /// Change an InstanceGroup, in $EDITOR or by flags
+    #[command(visible_aliases = ["ig", "instancegroups"])]
+    Instancegroup {
+        /// The group's name
+        group: String,
+        #[command(flatten)]
+        set: SetFlags,
+    },
+}
+
+#[derive(Debug, Args)]
+pub struct Get {
+    /// The form of the output; plaintext is for secrets
+    #[arg(short, long, value_enum, default_value = "table", global = true)]
+    pub output: Listing,
+    /// Write the defaults out too
+    #[arg(long, global = true)]
+    pub full: bool,
+    #[command(subcommand)]
+    pub what: Option<Listed>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Listing {
+    Table,
+    Json,
+    Yaml,
+    Plaintext,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Listed {
+    /// Show a cluster with its groups and keys, as `get` alone does
+    All(Named),
+    /// List the store's clusters, or show some
+    #[command(visible_alias = "cluster")]
+    Clusters {
+        /// Only these clusters
+        clusters: Vec<ClusterName>,
+    },
+    /// List a cluster's groups
+    #[command(visible_aliases = ["ig", "instancegroup"])]
+    Instancegroups {
+        /// Only these groups
+        groups: Vec<String>,
+    },
+    /// List a cluster's machines
+    #[command(visible_alias = "instance")]
+    Instances(Named),
+    /// List a cluster's secrets; only -o plaintext prints what they hold
+    #[command(visible_alias = "secret")]
+    Secrets {
+        /// Only these secrets
+        secrets: Vec<SecretName>,
+    },
+    /// List a cluster's SSH public keys
+    #[command(visible_aliases = ["sshpublickey", "ssh"])]
+    Sshpublickeys(Named),
+}
+
+#[derive(Debug, Args)]
+#[command(arg_required_else_help = true, mut_arg("yes", |yes| yes.global(true)))]
+pub struct Delete {
+    #[command(flatten)]
+    pub files: Files,
+    #[command(flatten)]
+    pub consent: Consent,
+    #[command(flatten)]
+    pub drain: DrainFlags,
+    #[command(subcommand)]
+    pub what: Option<Deleted>,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Deleted {
+    /// Delete a cluster's machines, data, state and kubeconfig entries; it must be named
+    Cluster {
+        #[command(flatten)]
+        named: Named,
+        /// Delete only the state, keys included, and leave the machines running
+        #[arg(long)]
+        unregister: bool,
+    },
+    /// Drain and delete a group's instances, and take it out of the manifest
+    #[command(visible_aliases = ["ig", "instancegroups"])]
+    Instancegroup {
+        /// The group's name
+        group: String,
+        #[command(flatten)]
+        drain: DrainFlags,
+    },
+    /// Delete secrets
+    Secret {
+        /// Their names
+        #[arg(required = true)]
+        secrets: Vec<SecretName>,
+    },
+    /// Take a cluster's SSH public keys out of its manifest
+    Sshpublickey(Named),
+}

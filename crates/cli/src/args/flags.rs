@@ -1,0 +1,147 @@
+//! Flags that several commands share.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{ArgAction, Args, ValueEnum};
+use jiff::{SignedDuration, Span, SpanRelativeTo};
+use windlass_spec::{ClusterName, KubernetesVersion, Settings, Shape};
+
+/// A cluster's name as an argument, as kOps takes it.
+#[derive(Debug, Args)]
+pub struct Named {
+    /// The cluster, instead of --name
+    pub cluster: Option<ClusterName>,
+}
+
+#[derive(Debug, Args)]
+pub struct Files {
+    /// A manifest, a folder of them, or - for standard input; may be repeated
+    #[arg(short, long = "filename", value_name = "FILE", value_delimiter = ',')]
+    pub files: Vec<PathBuf>,
+}
+
+#[derive(Debug, Args)]
+pub struct Format {
+    /// The form of the output
+    #[arg(short, long, value_enum, default_value = "table")]
+    pub output: Output,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Output {
+    #[value(alias = "text")]
+    Table,
+    Json,
+    Yaml,
+}
+
+#[derive(Debug, Args)]
+pub struct ShapeFlags {
+    /// How many control planes: 1, 3, 5 or 7 [default for a new cluster: 1]
+    #[arg(long, alias = "master-count", value_name = "COUNT")]
+    control_plane_count: Option<u32>,
+    /// How many workers [default for a new cluster: 2]
+    #[arg(long, value_name = "COUNT")]
+    node_count: Option<u32>,
+    /// The Kubernetes version, such as 1.34.3
+    #[arg(long, value_name = "VERSION")]
+    kubernetes_version: Option<KubernetesVersion>,
+    /// Give nodes and pods no way out of the cluster
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    isolated: Option<bool>,
+}
+
+impl ShapeFlags {
+    pub fn shape(&self) -> Shape {
+        let Self { control_plane_count, node_count, isolated, .. } = *self;
+        Shape { control_plane_count, node_count, isolated, kubernetes_version: self.kubernetes_version.clone() }
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct SetFlags {
+    /// Set a field, as in spec.minSize=3 or spec.nodeLabels=team=data; a list is added to
+    #[arg(long, alias = "override", value_name = "PATH=VALUE")]
+    set: Vec<String>,
+    /// Remove a field, an item or a key, before any --set
+    #[arg(long, value_name = "PATH")]
+    unset: Vec<String>,
+}
+
+impl SetFlags {
+    pub fn settings(&self) -> Settings {
+        Settings { set: self.set.clone(), unset: self.unset.clone() }
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct Consent {
+    /// Carry out the plan; without this it is only printed
+    #[arg(short, long)]
+    pub yes: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct DrainFlags {
+    /// How long to wait for a node that is being removed to drain
+    #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = wait)]
+    pub drain_timeout: Duration,
+}
+
+#[derive(Debug, Args)]
+pub struct ApplyFlags {
+    #[command(flatten)]
+    pub consent: Consent,
+    #[command(flatten)]
+    pub format: Format,
+    #[command(flatten)]
+    pub drain: DrainFlags,
+    #[command(flatten)]
+    pub credentials: CredentialFlags,
+    /// Write the cluster's entries into the kubeconfig
+    #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true", value_name = "BOOL")]
+    pub create_kube_config: bool,
+    /// Where changes go
+    #[arg(long, value_parser = ["direct"], hide = true)]
+    target: Option<String>,
+}
+
+#[derive(Debug, Args, Default)]
+pub struct ReviewFlags {
+    /// Exit with 0 if nothing changes, 2 if something does, and 1 on an error
+    #[arg(long)]
+    pub detailed_exitcode: bool,
+    /// Write the plan to a file, with its manifest and no secret
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["yes", "plan"])]
+    pub save_plan: Option<PathBuf>,
+    /// Use exactly this saved plan, or refuse it as stale
+    #[arg(long, value_name = "FILE")]
+    pub plan: Option<PathBuf>,
+}
+
+#[derive(Debug, Args)]
+pub struct CredentialFlags {
+    /// Export an admin credential that lasts this long [default: a year for a local cluster]
+    #[arg(long, num_args = 0..=1, require_equals = true, value_name = "DURATION", value_parser = lifetime)]
+    pub admin: Option<Option<SignedDuration>>,
+    /// Use this existing user of the kubeconfig for the cluster's context
+    #[arg(long, value_name = "NAME", conflicts_with = "admin")]
+    pub user: Option<String>,
+}
+
+fn duration(text: &str) -> Result<SignedDuration, String> {
+    let span: Span =
+        if text == "0" { Ok(Span::new()) } else { text.parse() }.map_err(|_| "write it like 90s, 2m or 18h")?;
+    let duration = span.to_duration(SpanRelativeTo::days_are_24_hours()).map_err(|_| "use units up to days")?;
+    if duration.is_negative() { Err("it must not be negative".into()) } else { Ok(duration) }
+}
+
+pub(super) fn wait(text: &str) -> Result<Duration, String> {
+    duration(text).map(SignedDuration::unsigned_abs)
+}
+
+fn lifetime(text: &str) -> Result<SignedDuration, String> {
+    duration(text)
+        .and_then(|duration| if duration.is_zero() { Err("it must be longer than zero".into()) } else { Ok(duration) })
+}

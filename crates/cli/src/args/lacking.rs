@@ -1,0 +1,86 @@
+//! What to use in place of the commands and flags that kOps has and Windlass lacks.
+
+use clap::error::{ContextKind, ContextValue};
+
+const LOCAL_ONLY: &str = "is for clouds, and the only provider is local: use `--cloud local` without it";
+const NO_ROTATION: &str =
+    "has no counterpart: the cluster's keys are made once, and `export kubeconfig --admin` issues a credential";
+
+/// Words of kOps' command line, and what to say of each. One that ends in `*` is the start of several.
+const ADVICE: [(&str, &str); 27] = [
+    ("reconcile", "is not there: `windlass up --name NAME --yes` applies the manifest and waits for the cluster"),
+    (
+        "rolling-update",
+        "is not there: `windlass update cluster` names the stale nodes. To replace workers, add a group and delete the old one",
+    ),
+    (
+        "upgrade",
+        "is not there: a cluster keeps its version. Make another with `windlass up --name NEW --kubernetes-version V`",
+    ),
+    ("instance", "is not there: lower the group's minSize and run `windlass update cluster --yes`"),
+    ("keypair keypairs promote trust distrust", NO_ROTATION),
+    ("assets", "is not there: the lock in the cluster's state lists every file, and docs/assets.md describes mirrors"),
+    ("dump", "is not there: use `windlass validate cluster -o json`, and `windlass exec NODE -- journalctl`"),
+    (
+        "addons clusterapi enroll instance-selector",
+        "has no counterpart: `windlass toolbox` has only `template`; install addons with kubectl or Helm",
+    ),
+    ("ciliumpassword", "is for Cilium, which is not supported: the secrets are dockerconfig and encryptionconfig"),
+    ("gen-cli-docs", "is not there: use --help, or docs/cli.md"),
+    (
+        "terraform cloudformation --out",
+        "is for Terraform output, which local clusters lack: review changes with --save-plan FILE and -o json",
+    ),
+    (
+        "--phase --lifecycle-overrides --instance-group --instance-group-roles",
+        "is not there: a plan is carried out whole. Review it first with --save-plan FILE",
+    ),
+    ("--prune", "is not needed: whatever left the manifest is always in the plan"),
+    ("--ignore-kubelet-version-skew", "is not needed: a cluster keeps one version"),
+    (
+        "--internal --api-server --api-public-name --api-loadbalancer-type --api-ssl-certificate",
+        "is not there: a local cluster's API is on 127.0.0.1, and spec.local.apiPort sets the port",
+    ),
+    (
+        "--kubeconfig --use-kubeconfig",
+        "is not needed: Windlass reaches the API with the keys in the state, and KUBECONFIG says where it exports to",
+    ),
+    ("--max-unready-nodes", "is not there: `validate cluster -o json` lists each failure, for a script to weigh"),
+    (
+        "--external --region",
+        "is not there: `windlass local discard ID` deletes the machines of a cluster whose state is gone",
+    ),
+    ("--wait --count --interval", "is not needed: this command returns when its work is done"),
+    ("--config", "is not there: use --state, or WINDLASS_STATE_STORE"),
+    (
+        "-v --v --logtostderr --alsologtostderr --vmodule",
+        "is not there: progress and causes are always printed, and `windlass exec NODE -- journalctl` has the nodes' logs",
+    ),
+    ("--channel", "is not there: use --kubernetes-version, whose default is the catalog's"),
+    ("--container-runtime", "is not needed: every node runs containerd"),
+    ("--ssh-public-key", "belongs to `windlass create sshpublickey -i FILE`"),
+    ("--server --type", "is not there: `windlass get clusters` and `windlass get secrets` list what is stored"),
+    ("aws gce azure openstack digitalocean hetzner scaleway", "is not supported: the only provider is local"),
+    (
+        "--zone --zones --subnet --subnets --utility-subnets --topology --bastion* --dns* --image --project --vpc --network-id --ipv6 \
+         --admin-access --ssh-access --associate-public-ip --cloud-labels --disable-subnet-tags --discovery-store --instance-manager \
+         --encrypt-etcd-storage --etcd-storage-type --gce-* --os-* --control-plane-* --master-* --node-*",
+        LOCAL_ONLY,
+    ),
+];
+
+/// The message for a word that is kOps', in place of the parser's own.
+pub fn advice(error: &clap::Error) -> Option<String> {
+    let kinds = [ContextKind::InvalidSubcommand, ContextKind::InvalidValue, ContextKind::InvalidArg];
+    let ContextValue::String(word) = kinds.into_iter().find_map(|kind| error.get(kind))? else { return None };
+    let word = word.split('=').next()?;
+    // A flag of ours with a bad value is named with its placeholder, and a near miss has a better suggestion.
+    let is_typo = error.get(ContextKind::SuggestedArg).is_some() && word.contains("-cou");
+    let matches = |known: &str| {
+        known
+            .strip_suffix('*')
+            .map_or(word == known, |start| word.starts_with(start) && !word.contains(' ') && !is_typo)
+    };
+    let (_, advice) = ADVICE.iter().find(|(words, _)| words.split_whitespace().any(matches))?;
+    Some(format!("error: kOps' {word} {advice}"))
+}

@@ -1,0 +1,105 @@
+//! Making documents and secrets from flags.
+
+use std::io::IsTerminal;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use windlass_ops::Storing;
+use windlass_spec::{ClusterName, Kind, Manifest, Secret, Settings, SshKey};
+use windlass_state::{Lease, Term};
+
+use super::apply::Run;
+use super::store;
+use crate::args::{Create, Created, NewCluster, NewGroup, ReviewFlags};
+use crate::environment::Environment;
+use crate::{input, output};
+
+const GATED: [&str; 5] = ["kubeAPIServer", "kubeControllerManager", "kubeScheduler", "kubeProxy", "kubelet"];
+
+pub async fn run(environment: &Environment, create: Create) -> Result<()> {
+    let session = |named| environment.session(named).map(|session| environment.announce(session));
+    match (create.what, create.files.files.is_empty()) {
+        (None, false) => store::files(environment, &create.files.files, Storing::New).await,
+        (None, true) | (Some(_), false) => {
+            bail!("`create` takes either -f FILE or what to create\nhint: see `windlass create --help`")
+        }
+        (Some(Created::Cluster(flags)), _) => cluster(environment, *flags).await,
+        (Some(Created::Instancegroup(flags)), _) => group(environment, flags).await,
+        (Some(Created::Sshpublickey { named, ssh_public_key }), _) => {
+            let session = session(named.cluster)?;
+            store::documents(environment, &session, &credential(&session.name, &ssh_public_key)?, Storing::Either).await
+        }
+        (Some(Created::Secret { secret, named, file, force }), _) => {
+            let (session, (name, text)) = (session(named.cluster)?, input::text(input::read(&file)?)?);
+            let put = async |lease: &Lease| session.put_secret(secret, Secret::new(text), force, lease).await;
+            session
+                .leased(Term::BRIEF, put)
+                .await
+                .with_context(|| format!("can't store {name} as the secret {secret}"))?;
+            environment.terminal.say(&format!("stored secret {secret}"));
+            store::say_how_to_apply(environment, &session);
+            Ok(())
+        }
+    }
+}
+
+fn credential(cluster: &ClusterName, file: &Path) -> Result<Manifest> {
+    let (name, text) = input::text(input::read(file)?)?;
+    Ok(Manifest::ssh_credential(cluster, &text.parse::<SshKey>().with_context(|| format!("can't use {name}"))?)?)
+}
+
+/// kOps' flags that each stand for a field.
+fn settings_of(flags: &NewCluster) -> Settings {
+    let mut set = Vec::new();
+    set.extend(flags.networking.iter().map(|name| format!("spec.networking.{name}=")));
+    set.extend(flags.network_cidr.iter().map(|range| format!("spec.networkCIDR={range}")));
+    let section = |mode: &String| if mode.eq_ignore_ascii_case("rbac") { "rbac" } else { "alwaysAllow" };
+    set.extend(flags.authorization.iter().map(|mode| format!("spec.authorization.{}=", section(mode))));
+    set.extend(
+        flags.etcd_clusters.iter().enumerate().map(|(index, name)| format!("spec.etcdClusters[{index}].name={name}")),
+    );
+    for gate in &flags.kubernetes_feature_gates {
+        let (name, is_on) = (gate.trim_start_matches(['+', '-']), !gate.starts_with('-'));
+        set.extend(GATED.map(|component| format!("spec.{component}.featureGates={name}={is_on}")));
+    }
+    Settings { set, unset: Vec::new() }
+}
+
+async fn cluster(environment: &Environment, flags: NewCluster) -> Result<()> {
+    let session = environment.named_session(flags.named.cluster.clone())?;
+    let mut manifest = flags.shape.shape().generate(&session.name, &flags.cloud)?;
+    if let Some(file) = &flags.ssh_public_key {
+        manifest.append(credential(&session.name, file)?);
+    }
+    let manifest = flags.set.settings().apply(&settings_of(&flags).apply(&manifest, Kind::Cluster)?, Kind::Cluster)?;
+    if flags.dry_run {
+        manifest.check(None)?.0.iter().for_each(|warning| environment.terminal.say(&warning.to_string()));
+        return output::print_documents(flags.apply.format.output, &manifest);
+    }
+    let session = &environment.announce(session);
+    store::documents(environment, session, &manifest, Storing::New).await?;
+    let run = Run {
+        terminal: &environment.terminal,
+        session,
+        flags: &flags.apply,
+        review: &ReviewFlags::default(),
+        admin_by_default: true,
+    };
+    run.go(None, async || session.edit_existing().await).await.map(drop)
+}
+
+async fn group(environment: &Environment, flags: NewGroup) -> Result<()> {
+    let (session, settings) = (environment.announce(environment.session(None)?), flags.set.settings());
+    let group = settings.apply(&Manifest::group(&session.name, &flags.group, flags.role)?, Kind::InstanceGroup)?;
+    let mut edit = session.edit_existing().await?;
+    session.overlay(&mut edit, &group, Storing::New)?;
+    if flags.dry_run {
+        session.check(&edit).await?;
+        output::print_documents(flags.format.output, &group)
+    } else if flags.edit.unwrap_or(settings.is_empty() && std::io::stdin().is_terminal()) {
+        let store = async |edited: &Manifest| store::documents(environment, &session, edited, Storing::New).await;
+        store::in_editor(environment, &session, &group, "create", store).await
+    } else {
+        store::documents(environment, &session, &group, Storing::New).await
+    }
+}

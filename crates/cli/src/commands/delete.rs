@@ -1,0 +1,147 @@
+//! Deleting clusters and their parts. Without `--yes`, each only says what it would delete.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use windlass_ops::Session;
+use windlass_spec::{Kind, Manifest, SecretName};
+use windlass_state::{Lease, Term};
+
+use crate::args::{Delete, Deleted};
+use crate::environment::Environment;
+use crate::terminal::Terminal;
+use crate::{input, output};
+
+struct Deletion<'a> {
+    terminal: &'a Terminal,
+    session: Session,
+    yes: bool,
+}
+
+pub async fn run(environment: &Environment, delete: Delete) -> Result<()> {
+    let of = |session: Result<Session>| {
+        anyhow::Ok(Deletion {
+            terminal: &environment.terminal,
+            session: environment.announce(session?),
+            yes: delete.consent.yes,
+        })
+    };
+    let limit = delete.drain.drain_timeout;
+    match (delete.what, delete.files.files.is_empty()) {
+        (None, true) | (Some(_), false) => {
+            bail!("`delete` takes either -f FILE or what to delete\nhint: see `windlass delete --help`")
+        }
+        (None, false) => {
+            let given = input::manifests(&delete.files.files)?;
+            let deletion = of(environment.named_session(given.cluster_name()?))?;
+            for document in given.documents() {
+                let owner = given.filter(|other| std::ptr::eq(other, document)).cluster_name()?;
+                ensure!(
+                    owner.is_none_or(|owner| owner == deletion.session.name),
+                    "the files hold more than one cluster"
+                );
+            }
+            match given.of_kind(Kind::Cluster).next() {
+                Some(_) => deletion.cluster(false).await,
+                None => deletion.documents(|_| Ok(given.clone()), limit).await,
+            }
+        }
+        (Some(Deleted::Cluster { named, unregister }), _) => {
+            of(environment.named_session(named.cluster))?.cluster(unregister).await
+        }
+        (Some(Deleted::Instancegroup { group, drain }), _) => {
+            let deletion = of(environment.named_session(None))?;
+            let named = |_: &Manifest| Ok(Manifest::group(&deletion.session.name, &group, windlass_spec::Role::Node)?);
+            deletion.documents(named, drain.drain_timeout).await
+        }
+        (Some(Deleted::Sshpublickey(named)), _) => {
+            let keys = |stored: &Manifest| {
+                let keys = stored.filter(|document| document.kind() == Kind::SshCredential);
+                if keys.documents().is_empty() { bail!("the cluster has no SSH key") } else { Ok(keys) }
+            };
+            of(environment.named_session(named.cluster))?.documents(keys, limit).await
+        }
+        (Some(Deleted::Secret { secrets }), _) => of(environment.named_session(None))?.secrets(&secrets).await,
+    }
+}
+
+impl Deletion<'_> {
+    /// Runs `work` with a lease, or without one and then says that nothing was deleted.
+    async fn decide(&self, term: Term, what: &str, work: impl AsyncFn(Option<&Lease>) -> Result<()>) -> Result<()> {
+        if self.yes {
+            return self.session.leased(term, async |lease| work(Some(lease)).await).await;
+        }
+        work(None).await.map(|()| self.terminal.say(&format!("Nothing was deleted. Add --yes to delete {what}.")))
+    }
+
+    async fn cluster(&self, unregister: bool) -> Result<()> {
+        let work = async |lease: Option<&Lease>| {
+            let plan = self.session.preview_deletion(unregister).await?;
+            output::print(&output::plan(&plan))?;
+            if let Some(lease) = lease {
+                self.session.delete(&plan, unregister, lease).await?;
+                self.terminal.say(&format!(
+                    "Cluster {} is {}.",
+                    self.session.name,
+                    if unregister { "unregistered" } else { "deleted" }
+                ));
+            }
+            Ok(())
+        };
+        self.decide(
+            Term::LONG,
+            if unregister { "the state, with its keys" } else { "all of this, etcd's data included" },
+            work,
+        )
+        .await
+    }
+
+    /// `choose` gives documents with the kinds and names of those that go.
+    async fn documents(&self, choose: impl Fn(&Manifest) -> Result<Manifest>, drain_limit: Duration) -> Result<()> {
+        let work = async |lease: Option<&Lease>| {
+            let mut edit = self.session.edit_existing().await?;
+            let doomed = choose(&edit.manifest)?;
+            if let Some(missing) = doomed.without(&edit.manifest).documents().first() {
+                bail!(
+                    "cluster {} has no {} {}\nhint: if its deletion was interrupted, `windlass update cluster --yes` finishes it",
+                    self.session.name,
+                    missing.kind(),
+                    missing.name()
+                );
+            }
+            edit.manifest = edit.manifest.without(&doomed);
+            let groups: Vec<String> = doomed.of_kind(Kind::InstanceGroup).map(|group| group.name()).collect();
+            if groups.is_empty() || self.session.stored_lock().await?.is_none() {
+                output::print(&format!("Manifest:\n{}", output::changes(&edit.changes(), 2)))?;
+                return match lease {
+                    Some(lease) => self.session.store(&edit, lease).await,
+                    None => self.session.check(&edit).await,
+                };
+            }
+            let mut preview = self.session.preview(&edit).await?;
+            preview.narrow_to_removal_of(&groups);
+            output::print(&output::preview(&preview, false))?;
+            match lease {
+                Some(lease) => self.session.apply(&preview, &edit, drain_limit, lease).await,
+                None => Ok(()),
+            }
+        };
+        self.decide(Term::LONG, "this", work).await
+    }
+
+    async fn secrets(&self, names: &[SecretName]) -> Result<()> {
+        let work = async |lease: Option<&Lease>| {
+            for name in names {
+                self.session.check_secret_removal(*name).await?;
+            }
+            for name in names {
+                output::print(&format!("  - delete  secret {name}"))?;
+                if let Some(lease) = lease {
+                    self.session.remove_secret(*name, lease).await?;
+                }
+            }
+            Ok(())
+        };
+        self.decide(Term::BRIEF, "this", work).await
+    }
+}

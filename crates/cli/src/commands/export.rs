@@ -1,0 +1,89 @@
+//! Kubeconfigs, and the credentials in them.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use jiff::{SignedDuration, Timestamp};
+use serde_json::{Value, json};
+use windlass_ops::{Credentials, Session};
+use windlass_pki::kubeconfig::Kubeconfigs;
+use windlass_spec::{ClusterId, ClusterName};
+
+use crate::args::CredentialFlags;
+use crate::environment::Environment;
+use crate::output;
+use crate::terminal::Terminal;
+
+/// A local cluster's keys are on the same host, so a short life would protect nothing.
+const LOCAL_ADMIN: SignedDuration = SignedDuration::from_hours(365 * 24);
+const PLUGIN_ADMIN: SignedDuration = SignedDuration::from_hours(1);
+/// kubectl is told that a credential ends this much sooner than it does, in case the clocks differ.
+const PLUGIN_MARGIN: SignedDuration = SignedDuration::from_mins(5);
+
+pub fn credentials(flags: &CredentialFlags, admin_by_default: bool) -> Credentials {
+    match (&flags.user, flags.admin) {
+        (Some(user), _) => Credentials::User(user.clone()),
+        (None, Some(lifetime)) => Credentials::Admin(lifetime.unwrap_or(LOCAL_ADMIN)),
+        (None, None) if admin_by_default => Credentials::AdminIfNeeded(LOCAL_ADMIN),
+        (None, None) => Credentials::Untouched,
+    }
+}
+
+/// With `all`, every cluster that is applied; otherwise the one that `given` or the environment names.
+pub async fn run(
+    environment: &Environment,
+    given: Option<ClusterName>,
+    all: bool,
+    credentials: &Credentials,
+    file: Option<PathBuf>,
+) -> Result<()> {
+    let names =
+        if all { environment.store()?.cluster_names().await?.into_iter().map(Some).collect() } else { vec![given] };
+    for name in names {
+        let mut session = environment.announce(environment.session(name)?);
+        if let Some(file) = &file {
+            session.kubeconfigs = Kubeconfigs::new(file.clone(), Vec::new());
+        }
+        if !all || session.stored_lock().await?.is_some() {
+            export(&environment.terminal, &session, credentials).await?;
+        }
+    }
+    Ok(())
+}
+
+pub async fn export(terminal: &Terminal, session: &Session, credentials: &Credentials) -> Result<()> {
+    let exported = session.export(credentials).await?;
+    let (name, file) = (&session.name, session.kubeconfigs.file_for(&session.name)?.display());
+    terminal.say(&match exported.user {
+        Some(_) if exported.is_current => format!("Context {name} is in {file}, and is the current one."),
+        Some(_) => format!("Context {name} is in {file}. Another is current."),
+        None => {
+            format!("Context {name} is in {file}, without credentials. --admin, --user or --auth-plugin adds them.")
+        }
+    });
+    Ok(())
+}
+
+/// Prints an `ExecCredential`. It is cached, because kubectl asks at every start, and the store may be far away.
+pub async fn kubectl_auth(session: &Session, id: &ClusterId) -> Result<()> {
+    let path = session.cache.root().join(format!("credentials/{id}.json"));
+    let is_good = |cached: &Value| {
+        let end = cached["status"]["expirationTimestamp"].as_str().and_then(|end| end.parse::<Timestamp>().ok());
+        end.is_some_and(|end| Timestamp::now() < end)
+    };
+    if let Some(cached) =
+        std::fs::read(&path).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).filter(is_good)
+    {
+        return output::print(&Value::to_string(&cached));
+    }
+    let admin = session.admin(PLUGIN_ADMIN).await?;
+    let is_same = session.stored_lock().await?.is_some_and(|lock| lock.id == *id);
+    ensure!(is_same, "cluster {} was made anew since this context was exported\nhint: export it again", session.name);
+    let end = format!("{:.0}", Timestamp::now() + PLUGIN_ADMIN - PLUGIN_MARGIN);
+    let status = json!({ "expirationTimestamp": end, "clientCertificateData": admin.certificate, "clientKeyData": admin.key.expose() });
+    let text = json!({ "apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": status })
+        .to_string();
+    // It works without a cache too.
+    let _ = windlass_state::write_atomically(&path, text.as_bytes());
+    output::print(&text)
+}

@@ -1,0 +1,53 @@
+//! The commands that need no state.
+
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::CommandFactory;
+use windlass_spec::Severity;
+use windlass_template::{Options, Values};
+
+use crate::args::{Cli, Lint, Output, Template};
+use crate::environment::Environment;
+use crate::{input, output};
+
+pub fn lint(environment: &Environment, lint: &Lint) -> Result<ExitCode> {
+    let found = windlass_spec::lint(&input::manifest_files(&lint.files.files)?);
+    if lint.format.output != Output::Table || !found.0.is_empty() {
+        output::print_as(lint.format.output, &found, || found.to_string())?;
+    }
+    let count = |severity, word: &str| match found.0.iter().filter(|finding| finding.severity == severity).count() {
+        1 => format!("1 {word}"),
+        count => format!("{count} {word}s"),
+    };
+    environment.terminal.say(&format!("{}, {}.", count(Severity::Error, "error"), count(Severity::Warning, "warning")));
+    Ok(ExitCode::from(u8::from(found.has_errors())))
+}
+
+pub fn template(environment: &Environment, flags: Template) -> Result<()> {
+    let read = |paths| input::read_all(paths, |_| true)?.into_iter().map(input::text).collect::<Result<Vec<_>>>();
+    let mut values = Values::from_files(&read(&flags.values)?)?;
+    for (assignments, as_text) in
+        flags.set.iter().map(|set| (set, false)).chain(flags.set_string.iter().map(|set| (set, true)))
+    {
+        values.set(assignments, as_text)?;
+    }
+    if let Some(name) = environment.chosen_name(flags.named.cluster)? {
+        values.set_default("clusterName", name.as_str());
+    }
+    if let Some(value) = flags.config_value.map(|key| values.get(&key)) {
+        return output::print(&value.as_str().map_or_else(|| value.to_string(), str::to_owned));
+    }
+    let options = Options { fail_on_missing: flags.fail_on_missing, format_yaml: flags.format_yaml };
+    let text = windlass_template::render(&read(&flags.template)?, &read(&flags.snippets)?, &values, options)?;
+    match flags.out {
+        Some(file) => std::fs::write(&file, text).with_context(|| format!("can't write {}", file.display())),
+        None => output::print_exactly(&text),
+    }
+}
+
+pub fn completion(shell: clap_complete::Shell) -> Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "windlass", &mut script);
+    output::print(&String::from_utf8_lossy(&script))
+}

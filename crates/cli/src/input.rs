@@ -1,0 +1,77 @@
+//! Files that commands are given.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use windlass_spec::Manifest;
+
+/// A file's name, for messages, and its contents.
+pub type Contents = (String, Vec<u8>);
+
+/// Reads a file, or standard input for `-`. Of one that is too large it reads just enough to tell.
+pub fn read(path: &Path) -> Result<Contents> {
+    let (name, mut bytes) =
+        (if path == "-" { "standard input".into() } else { path.display().to_string() }, Vec::new());
+    let reader: std::io::Result<Box<dyn Read>> = if path == "-" {
+        Ok(Box::new(std::io::stdin()))
+    } else {
+        File::open(at_home(path)).map(|file| Box::new(file) as _)
+    };
+    let read = reader.and_then(|reader| reader.take(Manifest::MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
+    read.with_context(|| format!("can't read {name}")).map(|_| (name, bytes))
+}
+
+/// The shell leaves a `~` alone after `=` or a comma.
+fn at_home(path: &Path) -> PathBuf {
+    path.strip_prefix("~").ok().zip(std::env::home_dir()).map_or(path.to_owned(), |(rest, home)| home.join(rest))
+}
+
+/// Each file, and in each folder the files that `is_wanted`, in the order of their paths.
+pub fn read_all(paths: &[PathBuf], is_wanted: fn(&Path) -> bool) -> Result<Vec<Contents>> {
+    let mut files = Vec::new();
+    for path in paths {
+        let mut found = Vec::new();
+        if at_home(path).is_dir() {
+            walk(&at_home(path), &mut found).with_context(|| format!("can't read {}", path.display()))?;
+            found.retain(|file| is_wanted(file));
+            ensure!(!found.is_empty(), "the folder {} holds no file to read", path.display());
+        } else {
+            found.push(path.clone());
+        }
+        files.extend(found.iter().map(|file| read(file)).collect::<Result<Vec<_>>>()?);
+    }
+    Ok(files)
+}
+
+/// Passes over hidden entries, such as `.git`, and links to folders, which may go in circles.
+fn walk(folder: &Path, found: &mut Vec<PathBuf>) -> std::io::Result<()> {
+    let mut entries = fs::read_dir(folder)?.collect::<Result<Vec<_>, _>>()?;
+    entries.sort_by_key(fs::DirEntry::file_name);
+    for entry in entries.iter().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b".")) {
+        if entry.file_type()?.is_dir() {
+            walk(&entry.path(), found)?;
+        } else if entry.path().is_file() {
+            found.push(entry.path());
+        }
+    }
+    Ok(())
+}
+
+pub fn manifest_files(paths: &[PathBuf]) -> Result<Vec<Contents>> {
+    read_all(paths, |path| {
+        path.extension().is_some_and(|end| ["yaml", "yml", "json"].iter().any(|known| end.eq_ignore_ascii_case(known)))
+    })
+}
+
+pub fn manifests(paths: &[PathBuf]) -> Result<Manifest> {
+    Ok(Manifest::parse_all(&manifest_files(paths)?)?)
+}
+
+/// A file's name, and its text.
+pub fn text((name, bytes): Contents) -> Result<(String, String)> {
+    ensure!(bytes.len() <= Manifest::MAX_BYTES, "{name} is larger than 32 MiB");
+    let text = windlass_spec::decode(&bytes).with_context(|| format!("{name} is not UTF-8 or UTF-16 text"))?;
+    Ok((name, text))
+}

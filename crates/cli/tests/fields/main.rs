@@ -1,0 +1,99 @@
+//! Every honoured field has an effect, and every flag exists in the real programs.
+
+mod samples;
+
+use std::collections::BTreeMap;
+use std::process::Command;
+
+use samples::{Sample, samples};
+use serde_json::{Value, json};
+use windlass_spec::*;
+use windlass_testkit::run;
+
+/// These have one valid value, which is also what happens without them.
+const ONLY_VALUE: [&str; 4] = ["cloudProvider", "networking.kubenet", "authorization.rbac", "kubeDNS.provider"];
+/// Its one effect is on the check of the ranges' sizes, since nothing scales a local group.
+const ONLY_CHECKED: [&str; 1] = ["maxSize"];
+
+fn documents(version: &str) -> Vec<Value> {
+    let shape = Shape { kubernetes_version: version.parse().ok(), ..Shape::default() };
+    let mut documents = shape.generate(&"dev".parse().unwrap(), "local").unwrap().values();
+    documents.push(
+        json!({ "apiVersion": "windlass/v1", "kind": "SSHCredential", "spec": { "publicKey": samples::ssh_key(1) } }),
+    );
+    documents
+}
+
+fn resolve(documents: &[Value]) -> Result<(Cluster, Lock, Vec<NodeConfig>), Diagnostics> {
+    let (cluster, _) = Manifest::from_values("sample", documents)?.resolve(None)?;
+    let assets = catalog::assets(&cluster.kubernetes_version, &cluster.assets, Architecture::Amd64).unwrap();
+    let lock =
+        Lock::new(&cluster, ClusterId::from_random([1; 8]), Architecture::Amd64, assets, ("127.0.0.1".into(), 1));
+    let secrets = [(SecretName::EncryptionConfig, Revision::of(&1))].into();
+    let config = |group| NodeConfig::new(&cluster, group, &lock, MachineTraits::default(), &secrets);
+    let configs = cluster.groups.iter().map(config).collect();
+    Ok((cluster, lock, configs))
+}
+
+/// All that a plan is made from.
+fn effect(documents: &[Value]) -> Result<String, Diagnostics> {
+    let (cluster, lock, configs) = resolve(documents)?;
+    let for_arm = catalog::assets(&cluster.kubernetes_version, &cluster.assets, Architecture::Arm64).ok();
+    let addons = windlass_addons::core_objects(&cluster, &lock);
+    Ok(format!("{} {:?} {:?}", json!([configs, addons, cluster.instances(), for_arm]), cluster.local, cluster.keys))
+}
+
+#[test]
+fn changing_any_honoured_field_changes_what_is_planned() {
+    let (samples, mut faults) = (samples(), Vec::new());
+    for sample in &samples {
+        let [before, after] = [false, true].map(|changed| effect(&sample.applied_to(documents(""), changed)));
+        match (before, after) {
+            (Err(refusal), _) | (_, Err(refusal)) => faults.push(format!("{} is refused: {refusal}", sample.path)),
+            (Ok(before), Ok(after)) => {
+                let is_exempt = ONLY_VALUE.iter().chain(&ONLY_CHECKED).any(|path| sample.path == *path);
+                faults.extend(
+                    (before == after && !is_exempt).then(|| format!("{} {} has no effect", sample.kind, sample.path)),
+                );
+            }
+        }
+    }
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+    assert!(samples.len() > 450, "{}", samples.len());
+}
+
+/// A program reads all its flags before it prints its version, so that checks their names and their values' forms.
+#[test]
+#[ignore = "needs root: run scripts/test --all"]
+fn every_flag_is_one_that_the_programs_of_each_tested_minor_take() {
+    let is_flag = |sample: &Sample| {
+        sample.kind == "Cluster" && ["kube", "masterKubelet"].iter().any(|start| sample.path.starts_with(start))
+    };
+    let samples: Vec<Sample> =
+        samples().into_iter().filter(|sample| is_flag(sample) && sample.path != "kubernetesVersion").collect();
+    for version in catalog::tested_versions().iter().map(ToString::to_string) {
+        let mut arguments = BTreeMap::<String, std::collections::BTreeSet<String>>::new();
+        for sample in &samples {
+            let (_, _, configs) = resolve(&sample.applied_to(documents(&version), true)).unwrap();
+            for (program, component) in
+                configs[0].settings.components.iter().filter(|(name, _)| name.starts_with("kube"))
+            {
+                let flags = component.flag_values().into_iter().map(|(flag, value)| format!("--{flag}={value}"));
+                arguments.entry(program.clone()).or_default().extend(flags);
+            }
+        }
+        assert!(arguments.len() == 5 && arguments.values().map(|flags| flags.len()).sum::<usize>() > 180);
+        for (program, flags) in arguments {
+            let asset = windlass_testkit::packages(&version)
+                .into_iter()
+                .find(|asset| asset.programs.contains(&program))
+                .unwrap();
+            let path = windlass_testkit::fetch(&asset).join(&program);
+            assert_eq!(
+                run(Command::new(&path).args(flags).arg("--version"), "").ok().trim(),
+                format!("Kubernetes v{version}")
+            );
+            run(Command::new(&path).args(["--no-such-flag=1", "--version"]), "").fails_with(&["no-such-flag"]);
+        }
+    }
+}

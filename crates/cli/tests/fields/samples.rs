@@ -1,0 +1,172 @@
+//! A value for each honoured field of the schema.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
+
+/// Values for the fields that will not take any value of their type, by the end of their path. Below `also` is what
+/// must stand beside the field, and below `was` the value that it has before the change.
+const GIVEN: &str = r#"
+cloudProvider: {is: local, was: local}
+kubernetesVersion: {is: 1.33.4}
+clusterDNSDomain: {is: sample.test}
+networkCIDR: {is: 10.0.0.0/16}
+podCIDR: {is: 10.1.0.0/16}
+clusterCIDR: {is: 10.1.0.0/16}
+serviceClusterIPRange: {is: 10.2.0.0/16}
+nonMasqueradeCIDR: {is: 10.0.0.0/8}
+nodeCIDRMaskSize: {is: 25}
+keyStore: {is: 'vault://vault.test/secret/keys'}
+secretStore: {is: 's3://secrets'}
+sysctlParameters: {is: [net.core.somaxconn=7]}
+updatePolicy: {is: external}
+source: {is: upstream}
+fileRepository: {is: 'https://mirror.test'}
+version: {is: 2.0.7}
+cniPluginsVersion: {is: 1.0.7}
+provider: {is: CoreDNS}
+role: {is: ControlPlane, was: Node, also: {minSize: 2}}
+taints: {is: ['sample:NoSchedule']}
+cgroupDriver: {is: cgroupfs}
+cpuRequest: {is: 700m}
+cpuLimit: {is: 7}
+kubeProxy.enabled: {is: false}
+nri.enabled: {is: false, was: true}
+etcdClusters[].name: {is: events, was: main}
+etcdMembers[].name: {is: b, was: a, also: {instanceGroup: control-plane}}
+etcdMembers[].instanceGroup: {is: control-plane, also: {name: a}, alone: true}
+heartbeatInterval: {is: 70ms}
+manager.env[].name: {is: ETCD_B, was: ETCD_A}
+env[].name: {is: B, was: A}
+env[].value: {is: b, also: {name: ETCD_A}}
+fileAssets[].name: {is: b, was: a}
+fileAssets[].content: {is: YmJi, was: YWFh}
+fileAssets[].path: {is: /srv/b}
+fileAssets[].mode: {is: '0600'}
+roles: {is: [Bastion]}
+hooks[].manifest: {is: Type=simple, was: Type=oneshot}
+execContainer.image: {is: b, was: a}
+execContainer.command: {is: [b], also: {image: a}}
+execContainer.environment: {is: {B: b}, also: {image: a}}
+configOverride: {is: 'SystemdCgroup = true'}
+root: {is: /sample}
+state: {is: /sample}
+address: {is: /sample}
+urlAmd64: {is: 'https://b.test/b.tgz', was: 'https://a.test/a.tgz', also: {hashAmd64: &hash aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa}}
+urlArm64: {is: 'https://b.test/b.tgz', was: 'https://a.test/a.tgz', also: {hashArm64: *hash}}
+hashAmd64: {is: &other bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb, was: *hash, also: {urlAmd64: 'https://a.test/a.tgz'}}
+hashArm64: {is: *other, was: *hash, also: {urlArm64: 'https://a.test/a.tgz'}}
+oidcIssuerURL: {is: 'https://b.test', was: 'https://a.test', also: {oidcClientID: a}}
+oidcClientID: {is: b, was: a, also: {oidcIssuerURL: 'https://a.test'}}
+oidcRequiredClaim: {is: [a=b, c=d]}
+kubeAPIServer.authorizationMode: {is: 'Node,RBAC,Webhook'}
+advertiseAddress: {is: 10.0.0.7}
+bindAddress: {is: 10.0.0.7}
+metricsBindAddress: {is: '0.0.0.0:10249'}
+serviceNodePortRange: {is: 30000-31000}
+proxyMode: {is: iptables}
+logFormat: {is: json}
+featureGates: {is: {AllBeta: true}}
+extraArgs: {is: {log-flush-frequency: 7s}}
+evictionHard: {is: memory.available<7Mi}
+evictionSoft: {is: memory.available<7Mi}
+evictionSoftGracePeriod: {is: memory.available=7s}
+evictionMinimumReclaim: {is: memory.available=7Mi}
+"#;
+
+/// A group's own containerd can't have these, because a cluster's nodes share one set of programs.
+const CLUSTER_ONLY: [&str; 3] = ["containerd.version", "containerd.packages.", "containerd.runc."];
+
+pub struct Sample {
+    pub kind: String,
+    /// Below `spec`, with `[]` for a list's item.
+    pub path: String,
+    given: Value,
+}
+
+pub fn ssh_key(byte: u8) -> String {
+    format!("ssh-ed25519 {}", BASE64_STANDARD.encode([&b"\0\0\0\x0bssh-ed25519\0\0\0\x20"[..], &[byte; 32]].concat()))
+}
+
+pub fn samples() -> Vec<Sample> {
+    let (schema, mut fields) = (windlass_spec::schema(), Vec::new());
+    for (kind, document) in schema["definitions"].as_object().unwrap() {
+        leaves(&document["properties"]["spec"], "", &mut |path, kind_of_value| {
+            fields.push((kind.clone(), path, kind_of_value))
+        });
+    }
+    fields.retain(|(kind, path, _)| kind == "Cluster" || !CLUSTER_ONLY.iter().any(|start| path.starts_with(start)));
+    let mut given: Value = windlass_spec::yaml::from_str(GIVEN).unwrap();
+    given["publicKey"] = json!({ "is": ssh_key(2), "was": ssh_key(1) });
+    let sample = |(kind, path, kind_of_value): (String, String, String)| {
+        let given = given.as_object().unwrap().iter().find(|(end, _)| format!(".{path}").ends_with(&format!(".{end}")));
+        Sample {
+            given: given.map_or_else(|| json!({ "is": of_type(&kind_of_value) }), |(_, given)| given.clone()),
+            kind,
+            path,
+        }
+    };
+    fields.into_iter().map(sample).collect()
+}
+
+fn leaves(schema: &Value, path: &str, found: &mut dyn FnMut(String, String)) {
+    let (section, below) = if schema["x-windlass-type"] == "sections" {
+        (&schema["items"], format!("{path}[]"))
+    } else {
+        (schema, path.into())
+    };
+    match section["properties"].as_object().filter(|fields| !fields.is_empty()) {
+        _ if schema["x-windlass-class"] != "honoured" => {}
+        Some(fields) => fields
+            .iter()
+            .for_each(|(name, field)| leaves(field, format!("{below}.{name}").trim_start_matches('.'), found)),
+        None => found(path.into(), schema["x-windlass-type"].as_str().unwrap().into()),
+    }
+}
+
+fn of_type(kind: &str) -> Value {
+    match kind {
+        "text" => json!("sample"),
+        "flag" => json!(true),
+        "count" | "integer" => json!(7),
+        "number" => json!("0.007"),
+        "amount" => json!("700Mi"),
+        "duration" => json!("7s"),
+        "texts" => json!(["sample"]),
+        "map" => json!({ "sample": "7" }),
+        "lists" => json!({ "sample.test": ["https://mirror.test"] }),
+        "section" => json!({}),
+        other => panic!("there is no sample of a {other}"),
+    }
+}
+
+impl Sample {
+    /// The documents before the change, or after it. A group's field is set in the workers' group.
+    pub fn applied_to(&self, mut documents: Vec<Value>, changed: bool) -> Vec<Value> {
+        if self.given["alone"] == true && !changed {
+            return documents;
+        }
+        let document = documents.iter_mut().rfind(|document| document["kind"] == self.kind).unwrap();
+        let (mut section, mut parts) = (&mut document["spec"], self.path.split('.').collect::<Vec<_>>());
+        let name = parts.pop().unwrap();
+        for part in &parts {
+            section = match part.strip_suffix("[]") {
+                None => &mut section[part],
+                Some(list) => {
+                    section[list] = json!([match list {
+                        "fileAssets" => json!({ "name": "a", "content": "YWFh" }),
+                        "hooks" if !parts.contains(&"execContainer") => json!({ "manifest": "Type=oneshot" }),
+                        "etcdClusters" => json!({ "name": "main" }),
+                        _ => json!({}),
+                    }]);
+                    &mut section[list][0]
+                }
+            };
+        }
+        self.given["also"].as_object().into_iter().flatten().for_each(|(key, value)| section[key] = value.clone());
+        match &self.given[if changed { "is" } else { "was" }] {
+            Value::Null => {}
+            value => section[name] = value.clone(),
+        }
+        documents
+    }
+}

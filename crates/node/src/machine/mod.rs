@@ -1,0 +1,77 @@
+//! What the manifest asks of the machine itself: files, packages, kernel settings and hooks.
+
+mod packages;
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_NO_PAD;
+use windlass_spec::{HookAction, NodeConfig, Secret};
+
+use crate::files::{self, File};
+use crate::status::Status;
+use crate::{paths, systemd};
+
+const AUTHORIZED_KEYS: &str = "/root/.ssh/authorized_keys";
+
+/// The files come first, since they may name the sources of the packages.
+pub(crate) async fn prepare(config: &NodeConfig) -> Result<()> {
+    for (path, asset) in &config.settings.file_assets {
+        let bytes =
+            if asset.is_base64 { STANDARD_NO_PAD.decode(&*asset.content)? } else { asset.content.as_bytes().into() };
+        files::write(Path::new(path), &bytes, u32::from_str_radix(&asset.mode, 8)?)?;
+    }
+    packages::install(&config.settings).await?;
+    for (key, value) in &config.settings.sysctl_parameters {
+        // As for sysctl(8), the first separator says which kind the key uses.
+        let is_path = key.find('/').is_some_and(|slash| key.find('.').is_none_or(|dot| slash < dot));
+        let swap = |character| match character {
+            '.' if !is_path => '/',
+            '/' if !is_path => '.',
+            other => other,
+        };
+        let path = Path::new("/proc/sys").join(key.chars().map(swap).collect::<String>());
+        fs::write(path, value).with_context(|| format!("can't set the sysctl {key} to {value}"))?;
+    }
+    let present = fs::read_to_string(AUTHORIZED_KEYS).unwrap_or_default();
+    let missing: Vec<&str> =
+        config.ssh_keys.iter().map(String::as_str).filter(|key| !present.lines().any(|line| line == *key)).collect();
+    if !missing.is_empty() {
+        files::keep(
+            AUTHORIZED_KEYS,
+            present.lines().chain(missing).map(|line| format!("{line}\n")).collect::<String>().as_bytes(),
+        )?;
+    }
+    Ok(())
+}
+
+pub(crate) fn keep_logins(logins: Option<&Secret>) -> Result<()> {
+    logins.map_or(Ok(()), |logins| files::keep(paths::REGISTRY_LOGINS, logins.expose().as_bytes()))
+}
+
+/// Starts the hooks that run `in_containers`, or the others, once for each boot. It does not wait for them: systemd
+/// holds back the units that they come before.
+pub(crate) async fn start_hooks(status: &Status, config: &NodeConfig, in_containers: bool) -> Result<()> {
+    let hooks = config
+        .settings
+        .hooks
+        .iter()
+        .filter(|(_, hook)| matches!(hook.action, HookAction::ExecContainer { .. }) == in_containers);
+    let (disabled, enabled): (Vec<_>, Vec<_>) = hooks.partition(|(_, hook)| hook.action == HookAction::Disabled {});
+    let names: Vec<&str> = enabled.iter().map(|(name, _)| name.as_str()).collect();
+    let mark = File::new(format!("/run/windlass/hooks-started-{in_containers}"), "");
+    if !Path::new(&mark.path).exists() {
+        for (name, _) in disabled {
+            // Most of these name a unit that this machine's image never had.
+            let _ = systemd::systemctl("disable", &["--now", name]).await;
+        }
+        if !names.is_empty() {
+            systemd::systemctl("start", &[&["--no-block"], &names[..]].concat()).await?;
+        }
+        mark.write()?;
+    }
+    status.add_hooks(&names);
+    Ok(())
+}

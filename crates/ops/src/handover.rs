@@ -1,0 +1,78 @@
+//! Giving the machines what they can't fetch: the keys, and the state if the store is out of their reach.
+
+use anyhow::Result;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::json;
+use windlass_plan::etcd::{Phase, Record};
+use windlass_plan::{Condition, Observed, ResourceId};
+use windlass_spec::{Lock, Revision};
+use windlass_state::documents::{self, ETCD_CLUSTERS, Inventory, Publication, discovery, handover};
+use windlass_state::{Key, Prefix};
+
+use crate::provider::Site;
+use crate::session::Session;
+
+pub(crate) const HANDOVER: &str = "handover";
+
+/// Changes when there is something new to hand over.
+pub(crate) fn receipt(site: &Site, inventory: &Inventory, lock: &Lock, publication: &Publication) -> Revision {
+    let secrets: Vec<_> = inventory.secrets.values().flatten().map(|item| &item.version).collect();
+    Revision::of(&(secrets, site.copy.as_ref().map(|_| (lock, publication))))
+}
+
+impl Session {
+    pub(crate) async fn observe_handover(&self, site: &Site, wanted: &Revision) -> Result<Option<Observed>> {
+        let resource = Observed::new(ResourceId::new(HANDOVER, &self.name), json!({}));
+        Ok(site.keys.read(&handover::receipt()).await?.map(|found| match found == *wanted {
+            true => resource,
+            false => resource.condition(Condition::NeedsRepair("the machines' copy is behind the store".into())),
+        }))
+    }
+
+    pub(crate) async fn hand_over(&self, site: &Site, receipt: &Revision) -> Result<()> {
+        site.keys.create_once(&handover::keyring(), &self.keyring().await?).await?;
+        let (inventory, present) = (self.inventory().await?, handover::secret_versions(&site.keys).await?);
+        let secrets = || inventory.secrets.values().flatten();
+        for item in secrets().filter(|item| !present.contains(&item.version)) {
+            site.keys.create_once(&handover::secret(&item.version), &self.open(item).await?).await?;
+        }
+        for deleted in present.iter().filter(|version| !secrets().any(|item| item.version == **version)) {
+            site.keys.remove(&handover::secret(deleted)).await?;
+        }
+        if let Some(copy) = &site.copy {
+            copy_state(&self.state(), copy).await?;
+        }
+        Ok(site.keys.update(&handover::receipt(), |_| Some(receipt.clone())).await?)
+    }
+}
+
+async fn copy_state(state: &Prefix, copy: &Prefix) -> Result<()> {
+    for key in ETCD_CLUSTERS.map(documents::etcd) {
+        let record = state.require(&key).await?;
+        copy.create_once(&key, &record).await?;
+        // From here on the machines keep the record. If their copy is ever lost, the next must not start an empty etcd.
+        if record.phase != Phase::Initialized {
+            state.update(&key, |_| Some(Record { phase: Phase::Initialized, ..record.clone() })).await?;
+        }
+    }
+    copy_document(&state.discovery(), &copy.discovery(), &discovery::trust()).await?;
+    copy_document(state, copy, &documents::lock()).await?;
+    let publication = state.require(&documents::publication()).await?;
+    for key in publication.groups.values().chain(publication.pins.values()).map(documents::node_config) {
+        if copy.read(&key).await?.is_none() {
+            copy_document(state, copy, &key).await?;
+        }
+    }
+    copy_document(state, copy, &documents::addons(&publication.addons)).await?;
+    Ok(copy.update(&documents::publication(), |_| Some(publication.clone())).await?)
+}
+
+async fn copy_document<T: Serialize + DeserializeOwned + Clone>(
+    from: &Prefix,
+    to: &Prefix,
+    key: &Key<T>,
+) -> Result<()> {
+    let value = from.require(key).await?;
+    Ok(to.update(key, |_| Some(value.clone())).await?)
+}

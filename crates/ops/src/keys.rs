@@ -1,0 +1,194 @@
+//! The cluster's private documents: where they are kept, and under which passphrase.
+//!
+//! Each is written once under a new name, and counts from when the inventory names it. So a move or a change of
+//! encryption that is killed leaves the old copy in use.
+
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use serde_json::json;
+use windlass_pki::{Guarded, Keyring, random};
+use windlass_plan::etcd::{Phase, Record};
+use windlass_plan::{Condition, Observed, ResourceId};
+use windlass_spec::{KeySettings, Lock, Revision, Secret};
+use windlass_state::Prefix;
+use windlass_state::documents::{self, ETCD_CLUSTERS, Inventory, Item, discovery};
+
+use crate::session::Session;
+
+pub(crate) const KEYS: &str = "keys";
+
+pub(crate) fn properties(store: Option<&String>, has_passphrase: bool) -> serde_json::Value {
+    json!({ "keyStore": store, "keyEncryption": has_passphrase.then_some("passphrase") })
+}
+
+fn is_kept_as(item: &Item, store: &Option<String>, settings: &KeySettings) -> bool {
+    item.store == *store && item.has_passphrase == settings.has_passphrase
+}
+
+impl Session {
+    pub(crate) async fn inventory(&self) -> Result<Inventory> {
+        Ok(self.state().read(&documents::inventory()).await?.unwrap_or_default())
+    }
+
+    pub(crate) async fn change_inventory(&self, change: impl Fn(&mut Inventory)) -> Result<()> {
+        let changed = |stored: Option<Inventory>| {
+            let mut inventory = stored.unwrap_or_default();
+            change(&mut inventory);
+            Some(inventory)
+        };
+        Ok(self.state().update(&documents::inventory(), changed).await?)
+    }
+
+    fn home_of(&self, item: &Item) -> Result<Prefix> {
+        Ok(match &item.store {
+            Some(location) => self.store.open_other(location)?.cluster(&self.name),
+            None => self.state(),
+        })
+    }
+
+    /// Asked for once, and checked against what it has encrypted before, so that a cluster never has two.
+    pub(crate) async fn passphrase(&self) -> Result<&Secret> {
+        if let Some(passphrase) = self.passphrase.get() {
+            return Ok(passphrase);
+        }
+        let inventory = self.inventory().await?;
+        let earlier = inventory.items().find(|item| item.has_passphrase);
+        let passphrase = self.ui.passphrase(earlier.is_none())?;
+        if let Some(item) = earlier {
+            self.open_with(item, Some(&passphrase)).await?;
+        }
+        Ok(self.passphrase.get_or_init(|| passphrase))
+    }
+
+    async fn open_with(&self, item: &Item, passphrase: Option<&Secret>) -> Result<Secret> {
+        let guarded = self.home_of(item)?.require(&documents::private(item)).await?;
+        guarded
+            .open(item.version.as_str(), passphrase)
+            .with_context(|| format!("can't open the keys of cluster {}", self.name))
+    }
+
+    pub(crate) async fn open(&self, item: &Item) -> Result<Secret> {
+        self.open_with(item, if item.has_passphrase { Some(self.passphrase().await?) } else { None }).await
+    }
+
+    /// Writes a copy that nothing names yet. Without a `version`, it is a new document.
+    pub(crate) async fn put_away(
+        &self,
+        text: Secret,
+        version: Option<&Revision>,
+        store: &Option<String>,
+        has_passphrase: bool,
+    ) -> Result<Item> {
+        let fresh = || Revision::from_random(random());
+        let item = Item {
+            version: version.cloned().unwrap_or_else(fresh),
+            copy: fresh(),
+            store: store.clone(),
+            has_passphrase,
+        };
+        let passphrase = if has_passphrase { Some(self.passphrase().await?) } else { None };
+        let guarded = Guarded::seal(text, item.version.as_str(), passphrase)?;
+        self.home_of(&item)?.write(&documents::private(&item), &guarded, None).await?;
+        Ok(item)
+    }
+
+    pub(crate) async fn keyring(&self) -> Result<Keyring> {
+        if let Some(keyring) = self.keyring.get() {
+            return Ok(keyring.clone());
+        }
+        let Some(item) = self.inventory().await?.keyring else { return Err(self.not_applied().await) };
+        let keyring = windlass_state::decode("the keyring", self.open(&item).await?.expose().as_bytes())?;
+        Ok(self.keyring.get_or_init(|| keyring).clone())
+    }
+
+    /// Keys are made once. New ones for a cluster that has run would lock it out of its own Secrets and disks.
+    pub(crate) async fn observe_keys(
+        &self,
+        inventory: &Inventory,
+        settings: &KeySettings,
+        is_published: bool,
+    ) -> Result<Option<Observed>> {
+        let state = self.state();
+        let has_all = inventory.keyring.is_some() && state.read(&documents::etcd(ETCD_CLUSTERS[0])).await?.is_some();
+        ensure!(
+            has_all || !is_published,
+            "the keys or the etcd record of a cluster that has run are missing from {state}\nhint: restore them from a copy"
+        );
+        let has_trust = state.discovery().read(&discovery::trust()).await?.is_some();
+        let Some(keyring) = inventory.keyring.as_ref().filter(|_| has_all && has_trust) else { return Ok(None) };
+        let keys = Observed::new(
+            ResourceId::new(KEYS, &self.name),
+            properties(keyring.store.as_ref(), keyring.has_passphrase),
+        );
+        Ok(Some(
+            if !inventory.secrets.values().flatten().all(|item| is_kept_as(item, &settings.secret_store, settings)) {
+                keys.condition(Condition::NeedsRepair(
+                    "the secrets are not kept as secretStore and keyEncryption say".into(),
+                ))
+            } else if !inventory.retired.is_empty() {
+                keys.condition(Condition::NeedsRepair("old copies are left".into()))
+            } else {
+                keys
+            },
+        ))
+    }
+
+    /// Makes the keys if there are none, and keeps them and the secrets as `settings` says.
+    pub(crate) async fn settle_keys(&self, settings: &KeySettings, lock: &Lock) -> Result<()> {
+        let (state, inventory) = (self.state(), self.inventory().await?);
+        if inventory.keyring.is_none() {
+            for cluster in ETCD_CLUSTERS {
+                state.create_once(&documents::etcd(cluster), &Record { epoch: 1, phase: Phase::Unclaimed }).await?;
+            }
+            let keyring = Keyring::generate(Timestamp::now())?;
+            let text = Secret::new(String::from_utf8(windlass_state::encode(&keyring))?);
+            let item = self.put_away(text, None, &settings.key_store, settings.has_passphrase).await?;
+            self.change_inventory(|inventory| match inventory.keyring {
+                None => {
+                    (inventory.keyring, inventory.authority) =
+                        (Some(item.clone()), Some(keyring.cluster.certificate.clone()))
+                }
+                Some(_) => inventory.retired.push(item.clone()),
+            })
+            .await?;
+        }
+        let secrets = inventory.secrets.values().flatten().map(|item| (item, &settings.secret_store));
+        for (old, store) in inventory.keyring.iter().map(|item| (item, &settings.key_store)).chain(secrets) {
+            if !is_kept_as(old, store, settings) {
+                self.move_item(old, store, settings.has_passphrase).await?;
+            }
+        }
+        let bundle = self.inventory().await?.authority.context("the inventory has no authority")?;
+        state
+            .discovery()
+            .create_once(&discovery::trust(), &discovery::Trust { cluster_id: lock.id.clone(), bundle })
+            .await?;
+        self.remove_retired().await
+    }
+
+    async fn move_item(&self, old: &Item, store: &Option<String>, has_passphrase: bool) -> Result<()> {
+        let text = self.open(old).await?;
+        let new = self.put_away(text.clone(), Some(&old.version), store, has_passphrase).await?;
+        // A token that may write and not read would otherwise cost the only copy that can be read.
+        ensure!(self.open(&new).await? == text, "the new copy of a key reads back differently");
+        self.change_inventory(|inventory| {
+            let items = inventory.keyring.iter_mut().chain(inventory.secrets.values_mut().flatten());
+            inventory
+                .retired
+                .extend(items.filter(|item| *item == old).map(|item| std::mem::replace(item, new.clone())));
+        })
+        .await
+    }
+
+    pub(crate) async fn remove_retired(&self) -> Result<()> {
+        for item in self.inventory().await?.retired {
+            self.remove_item(&item).await?;
+            self.change_inventory(|inventory| inventory.retired.retain(|other| *other != item)).await?;
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn remove_item(&self, item: &Item) -> Result<()> {
+        Ok(self.home_of(item)?.remove(&documents::private(item)).await?)
+    }
+}

@@ -1,0 +1,11 @@
+//! Every field that a manifest may hold. The checks, the flags, the reference and the schema all come from one table.
+
+mod reference;
+mod schema;
+mod table;
+mod types;
+
+pub use reference::field_reference;
+pub use schema::schema;
+pub(crate) use table::{Class, Entry, Obsolete, document, shared};
+pub(crate) use types::{Type, as_flag, as_integer, parse_amount, parse_duration};

@@ -1,0 +1,89 @@
+//! The field reference, as Markdown.
+
+use std::collections::BTreeMap;
+
+use super::{Class, Entry, Obsolete, Type, shared};
+use crate::yaml::join;
+
+/// Each definition, and the path under which its fields are listed.
+const PARTS: [(&str, &str); 13] = [
+    ("header", ""),
+    ("Cluster", "spec"),
+    ("InstanceGroup", "spec"),
+    ("SSHCredential", "spec"),
+    ("networking", ""),
+    ("kubeAPIServer", ""),
+    ("kubeControllerManager", ""),
+    ("kubeScheduler", ""),
+    ("kubeProxy", ""),
+    ("kubelet", ""),
+    ("containerd", ""),
+    ("fileAssets", ""),
+    ("hooks", ""),
+];
+
+#[derive(Default)]
+struct Part {
+    rows: String,
+    obsolete: BTreeMap<String, Vec<String>>,
+    unsupported: Vec<String>,
+}
+
+pub fn field_reference() -> String {
+    let mut page = String::new();
+    for (name, path) in PARTS {
+        let mut part = Part::default();
+        part.add(shared(name), path, true);
+        let title = if name == "header" { "Every document" } else { name };
+        page += &format!("\n## {title}\n\n| Field | Type | Meaning |\n| --- | --- | --- |\n{}", part.rows);
+        if !part.obsolete.is_empty() {
+            page += "\n| Obsolete | Finding | Why, and what to do |\n| --- | --- | --- |\n";
+            part.obsolete.iter().for_each(|(rest, fields)| page += &format!("| {} | {rest} |\n", fields.join(", ")));
+        }
+        if !part.unsupported.is_empty() {
+            page += &format!("\nUnsupported: {}.\n", part.unsupported.join(", "));
+        }
+    }
+    page
+}
+
+/// What an honoured field does, in words.
+pub(super) fn meaning(entry: &Entry) -> Option<String> {
+    match entry.class {
+        Class::Meaning(text) => Some(text.into()),
+        Class::Flag { name, .. } => Some(format!("`--{name}`")),
+        Class::Setting(key) => Some(format!("`{key}` in kubelet's config file")),
+        _ => None,
+    }
+}
+
+impl Part {
+    fn add(&mut self, section: &Entry, path: &str, is_honoured: bool) {
+        for entry in &section.fields {
+            let path = join(path, entry.name);
+            let mut row =
+                |meaning: String| self.rows += &format!("| `{path}` | {} | {meaning} |\n", entry.kind.describe());
+            match entry.class {
+                Class::Shared(name) => row(format!("see [{name}](#{})", name.to_lowercase())),
+                Class::Obsolete(obsolete) => {
+                    self.obsolete.entry(explain(obsolete)).or_default().push(format!("`{path}`"))
+                }
+                Class::Unsupported if is_honoured => self.unsupported.push(format!("`{path}`")),
+                _ => meaning(entry).into_iter().for_each(row),
+            }
+            if matches!(entry.class, Class::Plain | Class::Unsupported) {
+                let below = if entry.kind == Type::Sections { format!("{path}[]") } else { path };
+                self.add(entry, &below, is_honoured && entry.class == Class::Plain);
+            }
+        }
+    }
+}
+
+fn explain(Obsolete { why, instead, harmless }: Obsolete) -> String {
+    let finding = match harmless {
+        None => "error".to_owned(),
+        Some("") => "warning".to_owned(),
+        Some(text) => format!("error; a warning with `{text}`"),
+    };
+    format!("{finding} | {why}: {instead}")
+}

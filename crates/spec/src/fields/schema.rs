@@ -1,0 +1,74 @@
+//! The JSON Schema of a document, for editors and other tools.
+
+use serde_json::{Map, Value, json};
+
+use super::reference::meaning;
+use super::{Class, Entry, Type, document};
+use crate::manifest::{API_VERSIONS, Kind};
+
+/// Every field has its class in `x-windlass-class`. One that is always an error accepts only null.
+pub fn schema() -> Value {
+    let definition = |kind: Kind| {
+        let mut schema = of_entry(document(kind), "honoured");
+        (schema["type"], schema["required"]) = (json!("object"), json!(["apiVersion", "kind"]));
+        schema["properties"]["apiVersion"]["enum"] = json!(API_VERSIONS);
+        (kind.to_string(), schema)
+    };
+    let choice = |kind: Kind| json!({ "if": { "properties": { "kind": { "const": kind } } }, "then": { "$ref": format!("#/definitions/{kind}") } });
+    json!({
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "A document of a Windlass manifest",
+        "type": "object",
+        "required": ["kind"],
+        "properties": { "kind": { "enum": Kind::ALL } },
+        "allOf": Kind::ALL.map(choice),
+        "definitions": Kind::ALL.map(definition).into_iter().collect::<Map<_, _>>(),
+    })
+}
+
+fn of_entry(entry: &Entry, inherited: &str) -> Value {
+    let (class, description, is_refused) = match entry.class {
+        Class::Obsolete(obsolete) => {
+            ("obsolete", Some(format!("Obsolete: {}; {}", obsolete.why, obsolete.instead)), obsolete.harmless.is_none())
+        }
+        Class::Unsupported => ("unsupported", Some("Not supported".into()), true),
+        _ => (inherited, meaning(entry), false),
+    };
+    let mut schema = of_type(entry.kind);
+    if matches!(entry.kind, Type::Section | Type::Sections) {
+        let section = if entry.kind == Type::Section { &mut schema } else { &mut schema["items"] };
+        let fields = entry.fields.iter().map(|field| (field.name.to_owned(), of_entry(field, class)));
+        (section["properties"], section["additionalProperties"]) = (Value::Object(fields.collect()), json!(false));
+    }
+    schema["x-windlass-class"] = json!(class);
+    if let Some(description) = description {
+        schema["description"] = json!(description);
+    }
+    if is_refused {
+        schema["enum"] = json!([null]);
+    }
+    schema
+}
+
+fn of_type(kind: Type) -> Value {
+    let text = json!({ "type": ["string", "number", "boolean", "null"] });
+    let mut schema = match kind {
+        Type::Text => text,
+        Type::Flag => json!({ "type": ["boolean", "string", "null"], "pattern": "^(true|false|yes|no|on|off)$" }),
+        Type::Count => json!({ "type": ["integer", "null"], "minimum": 0 }),
+        Type::Integer => json!({ "type": ["integer", "null"] }),
+        Type::Number | Type::Amount => json!({ "type": ["number", "string", "null"] }),
+        Type::Duration => json!({ "type": ["string", "null"], "pattern": "^(0|([0-9.]+(ns|us|µs|ms|s|m|h))+)$" }),
+        Type::Texts | Type::Sections => json!({ "type": ["array", "null"], "items": kind.item().map(of_type) }),
+        Type::Arguments => {
+            json!({ "type": ["object", "null"], "additionalProperties": { "anyOf": [text, of_type(Type::Texts)] } })
+        }
+        Type::Map | Type::Gates | Type::Lists => {
+            json!({ "type": ["object", "null"], "additionalProperties": kind.entry().map(of_type) })
+        }
+        Type::Section => json!({ "type": ["object", "null"] }),
+        Type::Anything => json!({}),
+    };
+    schema["x-windlass-type"] = json!(format!("{kind:?}").to_lowercase());
+    schema
+}

@@ -1,0 +1,134 @@
+//! Reads the tables in `fields/`.
+//!
+//! A line without indentation starts a definition. Below it, each line is `TYPE NAME... [CLASS]`, and the fields of a
+//! section follow it, two spaces further in. The class is one of:
+//!
+//! | Class | The field |
+//! | --- | --- |
+//! | `= text` | is honoured by code in `resolve`, and means this |
+//! | `--flag [repeated]` | is honoured as this flag of its component |
+//! | `.key` | is honoured as this key of kubelet's config file |
+//! | `~reason` | is obsolete, with a warning; `reasons.txt` has the wording |
+//! | `!reason [unless TEXT]` | is obsolete, with an error, or a warning if each of its values contains `TEXT` |
+//! | `?` | is unsupported |
+//! | `@name` | has the fields of that definition |
+//! | none | has its section's class, or only groups its own fields |
+
+use std::collections::HashMap;
+use std::iter::Peekable;
+use std::sync::LazyLock;
+
+use super::Type;
+use crate::manifest::Kind;
+
+/// Definitions come before their uses.
+const TABLES: [&str; 5] = [
+    include_str!("../../fields/control-plane.txt"),
+    include_str!("../../fields/node.txt"),
+    include_str!("../../fields/networking.txt"),
+    include_str!("../../fields/cluster.txt"),
+    include_str!("../../fields/group.txt"),
+];
+const REASONS: &str = include_str!("../../fields/reasons.txt");
+const CHECKED: &str = "the built-in tables are checked by the tests";
+
+#[derive(Debug, Clone)]
+pub(crate) struct Entry {
+    pub name: &'static str,
+    pub kind: Type,
+    pub class: Class,
+    pub fields: Vec<Entry>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Class {
+    Plain,
+    Shared(&'static str),
+    Meaning(&'static str),
+    Flag { name: &'static str, is_repeated: bool },
+    Setting(&'static str),
+    Obsolete(Obsolete),
+    Unsupported,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Obsolete {
+    pub why: &'static str,
+    pub instead: &'static str,
+    /// Dropping the field does no harm if each of its values contains this.
+    pub harmless: Option<&'static str>,
+}
+
+impl Entry {
+    pub fn field(&self, name: &str) -> Option<&Entry> {
+        self.fields.iter().find(|entry| entry.name == name)
+    }
+}
+
+type Definitions = HashMap<&'static str, Entry>;
+
+static DEFINITIONS: LazyLock<Definitions> = LazyLock::new(|| {
+    let mut definitions = Definitions::new();
+    let mut lines = TABLES.iter().flat_map(|table| content(table)).peekable();
+    while let Some(name) = lines.next() {
+        let fields = fields(&mut lines, 2, &definitions);
+        definitions.insert(name, Entry { name, kind: Type::Section, class: Class::Plain, fields });
+    }
+    definitions
+});
+
+static DOCUMENTS: LazyLock<[Entry; 3]> = LazyLock::new(|| {
+    Kind::ALL.map(|kind| {
+        let mut document = shared("header").clone();
+        document.fields.push(Entry { name: "spec", ..shared(kind.as_str()).clone() });
+        document
+    })
+});
+
+/// A whole document of this kind.
+pub(crate) fn document(kind: Kind) -> &'static Entry {
+    &DOCUMENTS[kind as usize]
+}
+
+/// A definition, such as `kubelet`.
+pub(crate) fn shared(name: &str) -> &'static Entry {
+    &DEFINITIONS[name]
+}
+
+fn content(table: &'static str) -> impl Iterator<Item = &'static str> {
+    table.lines().filter(|line| !line.is_empty() && !line.starts_with('#'))
+}
+
+fn fields(lines: &mut Peekable<impl Iterator<Item = &'static str>>, indent: usize, known: &Definitions) -> Vec<Entry> {
+    let mut entries = Vec::new();
+    while let Some(line) = lines.next_if(|line| line.len() - line.trim_start().len() == indent) {
+        let (head, class) = line.split_at(line.find(['=', '-', '.', '~', '!', '?', '@']).unwrap_or(line.len()));
+        let (mut words, class) = (head.split_whitespace(), parse_class(class));
+        let kind = words.next().and_then(Type::named).expect(CHECKED);
+        let fields = match class {
+            Class::Shared(name) => known[name].fields.clone(),
+            _ => fields(lines, indent + 2, known),
+        };
+        entries.extend(words.map(|name| Entry { name, kind, class, fields: fields.clone() }));
+    }
+    entries
+}
+
+fn parse_class(text: &'static str) -> Class {
+    let (mark, rest) = text.split_at(text.len().min(1));
+    match mark {
+        "" => Class::Plain,
+        "?" => Class::Unsupported,
+        "@" => Class::Shared(rest),
+        "=" => Class::Meaning(rest.trim()),
+        "." => Class::Setting(rest),
+        "-" => Class::Flag { name: rest[1..].trim_end_matches(" repeated"), is_repeated: rest.ends_with(" repeated") },
+        _ => {
+            let (key, harmless) = rest.split_once(" unless ").map_or((rest, None), |(key, text)| (key, Some(text)));
+            let reason =
+                content(REASONS).find_map(|line| line.strip_prefix(key)?.strip_prefix(" | ")?.split_once(" | "));
+            let (why, instead) = reason.expect(CHECKED);
+            Class::Obsolete(Obsolete { why, instead, harmless: if mark == "~" { Some("") } else { harmless } })
+        }
+    }
+}

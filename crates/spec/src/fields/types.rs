@@ -1,0 +1,151 @@
+//! The types of fields, and the ways in which people write their values.
+
+use std::time::Duration;
+
+use serde_json::Value;
+
+use crate::manifest::scalar_text;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Type {
+    Text,
+    Flag,
+    Count,
+    Integer,
+    Number,
+    /// A Kubernetes quantity, or a percentage.
+    Amount,
+    Duration,
+    Texts,
+    Map,
+    Gates,
+    Lists,
+    Arguments,
+    Section,
+    Sections,
+    Anything,
+}
+
+/// Each type's name in the tables, and in words.
+const NAMES: [(Type, &str, &str); 15] = [
+    (Type::Text, "text", "text"),
+    (Type::Flag, "flag", "true or false"),
+    (Type::Count, "count", "a whole number from 0"),
+    (Type::Integer, "integer", "a whole number"),
+    (Type::Number, "number", "a number"),
+    (Type::Amount, "amount", "an amount such as 100m or 2Gi"),
+    (Type::Duration, "duration", "a duration such as 90s or 1h30m"),
+    (Type::Texts, "texts", "a list of text"),
+    (Type::Map, "map", "a mapping to text"),
+    (Type::Gates, "gates", "a mapping to true or false"),
+    (Type::Lists, "lists", "a mapping to lists of text"),
+    (Type::Arguments, "arguments", "a mapping from flags to their values"),
+    (Type::Section, "section", "a mapping"),
+    (Type::Sections, "sections", "a list of mappings"),
+    (Type::Anything, "anything", "anything"),
+];
+
+impl Type {
+    pub fn named(name: &str) -> Option<Self> {
+        NAMES.iter().find(|row| row.1 == name).map(|row| row.0)
+    }
+
+    pub fn describe(self) -> &'static str {
+        NAMES.iter().find(|row| row.0 == self).map_or("", |row| row.2)
+    }
+
+    /// The type of a mapping's values, if the keys are the user's.
+    pub fn entry(self) -> Option<Self> {
+        match self {
+            Self::Map | Self::Arguments => Some(Self::Text),
+            Self::Gates => Some(Self::Flag),
+            Self::Lists => Some(Self::Texts),
+            _ => None,
+        }
+    }
+
+    pub fn item(self) -> Option<Self> {
+        match self {
+            Self::Texts => Some(Self::Text),
+            Self::Sections => Some(Self::Section),
+            _ => None,
+        }
+    }
+
+    /// A scalar of this type, in its one proper form.
+    pub fn read(self, value: &Value) -> Option<Value> {
+        let text = scalar_text(value)?;
+        match self {
+            Self::Text => Some(text.into()),
+            Self::Flag => as_flag(value).map(Value::from),
+            Self::Count => as_integer(value).filter(|number| u32::try_from(*number).is_ok()).map(Value::from),
+            Self::Integer => as_integer(value).map(Value::from),
+            Self::Number => parse_amount(&text).map(|number| number.to_string().into()),
+            Self::Amount => parse_amount(text.strip_suffix('%').unwrap_or(&text)).map(|_| text.into()),
+            Self::Duration => parse_duration(&text).map(|_| text.into()),
+            _ => None,
+        }
+    }
+}
+
+/// kOps reads YAML 1.1, in which `yes` and `off` are booleans too.
+pub(crate) fn as_flag(value: &Value) -> Option<bool> {
+    match scalar_text(value)?.to_lowercase().as_str() {
+        "true" | "yes" | "on" => Some(true),
+        "false" | "no" | "off" => Some(false),
+        _ => None,
+    }
+}
+
+/// Not `010`, which YAML 1.1 reads as 8 and YAML 1.2 as 10.
+pub(crate) fn as_integer(value: &Value) -> Option<i64> {
+    let text = scalar_text(value)?;
+    text.parse().ok().filter(|number: &i64| number.to_string() == text)
+}
+
+pub(crate) fn parse_amount(text: &str) -> Option<f64> {
+    let (decimal, binary) = (|power| 1000f64.powi(power), |power| 1024f64.powi(power));
+    let (number, unit) = text.split_at(text.trim_end_matches(char::is_alphabetic).len());
+    let number: f64 = number.parse().ok().filter(|number: &f64| number.is_finite() && *number >= 0.0)?;
+    let power = |units: &[&str]| Some(units.iter().position(|known| *known == unit)? as i32);
+    match unit {
+        "m" => Some(number / 1000.0),
+        _ => (power(&["", "k", "M", "G", "T"]).map(decimal))
+            .or(power(&["", "Ki", "Mi", "Gi", "Ti"]).map(binary))
+            .map(|factor| number * factor),
+    }
+}
+
+/// A duration as Go reads it.
+pub(crate) fn parse_duration(text: &str) -> Option<Duration> {
+    let units = [("ns", 1e-9), ("us", 1e-6), ("µs", 1e-6), ("ms", 1e-3), ("s", 1.0), ("m", 60.0), ("h", 3600.0)];
+    let (mut rest, mut seconds) = (if text == "0" { "0s" } else { text }, 0.0);
+    loop {
+        let (number, after) = rest.split_at(rest.find(|c: char| !c.is_ascii_digit() && c != '.')?);
+        let (unit, factor) = units.iter().find(|(unit, _)| after.starts_with(unit))?;
+        seconds += number.parse::<f64>().ok()? * factor;
+        rest = &after[unit.len()..];
+        if rest.is_empty() {
+            return Duration::try_from_secs_f64(seconds).ok();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn amounts_and_durations_read_as_in_kubernetes() {
+        for (text, amount) in
+            [("2500m", Some(2.5)), ("2Ki", Some(2048.0)), ("1e3", Some(1e3)), ("2GB", None), ("inf", None)]
+        {
+            assert_eq!(parse_amount(text), amount, "{text}");
+        }
+        for (text, seconds) in
+            [("1h30m", Some(5400)), ("0", Some(0)), ("1.5m", Some(90)), ("5", None), ("2d", None), ("", None)]
+        {
+            assert_eq!(parse_duration(text).map(|duration| duration.as_secs()), seconds, "{text}");
+        }
+    }
+}

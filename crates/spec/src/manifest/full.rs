@@ -1,0 +1,54 @@
+//! A manifest with its defaults written out.
+
+use serde_json::{Value, json};
+
+use super::shape::at;
+use super::{Kind, Manifest};
+use crate::cluster::Cluster;
+use crate::diagnostic::Diagnostics;
+use crate::lock::Lock;
+
+impl Manifest {
+    /// The same cluster, so that storing this changes no plan.
+    pub fn with_defaults(&self, lock: Option<&Lock>) -> Result<Self, Diagnostics> {
+        let (cluster, _) = self.resolve(lock)?;
+        let mut values = self.values();
+        for (document, value) in self.documents.iter().zip(&mut values) {
+            let group = cluster.groups.iter().find(|group| group.name == document.name());
+            let defaults = match (document.kind, group) {
+                (Kind::Cluster, _) => of_cluster(&cluster, lock, &value["spec"]),
+                (Kind::InstanceGroup, Some(group)) => {
+                    vec![("minSize", json!(group.size)), ("maxSize", json!(group.max_size))]
+                }
+                _ => Vec::new(),
+            };
+            for (path, default) in defaults.into_iter().filter(|(_, default)| !default.is_null()) {
+                if let Some(field) = at(&mut value["spec"], path).filter(|field| field.is_null()) {
+                    *field = default;
+                }
+            }
+        }
+        Self::from_values("the manifest, with its defaults", &values)
+    }
+}
+
+fn of_cluster(cluster: &Cluster, lock: Option<&Lock>, spec: &Value) -> Vec<(&'static str, Value)> {
+    let network = &cluster.network;
+    let is_rbac = spec["authorization"].get("alwaysAllow").is_none();
+    vec![
+        ("kubernetesVersion", json!(cluster.kubernetes_version)),
+        ("local.isolated", json!(cluster.local.isolated)),
+        ("local.apiPort", json!(lock.map(|lock| lock.api_port))),
+        ("networkCIDR", json!(network.nodes)),
+        ("nonMasqueradeCIDR", json!(network.non_masquerade)),
+        ("podCIDR", json!(network.pods)),
+        ("serviceClusterIPRange", json!(network.services)),
+        ("clusterDNSDomain", json!(network.dns_domain)),
+        ("networking.kubenet", json!({})),
+        (if is_rbac { "authorization.rbac" } else { "authorization.alwaysAllow" }, json!({})),
+        ("etcdClusters", json!([{ "name": "main" }])),
+        ("kubeDNS.provider", json!("CoreDNS")),
+        ("kubelet.cgroupDriver", json!("systemd")),
+        ("encryptionConfig", json!(cluster.has_encryption_config)),
+    ]
+}

@@ -1,0 +1,65 @@
+//! Where keys and secrets are kept, and how.
+
+use super::field::Field;
+use crate::cluster::KeySettings;
+use crate::diagnostic::Diagnostics;
+use crate::lock::Lock;
+use crate::manifest::{Kind, Manifest};
+use crate::ssh_key::SshKey;
+
+/// The providers whose control planes get their keys from the operator's command, which can ask for a passphrase.
+const ATTENDED: [&str; 2] = ["local", "metal"];
+
+pub(super) fn resolve(spec: &Field, found: &mut Diagnostics) -> KeySettings {
+    let cloud = spec.get("cloudProvider").text().filter(|cloud| !ATTENDED.contains(&cloud.as_str()));
+    let [key_store, secret_store] = ["keyStore", "secretStore"].map(|name| {
+        let field = spec.get(name);
+        let store = field.word().and(field.parse_with(found, parse_store))?;
+        if let Some(cloud) = cloud.as_ref().filter(|_| store.starts_with("file://")) {
+            field
+                .invalid(found, format!("a control plane on {cloud} can't read a folder of yours"))
+                .hint("use a bucket, or Vault");
+        }
+        Some(store)
+    });
+    let section = spec.get("keyEncryption");
+    let has_passphrase = section.has("passphrase");
+    if let Some(cloud) = cloud.filter(|_| has_passphrase) {
+        let cause = format!(
+            "a control plane on {cloud} replaces itself unattended, and nobody would be there to give the passphrase"
+        );
+        section
+            .get("passphrase")
+            .invalid(found, cause)
+            .hint("remove it, and keep the keys in a private bucket or in Vault");
+    }
+    KeySettings { key_store, secret_store, has_passphrase }
+}
+
+fn parse_store(text: &str) -> Result<String, String> {
+    let (scheme, rest) = text.split_once("://").unwrap_or(("file", text));
+    let (host, path) = rest.split_once('/').unwrap_or((rest, ""));
+    match scheme {
+        _ if host.contains('@') => Err("the URL holds a login, which every plan would show".into()),
+        "file" if host.is_empty() && !path.is_empty() => Ok(format!("file://{rest}")),
+        "s3" | "gs" if !host.is_empty() => Ok(text.into()),
+        "vault" if !host.is_empty() && path.starts_with(|c| c != '?') => Ok(text.into()),
+        _ => Err(format!("{text:?} is not vault://HOST:PORT/MOUNT/PATH, s3://BUCKET, gs://BUCKET or an absolute path")),
+    }
+}
+
+pub(super) fn has_encryption_config(spec: &Field, lock: Option<&Lock>, found: &mut Diagnostics) -> bool {
+    let field = spec.get("encryptionConfig");
+    let is_on = field.flag() == Some(true);
+    if !is_on && lock.is_some_and(|lock| lock.has_encryption_config) {
+        field
+            .invalid(found, "what etcd holds under the keys of your encryptionconfig would become unreadable")
+            .hint("set it to true again, and change the secret instead");
+    }
+    is_on
+}
+
+pub(super) fn ssh_keys(manifest: &Manifest, found: &mut Diagnostics) -> Vec<String> {
+    let key = |document| Field::root(document).get("spec.publicKey").required(found).parse::<SshKey>(found);
+    manifest.of_kind(Kind::SshCredential).filter_map(key).map(|key| key.to_string()).collect()
+}

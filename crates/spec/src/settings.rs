@@ -1,0 +1,217 @@
+//! What the manifest says about the programs and files of a group's nodes.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::cluster::CgroupDriver;
+use crate::names::InvalidValue;
+
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// Defaults are left out, so that a field which is added later changes no revision.
+#[derive(Debug, Clone, PartialEq, Eq, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct NodeSettings {
+    /// The one value from which both kubelet and containerd get their driver.
+    pub cgroup_driver: CgroupDriver,
+    /// By unit. `etcd-events` runs only if it is here.
+    #[serde(skip_serializing_if = "is_default")]
+    pub components: BTreeMap<String, Component>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub containerd: Containerd,
+    /// By path.
+    #[serde(skip_serializing_if = "is_default")]
+    pub file_assets: BTreeMap<String, FileAsset>,
+    /// By unit.
+    #[serde(skip_serializing_if = "is_default")]
+    pub hooks: BTreeMap<String, Hook>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub sysctl_parameters: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub packages: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub update_policy: Option<UpdatePolicy>,
+}
+
+impl NodeSettings {
+    pub(crate) fn component_mut(&mut self, unit: &str) -> &mut Component {
+        self.components.entry(unit.into()).or_default()
+    }
+}
+
+/// What goes over the agent's defaults for one unit.
+#[derive(Debug, Clone, PartialEq, Eq, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Component {
+    /// Without their dashes. A list repeats the flag, and a mapping becomes `key=value,key=value`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub flags: BTreeMap<String, Value>,
+    /// For its config file, by dotted path.
+    #[serde(skip_serializing_if = "is_default")]
+    pub config: BTreeMap<String, Value>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub environment: BTreeMap<String, String>,
+    /// `cpuRequest` and `cpuLimit` in thousandths of a core; `memoryRequest` and `memoryLimit` in bytes.
+    #[serde(skip_serializing_if = "is_default")]
+    pub resources: BTreeMap<String, u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub disabled: bool,
+    #[serde(skip)]
+    pub(crate) origins: Origins,
+}
+
+/// The field that set each flag. It explains a config, and is no part of it.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Origins(pub BTreeMap<String, String>);
+
+impl PartialEq for Origins {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for Origins {}
+
+impl Component {
+    /// Each flag with each of its values.
+    pub fn flag_values(&self) -> Vec<(&str, String)> {
+        let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        let values = |value: &Value| match value {
+            Value::Array(items) => items.iter().map(text).collect(),
+            Value::Object(entries) => {
+                let mut pairs: Vec<_> = entries.iter().map(|(key, value)| format!("{key}={}", text(value))).collect();
+                pairs.sort();
+                vec![pairs.join(",")]
+            }
+            _ => vec![text(value)],
+        };
+        self.flags
+            .iter()
+            .flat_map(|(flag, value)| values(value).into_iter().map(|value| (flag.as_str(), value)))
+            .collect()
+    }
+
+    pub fn flag(&self, name: &str) -> Option<&str> {
+        self.flags.get(name)?.as_str()
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Containerd {
+    #[serde(skip_serializing_if = "is_default")]
+    pub skip_install: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub config_override: Option<Arc<str>>,
+    /// By dotted TOML path.
+    #[serde(skip_serializing_if = "is_default")]
+    pub config_additions: BTreeMap<String, Value>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub registry_mirrors: BTreeMap<String, Vec<String>>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub sandbox_image: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub selinux_enabled: bool,
+    /// The settings of its NRI plugin, under containerd's names.
+    #[serde(skip_serializing_if = "is_default")]
+    pub nri: BTreeMap<String, Value>,
+}
+
+impl Containerd {
+    /// Whether an addition is written for version 3 of the config file, which containerd 2 brought.
+    pub fn needs_version_3(&self) -> bool {
+        self.config_additions.keys().any(|path| path.contains("io.containerd.cri.v1."))
+    }
+
+    /// The keys of a dotted TOML path.
+    pub fn keys_of(path: &str) -> Option<Vec<String>> {
+        let mut value =
+            toml::Value::Table(format!("{path} = 0").parse().ok().filter(|_| !path.contains(['\n', '=', '#']))?);
+        let mut keys = Vec::new();
+        while let toml::Value::Table(table) = value {
+            let (key, inner) = table.into_iter().next()?;
+            keys.push(key);
+            value = inner;
+        }
+        Some(keys)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct FileAsset {
+    /// Shared, because every group has the cluster's files.
+    pub content: Arc<str>,
+    pub is_base64: bool,
+    /// In octal.
+    pub mode: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Hook {
+    pub before: Vec<String>,
+    pub requires: Vec<String>,
+    #[serde(flatten)]
+    pub action: HookAction,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum HookAction {
+    /// The lines of the `[Service]` section.
+    Manifest(Arc<str>),
+    /// The whole unit.
+    RawManifest(Arc<str>),
+    ExecContainer {
+        image: String,
+        command: Vec<String>,
+        environment: BTreeMap<String, String>,
+    },
+    Disabled {},
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum UpdatePolicy {
+    Automatic,
+    External,
+}
+
+impl FromStr for UpdatePolicy {
+    type Err = InvalidValue;
+
+    fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        serde_json::from_value(text.into()).map_err(|_| InvalidValue(format!("{text:?} is not automatic or external")))
+    }
+}
+
+/// The secrets that nodes use.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SecretName {
+    DockerConfig,
+    EncryptionConfig,
+}
+
+impl FromStr for SecretName {
+    type Err = InvalidValue;
+
+    fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        serde_json::from_value(text.into())
+            .map_err(|_| InvalidValue(format!("{text:?} is not dockerconfig or encryptionconfig")))
+    }
+}
+
+impl fmt::Display for SecretName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}

@@ -1,0 +1,138 @@
+//! A bucket of S3, of a store like it, or of Google Cloud Storage.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey};
+use object_store::path::Path;
+use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, PutMode, RetryConfig, UpdateVersion};
+use tokio::sync::OnceCell;
+
+use super::{Access, Backend, Version, s3};
+use crate::{Cause, Error};
+
+pub(super) struct Bucket {
+    scheme: String,
+    name: String,
+    /// Empty, or with a `/` at its end.
+    root: String,
+    access: Access,
+    client: OnceCell<Box<dyn ObjectStore>>,
+}
+
+/// The library's own would keep a command silent for three minutes.
+pub(super) fn retries() -> RetryConfig {
+    RetryConfig { max_retries: 5, retry_timeout: Duration::from_secs(20), ..RetryConfig::default() }
+}
+
+impl Bucket {
+    pub fn new(scheme: &str, rest: &str, access: &Access) -> Option<Self> {
+        let mut parts = rest.split('/');
+        let name = parts
+            .next()
+            .filter(|name| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c)))?;
+        let root: String = parts.filter(|part| !part.is_empty()).map(|part| format!("{part}/")).collect();
+        Path::parse(&root).ok()?;
+        Some(Self { scheme: scheme.into(), name: name.into(), root, access: access.clone(), client: OnceCell::new() })
+    }
+
+    async fn open(&self, path: &str) -> Result<(&dyn ObjectStore, Path), Error> {
+        let connect =
+            async || if self.scheme == "s3" { s3::connect(&self.name, &self.access).await } else { self.google() };
+        let client = self.client.get_or_try_init(connect).await.map_err(Error::at(self.place("")))?;
+        Ok((client.as_ref(), Path::parse(format!("{}{path}", self.root)).map_err(Error::at(self.place(path)))?))
+    }
+
+    fn google(&self) -> Result<Box<dyn ObjectStore>, Cause> {
+        let mut builder = GoogleCloudStorageBuilder::new().with_retry(retries());
+        for (name, value) in self.access.variables.iter().filter(|(name, _)| name.starts_with("GOOGLE_")) {
+            if let Ok(key) = name.to_lowercase().parse() {
+                builder = builder.with_config(key, value);
+            }
+        }
+        if let Some(host) = self.access.variable("STORAGE_EMULATOR_HOST") {
+            builder = (builder.with_config(
+                GoogleConfigKey::BaseUrl,
+                if host.contains("://") { host } else { format!("http://{host}") },
+            ))
+            .with_config(GoogleConfigKey::BearerToken, "emulator")
+            .with_config(GoogleConfigKey::Client(ClientConfigKey::AllowHttp), "true");
+        }
+        Ok(Box::new(builder.with_bucket_name(&self.name).build()?))
+    }
+
+    /// S3 compares entity tags, and Google generations.
+    fn version(&self, tag: Option<String>, generation: Option<String>, path: &str) -> Result<Version, Error> {
+        let text = if self.scheme == "s3" { tag } else { generation };
+        text.map(|text| Version(text.into()))
+            .ok_or_else(|| Error::at(self.place(path))("the store gives objects no version"))
+    }
+
+    /// `None` if the object is not there. A bucket that is not there is an error.
+    fn found<T>(&self, path: &str, result: object_store::Result<T>) -> Result<Option<T>, Error> {
+        let error = match result {
+            Ok(value) => return Ok(Some(value)),
+            Err(error) => error,
+        };
+        let text = error.to_string();
+        let between = |open: &str, close: &str| Some(text.split_once(open)?.1.split_once(close)?.0);
+        let cause = match (&error, between("<Code>", "</Code>")) {
+            (_, Some("NoSuchBucket")) => {
+                format!("there is no bucket {}\nhint: make it first; Windlass never does", self.name)
+            }
+            (object_store::Error::NotFound { .. }, _) => return Ok(None),
+            (_, Some(code)) => format!("{code}: {}", between("<Message>", "</Message>").unwrap_or_default()),
+            // The library repeats each cause in the message around it.
+            _ => match std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source()).last() {
+                Some(root) if !text.contains(&root.to_string()) => format!("{text}: {root}"),
+                _ => text,
+            },
+        };
+        Err(Error::at(self.place(path))(cause))
+    }
+}
+
+#[async_trait]
+impl Backend for Bucket {
+    fn place(&self, path: &str) -> String {
+        format!("{}://{}/{}{path}", self.scheme, self.name, self.root).trim_end_matches('/').into()
+    }
+
+    async fn get(&self, path: &str) -> Result<Option<(Vec<u8>, Version)>, Error> {
+        let (client, location) = self.open(path).await?;
+        let Some(object) = self.found(path, client.get(&location).await)? else { return Ok(None) };
+        let version = self.version(object.meta.e_tag.clone(), object.meta.version.clone(), path)?;
+        Ok(Some((object.bytes().await.map_err(Error::at(self.place(path)))?.into(), version)))
+    }
+
+    async fn put(&self, path: &str, bytes: &[u8], expected: Option<&Version>) -> Result<Option<Version>, Error> {
+        let (client, location) = self.open(path).await?;
+        let mode = match expected.map(Version::text) {
+            None => PutMode::Create,
+            // MinIO takes a condition on an object that is gone as met.
+            Some(_) if self.found(path, client.head(&location).await)?.is_none() => return Ok(None),
+            Some(version) => PutMode::Update(UpdateVersion { e_tag: Some(version.clone()), version: Some(version) }),
+        };
+        match client.put_opts(&location, bytes.to_vec().into(), mode.into()).await {
+            Err(object_store::Error::Precondition { .. } | object_store::Error::AlreadyExists { .. }) => Ok(None),
+            result => {
+                self.found(path, result)?.map(|written| self.version(written.e_tag, written.version, path)).transpose()
+            }
+        }
+    }
+
+    async fn remove(&self, path: &str) -> Result<(), Error> {
+        let (client, location) = self.open(path).await?;
+        self.found(path, client.delete(&location).await).map(drop)
+    }
+
+    async fn list(&self, folder: &str) -> Result<Vec<String>, Error> {
+        let (client, location) = self.open(folder).await?;
+        let Some(listed) = self.found(folder, client.list_with_delimiter(Some(&location)).await)? else {
+            return Ok(Vec::new());
+        };
+        let folders = listed.common_prefixes.iter().filter_map(|path| Some(format!("{}/", path.filename()?)));
+        let objects = listed.objects.iter().filter(|object| object.location != location);
+        Ok(objects.filter_map(|object| object.location.filename().map(str::to_owned)).chain(folders).collect())
+    }
+}

@@ -1,0 +1,94 @@
+//! A folder on this host. Writers take turns by a lock on the folder that they write in.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use async_trait::async_trait;
+
+use super::{Backend, Version};
+use crate::Error;
+use crate::files::{if_present, make_folder, write_atomically};
+
+pub(crate) struct Folder {
+    root: PathBuf,
+}
+
+impl Folder {
+    pub fn new(root: PathBuf) -> Self {
+        Self { root }
+    }
+
+    fn path(&self, path: &str) -> PathBuf {
+        self.root.join(path).components().collect()
+    }
+
+    fn with<T>(&self, path: &str, act: impl FnOnce(&Path) -> io::Result<T>) -> Result<T, Error> {
+        act(&self.path(path)).map_err(Error::at(self.place(path)))
+    }
+}
+
+/// The turn at the folder of `path`, if the file is at the `expected` version.
+fn turn_if(path: &Path, expected: Option<&Version>) -> io::Result<Option<File>> {
+    let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
+    loop {
+        // Whoever had the turn before may have removed the folder.
+        let Some(turn) = if_present(make_folder(folder).and_then(|()| File::open(folder)))? else { continue };
+        turn.lock()?;
+        if if_present(fs::metadata(folder))?.map(|found| found.ino()) == Some(turn.metadata()?.ino()) {
+            return Ok((if_present(fs::read(path))?.map(Version).as_ref() == expected).then_some(turn));
+        }
+    }
+}
+
+#[async_trait]
+impl Backend for Folder {
+    fn place(&self, path: &str) -> String {
+        self.path(path).display().to_string()
+    }
+
+    fn on_this_host(&self, path: &str) -> Option<PathBuf> {
+        Some(self.path(path))
+    }
+
+    async fn get(&self, path: &str) -> Result<Option<(Vec<u8>, Version)>, Error> {
+        Ok(self.with(path, |path| if_present(fs::read(path)))?.map(|bytes| (bytes.clone(), Version(bytes))))
+    }
+
+    async fn put(&self, path: &str, bytes: &[u8], expected: Option<&Version>) -> Result<Option<Version>, Error> {
+        self.with(path, |path| {
+            let Some(_turn) = turn_if(path, expected)? else { return Ok(None) };
+            write_atomically(path, bytes).map(|()| Some(Version(bytes.into())))
+        })
+    }
+
+    async fn remove(&self, path: &str) -> Result<(), Error> {
+        self.with(path, |path| if_present(fs::remove_file(path)).map(drop))
+    }
+
+    async fn remove_if(&self, path: &str, expected: &Version) -> Result<bool, Error> {
+        self.with(path, |path| {
+            let Some(_turn) = turn_if(path, Some(expected))? else { return Ok(false) };
+            fs::remove_file(path)?;
+            // As in a bucket, a folder goes with its last file.
+            let _ = path.parent().map(fs::remove_dir);
+            Ok(true)
+        })
+    }
+
+    async fn list(&self, folder: &str) -> Result<Vec<String>, Error> {
+        let name = |entry: io::Result<fs::DirEntry>| {
+            let entry = entry?;
+            Ok(format!("{}{}", entry.file_name().to_string_lossy(), if entry.path().is_dir() { "/" } else { "" }))
+        };
+        self.with(folder, |folder| match fs::read_dir(folder) {
+            Err(error) if error.kind() == io::ErrorKind::NotADirectory && self.root.is_dir() => Ok(Vec::new()),
+            listed => if_present(listed)?.into_iter().flatten().map(name).collect(),
+        })
+    }
+
+    async fn remove_folder(&self, folder: &str) -> Result<(), Error> {
+        self.with(folder, |folder| if_present(fs::remove_dir_all(folder)).map(drop))
+    }
+}

@@ -1,0 +1,94 @@
+//! The kinds of store, as bytes under paths.
+
+mod bucket;
+mod folder;
+mod s3;
+mod vault;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+pub(crate) use folder::Folder;
+
+use crate::Error;
+
+/// What a document was when it was read. It may be secret, so it has no `Debug`.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Version(Vec<u8>);
+
+impl Version {
+    fn text(&self) -> String {
+        String::from_utf8_lossy(&self.0).into_owned()
+    }
+}
+
+/// How stores are reached and read.
+#[derive(Clone, Default)]
+pub struct Access {
+    /// The environment, which holds addresses and credentials.
+    pub variables: BTreeMap<String, String>,
+    /// Read what a newer Windlass wrote in a format that this one knows.
+    pub allow_newer: bool,
+}
+
+impl Access {
+    fn variable(&self, name: &str) -> Option<String> {
+        self.variables.get(name).filter(|value| !value.is_empty()).cloned()
+    }
+}
+
+/// A path is relative to the store's root. That of a folder is empty or ends in `/`.
+#[async_trait]
+pub(crate) trait Backend: Send + Sync {
+    /// The path or URL, for people.
+    fn place(&self, path: &str) -> String;
+
+    fn on_this_host(&self, _path: &str) -> Option<PathBuf> {
+        None
+    }
+
+    async fn get(&self, path: &str) -> Result<Option<(Vec<u8>, Version)>, Error>;
+
+    /// Writes in one step, if the document is still at `expected`, or still absent. `None` says that it was not.
+    async fn put(&self, path: &str, bytes: &[u8], expected: Option<&Version>) -> Result<Option<Version>, Error>;
+
+    /// Already gone is success.
+    async fn remove(&self, path: &str) -> Result<(), Error>;
+
+    /// Returns false, and does nothing, if the document is at another version or the store can't tell in one step.
+    async fn remove_if(&self, _path: &str, _expected: &Version) -> Result<bool, Error> {
+        Ok(false)
+    }
+
+    /// The names in a folder. Those of folders end in `/`.
+    async fn list(&self, folder: &str) -> Result<Vec<String>, Error>;
+
+    async fn remove_folder(&self, folder: &str) -> Result<(), Error> {
+        for path in self.list(folder).await?.iter().map(|name| format!("{folder}{name}")) {
+            if path.ends_with('/') { self.remove_folder(&path).await? } else { self.remove(&path).await? }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for dyn Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.place(""))
+    }
+}
+
+/// Makes no call, and needs no credentials yet.
+pub(crate) fn open(location: &str, access: &Access) -> Result<Arc<dyn Backend>, Error> {
+    let unsupported = || Error::UnsupportedStore(location.to_owned());
+    Ok(match location.split_once("://").unwrap_or(("file", location)) {
+        ("file", path) if !path.is_empty() => {
+            Arc::new(Folder::new(std::path::absolute(path).map_err(Error::at(path))?))
+        }
+        (scheme @ ("s3" | "gs"), rest) => Arc::new(bucket::Bucket::new(scheme, rest, access).ok_or_else(unsupported)?),
+        ("vault", _) => Arc::new(vault::Vault::new(location, access).ok_or_else(unsupported)?),
+        _ => return Err(unsupported()),
+    })
+}

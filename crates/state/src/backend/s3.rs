@@ -1,0 +1,99 @@
+//! Finding S3's address, region and credentials as AWS's own tools do, or from kOps' `S3_*` variables.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use async_trait::async_trait;
+use aws_config::environment::EnvironmentVariableRegionProvider;
+use aws_config::meta::region::RegionProviderChain;
+use aws_config::profile::ProfileFileRegionProvider;
+use aws_credential_types::Credentials;
+use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey, AwsCredential, resolve_bucket_region};
+use object_store::{ClientOptions, CredentialProvider, ObjectStore};
+use tokio::sync::Mutex;
+
+use super::Access;
+use super::bucket::retries;
+use crate::Cause;
+
+const DEFAULT_REGION: &str = "us-east-1";
+const REFRESH_BEFORE: Duration = Duration::from_secs(120);
+
+pub(super) async fn connect(bucket: &str, access: &Access) -> Result<Box<dyn ObjectStore>, Cause> {
+    let mut builder = AmazonS3Builder::new().with_bucket_name(bucket).with_retry(retries());
+    let mut endpoint = access.variable("S3_ENDPOINT").or(access.variable("AWS_ENDPOINT_URL_S3"));
+    let mut region = access.variable("S3_REGION");
+    if let Some((id, secret)) = access.variable("S3_ACCESS_KEY_ID").zip(access.variable("S3_SECRET_ACCESS_KEY")) {
+        builder = builder.with_access_key_id(id).with_secret_access_key(secret);
+    } else {
+        // Not the default chain, which would wait for a metadata service on every laptop.
+        let regions = RegionProviderChain::first_try(EnvironmentVariableRegionProvider::new())
+            .or_else(ProfileFileRegionProvider::new());
+        let config = aws_config::from_env().region(regions.or_else(DEFAULT_REGION)).load().await;
+        endpoint = endpoint.or(config.endpoint_url().map(str::to_owned));
+        region = region.or(config.region().map(ToString::to_string));
+        let chain = Chain { provider: config.credentials_provider().ok_or(NO_CREDENTIALS)?, last: Mutex::default() };
+        chain.current().await?;
+        builder = builder.with_credentials(Arc::new(chain));
+    }
+    match endpoint {
+        Some(url) => {
+            let url = if url.contains("://") { url } else { format!("https://{url}") };
+            // Not every store that is like S3 can delete in bulk.
+            builder = builder
+                .with_endpoint(url)
+                .with_allow_http(true)
+                .with_config(AmazonS3ConfigKey::DisableBulkDelete, "true");
+        }
+        // A state bucket often serves clusters in other regions than its own.
+        None => region = resolve_bucket_region(bucket, &ClientOptions::new()).await.ok().or(region),
+    }
+    Ok(Box::new(builder.with_region(region.unwrap_or(DEFAULT_REGION.into())).build()?))
+}
+
+const NO_CREDENTIALS: &str =
+    "there are no AWS credentials\nhint: set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY";
+
+/// The SDK's chain of providers, which remembers nothing by itself.
+#[derive(Debug)]
+struct Chain {
+    provider: SharedCredentialsProvider,
+    last: Mutex<Option<Credentials>>,
+}
+
+impl Chain {
+    async fn current(&self) -> Result<Credentials, Cause> {
+        let mut last = self.last.lock().await;
+        let is_good = |last: &&Credentials| last.expiry().is_none_or(|end| end > SystemTime::now() + REFRESH_BEFORE);
+        match last.as_ref().filter(is_good) {
+            Some(credentials) => Ok(credentials.clone()),
+            None => {
+                let provided = self.provider.provide_credentials().await.map_err(|error| {
+                    let root =
+                        std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source()).last();
+                    NO_CREDENTIALS.replacen(
+                        '\n',
+                        &format!(": {}\n", root.map(ToString::to_string).unwrap_or_default()),
+                        1,
+                    )
+                })?;
+                Ok(last.insert(provided).clone())
+            }
+        }
+    }
+}
+
+#[async_trait]
+impl CredentialProvider for Chain {
+    type Credential = AwsCredential;
+
+    async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
+        let current = self.current().await.map_err(|source| object_store::Error::Generic { store: "S3", source })?;
+        Ok(Arc::new(AwsCredential {
+            key_id: current.access_key_id().into(),
+            secret_key: current.secret_access_key().into(),
+            token: current.session_token().map(str::to_owned),
+        }))
+    }
+}

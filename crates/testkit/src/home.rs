@@ -1,0 +1,53 @@
+//! A user with an empty home folder, no root and no network.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use crate::{Outcome, run};
+
+pub struct Home {
+    folder: TempDir,
+    program: PathBuf,
+    pub variables: Vec<(String, String)>,
+}
+
+impl Home {
+    pub fn new(program: &str) -> Self {
+        Self { folder: tempfile::tempdir().expect("a folder"), program: program.into(), variables: Vec::new() }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name).components().collect()
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        let path = self.path(name);
+        fs::create_dir_all(path.parent().unwrap_or(Path::new(".")))
+            .and_then(|()| fs::write(&path, contents))
+            .expect("a file");
+    }
+
+    pub fn command(&self, words: &str) -> Command {
+        let (mut command, home) = (Command::new(&self.program), self.folder.path());
+        command.env_clear().env("HOME", home).env("TMPDIR", home).env("PATH", "/usr/bin:/bin").env("USER", "tester");
+        command
+            .env("WINDLASS_OFFLINE", "1")
+            .env("AWS_EC2_METADATA_DISABLED", "true")
+            .envs(self.variables.iter().cloned());
+        command.current_dir(home).args(words.split_whitespace());
+        command
+    }
+
+    pub fn windlass(&self, words: &str) -> Outcome {
+        run(&mut self.command(words), "")
+    }
+
+    /// Every file below a folder, with its checksum.
+    pub fn files(&self, folder: &str) -> String {
+        let script = r#"[ ! -d "$0" ] || find "$0" -type f -exec sha256sum {} + | sort"#;
+        run(Command::new("sh").args(["-c", script]).arg(self.path(folder)), "").ok()
+    }
+}
