@@ -148,11 +148,32 @@ fn no_channel(_: &[Value]) -> Result<Value, FuncError> {
     Err(FuncError::Generic("Windlass reads no kOps channel; give this as a value".into()))
 }
 
-/// Those of sprig's functions that manifests use and the library lacks.
+/// Those of sprig's functions that manifests use, and that the library lacks or gives in no fixed order.
 mod sprig {
-    use super::{Func, FuncError, Value};
+    use super::{Func, FuncError, HELM_FUNCTIONS, Value};
 
-    pub const FUNCTIONS: [(&str, Func); 3] = [("join", join), ("splitList", split_list), ("sortAlpha", sort_alpha)];
+    pub const FUNCTIONS: [(&str, Func); 6] = [
+        ("join", join),
+        ("splitList", split_list),
+        ("sortAlpha", sort_alpha),
+        ("toJson", |arguments| Ok(sorted(arguments)?.to_string().into())),
+        ("toPrettyJson", |arguments| Ok(format!("{:#}", sorted(arguments)?).into())),
+        ("toYaml", |arguments| {
+            Ok(windlass_spec::yaml::to_string(&sorted(arguments)?).map_err(failure)?.trim_end().into())
+        }),
+    ];
+
+    fn failure(cause: impl ToString) -> FuncError {
+        FuncError::Generic(cause.to_string())
+    }
+
+    fn sorted(arguments: &[Value]) -> Result<serde_json::Value, FuncError> {
+        let (_, to_json) =
+            HELM_FUNCTIONS.iter().find(|(name, _)| *name == "toJson").ok_or_else(|| failure("there is no toJson"))?;
+        let mut value: serde_json::Value = serde_json::from_str(&to_json(arguments)?.to_string()).map_err(failure)?;
+        value.sort_all_objects();
+        Ok(value)
+    }
 
     fn texts(value: &Value) -> Vec<String> {
         if let Value::Array(items) = value {
@@ -197,6 +218,9 @@ mod tests {
     #[test]
     fn templates_render_as_in_kops() {
         let cases = [
+            (r#"{{ dict "d" 4 "b" 2 "a" 1 "c" 3 | toYaml }}"#, "a: 1\nb: 2\nc: 3\nd: 4"),
+            (r#"{{ dict "d" 4 "b" 2 "a" 1 "c" 3 | toJson }}"#, r#"{"a":1,"b":2,"c":3,"d":4}"#),
+            (r#"{{ range $k, $v := dict "d" 4 "b" 2 "a" 1 "c" 3 "e" 5 }}{{ $k }}{{ end }}"#, "abcde"),
             (r#"{{ .zones | sortAlpha | join "," }}"#, "a,b"),
             ("{{ range $key, $value := .size }}{{ $key }}={{ $value }} {{ end }}", "max=3 min=1 "),
             (r#"  {{ include "size.yaml" .size | indent 2 }}"#, "  min: 1\n  max: 3"),
