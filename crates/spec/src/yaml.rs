@@ -72,6 +72,10 @@ pub(crate) fn read(source: &Arc<Source>, found: &mut Diagnostics) -> Vec<(Value,
 
 /// The parser says what it expected, and people need to know what they did.
 fn parser_error(source: &Arc<Source>, start: usize, cause: &str) -> Box<Diagnostic> {
+    // The parser points at the value before a tab, and not at the tab's own line.
+    let rest = source.text[start..].split_inclusive('\n');
+    let before_tab: usize = rest.take_while(|line| !line.trim_start_matches(' ').starts_with('\t')).map(str::len).sum();
+    let start = Some(start + before_tab).filter(|at| cause.contains("tab") && *at < source.text.len()).unwrap_or(start);
     let line = source.line_at(start).1;
     let text = &source.text[line.clone()];
     let indent = &text[..text.len() - text.trim_start().len()];
@@ -80,8 +84,15 @@ fn parser_error(source: &Arc<Source>, start: usize, cause: &str) -> Box<Diagnost
         Some((at, _)) => {
             (line.start + at, "an unusual kind of space indents this line".into(), "indent with plain spaces only")
         }
+        None if text.starts_with("```") => {
+            (start, "this is Markdown's fence around the YAML".into(), "remove the lines of ```")
+        }
+        None if cause.contains("recursion") => (start, format!("nested more than {MAX_DEPTH} levels deep"), ""),
         None if text.contains("{{") => (start, TEMPLATE.0.into(), TEMPLATE.1),
-        None => (start, format!("invalid YAML: {cause}"), ""),
+        None => match source.text[..line.end].rfind(":\u{a0}") {
+            Some(at) => (at + 1, "a no-break space follows this colon".into(), "type a plain space in its place"),
+            None => (start, format!("invalid YAML: {cause}"), ""),
+        },
     };
     let mut diagnostic = syntax(source, start..start + 1, message);
     if !hint.is_empty() {

@@ -66,6 +66,15 @@ fn each_fault_is_named_at_its_field() {
         ("  fileAssets: [{name: a, content: b, path: /mnt/windlass/etcd/a}]\n", "", "", "spec.fileAssets[0].path", "belongs to the agent"),
         ("  fileAssets: [{name: ../a, content: b}]\n", "", "", "spec.fileAssets[0].name", "absolute path"),
         ("  fileAssets: [{name: a, content: '!', isBase64: true}]\n", "", "", "spec.fileAssets[0].content", "Base64"),
+        ("  kubeAPIServer: {extraArgs: {etcd_prefix: /x}}\n", "", "", "spec.kubeAPIServer.extraArgs.etcd_prefix", "itself"),
+        ("  kubeAPIServer: {serviceNodePortRange: '${R}'}\n", "", "", "spec.kubeAPIServer.serviceNodePortRange", "placeholder ${R}"),
+        ("  kubelet: {evictionHard: 'memory.available=1Gi'}\n", "", "", "spec.kubelet.evictionHard", "thresholds"),
+        ("  kubelet: {kubeReserved: {memory: 1GB}}\n", "", "", "spec.kubelet.kubeReserved.memory", "amount"),
+        ("  kubeProxy: {proxyMode: userspace}\n", "", "", "spec.kubeProxy.proxyMode", "not known"),
+        ("  kubeControllerManager: {nodeCIDRMaskSize: 28}\n", "", "", "spec.kubeControllerManager.nodeCIDRMaskSize", "larger than a /12"),
+        ("  keyEncryption: {}\n", "", "", "spec.keyEncryption", "no way"),
+        ("  fileAssets: [{name: a, content: b, path: /etc/kubernetes/audit-policy.json}]\n", "", "", "spec.fileAssets[0].path", "the agent writes"),
+        ("  fileAssets: [{name: a, content: b, path: /etc/systemd/system/etcd.service}]\n", "", "", "spec.fileAssets[0].path", "the agent writes"),
         ("  hooks: [{name: a}]\n", "", "", "spec.hooks[0]", "either manifest or execContainer"),
         ("  hooks: [{name: etcd, disabled: true}]\n", "", "", "spec.hooks[0].name", "the agent writes"),
         ("  packages: [--purge]\n", "", "", "spec.packages[0]", "name of a package"),
@@ -101,6 +110,7 @@ fn broken_yaml_is_named_with_its_line() {
     let bomb: String = (1..40).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1)).collect();
     let cases = [
         ("a: 1\na: 2\n".to_owned(), "duplicate key"),
+        ("a: 1\nb:\u{a0}2\nc: 3\n".to_owned(), "no-break space"),
         ("a:\n\tb: 1\n".to_owned(), "a tab indents"),
         (" ".repeat(Manifest::MAX_BYTES + 1), "larger than 32 MiB"),
         ("é: 1\nb: [\n".to_owned(), "invalid YAML"),
@@ -215,4 +225,39 @@ fn kubelets_levels_merge_and_each_flag_knows_its_field() {
 #[test]
 fn the_default_ranges_fit_5000_nodes() {
     assert_eq!(resolve(&text("", "", "  minSize: 4999\n"), None).unwrap().instances().len(), 5000);
+}
+
+#[test]
+fn an_empty_always_allow_stays_rbac_when_the_defaults_are_written_out() {
+    let written = text("  authorization:\n    alwaysAllow:\n", "", "");
+    let full = Manifest::parse_all(&[("a".into(), written.into())]).unwrap().with_defaults(None).unwrap();
+    assert_eq!(revisions(&full.to_yaml().unwrap()), revisions(&text("", "", "")));
+}
+
+#[test]
+fn groups_without_a_label_belong_to_the_cluster_in_their_file() {
+    let file = |name: &str| {
+        let document = |kind, name, spec| {
+            format!("---\n{{apiVersion: windlass/v1, kind: {kind}, metadata: {{name: {name}}}, spec: {spec}}}\n")
+        };
+        let text =
+            document("Cluster", name, "{cloudProvider: local}") + &document("InstanceGroup", "cp", "{role: Master}");
+        (name.to_owned(), text.into_bytes())
+    };
+    assert_eq!(windlass_spec::lint(&[file("a"), file("b")]).to_string(), "");
+}
+
+#[test]
+fn a_tab_after_a_value_is_found_on_its_own_line() {
+    let found = windlass_spec::lint(&[("a".into(), "spec:\n  a: b\n\tc: d\n".into())]);
+    assert_eq!((found.0[0].line(), found.0[0].message.as_str()), (Some(3), "a tab indents this line"));
+}
+
+#[test]
+fn a_mapping_can_be_set_from_several_pairs() {
+    let manifest = Manifest::parse_all(&[("a".into(), text("", "", "").into())]).unwrap();
+    let settings =
+        windlass_spec::Settings { set: vec!["spec.kubelet.kubeReserved=cpu=100m,memory=1Gi".into()], unset: vec![] };
+    let changed = settings.apply(&manifest, windlass_spec::Kind::Cluster).unwrap().values();
+    assert_eq!(changed[0]["spec"]["kubelet"]["kubeReserved"], serde_json::json!({"cpu": "100m", "memory": "1Gi"}));
 }

@@ -64,6 +64,10 @@ bindAddress: {is: 10.0.0.7}
 metricsBindAddress: {is: '0.0.0.0:10249'}
 serviceNodePortRange: {is: 30000-31000}
 proxyMode: {is: iptables}
+cpuManagerPolicy: {is: static}
+topologyManagerPolicy: {is: restricted}
+memorySwapBehavior: {is: LimitedSwap}
+tlsMinVersion: {is: VersionTLS13}
 logFormat: {is: json}
 featureGates: {is: {AllBeta: true}}
 extraArgs: {is: {log-flush-frequency: 7s}}

@@ -102,7 +102,9 @@ fn content(table: &'static str) -> impl Iterator<Item = &'static str> {
 fn fields(lines: &mut Peekable<impl Iterator<Item = &'static str>>, indent: usize, known: &Definitions) -> Vec<Entry> {
     let mut entries = Vec::new();
     while let Some(line) = lines.next_if(|line| line.len() - line.trim_start().len() == indent) {
-        let (head, class) = line.split_at(line.find(['=', '-', '.', '~', '!', '?', '@']).unwrap_or(line.len()));
+        let starts_class = |(at, _): &(usize, &str)| line[at + 1..].starts_with(['=', '-', '.', '~', '!', '?', '@']);
+        let (head, class) =
+            line.split_at(line.match_indices(' ').find(starts_class).map_or(line.len(), |(at, _)| at + 1));
         let (mut words, class) = (head.split_whitespace(), parse_class(class));
         let kind = words.next().and_then(Type::named).expect(CHECKED);
         let fields = match class {
@@ -130,5 +132,30 @@ fn parse_class(text: &'static str) -> Class {
             let (why, instead) = reason.expect(CHECKED);
             Class::Obsolete(Obsolete { why, instead, harmless: if mark == "~" { Some("") } else { harmless } })
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_definition_is_read_whole_and_names_each_field_once() {
+        fn check(section: &Entry) {
+            let names: std::collections::HashSet<_> = section.fields.iter().map(|entry| entry.name).collect();
+            assert_eq!(names.len(), section.fields.len(), "{}", section.name);
+            assert!(
+                section.fields.is_empty() || section.kind.item().unwrap_or(section.kind) == Type::Section,
+                "{}",
+                section.name
+            );
+            section.fields.iter().for_each(check);
+        }
+        assert!(DEFINITIONS.keys().all(|name| !name.contains(' ')), "a line is indented wrongly");
+        DEFINITIONS.values().for_each(check);
+        let storage = ["cloudConfig", "openstack", "blockStorage"]
+            .iter()
+            .fold(shared("Cluster"), |entry, name| entry.field(name).unwrap());
+        assert_eq!(storage.field("bs-version").unwrap().class, Class::Plain);
     }
 }

@@ -34,7 +34,7 @@ impl Manifest {
 
 fn of_cluster(cluster: &Cluster, lock: Option<&Lock>, spec: &Value) -> Vec<(&'static str, Value)> {
     let network = &cluster.network;
-    let is_rbac = spec["authorization"].get("alwaysAllow").is_none();
+    let is_rbac = spec["authorization"]["alwaysAllow"].is_null();
     vec![
         ("kubernetesVersion", json!(cluster.kubernetes_version)),
         ("local.isolated", json!(cluster.local.isolated)),

@@ -1,6 +1,7 @@
 //! Checking files by themselves, with no state.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::{Kind, Manifest};
 use crate::diagnostic::{Code, Diagnostic, Diagnostics, Source};
@@ -10,12 +11,15 @@ use crate::diagnostic::{Code, Diagnostic, Diagnostics, Source};
 pub fn lint(files: &[(String, Vec<u8>)]) -> Diagnostics {
     let mut found = Diagnostics::default();
     let all = Manifest::read_all(files, &mut found);
-    let first = all.of_kind(Kind::Cluster).next().map(|cluster| cluster.name());
-    let is_single = all.of_kind(Kind::Cluster).count() == 1;
+    let named: Vec<_> = all.of_kind(Kind::Cluster).map(|cluster| (cluster.source.clone(), cluster.name())).collect();
     let mut clusters = BTreeMap::<Option<String>, Manifest>::new();
     for document in all.documents {
-        // Beside a single cluster, another name in a label is a mistake, which the checks report.
-        let owner = document.owner().map(|(_, name)| name).filter(|_| !is_single).or(first.clone());
+        let in_same_file = || named.iter().find(|(source, _)| Arc::ptr_eq(source, &document.source));
+        let owner = match named.as_slice() {
+            // Beside a single cluster, another name in a label is a mistake, which the checks report.
+            [(_, name)] => Some(name.clone()),
+            _ => document.owner().map(|(_, name)| name).or_else(|| Some(in_same_file()?.1.clone())),
+        };
         clusters.entry(owner).or_default().documents.push(document);
     }
     for manifest in clusters.values() {

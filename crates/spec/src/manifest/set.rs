@@ -134,6 +134,9 @@ fn assigned(mut old: Value, kind: Type, text: &str) -> Result<Value, Fault> {
             let old = old.as_array().cloned().unwrap_or_default();
             Ok(old.into_iter().chain(text.split(',').filter(|item| !item.is_empty()).map(Value::from)).collect())
         }
+        (Type::Map | Type::Gates, ..) if text.contains(',') && text.split(',').all(|pair| pair.contains('=')) => {
+            text.split(',').try_fold(old, |old, pair| assigned(old, kind, pair))
+        }
         (_, Some(_), Some((key, value))) => change(&mut old, None, kind, &format!(".{key}"), Some(value)).map(|()| old),
         (_, Some(_), None) => {
             Err(("a mapping takes a key and a value".into(), "write it like spec.nodeLabels=team=data".into()))

@@ -3,7 +3,8 @@
 use serde_json::{Map, Value};
 
 use super::field::Field;
-use crate::diagnostic::Diagnostics;
+use super::values;
+use crate::diagnostic::{Code, Diagnostics};
 use crate::fields::{self, Class, Entry, Type, parse_amount};
 use crate::settings::Component;
 
@@ -24,24 +25,24 @@ const SHARED_OWN_FLAGS: &str = "kubeconfig hostname-override secure-port etcd-se
 
 /// Lays `section`, which has the fields of the table's `definition`, over `component`.
 pub(super) fn overlay(component: &mut Component, section: &Field, definition: &str, found: &mut Diagnostics) {
-    from_table(component, section, fields::shared(definition));
+    from_table(component, section, fields::shared(definition), found);
     resources(component, section, found);
     for (name, value) in environment(&section.get("env"), found) {
         component.environment.insert(name.text().unwrap_or_default(), value);
     }
+    values::check(section, found);
     for (flag, field) in section.get("extraArgs").entries() {
+        // Kubernetes reads both spellings as one flag.
+        let flag = flag.replace('_', "-");
+        let flag = flag.as_str();
         let other = component
             .origins
             .0
             .get(flag)
             .filter(|origin| origin.starts_with(&format!("{}.", section.path)) && **origin != field.path);
-        if flag.starts_with('-')
-            || flag.is_empty()
-            || !flag.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
-        {
+        if flag.starts_with('-') || flag.is_empty() || !flag.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') {
             field.invalid(found, "this is not a flag's name").hint("write the name without dashes, as the key");
-        } else if OWN_FLAGS.contains(&(definition, flag))
-            || SHARED_OWN_FLAGS.split_whitespace().any(|own| own == flag.replace('_', "-"))
+        } else if OWN_FLAGS.contains(&(definition, flag)) || SHARED_OWN_FLAGS.split_whitespace().any(|own| own == flag)
         {
             field
                 .invalid(found, format!("Windlass sets --{flag} itself"))
@@ -64,17 +65,26 @@ pub(super) fn set_flag(component: &mut Component, flag: &str, value: Value, orig
     component.origins.0.insert(flag.into(), origin.path.clone());
 }
 
-fn from_table(component: &mut Component, section: &Field, table: &Entry) {
+fn from_table(component: &mut Component, section: &Field, table: &Entry, found: &mut Diagnostics) {
     for (name, field) in section.entries() {
         let Some(entry) = table.field(name) else { continue };
         match entry.class {
             Class::Flag { name, is_repeated } => {
                 if let Some(value) = flag_value(&field, entry.kind, is_repeated) {
+                    let is_sibling =
+                        |origin: &&String| origin.rsplit_once('.').is_some_and(|(parent, _)| parent == section.path);
+                    if let Some(other) =
+                        component.origins.0.get(name).filter(is_sibling).filter(|other| **other != field.path)
+                    {
+                        let message = format!("{other} has no effect, because {} sets --{name} too", field.path);
+                        field.report(found, Code::NoEffect, message).hint("remove one of the two");
+                    }
+                    values::refuse_placeholders(&field, found);
                     set_flag(component, name, value, &field);
                 }
             }
             Class::Setting(key) => component.config.extend(field.read(entry.kind).map(|value| (key.to_owned(), value))),
-            Class::Plain => from_table(component, &field, entry),
+            Class::Plain => from_table(component, &field, entry, found),
             _ => {}
         }
     }

@@ -45,6 +45,7 @@ pub(super) fn resolve(settings: &mut NodeSettings, section: &Field, found: &mut 
                 .invalid(found, "the key is not a registry's host")
                 .hint("give the host alone, with its port if it has one, or \"*\"");
         }
+        super::values::refuse_placeholders(&mirrors, found);
         containerd.registry_mirrors.insert(registry.clone(), mirrors.texts());
     }
     if section.get("nri").is_set() {

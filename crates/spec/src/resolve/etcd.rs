@@ -47,7 +47,7 @@ pub(super) fn members(
             .hint("it needs an InstanceGroup with role ControlPlane and a minSize of 1, 3 or 5");
     } else if members.len().is_multiple_of(2) || members.len() > 7 {
         let message = format!("{} control planes: etcd's quorum needs an odd number, up to 7", members.len());
-        size.report(found, Code::Invalid, message).hint("use 1, 3 or 5");
+        size.report(found, Code::Invalid, message).hint("use 1, 3, 5 or 7");
     } else if let Some(running) = lock.map(|lock| &lock.etcd_members).filter(|running| **running != members) {
         let list = |members: &Members| {
             let entry = |(instance, member): (&String, &String)| match instance == member {

@@ -24,6 +24,11 @@ pub(super) fn resolve(spec: &Field, found: &mut Diagnostics) -> KeySettings {
     });
     let section = spec.get("keyEncryption");
     let has_passphrase = section.has("passphrase");
+    if section.is_set() && section.entries().is_empty() {
+        section
+            .invalid(found, "it names no way to encrypt the keys")
+            .hint("write `passphrase: {}` in it, or remove it");
+    }
     if let Some(cloud) = cloud.filter(|_| has_passphrase) {
         let cause = format!(
             "a control plane on {cloud} replaces itself unattended, and nobody would be there to give the passphrase"

@@ -14,7 +14,10 @@ use crate::settings::{FileAsset, Hook, HookAction, NodeSettings};
 /// What the agent keeps there, and the etcd disk, must not be overwritten.
 const OWN_FOLDERS: [&str; 5] =
     ["/etc/kubernetes/pki/", "/etc/windlass/", "/mnt/windlass/", "/opt/windlass/", "/var/lib/windlass/"];
-const OWN_UNITS: [&str; 4] = ["etcd.service", "etcd-events.service", "kubelet.service", "kube-proxy.service"];
+const OWN_FILES: [&str; 3] =
+    ["/etc/kubernetes/audit-policy.json", "/etc/kubernetes/kubelet.json", "/etc/cni/net.d/10-kubenet.conflist"];
+const CONTAINERD_FILES: [&str; 2] = ["/etc/containerd/config.toml", "/etc/systemd/system/containerd.service"];
+const OWN_SERVICES: &str = "etcd etcd-events kubelet kube-proxy kube-apiserver kube-controller-manager kube-scheduler windlass-agent windlass-forwarder";
 const UNIT_TYPES: [&str; 11] =
     ["automount", "device", "mount", "path", "scope", "service", "slice", "socket", "swap", "target", "timer"];
 /// kOps' other roles, which no group here has.
@@ -29,7 +32,9 @@ pub(super) fn resolve(settings: &mut NodeSettings, spec: &Field, role: Role, suf
     let mut paths = HashSet::new();
     for item in spec.get("fileAssets").items() {
         if let (Some((path, file)), true) = (file_asset(&item, found), is_for(role, &item, found)) {
-            if !paths.insert(path.clone()) {
+            if is_own_file(&path) || (CONTAINERD_FILES.contains(&path.as_str()) && !settings.containerd.skip_install) {
+                item.get("path").invalid(found, "the agent writes this file").hint("put yours under /srv/kubernetes");
+            } else if !paths.insert(path.clone()) {
                 item.get("path")
                     .invalid(found, format!("another file has the path {path}"))
                     .hint("remove one of the two");
@@ -63,6 +68,12 @@ fn is_for(role: Role, item: &Field, found: &mut Diagnostics) -> bool {
     let roles = item.get("roles").items();
     let parse = |text: &str| if OTHER_ROLES.contains(&text) { Ok(None) } else { text.parse::<Role>().map(Some) };
     let named: Vec<Role> = roles.iter().filter_map(|item| item.parse_with(found, parse)).flatten().collect();
+    if !roles.is_empty()
+        && roles.iter().all(|role| role.text().is_some_and(|text| OTHER_ROLES.contains(&text.as_str())))
+    {
+        let message = format!("{} has no effect, because no group can have these roles", item.path);
+        item.get("roles").report(found, Code::NoEffect, message).hint("use ControlPlane or Node");
+    }
     roles.is_empty() || named.contains(&role)
 }
 
@@ -105,12 +116,18 @@ fn unit_name(text: &str) -> Result<String, String> {
 
 fn hook_name(text: &str) -> Result<String, String> {
     let name = unit_name(text)?;
-    let is_own = |unit: &str| name == format!("{unit}.service");
-    let is_component =
-        ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "windlass-agent", "windlass-forwarder"]
-            .into_iter()
-            .any(is_own);
-    if is_component || OWN_UNITS.contains(&name.as_str()) { Err(format!("the agent writes {name}")) } else { Ok(name) }
+    if is_own(name.strip_suffix(".service")) { Err(format!("the agent writes {name}")) } else { Ok(name) }
+}
+
+fn is_own(service: Option<&str>) -> bool {
+    OWN_SERVICES.split(' ').any(|own| Some(own) == service)
+}
+
+fn is_own_file(path: &str) -> bool {
+    let between = |start, end| path.strip_prefix(start)?.strip_suffix(end);
+    OWN_FILES.contains(&path)
+        || is_own(between("/etc/systemd/system/", ".service"))
+        || is_own(between("/etc/kubernetes/", ".kubeconfig"))
 }
 
 fn hook(item: &Field, found: &mut Diagnostics) -> Option<Hook> {

@@ -10,6 +10,7 @@ mod groups;
 mod keys;
 mod machine;
 mod network;
+mod values;
 
 use std::collections::HashSet;
 use std::net::IpAddr;

@@ -152,7 +152,15 @@ fn check_sizes(
     }
     // The controller manager's limit.
     if has_pod_range && network.pods.prefix_len() + 16 < network.node_prefix {
-        given(spec, POD_FIELDS)
-            .invalid(found, format!("{} is larger than a /{}", network.pods, network.node_prefix - 16));
+        let (pods, most) = (network.pods, network.node_prefix - 16);
+        given(spec, &[POD_FIELDS, &[NODE_PREFIX]].concat())
+            .invalid(
+                found,
+                format!(
+                    "with a /{} for each node, the pods' range {pods} is larger than a /{most}",
+                    network.node_prefix
+                ),
+            )
+            .hint(format!("make podCIDR a /{most} or smaller, or lower {NODE_PREFIX}"));
     }
 }
