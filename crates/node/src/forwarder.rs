@@ -37,9 +37,13 @@ pub async fn forward(listener: TcpListener, discovery: &Prefix) -> Result<()> {
     let client = https_client(&discovery.require(&discovery::trust()).await?.bundle, None)?;
     let client = client.timeout(Duration::from_secs(2)).build()?;
     let (ready, turn) = (RefCell::new(Vec::new()), Cell::new(0));
+    let known = RefCell::new(Vec::new());
+    // The last list stays in use while there is none to read, so that the API outlives the state.
     let listed = async || -> Vec<SocketAddr> {
-        let members = discovery.read(&discovery::control_planes()).await.ok().flatten().unwrap_or_default();
-        members.into_values().map(|address| SocketAddr::from((address, API_PORT))).collect()
+        if let Ok(Some(members)) = discovery.read(&discovery::control_planes()).await {
+            known.replace(members.into_values().map(|address| SocketAddr::from((address, API_PORT))).collect());
+        }
+        known.borrow().clone()
     };
     let check = async {
         loop {

@@ -66,9 +66,11 @@ pub(crate) async fn keep_reporting(status: &Status, path: &Path, network: &std::
         let services = async { check_services(http.as_ref()?, &started, &mut histories).await.into() };
         let dns = async { check_dns(network.get().filter(|_| is_running)?).await.err() };
         let (services, dns): (Option<Vec<ServiceReport>>, _) = tokio::join!(services, dns);
-        let services = [services.unwrap_or_default(), check_hooks(&status.hooks()).await].concat();
-
+        let mut services = services.unwrap_or_default();
+        // Without the hooks: a node whose hook has failed still runs pods, and must not pass for one that never did.
         let is_healthy = is_running && services.iter().all(|service| service.problem.is_none());
+        services.extend(check_hooks(&status.hooks()).await);
+
         let is_eager = is_running && (!is_healthy || dns.is_some()) && start.elapsed() < EAGER_FOR;
         status.edit(|report| {
             report.was_healthy = report.was_healthy || (is_healthy && files::keep(&marker, b"").is_ok());

@@ -28,10 +28,25 @@ fn package_source(rig: &Rig) -> Vec<Value> {
     ]
 }
 
+/// Those that have no flag, and the same names in kubelet's config file.
+fn kubelet_settings() -> Value {
+    json!({
+        "imageMaximumGCAge": "7h0m0s",
+        "imageMinimumGCAge": "7m0s",
+        "shutdownGracePeriod": "30s",
+        "shutdownGracePeriodCriticalPods": "7s",
+        "maxParallelImagePulls": 1,
+        "nodeLeaseDurationSeconds": 70,
+        "eventRecordQPS": 7,
+    })
+}
+
 fn declare(rig: &Rig, groups: &[(&str, Value)]) {
     let policy = "apiVersion: audit.k8s.io/v1\nkind: Policy\nrules: [{level: RequestResponse, resources: [{resources: [configmaps]}]}]";
     let mut files = package_source(rig);
     files.push(json!({ "name": "audit.yaml", "content": policy, "roles": ["Master"] }));
+    let mut kubelet = kubelet_settings();
+    (kubelet["maxPods"], kubelet["extraArgs"]) = (json!(30), json!({ "max-open-files": 7777 }));
     let spec = json!({
         "etcdClusters": [
             { "name": "main", "manager": { "listenMetricsURLs": ["http://0.0.0.0:2381"] } },
@@ -46,7 +61,7 @@ fn declare(rig: &Rig, groups: &[(&str, Value)]) {
             "memoryLimit": "3Gi",
         },
         "kubeControllerManager": { "nodeCIDRMaskSize": 25 },
-        "kubelet": { "maxPods": 30, "imageMaximumGCAge": "7h", "extraArgs": { "max-open-files": 7777 } },
+        "kubelet": kubelet,
         "masterKubelet": { "maxPods": 20 },
         "containerd": { "registryMirrors": { "registry.test": ["https://mirror.test"] }, "configAdditions": { "debug.level": "warn" } },
         "fileAssets": files,
@@ -68,7 +83,13 @@ fn declare(rig: &Rig, groups: &[(&str, Value)]) {
 fn nodes_are_shaped_as_the_reviewed_plan_says() {
     let rig = rig("shaping");
     let baseline = Baseline::take();
-    let workers = ("nodes", json!({ "role": "Node", "minSize": 1 }));
+    let runtime = json!({ "logLevel": "info", "address": "/run/own/own.sock", "state": "/run/own", "root": "/var/lib/containerd/own" });
+    let kubelet = json!({
+        "memorySwapBehavior": "LimitedSwap",
+        "crashLoopBackOffMaxContainerRestartPeriod": "7s",
+        "featureGates": { "KubeletCrashLoopBackOffMax": true },
+    });
+    let workers = ("nodes", json!({ "role": "Node", "minSize": 1, "containerd": runtime, "kubelet": kubelet }));
     declare(&rig, std::slice::from_ref(&workers));
     rig.windlass("up -f cluster.yaml --save-plan plan.json").ok();
     assert!(!rig.state().exists());
@@ -83,14 +104,16 @@ fn nodes_are_shaped_as_the_reviewed_plan_says() {
         assert_eq!(rig.on(node, script).ok(), "inactive\npackaged\n7777\nAPT::Periodic::Enable \"0\";\n1\n1\n");
     }
     rig.on("nodes-1", "test ! -e /srv/kubernetes/assets/audit.yaml").ok();
-    for (node, pods) in [("cp-1", 20), ("nodes-1", 30)] {
-        let config =
-            rig.kubectl(&format!("get --raw /api/v1/nodes/{node}/proxy/configz")).json()["kubeletconfig"].take();
-        assert_eq!(
-            json!([config["maxPods"], config["imageMaximumGCAge"], config["maxOpenFiles"]]),
-            json!([pods, "7h0m0s", 7777])
-        );
-    }
+    rig.on("nodes-1", "test -S /run/own/own.sock -a -d /var/lib/containerd/own").ok();
+    let config =
+        |node| rig.kubectl(&format!("get --raw /api/v1/nodes/{node}/proxy/configz")).json()["kubeletconfig"].take();
+    let (control_plane, worker) = (config("cp-1"), config("nodes-1"));
+    kubelet_settings().as_object().unwrap().iter().for_each(|(key, value)| assert_eq!(worker[key], *value, "{key}"));
+    assert_eq!(json!([control_plane["maxPods"], worker["maxPods"], worker["maxOpenFiles"]]), json!([20, 30, 7777]));
+    assert_eq!(
+        json!([worker["memorySwap"]["swapBehavior"], worker["crashLoopBackOff"]["maxContainerRestartPeriod"]]),
+        json!(["LimitedSwap", "7s"])
+    );
     later_nodes_run_hooks_in_containers_and_their_own_containerd(&rig, workers);
     baseline.delete_and_compare(&rig);
 }
@@ -121,7 +144,7 @@ fn later_nodes_run_hooks_in_containers_and_their_own_containerd(rig: &Rig, worke
     rig.load_busybox();
     let own_config = "version = 2\n[plugins.'io.containerd.grpc.v1.cri']\nrestrict_oom_score_adj = true # mine\n";
     let container = json!({ "image": "busybox:test", "command": ["/busybox", "sh", "-c", "echo $WORDS > /rootfs/srv/ran"], "environment": { "WORDS": "in a container" } });
-    let own = |hook: Value| {
+    let own = |name: &str, hook: Value| {
         let spec = json!({
             "role": "Node",
             "minSize": 1,
@@ -130,13 +153,22 @@ fn later_nodes_run_hooks_in_containers_and_their_own_containerd(rig: &Rig, worke
             "fileAssets": [{ "name": "config", "path": "/etc/containerd/config.toml", "content": own_config }],
             "hooks": [{ "name": "containerd", "manifest": "Type=notify\nDelegate=yes\nExecStart=/usr/bin/containerd" }, hook],
         });
-        declare(rig, &[workers.clone(), ("own", spec)]);
+        declare(rig, &[workers.clone(), (name, spec)]);
     };
-    own(json!({ "name": "broken", "manifest": "Type=oneshot\nExecStart=/bin/sh -c 'echo no luck; exit 1'" }));
-    rig.windlass("up -f cluster.yaml --yes --wait 24h").fails_with(&["own-1: hook broken.service failed", "no luck"]);
+    own("bad", json!({ "name": "broken", "manifest": "Type=oneshot\nExecStart=/bin/sh -c 'echo no luck; exit 1'" }));
+    rig.windlass("up -f cluster.yaml --yes --wait 24h").fails_with(&["bad-1: hook broken.service failed", "no luck"]);
 
-    own(json!({ "execContainer": container }));
-    assert!(rig.windlass("up -f cluster.yaml --yes").ok().contains("replace instance own-1"));
+    // It can run pods all the same, so a corrected hook must not erase it unasked.
+    eventually(|| rig.on("bad-1", "test -e /var/lib/windlass/was-healthy").result());
+    own("bad", json!({ "execContainer": container }));
+    let plan = eventually(|| {
+        let plan = rig.windlass("up -f cluster.yaml").ok();
+        if plan.contains("replace instance") { Err(plan) } else { Ok(plan) }
+    });
+    assert!(plan.contains("bad-1"), "{plan}");
+
+    own("own", json!({ "execContainer": container }));
+    assert!(rig.windlass("up -f cluster.yaml --yes").ok().contains("delete instance bad-1"));
     assert_eq!(eventually(|| rig.on("own-1", "cat /srv/ran").result()), "in a container\n");
     assert_eq!(
         rig.on("own-1", "test ! -e /opt/windlass/bin/containerd; cat /etc/containerd/config.toml").ok(),

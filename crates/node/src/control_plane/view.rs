@@ -35,7 +35,8 @@ fn change(view: &Sender<View>, change: impl FnOnce(&mut View)) {
 
 /// Reads the control planes and the images, and maps the etcd members' names to their addresses.
 pub(crate) async fn read_store(discovery: &Prefix, view: &Sender<View>) -> Result<()> {
-    let control_planes = discovery.read(&discovery::control_planes()).await?.unwrap_or_default();
+    // If the state is gone, etcd's members must still find each other.
+    let Some(control_planes) = discovery.read(&discovery::control_planes()).await? else { return Ok(()) };
     let images = discovery.read(&discovery::images()).await?.unwrap_or_default();
     File::new("/etc/hosts", with_members(&files::read("/etc/hosts")?, &control_planes)).write()?;
     change(view, |view| (view.control_planes, view.images) = (control_planes, images));

@@ -29,16 +29,18 @@ pub(super) async fn install(settings: &NodeSettings) -> Result<()> {
 
 /// A machine that has them all needs no network to boot.
 async fn with_apt(packages: &[&str], is_automatic: Option<bool>) -> Result<()> {
-    let names = packages.iter().map(|package| package.split('=').next().unwrap_or(package));
-    let query: Vec<&str> = ["--show", "--showformat=${db:Status-Status}\n"].into_iter().chain(names).collect();
-    let has_all =
-        async || run("dpkg-query", &query).await.is_ok_and(|states| states.lines().all(|state| state == "installed"));
-    if !packages.is_empty() && !has_all().await {
+    if !has_debs(packages).await {
         // An earlier attempt may have been cut short, and one source that is down need not matter.
         let _ = run("env", &[APT[0], "dpkg", "--configure", "--pending"]).await;
         let _ = run("env", &[&APT[..], &["--option=Acquire::Retries=0", "update"]].concat()).await;
-        let options =
-            ["install", "--yes", "--no-remove", "--no-install-recommends", "--option=Dpkg::Options::=--force-confold"];
+        let options = [
+            "install",
+            "--yes",
+            "--no-remove",
+            "--allow-downgrades",
+            "--no-install-recommends",
+            "--option=Dpkg::Options::=--force-confold",
+        ];
         run("env", &[&APT[..], &options, packages].concat())
             .await
             .with_context(|| format!("can't install {}", packages.join(", ")))?;
@@ -48,6 +50,18 @@ async fn with_apt(packages: &[&str], is_automatic: Option<bool>) -> Result<()> {
         .map(|key| format!("APT::Periodic::{key} \"{}\";\n", u8::from(is_automatic)));
     File::new("/etc/apt/apt.conf.d/90windlass-upgrades", lines.concat()).write()?;
     if is_automatic { systemctl("start", &["apt-daily.timer", "apt-daily-upgrade.timer"]).await } else { Ok(()) }
+}
+
+async fn has_debs(packages: &[&str]) -> bool {
+    for package in packages {
+        let (name, version) = package.split_once('=').map_or((*package, None), |(name, version)| (name, Some(version)));
+        let shown = run("dpkg-query", &["--show", "--showformat=${db:Status-Status} ${Version}\n", name]).await;
+        let installed = shown.iter().flat_map(|lines| lines.lines()).find_map(|line| line.strip_prefix("installed "));
+        if installed.is_none() || (version.is_some() && version != installed) {
+            return false;
+        }
+    }
+    true
 }
 
 async fn with_dnf(packages: &[&str], is_automatic: Option<bool>) -> Result<()> {
