@@ -144,3 +144,25 @@ fn offline_any_patch_of_a_known_minor_plans_with_warnings() {
     );
     output.ok();
 }
+
+#[test]
+fn deleting_a_cluster_spares_the_secrets_that_a_namesake_keeps_in_its_store() {
+    let home = home();
+    let shared = home.path("shared");
+    home.windlass("create cluster prod --cloud local --state shared").ok();
+    home.windlass(&format!("create cluster prod --cloud local --set spec.secretStore={}", shared.display())).ok();
+    run(&mut home.command("create secret dockerconfig -f - --name prod"), r#"{"auths": {}}"#).ok();
+    home.windlass("delete cluster prod --state shared --yes").ok();
+    assert!(home.windlass("get secrets dockerconfig --name prod -o plaintext").ok().contains("auths"));
+}
+
+#[test]
+fn a_damaged_cluster_does_not_hide_the_others() {
+    let home = home();
+    for name in ["bad", "good"] {
+        home.windlass(&format!("create cluster {name} --cloud local --state store")).ok();
+    }
+    fs::write(home.path("store/windlass/bad/manifest.json"), "{").unwrap();
+    let listed = home.windlass("get clusters --state store").fails_with(&["bad/manifest.json is damaged"]);
+    assert!(listed.stdout.contains("good"), "{listed:?}");
+}

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Node;
 use tokio::sync::Mutex;
@@ -14,6 +14,7 @@ use windlass_state::documents::{self, Admission, Standing, discovery};
 use windlass_state::{Lease, Prefix};
 
 use crate::drain::{Drain, persist};
+use crate::executor::settle_finished;
 use crate::handover::HANDOVER;
 use crate::keys::KEYS;
 use crate::manifests::Edit;
@@ -39,8 +40,16 @@ impl Session {
         provider.prepare(plan, lock, &*self.ui).await?;
         // Before any step, because the lock's id is what marks resources as ours. After the downloads, so that a
         // version that can't be had is not locked in.
-        lease.check().await?;
-        self.state().update(&documents::lock(), |stored| (stored.as_ref() != Some(lock)).then(|| lock.clone())).await?;
+        lease.confirm().await?;
+        let (stored, version) =
+            self.state().read_versioned(&documents::lock()).await?.map(|found| (found.value, found.version)).unzip();
+        ensure!(stored == work.stored_lock, "another command has applied the cluster since this plan was made");
+        if stored.as_ref() != Some(lock) {
+            self.state().write(&documents::lock(), lock, version.as_ref()).await?;
+        }
+        if !work.is_narrowed {
+            settle_finished(plan, lease).await?;
+        }
         let applier = Applier {
             session: self,
             work,

@@ -22,17 +22,11 @@ impl Session {
         run: impl AsyncFn(&Step) -> Result<()>,
     ) -> Result<()> {
         let is_inherited = |step: &Step| lease.inherited().contains(&step.resource.to_string());
-        for resource in lease.inherited() {
-            match plan.steps.iter().find(|step| step.resource.to_string() == *resource) {
-                Some(step) => self.ui.warn(&format!(
-                    "An earlier command left {resource} unfinished. This one will {} it first.",
-                    step.action
-                )),
-                None => lease.settle(resource).await?,
-            }
+        for step in plan.steps.iter().filter(|step| is_inherited(step)) {
+            let Step { resource, action, .. } = step;
+            self.ui.warn(&format!("An earlier command left {resource} unfinished. This one will {action} it first."));
         }
-        let mut plan = plan.clone();
-        plan.steps.sort_by_key(|step| !is_inherited(step));
+        let plan = put_first(plan, is_inherited);
         let fenced = async |step: &Step| {
             let resource = step.resource.to_string();
             if step.destructive {
@@ -49,6 +43,33 @@ impl Session {
         };
         execute(&plan, fenced).await
     }
+}
+
+/// Drops the inherited intents that a whole plan has no step for.
+pub(crate) async fn settle_finished(plan: &Plan, lease: &Lease) -> Result<()> {
+    for resource in lease.inherited() {
+        if !plan.steps.iter().any(|step| step.resource.to_string() == *resource) {
+            lease.settle(resource).await?;
+        }
+    }
+    Ok(())
+}
+
+/// Makes every destructive step wait for the urgent ones, unless they wait for it.
+fn put_first(plan: &Plan, is_urgent: impl Fn(&Step) -> bool) -> Plan {
+    let urgent: Vec<_> = plan.steps.iter().filter(|step| is_urgent(step)).map(|step| &step.resource).collect();
+    let (mut needed, mut pending) = (HashSet::new(), urgent.clone());
+    while let Some(id) = pending.pop() {
+        if needed.insert(id) {
+            pending.extend(plan.steps.iter().filter(|step| step.resource == *id).flat_map(|step| &step.after));
+        }
+    }
+    let mut ordered = plan.clone();
+    for step in ordered.steps.iter_mut().filter(|step| step.destructive && !needed.contains(&step.resource)) {
+        step.after.extend(urgent.iter().copied().cloned());
+    }
+    ordered.steps.sort_by_key(|step| !is_urgent(step));
+    ordered
 }
 
 /// Starts each step as soon as those before it are done. After a failure, running steps finish and no other starts.
@@ -78,9 +99,24 @@ async fn execute(plan: &Plan, run: impl AsyncFn(&Step) -> Result<()>) -> Result<
 mod tests {
     use std::cell::RefCell;
 
-    use windlass_plan::{Desired, ResourceId, plan};
+    use windlass_plan::{Desired, Observed, ResourceId, plan};
 
     use super::*;
+
+    #[tokio::test]
+    async fn nothing_else_is_destroyed_before_an_unfinished_step_and_what_it_waits_for() {
+        let id = |name| ResourceId::new("thing", name);
+        let thing = |name| Observed::new(id(name), serde_json::json!({}));
+        let plan = plan(&[], &[thing("another"), thing("half gone"), thing("on it").needs([id("half gone")])]).unwrap();
+        let started = RefCell::new(Vec::new());
+        let run = async |step: &Step| {
+            started.borrow_mut().push(step.resource.name.clone());
+            tokio::task::yield_now().await;
+            Ok(())
+        };
+        execute(&put_first(&plan, |step| step.resource.name == "half gone"), run).await.unwrap();
+        assert_eq!(started.into_inner(), ["on it", "half gone", "another"]);
+    }
 
     #[tokio::test]
     async fn a_failure_lets_running_steps_finish_and_starts_no_more() {

@@ -41,7 +41,7 @@ impl Session {
 
     fn home_of(&self, item: &Item) -> Result<Prefix> {
         Ok(match &item.store {
-            Some(location) => self.store.open_other(location)?.cluster(&self.name),
+            Some(location) => self.store.open_other(location)?.keys_of(&self.name),
             None => self.state(),
         })
     }
@@ -170,7 +170,11 @@ impl Session {
         let text = self.open(old).await?;
         let new = self.put_away(text.clone(), Some(&old.version), store, has_passphrase).await?;
         // A token that may write and not read would otherwise cost the only copy that can be read.
-        ensure!(self.open(&new).await? == text, "the new copy of a key reads back differently");
+        let read = self.open(&new).await;
+        if !read.as_ref().is_ok_and(|read| *read == text) {
+            let _ = self.remove_item(&new).await;
+        }
+        ensure!(read? == text, "the new copy of a key reads back differently");
         self.change_inventory(|inventory| {
             let items = inventory.keyring.iter_mut().chain(inventory.secrets.values_mut().flatten());
             inventory

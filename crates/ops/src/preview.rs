@@ -53,6 +53,8 @@ pub(crate) struct Work {
     pub publication: Publication,
     pub keys: KeySettings,
     pub receipt: Revision,
+    /// Whether the plan leaves out steps that are pending.
+    pub is_narrowed: bool,
 }
 
 impl Preview {
@@ -66,6 +68,7 @@ impl Preview {
         // With nothing else pending, the new config goes first: DNS may have to move to the control planes.
         let is_harmless = |step: &Step| !step.destructive && [CONFIG, HANDOVER, AGENT].contains(&step.resource.kind);
         if !self.plan.steps.iter().all(|step| removes(step) || is_harmless(step)) {
+            self.work.is_narrowed = true;
             self.plan.steps.retain(removes);
             self.plan.steps.iter_mut().for_each(|step| step.after.clear());
             self.work.lock = self.work.stored_lock.clone().unwrap_or(self.work.lock.clone());
@@ -90,7 +93,9 @@ impl Session {
             "spec.encryptionConfig is set, and there is no such secret\n\
              hint: store the manifest with `create -f`, then run `windlass create secret encryptionconfig -f FILE`"
         );
-        let lock = self.next_lock(&cluster, stored_lock.as_ref().or(drawn).cloned(), &*provider).await?;
+        // The machines will be on the host that carries the plan out.
+        let drawn = drawn.map(|lock| Lock { host: None, ..lock.clone() });
+        let lock = self.next_lock(&cluster, stored_lock.clone().or(drawn), &*provider).await?;
         let program = std::env::current_exe().context("can't find this program's file")?;
         provider.check_agent(&program)?;
         let agent = windlass_assets::sha256_of_file(&program).context("can't read this program's file")?;
@@ -164,6 +169,7 @@ impl Session {
                 publication,
                 keys: cluster.keys,
                 receipt,
+                is_narrowed: false,
             },
         })
     }

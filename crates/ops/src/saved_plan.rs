@@ -32,7 +32,7 @@ impl Session {
             stored_manifest: Revision::of(&edit.stored()),
             stored_lock: Revision::of(&preview.work.stored_lock),
             manifest: edit.manifest.values(),
-            lock: preview.work.lock.clone(),
+            lock: Lock { host: None, ..preview.work.lock.clone() },
             steps: preview.plan.steps.iter().map(|step| json!(step)).collect(),
             stale_nodes: json!(preview.stale_nodes),
         }

@@ -85,6 +85,12 @@ impl Configs {
 /// Kubernetes objects, or a manifest's documents, under `Kind/name`.
 pub(crate) fn by_name(objects: &[Value]) -> Value {
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-    let name = |object: &Value| format!("{}/{}", text(&object["kind"]), text(&object["metadata"]["name"]));
+    let fingerprint = |object: &Value| {
+        Some(object["spec"]["publicKey"].as_str()?.parse::<windlass_spec::SshKey>().ok()?.fingerprint())
+    };
+    let name = |object: &Value| {
+        let name = &object["metadata"]["name"];
+        format!("{}/{}", text(&object["kind"]), fingerprint(object).filter(|_| name.is_null()).unwrap_or(text(name)))
+    };
     Value::Object(objects.iter().map(|object| (name(object), object.clone())).collect())
 }

@@ -210,8 +210,11 @@ impl Prefix {
             return Ok(None);
         };
         let is_ended = force || holder.is_gone();
-        if is_ended {
+        if is_ended && self.backend.on_this_host(&self.path).is_some() {
             vacate(self, found.value, &found.version).await?;
+        } else if is_ended {
+            // Vault would count a new document's versions from 1 again, and the old holder's next write could match.
+            self.write(&key(), &Record { holder: None, ..found.value }, Some(&found.version)).await?;
         }
         Ok(Some((holder, is_ended)))
     }

@@ -26,7 +26,9 @@ type Cause = Box<dyn std::error::Error + Send + Sync>;
 pub enum Error {
     #[error("can't use {place}")]
     Unusable { place: String, source: Cause },
-    #[error("{place} is damaged at line {line}, column {column}")]
+    #[error(
+        "{place} is damaged at line {line}, column {column}\nhint: restore it from a copy; a cluster's `history` folder has its earlier manifests"
+    )]
     Damaged { place: String, line: usize, column: usize },
     #[error(
         "{place} has format {found}, from Windlass {writer}, and this Windlass {} reads format {}\n\

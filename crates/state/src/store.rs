@@ -35,6 +35,11 @@ impl Store {
         self.ours().below(name.as_str())
     }
 
+    /// Where a cluster whose state is elsewhere keeps its keys. No cluster has such a name, so none erases them.
+    pub fn keys_of(&self, name: &ClusterName) -> Prefix {
+        self.ours().below("_keys").below(name.as_str())
+    }
+
     pub async fn cluster_names(&self) -> Result<Vec<ClusterName>, Error> {
         let mut names = Vec::new();
         for name in self.ours().list().await?.iter().filter_map(|name| name.strip_suffix('/')?.parse().ok()) {
@@ -71,10 +76,20 @@ impl Store {
     /// Removes all of a cluster's state. The manifest goes last, so that a killed deletion can be run again.
     pub async fn erase(&self, name: &ClusterName, lease: &Lease) -> Result<(), Error> {
         let Prefix { backend, path, .. } = self.cluster(name);
-        let mut entries = backend.list(&path).await?;
+        // All is listed first: after a long sleep, a later listing could show a new cluster of this name.
+        let (mut pending, mut entries) = (backend.list(&path).await?, Vec::new());
+        while let Some(entry) = pending.pop() {
+            if entry.ends_with('/') && backend.on_this_host(&path).is_none() {
+                let names = backend.list(&format!("{path}{entry}")).await?;
+                pending.extend(names.iter().map(|name| format!("{entry}{name}")));
+            } else if entry != LEASE {
+                entries.push(entry);
+            }
+        }
         entries.sort_by_key(|entry| [LOCK, MANIFEST].iter().position(|last| entry == last));
         lease.confirm().await?;
-        for entry in entries.iter().filter(|entry| *entry != LEASE).map(|entry| format!("{path}{entry}")) {
+        for entry in entries.iter().map(|entry| format!("{path}{entry}")) {
+            lease.check().await?;
             if entry.ends_with('/') { backend.remove_folder(&entry).await? } else { backend.remove(&entry).await? }
         }
         Ok(())

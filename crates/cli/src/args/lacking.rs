@@ -2,12 +2,12 @@
 
 use clap::error::{ContextKind, ContextValue};
 
-const LOCAL_ONLY: &str = "is for clouds, and the only provider is local: use `--cloud local` without it";
+const LOCAL_ONLY: &str = "is for clouds, and the only provider is local: leave it out";
 const NO_ROTATION: &str =
     "has no counterpart: the cluster's keys are made once, and `export kubeconfig --admin` issues a credential";
 
 /// Words of kOps' command line, and what to say of each. One that ends in `*` is the start of several.
-const ADVICE: [(&str, &str); 27] = [
+const ADVICE: [(&str, &str); 30] = [
     ("reconcile", "is not there: `windlass up --name NAME --yes` applies the manifest and waits for the cluster"),
     (
         "rolling-update",
@@ -59,7 +59,10 @@ const ADVICE: [(&str, &str); 27] = [
     ("--channel", "is not there: use --kubernetes-version, whose default is the catalog's"),
     ("--container-runtime", "is not needed: every node runs containerd"),
     ("--ssh-public-key", "belongs to `windlass create sshpublickey -i FILE`"),
-    ("--server --type", "is not there: `windlass get clusters` and `windlass get secrets` list what is stored"),
+    ("set unset", "is `windlass edit cluster --set PATH=VALUE`, or --unset PATH"),
+    ("describe", "is `windlass get`, with -o yaml"),
+    ("--server", "is not there: `windlass history` shows who changed the cluster, and `kubectl version` what it runs"),
+    ("--type", "is not there: `windlass get clusters` and `windlass get secrets` list what is stored"),
     ("aws gce azure openstack digitalocean hetzner scaleway", "is not supported: the only provider is local"),
     (
         "--zone --zones --subnet --subnets --utility-subnets --topology --bastion* --dns* --image --project --vpc --network-id --ipv6 \

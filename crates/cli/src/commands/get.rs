@@ -39,17 +39,24 @@ pub async fn run(environment: &Environment, get: Get) -> Result<()> {
         }
         Listed::Clusters { clusters } => {
             let (mut documents, mut rows) = (Manifest::default(), Vec::new());
+            // One cluster that can't be read does not hide the others.
+            let mut outcome = Ok(());
             for name in cluster_names(environment, clusters).await? {
                 let session = environment.session(Some(name))?;
-                let manifest = manifest(&session).await?;
-                rows.push(cluster_row(&session, &manifest).await?);
-                documents.append(manifest.filter(|document| document.kind() == Kind::Cluster));
+                let listed = async {
+                    let manifest = manifest(&session).await?;
+                    rows.push(cluster_row(&session, &manifest).await?);
+                    documents.append(manifest.filter(|document| document.kind() == Kind::Cluster));
+                    anyhow::Ok(())
+                };
+                outcome = outcome.and(listed.await);
             }
-            if output == Output::Table {
-                output::print(&output::table(CLUSTER_COLUMNS, rows))
-            } else {
-                output::print_documents(output, &documents)
+            match output {
+                _ if rows.is_empty() && outcome.is_err() => {}
+                Output::Table => output::print(&output::table(CLUSTER_COLUMNS, rows))?,
+                _ => output::print_documents(output, &documents)?,
             }
+            outcome
         }
         Listed::Instancegroups { groups: names } => {
             let session = environment.session(None)?;

@@ -80,7 +80,7 @@ pub async fn edit(environment: &Environment, command: args::Edit) -> Result<()> 
         let unless_changed = |now: &Manifest| {
             ensure!(
                 now.values() == before.values(),
-                "somebody changed {kind} {name} while you edited it\nhint: `windlass history` shows how"
+                "somebody changed {kind} {name} while you edited it\nhint: `windlass history` shows how; copy that into your edit, or `replace` will undo it"
             );
             Ok(after.clone())
         };

@@ -33,7 +33,8 @@ fn keys_move_to_vault_under_a_passphrase_and_the_cluster_keeps_its_data() {
         .with_store(vault)
         .with("WINDLASS_STATE_STORE", &location)
         .with("WINDLASS_PASSPHRASE", "right");
-    let state = |location: &str| Store::open(location, access.clone()).unwrap().cluster(&"remote".parse().unwrap());
+    let (open, name) = (|location: &str| Store::open(location, access.clone()).unwrap(), "remote".parse().unwrap());
+    let state = |location: &str| open(location).cluster(&name);
     let secret =
         |name: &str, text: &str| run(&mut rig.bare(&format!("create secret {name} --name remote -f -")), text).ok();
 
@@ -49,10 +50,11 @@ fn keys_move_to_vault_under_a_passphrase_and_the_cluster_keeps_its_data() {
 
     rig.windlass(&format!("edit cluster --set spec.keyStore={key_store} --set spec.secretStore={key_store} --set spec.keyEncryption.passphrase=")).ok();
     assert!(rig.windlass("update cluster --yes").ok().contains("keyEncryption: (none) -> passphrase"));
+    let keys = open(&key_store).keys_of(&name);
     let moved = block_on(state(&location).require(&inventory())).unwrap();
     for (old, new) in plain.items().zip(moved.items()) {
         assert!(block_on(state(&location).read(&private(old))).unwrap().is_none());
-        assert_eq!(json!(block_on(state(&key_store).require(&private(new))).unwrap())["encryption"], "passphrase");
+        assert_eq!(json!(block_on(keys.require(&private(new))).unwrap())["encryption"], "passphrase");
     }
     let without_keys = |words: &str| run(rig.bare(words).env("WINDLASS_PASSPHRASE", "").env("VAULT_TOKEN", ""), "");
     assert_eq!(without_keys("update cluster remote").ok(), "No changes.\n");
@@ -68,7 +70,7 @@ fn keys_move_to_vault_under_a_passphrase_and_the_cluster_keeps_its_data() {
     fs::remove_dir_all(format!("/var/lib/windlass/clusters/{id}")).unwrap();
     rig.windlass("up --yes").fails_with(&["an empty cluster must not replace"]);
     rig.windlass("delete cluster --yes").ok();
-    assert!(moved.items().all(|item| block_on(state(&key_store).read(&private(item))).unwrap().is_none()));
+    assert!(moved.items().all(|item| block_on(keys.read(&private(item))).unwrap().is_none()));
     assert_eq!(host::traces(&id), [""; 0]);
 }
 

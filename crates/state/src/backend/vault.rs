@@ -65,7 +65,12 @@ impl Vault {
                 request = request.header("X-Vault-Namespace", namespace);
             }
             let response = body.iter().fold(request, |request, body| request.json(body)).send().await?;
-            let (status, mut answer) = (response.status(), response.json::<Value>().await.unwrap_or_default());
+            let (status, body) = (response.status(), response.bytes().await?);
+            // An answer that is cut off, or is a proxy's own page, must not read as "nothing is there".
+            let mut answer = match serde_json::from_slice::<Value>(&body) {
+                Err(_) if status != StatusCode::NO_CONTENT => Err(format!("the answer, {status}, is not Vault's"))?,
+                answer => answer.unwrap_or_default(),
+            };
             let errors = answer["errors"].as_array().into_iter().flatten().filter_map(Value::as_str);
             let errors = errors.flat_map(str::split_whitespace).collect::<Vec<_>>().join(" ");
             match status {
