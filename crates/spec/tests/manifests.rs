@@ -261,3 +261,8 @@ fn a_mapping_can_be_set_from_several_pairs() {
     let changed = settings.apply(&manifest, windlass_spec::Kind::Cluster).unwrap().values();
     assert_eq!(changed[0]["spec"]["kubelet"]["kubeReserved"], serde_json::json!({"cpu": "100m", "memory": "1Gi"}));
 }
+
+#[test]
+fn a_section_whose_fields_are_null_asks_for_nothing() {
+    assert_eq!(revisions(&text("  api:\n    dns:\n", "", "")), revisions(&text("", "", "")));
+}

@@ -88,7 +88,9 @@ fn asks_nothing(value: &Value, kind: Type) -> bool {
     match value {
         Value::Null => true,
         Value::Array(items) => items.is_empty(),
-        Value::Object(entries) => entries.is_empty() && kind != Type::Section,
+        // An empty section is a choice, as in `dns: {}`. One whose fields are all left null is none.
+        Value::Object(entries) if kind == Type::Section => !entries.is_empty() && entries.values().all(Value::is_null),
+        Value::Object(entries) => entries.is_empty(),
         _ => false,
     }
 }
