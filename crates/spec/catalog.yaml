@@ -2,21 +2,228 @@
 
 defaultKubernetesVersion: 1.34.3
 
-# One entry a minor, with the components that source `upstream` installs beside it. The etcd and CoreDNS lines follow
-# kubeadm's, and containerd follows the table in its RELEASES.md. `tested` means that the tests boot this minor.
+# One entry a minor, oldest first. docs/upgrading.md names the sources.
+#
+# tested:      the tests boot this minor
+# newestPatch: what channel `alpha` recommends, and `stable` too unless the minor is tested
+# components:  what source `upstream` installs. The minors of etcd and CoreDNS follow kubeadm's
+# containerd:  the least release of each line that containerd recommends; an older line does not work
+# removed:     what this minor no longer has. The first entry includes some earlier removals
+# locked:      the gates that take only one value from this minor on
 minors:
-  - { minor: 32, tested: true, etcd: 3.5.26, containerd: 2.1.5, runc: 1.4.3, cniPlugins: 1.6.2, coredns: 1.11.3 }
-  - { minor: 33, tested: true, etcd: 3.5.26, containerd: 2.1.5, runc: 1.4.3, cniPlugins: 1.6.2, coredns: 1.12.0 }
-  - { minor: 34, tested: true, etcd: 3.6.8, containerd: 2.1.5, runc: 1.4.3, cniPlugins: 1.7.1, coredns: 1.12.1 }
-  - { minor: 35, tested: false, etcd: 3.6.8, containerd: 2.3.4, runc: 1.4.3, cniPlugins: 1.8.0, coredns: 1.13.1 }
-  - { minor: 36, tested: false, etcd: 3.6.8, containerd: 2.3.4, runc: 1.4.3, cniPlugins: 1.9.1, coredns: 1.14.2 }
-  - { minor: 37, tested: false, etcd: 3.7.0, containerd: 2.3.4, runc: 1.4.3, cniPlugins: 1.9.1, coredns: 1.14.6 }
+  - minor: 32
+    tested: true
+    endOfLife: 2026-02-28
+    newestPatch: 1.32.13
+    components: { etcd: 3.5.33, containerd: 2.1.5, runc: 1.4.3, cniPlugins: 1.6.2, coredns: 1.11.3 }
+    containerd: [1.7.24, 2.0.1]
+    removed:
+      apis:
+        - api: flowcontrol.apiserver.k8s.io/v1beta3
+          resources: flowschemas prioritylevelconfigurations
+          successor: v1
+        - api: admissionregistration.k8s.io/v1alpha1
+          resources: validatingadmissionpolicies validatingadmissionpolicybindings
+          successor: v1
+        - api: authentication.k8s.io/v1alpha1
+          resources: selfsubjectreviews
+          successor: v1
+        - api: coordination.k8s.io/v1alpha1
+          resources: leasecandidates
+          successor: v1alpha2
+        - api: resource.k8s.io/v1alpha3
+          resources: podschedulingcontexts
+      flags:
+        kubelet: azure-container-registry-config keep-terminated-pod-volumes iptables-masquerade-bit iptables-drop-bit
+        kube-controller-manager: >-
+          volume-host-cidr-denylist volume-host-allow-local-loopback horizontal-pod-autoscaler-upscale-delay
+          horizontal-pod-autoscaler-downscale-delay
+      gates: >-
+        CloudDualStackNodeIPs DRAControlPlaneController HPAContainerMetrics KMSv2 KMSv2KDF
+        LegacyServiceAccountTokenCleanUp MinDomainsInPodTopologySpread NewVolumeManagerReconstruction
+        NodeOutOfServiceVolumeDetach PodHostIPs ServerSideApply ServerSideFieldValidation StableLoadBalancerNodeSet
+        ValidatingAdmissionPolicy ZeroLimitedNominalConcurrencyShares
+    locked:
+      enabled: >-
+        CronJobsScheduledAnnotation CustomResourceFieldSelectors LoadBalancerIPMode MemoryManager PodIndexLabel
+        RetryGenerateName ServiceAccountTokenJTI ServiceAccountTokenNodeBindingValidation
+        ServiceAccountTokenPodNodeInfo SizeMemoryBackedVolumes StatefulSetAutoDeletePVC StrictCostEnforcementForVAP
+        StrictCostEnforcementForWebhooks StructuredAuthorizationConfiguration TopologyManagerPolicyOptions
+      disabled: AllowServiceLBStatusOnNonLB
+
+  - minor: 33
+    tested: true
+    endOfLife: 2026-06-28
+    newestPatch: 1.33.13
+    components: { etcd: 3.5.33, containerd: 2.1.5, runc: 1.4.3, cniPlugins: 1.6.2, coredns: 1.12.0 }
+    containerd: [1.7.24, 2.0.4, 2.1.0]
+    removed:
+      apis:
+        - api: authentication.k8s.io/v1beta1
+          resources: selfsubjectreviews
+          successor: v1
+        - api: networking.k8s.io/v1alpha1
+          resources: ipaddresses servicecidrs
+          successor: v1
+      flags:
+        kube-apiserver: cloud-provider cloud-config
+      gates: >-
+        APIListChunking AdmissionWebhookMatchConditions AggregatedDiscoveryEndpoint AppArmor AppArmorFields CPUManager
+        DisableCloudProviders DisableKubeletCloudCredentialProviders EfficientWatchResumption JobPodFailurePolicy
+        KubeProxyDrainingTerminatingNodes PDBUnhealthyPodEvictionPolicy PersistentVolumeLastPhaseTransitionTime
+        RemainingItemCount VolumeCapacityPriority WatchBookmark
+    locked:
+      enabled: >-
+        AnyVolumeDataSource BtreeWatchCache CPUManagerPolicyOptions CRDValidationRatcheting CSIMigrationPortworx
+        HonorPVReclaimPolicy JobBackoffLimitPerIndex JobSuccessPolicy MatchLabelKeysInPodAffinity NFTablesProxyMode
+        NodeInclusionPolicyInPodTopologySpread RecursiveReadOnlyMounts ServiceAccountTokenNodeBinding
+        ServiceTrafficDistribution SidecarContainers TopologyAwareHints
+      disabled: WatchFromStorageWithoutResourceVersion
+
+  - minor: 34
+    tested: true
+    endOfLife: 2026-10-27
+    newestPatch: 1.34.13
+    components: { etcd: 3.6.14, containerd: 2.1.5, runc: 1.4.3, cniPlugins: 1.7.1, coredns: 1.12.1 }
+    containerd: [1.7.28, 2.0.6, 2.1.3]
+    removed:
+      apis:
+        - api: admissionregistration.k8s.io/v1beta1
+          resources: validatingadmissionpolicies validatingadmissionpolicybindings
+          successor: v1
+        - api: resource.k8s.io/v1alpha3
+          resources: deviceclasses resourceclaims resourceclaimtemplates resourceslices
+          successor: v1
+      flags:
+        kubelet: cloud-config register-schedulable
+      gates: >-
+        DevicePluginCDIDevices ElasticIndexedJob LegacySidecarContainers PodDisruptionConditions
+        StatefulSetStartOrdinal
+    locked:
+      enabled: >-
+        APIServerTracing AnonymousAuthConfigurableEndpoints AuthorizeNodeWithSelectors AuthorizeWithSelectors
+        ConsistentListFromCache JobPodReplacementPolicy KubeletCgroupDriverFromCRI KubeletTracing
+        MultiCIDRServiceAllocator NodeSwap OrderedNamespaceDeletion PodLifecycleSleepAction
+        PodLifecycleSleepActionAllowZero ProbeHostPodSecurityStandards RecoverVolumeExpansionFailure
+        RelaxedDNSSearchValidation RelaxedEnvironmentVariableValidation ResilientWatchCacheInitialization
+        SchedulerQueueingHints SeparateTaintEvictionController StreamingCollectionEncodingToJSON
+        StreamingCollectionEncodingToProtobuf StructuredAuthenticationConfiguration WinDSR WinOverlay
+
+  - minor: 35
+    tested: false
+    endOfLife: 2027-02-28
+    newestPatch: 1.35.11
+    components: { etcd: 3.6.14, containerd: 2.3.4, runc: 1.4.3, cniPlugins: 1.8.0, coredns: 1.13.1 }
+    containerd: [1.7.28, 2.1.5, 2.2.0]
+    refusesCgroupV1: true
+    removed:
+      apis:
+        - api: certificates.k8s.io/v1alpha1
+          resources: podcertificaterequests
+          successor: v1beta1
+        - api: storage.k8s.io/v1alpha1
+          resources: volumeattributesclasses
+          successor: v1
+        - api: storagemigration.k8s.io/v1alpha1
+          resources: storageversionmigrations
+          successor: v1beta1
+      flags:
+        kubelet: pod-infra-container-image
+      gates: >-
+        AllowServiceLBStatusOnNonLB ComponentSLIs CronJobsScheduledAnnotation LoadBalancerIPMode PodIndexLabel
+        ProbeHostPodSecurityStandards SizeMemoryBackedVolumes StatefulSetAutoDeletePVC StrictCostEnforcementForVAP
+        StrictCostEnforcementForWebhooks UserNamespacesPodSecurityStandards
+    locked:
+      enabled: >-
+        AggregatedDiscoveryRemoveBetaType DisableAllocatorDualWrite DynamicResourceAllocation ExecProbeTimeout
+        ImageMaximumGCAge InPlacePodVerticalScaling JobManagedBy PodObservedGenerationTracking
+        PreferSameTrafficDistribution SupplementalGroupsPolicy SystemdWatchdog
+      disabled: AllowOverwriteTerminationGracePeriodSeconds
+
+  - minor: 36
+    tested: false
+    endOfLife: 2027-06-28
+    newestPatch: 1.36.7
+    components: { etcd: 3.6.14, containerd: 2.3.4, runc: 1.4.3, cniPlugins: 1.9.1, coredns: 1.14.2 }
+    containerd: [2.2.0]
+    refusesCgroupV1: true
+    removed:
+      apis:
+        - api: scheduling.k8s.io/v1alpha1
+          resources: workloads
+          successor: v1alpha2
+      gates: >-
+        CSIMigrationPortworx HonorPVReclaimPolicy InPlacePodVerticalScalingAllocatedStatus
+        InTreePluginPortworxUnregister MemoryManager ServiceTrafficDistribution StructuredAuthorizationConfiguration
+        TopologyAwareHints WatchFromStorageWithoutResourceVersion
+    locked:
+      enabled: >-
+        CSIServiceAccountTokenSecrets DRAAdminAccess DeclarativeValidation DisableNodeKubeProxyVersion
+        ExternalServiceAccountTokenSigner ImageVolume KubeletFineGrainedAuthz KubeletPSI
+        KubeletPodResourcesDynamicResources KubeletPodResourcesGet MutableCSINodeAllocatableCount NodeLogQuery
+        ProcMountType SELinuxChangePolicy UserNamespacesSupport VolumeAttributesClass SELinuxMountReadWriteOncePod
+      disabled: GitRepoVolumeDriver SeparateCacheWatchRPC
+
+  - minor: 37
+    tested: false
+    endOfLife: 2027-10-28
+    newestPatch: 1.37.3
+    components: { etcd: 3.7.0, containerd: 2.3.4, runc: 1.4.3, cniPlugins: 1.9.1, coredns: 1.14.6 }
+    containerd: [2.2.0]
+    refusesCgroupV1: true
+    removed:
+      apis:
+        - api: scheduling.k8s.io/v1alpha2
+          resources: workloads podgroups
+          successor: v1beta1
+        - api: networking.k8s.io/v1beta1
+          resources: ipaddresses servicecidrs
+          successor: v1
+        - api: storage.k8s.io/v1beta1
+          resources: volumeattributesclasses
+          successor: v1
+        - api: certificates.k8s.io/v1alpha1
+          resources: clustertrustbundles
+          successor: v1
+      flags:
+        kube-controller-manager: concurrent-service-syncs
+        kubelet: >-
+          application-metrics-count-limit boot-id-file container-hints containerd containerd-namespace
+          enable-load-reader event-storage-age-limit event-storage-event-limit global-housekeeping-interval
+          log-cadvisor-usage machine-id-file storage-driver-user storage-driver-password storage-driver-host
+          storage-driver-db storage-driver-table storage-driver-secure storage-driver-buffer-duration
+      admissionPlugins: PodGroupWorkloadExists
+      gates: >-
+        APIServerTracing AnonymousAuthConfigurableEndpoints AnyVolumeDataSource AuthorizeNodeWithSelectors
+        AuthorizeWithSelectors BtreeWatchCache ConsistentListFromCache GangScheduling JobBackoffLimitPerIndex
+        JobPodReplacementPolicy JobSuccessPolicy LogarithmicScaleDown OrderedNamespaceDeletion PodLifecycleSleepAction
+        PodLifecycleSleepActionAllowZero PreventStaticPodAPIReferences RelaxedDNSSearchValidation
+        ResilientWatchCacheInitialization RetryGenerateName SchedulerQueueingHints SidecarContainers
+        StreamingCollectionEncodingToJSON StreamingCollectionEncodingToProtobuf StructuredAuthenticationConfiguration
+        WorkloadAwarePreemption
+    locked:
+      enabled: >-
+        DRAExtendedResource DRAPrioritizedList DRAResourceClaimDeviceStatus DisableCPUQuotaWithExclusiveCPUs
+        HPAConfigurableTolerance HostnameOverride InPlacePodVerticalScalingInitContainers NodeDeclaredFeatures
+        PLEGOnDemandRelist PodReadyToStartContainersCondition RelaxedServiceNameValidation
+        WatchCacheInitializationPostStartHook
+      disabled: DeclarativeValidationTakeover
+
+# The least patch from which etcd's guides allow the step to the next minor.
+etcdSteps: [3.4.0, 3.5.32, 3.6.11]
+# The least patch of each of these minors that Kubernetes recommends for production.
+etcdForProduction: [3.4.29, 3.5.11]
+
+# The first for a cloud is the recommended one.
+images:
+  - { name: debian-13, cloud: local, endOfLife: 2028-08-09 }
 
 # The static init that serves as the pause image.
 catatonit: 0.2.1
 
 # Source `packages`: conda-forge's builds for linux-64. The rest comes from Debian, with the node image.
 packages:
+  debian: { etcd: 3.5.16, containerd: 1.7.24 }
   common:
     - name: coredns
       version: 1.8.4

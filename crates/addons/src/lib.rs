@@ -3,22 +3,22 @@
 mod coredns;
 
 use serde_json::{Value, json};
-use windlass_spec::{Cluster, Lock};
+use windlass_spec::Cluster;
 
 /// The user as which the API server calls kubelets.
 pub const KUBELET_CLIENT_USER: &str = "kube-apiserver-kubelet-client";
 
-/// The name of the image that nodes make from an asset's program.
-pub fn image_name(asset: &str, version: &str) -> String {
-    format!("localhost/windlass/{asset}:{version}")
+/// The name of the image that a node makes from an asset's program. It holds no version, so that a pod can move between
+/// old and new nodes during a roll.
+pub fn image_name(asset: &str) -> String {
+    format!("localhost/windlass/{asset}:node")
 }
 
 /// The objects, in the order in which to apply them.
-pub fn core_objects(cluster: &Cluster, lock: &Lock) -> Vec<Value> {
+pub fn core_objects(cluster: &Cluster) -> Vec<Value> {
     let api_server = json!({ "apiGroup": "rbac.authorization.k8s.io", "kind": "User", "name": KUBELET_CLIENT_USER });
     let mut objects = vec![binding("windlass:kubelet-api-admin", "system:kubelet-api-admin", api_server)];
-    let coredns = lock.assets.iter().filter(|asset| asset.name == "coredns");
-    objects.extend(coredns.flat_map(|asset| coredns::objects(cluster, &image_name(&asset.name, &asset.version))));
+    objects.extend(coredns::objects(cluster, &image_name("coredns")));
     objects
 }
 

@@ -156,6 +156,17 @@ impl Environment {
         self.open(saved.cluster.clone(), Store::open(self.state.as_ref().unwrap_or(&saved.store), self.access())?)
     }
 
+    /// A session for a cluster's twin, and the folder that holds the twin's store and kubeconfig.
+    pub fn twin_of(&self, original: &Session) -> Result<(Session, PathBuf)> {
+        let id = windlass_spec::Revision::of(&(original.store.to_string(), &original.name));
+        let folder = standard_folder("XDG_DATA_HOME", ".local/share")?.join("rehearsals").join(id.as_str());
+        // With no variables, so that it has no credential for any other store.
+        let store = Store::open(&folder.join("state").to_string_lossy(), Access::default())?;
+        let mut twin = self.open(original.name.clone(), store)?;
+        twin.kubeconfigs = Kubeconfigs::new(folder.join("kubeconfig"), Vec::new());
+        Ok((twin, folder))
+    }
+
     /// Says which cluster and store a command is about to work on.
     pub fn announce(&self, session: Session) -> Session {
         self.terminal.say(&format!("Cluster {}, in store {}", session.name, session.store));

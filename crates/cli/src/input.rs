@@ -32,17 +32,21 @@ fn at_home(path: &Path) -> PathBuf {
 pub fn read_all(paths: &[PathBuf], is_wanted: fn(&Path) -> bool) -> Result<Vec<Contents>> {
     let mut files = Vec::new();
     for path in paths {
-        let mut found = Vec::new();
-        if at_home(path).is_dir() {
-            walk(&at_home(path), &mut found).with_context(|| format!("can't read {}", path.display()))?;
-            found.retain(|file| is_wanted(file));
-            ensure!(!found.is_empty(), "the folder {} holds no file to read", path.display());
-        } else {
-            found.push(path.clone());
-        }
+        let mut found = paths_in(path)?;
+        found.retain(|file| file == path || is_wanted(file));
+        ensure!(!found.is_empty(), "the folder {} holds no file to read", path.display());
         files.extend(found.iter().map(|file| read(file)).collect::<Result<Vec<_>>>()?);
     }
     Ok(files)
+}
+
+/// The files below a folder, or else the path itself.
+pub fn paths_in(path: &Path) -> Result<Vec<PathBuf>> {
+    let mut found = Vec::new();
+    if !at_home(path).is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    walk(&at_home(path), &mut found).with_context(|| format!("can't read {}", path.display())).map(|()| found)
 }
 
 /// Passes over hidden entries, such as `.git`, and links to folders, which may go in circles.
@@ -59,10 +63,12 @@ fn walk(folder: &Path, found: &mut Vec<PathBuf>) -> std::io::Result<()> {
     Ok(())
 }
 
+pub fn is_manifest(path: &Path) -> bool {
+    path.extension().is_some_and(|end| ["yaml", "yml", "json"].iter().any(|known| end.eq_ignore_ascii_case(known)))
+}
+
 pub fn manifest_files(paths: &[PathBuf]) -> Result<Vec<Contents>> {
-    read_all(paths, |path| {
-        path.extension().is_some_and(|end| ["yaml", "yml", "json"].iter().any(|known| end.eq_ignore_ascii_case(known)))
-    })
+    read_all(paths, is_manifest)
 }
 
 pub fn manifests(paths: &[PathBuf]) -> Result<Manifest> {

@@ -4,6 +4,7 @@ mod args;
 mod commands;
 mod environment;
 mod input;
+mod interrupt;
 mod output;
 mod terminal;
 

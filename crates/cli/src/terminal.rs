@@ -7,12 +7,16 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use serde::Serialize;
 use windlass_assets::Progress;
-use windlass_ops::Ui;
+use windlass_ops::{Event, EventKind, Ui};
 use windlass_plan::{Action, Step};
 use windlass_spec::Secret;
 
+use crate::args::Output;
 use crate::environment::variable;
+use crate::interrupt::Interrupt;
+use crate::output;
 
 /// In a log, a line about what is going on is worth having only now and then.
 const LOG_EVERY: Duration = Duration::from_secs(5);
@@ -22,6 +26,10 @@ pub struct Terminal {
     downloads: RefCell<HashMap<String, ProgressBar>>,
     activity: RefCell<Option<ProgressBar>>,
     logged: Cell<Instant>,
+    /// A line for each node that a roll has in hand, with the step that it is in.
+    nodes: RefCell<HashMap<String, (ProgressBar, String)>>,
+    streams_events: Cell<bool>,
+    interrupt: Interrupt,
 }
 
 fn style(template: &str) -> ProgressStyle {
@@ -35,7 +43,33 @@ impl Terminal {
             downloads: RefCell::default(),
             activity: RefCell::default(),
             logged: Cell::new(Instant::now()),
+            nodes: RefCell::default(),
+            streams_events: Cell::default(),
+            interrupt: Interrupt::default(),
         }
+    }
+
+    /// Prints what a command is about to do. If it `goes_on` in JSON, that is one line, and each event another.
+    pub fn begin(
+        &self,
+        form: Output,
+        goes_on: bool,
+        preview: &impl Serialize,
+        table: impl FnOnce() -> String,
+    ) -> Result<()> {
+        self.settle();
+        self.streams_events.set(goes_on && form == Output::Json);
+        if self.streams_events.get() {
+            output::print(&serde_json::to_string(preview)?)
+        } else {
+            output::print_as(form, preview, table)
+        }
+    }
+
+    fn spinner(&self) -> ProgressBar {
+        let spinner = self.bars.add(ProgressBar::new_spinner().with_style(style("{spinner} {elapsed:>3} {wide_msg}")));
+        spinner.enable_steady_tick(Duration::from_millis(120));
+        spinner
     }
 
     /// Ends the line that shows the current activity.
@@ -77,17 +111,45 @@ impl Ui for Terminal {
 
     fn doing(&self, activity: &str) {
         if !self.bars.is_hidden() {
-            let new = || {
-                let spinner =
-                    self.bars.add(ProgressBar::new_spinner().with_style(style("{spinner} {elapsed:>3} {wide_msg}")));
-                spinner.enable_steady_tick(Duration::from_millis(120));
-                spinner
-            };
-            self.activity.borrow_mut().get_or_insert_with(new).set_message(activity.to_owned());
+            self.activity.borrow_mut().get_or_insert_with(|| self.spinner()).set_message(activity.to_owned());
         } else if self.logged.get().elapsed() >= LOG_EVERY {
             self.logged.set(Instant::now());
             self.say(activity);
         }
+    }
+
+    fn event(&self, event: &Event) {
+        if self.streams_events.get() {
+            return self.bars.suspend(|| drop(output::print(&serde_json::json!(event).to_string())));
+        }
+        let (node, mut nodes) = (event.node.clone().unwrap_or("cluster".into()), self.nodes.borrow_mut());
+        let line = match (event.kind, event.seconds) {
+            (EventKind::Waiting, _) => format!("{node}: waiting: {}", event.message),
+            (_, Some(seconds)) if seconds >= 0.5 => format!("{node}: {} ({seconds:.1}s)", event.message),
+            _ => format!("{node}: {}", event.message),
+        };
+        match event.kind {
+            EventKind::Started | EventKind::Waiting if !self.bars.is_hidden() => {
+                let (bar, step) = nodes.entry(node).or_insert_with(|| (self.spinner(), String::new()));
+                if event.kind == EventKind::Started {
+                    step.clone_from(&line);
+                    bar.reset_elapsed();
+                }
+                let is_in_step = event.kind == EventKind::Waiting && event.step.is_some();
+                return bar.set_message(if is_in_step { format!("{step}: {}", event.message) } else { line });
+            }
+            EventKind::Stopping | EventKind::Done => nodes.drain().for_each(|(_, (bar, _))| bar.finish_and_clear()),
+            _ => nodes.remove(&node).iter().for_each(|(bar, _)| bar.finish_and_clear()),
+        }
+        self.say(&line);
+    }
+
+    fn catch_interrupt(&self, is_on: bool) {
+        self.interrupt.catch(is_on);
+    }
+
+    fn is_interrupted(&self) -> bool {
+        self.interrupt.has_come()
     }
 
     fn passphrase(&self, is_new: bool) -> Result<Secret> {

@@ -173,7 +173,7 @@ fn a_saved_plan_holds_until_something_changes() {
     assert_eq!(home.files(".local"), before);
 
     fs::remove_file(home.path("new.yaml")).unwrap();
-    assert_eq!(home.windlass("update cluster --plan plan.json -o json").ok(), preview.stdout);
+    assert_eq!(home.windlass("up --plan plan.json -o json").ok(), preview.stdout);
     home.windlass("update cluster other --plan plan.json").fails_with(&["is for cluster dev"]);
     run(&mut home.command("create secret dockerconfig -f -"), "{}").ok();
     home.windlass("up --plan plan.json --yes")

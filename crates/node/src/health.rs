@@ -1,5 +1,6 @@
 //! Checks the node's services and cluster DNS, and writes the report.
 
+use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
 use std::path::Path;
@@ -13,7 +14,7 @@ use windlass_spec::Network;
 
 use crate::control_plane::certificates;
 use crate::credentials::{self, https_client};
-use crate::report::{ServiceReport, Stage};
+use crate::report::{Report, ServiceReport, Stage};
 use crate::services::Service;
 use crate::status::Status;
 use crate::{files, paths, systemd};
@@ -53,7 +54,25 @@ struct History {
     healthy_at: Instant,
 }
 
-pub(crate) async fn keep_reporting(status: &Status, path: &Path, network: &std::cell::OnceCell<Network>) -> ! {
+pub(crate) async fn keep_reporting(status: &Status, path: &Path, network: &OnceCell<Network>) -> ! {
+    let written = RefCell::new(Report::default());
+    let write = |report: Report| {
+        if let Err(error) = files::write(path, &windlass_state::encode(&report), 0o644) {
+            eprintln!("{error:#}");
+        }
+        written.replace(report);
+    };
+    // A round of checks can take seconds, and a roll waits for each answer.
+    let answer = async {
+        loop {
+            status.answered.notified().await;
+            write(Report { answer: status.report().answer, ..written.take() });
+        }
+    };
+    tokio::select! { never = answer => never, never = keep_checking(status, network, &write) => never }
+}
+
+async fn keep_checking(status: &Status, network: &OnceCell<Network>, write: &dyn Fn(Report)) -> ! {
     let marker = paths::data("was-healthy");
     status.edit(|report| report.was_healthy = Path::new(&marker).exists());
     let (start, mut histories, mut http) = (Instant::now(), HashMap::new(), None);
@@ -80,9 +99,7 @@ pub(crate) async fn keep_reporting(status: &Status, path: &Path, network: &std::
         // A report must not say `running` on the strength of checks that began in an earlier stage.
         let report = status.report();
         if is_running || report.stage != Stage::Running {
-            if let Err(error) = files::write(path, &windlass_state::encode(&report), 0o644) {
-                eprintln!("{error:#}");
-            }
+            write(report);
             let _ = timeout(if is_eager { EAGER } else { AT_REST }, status.changed.notified()).await;
         }
     }

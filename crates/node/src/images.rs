@@ -6,7 +6,6 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use windlass_addons::image_name;
-use windlass_spec::NodeConfig;
 use windlass_state::Prefix;
 use windlass_state::documents::discovery::{self, Image};
 
@@ -17,12 +16,8 @@ use crate::{files, paths, process};
 /// The assets that become images, with their entry points. `catatonit -P` sleeps and reaps, as `pause` does.
 const BUILT_IN: [(&str, &[&str]); 2] = [("catatonit", &["/pause", "-P"]), ("coredns", &["/coredns"])];
 
-pub(crate) fn pause_image(config: &NodeConfig) -> String {
-    built_in_name(config, "catatonit")
-}
-
-fn built_in_name(config: &NodeConfig, asset: &str) -> String {
-    image_name(asset, config.assets.get(asset).map_or("missing", |asset| &asset.version))
+pub(crate) fn pause_image() -> String {
+    image_name("catatonit")
 }
 
 /// `ctr images ARGUMENTS`.
@@ -44,7 +39,7 @@ async fn pin(node: &Node, name: &str) -> Result<()> {
 
 pub(crate) async fn load_built_in(node: &Node) -> Result<()> {
     let load = async |(asset, entrypoint): (&'static str, &'static [&'static str])| {
-        let name = built_in_name(&node.config, asset);
+        let name = image_name(asset);
         let (reader, writer) = std::io::pipe()?;
         let import = command(node, &["import", "-"]).stdin(reader).spawn();
         let (image, program) = (name.clone(), PathBuf::from(paths::program(asset)));

@@ -19,10 +19,11 @@ mod report;
 mod services;
 mod status;
 mod systemd;
+mod traffic;
 
 pub use agent::run_agent;
 pub use boot::{Boot, Identity};
 pub use forwarder::{forward, run_forwarder};
 pub use host::{CgroupVersion, architecture};
-pub use report::{Failure, Report, ServiceReport, Stage};
+pub use report::{Answer, Failure, MemberReport, Report, ServiceReport, Stage, Traffic};
 pub use services::agent_unit;

@@ -5,7 +5,10 @@ use std::fmt;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use windlass_plan::roll::MemberState;
 use windlass_spec::{KubernetesVersion, Revision};
+
+use crate::host::CgroupVersion;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -55,6 +58,42 @@ pub struct Report {
     pub image_failures: BTreeMap<u64, String>,
     /// Whether this machine ever finished its boot with all services healthy.
     pub was_healthy: bool,
+    pub cgroups: Option<CgroupVersion>,
+    /// Its etcd member has the short time-outs that only suit a cluster of one.
+    pub is_timed_alone: bool,
+    /// Its etcd member runs on files that were deleted.
+    pub has_lost_disk: bool,
+    pub answer: Option<Answer>,
+    /// How this boot's requests to each of a rehearsal's probes went.
+    pub traffic: BTreeMap<String, Traffic>,
+}
+
+/// A control plane's answer to orders. All of it was found after they were given.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Answer {
+    pub orders: Revision,
+    /// By etcd cluster.
+    pub members: BTreeMap<String, MemberReport>,
+    pub has_withdrawn: bool,
+    /// The last task's id, and how it ended.
+    pub task: Option<(Revision, Result<String, String>)>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct MemberReport {
+    pub state: MemberState,
+    /// Whether each member votes, if this one has a quorum.
+    pub listed: Option<BTreeMap<String, bool>>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Traffic {
+    pub sent: u64,
+    pub failed: u64,
+    pub last_failure: Option<String>,
 }
 
 /// The error of the current stage, which the agent keeps trying.

@@ -17,6 +17,10 @@ pub(crate) struct Status {
     hooks: RefCell<BTreeSet<String>>,
     /// Tells the reporter not to wait for its next round.
     pub changed: Notify,
+    /// Tells it to write the report's answer, without a round.
+    pub answered: Notify,
+    /// Held while this member joins etcd, and while it is withdrawn. So one that has withdrawn never becomes a voter.
+    pub membership: tokio::sync::Mutex<()>,
 }
 
 /// Short pauses at first, when a boot is waiting, and longer ones the longer a thing takes.

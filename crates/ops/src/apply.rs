@@ -2,18 +2,16 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::api::core::v1::Node;
+use anyhow::{Result, ensure};
 use tokio::sync::Mutex;
-use windlass_node::api::call_if_found;
-use windlass_pki::JoinToken;
-use windlass_plan::{Action, Step};
-use windlass_spec::{Instance, Role};
-use windlass_state::documents::{self, Admission, Standing, discovery};
+use windlass_plan::roll::Mark;
+use windlass_plan::{Action, Plan, Step};
+use windlass_spec::Instance;
+use windlass_state::documents::{self, Admission, discovery};
 use windlass_state::{Lease, Prefix};
 
-use crate::drain::{Drain, persist};
+use crate::admitting::{self, Admitter};
+use crate::drain::Drain;
 use crate::executor::settle_finished;
 use crate::handover::HANDOVER;
 use crate::keys::KEYS;
@@ -22,12 +20,11 @@ use crate::preview::{AGENT, CONFIG, Preview, Work};
 use crate::provider::{INSTANCE, Launch};
 use crate::session::Session;
 
-const TOKEN_LIFETIME: SignedDuration = SignedDuration::from_hours(1);
-
 impl Session {
     /// Stores `edit`, which the preview was made from, and carries out the plan. `drain_limit` is for each node.
     pub async fn apply(&self, preview: &Preview, edit: &Edit, drain_limit: Duration, lease: &Lease) -> Result<()> {
         let Preview { plan, work: work @ Work { provider, lock, .. }, .. } = preview;
+        preview.require_preflight()?;
         // Keys that can't be had should stop the command before it has changed anything.
         if !plan.steps.is_empty() && self.inventory().await?.keyring.is_some() {
             self.keyring().await?;
@@ -52,11 +49,12 @@ impl Session {
         }
         let applier = Applier {
             session: self,
+            plan,
             work,
             lease,
             machines_state: self.machines_state(lock)?,
             drain_limit,
-            removing: Mutex::new(()),
+            removing: Mutex::new(false),
         };
         self.carry_out(plan, lease, async |step| applier.run(step).await).await
     }
@@ -64,100 +62,73 @@ impl Session {
 
 struct Applier<'a> {
     session: &'a Session,
+    plan: &'a Plan,
     work: &'a Work,
     lease: &'a Lease,
     machines_state: Prefix,
     drain_limit: Duration,
-    /// Nodes are drained one at a time, so that the cluster is never short of more than one.
-    removing: Mutex<()>,
+    /// Nodes go one at a time, so that the cluster is never short of more than one. It holds whether one has failed to.
+    removing: Mutex<bool>,
 }
 
 impl Applier<'_> {
     async fn run(&self, step: &Step) -> Result<()> {
         let Work { provider, lock, agent, keys, receipt, .. } = self.work;
-        let mut launch = Launch { agent: agent.clone(), token: None };
         match (step.resource.kind, step.action) {
-            (KEYS, _) => return self.session.settle_keys(keys, lock).await,
-            (CONFIG, _) => return self.publish().await,
-            (HANDOVER, _) => return self.session.hand_over(&provider.site(lock), receipt).await,
-            (AGENT, _) => {
-                return Ok(self
-                    .machines_state
-                    .discovery()
-                    .put_file(&discovery::agent(agent), &std::env::current_exe()?)
-                    .await?);
-            }
-            (INSTANCE, Action::Delete) => return self.remove(step).await,
-            (INSTANCE, Action::Update) => self.extend_invitation(&step.resource.name).await?,
-            (INSTANCE, _) => launch.token = self.admit(serde_json::from_value(step.properties.clone())?).await?,
-            _ => {}
+            (KEYS, _) => self.session.settle_keys(keys, lock).await,
+            (CONFIG, _) => self.publish().await,
+            (HANDOVER, _) => self.session.hand_over(&provider.site(lock), receipt).await,
+            (AGENT, _) => Ok(self
+                .machines_state
+                .discovery()
+                .put_file(&discovery::agent(agent), &std::env::current_exe()?)
+                .await?),
+            (INSTANCE, Action::Delete) => self.remove(step).await,
+            (INSTANCE, _) => self.launch(step).await,
+            _ => provider.execute(step, lock, Some(&Launch { agent: agent.clone(), token: None })).await,
+        }
+    }
+
+    async fn publish(&self) -> Result<()> {
+        let Work { configs, addons, publication, .. } = self.work;
+        self.session.state().create_once(&documents::addons(&publication.addons), addons).await?;
+        self.session.publish(publication, configs, self.lease).await
+    }
+
+    async fn launch(&self, step: &Step) -> Result<()> {
+        let (Work { provider, lock, agent, .. }, state) = (self.work, &self.machines_state);
+        let instance: Instance = serde_json::from_value(step.properties.clone())?;
+        let (name, mut launch) = (&instance.name, Launch { agent: agent.clone(), token: None });
+        if state.read(&documents::admission(name)).await?.is_some_and(|own| own.mark == Some(Mark::Leaving)) {
+            self.remove(step).await?;
+            self.session.bring_back(&instance, self.work, self.lease).await?;
+        }
+        if step.action == Action::Update {
+            let keep = |admission: &mut Admission| {
+                admitting::extend_invitation(admission);
+                admission.is_spare = false;
+            };
+            admitting::change(state, name, keep).await?;
+        } else {
+            launch.token = admitting::admit(state, &instance, Admitter::Apply).await?;
         }
         provider.execute(step, lock, Some(&launch)).await?;
-        if step.resource.kind == INSTANCE {
-            self.drain(&step.resource.name).await?.undo_cordon(self.drain_limit).await?;
-        }
-        Ok(())
+        let client = self.session.api(lock).await?;
+        Drain { state, client: &client, node: name }
+            .undo_cordon(self.drain_limit, &|wait| self.session.ui.doing(wait))
+            .await
     }
 
-    /// The documents are inert until the pointer moves.
-    async fn publish(&self) -> Result<()> {
-        let (state, Work { configs, addons, publication, .. }) = (self.session.state(), self.work);
-        for config in configs.by_group.values() {
-            state.create_once(&documents::node_config(&config.revision()), config).await?;
-        }
-        state.create_once(&documents::addons(&publication.addons), addons).await?;
-        self.lease.confirm().await?;
-        Ok(state.update(&documents::publication(), |_| Some(publication.clone())).await?)
-    }
-
-    /// Admits a new machine under this name, and no earlier one any longer.
-    async fn admit(&self, instance: Instance) -> Result<Option<JoinToken>> {
-        let token = (instance.role == Role::Node).then(JoinToken::generate);
-        let invited = |token| Standing::Invited { token, until: Timestamp::now() + TOKEN_LIFETIME };
-        let standing = token.clone().map_or(Standing::Closed, invited);
-        let admission = |earlier: Option<Admission>| {
-            let cordoned = earlier.is_some_and(|earlier| earlier.cordoned);
-            Some(Admission { cordoned, ..Admission::new(&instance.group, instance.role, standing.clone()) })
-        };
-        self.machines_state.update(&documents::admission(&instance.name), admission).await?;
-        Ok(token)
-    }
-
-    /// A machine that stopped before it joined still has its token.
-    async fn extend_invitation(&self, instance: &str) -> Result<()> {
-        let extend = |admission: Option<Admission>| {
-            let mut admission = admission?;
-            let Standing::Invited { until, .. } = &mut admission.standing else { return None };
-            *until = Timestamp::now() + TOKEN_LIFETIME;
-            Some(admission)
-        };
-        Ok(self.machines_state.update(&documents::admission(instance), extend).await?)
-    }
-
-    /// The admission goes last: while it is there, the next plan knows that this removal is not finished.
+    /// Control planes go in one roll, which takes the broken ones first.
     async fn remove(&self, step: &Step) -> Result<()> {
-        let _turn = self.removing.lock().await;
-        let (name, Work { provider, lock, .. }) = (&step.resource.name, self.work);
-        let drain = self.drain(name).await?;
-        let machines = provider.observe(lock).await?.machines;
-        if machines.iter().any(|machine| machine.instance.name == *name && machine.address.is_some()) {
-            drain.run(self.drain_limit).await?;
-        }
-        // The intent may be a long drain ago.
-        self.lease.confirm().await?;
-        provider.execute(step, lock, None).await?;
-        let nodes = kube::Api::<Node>::all(drain.client.clone());
-        let delete = async || call_if_found(nodes.delete(name, &Default::default())).await;
-        persist(&*self.session.ui, self.drain_limit, delete).await.context("can't delete its Node")?;
-        Ok(self.machines_state.remove(&documents::admission(name)).await?)
-    }
-
-    async fn drain<'a>(&'a self, node: &'a str) -> Result<Drain<'a>> {
-        Ok(Drain {
-            ui: &*self.session.ui,
-            state: &self.machines_state,
-            client: self.session.api(&self.work.lock).await?,
-            node,
-        })
+        let mut has_failed = self.removing.lock().await;
+        ensure!(!*has_failed, "the removal of another instance has failed");
+        let is_member = |step: &Step| step.resource.kind == INSTANCE && !step.properties["etcdMember"].is_null();
+        let is_peer = |other: &&Step| [step, other].iter().all(|own| is_member(own) && own.action == Action::Delete);
+        let names =
+            self.plan.steps.iter().filter(is_peer).chain([step]).map(|step| step.resource.name.clone()).collect();
+        let removed = self.session.remove_instances(names, self.drain_limit, self.lease).await;
+        *has_failed = removed.is_err();
+        removed
     }
 }

@@ -30,6 +30,19 @@ impl Session {
         }))
     }
 
+    /// Brings the machines' copy up to a publication that a roll has changed.
+    pub(crate) async fn keep_handed_over(&self, site: &Site, lock: &Lock) -> Result<()> {
+        if site.copy.is_none() {
+            return Ok(());
+        }
+        let wanted = receipt(site, &self.inventory().await?, lock, &self.publication().await?);
+        if site.keys.read(&handover::receipt()).await?.as_ref() == Some(&wanted) {
+            Ok(())
+        } else {
+            self.hand_over(site, &wanted).await
+        }
+    }
+
     pub(crate) async fn hand_over(&self, site: &Site, receipt: &Revision) -> Result<()> {
         site.keys.create_once(&handover::keyring(), &self.keyring().await?).await?;
         let (inventory, present) = (self.inventory().await?, handover::secret_versions(&site.keys).await?);
@@ -59,7 +72,7 @@ async fn copy_state(state: &Prefix, copy: &Prefix) -> Result<()> {
     copy_document(&state.discovery(), &copy.discovery(), &discovery::trust()).await?;
     copy_document(state, copy, &documents::lock()).await?;
     let publication = state.require(&documents::publication()).await?;
-    for key in publication.groups.values().chain(publication.pins.values()).map(documents::node_config) {
+    for key in publication.revisions().map(documents::node_config) {
         if copy.read(&key).await?.is_none() {
             copy_document(state, copy, &key).await?;
         }

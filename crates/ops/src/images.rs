@@ -52,8 +52,9 @@ impl Session {
             }
             if behind.is_empty() { Ok(None) } else { bail!("the image is not yet on {}", behind.join(", ")) }
         };
-        let failure =
-            persist(&*self.ui, limit, check).await.context("the image is stored, and nodes load it once they work")?;
+        let failure = persist(&|wait| self.ui.doing(&format!("waiting: {wait}")), limit, check)
+            .await
+            .context("the image is stored, and nodes load it once they work")?;
 
         // An archive that containerd refuses would fail every later node too.
         let kept = if failure.is_some() { &before } else { &after };

@@ -1,5 +1,6 @@
 //! The list of a cluster's instances.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::net::Ipv4Addr;
 
@@ -7,12 +8,17 @@ use anyhow::Result;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 use windlass_node::Stage;
 use windlass_node::api::{call, node_address};
+use windlass_plan::Change;
 use windlass_spec::{KubernetesVersion, Role};
+use windlass_state::documents;
 
 use crate::provider::Machine;
+use crate::roll::Roster;
 use crate::session::Session;
+use crate::staleness::Configs;
 use crate::validate::not_ready;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -71,12 +77,54 @@ impl InstanceSummary {
     }
 }
 
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ListedInstance {
+    #[serde(flatten)]
+    pub summary: InstanceSummary,
+    /// Whether a roll would replace it, going by what was applied last.
+    pub needs_update: bool,
+    pub reasons: Vec<Change>,
+}
+
 impl Session {
-    pub async fn instances(&self) -> Result<Vec<InstanceSummary>> {
+    pub async fn instances(&self) -> Result<Vec<ListedInstance>> {
         let Some(lock) = self.stored_lock().await? else { return self.manifest().await.map(|_| Vec::new()) };
         let machines = self.provider(lock.cloud)?.observe(&lock).await?.machines;
-        let nodes = async { call(kube::Api::<Node>::all(self.api(&lock).await?).list(&Default::default())).await };
-        let nodes = nodes.await.ok().map(|list| list.items);
-        Ok(machines.iter().map(|machine| InstanceSummary::new(machine, nodes.as_deref())).collect())
+        let nodes = async { list_nodes(&self.api(&lock).await?).await }.await.ok();
+        let mut roster =
+            Roster::new(documents::admissions(&self.machines_state(&lock)?).await?, machines.clone(), Some(&lock));
+        roster.note_requests(nodes.as_deref().unwrap_or_default());
+        let stale = match self.state().read(&documents::publication()).await? {
+            Some(publication) => roster.stale_nodes(&publication, &Configs::new(self.state())).await?,
+            None => Vec::new(),
+        };
+        let mut stale: HashMap<_, _> = stale.into_iter().map(|node| (node.name, node.reasons)).collect();
+        let listed = |machine: &Machine| {
+            let reasons = stale.remove(&machine.instance.name).unwrap_or_default();
+            ListedInstance {
+                summary: InstanceSummary::new(machine, nodes.as_deref()),
+                needs_update: !reasons.is_empty(),
+                reasons,
+            }
+        };
+        Ok(machines.iter().map(listed).collect())
+    }
+}
+
+pub(crate) async fn list_nodes(client: &kube::Client) -> Result<Vec<Node>> {
+    list_all(&kube::Api::all(client.clone())).await
+}
+
+/// In pages, so that no single call takes long.
+pub(crate) async fn list_all<T: Clone + DeserializeOwned + fmt::Debug>(api: &kube::Api<T>) -> Result<Vec<T>> {
+    let (mut items, mut page) = (Vec::new(), kube::api::ListParams::default().limit(500));
+    loop {
+        let list = call(api.list(&page)).await?;
+        items.extend(list.items);
+        match list.metadata.continue_.filter(|token| !token.is_empty()) {
+            Some(token) => page = page.continue_token(&token),
+            None => return Ok(items),
+        }
     }
 }

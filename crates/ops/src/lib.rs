@@ -1,6 +1,8 @@
 //! Carrying out plans. What to do is decided by pure code; this crate observes, acts and waits.
 
+mod admitting;
 mod apply;
+mod channels;
 mod delete;
 mod drain;
 mod executor;
@@ -9,21 +11,35 @@ mod images;
 mod instances;
 mod keys;
 mod kubeconfig;
+mod locking;
 mod manifests;
+mod preflight;
 mod preview;
 mod provider;
+mod publishing;
+mod rehearsal;
+mod roll;
 mod saved_plan;
 mod secrets;
 mod session;
 mod staleness;
+mod storage;
 mod validate;
 
-pub use instances::{InstanceStatus, InstanceSummary};
+pub use channels::{Target, Versions, read_channel};
+pub use instances::{InstanceStatus, InstanceSummary, ListedInstance};
 pub use kubeconfig::Credentials;
 pub use manifests::{Edit, HistoryEntry, Storing};
 pub use preview::Preview;
 pub use provider::{INSTANCE, Launch, Machine, Observation, Provider, Site, instance_id, instance_resource};
+pub use rehearsal::{Rehearsal, Script, Workloads};
+pub use roll::{Event, EventKind, Obstacle, RollOptions, RollPreview, Selection, Turn};
 pub use saved_plan::SavedPlan;
 pub use session::{Session, Ui};
 pub use staleness::StaleNode;
+pub use storage::Rewritten;
 pub use validate::{Failure, Patience, Validation};
+
+fn today() -> jiff::civil::Date {
+    jiff::Timestamp::now().to_zoned(jiff::tz::TimeZone::UTC).date()
+}

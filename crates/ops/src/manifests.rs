@@ -139,7 +139,8 @@ impl Session {
         self.write_manifest(edit, lease).await
     }
 
-    pub(crate) async fn write_manifest(&self, edit: &Edit, lease: &Lease) -> Result<()> {
+    /// Stores a manifest that a preview has checked.
+    pub async fn write_manifest(&self, edit: &Edit, lease: &Lease) -> Result<()> {
         if edit.is_change() {
             lease.check().await?;
             self.state().revise(edit.base.as_ref(), edit.manifest.values(), &self.author).await?;

@@ -1,24 +1,25 @@
 //! From a manifest to a plan. Nothing is written.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
-use anyhow::{Context, Result, ensure};
-use futures::future::try_join_all;
+use anyhow::{Result, bail, ensure};
 use serde::Serialize;
 use serde_json::{Value, json};
 use windlass_node::Stage;
+use windlass_plan::etcd::Phase;
+use windlass_plan::roll::Mark;
+use windlass_plan::upgrade::Finding;
 use windlass_plan::{Action, Change, Condition, Desired, Observed, Plan, ResourceId, Step};
 use windlass_spec::{
-    Asset, Cluster, ClusterId, ClusterName, Instance, KeySettings, Lock, NodeConfig, Revision, Role, SecretName,
-    catalog,
+    Cluster, ClusterName, Instance, KeySettings, Lock, NodeConfig, Revision, Role, SecretName, catalog,
 };
-use windlass_state::Prefix;
-use windlass_state::documents::{self, Publication, discovery};
+use windlass_state::documents::{self, Admission, ETCD_CLUSTERS, Publication, discovery};
 
 use crate::handover::{self, HANDOVER};
 use crate::keys::{self, KEYS};
 use crate::manifests::Edit;
 use crate::provider::{INSTANCE, Machine, Observation, Provider, instance_id};
+use crate::roll::{RollPreview, Roster};
 use crate::session::Session;
 use crate::staleness::{Configs, StaleNode};
 
@@ -38,6 +39,11 @@ pub struct Preview {
     pub plan: Plan,
     /// The nodes that the plan leaves on another config than their group's.
     pub stale_nodes: Vec<StaleNode>,
+    /// What the pre-flight says of a change of versions.
+    pub findings: Vec<Finding>,
+    /// The roll that follows the plan, if the command makes one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub roll: Option<RollPreview>,
     #[serde(skip)]
     pub(crate) work: Work,
 }
@@ -48,6 +54,9 @@ pub(crate) struct Work {
     pub provider: Box<dyn Provider>,
     /// The checksum of this program.
     pub agent: String,
+    pub cluster: Cluster,
+    /// The instances that the plan leaves as they are, or starts.
+    pub roster: Roster,
     pub configs: Configs,
     pub addons: Vec<Value>,
     pub publication: Publication,
@@ -69,6 +78,7 @@ impl Preview {
         let is_harmless = |step: &Step| !step.destructive && [CONFIG, HANDOVER, AGENT].contains(&step.resource.kind);
         if !self.plan.steps.iter().all(|step| removes(step) || is_harmless(step)) {
             self.work.is_narrowed = true;
+            self.findings.clear();
             self.plan.steps.retain(removes);
             self.plan.steps.iter_mut().for_each(|step| step.after.clear());
             self.work.lock = self.work.stored_lock.clone().unwrap_or(self.work.lock.clone());
@@ -85,7 +95,11 @@ impl Session {
     /// A cluster that has no lock yet gets the `drawn` one's id, port and checksums.
     pub(crate) async fn preview_from(&self, edit: &Edit, drawn: Option<&Lock>) -> Result<Preview> {
         let (state, stored_lock, inventory) = (self.state(), self.stored_lock().await?, self.inventory().await?);
-        let (cluster, warnings) = edit.manifest.resolve(stored_lock.as_ref())?;
+        let channel = self.channel_of_new(&edit.manifest, stored_lock.is_none())?;
+        let (cluster, warnings) = edit.manifest.resolve_in(stored_lock.as_ref(), channel.as_ref())?;
+        for warning in catalog::end_of_life_warnings(&cluster.kubernetes_version, cluster.cloud, crate::today()) {
+            self.ui.warn(&format!("warning: {warning}; `windlass get versions` lists the others"));
+        }
         warnings.0.iter().for_each(|warning| self.ui.warn(&warning.to_string()));
         let (provider, secrets) = (self.provider(cluster.cloud)?, inventory.current_secrets());
         ensure!(
@@ -93,20 +107,34 @@ impl Session {
             "spec.encryptionConfig is set, and there is no such secret\n\
              hint: store the manifest with `create -f`, then run `windlass create secret encryptionconfig -f FILE`"
         );
-        // The machines will be on the host that carries the plan out.
-        let drawn = drawn.map(|lock| Lock { host: None, ..lock.clone() });
-        let lock = self.next_lock(&cluster, stored_lock.clone().or(drawn), &*provider).await?;
-        let program = std::env::current_exe().context("can't find this program's file")?;
-        provider.check_agent(&program)?;
-        let agent = windlass_assets::sha256_of_file(&program).context("can't read this program's file")?;
+        let lock = self.next_lock(&cluster, stored_lock.clone().or(drawn.cloned()), &*provider).await?;
+        let agent = crate::provider::agent(&*provider)?;
 
-        let config = |group| NodeConfig::new(&cluster, group, &lock, provider.traits(), &secrets);
-        let mut configs =
-            Configs::new(cluster.groups.iter().map(|group| (group.name.clone(), config(group))).collect());
-        let addons = windlass_addons::core_objects(&cluster, &lock);
+        let configs = Configs::new(state.clone());
+        let target = |group| configs.add(NodeConfig::new(&cluster, group, &lock, provider.traits(), &secrets));
+        let targets: BTreeMap<_, _> = cluster.groups.iter().map(|group| (group.name.clone(), target(group))).collect();
+        let addons = windlass_addons::core_objects(&cluster);
         let published = state.read(&documents::publication()).await?;
         let (site, mut observation) = (provider.site(&lock), provider.observe(&lock).await?);
-        let publication = next_publication(&cluster, &configs, &addons, published.as_ref(), &observation.machines);
+        let machines_state = site.copy.clone().unwrap_or(state.clone());
+        let mut roster = Roster::new(
+            documents::admissions(&machines_state).await?,
+            observation.machines.clone(),
+            stored_lock.as_ref(),
+        );
+
+        // Until etcd has started once, there is nothing that a pin could protect.
+        let record = machines_state.read(&documents::etcd(ETCD_CLUSTERS[0])).await?;
+        let is_unborn =
+            observation.machines.is_empty() && record.is_some_and(|record| record.phase == Phase::Unclaimed);
+        let running = published.as_ref().filter(|_| !is_unborn);
+        let members: Vec<&String> = roster.admissions.values().flat_map(|admission| &admission.member).collect();
+        let publication =
+            configs.next_publication(&cluster, &targets, Revision::of(&addons), running, &members).await?;
+        let findings = match running {
+            Some(running) => self.preflight(&cluster, &lock, running, &targets, &configs, &roster).await?,
+            None => Vec::new(),
+        };
         let receipt = handover::receipt(&site, &inventory, &lock, &publication);
 
         let own = |kind| ResourceId::new(kind, &self.name);
@@ -129,9 +157,8 @@ impl Session {
         ]);
         desired.extend(rest.into_iter().map(|resource| resource.needs([own(HANDOVER), agent_id.clone()])));
 
-        let machines_state = site.copy.clone().unwrap_or(state.clone());
-        let stale_nodes =
-            self.review_instances(&cluster, &mut configs, &publication, &machines_state, &mut observation).await?;
+        review_instances(&cluster, &*provider, &mut roster, &mut observation)?;
+        let stale_nodes = roster.stale_nodes(&publication, &configs).await?;
         let observed = &mut observation.resources;
         observed.extend(self.observe_keys(&inventory, &cluster.keys, published.is_some()).await?);
         observed.extend(self.observe_handover(&site, &receipt).await?);
@@ -146,7 +173,7 @@ impl Session {
         let mut plan = windlass_plan::plan(&desired, observed)?;
         if let Some((step, published)) = plan.steps.iter_mut().find(|step| step.resource.kind == CONFIG).zip(published)
         {
-            step.changes = configs.describe(&state, &published, &publication, &addons).await?;
+            step.changes = configs.describe(&published, &publication, &addons).await?;
             // Other keys may not read what etcd holds.
             step.destructive = step
                 .changes
@@ -159,7 +186,10 @@ impl Session {
             manifest_changes: edit.changes(),
             plan,
             stale_nodes,
+            findings,
+            roll: None,
             work: Work {
+                roster,
                 stored_lock,
                 lock,
                 provider,
@@ -167,134 +197,86 @@ impl Session {
                 configs,
                 addons,
                 publication,
-                keys: cluster.keys,
+                keys: cluster.keys.clone(),
+                cluster,
                 receipt,
                 is_narrowed: false,
             },
         })
     }
-
-    async fn next_lock(&self, cluster: &Cluster, stored: Option<Lock>, provider: &dyn Provider) -> Result<Lock> {
-        let endpoint = provider.api_endpoint(cluster, stored.as_ref())?;
-        let (version, host) = (&cluster.kubernetes_version, stored.as_ref().and_then(|lock| lock.host.clone()));
-        let (id, architecture, assets) = match stored {
-            Some(lock) => (lock.id, lock.architecture, moved(lock.assets, &lock.asset_settings, &cluster.assets)),
-            None => {
-                if !catalog::is_tested(version) {
-                    self.ui.warn(&format!("warning: Windlass is not tested with the minor of Kubernetes {version}"));
-                }
-                let architecture = windlass_node::architecture();
-                let assets = catalog::assets(version, &cluster.assets, architecture)?;
-                (ClusterId::from_random(windlass_pki::random()), architecture, assets)
-            }
-        };
-        let assets = try_join_all(assets.iter().map(|asset| self.cache.pin(asset))).await.with_context(|| {
-            let packaged = catalog::packaged_versions();
-            format!("can't find the release files for Kubernetes {version}\nhint: source packages has {packaged}")
-        })?;
-        for asset in assets.iter().filter(|asset| asset.is_downloaded() && asset.sha256.is_none()) {
-            self.ui.warn(&format!(
-                "warning: {} {} is unpinned: its checksum can't be read offline",
-                asset.name, asset.version
-            ));
-        }
-        let lock = Lock::new(cluster, id, architecture, assets, endpoint);
-        Ok(Lock { host: host.or(provider.site(&lock).copy.map(|_| windlass_state::host_name())), ..lock })
-    }
-
-    /// Adds what the provider can't know: which instances must be replaced, and which removals were interrupted.
-    /// Returns the stale ones that stay.
-    async fn review_instances(
-        &self,
-        cluster: &Cluster,
-        configs: &mut Configs,
-        publication: &Publication,
-        machines_state: &Prefix,
-        seen: &mut Observation,
-    ) -> Result<Vec<StaleNode>> {
-        let (admissions, mut stale) = (documents::admissions(machines_state).await?, Vec::new());
-        let wanted: HashSet<String> = cluster.instances().into_iter().map(|instance| instance.name).collect();
-        let mut resources: HashMap<_, _> =
-            seen.resources.iter_mut().map(|resource| (resource.id.clone(), resource)).collect();
-        for machine in seen.machines.iter().filter(|machine| wanted.contains(&machine.instance.name)) {
-            let Instance { name, group, etcd_member, .. } = &machine.instance;
-            let (Some(resource), admission) = (resources.get_mut(&instance_id(name)), admissions.get(name)) else {
-                continue;
-            };
-            // A machine that is stopped will come back with the config that it was given.
-            let given = etcd_member
-                .as_ref()
-                .and_then(|member| publication.pins.get(member))
-                .or(admission.and_then(|admission| admission.granted.as_ref()));
-            let reasons = match machine.report.as_ref().and_then(|report| report.revision.as_ref()).or(given) {
-                Some(running) => configs.changes_since(&self.state(), group, running).await?,
-                None => Vec::new(),
-            };
-            if let Some(cause) = could_not_join(machine) {
-                resource.condition = Condition::NeedsReplacing(format!("it could not join: {cause}"));
-            } else if !reasons.is_empty() && never_worked(machine) {
-                let fields = reasons.iter().map(|reason| reason.path.as_str()).collect::<Vec<_>>().join(", ");
-                resource.condition =
-                    Condition::NeedsReplacing(format!("it never worked, and its config changed: {fields}"));
-            } else if !reasons.is_empty() {
-                stale.push(StaleNode { name: name.clone(), group: group.clone(), reasons });
-            }
-            if resource.condition == Condition::Sound && admission.is_some_and(|admission| admission.cordoned) {
-                resource.condition = Condition::NeedsRepair("an interrupted drain left it cordoned".into());
-            }
-        }
-        let half_gone = admissions
-            .into_iter()
-            .filter(|(name, _)| !wanted.contains(name) && !resources.contains_key(&instance_id(name)));
-        let half_gone: Vec<_> = half_gone
-            .map(|(name, admission)| Instance { name, group: admission.group, role: admission.role, etcd_member: None })
-            .collect();
-        seen.resources
-            .extend(half_gone.iter().map(|instance| Observed::new(instance_id(&instance.name), json!(instance))));
-        Ok(stale)
-    }
 }
 
-/// The same files, with the same checksums, at a mirror's new address.
-fn moved(mut assets: Vec<Asset>, from: &windlass_spec::AssetSettings, to: &windlass_spec::AssetSettings) -> Vec<Asset> {
-    let (Some(from), Some(to)) = (&from.file_repository, &to.file_repository) else { return assets };
-    for asset in &mut assets {
-        if let windlass_spec::Origin::Release { url, checksum_url } = &mut asset.origin {
-            for url in [url, checksum_url] {
-                *url = url.replacen(from.trim_end_matches('/'), to.trim_end_matches('/'), 1);
-            }
-        }
-    }
-    assets
-}
-
-/// Such a machine has run no workload, so a corrected config may replace it at once.
-fn never_worked(machine: &Machine) -> bool {
-    machine.report.as_ref().is_some_and(|report| report.is_stuck() && !report.was_healthy)
-}
-
-/// A new machine gets a new token, which is the cure for one that expired or was spent.
-fn could_not_join(machine: &Machine) -> Option<&str> {
-    let report = machine.report.as_ref().filter(|_| machine.instance.role == Role::Node && never_worked(machine))?;
-    report.failure.as_ref().filter(|_| report.stage == Stage::Certificates).map(|failure| failure.message.as_str())
-}
-
-/// A control plane's pin stays where it is, unless that control plane never worked.
-fn next_publication(
+/// Adds what the provider can't know: which instances must be replaced, and which removals were interrupted. Those that
+/// the plan deletes or makes anew leave the roster.
+fn review_instances(
     cluster: &Cluster,
-    configs: &Configs,
-    addons: &[Value],
-    published: Option<&Publication>,
-    machines: &[Machine],
-) -> Publication {
-    let groups = configs.revisions.clone();
-    let pin = |instance: Instance| {
-        let member = instance.etcd_member.clone()?;
-        let is_free = machines.iter().any(|machine| machine.instance == instance && never_worked(machine));
-        let pinned = published.and_then(|published| published.pins.get(&member)).filter(|_| !is_free);
-        let revision = pinned.unwrap_or(&groups[&instance.group]).clone();
-        Some((member, revision))
-    };
-    let pins = cluster.instances().into_iter().filter_map(pin).collect();
-    Publication { groups, pins, addons: Revision::of(&addons) }
+    provider: &dyn Provider,
+    roster: &mut Roster,
+    seen: &mut Observation,
+) -> Result<()> {
+    let wanted: HashMap<String, Instance> =
+        cluster.instances().into_iter().map(|own| (own.name.clone(), own)).collect();
+    let groups: HashSet<&String> =
+        cluster.groups.iter().filter(|group| group.size > 0).map(|group| &group.name).collect();
+    let mut resources: HashMap<_, _> =
+        seen.resources.iter().enumerate().map(|(at, own)| (own.id.clone(), at)).collect();
+    let mut gone = HashSet::new();
+    for (name, admission) in &roster.admissions {
+        let (instance, at) = (roster.instance(name, admission), resources.remove(&instance_id(name)));
+        let is_rival = |other: &&Instance| {
+            (other.name == *name) != (other.etcd_member == instance.etcd_member) && instance.etcd_member.is_some()
+        };
+        if let Some(other) = wanted
+            .get(name)
+            .into_iter()
+            .chain(wanted.values().filter(|_| instance.etcd_member.is_some()))
+            .find(is_rival)
+        {
+            bail!(
+                "{} can't have this role or etcd member while {name} exists as it is\nhint: use a new name",
+                other.name
+            );
+        }
+        if !wanted.contains_key(name) {
+            // A spare is its roll's to remove, once the group can do without it.
+            if admission.is_spare && groups.contains(&admission.group) {
+                gone.insert(instance_id(name));
+                continue;
+            }
+            let disk = instance.etcd_member.as_ref().map(|member| provider.disk(member));
+            seen.resources.extend(at.is_none().then(|| Observed::new(instance_id(name), json!(instance)).needs(disk)));
+        } else if let Some(condition) = condition(admission, roster.machines.get(name)) {
+            let at = at.unwrap_or_else(|| {
+                seen.resources.push(Observed::new(instance_id(name), json!(instance)));
+                seen.resources.len() - 1
+            });
+            seen.resources[at].condition = condition;
+        }
+    }
+    seen.resources.retain(|resource| !gone.contains(&resource.id));
+    let is_remade = |own: &&Observed| matches!(own.condition, Condition::NeedsReplacing(_));
+    let remade: HashSet<&String> = seen.resources.iter().filter(is_remade).map(|own| &own.id.name).collect();
+    roster
+        .admissions
+        .retain(|name, _| gone.contains(&instance_id(name)) || (wanted.contains_key(name) && !remade.contains(name)));
+    Ok(())
+}
+
+fn condition(admission: &Admission, machine: Option<&Machine>) -> Option<Condition> {
+    if admission.mark == Some(Mark::Leaving) {
+        return Some(Condition::NeedsReplacing("its removal was begun, and can't be undone".into()));
+    }
+    let machine = machine?;
+    // It has run no workload, and a new token is the cure for one that expired or was spent.
+    let report = machine.report.as_ref().filter(|report| report.is_stuck() && !report.was_healthy);
+    let failure =
+        report.filter(|report| report.stage == Stage::Certificates).and_then(|report| report.failure.as_ref());
+    match failure.filter(|_| admission.role == Role::Node) {
+        Some(failure) => Some(Condition::NeedsReplacing(format!("it could not join: {}", failure.message))),
+        None if admission.is_spare => Some(Condition::NeedsRepair("it was a roll's spare, and now stays".into())),
+        None if admission.cordoned && machine.address.is_some() => {
+            Some(Condition::NeedsRepair("an interrupted drain left it cordoned".into()))
+        }
+        None => None,
+    }
 }

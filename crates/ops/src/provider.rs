@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use async_trait::async_trait;
 use serde_json::json;
 use windlass_node::Report;
@@ -74,6 +74,9 @@ pub trait Provider {
 
     fn site(&self, lock: &Lock) -> Site;
 
+    /// The resource that holds an etcd member's data.
+    fn disk(&self, member: &str) -> ResourceId;
+
     /// The resources that the cluster needs. This is pure.
     fn model(&self, cluster: &Cluster, lock: &Lock) -> Vec<Desired>;
 
@@ -86,9 +89,17 @@ pub trait Provider {
     /// Gets what the plan's steps will need. It touches no machine.
     async fn prepare(&self, plan: &Plan, lock: &Lock, ui: &dyn Ui) -> Result<()>;
 
-    /// Safe to repeat. Steps that delete get no `launch`.
+    /// Safe to repeat. Steps that delete get no `launch`. One with the property `seenAt` must not delete a machine that
+    /// runs at another address.
     async fn execute(&self, step: &Step, lock: &Lock, launch: Option<&Launch>) -> Result<()>;
 
     /// Runs a command on a machine, with this process's standard streams, and returns its exit code.
     async fn exec(&self, lock: &Lock, instance: &str, command: &[String]) -> Result<u8>;
+}
+
+/// The checksum of this program, which the provider's machines must be able to run.
+pub(crate) fn agent(provider: &dyn Provider) -> Result<String> {
+    let program = std::env::current_exe().context("can't find this program's file")?;
+    provider.check_agent(&program)?;
+    windlass_assets::sha256_of_file(&program).context("can't read this program's file")
 }

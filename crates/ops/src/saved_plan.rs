@@ -22,6 +22,9 @@ pub struct SavedPlan {
     lock: Lock,
     steps: Vec<Value>,
     stale_nodes: Value,
+    /// Whether the reviewer saw a roll of those nodes too.
+    #[serde(default)]
+    pub rolls: bool,
 }
 
 impl Session {
@@ -35,6 +38,7 @@ impl Session {
             lock: Lock { host: None, ..preview.work.lock.clone() },
             steps: preview.plan.steps.iter().map(|step| json!(step)).collect(),
             stale_nodes: json!(preview.stale_nodes),
+            rolls: preview.roll.is_some(),
         }
     }
 

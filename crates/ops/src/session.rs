@@ -1,6 +1,6 @@
 //! One command's hold on one cluster.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 use std::rc::Rc;
 
 use anyhow::{Context, Result, anyhow};
@@ -13,6 +13,7 @@ use windlass_spec::{Cloud, ClusterName, Lock, Manifest, Secret};
 use windlass_state::{Author, Lease, Prefix, Store, Term, documents};
 
 use crate::provider::Provider;
+use crate::roll::Event;
 
 /// How an operation tells the operator what is going on.
 pub trait Ui: Progress {
@@ -20,6 +21,10 @@ pub trait Ui: Progress {
     /// What is being done or waited for now.
     fn doing(&self, activity: &str);
     fn finished(&self, step: &Step);
+    fn event(&self, event: &Event);
+    /// While any caller has this on, the first Ctrl-C only sets [`Ui::is_interrupted`].
+    fn catch_interrupt(&self, is_on: bool);
+    fn is_interrupted(&self) -> bool;
     /// The passphrase of the cluster's keys. One that `is_new` has nothing to be checked against.
     fn passphrase(&self, is_new: bool) -> Result<Secret>;
 }
@@ -34,6 +39,8 @@ pub struct Session {
     pub author: Author,
     pub(crate) passphrase: OnceCell<Secret>,
     pub(crate) keyring: OnceCell<Keyring>,
+    /// The steps that rolls have finished.
+    pub(crate) journal: RefCell<Vec<Event>>,
 }
 
 type Providers = fn(Cloud, &Session) -> Result<Box<dyn Provider>>;
@@ -58,6 +65,7 @@ impl Session {
             author,
             passphrase: OnceCell::new(),
             keyring: OnceCell::new(),
+            journal: RefCell::default(),
         }
     }
 

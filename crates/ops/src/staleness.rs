@@ -1,6 +1,8 @@
 //! Which nodes run another config than their group's, and because of which fields.
 
-use std::collections::BTreeMap;
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::rc::Rc;
 
 use anyhow::Result;
 use serde::Serialize;
@@ -14,50 +16,53 @@ use windlass_state::documents::{self, Publication};
 pub struct StaleNode {
     pub name: String,
     pub group: String,
-    /// Each path is a field of the manifest.
+    /// Each path is a field of the manifest, unless both values are null.
     pub reasons: Vec<Change>,
 }
 
-/// The groups' configs as they should be, and how older ones differ.
+/// Node configs by revision: the stored ones, each read once, and those that are not stored yet.
 pub(crate) struct Configs {
-    pub by_group: BTreeMap<String, NodeConfig>,
-    pub revisions: BTreeMap<String, Revision>,
-    /// By the older revision, which belongs to one group.
-    differences: BTreeMap<Revision, Vec<Change>>,
+    state: Prefix,
+    known: RefCell<HashMap<Revision, Rc<NodeConfig>>>,
+    differences: RefCell<HashMap<(Revision, Revision), Vec<Change>>>,
 }
 
 impl Configs {
-    pub fn new(by_group: BTreeMap<String, NodeConfig>) -> Self {
-        let revisions = by_group.iter().map(|(name, config)| (name.clone(), config.revision())).collect();
-        Self { by_group, revisions, differences: BTreeMap::new() }
+    pub fn new(state: Prefix) -> Self {
+        Self { state, known: RefCell::default(), differences: RefCell::default() }
     }
 
-    /// Empty if `older` is the group's config, or the group is gone.
-    pub async fn changes_since(&mut self, state: &Prefix, group: &str, older: &Revision) -> Result<Vec<Change>> {
-        let Some(config) = self.by_group.get(group).filter(|_| self.revisions[group] != *older) else {
-            return Ok(Vec::new());
-        };
-        if !self.differences.contains_key(older) {
-            let changes =
-                diff_documents("", &json!(state.require(&documents::node_config(older)).await?), &json!(config));
-            let by_field = changes.into_iter().map(|change| Change { path: config.field_of(&change.path), ..change });
-            self.differences.insert(older.clone(), by_field.collect());
+    pub fn add(&self, config: NodeConfig) -> Revision {
+        let revision = config.revision();
+        self.known.borrow_mut().entry(revision.clone()).or_insert(config.into());
+        revision
+    }
+
+    pub async fn get(&self, revision: &Revision) -> Result<Rc<NodeConfig>> {
+        if let Some(config) = self.known.borrow().get(revision) {
+            return Ok(config.clone());
         }
-        Ok(self.differences[older].clone())
+        let config = Rc::new(self.state.require(&documents::node_config(revision)).await?);
+        self.known.borrow_mut().insert(revision.clone(), config.clone());
+        Ok(config)
+    }
+
+    pub async fn changes(&self, from: &Revision, to: &Revision) -> Result<Vec<Change>> {
+        let key = (from.clone(), to.clone());
+        if from == to || self.differences.borrow().contains_key(&key) {
+            return Ok(self.differences.borrow().get(&key).cloned().unwrap_or_default());
+        }
+        let changes = by_field(&*self.get(from).await?, &*self.get(to).await?);
+        self.differences.borrow_mut().insert(key, changes.clone());
+        Ok(changes)
     }
 
     /// What publishing changes, by property. A change that not every group has is under `groups.<name>`.
-    pub async fn describe(
-        &mut self,
-        state: &Prefix,
-        old: &Publication,
-        new: &Publication,
-        addons: &[Value],
-    ) -> Result<Vec<Change>> {
+    pub async fn describe(&self, old: &Publication, new: &Publication, addons: &[Value]) -> Result<Vec<Change>> {
         let (mut changes, mut kept) = (Vec::new(), Vec::new());
         for name in old.groups.keys().chain(new.groups.keys().filter(|name| !old.groups.contains_key(*name))) {
-            match (old.groups.get(name), new.groups.get(name)) {
-                (Some(older), Some(_)) => kept.push((name, self.changes_since(state, name, older).await?)),
+            match (old.target(name), new.target(name)) {
+                (Some(from), Some(to)) => kept.push((name, self.changes(from, to).await?)),
                 (from, to) => changes.push(Change { path: format!("groups.{name}"), from: json!(from), to: json!(to) }),
             }
         }
@@ -71,15 +76,39 @@ impl Configs {
         }
         changes.splice(..0, common);
         changes.extend(diff("pins", &json!(old.pins), &json!(new.pins)));
+        changes.extend(match (old.held.is_empty(), new.held.is_empty()) {
+            (true, false) => {
+                Some(Change::note("new workers keep the old version until the control planes have rolled"))
+            }
+            (false, true) => Some(Change::note("new workers get their groups' configs again")),
+            _ => None,
+        });
         if old.addons != new.addons {
-            changes.extend(diff(
-                "addons",
-                &by_name(&state.require(&documents::addons(&old.addons)).await?),
-                &by_name(addons),
-            ));
+            let before = self.state.require(&documents::addons(&old.addons)).await?;
+            changes.extend(diff("addons", &by_name(&before), &by_name(addons)));
         }
         Ok(changes)
     }
+}
+
+/// Another version of a program is one change, and Kubernetes' own programs are one together.
+fn by_field(from: &NodeConfig, to: &NodeConfig) -> Vec<Change> {
+    let (mut old, mut new) = (json!(from), json!(to));
+    let is_upgrade = from.kubernetes_version != to.kubernetes_version;
+    for (name, asset) in from.assets.iter().chain(&to.assets) {
+        let versions = [from, to].map(|config| config.assets.get(name).map(|asset| &asset.version));
+        if asset.name.starts_with("kube") && (is_upgrade || from.kubelet() != to.kubelet()) {
+            (old["assets"][name], new["assets"][name]) = (Value::Null, Value::Null);
+        } else if versions[0] != versions[1] {
+            (old["assets"][name], new["assets"][name]) = (json!(versions[0]), json!(versions[1]));
+        }
+    }
+    (old["kubeletVersion"], new["kubeletVersion"]) = match is_upgrade {
+        true => (Value::Null, Value::Null),
+        false => (json!(from.kubelet()), json!(to.kubelet())),
+    };
+    let changes = diff_documents("", &old, &new).into_iter();
+    changes.map(|change| Change { path: to.field_of(&change.path), ..change }).collect()
 }
 
 /// Kubernetes objects, or a manifest's documents, under `Kind/name`.

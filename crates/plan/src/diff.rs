@@ -16,8 +16,18 @@ pub struct Change {
     pub to: Value,
 }
 
+impl Change {
+    /// A reason that is no difference between two values.
+    pub fn note(text: &str) -> Self {
+        Self { path: text.into(), from: Value::Null, to: Value::Null }
+    }
+}
+
 impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.from.is_null() && self.to.is_null() {
+            return f.write_str(&self.path);
+        }
         let show = |value: &Value| {
             let text = match value {
                 Value::Null => "(none)".to_owned(),

@@ -3,7 +3,10 @@
 mod diff;
 pub mod etcd;
 mod resource;
+pub mod roll;
+pub mod skew;
 mod steps;
+pub mod upgrade;
 
 pub use diff::{Change, diff, diff_documents};
 pub use resource::{Condition, Desired, Observed, ResourceId};

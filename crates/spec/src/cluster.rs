@@ -9,6 +9,7 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
 use crate::asset::AssetSource;
+use crate::catalog::ChannelName;
 use crate::names::{ClusterName, InvalidValue, KubernetesVersion};
 use crate::settings::NodeSettings;
 use crate::taint::Taint;
@@ -19,6 +20,9 @@ pub struct Cluster {
     pub cloud: Cloud,
     pub local: Local,
     pub kubernetes_version: KubernetesVersion,
+    pub channel: ChannelName,
+    /// How many workers a roll has under way at once.
+    pub max_concurrent_nodes: u32,
     pub network: Network,
     pub additional_sans: Vec<String>,
     pub assets: AssetSettings,
@@ -43,6 +47,12 @@ pub struct KeySettings {
 #[serde(rename_all = "lowercase")]
 pub enum Cloud {
     Local,
+}
+
+impl fmt::Display for Cloud {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -110,6 +120,21 @@ pub struct Group {
     pub labels: BTreeMap<String, String>,
     pub taints: Vec<Taint>,
     pub settings: NodeSettings,
+    pub rolling_update: RollingUpdate,
+}
+
+/// In numbers of nodes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct RollingUpdate {
+    pub max_surge: u32,
+    pub max_unavailable: u32,
+    pub drain_and_terminate: bool,
+}
+
+impl Default for RollingUpdate {
+    fn default() -> Self {
+        Self { max_surge: 0, max_unavailable: 1, drain_and_terminate: true }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default, Serialize, Deserialize)]

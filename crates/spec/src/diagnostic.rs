@@ -70,6 +70,8 @@ pub struct Diagnostic {
     pub message: String,
     pub hint: String,
     pub(crate) place: Option<(Arc<Source>, Range<usize>)>,
+    /// The document's name.
+    pub(crate) name: String,
 }
 
 impl Diagnostic {
@@ -89,6 +91,7 @@ impl Diagnostic {
             message: message.into(),
             hint: hint.into(),
             place: None,
+            name: String::new(),
         }
     }
 

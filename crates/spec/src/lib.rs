@@ -20,11 +20,12 @@ pub mod yaml;
 pub use asset::{Architecture, Asset, AssetSource, Origin};
 pub use cluster::{
     AssetSettings, CgroupDriver, Cloud, Cluster, Download, Group, Instance, KeySettings, Local, Network, Role,
+    RollingUpdate,
 };
 pub use diagnostic::{Code, Diagnostic, Diagnostics, Severity};
-pub use fields::{field_reference, schema};
+pub use fields::{field_reference, parse_amount, schema};
 pub use lock::Lock;
-pub use manifest::{Document, Kind, Manifest, Settings, Shape, decode, lint};
+pub use manifest::{Document, Kind, LeftOut, Manifest, Settings, Shape, decode, lint};
 pub use names::{ClusterId, ClusterName, InvalidValue, KubernetesVersion, Revision, Secret};
 pub use node_config::{MachineTraits, NodeConfig};
 pub use settings::{Component, Containerd, FileAsset, Hook, HookAction, NodeSettings, SecretName, UpdatePolicy};

@@ -119,6 +119,41 @@ pub struct KubernetesVersion {
     pre_release: Option<String>,
 }
 
+impl KubernetesVersion {
+    /// Kubernetes 1.`minor`.0.
+    pub(crate) fn first_of(minor: u32) -> Self {
+        Self { major: 1, minor, patch: 0, pre_release: None }
+    }
+
+    /// The first two numbers.
+    pub fn line(&self) -> (u32, u32) {
+        (self.major, self.minor)
+    }
+
+    pub fn minor(&self) -> u32 {
+        self.minor
+    }
+
+    /// A release comes after its pre-releases, whose numbers count as numbers.
+    fn rank(&self) -> impl Ord {
+        let parts = self.pre_release.iter().flat_map(|text| text.split('.'));
+        let parts: Vec<(Option<u64>, String)> = parts.map(|part| (part.parse().ok(), part.into())).collect();
+        (self.major, self.minor, self.patch, self.pre_release.is_none(), parts)
+    }
+}
+
+impl Ord for KubernetesVersion {
+    fn cmp(&self, other: &Self) -> std::cmp::Ordering {
+        self.rank().cmp(&other.rank())
+    }
+}
+
+impl PartialOrd for KubernetesVersion {
+    fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
 impl FromStr for KubernetesVersion {
     type Err = InvalidValue;
 

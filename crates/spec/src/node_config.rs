@@ -22,6 +22,8 @@ pub(crate) const SECTIONS: [(&str, &str); 6] = [
     ("containerd", "containerd"),
 ];
 
+const NODE_UNITS: [&str; 2] = ["kubelet", "kube-proxy"];
+
 /// kubelet sets these itself, unless it is told to protect the kernel's settings. Then it only insists on them.
 const KUBELET_SYSCTLS: [(&str, &str); 6] = [
     ("vm.overcommit_memory", "1"),
@@ -49,6 +51,9 @@ pub struct NodeConfig {
     pub group: String,
     pub role: Role,
     pub kubernetes_version: KubernetesVersion,
+    /// Of a control plane whose kubelet and kube-proxy wait for the other API servers.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub kubelet_version: Option<KubernetesVersion>,
     pub network: Network,
     pub assets: BTreeMap<String, Asset>,
     pub node_labels: BTreeMap<String, String>,
@@ -86,6 +91,7 @@ impl NodeConfig {
             group: group.name.clone(),
             role: group.role,
             kubernetes_version: cluster.kubernetes_version.clone(),
+            kubelet_version: None,
             network: cluster.network.clone(),
             assets: assets.map(|asset| (asset.name.clone(), asset.clone())).collect(),
             node_labels: group.labels.clone(),
@@ -97,6 +103,37 @@ impl NodeConfig {
         }
     }
 
+    /// A worker's config, with the Kubernetes programs of an `older` config's kubelet.
+    pub fn with_programs_of(&self, older: &Self) -> Self {
+        let mut assets = self.assets.clone();
+        let is_theirs = |asset: &Asset| asset.programs.iter().any(|program| NODE_UNITS.contains(&program.as_str()));
+        assets.retain(|_, asset| !is_theirs(asset));
+        assets.extend(older.assets.clone().into_iter().filter(|(_, asset)| is_theirs(asset)));
+        Self { kubernetes_version: older.kubelet().clone(), assets, ..self.clone() }
+    }
+
+    /// A control plane's config, with the kubelet and kube-proxy of an `older` one.
+    pub fn with_kubelet_of(&self, older: &Self) -> Self {
+        let mut config = Self { kubernetes_version: self.kubernetes_version.clone(), ..self.with_programs_of(older) };
+        for unit in NODE_UNITS {
+            match older.settings.components.get(unit) {
+                Some(component) => config.settings.components.insert(unit.into(), component.clone()),
+                None => config.settings.components.remove(unit),
+            };
+        }
+        Self { kubelet_version: Some(older.kubelet().clone()).filter(|own| *own != self.kubernetes_version), ..config }
+    }
+
+    /// The version of its kubelet.
+    pub fn kubelet(&self) -> &KubernetesVersion {
+        self.kubelet_version.as_ref().unwrap_or(&self.kubernetes_version)
+    }
+
+    /// The release of a program that is not Kubernetes' own, if that is known.
+    pub fn release_of(&self, asset: &str) -> Option<KubernetesVersion> {
+        crate::catalog::release_of(self.assets.get(asset)?)
+    }
+
     pub fn revision(&self) -> Revision {
         Revision::of(self)
     }
@@ -105,6 +142,7 @@ impl NodeConfig {
     pub fn field_of(&self, path: &str) -> String {
         match path.splitn(4, '.').collect::<Vec<_>>()[..] {
             ["components", unit, ref rest @ ..] => self.component_field(unit, rest),
+            ["kubeletVersion"] => "spec.kubernetesVersion, for kubelet".into(),
             ["cgroupDriver"] => "spec.kubelet.cgroupDriver".into(),
             ["secrets", name] => format!("secret {name}"),
             ["sshKeys"] => "SSHCredential spec.publicKey".into(),

@@ -168,11 +168,8 @@ fn a_running_cluster_keeps_what_it_was_made_with() {
     let lock = lock(&made);
     assert_eq!(resolve(&text("", "", ""), Some(&lock)).unwrap(), made);
     let changes = [
-        text("  kubernetesVersion: 1.34.3\n", "", ""),
         text("  podCIDR: 10.9.0.0/16\n", "", ""),
-        text("  assets: {source: upstream}\n", "", ""),
         text("  etcdClusters: [{name: main, etcdMembers: [{name: a, instanceGroup: cp}]}]\n", "", ""),
-        text("", "  minSize: 3\n", ""),
     ];
     for changed in changes {
         assert!(resolve(&changed, Some(&lock)).unwrap_err().to_string().contains("can't change"), "{changed}");
@@ -265,4 +262,24 @@ fn a_mapping_can_be_set_from_several_pairs() {
 #[test]
 fn a_section_whose_fields_are_null_asks_for_nothing() {
     assert_eq!(revisions(&text("  api:\n    dns:\n", "", "")), revisions(&text("", "", "")));
+}
+
+#[test]
+fn the_limits_of_a_roll_are_rounded_and_inherited_as_in_kops() {
+    let limits = |cluster: &str, own: &str| {
+        let (cluster, own) =
+            (format!("  rollingUpdate: {{{cluster}}}\n"), format!("  minSize: 25\n  rollingUpdate: {{{own}}}\n"));
+        let cluster = resolve(&text(&cluster, "", &own), None).map_err(|found| found.0[0].message.clone())?;
+        let [first, workers] = [0, 1].map(|index| cluster.groups[index].rolling_update);
+        assert_eq!((first.max_surge, first.max_unavailable), (0, 1));
+        Ok::<_, String>([workers.max_surge, workers.max_unavailable, cluster.max_concurrent_nodes])
+    };
+    assert_eq!(limits("", ""), Ok([0, 1, 2]));
+    assert_eq!(limits("maxSurge: 10%, maxConcurrentNodes: 7", ""), Ok([3, 0, 7]));
+    assert_eq!(limits("maxSurge: 2, maxConcurrentNodes: 1%", "maxUnavailable: 10%"), Ok([2, 2, 1]));
+    assert_eq!(limits("maxUnavailable: 0", ""), Ok([1, 0, 2]));
+    assert_eq!(limits("maxUnavailable: 0", "maxUnavailable: 1%"), Ok([0, 1, 2]));
+    assert!(limits("maxUnavailable: 0", "maxSurge: 0").unwrap_err().contains("no node could be replaced"));
+    assert!(limits("maxSurge: 1Gi", "maxSurge: 1").unwrap_err().contains("not a number of nodes"));
+    assert!(resolve(&text("", "  rollingUpdate: {maxSurge: 1}\n", ""), None).is_err());
 }

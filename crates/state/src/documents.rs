@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use windlass_pki::{Guarded, JoinToken, Keyring};
 use windlass_plan::etcd;
+use windlass_plan::roll::Mark;
 use windlass_spec::{ClusterId, Lock, NodeConfig, Revision, Role, Secret, SecretName};
 
 use crate::{Error, Key, Prefix, StoredManifest};
@@ -121,6 +122,20 @@ pub struct Publication {
     /// The config of each control plane, by etcd member. A new machine for that member gets the same one.
     pub pins: BTreeMap<String, Revision>,
     pub addons: Revision,
+    /// The configs that take the place of those in `groups` once no API server is older than they are.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub held: BTreeMap<String, Revision>,
+}
+
+impl Publication {
+    /// The config that a group's nodes end up with.
+    pub fn target(&self, group: &str) -> Option<&Revision> {
+        self.held.get(group).or(self.groups.get(group))
+    }
+
+    pub fn revisions(&self) -> impl Iterator<Item = &Revision> {
+        self.groups.values().chain(self.pins.values()).chain(self.held.values())
+    }
 }
 
 pub fn publication() -> Key<Publication> {
@@ -140,11 +155,33 @@ pub struct Admission {
     pub granted: Option<Revision>,
     /// Whether that has happened. A node must not be able to undo a taint that the operator adds later.
     pub registered: bool,
+    /// A control plane's etcd member, which must be known until it has left.
+    #[serde(default)]
+    pub member: Option<String>,
+    /// Rises with each machine of this name.
+    #[serde(default)]
+    pub generation: u32,
+    #[serde(default)]
+    pub mark: Option<Mark>,
+    /// It is only there while its group rolls.
+    #[serde(default)]
+    pub is_spare: bool,
 }
 
 impl Admission {
     pub fn new(group: &str, role: Role, standing: Standing) -> Self {
-        Self { group: group.into(), role, standing, cordoned: false, granted: None, registered: false }
+        Self {
+            group: group.into(),
+            role,
+            standing,
+            cordoned: false,
+            granted: None,
+            registered: false,
+            member: None,
+            generation: 0,
+            mark: None,
+            is_spare: false,
+        }
     }
 }
 
@@ -175,6 +212,69 @@ pub async fn admissions(state: &Prefix) -> Result<BTreeMap<String, Admission>, E
         admissions.extend(state.read(&admission(name)).await?.map(|admission| (name.to_owned(), admission)));
     }
     Ok(admissions)
+}
+
+/// What a command asks of the control planes. Each answers in its report whenever `id` is another.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Orders {
+    pub id: Revision,
+    /// The member whose control plane must stay out of service, for as long as new orders keep coming.
+    pub withdrawn: Option<String>,
+    pub task: Option<Task>,
+}
+
+/// Something that one control plane does once.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Task {
+    pub id: Revision,
+    pub member: String,
+    pub duty: Duty,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "name", rename_all = "camelCase")]
+pub enum Duty {
+    /// Write [`snapshot_file`], and answer with its checksum.
+    Snapshot { id: String },
+    /// Take a member out of every etcd cluster.
+    Expel { member: String },
+}
+
+pub fn orders() -> Key<Orders> {
+    Key::new("orders.json")
+}
+
+/// What a `--force` has set out to replace, so that the same command goes on with it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ForcedRoll {
+    pub since: Timestamp,
+    /// By instance.
+    pub generations: BTreeMap<String, u32>,
+}
+
+pub fn forced_roll() -> Key<ForcedRoll> {
+    Key::new("forced-roll.json")
+}
+
+/// A snapshot of etcd's cluster `main`. This record is written once the file is whole.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Snapshot {
+    pub when: Timestamp,
+    pub sha256: String,
+    /// The config of the control plane that took it.
+    pub config: Revision,
+}
+
+pub fn snapshot(id: &str) -> Key<Snapshot> {
+    Key::new(format!("private/snapshots/{id}.json"))
+}
+
+pub fn snapshot_file(id: &str) -> Key<File> {
+    Key::new(format!("private/snapshots/{id}.db"))
 }
 
 /// The keys under [`Prefix::discovery`]. Nothing here is secret from a worker.
@@ -214,6 +314,20 @@ pub mod discovery {
     /// The images that every node loads, oldest first.
     pub fn images() -> Key<Vec<Image>> {
         Key::new("images.json")
+    }
+
+    /// A Service's port, to which every node sends requests during a rehearsal.
+    #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    pub struct Probe {
+        pub name: String,
+        pub address: std::net::SocketAddr,
+        /// Otherwise a connection is enough.
+        pub is_http: bool,
+    }
+
+    pub fn probes() -> Key<Vec<Probe>> {
+        Key::new("probes.json")
     }
 
     pub fn image(sha256: &str) -> Key<File> {

@@ -70,7 +70,7 @@ impl Prefix {
         format!("{}{}", self.path, key.path)
     }
 
-    fn place<T>(&self, key: &Key<T>) -> String {
+    pub fn place<T>(&self, key: &Key<T>) -> String {
         self.backend.place(&self.path_of(key))
     }
 
@@ -143,12 +143,21 @@ impl Prefix {
         Ok(names)
     }
 
-    /// Where a large file, which is named by its checksum, can be read. Those are only kept in folders.
+    /// Where a large file, which never changes, can be read if the store is a folder.
     pub fn file(&self, key: &Key<File>) -> Result<PathBuf, Error> {
         self.backend.on_this_host(&self.path_of(key)).ok_or_else(|| Error::at(self.place(key))("this is not a folder"))
     }
 
+    pub fn takes_files(&self) -> bool {
+        self.backend.takes_files()
+    }
+
+    /// Stores a large file, unless it is there.
     pub async fn put_file(&self, key: &Key<File>, source: &Path) -> Result<(), Error> {
+        if self.folder().is_none() {
+            let bytes = std::fs::read(source).map_err(Error::at(source.display()))?;
+            return self.backend.put(&self.path_of(key), &bytes, None).await.map(drop);
+        }
         let (path, source) = (self.file(key)?, File::open(source).map_err(Error::at(source.display()))?);
         if path.exists() { Ok(()) } else { write_atomically(&path, source).map_err(Error::at(path.display())) }
     }

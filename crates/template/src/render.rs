@@ -7,28 +7,34 @@ use anyhow::{Context, Result, anyhow};
 use gtmpl_ng::helm_functions::HELM_FUNCTIONS;
 use gtmpl_ng::{ExecError, Func, FuncError, Template, Value};
 
+use windlass_spec::catalog::Channel;
+use windlass_spec::{Architecture, KubernetesVersion};
+
 use crate::{File, Values};
 
 const SEPARATOR: &str = "---\n";
 const MAX_INCLUDES: usize = 50;
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct Options {
     /// A key that the values lack is an error, rather than `<no value>`.
     pub fail_on_missing: bool,
     /// Write each document anew, with sorted keys and no comments.
     pub format_yaml: bool,
+    pub channel: Channel,
 }
 
 thread_local! {
     /// For `include`, which the library calls as a plain function.
     static SNIPPETS: RefCell<Vec<File>> = const { RefCell::new(Vec::new()) };
+    static CHANNEL: RefCell<Channel> = RefCell::default();
     static DEPTH: Cell<usize> = const { Cell::new(0) };
 }
 
 /// The documents of all `templates`.
 pub fn render(templates: &[File], snippets: &[File], values: &Values, options: Options) -> Result<String> {
     let base_name = |path: &str| Path::new(path).file_name().unwrap_or_default().to_string_lossy().into_owned();
+    CHANNEL.set(options.channel);
     SNIPPETS.set(snippets.iter().map(|(path, text)| (base_name(path), text.clone())).collect());
     let mut documents = Vec::new();
     for (name, text) in templates {
@@ -62,10 +68,10 @@ fn run(name: &str, text: &str, context: Value) -> Result<String> {
         ("indent", |arguments| indent(arguments, false)),
         ("nindent", |arguments| indent(arguments, true)),
         ("ChannelRecommendedKopsKubernetesVersion", |_| {
-            Ok(windlass_spec::catalog::default_version().to_string().into())
+            recommend(|channel| channel.default_version().map(String::from))
         }),
-        ("ChannelRecommendedKubernetesUpgradeVersion", no_channel),
-        ("ChannelRecommendedImage", no_channel),
+        ("ChannelRecommendedKubernetesUpgradeVersion", recommended_upgrade),
+        ("ChannelRecommendedImage", recommended_image),
     ];
     let mut template = Template::with_name(name);
     template.add_funcs(HELM_FUNCTIONS);
@@ -144,8 +150,31 @@ fn indent(arguments: &[Value], on_new_line: bool) -> Result<Value, FuncError> {
     Ok(lines.collect::<Vec<_>>().join("\n").into())
 }
 
-fn no_channel(_: &[Value]) -> Result<Value, FuncError> {
-    Err(FuncError::Generic("Windlass reads no kOps channel; give this as a value".into()))
+fn recommend(ask: impl FnOnce(&Channel) -> Option<String>) -> Result<Value, FuncError> {
+    let missing = || FuncError::Generic("the channel recommends none; give it as a value, or use --channel".into());
+    CHANNEL.with_borrow(ask).map(Value::from).ok_or_else(missing)
+}
+
+/// The recommended patch of a version's minor, unless that is older.
+fn recommended_upgrade(arguments: &[Value]) -> Result<Value, FuncError> {
+    let [version] = arguments else {
+        return Err(FuncError::ExactlyXArgs("ChannelRecommendedKubernetesUpgradeVersion".into(), 1));
+    };
+    let version: KubernetesVersion = parsed(version)?;
+    recommend(|channel| Some(channel.patch(version.minor())?.max(version).into()))
+}
+
+fn recommended_image(arguments: &[Value]) -> Result<Value, FuncError> {
+    let [cloud, version, architecture] = arguments else {
+        return Err(FuncError::ExactlyXArgs("ChannelRecommendedImage".into(), 3));
+    };
+    let (version, is_arm) = (parsed(version)?, architecture.to_string() == "arm64");
+    let architecture = if is_arm { Architecture::Arm64 } else { Architecture::Amd64 };
+    recommend(|channel| channel.image(&cloud.to_string(), &version, architecture).map(String::from))
+}
+
+fn parsed(version: &Value) -> Result<KubernetesVersion, FuncError> {
+    version.to_string().parse().map_err(|error| FuncError::Generic(format!("{error}")))
 }
 
 /// Those of sprig's functions that manifests use, and that the library lacks or gives in no fixed order.
@@ -211,7 +240,7 @@ mod tests {
             Values::from_files(&[file("values", "{zones: [b, a], size: {min: 1, max: 3}, token: SECRET}")]).unwrap();
         let snippets =
             [file("parts/size.yaml", "min: {{ .min }}\nmax: {{ .max }}"), file("loop", "{{ include \"loop\" . }}")];
-        let options = Options { fail_on_missing, format_yaml: false };
+        let options = Options { fail_on_missing, format_yaml: false, channel: Channel::built_in(&Default::default()) };
         render(&[file("main", text)], &snippets, &values, options).map_err(|error| format!("{error:#}"))
     }
 

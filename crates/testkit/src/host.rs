@@ -133,3 +133,8 @@ pub fn kill(child: &mut std::process::Child, group: bool) {
     let _ = child.kill();
     child.wait().expect("the killed process");
 }
+
+/// Does to a process that leads its group what Ctrl-C does in a terminal.
+pub fn interrupt(child: &std::process::Child) {
+    rustix::process::kill_process_group(Pid::from_child(child), Signal::INT).expect("the signal");
+}

@@ -12,6 +12,7 @@ use flate2::write::GzEncoder;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use windlass_assets::sha256_of_file;
+use windlass_spec::{Asset, Origin};
 
 use crate::{Rig, cache};
 
@@ -46,6 +47,26 @@ impl Mirror {
             "containerd": { "version": "1.7.24", "runc": { "version": "1.1.15" } },
             "kubeDNS": { "version": "1.8.4" },
         })
+    }
+
+    /// Also serves etcd 3.4.16, from conda-forge's build.
+    pub fn with_etcd_3_4(self) -> Self {
+        let programs = ["etcd", "etcdctl"].map(String::from);
+        let folder = cache::fetch(&Asset {
+            name: "etcd".into(),
+            version: "3.4.16".into(),
+            origin: Origin::Conda { file: "etcd-3.4.16-ha8f183a_0.tar.bz2".into() },
+            sha256: Some("0ecaf7feef2caa0eb0d9f7fb5054c40a54d269167020ec870f8697617361e8a4".into()),
+            programs: programs.to_vec(),
+            control_plane_only: true,
+        });
+        let members = programs.map(|name| (folder.join(&name), format!("etcd-v3.4.16-linux-amd64/{name}")));
+        list_checksum(
+            &self.pack("etcd-io/etcd", "3.4.16", "etcd-v3.4.16-linux-amd64.tar.gz", &members),
+            "SHA256SUMS",
+            "",
+        );
+        self
     }
 
     /// The file that is served under an upstream path.

@@ -180,30 +180,9 @@ impl Rig {
         self.path("usr/bin/busybox")
     }
 
-    /// Runs a web server that answers with its pod's name, as a Deployment and a Service. `more` adds to the pods' spec.
+    /// Runs a [`web_server`].
     pub fn deploy(&self, name: &str, replicas: u32, more: Value) {
-        let script = "mkdir /www; hostname > /www/index.html; echo serving; exec httpd -f -p 8080 -h /www";
-        let mut pod = json!({
-            "terminationGracePeriodSeconds": 1,
-            "containers": [{
-                "name": "web",
-                "image": more["image"].as_str().unwrap_or("busybox:test"),
-                "imagePullPolicy": "Never",
-                "args": ["sh", "-c", script],
-                "ports": [{ "containerPort": 8080, "hostPort": more["hostPort"] }],
-                "readinessProbe": { "tcpSocket": { "port": 8080 }, "periodSeconds": 1 },
-            }],
-        });
-        let fields =
-            more.as_object().into_iter().flatten().filter(|(key, _)| !["image", "hostPort"].contains(&key.as_str()));
-        fields.for_each(|(key, value)| pod[key] = value.clone());
-        let (metadata, labels) = (json!({ "name": name }), json!({ "app": name }));
-        let deployment = json!({ "replicas": replicas, "selector": { "matchLabels": labels }, "template": { "metadata": { "labels": labels }, "spec": pod } });
-        let items = json!([
-            { "apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": deployment },
-            { "apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": { "selector": labels, "ports": [{ "port": 80, "targetPort": 8080 }] } },
-        ]);
-        let list = json!({ "apiVersion": "v1", "kind": "List", "items": items }).to_string();
+        let list = web_server(name, replicas, more).to_string();
         eventually(|| run(&mut self.kubectl_command("apply -f -"), &list).result());
         eventually(|| self.kubectl(&format!("rollout status deployment/{name} --timeout=15s")).result());
     }
@@ -227,4 +206,30 @@ impl Drop for Rig {
             }
         }
     }
+}
+
+/// A Deployment and a Service that answer with the pod's name. `more` adds to the pods' spec.
+pub fn web_server(name: &str, replicas: u32, more: Value) -> Value {
+    let script = "mkdir /www; hostname > /www/index.html; echo serving; exec httpd -f -p 8080 -h /www";
+    let mut pod = json!({
+        "terminationGracePeriodSeconds": 1,
+        "containers": [{
+            "name": "web",
+            "image": more["image"].as_str().unwrap_or("busybox:test"),
+            "imagePullPolicy": "Never",
+            "args": ["sh", "-c", script],
+            "ports": [{ "containerPort": 8080, "hostPort": more["hostPort"] }],
+            "readinessProbe": { "tcpSocket": { "port": 8080 }, "periodSeconds": 1 },
+        }],
+    });
+    let fields =
+        more.as_object().into_iter().flatten().filter(|(key, _)| !["image", "hostPort"].contains(&key.as_str()));
+    fields.for_each(|(key, value)| pod[key] = value.clone());
+    let (metadata, labels) = (json!({ "name": name }), json!({ "app": name }));
+    let deployment = json!({ "replicas": replicas, "selector": { "matchLabels": labels }, "template": { "metadata": { "labels": labels }, "spec": pod } });
+    let items = json!([
+        { "apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": deployment },
+        { "apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": { "selector": labels, "ports": [{ "port": 80, "targetPort": 8080 }] } },
+    ]);
+    json!({ "apiVersion": "v1", "kind": "List", "items": items })
 }

@@ -55,6 +55,9 @@ pub struct NewCluster {
     pub cloud: String,
     #[command(flatten)]
     pub shape: ShapeFlags,
+    /// What recommends versions: stable, alpha, none or a file [default: stable]
+    #[arg(long, value_parser = super::channel)]
+    pub channel: Option<String>,
     /// The pod network [default: kubenet]
     #[arg(long, value_name = "NAME")]
     pub networking: Option<String>,
@@ -101,7 +104,7 @@ pub struct NewGroup {
     pub format: Format,
 }
 
-fn role(text: &str) -> Result<Role, &'static str> {
+pub(super) fn role(text: &str) -> Result<Role, &'static str> {
     match text.to_lowercase().as_str() {
         "node" => Ok(Role::Node),
         "control-plane" | "controlplane" | "master" => Ok(Role::ControlPlane),
@@ -174,7 +177,7 @@ pub enum Listed {
         /// Only these groups
         groups: Vec<String>,
     },
-    /// List a cluster's machines
+    /// List a cluster's machines, and why each is stale
     #[command(visible_alias = "instance")]
     Instances(Named),
     /// List a cluster's secrets; only -o plaintext prints what they hold
@@ -186,6 +189,13 @@ pub enum Listed {
     /// List a cluster's SSH public keys
     #[command(visible_aliases = ["sshpublickey", "ssh"])]
     Sshpublickeys(Named),
+    /// List the Kubernetes minors and images that Windlass knows, with their ends of life and components
+    #[command(visible_alias = "version")]
+    Versions {
+        /// Whose recommendations to show [default: that of the cluster in --name, or stable]
+        #[arg(long)]
+        channel: Option<windlass_spec::catalog::ChannelName>,
+    },
 }
 
 #[derive(Debug, Args)]
@@ -219,6 +229,8 @@ pub enum Deleted {
         #[command(flatten)]
         drain: DrainFlags,
     },
+    /// Drain an instance, and replace its machine with a new one; a control plane keeps its etcd disk
+    Instance(Box<super::DeletedInstance>),
     /// Delete secrets
     Secret {
         /// Their names

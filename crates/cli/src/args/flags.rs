@@ -84,7 +84,7 @@ pub struct Consent {
 
 #[derive(Debug, Args)]
 pub struct DrainFlags {
-    /// How long to wait for a node that is being removed to drain
+    /// How long to wait for each node to drain
     #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = wait)]
     pub drain_timeout: Duration,
 }
@@ -99,6 +99,8 @@ pub struct ApplyFlags {
     pub drain: DrainFlags,
     #[command(flatten)]
     pub credentials: CredentialFlags,
+    #[command(flatten)]
+    pub preflight: super::PreflightFlags,
     /// Write the cluster's entries into the kubeconfig
     #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true", value_name = "BOOL")]
     pub create_kube_config: bool,

@@ -7,17 +7,13 @@ const NO_ROTATION: &str =
     "has no counterpart: the cluster's keys are made once, and `export kubeconfig --admin` issues a credential";
 
 /// Words of kOps' command line, and what to say of each. One that ends in `*` is the start of several.
-const ADVICE: [(&str, &str); 30] = [
-    ("reconcile", "is not there: `windlass up --name NAME --yes` applies the manifest and waits for the cluster"),
+const ADVICE: [(&str, &str); 28] = [
     (
-        "rolling-update",
-        "is not there: `windlass update cluster` names the stale nodes. To replace workers, add a group and delete the old one",
+        "--interactive -i",
+        "is not there: roll one group with --instance-group, or one node with `windlass delete instance`",
     ),
-    (
-        "upgrade",
-        "is not there: a cluster keeps its version. Make another with `windlass up --name NEW --kubernetes-version V`",
-    ),
-    ("instance", "is not there: lower the group's minSize and run `windlass update cluster --yes`"),
+    ("--validate-count", "is not needed: a new machine counts once it is healthy, and --node-interval adds a pause"),
+    ("--bastion-interval", "is not needed: no group is a bastion"),
     ("keypair keypairs promote trust distrust", NO_ROTATION),
     ("assets", "is not there: the lock in the cluster's state lists every file, and docs/assets.md describes mirrors"),
     ("dump", "is not there: use `windlass validate cluster -o json`, and `windlass exec NODE -- journalctl`"),
@@ -33,10 +29,10 @@ const ADVICE: [(&str, &str); 30] = [
     ),
     (
         "--phase --lifecycle-overrides --instance-group --instance-group-roles",
-        "is not there: a plan is carried out whole. Review it first with --save-plan FILE",
+        "is not there: a plan is carried out whole, and replaces no node. `rolling-update cluster` takes groups and roles",
     ),
     ("--prune", "is not needed: whatever left the manifest is always in the plan"),
-    ("--ignore-kubelet-version-skew", "is not needed: a cluster keeps one version"),
+    ("--ignore-kubelet-version-skew", "is not needed: workers get a version only once every API server has it"),
     (
         "--internal --api-server --api-public-name --api-loadbalancer-type --api-ssl-certificate",
         "is not there: a local cluster's API is on 127.0.0.1, and spec.local.apiPort sets the port",
@@ -56,7 +52,6 @@ const ADVICE: [(&str, &str); 30] = [
         "-v --v --logtostderr --alsologtostderr --vmodule",
         "is not there: progress and causes are always printed, and `windlass exec NODE -- journalctl` has the nodes' logs",
     ),
-    ("--channel", "is not there: use --kubernetes-version, whose default is the catalog's"),
     ("--container-runtime", "is not needed: every node runs containerd"),
     ("--ssh-public-key", "belongs to `windlass create sshpublickey -i FILE`"),
     ("set unset", "is `windlass edit cluster --set PATH=VALUE`, or --unset PATH"),

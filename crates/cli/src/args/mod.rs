@@ -3,6 +3,7 @@
 mod documents;
 mod flags;
 mod lacking;
+mod rolling;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -12,6 +13,8 @@ pub use documents::*;
 use flags::wait;
 pub use flags::*;
 pub use lacking::advice;
+pub use rolling::*;
+use windlass_spec::catalog::ChannelName;
 use windlass_spec::{ClusterId, ClusterName};
 
 /// Creates, changes and deletes Kubernetes clusters from one manifest
@@ -33,7 +36,7 @@ pub struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
-    /// Store a manifest, apply it, wait until the cluster validates, and export an admin kubeconfig
+    /// Store a manifest, apply it, roll the stale nodes, wait until the cluster validates, and export an admin kubeconfig
     ///
     /// Without -f or --name this is always the cluster "local", and the KOPS_* variables are ignored.
     Up(Up),
@@ -49,10 +52,21 @@ pub enum Command {
     /// Make the machines match the stored manifest
     #[command(subcommand)]
     Update(Update),
+    /// Replace stale nodes, one control plane at a time and then the workers
+    #[command(subcommand)]
+    RollingUpdate(RollingUpdate),
+    /// Update, roll and validate in one go
+    #[command(subcommand)]
+    Reconcile(Reconcile),
+    /// Move a cluster's manifest to a newer version, or its objects to their storage version
+    #[command(subcommand)]
+    Upgrade(Upgrade),
+    /// Try a change on a small, isolated local twin, under traffic; exit 2 if something breaks
+    Rehearse(Rehearse),
     /// Check a cluster's health
     #[command(subcommand)]
     Validate(Validate),
-    /// Show clusters, groups, instances, secrets or SSH keys
+    /// Show clusters, groups, instances, secrets, SSH keys or versions
     Get(Get),
     /// List the manifest's revisions, with who, when and what changed
     History(History),
@@ -64,7 +78,7 @@ pub enum Command {
     /// Write a cluster's entries into a kubeconfig
     #[command(subcommand)]
     Export(Export),
-    /// Delete a cluster, groups, secrets or SSH keys
+    /// Delete a cluster, groups, instances, secrets or SSH keys
     Delete(Delete),
     /// Say who holds a cluster's lease, and end it if they are gone
     Unlock {
@@ -113,6 +127,8 @@ pub struct Up {
     /// How long to wait for the cluster to validate
     #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = wait)]
     pub wait: Duration,
+    #[command(flatten)]
+    pub roll: RollFlags,
 }
 
 #[derive(Debug, Args)]
@@ -126,7 +142,7 @@ pub struct Lint {
 
 #[derive(Debug, Subcommand)]
 pub enum Update {
-    /// Apply the stored manifest, without waiting for the cluster to validate
+    /// Apply the stored manifest, without rolling nodes or waiting for the cluster to validate
     Cluster {
         #[command(flatten)]
         named: Named,
@@ -259,9 +275,9 @@ pub struct Template {
     /// The file to write [default: standard output]
     #[arg(long, alias = "output", value_name = "FILE")]
     pub out: Option<PathBuf>,
-    /// Only the built-in catalog's recommendations exist
-    #[arg(long, value_parser = ["stable", "none"], hide = true)]
-    channel: Option<String>,
+    /// The channel that the Channel functions ask: stable, alpha, none or a file
+    #[arg(long, default_value = "stable")]
+    pub channel: ChannelName,
 }
 
 #[derive(Debug, Subcommand)]

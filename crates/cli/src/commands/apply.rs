@@ -2,15 +2,15 @@
 
 use std::path::Path;
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use windlass_ops::{Edit, Patience, Preview, SavedPlan, Session, Storing};
+use windlass_ops::{Edit, Patience, Preview, RollOptions, SavedPlan, Selection, Session, Storing};
 use windlass_spec::{Kind, Manifest};
 use windlass_state::{Lease, Term};
 
 use super::{FINDING, export};
-use crate::args::{ApplyFlags, Named, ReviewFlags, Up};
+use crate::args::{ApplyFlags, Named, ReviewFlags, RollFlags, Up};
 use crate::environment::Environment;
 use crate::terminal::Terminal;
 use crate::{input, output};
@@ -22,6 +22,8 @@ pub struct Run<'a> {
     pub flags: &'a ApplyFlags,
     pub review: &'a ReviewFlags,
     pub admin_by_default: bool,
+    /// The roll that follows the plan.
+    pub roll: Option<RollOptions>,
 }
 
 impl Run<'_> {
@@ -29,7 +31,7 @@ impl Run<'_> {
     /// written to the store.
     pub async fn go(&self, saved: Option<&SavedPlan>, edit: impl AsyncFn() -> Result<Edit>) -> Result<ExitCode> {
         let show = async || {
-            let (edit, preview) = match saved {
+            let (edit, mut preview) = match saved {
                 Some(saved) => self.session.restore_plan(saved).await?,
                 None => {
                     let edit = edit().await?;
@@ -37,8 +39,15 @@ impl Run<'_> {
                     (edit, preview)
                 }
             };
-            output::print_as(self.flags.format.output, &preview, || output::preview(&preview, edit.is_new()))?;
-            anyhow::Ok((edit, preview))
+            preview.ignore(&self.flags.preflight.ignore_findings);
+            // A saved plan rolls nodes only if its reviewer saw that.
+            let is_allowed = saved.is_none_or(|saved| saved.rolls) && preview.require_preflight().is_ok();
+            if let Some(options) = self.roll.as_ref().filter(|_| is_allowed) {
+                self.session.add_roll(&mut preview, options).await?;
+            }
+            let table = || output::preview(&preview, edit.is_new());
+            self.terminal.begin(self.flags.format.output, self.flags.consent.yes, &preview, table)?;
+            preview.require_preflight().map(|()| (edit, preview))
         };
         let has_changes = if self.flags.consent.yes {
             let work = async |lease: &Lease| {
@@ -62,8 +71,11 @@ impl Run<'_> {
         }
         self.session.apply(preview, edit, self.flags.drain.drain_timeout, lease).await?;
         // Before any wait, so that kubectl can look into a cluster that does not come up.
-        match credentials {
-            Some(credentials) => export::export(self.terminal, self.session, &credentials).await,
+        if let Some(credentials) = credentials {
+            export::export(self.terminal, self.session, &credentials).await?;
+        }
+        match preview.roll.as_ref().zip(self.roll.as_ref()) {
+            Some((roll, options)) => self.session.roll(roll, options, lease).await,
             None => Ok(()),
         }
     }
@@ -86,19 +98,26 @@ fn read_plan(file: &Path) -> Result<SavedPlan> {
     windlass_state::decode(&name, &bytes).with_context(|| format!("{name} is not a plan from --save-plan"))
 }
 
+/// With a `roll`, this is `reconcile`.
 pub async fn update(
     environment: &Environment,
     named: Named,
     flags: &ApplyFlags,
     review: &ReviewFlags,
+    roll: Option<&RollFlags>,
 ) -> Result<ExitCode> {
     let saved = review.plan.as_deref().map(read_plan).transpose()?;
     let session = &environment.announce(match &saved {
         Some(saved) => environment.session_of(saved, named.cluster)?,
         None => environment.session(named.cluster)?,
     });
-    let run = Run { terminal: &environment.terminal, session, flags, review, admin_by_default: false };
-    run.go(saved.as_ref(), async || session.edit_existing().await).await
+    let (start, options) = (Instant::now(), roll.map(|roll| roll.options(Selection::default(), &flags.drain, false)));
+    let run = Run { terminal: &environment.terminal, session, flags, review, admin_by_default: false, roll: options };
+    let code = run.go(saved.as_ref(), async || session.edit_existing().await).await?;
+    if let Some(roll) = roll.filter(|_| flags.consent.yes) {
+        wait_until_ready(&environment.terminal, session, roll.validation_timeout, start).await?;
+    }
+    Ok(code)
 }
 
 pub async fn up(environment: &Environment, up: Up) -> Result<ExitCode> {
@@ -123,14 +142,21 @@ pub async fn up(environment: &Environment, up: Up) -> Result<ExitCode> {
         edit.manifest = if is_new { shape.generate(&session.name, "local")? } else { shape.apply(&edit.manifest)? };
         Ok(edit)
     };
-    let code = Run { terminal, session, flags: &up.apply, review: &up.review, admin_by_default: true }
+    let roll = Some(up.roll.options(Selection::default(), &up.apply.drain, false));
+    let code = Run { terminal, session, flags: &up.apply, review: &up.review, admin_by_default: true, roll }
         .go(saved.as_ref(), edit)
         .await?;
     if !up.apply.consent.yes {
         return Ok(code);
     }
 
-    let validation = session.validate(Patience { limit: up.wait, fail_fast: true }).await?;
+    wait_until_ready(terminal, session, up.wait, start).await?;
+    terminal.say(&format!("Try: {} --context {} get nodes", kubectl(session), session.name));
+    Ok(code)
+}
+
+async fn wait_until_ready(terminal: &Terminal, session: &Session, limit: Duration, start: Instant) -> Result<()> {
+    let validation = session.validate(Patience { limit, fail_fast: true }).await?;
     if !validation.valid {
         let (name, failures) = (&session.name, output::failures(&validation.failures));
         bail!(
@@ -139,8 +165,7 @@ pub async fn up(environment: &Environment, up: Up) -> Result<ExitCode> {
         );
     }
     terminal.say(&format!("Cluster {} is ready, after {:.1}s.", session.name, start.elapsed().as_secs_f32()));
-    terminal.say(&format!("Try: {} --context {} get nodes", kubectl(session), session.name));
-    Ok(code)
+    Ok(())
 }
 
 /// Dropping a group from a file deletes nothing, since the file may hold only part of the cluster.

@@ -53,6 +53,7 @@ fn settings_of(flags: &NewCluster) -> Settings {
     let mut set = Vec::new();
     set.extend(flags.networking.iter().map(|name| format!("spec.networking.{name}=")));
     set.extend(flags.network_cidr.iter().map(|range| format!("spec.networkCIDR={range}")));
+    set.extend(flags.channel.iter().map(|channel| format!("spec.channel={channel}")));
     let section = |mode: &String| if mode.eq_ignore_ascii_case("rbac") { "rbac" } else { "alwaysAllow" };
     set.extend(flags.authorization.iter().map(|mode| format!("spec.authorization.{}=", section(mode))));
     set.extend(
@@ -84,6 +85,7 @@ async fn cluster(environment: &Environment, flags: NewCluster) -> Result<()> {
         flags: &flags.apply,
         review: &ReviewFlags::default(),
         admin_by_default: true,
+        roll: None,
     };
     run.go(None, async || session.edit_existing().await).await.map(drop)
 }

@@ -54,6 +54,9 @@ pub async fn run(environment: &Environment, delete: Delete) -> Result<()> {
             let named = |_: &Manifest| Ok(Manifest::group(&deletion.session.name, &group, windlass_spec::Role::Node)?);
             deletion.documents(named, drain.drain_timeout).await
         }
+        (Some(Deleted::Instance(flags)), _) => {
+            super::roll::delete_instance(environment, *flags, delete.consent.yes).await
+        }
         (Some(Deleted::Sshpublickey(named)), _) => {
             let keys = |stored: &Manifest| {
                 let keys = stored.filter(|document| document.kind() == Kind::SshCredential);

@@ -15,7 +15,7 @@ use crate::output;
 use crate::terminal::Terminal;
 
 /// A local cluster's keys are on the same host, so a short life would protect nothing.
-const LOCAL_ADMIN: SignedDuration = SignedDuration::from_hours(365 * 24);
+pub const LOCAL_ADMIN: SignedDuration = SignedDuration::from_hours(365 * 24);
 const PLUGIN_ADMIN: SignedDuration = SignedDuration::from_hours(1);
 /// kubectl is told that a credential ends this much sooner than it does, in case the clocks differ.
 const PLUGIN_MARGIN: SignedDuration = SignedDuration::from_mins(5);

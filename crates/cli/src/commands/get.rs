@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
-use windlass_ops::Session;
+use windlass_ops::{Session, Versions, read_channel};
 use windlass_spec::{ClusterName, Kind, Manifest, SecretName, SshKey};
 
 use crate::args::{Get, Listed, Listing, Named, Output};
@@ -16,7 +16,9 @@ pub async fn run(environment: &Environment, get: Get) -> Result<()> {
             return plain_secrets(&environment.session(None)?, secrets).await;
         }
         (Listing::Plaintext, _) => bail!("only secrets can be printed as plaintext\nhint: use -o yaml"),
-        (_, Listed::Instances(_) | Listed::Secrets { .. } | Listed::Sshpublickeys(_)) if get.full => {
+        (_, Listed::Instances(_) | Listed::Secrets { .. } | Listed::Sshpublickeys(_) | Listed::Versions { .. })
+            if get.full =>
+        {
             bail!("--full is for clusters and groups")
         }
         (Listing::Json, _) => Output::Json,
@@ -76,6 +78,14 @@ pub async fn run(environment: &Environment, get: Get) -> Result<()> {
             } else {
                 output::print_documents(output, &listed)
             }
+        }
+        Listed::Versions { channel } => {
+            let name = match channel {
+                None if environment.name.is_some() => environment.session(None)?.manifest().await?.channel(),
+                name => name.unwrap_or_default(),
+            };
+            let versions = Versions::of(&read_channel(&name)?);
+            output::print_as(output, &versions, || output::versions(&versions))
         }
         Listed::Instances(named) => {
             let instances = environment.session(named.cluster)?.instances().await?;

@@ -5,9 +5,12 @@ mod create;
 mod delete;
 mod export;
 mod get;
+mod rehearse;
+mod roll;
 mod state;
 mod store;
 mod tools;
+mod upgrade;
 
 use std::process::ExitCode;
 use std::rc::Rc;
@@ -17,7 +20,7 @@ use anyhow::Result;
 use windlass_ops::{Credentials, Patience, Session, Storing};
 use windlass_state::{Lease, Term};
 
-use crate::args::{Cli, Command, Export, Helpers, Load, Local, Node, Toolbox, Update, Validate};
+use crate::args::{Cli, Command, Export, Helpers, Load, Local, Node, Reconcile, Toolbox, Update, Validate};
 use crate::environment::Environment;
 use crate::output;
 use crate::terminal::Terminal;
@@ -33,8 +36,14 @@ pub async fn run(cli: Cli, words: String, terminal: Rc<Terminal>) -> Result<Exit
     match command {
         Command::Up(up) => return apply::up(environment, up).await,
         Command::Update(Update::Cluster { named, apply, review }) => {
-            return apply::update(environment, named, &apply, &review).await;
+            return apply::update(environment, named, &apply, &review, None).await;
         }
+        Command::Reconcile(Reconcile::Cluster { named, apply, review, roll }) => {
+            return apply::update(environment, named, &apply, &review, Some(&roll)).await;
+        }
+        Command::Rehearse(flags) => return rehearse::run(environment, flags).await,
+        Command::RollingUpdate(command) => roll::rolling_update(environment, command).await?,
+        Command::Upgrade(command) => upgrade::run(environment, command).await?,
         Command::Lint(lint) => return tools::lint(environment, &lint),
         Command::Validate(command) => return validate(environment, command).await,
         Command::Create(create) => create::run(environment, create).await?,
@@ -87,7 +96,7 @@ async fn validate(environment: &Environment, command: Validate) -> Result<ExitCo
     environment.terminal.settle();
     output::print_as(format.output, &validation, || {
         let verdict = if validation.valid { "is ready." } else { "is not ready:" };
-        let (nodes, failures) = (output::instances(&validation.nodes), output::failures(&validation.failures));
+        let (nodes, failures) = (output::nodes(&validation.nodes), output::failures(&validation.failures));
         format!("{nodes}\nCluster {} {verdict}\n{failures}", validation.cluster)
     })?;
     Ok(ExitCode::from(if validation.valid { 0 } else { FINDING }))

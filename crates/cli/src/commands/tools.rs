@@ -38,7 +38,11 @@ pub fn template(environment: &Environment, flags: Template) -> Result<()> {
     if let Some(value) = flags.config_value.map(|key| values.get(&key)) {
         return output::print(&value.as_str().map_or_else(|| value.to_string(), str::to_owned));
     }
-    let options = Options { fail_on_missing: flags.fail_on_missing, format_yaml: flags.format_yaml };
+    let options = Options {
+        fail_on_missing: flags.fail_on_missing,
+        format_yaml: flags.format_yaml,
+        channel: windlass_ops::read_channel(&flags.channel)?,
+    };
     let text = windlass_template::render(&read(&flags.template)?, &read(&flags.snippets)?, &values, options)?;
     match flags.out {
         Some(file) => std::fs::write(&file, text).with_context(|| format!("can't write {}", file.display())),

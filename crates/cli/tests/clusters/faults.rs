@@ -22,12 +22,13 @@ fn a_kubelet_that_cannot_start_is_named_and_a_corrected_manifest_replaces_it() {
     });
 
     declare(json!({}));
-    assert_eq!(rig.windlass("up -f cluster.yaml --yes").ok().matches("replace instance").count(), 2);
+    assert_eq!(rig.windlass("up -f cluster.yaml --yes").result().map(|plan| plan.contains("Roll, 2 nodes")), Ok(true));
 
-    // Nodes that work are not replaced behind the operator's back.
+    // Only a roll replaces nodes that work.
     declare(json!({ "maxPods": 50 }));
-    let (addresses, output) = (rig.instances("address"), rig.windlass("up -f cluster.yaml --yes"));
-    assert!(output.ok().ends_with("need replacing:\n  cp-1, nodes-1\n      spec.kubelet.maxPods: (none) -> 50\n"));
+    rig.windlass("replace -f cluster.yaml").ok();
+    let (addresses, output) = (rig.instances("address"), rig.windlass("update cluster --yes"));
+    assert!(output.ok().ends_with("replaces them:\n  cp-1, nodes-1\n      spec.kubelet.maxPods: (none) -> 50\n"));
     assert_eq!(rig.instances("address"), addresses);
 }
 

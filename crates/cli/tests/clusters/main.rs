@@ -7,10 +7,13 @@ mod faults;
 mod guest;
 mod interruptions;
 mod recovery;
+mod rehearsing;
 mod remote_state;
+mod rolling;
 mod scaling;
 mod security;
 mod shaping;
+mod upgrading;
 mod upstream;
 
 use windlass_testkit::{Rig, eventually, host};

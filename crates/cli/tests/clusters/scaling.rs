@@ -62,7 +62,7 @@ fn groups_grow_and_shrink_by_kops_verbs_beside_another_cluster() {
     ]);
     assert_eq!(node(&rig, "nodes-2")["spec"]["unschedulable"], Value::Null);
 
-    kill_at(&rig, "up --yes", ("draining nodes-2", 0), true);
+    kill_at(&rig, "up --yes", ("nodes-2: waiting: pod", 0), true);
     assert_eq!(node(&rig, "nodes-2")["spec"]["unschedulable"], true);
     declare(&rig, 2, 1);
     assert!(rig.windlass("up -f cluster.yaml --yes").ok().contains("left it cordoned"));

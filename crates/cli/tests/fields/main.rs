@@ -37,10 +37,12 @@ fn resolve(documents: &[Value]) -> Result<(Cluster, Lock, Vec<NodeConfig>), Diag
 
 /// All that a plan is made from.
 fn effect(documents: &[Value]) -> Result<String, Diagnostics> {
-    let (cluster, lock, configs) = resolve(documents)?;
+    let (cluster, _, configs) = resolve(documents)?;
     let for_arm = catalog::assets(&cluster.kubernetes_version, &cluster.assets, Architecture::Arm64).ok();
-    let addons = windlass_addons::core_objects(&cluster, &lock);
-    Ok(format!("{} {:?} {:?}", json!([configs, addons, cluster.instances(), for_arm]), cluster.local, cluster.keys))
+    let addons = windlass_addons::core_objects(&cluster);
+    let limits: Vec<_> = cluster.groups.iter().map(|group| group.rolling_update).collect();
+    let rest = (&cluster.local, &cluster.keys, limits, cluster.max_concurrent_nodes);
+    Ok(format!("{} {rest:?}", json!([configs, addons, cluster.instances(), for_arm])))
 }
 
 #[test]

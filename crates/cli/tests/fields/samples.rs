@@ -8,6 +8,11 @@ use serde_json::{Value, json};
 const GIVEN: &str = r#"
 cloudProvider: {is: local, was: local}
 kubernetesVersion: {is: 1.33.4}
+channel: {is: alpha}
+maxSurge: {is: 7}
+maxUnavailable: {is: 7}
+maxConcurrentNodes: {is: 7}
+drainAndTerminate: {is: false}
 clusterDNSDomain: {is: sample.test}
 networkCIDR: {is: 10.0.0.0/16}
 podCIDR: {is: 10.1.0.0/16}

@@ -30,7 +30,7 @@ fn format_1_opens_whole() {
         assert!(step["kind"] != "keys" && step["changes"].as_array().unwrap().iter().all(is_addons), "{step}");
     }
     home.windlass(&format!("update cluster --plan plan.json --state {store}"))
-        .fails_with(&["stale: the cluster now needs the step"]);
+        .fails_with(&["the saved plan is stale: the "]);
     home.windlass("history restore 1").ok();
 
     tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {

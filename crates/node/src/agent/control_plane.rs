@@ -13,6 +13,7 @@ use windlass_state::documents::{self, discovery, handover};
 
 use super::{Agent, start};
 use crate::control_plane::etcd::Starter;
+use crate::control_plane::orders::Obeyer;
 use crate::control_plane::{addons, certificates, register, view};
 use crate::host::Host;
 use crate::join::{self, Gate, Server, View};
@@ -53,6 +54,8 @@ pub(super) async fn run(agent: &Agent, host: Host, state: &Prefix, handed: &Pref
     };
     let server = Server { gate, view: view.clone(), api: client.clone() };
 
+    let obeyer = Obeyer::new(status, state, &node, member)?;
+
     let boot = async {
         agent.install(&node, renewed.get()).await;
         let start_api = async || {
@@ -80,6 +83,7 @@ pub(super) async fn run(agent: &Agent, host: Host, state: &Prefix, handed: &Pref
     };
     tokio::select! {
         result = boot => result,
+        never = obeyer.run(&client) => never,
         result = server.serve(listener, &join_credential) => result.map(drop),
         never = view::follow_store(status, &agent.discovery, &views) => never,
         never = view::follow_nodes(&client, &views) => never,

@@ -71,6 +71,7 @@ impl Agent {
         let _ = self.network.set(node.config.network.clone());
         self.status.edit(|report| {
             report.revision = Some(node.config.revision());
+            report.cgroups = Some(node.host.cgroups);
             report.kubernetes_version = Some(node.config.kubernetes_version.clone());
         });
         self.status.stage(Stage::Assets, async || link_programs(node).await).await;
@@ -143,7 +144,8 @@ impl Agent {
         let images = on_change(view.clone(), async |view| {
             images::load_listed(node, &self.status, &self.discovery, &view.images).await
         });
-        tokio::select! { result = boot => result, never = routes => never, never = images => never }
+        let traffic = crate::traffic::keep_probing(&self.status, view.clone());
+        tokio::select! { result = boot => result, never = routes => never, never = images => never, never = traffic => never }
     }
 }
 

@@ -149,7 +149,7 @@ async fn follow_view(agent: &Agent, client: &Client, views: &watch::Sender<View>
                 sleep(pause_since(answered)).await;
                 let listed = agent.discovery.read(&discovery::control_planes()).await.ok().flatten();
                 let last = views.borrow().clone();
-                View { control_planes: listed.unwrap_or(last.control_planes), routes: None, images: last.images }
+                View { control_planes: listed.unwrap_or(last.control_planes), routes: None, ..last }
             }
         };
         let servers = &view.control_planes;

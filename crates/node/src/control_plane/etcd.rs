@@ -17,12 +17,20 @@ use crate::services::{Member, Node};
 use crate::status::Status;
 use crate::{health, systemd};
 
+/// An only member has nobody to wait for, and would still sit out an election time-out of up to a second.
+const LONE_TIMING: [(&str, u32); 2] = [("ETCD_HEARTBEAT_INTERVAL", 50), ("ETCD_ELECTION_TIMEOUT", 250)];
+
 pub(crate) struct Starter<'a> {
     pub state: &'a Prefix,
     pub cluster_id: &'a ClusterId,
     pub node: &'a Node,
     pub member: &'a Member,
     pub cluster: EtcdCluster,
+}
+
+async fn in_turn<T>(status: &Status, change: impl Future<Output = T>) -> T {
+    let _turn = status.membership.lock().await;
+    change.await
 }
 
 impl Starter<'_> {
@@ -41,8 +49,11 @@ impl Starter<'_> {
             has_served: false,
         };
         let alone = [member.name.clone()];
+        let given = self.node.component(cluster.service).environment;
+        let is_timed_alone = pins.len() == 1 && !LONE_TIMING.iter().any(|(name, _)| given.contains_key(*name));
+        status.edit(|report| report.is_timed_alone |= is_timed_alone);
         let write_environment =
-            |cluster_state, members: &[String]| self.write_environment(&stamp, cluster_state, members, pins.len() == 1);
+            |cluster_state, members: &[String]| self.write_environment(&stamp, cluster_state, members, is_timed_alone);
         match decision {
             Start::Resume => write_environment("existing", &alone)?,
             Start::Initialize => {
@@ -51,8 +62,11 @@ impl Starter<'_> {
             }
             Start::Join => {
                 self.prepare_blank(&stamp).await?;
-                let members =
-                    status.until(async || self.become_learner(&client).await.context("the etcd disk is blank")).await;
+                let members = status
+                    .until(async || {
+                        in_turn(status, self.become_learner(&client)).await.context("the etcd disk is blank")
+                    })
+                    .await;
                 write_environment("existing", &members)?;
             }
             Start::Refuse(reason) | Start::Wait(reason) => bail!("{reason}"),
@@ -60,7 +74,11 @@ impl Starter<'_> {
         }
         start(status, &[cluster.service]).await?;
         let http = health::client()?;
-        status.until(async || client.promote_self().await.and(health::probe(&http, cluster.service).await)).await;
+        status
+            .until(async || {
+                in_turn(status, client.promote_self()).await.and(health::probe(&http, cluster.service).await)
+            })
+            .await;
 
         // From now on, a restart by systemd on an emptied disk fails, rather than start an empty cluster.
         write_environment("existing", &alone)?;
@@ -93,7 +111,7 @@ impl Starter<'_> {
     }
 
     fn stamp_path(&self) -> PathBuf {
-        self.cluster.folder(self.member).join("stamp.json")
+        self.cluster.stamp_file(self.member)
     }
 
     fn inspect(&self) -> Result<Disk> {
@@ -139,7 +157,13 @@ impl Starter<'_> {
         .collect()
     }
 
-    fn write_environment(&self, stamp: &Stamp, cluster_state: &str, members: &[String], is_only: bool) -> Result<()> {
+    fn write_environment(
+        &self,
+        stamp: &Stamp,
+        cluster_state: &str,
+        members: &[String],
+        is_timed_alone: bool,
+    ) -> Result<()> {
         let members: Vec<String> =
             members.iter().map(|member| format!("{member}={}", self.cluster.peer_url(member))).collect();
         let mut text = format!(
@@ -149,11 +173,8 @@ impl Starter<'_> {
             self.cluster.name,
             stamp.epoch,
         );
-        // An only member has nobody to wait for, and would still sit out an election time-out of up to a second.
-        let timing = [("ETCD_HEARTBEAT_INTERVAL", 50), ("ETCD_ELECTION_TIMEOUT", 250)];
-        let given = self.node.component(self.cluster.service).environment;
-        if is_only && !timing.iter().any(|(name, _)| given.contains_key(*name)) {
-            text.extend(timing.map(|(name, milliseconds)| format!("{name}={milliseconds}\n")));
+        if is_timed_alone {
+            text.extend(LONE_TIMING.map(|(name, milliseconds)| format!("{name}={milliseconds}\n")));
         }
         File::new(self.cluster.environment_file(), text).write().map(drop)
     }

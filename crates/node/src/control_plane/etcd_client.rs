@@ -12,6 +12,10 @@ use crate::credentials::{self, https_client};
 use crate::services::etcd::host_name;
 use crate::{files, paths};
 
+const LOCAL: &str = "127.0.0.1";
+/// A member that needs longer to serve a read counts as lagging.
+const CATCH_UP: Duration = Duration::from_secs(2);
+
 #[derive(Debug, Clone, Deserialize)]
 pub(super) struct Listed {
     #[serde(rename = "ID")]
@@ -61,10 +65,55 @@ impl EtcdClient {
 
     /// Makes this machine's member a voter, if it is a learner.
     pub async fn promote_self(&self) -> Result<()> {
-        let status = self.ask::<Value>("127.0.0.1", "maintenance/status", &json!({})).await;
+        let status = self.status().await;
         let status = status.map_err(|error| anyhow!("etcd is starting, or has no quorum: {}", error.root_cause()))?;
         if status["isLearner"] == true {
             self.ask_peers::<Value>("cluster/member/promote", json!({ "ID": status["header"]["member_id"] })).await?;
+        }
+        Ok(())
+    }
+
+    async fn status(&self) -> Result<Value> {
+        self.ask(LOCAL, "maintenance/status", &json!({})).await
+    }
+
+    /// Succeeds only on a voter that has a quorum, and has applied all that was committed before.
+    async fn read_through(&self, host: &str) -> Result<()> {
+        let read = json!({ "key": "aGVhbHRo", "count_only": true });
+        tokio::time::timeout(CATCH_UP, self.ask::<Value>(host, "kv/range", &read)).await?.map(drop)
+    }
+
+    /// This machine's member's list, if that is current, and whether the member has no alarm.
+    pub async fn own_view(&self) -> Result<(Vec<Listed>, bool)> {
+        self.read_through(LOCAL).await?;
+        let members = self.ask::<Members>(LOCAL, "cluster/member/list", &json!({})).await?.members;
+        Ok((members, self.status().await?["errors"].is_null()))
+    }
+
+    pub async fn is_listening(&self) -> bool {
+        let connected = tokio::net::TcpStream::connect((LOCAL, self.port)).await;
+        !connected.is_err_and(|error| error.kind() == std::io::ErrorKind::ConnectionRefused)
+    }
+
+    /// Has this machine's member take another out.
+    pub async fn expel(&self, peer_url: &String) -> Result<()> {
+        for listed in self.own_view().await?.0.iter().filter(|listed| listed.peer_urls.contains(peer_url)) {
+            self.ask::<Value>(LOCAL, "cluster/member/remove", &json!({ "ID": listed.id })).await?;
+        }
+        Ok(())
+    }
+
+    /// If this machine's member leads, makes a healthy one lead instead. By name, that is one which has rolled already.
+    pub async fn hand_over_leadership(&self) -> Result<()> {
+        let status = self.status().await?;
+        let own = &status["header"]["member_id"];
+        let mut others = if status["leader"] == *own { self.own_view().await?.0 } else { Vec::new() };
+        others.sort_by(|a, b| a.name.cmp(&b.name));
+        for other in others.iter().filter(|other| *own != other.id && !other.is_learner) {
+            if self.read_through(&host_name(&other.name)).await.is_ok() {
+                let target = json!({ "targetID": other.id });
+                return self.ask::<Value>(LOCAL, "maintenance/transfer-leadership", &target).await.map(drop);
+            }
         }
         Ok(())
     }

@@ -5,7 +5,9 @@ pub(crate) mod certificates;
 mod encryption;
 pub(crate) mod etcd;
 mod etcd_client;
+pub(crate) mod orders;
 pub(crate) mod view;
+mod withdrawal;
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Node;

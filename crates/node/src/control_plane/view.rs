@@ -38,8 +38,9 @@ pub(crate) async fn read_store(discovery: &Prefix, view: &Sender<View>) -> Resul
     // If the state is gone, etcd's members must still find each other.
     let Some(control_planes) = discovery.read(&discovery::control_planes()).await? else { return Ok(()) };
     let images = discovery.read(&discovery::images()).await?.unwrap_or_default();
+    let probes = discovery.read(&discovery::probes()).await?.unwrap_or_default();
     File::new("/etc/hosts", with_members(&files::read("/etc/hosts")?, &control_planes)).write()?;
-    change(view, |view| (view.control_planes, view.images) = (control_planes, images));
+    change(view, |view| (view.control_planes, view.images, view.probes) = (control_planes, images, probes));
     Ok(())
 }
 

@@ -17,7 +17,7 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 pub(crate) use server::Server;
 use windlass_spec::{ClusterId, NodeConfig, Revision, Secret};
-use windlass_state::documents::discovery::Image;
+use windlass_state::documents::discovery::{Image, Probe};
 
 pub(crate) const PORT: u16 = 3988;
 /// The name in the service's certificate. A node's certificate can't have it, because node names end in a number.
@@ -78,6 +78,8 @@ pub(crate) struct View {
     /// By node. Absent while the API is down, which is not the same as no nodes.
     pub routes: Option<BTreeMap<String, Route>>,
     pub images: Vec<Image>,
+    #[serde(default)]
+    pub probes: Vec<Probe>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -44,8 +44,12 @@ impl Rig {
             state.create_once(&documents::node_config(&config.revision()), &config).await.unwrap();
         }
         let revision = config(Role::Node).revision();
-        let publication =
-            Publication { groups: [("nodes".into(), revision.clone())].into(), pins: [].into(), addons: revision };
+        let publication = Publication {
+            held: [].into(),
+            groups: [("nodes".into(), revision.clone())].into(),
+            pins: [].into(),
+            addons: revision,
+        };
         state.create_once(&documents::publication(), &publication).await.unwrap();
         let servers = [("a".into(), Ipv4Addr::LOCALHOST)].into();
         state.discovery().create_once(&discovery::control_planes(), &servers).await.unwrap();

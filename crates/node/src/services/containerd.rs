@@ -58,7 +58,7 @@ fn config(node: &Node, containerd: &Containerd) -> Value {
         "cni": { "bin_dir": paths::CNI_BIN },
         "containerd": { "runtimes": { "runc": { "runtime_type": "io.containerd.runc.v2", "options": options } } },
     });
-    let sandbox = containerd.sandbox_image.clone().unwrap_or_else(|| crate::images::pause_image(&node.config));
+    let sandbox = containerd.sandbox_image.clone().unwrap_or_else(crate::images::pause_image);
     // containerd refuses that path beside the older way to name mirrors, which an addition may use.
     let has_old_mirrors = containerd.config_additions.keys().any(|path| path.contains(".registry.mirrors."));
     let registry = if has_old_mirrors && containerd.registry_mirrors.is_empty() {

@@ -36,6 +36,9 @@ fn api_server(node: &Node, audit_policy: &str) -> File {
         ("secure-port", &API_PORT.to_string()),
         ("service-cluster-ip-range", &network.services.to_string()),
         ("allow-privileged", "true"),
+        // Long enough for every forwarder and kube-proxy to notice that it is leaving.
+        ("shutdown-delay-duration", "3s"),
+        ("shutdown-watch-termination-grace-period", "1s"),
         ("profiling", "false"),
         ("authorization-mode", "Node,RBAC"),
         ("enable-admission-plugins", "NodeRestriction"),
@@ -68,7 +71,8 @@ fn api_server(node: &Node, audit_policy: &str) -> File {
     ];
     let events = format!("/events#{}", etcd::EVENTS.local_url());
     let overrides = etcd::clusters(node).contains(&etcd::EVENTS).then_some(("etcd-servers-overrides", events.as_str()));
-    node.unit(Service::ApiServer, &[&flags, overrides.as_slice()].concat(), &[])
+    // A client that follows a log would hold up its end for a minute.
+    node.unit(Service::ApiServer, &[&flags, overrides.as_slice()].concat(), &["TimeoutStopSec=15"])
 }
 
 fn component(node: &Node, service: Service, own_flags: &[(&str, &str)]) -> [File; 2] {

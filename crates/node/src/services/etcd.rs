@@ -42,13 +42,12 @@ impl EtcdCluster {
         peer_url.strip_prefix("https://")?.strip_suffix(&format!("{DOMAIN}:{}", self.client_port + 1))
     }
 
-    /// The folder of the member's stamp and data.
-    pub fn folder(self, member: &Member) -> PathBuf {
-        member.disk.join(self.name)
+    pub fn stamp_file(self, member: &Member) -> PathBuf {
+        member.disk.join(self.name).join("stamp.json")
     }
 
     pub fn data_folder(self, member: &Member) -> PathBuf {
-        self.folder(member).join("data")
+        member.disk.join(self.name).join("data")
     }
 
     /// How the member bootstraps. The agent writes it before each start.

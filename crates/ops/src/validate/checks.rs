@@ -8,6 +8,7 @@ use windlass_spec::{Cluster, Role};
 use windlass_state::documents::Publication;
 
 use super::Failure;
+use crate::drain::{has_ended, is_ready};
 use crate::provider::Machine;
 
 impl Failure {
@@ -61,7 +62,7 @@ pub(super) fn machines(
     failures
 }
 
-fn of_report(name: &str, report: &Report) -> Vec<Failure> {
+pub(crate) fn of_report(name: &str, report: &Report) -> Vec<Failure> {
     let stage = report.stage;
     let mut failures = Vec::new();
     for service in &report.services {
@@ -112,23 +113,23 @@ pub(crate) fn not_ready(node: &Node) -> Option<String> {
     }
 }
 
-fn of_pod(pod: &Pod) -> Option<Failure> {
-    let (spec, status) = (pod.spec.as_ref()?, pod.status.as_ref()?);
+pub(crate) fn of_pod(pod: &Pod) -> Option<Failure> {
+    let spec = pod.spec.as_ref()?;
     let is_critical =
         matches!(spec.priority_class_name.as_deref(), Some("system-cluster-critical" | "system-node-critical"));
-    let is_over =
-        pod.metadata.deletion_timestamp.is_some() || matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"));
-    let conditions = || status.conditions.iter().flatten();
-    if !is_critical || is_over || conditions().any(|condition| condition.type_ == "Ready" && condition.status == "True")
-    {
+    if !is_critical || pod.metadata.deletion_timestamp.is_some() || has_ended(pod) || is_ready(pod) {
         return None;
     }
-    let waiting =
-        status.container_statuses.iter().flatten().find_map(|container| container.state.as_ref()?.waiting.as_ref());
-    let cause = (waiting.and_then(|waiting| waiting.message.clone().or(waiting.reason.clone())))
-        .or(conditions().find_map(|condition| condition.message.clone()))
-        .unwrap_or("it is pending".into());
     let place = spec.node_name.as_ref().map_or(String::new(), |node| format!(" on {node}"));
     let name = format!("{}/{}", pod.namespace().unwrap_or_default(), pod.name_any());
-    Some(Failure::new("Pod", &name, format!("the critical pod{place} is not ready: {cause}")))
+    Some(Failure::new("Pod", &name, format!("the critical pod{place} is not ready: {}", why_not_ready(pod))))
+}
+
+pub(crate) fn why_not_ready(pod: &Pod) -> String {
+    let mut containers = pod.status.iter().flat_map(|status| &status.container_statuses).flatten();
+    let mut conditions = pod.status.iter().flat_map(|status| &status.conditions).flatten();
+    let waiting = containers.find_map(|container| container.state.as_ref()?.waiting.as_ref());
+    (waiting.and_then(|waiting| waiting.message.clone().or(waiting.reason.clone())))
+        .or(conditions.find_map(|condition| condition.message.clone()))
+        .unwrap_or("it is pending".into())
 }

@@ -7,7 +7,7 @@ use std::fmt;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-pub(crate) use checks::not_ready;
+pub(crate) use checks::{not_ready, of_pod, of_report, why_not_ready};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::Api;
@@ -50,6 +50,13 @@ pub struct Failure {
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {}", self.name, self.message)
+    }
+}
+
+impl Failure {
+    /// With its log lines below it.
+    pub fn in_full(&self) -> String {
+        self.log.iter().fold(format!("{self}\n"), |text, line| text + &format!("    | {line}\n"))
     }
 }
 

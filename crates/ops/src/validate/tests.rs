@@ -16,7 +16,7 @@ fn healthy() -> (Cluster, Publication, Vec<Machine>) {
         console: vec![],
     };
     let machines = cluster.instances().into_iter().map(machine).collect();
-    (cluster, Publication { groups: [].into(), pins: [].into(), addons }, machines)
+    (cluster, Publication { groups: [].into(), pins: [].into(), addons, held: [].into() }, machines)
 }
 
 fn crashing(name: &str, exits: u32) -> ServiceReport {

@@ -64,19 +64,19 @@ impl Local {
         sudo::send(&request, progress).await.context("can't make the node image")
     }
 
-    fn stock(&self, lock: &Lock) -> Result<Stock> {
+    /// The folders of the lock's downloaded programs, below a cache.
+    fn programs(&self, lock: &Lock) -> Result<Vec<PathBuf>> {
         let below_cache = |asset| Ok(self.cache.folder(asset).strip_prefix(self.cache.root())?.to_owned());
+        lock.assets.iter().filter(|asset| asset.is_downloaded()).map(below_cache).collect()
+    }
+
+    fn stock(&self, lock: &Lock) -> Result<Stock> {
         Ok(Stock {
             owner: Owner::current(),
             origin: self.origin.clone(),
             image_archive: image::archive(&self.cache),
             cache: self.cache.root().to_owned(),
-            programs: lock
-                .assets
-                .iter()
-                .filter(|asset| asset.is_downloaded())
-                .map(below_cache)
-                .collect::<Result<_>>()?,
+            programs: self.programs(lock)?,
         })
     }
 
@@ -128,6 +128,10 @@ impl Provider for Local {
         }
     }
 
+    fn disk(&self, member: &str) -> ResourceId {
+        ResourceId::new(DISK, member)
+    }
+
     fn model(&self, cluster: &Cluster, lock: &Lock) -> Vec<Desired> {
         model::model(cluster, lock)
     }
@@ -139,7 +143,7 @@ impl Provider for Local {
                 "the machines of this local cluster are on the host {host}\nhint: run the command there; if that host is gone, use `windlass delete cluster --unregister`"
             );
         }
-        observe::observe(&layout, &self.origin)
+        observe::observe(&layout, &self.origin, &self.programs(lock)?)
     }
 
     async fn check(&self, plan: &Plan, ui: &dyn Ui) -> Result<()> {
@@ -195,7 +199,9 @@ impl Provider for Local {
         let operation = match (step.resource.kind, step.action) {
             (FOLDER, Action::Delete) => Operation::RemoveFolder,
             (DISK, Action::Delete) => Operation::RemoveDisk { member: name },
-            (INSTANCE, Action::Delete) => Operation::RemoveMachine { name },
+            (INSTANCE, Action::Delete) => {
+                Operation::RemoveMachine { name, seen_at: serde_json::from_value(step.properties["seenAt"].clone())? }
+            }
             (container @ (NETWORK | BALANCER | EGRESS), Action::Delete) => {
                 Operation::Stop { container: container.into() }
             }

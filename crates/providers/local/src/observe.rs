@@ -1,6 +1,6 @@
 //! What exists of a local cluster.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde_json::json;
@@ -13,7 +13,7 @@ use crate::layout::{
 };
 use crate::model::{DISK, FOLDER, disk_of, needs};
 
-pub(crate) fn observe(layout: &Layout, origin: &Origin) -> Result<Observation> {
+pub(crate) fn observe(layout: &Layout, origin: &Origin, programs: &[PathBuf]) -> Result<Observation> {
     let name = &origin.name;
     let stopped = || Condition::NeedsRepair("it is stopped".into());
     let mut resources = Vec::new();
@@ -21,11 +21,11 @@ pub(crate) fn observe(layout: &Layout, origin: &Origin) -> Result<Observation> {
     if layout.home.exists() || layout.runtime.exists() {
         let is_whole =
             read_record::<FolderRecord>(&layout.folder_record())?.is_some_and(|record| record.image.exists());
-        resources.push(if is_whole {
-            folder
-        } else {
-            folder.condition(Condition::NeedsRepair("it is incomplete".into()))
-        });
+        resources.push(folder.condition(match programs.iter().all(|folder| layout.cache().join(folder).exists()) {
+            _ if !is_whole => Condition::NeedsRepair("it is incomplete".into()),
+            false => Condition::NeedsRepair("it lacks the new programs".into()),
+            true => Condition::Sound,
+        }));
     } else if let Some(orphan) = orphan_of(origin)? {
         let hint = format!(
             "hint: move or restore that state to its place, or delete its machines and data with `windlass local discard {orphan} --yes`"

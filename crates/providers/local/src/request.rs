@@ -66,8 +66,10 @@ pub(crate) enum Operation {
         anew: bool,
         token: Option<JoinToken>,
     },
+    /// With `seen_at`, not one that runs at another address.
     RemoveMachine {
         name: String,
+        seen_at: Option<std::net::Ipv4Addr>,
     },
 }
 

@@ -8,4 +8,5 @@ mod types;
 pub use reference::field_reference;
 pub use schema::schema;
 pub(crate) use table::{Class, Entry, Obsolete, document, shared};
-pub(crate) use types::{Type, as_flag, as_integer, parse_amount, parse_duration};
+pub use types::parse_amount;
+pub(crate) use types::{Type, as_flag, as_integer, parse_duration};

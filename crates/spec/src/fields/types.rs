@@ -103,7 +103,7 @@ pub(crate) fn as_integer(value: &Value) -> Option<i64> {
     text.parse().ok().filter(|number: &i64| number.to_string() == text)
 }
 
-pub(crate) fn parse_amount(text: &str) -> Option<f64> {
+pub fn parse_amount(text: &str) -> Option<f64> {
     let (decimal, binary) = (|power| 1000f64.powi(power), |power| 1024f64.powi(power));
     let (number, unit) = text.split_at(text.trim_end_matches(char::is_alphabetic).len());
     let number: f64 = number.parse().ok().filter(|number: &f64| number.is_finite() && *number >= 0.0)?;

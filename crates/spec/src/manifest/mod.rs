@@ -5,6 +5,7 @@ mod full;
 mod lint;
 mod set;
 mod shape;
+mod twin;
 
 use std::collections::HashSet;
 use std::fmt;
@@ -17,6 +18,7 @@ pub(crate) use check::check_fields;
 pub use lint::lint;
 pub use set::Settings;
 pub use shape::Shape;
+pub use twin::LeftOut;
 
 use crate::diagnostic::{Code, Diagnostic, Diagnostics, Source};
 use crate::names::{ClusterName, InvalidValue};
@@ -106,7 +108,7 @@ impl Document {
     /// A diagnostic that points at a field's value, or at the nearest parent that was written.
     pub(crate) fn report(&self, code: Code, path: &str, message: impl Into<String>) -> Diagnostic {
         let mut diagnostic = Diagnostic::new(code, message);
-        (diagnostic.kind, diagnostic.path) = (Some(self.kind), path.to_owned());
+        (diagnostic.kind, diagnostic.name, diagnostic.path) = (Some(self.kind), self.name(), path.to_owned());
         let parents = path.rmatch_indices(['.', '[']).map(|(end, _)| &path[..end]);
         match std::iter::once(path).chain(parents).chain([""]).find_map(|path| self.places.get(path)) {
             Some(place) if code == Code::Invalid => diagnostic.at(&self.source, place.value.clone()),

@@ -76,7 +76,7 @@ pub(super) fn at<'a>(target: &'a mut Value, path: &str) -> Option<&'a mut Value>
     path.split('.').try_fold(target, |value, key| (value.is_null() || value.is_object()).then(|| &mut value[key]))
 }
 
-fn set(target: &mut Value, path: &str, value: Value) {
+pub(super) fn set(target: &mut Value, path: &str, value: Value) {
     if let Some(field) = at(target, path) {
         *field = value;
     }

@@ -53,25 +53,10 @@ pub(super) fn resolve(
         for field in versions.iter().map(|(_, field)| field).chain([&repository]).filter(|field| field.is_set()) {
             field.invalid(found, "this needs source upstream").hint("remove it, or set spec.assets.source to upstream");
         }
-        if lock.is_none() && !catalog::is_packaged(version) {
+        if lock.is_none_or(|lock| lock.kubernetes_version != *version) && !catalog::is_packaged(version) {
             source
                 .invalid(found, format!("source packages has no Kubernetes {version}"))
                 .hint(format!("it has {}", catalog::packaged_versions()));
-        }
-    }
-    // A mirror may move, but another source or version means other programs, etcd among them.
-    if let Some(running) = lock.map(|lock| &lock.asset_settings) {
-        let hint = "set it back, or make another cluster";
-        for (_, field) in
-            versions.iter().filter(|(name, _)| settings.versions.get(*name) != running.versions.get(*name))
-        {
-            field.invalid(found, "Windlass can't change this version in a running cluster").hint(hint);
-        }
-        if settings.source != running.source
-            || settings.downloads != running.downloads
-            || settings.file_repository.is_some() != running.file_repository.is_some()
-        {
-            spec.get("assets").invalid(found, "Windlass can't change the source of a running cluster").hint(hint);
         }
     }
     let provider = spec.get("kubeDNS.provider");

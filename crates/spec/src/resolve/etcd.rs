@@ -48,16 +48,15 @@ pub(super) fn members(
     } else if members.len().is_multiple_of(2) || members.len() > 7 {
         let message = format!("{} control planes: etcd's quorum needs an odd number, up to 7", members.len());
         size.report(found, Code::Invalid, message).hint("use 1, 3, 5 or 7");
-    } else if let Some(running) = lock.map(|lock| &lock.etcd_members).filter(|running| **running != members) {
-        let list = |members: &Members| {
-            let entry = |(instance, member): (&String, &String)| match instance == member {
-                true => instance.clone(),
-                false => format!("{instance} (member {member})"),
-            };
-            members.iter().map(entry).collect::<Vec<_>>().join(", ")
-        };
-        let message = format!("Windlass can't change the control planes from {} to {}", list(running), list(&members));
-        size.report(found, Code::Invalid, message).hint("set them back, or make another cluster");
+    }
+    // A disk belongs to one member, and is mounted by one instance.
+    for (instance, member) in lock.iter().flat_map(|lock| &lock.etcd_members) {
+        if members.iter().any(|(other, named)| (other == instance) != (named == member)) {
+            let message =
+                format!("control plane {instance} runs the etcd member {member}, and Windlass can't change that");
+            size.report(found, Code::Invalid, message)
+                .hint("give a new group and its member new names; the old ones then leave");
+        }
     }
     members
 }

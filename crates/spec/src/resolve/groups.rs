@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::field::Field;
-use super::{component, containerd, machine};
+use super::{component, containerd, machine, rolling};
 use crate::cluster::{Group, Role};
 use crate::diagnostic::{Code, Diagnostics};
 use crate::manifest::{Document, Kind, Manifest};
@@ -42,6 +42,7 @@ impl<'a> Base<'a> {
             labels: BTreeMap::new(),
             taints: Vec::new(),
             settings: NodeSettings::default(),
+            rolling_update: Default::default(),
         };
         overlay(&mut group, spec, "", context, found);
         if role == Role::ControlPlane {
@@ -76,6 +77,8 @@ fn group(document: &Document, bases: &[Base; 2], context: Context, found: &mut D
     let mut group = Group { name: name.clone(), ..base.group.clone() };
     (group.size, group.max_size) = sizes(&spec, group.role, context, found);
 
+    group.rolling_update =
+        rolling::of_group(&group, &spec.get("rollingUpdate"), &base.spec.get("rollingUpdate"), found);
     let role_label = if group.role == Role::ControlPlane { CONTROL_PLANE } else { "node-role.kubernetes.io/node" };
     group.labels.extend([("kops.k8s.io/instancegroup".into(), name), (role_label.into(), String::new())]);
     overlay(&mut group, &spec, "-ig", context, found);

@@ -10,6 +10,7 @@ mod groups;
 mod keys;
 mod machine;
 mod network;
+mod rolling;
 mod values;
 
 use std::collections::HashSet;
@@ -18,7 +19,7 @@ use std::net::IpAddr;
 use field::Field;
 use groups::{Base, Context};
 
-use crate::catalog;
+use crate::catalog::{self, Channel, ChannelName};
 use crate::cluster::{Cloud, Cluster, Group, KeySettings, Local, Role};
 use crate::diagnostic::{Code, Diagnostic, Diagnostics, Severity};
 use crate::lock::Lock;
@@ -31,8 +32,17 @@ impl Manifest {
     /// With the `lock` of a cluster that was applied, its values are the defaults, and changes that a running
     /// cluster can't take are errors.
     pub fn resolve(&self, lock: Option<&Lock>) -> Result<(Cluster, Diagnostics), Diagnostics> {
+        self.resolve_in(lock, None)
+    }
+
+    /// With the channel that the manifest names, if that is a file. Without it, the catalog's version is the default.
+    pub fn resolve_in(
+        &self,
+        lock: Option<&Lock>,
+        file: Option<&Channel>,
+    ) -> Result<(Cluster, Diagnostics), Diagnostics> {
         let mut found = self.check_documents();
-        match resolve(self, lock, &mut found) {
+        match resolve(self, lock, file, &mut found) {
             Some(cluster) if !found.has_errors() => Ok((cluster, found.tidied())),
             _ => Err(found.tidied()),
         }
@@ -80,6 +90,12 @@ impl Manifest {
         groups::resolve(self, &bases, Context::default(), found).into_iter().map(|(group, _)| group).collect()
     }
 
+    /// The channel that the `Cluster` names, if that is usable.
+    pub fn channel(&self) -> ChannelName {
+        let name = self.of_kind(Kind::Cluster).find_map(|cluster| Field::root(cluster).get("spec.channel").word());
+        name.and_then(|name| name.parse().ok()).unwrap_or_default()
+    }
+
     /// Where the keys go, which is known before the cluster has any group.
     pub fn key_settings(&self) -> Result<KeySettings, Diagnostics> {
         let mut found = Diagnostics::default();
@@ -106,7 +122,12 @@ impl Manifest {
     }
 }
 
-fn resolve(manifest: &Manifest, lock: Option<&Lock>, found: &mut Diagnostics) -> Option<Cluster> {
+fn resolve(
+    manifest: &Manifest,
+    lock: Option<&Lock>,
+    file: Option<&Channel>,
+    found: &mut Diagnostics,
+) -> Option<Cluster> {
     let Some(root) = manifest.of_kind(Kind::Cluster).next().map(Field::root) else {
         found.add(Diagnostic::new(Code::Missing, "there is no document of kind Cluster"));
         return None;
@@ -114,7 +135,14 @@ fn resolve(manifest: &Manifest, lock: Option<&Lock>, found: &mut Diagnostics) ->
     let spec = root.get("spec");
     let name: Option<ClusterName> = root.get("metadata.name").parse(found);
     let cloud = cloud(&spec.get("cloudProvider"), found);
-    let version = version(&spec.get("kubernetesVersion"), lock, found);
+    let channel = spec.get("channel").word().and(spec.get("channel").parse(found)).unwrap_or_default();
+    let default = match (lock, &channel, file) {
+        (Some(lock), ..) => Some(lock.kubernetes_version.clone()),
+        (None, ChannelName::File(_), None) => Some(catalog::default_version()),
+        (None, ChannelName::File(_), Some(file)) => file.default_version(),
+        (None, name, _) => Channel::built_in(name).default_version(),
+    };
+    let version = version(&spec.get("kubernetesVersion"), default, lock, found);
     let (network, assets) = (network::resolve(&spec, lock, found), assets::resolve(&spec, &version, lock, found));
     let context = Context {
         is_local: cloud == Some(Cloud::Local),
@@ -125,13 +153,13 @@ fn resolve(manifest: &Manifest, lock: Option<&Lock>, found: &mut Diagnostics) ->
     control_plane::resolve(&mut bases[0].group.settings, &spec, &network, found);
     etcd::components(&mut bases[0].group.settings, &spec, found);
     let groups = groups::resolve(manifest, &bases, context, found);
-    network::check(
-        &spec,
-        &network,
-        groups.iter().map(|(group, _)| u64::from(group.max_size)).sum(),
-        context.is_local,
-        found,
-    );
+    let most = |(group, _): &(Group, _)| u64::from(group.max_size + group.rolling_update.max_surge.min(group.max_size));
+    network::check(&spec, &network, groups.iter().map(most).sum(), context.is_local, found);
+    // For another version than the running one, the pre-flight reports these.
+    if lock.is_none_or(|lock| lock.kubernetes_version == version) {
+        warn_of_removals(&root, &groups, &version, found);
+    }
+    let workers = groups.iter().filter(|(group, _)| group.role == Role::Node).map(|(group, _)| group.size).sum();
     Some(Cluster {
         local: local(&spec.get("local"), found),
         additional_sans: additional_sans(&spec.get("additionalSans"), found),
@@ -140,6 +168,8 @@ fn resolve(manifest: &Manifest, lock: Option<&Lock>, found: &mut Diagnostics) ->
         has_encryption_config: keys::has_encryption_config(&spec, lock, found),
         ssh_keys: keys::ssh_keys(manifest, found),
         kubernetes_version: version,
+        channel,
+        max_concurrent_nodes: rolling::max_concurrent(&spec.get("rollingUpdate"), workers, found),
         groups: groups.into_iter().map(|(group, _)| group).collect(),
         network,
         assets,
@@ -160,23 +190,37 @@ fn cloud(field: &Field, found: &mut Diagnostics) -> Option<Cloud> {
     Some(Cloud::Local)
 }
 
-fn version(field: &Field, lock: Option<&Lock>, found: &mut Diagnostics) -> KubernetesVersion {
-    let running = lock.map(|lock| &lock.kubernetes_version);
+fn version(
+    field: &Field,
+    default: Option<KubernetesVersion>,
+    lock: Option<&Lock>,
+    found: &mut Diagnostics,
+) -> KubernetesVersion {
     let hint = format!("write all three numbers, as in {}", catalog::default_version());
     let parsed = field.text().and_then(|text| {
         text.parse::<KubernetesVersion>().map_err(|error| field.invalid_with(found, error, &hint)).ok()
     });
-    let Some(version) = parsed else {
-        return running.cloned().unwrap_or_else(catalog::default_version);
-    };
-    if running != Some(&version)
-        && let Err(error) = catalog::check_version(&version)
+    if !field.is_set() && default.is_none() {
+        field.report(found, Code::Missing, format!("{} is required, because the channel recommends none", field.path));
+    }
+    let version = parsed.or(default).unwrap_or_else(catalog::default_version);
+    if lock.is_none_or(|lock| lock.kubernetes_version != version)
+        && let Err(error) = catalog::minor(&version)
     {
         field.report(found, Code::Invalid, error.0).hint(format!("the default is {}", catalog::default_version()));
-    } else if let Some(running) = running {
-        keep(field, &version, running, found);
     }
     version
+}
+
+/// Only warnings, because the catalog may be wrong about a minor that is not tested.
+fn warn_of_removals(cluster: &Field, groups: &[(Group, Field)], version: &KubernetesVersion, found: &mut Diagnostics) {
+    for (group, spec) in groups {
+        for removal in catalog::removals(&group.settings, version) {
+            let own = Some(spec.get(removal.field.trim_start_matches("spec."))).filter(Field::is_set);
+            let message = format!("{}: {}, and it will not start", removal.field, removal.message);
+            own.unwrap_or(cluster.get(&removal.field)).report(found, Code::Risky, message).hint(removal.fix);
+        }
+    }
 }
 
 /// Reports a change to a value that a running cluster can't change.

@@ -50,6 +50,11 @@ pub(crate) trait Backend: Send + Sync {
         None
     }
 
+    /// Otherwise it holds only text.
+    fn takes_files(&self) -> bool {
+        true
+    }
+
     async fn get(&self, path: &str) -> Result<Option<(Vec<u8>, Version)>, Error>;
 
     /// Writes in one step, if the document is still at `expected`, or still absent. `None` says that it was not.

@@ -111,9 +111,14 @@ impl Backend for Vault {
         Ok(Some((secret["data"]["document"].as_str().ok_or_else(deleted)?.into(), version)))
     }
 
+    fn takes_files(&self) -> bool {
+        false
+    }
+
     async fn put(&self, path: &str, bytes: &[u8], expected: Option<&Version>) -> Result<Option<Version>, Error> {
         let expected: u64 = expected.and_then(|version| version.text().parse().ok()).unwrap_or(0);
-        let body = json!({ "options": { "cas": expected }, "data": { "document": String::from_utf8_lossy(bytes) } });
+        let text = std::str::from_utf8(bytes).map_err(|_| Error::at(self.place(path))("Vault holds only text"))?;
+        let body = json!({ "options": { "cas": expected }, "data": { "document": text } });
         self.call(Method::POST, "data", path, Some(body))
             .await?
             .map(|written| self.version(&written["version"], path))

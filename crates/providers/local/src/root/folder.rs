@@ -22,13 +22,17 @@ fn make_private(folder: &Path, owner: Owner) -> Result<()> {
 pub(super) fn make(layout: &Layout, stock: &Stock) -> Result<()> {
     fs::create_dir_all(CLUSTERS)?;
     make_private(&layout.home, stock.owner)?;
-    system::remove_all(&layout.cache())?;
-    for folder in &stock.programs {
-        let (from, to) = (stock.cache.join(folder), layout.cache().join(folder));
-        fs::create_dir_all(&to)?;
-        entries(&from)?.iter().try_for_each(|file| link_or_copy(&from.join(file), &to.join(file)))?;
+    // Running machines have the cache mounted, and pinned ones need older programs, so it only grows.
+    for folder in stock.programs.iter().filter(|folder| !layout.cache().join(folder).exists()) {
+        let (from, staging) = (stock.cache.join(folder), layout.cache().join("programs/partial"));
+        system::remove_all(&staging)?;
+        fs::create_dir_all(&staging)?;
+        entries(&from)?.iter().try_for_each(|file| link_or_copy(&from.join(file), &staging.join(file)))?;
+        fs::rename(staging, layout.cache().join(folder))?;
     }
-    let image = image::unpack(&stock.image_archive)?;
+    // The machines' disks are overlays on the image that they have.
+    let present = read_record::<FolderRecord>(&layout.folder_record())?.map(|record| record.image);
+    let image = present.filter(|image| image.exists()).map_or_else(|| image::unpack(&stock.image_archive), Ok)?;
     let record = FolderRecord { origin: stock.origin.clone(), image };
     system::write_record(&layout.folder_record(), &record)?;
     image::prune(&record.image)

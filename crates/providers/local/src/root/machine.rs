@@ -7,7 +7,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use ipnet::Ipv4Net;
 use rustix::mount::{MountFlags, mount};
 use windlass_node::{Boot, CgroupVersion, Identity, paths};
@@ -103,9 +103,11 @@ pub(super) fn start(
     container.record(&Run { process, network: Some(holder), address: Some(address), port: None })
 }
 
-pub(super) fn remove(layout: &Layout, instance: &str) -> Result<()> {
+pub(super) fn remove(layout: &Layout, instance: &str, seen_at: Option<Ipv4Addr>) -> Result<()> {
     let name = machine_container(instance);
     let container = Container::lock(layout, &name)?;
+    let now_at = layout.running(&name)?.and_then(|run| run.address);
+    ensure!(seen_at.is_none() || now_at.is_none() || seen_at == now_at, "another machine has taken its place");
     container.stop()?;
     erase(layout, instance)
 }

@@ -98,7 +98,7 @@ fn operate(layout: &Layout, operation: Operation) -> Result<()> {
         Operation::StartMachine { instance, network, source, anew, token } => {
             machine::start(layout, &instance, &network, &source, anew, token.as_ref())
         }
-        Operation::RemoveMachine { name } => machine::remove(layout, &name),
+        Operation::RemoveMachine { name, seen_at } => machine::remove(layout, &name, seen_at),
     }
 }
 

@@ -1,11 +1,14 @@
 //! Data, on standard output, and the wording of errors.
 
+mod rolling;
+
 use std::fmt::Write as _;
 use std::io::{ErrorKind, Write};
 
 use anyhow::Result;
+pub use rolling::{findings, rehearsal, roll, versions};
 use serde::Serialize;
-use windlass_ops::{Failure, InstanceSummary, Preview};
+use windlass_ops::{Failure, InstanceSummary, ListedInstance, Preview};
 use windlass_plan::{Action, Change, Plan};
 use windlass_spec::{Diagnostics, Manifest};
 
@@ -47,26 +50,28 @@ pub fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".into(), |value| value.to_string())
 }
 
-pub fn instances(instances: &[InstanceSummary]) -> String {
-    let row = |instance: &InstanceSummary| {
-        let InstanceSummary { name, group, role, address, version, status } = instance;
-        [
-            name.clone(),
-            group.clone(),
-            role.to_string(),
-            or_dash(*address),
-            or_dash(version.as_ref()),
-            status.to_string(),
-        ]
+fn node_row(instance: &InstanceSummary) -> [String; 6] {
+    let InstanceSummary { name, group, role, address, version, status } = instance;
+    [name.clone(), group.clone(), role.to_string(), or_dash(*address), or_dash(version.as_ref()), status.to_string()]
+}
+
+pub fn nodes(instances: &[InstanceSummary]) -> String {
+    table(["NAME", "GROUP", "ROLE", "ADDRESS", "VERSION", "STATUS"], instances.iter().map(node_row))
+}
+
+pub fn instances(instances: &[ListedInstance]) -> String {
+    let row = |instance: &ListedInstance| {
+        let [name, group, role, address, version, status] = node_row(&instance.summary);
+        let fields: Vec<&str> = instance.reasons.iter().map(|reason| reason.path.as_str()).collect();
+        let more = (fields.len() > 2).then(|| format!(" and {} more", fields.len() - 2)).unwrap_or_default();
+        let stale = instance.needs_update.then(|| fields[..fields.len().min(2)].join(", ") + &more);
+        [name, group, role, address, version, status, or_dash(stale)]
     };
-    table(["NAME", "GROUP", "ROLE", "ADDRESS", "VERSION", "STATUS"], instances.iter().map(row))
+    table(["NAME", "GROUP", "ROLE", "ADDRESS", "VERSION", "STATUS", "NEEDS UPDATE"], instances.iter().map(row))
 }
 
 pub fn failures(failures: &[Failure]) -> String {
-    let with_log = |failure: &Failure| {
-        failure.log.iter().fold(format!("{failure}\n"), |text, line| text + &format!("    | {line}\n"))
-    };
-    failures.iter().map(with_log).collect()
+    failures.iter().map(Failure::in_full).collect()
 }
 
 pub fn changes(changes: &[Change], indent: usize) -> String {
@@ -105,11 +110,16 @@ pub fn preview(preview: &Preview, is_new: bool) -> String {
     }
     text += &match (preview.plan.steps.is_empty(), preview.has_changes) {
         (false, _) => plan(&preview.plan),
+        (true, true) if preview.roll.as_ref().is_some_and(|roll| roll.has_changes) => String::new(),
         (true, true) => "The manifest changes, and no machine does.\n".into(),
         (true, false) => "No changes.\n".into(),
     };
+    text += &findings(&preview.findings);
+    if let Some(own) = &preview.roll {
+        return text + &roll(own);
+    }
     if !preview.stale_nodes.is_empty() {
-        text += "These nodes keep the config that they started with, and need replacing:\n";
+        text += "These nodes keep the config that they started with, until `rolling-update cluster` replaces them:\n";
     }
     for alike in preview.stale_nodes.chunk_by(|a, b| a.reasons == b.reasons) {
         let names: Vec<&str> = alike.iter().map(|node| node.name.as_str()).collect();

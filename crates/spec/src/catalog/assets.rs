@@ -1,9 +1,6 @@
-//! The version catalog: from a Kubernetes version to the files that install it.
+//! From a Kubernetes version to the files that install it.
 
-use std::sync::LazyLock;
-
-use serde::Deserialize;
-
+use super::{CATALOG, KubernetesPackages, Minor, minor};
 use crate::asset::{Architecture, Asset, AssetSource, Origin};
 use crate::cluster::{AssetSettings, Download};
 use crate::names::{InvalidValue, KubernetesVersion};
@@ -15,77 +12,10 @@ const ETCD: &[&str] = &["etcd", "etcdctl"];
 const CONTAINERD: &[&str] = &["containerd", "containerd-shim-runc-v2", "ctr"];
 const CNI_PLUGINS: &[&str] = &["host-local", "loopback", "portmap", "ptp"];
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-struct Catalog {
-    default_kubernetes_version: KubernetesVersion,
-    minors: Vec<Minor>,
-    catatonit: String,
-    packages: Packages,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-struct Minor {
-    minor: u32,
-    tested: bool,
-    etcd: String,
-    containerd: String,
-    runc: String,
-    cni_plugins: String,
-    coredns: String,
-}
-
-#[derive(Deserialize)]
-struct Packages {
-    common: Vec<Package>,
-    kubernetes: Vec<KubernetesPackages>,
-}
-
-#[derive(Deserialize)]
-struct Package {
-    name: String,
-    version: String,
-    file: String,
-    sha256: String,
-}
-
-#[derive(Deserialize)]
-struct KubernetesPackages {
-    version: KubernetesVersion,
-    build: String,
-    server: String,
-    node: String,
-    client: String,
-}
-
-static CATALOG: LazyLock<Catalog> = LazyLock::new(|| {
-    crate::yaml::from_str(include_str!("../catalog.yaml")).expect("the built-in catalog is checked by the tests")
-});
-
-pub fn default_version() -> KubernetesVersion {
-    CATALOG.default_kubernetes_version.clone()
-}
-
-/// Whether the project's tests boot this version's minor.
-pub fn is_tested(version: &KubernetesVersion) -> bool {
-    minor(version).is_ok_and(|minor| minor.tested)
-}
-
-/// The newest packaged patch of each tested minor.
-pub fn tested_versions() -> Vec<KubernetesVersion> {
-    let newest = |minor: &Minor| CATALOG.packages.kubernetes.iter().rfind(|set| set.version.minor == minor.minor);
-    CATALOG.minors.iter().filter(|minor| minor.tested).filter_map(newest).map(|set| set.version.clone()).collect()
-}
-
 /// The versions that source `packages` has, for messages.
 pub fn packaged_versions() -> String {
     let versions: Vec<String> = CATALOG.packages.kubernetes.iter().map(|set| set.version.to_string()).collect();
     versions.join(", ")
-}
-
-pub(crate) fn check_version(version: &KubernetesVersion) -> Result<(), InvalidValue> {
-    minor(version).map(drop)
 }
 
 pub(crate) fn is_packaged(version: &KubernetesVersion) -> bool {
@@ -97,11 +27,9 @@ pub(crate) fn has_containerd_1(version: &KubernetesVersion, settings: &AssetSett
     assets.iter().any(|asset| asset.name == "containerd" && (!asset.is_downloaded() || asset.version.starts_with("1.")))
 }
 
-fn minor(version: &KubernetesVersion) -> Result<&'static Minor, InvalidValue> {
-    CATALOG.minors.iter().find(|entry| (1, entry.minor) == (version.major, version.minor)).ok_or_else(|| {
-        let known: Vec<String> = CATALOG.minors.iter().map(|entry| format!("1.{}", entry.minor)).collect();
-        InvalidValue(format!("unknown Kubernetes version {version}: the supported minors are {}", known.join(", ")))
-    })
+/// The release that an asset is of, unless it is a file of the operator's.
+pub fn release_of(asset: &Asset) -> Option<KubernetesVersion> {
+    if asset.is_downloaded() { asset.version.parse().ok() } else { CATALOG.packages.debian.get(&asset.name).cloned() }
 }
 
 /// Every file that a cluster of this version needs.
@@ -176,11 +104,11 @@ fn upstream(version: &KubernetesVersion, minor: &Minor, settings: &AssetSettings
     }
     #[rustfmt::skip]
     let releases = [
-        ("etcd", &minor.etcd, "etcd-io/etcd", "etcd-v{version}-linux-{arch}.tar.gz", "SHA256SUMS", ETCD),
-        ("containerd", &minor.containerd, "containerd/containerd", "containerd-{version}-linux-{arch}.tar.gz", "{file}.sha256sum", CONTAINERD),
-        ("runc", &minor.runc, "opencontainers/runc", "runc.{arch}", "runc.sha256sum", &["runc"]),
-        ("cni-plugins", &minor.cni_plugins, "containernetworking/plugins", "cni-plugins-linux-{arch}-v{version}.tgz", "{file}.sha256", CNI_PLUGINS),
-        ("coredns", &minor.coredns, "coredns/coredns", "coredns_{version}_linux_{arch}.tgz", "{file}.sha256", &["coredns"]),
+        ("etcd", &minor.components.etcd, "etcd-io/etcd", "etcd-v{version}-linux-{arch}.tar.gz", "SHA256SUMS", ETCD),
+        ("containerd", &minor.components.containerd, "containerd/containerd", "containerd-{version}-linux-{arch}.tar.gz", "{file}.sha256sum", CONTAINERD),
+        ("runc", &minor.components.runc, "opencontainers/runc", "runc.{arch}", "runc.sha256sum", &["runc"]),
+        ("cni-plugins", &minor.components.cni_plugins, "containernetworking/plugins", "cni-plugins-linux-{arch}-v{version}.tgz", "{file}.sha256", CNI_PLUGINS),
+        ("coredns", &minor.components.coredns, "coredns/coredns", "coredns_{version}_linux_{arch}.tgz", "{file}.sha256", &["coredns"]),
         ("catatonit", &CATALOG.catatonit, "openSUSE/catatonit", "catatonit.x86_64", "catatonit.sha256sum", &["catatonit"]),
     ];
     for (name, default_version, repository, file, checksums, programs) in releases {
@@ -206,6 +134,7 @@ fn upstream(version: &KubernetesVersion, minor: &Minor, settings: &AssetSettings
 
 #[cfg(test)]
 mod tests {
+    use super::super::{default_version, is_tested};
     use super::*;
 
     fn urls(version: &str, settings: &AssetSettings) -> Vec<String> {

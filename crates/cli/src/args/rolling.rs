@@ -1,0 +1,215 @@
+//! The verbs that roll, upgrade and rehearse.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{ArgAction, Args, Subcommand};
+use windlass_ops::{RollOptions, Selection, Target};
+use windlass_plan::upgrade::Check;
+use windlass_spec::Role;
+
+use super::documents::role;
+use super::{ApplyFlags, Consent, DrainFlags, Files, Format, Named, ReviewFlags, wait};
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Rolling")]
+pub struct RollFlags {
+    /// How long to wait for each new machine to turn Ready, and for etcd or a group to be healthy enough
+    #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = wait)]
+    pub validation_timeout: Duration,
+    /// Stop if a drain times out; with false, end the machine with its pods on it
+    #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true", value_name = "BOOL")]
+    fail_on_drain_error: bool,
+    /// A pause between a drain and the end of its machine
+    #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = wait)]
+    post_drain_delay: Duration,
+    /// A pause after each new worker has turned Ready
+    #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = wait)]
+    node_interval: Duration,
+    /// The same, for control planes
+    #[arg(long, alias = "master-interval", value_name = "DURATION", default_value = "0s", value_parser = wait)]
+    control_plane_interval: Duration,
+    /// A roll never goes past a machine that has failed
+    #[arg(long, num_args = 0..=1, require_equals = true, value_parser = ["true"], hide = true)]
+    fail_on_validate_error: Option<Option<String>>,
+}
+
+impl RollFlags {
+    pub fn options(&self, selection: Selection, drain: &DrainFlags, is_cloud_only: bool) -> RollOptions {
+        let Self { validation_timeout, post_drain_delay, node_interval, control_plane_interval, .. } = *self;
+        RollOptions {
+            selection,
+            is_cloud_only,
+            drain_timeout: drain.drain_timeout,
+            validation_timeout,
+            ignores_drain_errors: !self.fail_on_drain_error,
+            post_drain_delay,
+            node_interval,
+            control_plane_interval,
+        }
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct PreflightFlags {
+    /// Go on despite the pre-flight's findings of these checks: removed-setting, removed-api, containerd, cgroups, budget, api
+    #[arg(long, value_name = "CHECKS", value_delimiter = ',')]
+    pub ignore_findings: Vec<Check>,
+}
+
+#[derive(Debug, Args)]
+pub struct CloudOnly {
+    /// Don't drain, and don't need the API; etcd's quorum is still guarded
+    #[arg(long, num_args = 0..=1, require_equals = true, action = ArgAction::Set, default_value = "false", default_missing_value = "true", value_name = "BOOL", hide_possible_values = true, hide_default_value = true)]
+    pub cloudonly: bool,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum RollingUpdate {
+    /// Replace the nodes that differ from what was applied last; with --yes, -o json streams events
+    Cluster {
+        #[command(flatten)]
+        named: Named,
+        #[command(flatten)]
+        consent: Consent,
+        #[command(flatten)]
+        format: Format,
+        /// Replace nodes that are up to date too
+        #[arg(long)]
+        force: bool,
+        #[command(flatten)]
+        cloud: CloudOnly,
+        /// Only these groups
+        #[arg(long, aliases = ["ig", "instance-groups"], value_name = "GROUPS", value_delimiter = ',')]
+        instance_group: Vec<String>,
+        /// Only the groups of these roles: control-plane, node
+        #[arg(long, aliases = ["role", "roles", "instance-group-role"], value_name = "ROLES", value_delimiter = ',', value_parser = role_if_any)]
+        instance_group_roles: Vec<KopsRole>,
+        #[command(flatten)]
+        drain: DrainFlags,
+        #[command(flatten)]
+        roll: RollFlags,
+    },
+}
+
+/// Absent for a role that kOps has and no group here can.
+#[derive(Debug, Clone, Copy)]
+pub struct KopsRole(pub Option<Role>);
+
+fn role_if_any(text: &str) -> Result<KopsRole, &'static str> {
+    let is_other = ["apiserver", "bastion"].contains(&text.to_lowercase().as_str());
+    if is_other { Ok(KopsRole(None)) } else { role(text).map(|role| KopsRole(Some(role))) }
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Reconcile {
+    /// Apply the stored manifest, roll the stale nodes, and wait until the cluster validates
+    Cluster {
+        #[command(flatten)]
+        named: Named,
+        #[command(flatten)]
+        apply: ApplyFlags,
+        #[command(flatten)]
+        review: ReviewFlags,
+        #[command(flatten)]
+        roll: RollFlags,
+    },
+}
+
+#[derive(Debug, Args)]
+pub struct DeletedInstance {
+    /// Its name, as `get instances` lists it
+    pub instance: String,
+    /// Make a spare worker first [default: as its group's maxSurge says]
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    pub surge: Option<bool>,
+    #[command(flatten)]
+    pub cloud: CloudOnly,
+    #[command(flatten)]
+    pub format: Format,
+    #[command(flatten)]
+    pub drain: DrainFlags,
+    #[command(flatten)]
+    pub roll: RollFlags,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Upgrade {
+    /// Run the pre-flight, and put a newer version into the manifest; no machine is touched
+    Cluster {
+        #[command(flatten)]
+        named: Named,
+        /// A version, or a minor such as 1.34 for the channel's patch [default: the channel's next minor, or newer patch]
+        #[arg(long, value_name = "VERSION")]
+        kubernetes_version: Option<Target>,
+        /// Change spec.channel too: stable, alpha, none or a file
+        #[arg(long, value_parser = channel)]
+        channel: Option<String>,
+        /// Store the change; without this it is only printed
+        #[arg(short, long)]
+        yes: bool,
+        #[command(flatten)]
+        format: Format,
+        #[command(flatten)]
+        preflight: PreflightFlags,
+    },
+    /// Write every stored object back unchanged, which stores it in its current storage version
+    Storage {
+        #[command(flatten)]
+        named: Named,
+        /// Only these, such as secrets or widgets.example.com
+        #[arg(long, value_name = "RESOURCES", value_delimiter = ',')]
+        resource: Vec<String>,
+        /// Write them; without this they are only counted
+        #[arg(short, long)]
+        yes: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+}
+
+/// A file's path is made absolute, since it may be stored.
+pub fn channel(text: &str) -> Result<String, String> {
+    match text.parse().map_err(|error| format!("{error}"))? {
+        windlass_spec::catalog::ChannelName::File(path) => {
+            std::path::absolute(path).map(|path| path.display().to_string()).map_err(|error| error.to_string())
+        }
+        _ => Ok(text.into()),
+    }
+}
+
+#[derive(Debug, Args)]
+#[command(
+    mut_arg("files", |files| files.help("The changed documents, which go over the cluster's; may be repeated")),
+    mut_arg("validation_timeout", |limit| limit.default_value("5m")),
+    mut_arg("drain_timeout", |limit| limit.default_value("2m")),
+)]
+pub struct Rehearse {
+    #[command(flatten)]
+    pub named: Named,
+    #[command(flatten)]
+    pub files: Files,
+    /// The version to upgrade to, or a minor such as 1.34
+    #[arg(long, value_name = "VERSION")]
+    pub kubernetes_version: Option<Target>,
+    /// The manifest before the change [default: the stored one, at the version that runs]
+    #[arg(long, value_name = "FILE", value_delimiter = ',')]
+    pub from: Vec<PathBuf>,
+    /// A folder of Kubernetes objects to run on the twin, and of their images as .tar archives
+    #[arg(long, value_name = "FOLDER")]
+    pub workloads: Option<PathBuf>,
+    /// Run the manifest's hooks, as root on this host's kernel
+    #[arg(long)]
+    pub run_hooks: bool,
+    /// Leave the twin running, until the next rehearsal of this cluster
+    #[arg(long)]
+    pub keep: bool,
+    #[command(flatten)]
+    pub format: Format,
+    #[command(flatten)]
+    pub preflight: PreflightFlags,
+    #[command(flatten)]
+    pub drain: DrainFlags,
+    #[command(flatten)]
+    pub roll: RollFlags,
+}

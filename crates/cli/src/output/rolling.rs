@@ -1,0 +1,135 @@
+//! Rolls, pre-flights, rehearsals and the catalog, for people.
+
+use std::fmt::Write;
+
+use windlass_ops::{Obstacle, Rehearsal, RollPreview, Turn, Versions};
+use windlass_plan::roll::Phase;
+use windlass_plan::upgrade::Finding;
+
+use super::{changes, or_dash, table};
+
+fn count(number: usize, word: &str) -> String {
+    format!("{number} {word}{}", if number == 1 { "" } else { "s" })
+}
+
+pub fn roll(preview: &RollPreview) -> String {
+    let mut text = match preview.order.len() {
+        0 if preview.has_changes => "Roll: what an earlier one left is finished.\n".into(),
+        0 => String::new(),
+        nodes => format!("Roll, {}:\n", count(nodes, "node")),
+    };
+    let is_alike = |a: &Turn, b: &Turn| {
+        (a.phase, &a.reasons) == (b.phase, &b.reasons) && (a.phase != Phase::Group || a.group == b.group)
+    };
+    let mut said = None;
+    for (number, turns) in (1..).zip(preview.order.chunk_by(|a, b| a.phase == b.phase)) {
+        let heading = match turns[0].phase {
+            Phase::ControlPlane => "the control planes, one at a time".into(),
+            Phase::Canary => "the canary".into(),
+            Phase::Group => {
+                format!("the groups side by side, at most {} at once", count(preview.max_concurrent_nodes, "node"))
+            }
+        };
+        let _ = writeln!(text, "  {number}. {heading}");
+        for alike in turns.chunk_by(is_alike) {
+            let (names, first) =
+                (alike.iter().map(|turn| turn.name.as_str()).collect::<Vec<_>>().join(", "), &alike[0]);
+            let limits = format!(" (maxSurge {}, maxUnavailable {})", first.max_surge, first.max_unavailable);
+            let _ = writeln!(text, "     {names}{}", if first.phase == Phase::ControlPlane { "" } else { &limits });
+            let is_repeat = said.replace(&first.reasons) == Some(&first.reasons) && first.reasons.len() > 1;
+            text += &if is_repeat { "         for the same reasons\n".into() } else { changes(&first.reasons, 9) };
+        }
+    }
+    text += &obstacles(&preview.obstacles);
+    preview.warnings.iter().for_each(|warning| _ = writeln!(text, "warning: {warning}"));
+    text
+}
+
+fn obstacles(obstacles: &[Obstacle]) -> String {
+    let mut text = if obstacles.is_empty() { String::new() } else { "Pods:\n".into() };
+    let mut sorted: Vec<&Obstacle> = obstacles.iter().collect();
+    sorted.sort_by_key(|obstacle| (obstacle.budgets.is_empty(), &obstacle.fix));
+    for alike in sorted.chunk_by(|a, b| a.fix == b.fix) {
+        alike.iter().for_each(|obstacle| _ = writeln!(text, "  {}", obstacle.message));
+        let _ = writeln!(text, "      fix: {}", alike[0].fix);
+    }
+    text
+}
+
+pub fn findings(findings: &[Finding]) -> String {
+    let mut text = if findings.is_empty() { String::new() } else { "Pre-flight:\n".into() };
+    for Finding { check, required, message, fix } in findings {
+        let _ = writeln!(
+            text,
+            "  {} ({check}): {message}\n      fix: {fix}",
+            if *required { "REQUIRED" } else { "advice" }
+        );
+    }
+    text
+}
+
+pub fn rehearsal(report: &Rehearsal) -> String {
+    let mut text = match report.changes.is_empty() {
+        true => "No change reaches the twin, so every node was replaced as it is.\n".into(),
+        false => format!("Change:\n{}", changes(&report.changes, 2)),
+    };
+    for alike in report.left_out.chunk_by(|a, b| a.reason == b.reason) {
+        let _ = writeln!(text, "Left out, because {}:", alike[0].reason);
+        for parts in alike.chunk_by(|a, b| a.document == b.document) {
+            let paths = parts.iter().map(|part| part.path.trim_start_matches("spec.")).collect::<Vec<_>>().join(", ");
+            let _ = writeln!(text, "  {}{}{paths}", parts[0].document, if paths.is_empty() { "" } else { ": " });
+        }
+    }
+    text += &(findings(&report.findings) + &obstacles(&report.obstacles) + "Times:\n");
+    report.steps.iter().for_each(|step| _ = writeln!(text, "  {:6.1}s  {}", step.seconds, step.name));
+    for steps in report.node_steps.chunk_by(|a, b| a.node == b.node) {
+        let parts: Vec<String> = steps.iter().map(|own| format!("{} {:.1}s", own.step, own.seconds)).collect();
+        let _ = writeln!(text, "           {}: {}", steps[0].node, parts.join(", "));
+    }
+    let writes = &report.writes;
+    if writes.sent > 0 {
+        let (sent, failed, lost) =
+            (writes.sent, writes.failed, writes.lost.map_or("an unknown number".into(), |lost| lost.to_string()));
+        let _ = writeln!(text, "Traffic:\n  API: {sent} writes, {failed} failed twice, {lost} lost");
+    }
+    for service in &report.services {
+        let (replicas, traffic) = (count(service.replicas, "replica"), &service.traffic);
+        let _ = writeln!(text, "  {} ({replicas}): {} requests, {} failed", service.name, traffic.sent, traffic.failed);
+    }
+    text += if report.passed { "The rehearsal passed.\n" } else { "The rehearsal FAILED:\n" };
+    report.failures.iter().flat_map(|failure| failure.lines()).for_each(|line| _ = writeln!(text, "  {line}"));
+    text
+}
+
+pub fn versions(versions: &Versions) -> String {
+    let header =
+        ["MINOR", "STATUS", "RECOMMENDED", "END OF LIFE", "SUPPORT", "ETCD", "CONTAINERD", "RUNC", "CNI", "COREDNS"];
+    let minors = versions.minors.iter().map(|own| {
+        let is_default = own.recommended.is_some() && own.recommended == versions.default;
+        let recommended = or_dash(own.recommended.as_ref()) + if is_default { " (default)" } else { "" };
+        let (status, parts) = (if own.tested { "tested" } else { "known" }, own.components);
+        let (end, support) = (own.end_of_life.to_string(), own.support.to_string());
+        [
+            &own.minor,
+            status,
+            &recommended,
+            &end,
+            &support,
+            &parts.etcd,
+            &parts.containerd,
+            &parts.runc,
+            &parts.cni_plugins,
+            &parts.coredns,
+        ]
+        .map(str::to_owned)
+    });
+    let images = versions.images.iter().map(|own| {
+        [
+            own.image.name.clone(),
+            own.image.cloud.to_string(),
+            own.image.end_of_life.to_string(),
+            own.support.to_string(),
+        ]
+    });
+    format!("{}\n{}", table(header, minors), table(["IMAGE", "CLOUD", "END OF LIFE", "SUPPORT"], images))
+}

@@ -1,0 +1,154 @@
+//! What a channel recommends: for a new cluster, for an upgrade, and in the list of versions.
+
+use std::str::FromStr;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use jiff::civil::Date;
+use serde::Serialize;
+use windlass_spec::catalog::{self, Channel, ChannelName, Components, Support};
+use windlass_spec::{Cloud, InvalidValue, KubernetesVersion, Manifest, Shape};
+
+use crate::manifests::Edit;
+use crate::session::Session;
+
+pub fn read_channel(name: &ChannelName) -> Result<Channel> {
+    let ChannelName::File(path) = name else { return Ok(Channel::built_in(name)) };
+    let text = std::fs::read_to_string(path).with_context(|| format!("can't read the channel {path}"))?;
+    Channel::parse(&text).with_context(|| format!("{path} is not a channel file"))
+}
+
+/// What `--kubernetes-version` asks an upgrade for.
+#[derive(Debug, Clone)]
+pub enum Target {
+    Exact(KubernetesVersion),
+    /// The channel's patch of this minor.
+    Minor(u32),
+}
+
+impl FromStr for Target {
+    type Err = InvalidValue;
+
+    fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        let minor = text.trim_start_matches('v').strip_prefix("1.").and_then(|minor| minor.parse().ok());
+        minor.map_or_else(|| text.parse().map(Self::Exact), |minor| Ok(Self::Minor(minor)))
+    }
+}
+
+impl Target {
+    pub fn version(&self, channel: &ChannelName) -> Result<KubernetesVersion> {
+        match self {
+            Self::Exact(version) => Ok(version.clone()),
+            Self::Minor(minor) => read_channel(channel)?.patch(*minor).with_context(|| {
+                format!("the channel recommends no patch of 1.{minor}\nhint: `windlass get versions` lists them; or give all three numbers")
+            }),
+        }
+    }
+}
+
+/// Fails if the channel wants an image that this cloud's machines can't have.
+fn check_image(channel: &Channel, cloud: Cloud, version: &KubernetesVersion) -> Result<()> {
+    let is_known = |name: &str| catalog::images().iter().any(|image| image.cloud == cloud && image.name == name);
+    match channel.image(&cloud.to_string(), version, windlass_node::architecture()) {
+        Some(name) if !is_known(name) => {
+            bail!(
+                "the channel recommends the image {name}, which {cloud} machines can't run\nhint: `windlass get versions` lists the images"
+            )
+        }
+        _ => Ok(()),
+    }
+}
+
+impl Session {
+    /// The channel's file, if a new cluster must take its version from one.
+    pub(crate) fn channel_of_new(&self, manifest: &Manifest, is_new: bool) -> Result<Option<Channel>> {
+        let name = manifest.channel();
+        if !is_new || !matches!(name, ChannelName::File(_)) {
+            return Ok(None);
+        }
+        let channel = read_channel(&name)?;
+        if let Ok((cluster, _)) = manifest.resolve_in(None, Some(&channel)) {
+            check_image(&channel, cluster.cloud, &cluster.kubernetes_version)?;
+            if let Some(least) = channel.required_above(&cluster.kubernetes_version) {
+                bail!("the channel requires Kubernetes {least} or newer\nhint: change spec.kubernetesVersion");
+            }
+        }
+        Ok(Some(channel))
+    }
+
+    /// Sets the version that is asked for or, without one, the channel's next.
+    pub async fn raise_version(&self, edit: &mut Edit, target: Option<&Target>) -> Result<()> {
+        let (name, lock) = (edit.manifest.channel(), self.stored_lock().await?);
+        let channel = read_channel(&name)?;
+        let (cluster, _) = edit.manifest.resolve_in(lock.as_ref(), Some(&channel))?;
+        let running = lock.map_or(cluster.kubernetes_version.clone(), |lock| lock.kubernetes_version);
+        let version = match target {
+            Some(target) => target.version(&name)?,
+            None => {
+                ensure!(name != ChannelName::None, "channel none recommends nothing\nhint: add --kubernetes-version");
+                // From what runs, so that the command can be repeated before the change is applied.
+                channel
+                    .upgrade_from(&running)
+                    .into_iter()
+                    .chain([cluster.kubernetes_version.clone()])
+                    .max()
+                    .unwrap_or(running)
+            }
+        };
+        check_image(&channel, cluster.cloud, &version)?;
+        if let Some(least) = channel.required_above(&version) {
+            return Err(anyhow!("the channel requires Kubernetes {least} or newer\nhint: choose that version"));
+        }
+        if version != cluster.kubernetes_version {
+            edit.manifest = Shape { kubernetes_version: Some(version), ..Shape::default() }.apply(&edit.manifest)?;
+        }
+        Ok(())
+    }
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Versions {
+    /// For a new cluster.
+    pub default: Option<KubernetesVersion>,
+    pub minors: Vec<ListedMinor>,
+    pub images: Vec<ListedImage>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ListedMinor {
+    pub minor: String,
+    /// Otherwise it is only known from upstream's documents.
+    pub tested: bool,
+    pub recommended: Option<KubernetesVersion>,
+    pub end_of_life: Date,
+    pub support: Support,
+    pub components: &'static Components,
+}
+
+#[derive(Serialize)]
+pub struct ListedImage {
+    #[serde(flatten)]
+    pub image: &'static catalog::Image,
+    pub support: Support,
+}
+
+impl Versions {
+    pub fn of(channel: &Channel) -> Self {
+        let minor = |minor: &'static catalog::Minor| ListedMinor {
+            minor: format!("1.{}", minor.minor),
+            tested: minor.tested,
+            recommended: channel.patch(minor.minor),
+            end_of_life: minor.end_of_life,
+            support: Support::on(crate::today(), minor.end_of_life),
+            components: &minor.components,
+        };
+        let image = |image: &'static catalog::Image| ListedImage {
+            image,
+            support: Support::on(crate::today(), image.end_of_life),
+        };
+        let (minors, images) =
+            (catalog::minors().iter().map(minor).collect(), catalog::images().iter().map(image).collect());
+        Self { default: channel.default_version(), minors, images }
+    }
+}

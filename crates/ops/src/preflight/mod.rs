@@ -1,0 +1,112 @@
+//! Gathering what the upgrade pre-flight must know of a running cluster.
+
+mod apis;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Result, bail};
+use futures::future::try_join_all;
+use kube::ResourceExt;
+use windlass_node::CgroupVersion;
+use windlass_plan::upgrade::{Check, Finding, NodeFacts, Upgrade};
+use windlass_spec::{Cluster, Lock, Revision};
+use windlass_state::documents::Publication;
+
+use crate::preview::Preview;
+use crate::roll::{Forecast, ObstacleKind, Roster};
+use crate::session::Session;
+use crate::staleness::Configs;
+
+impl Preview {
+    /// Makes advice of the findings of these checks.
+    pub fn ignore(&mut self, checks: &[Check]) {
+        self.findings.iter_mut().filter(|found| checks.contains(&found.check)).for_each(|found| found.required = false);
+    }
+
+    pub fn require_preflight(&self) -> Result<()> {
+        let checks: BTreeSet<Check> =
+            self.findings.iter().filter(|found| found.required).map(|found| found.check).collect();
+        let names = checks.iter().map(Check::to_string).collect::<Vec<_>>().join(",");
+        match checks.iter().all(|check| check.can_be_ignored()) {
+            _ if checks.is_empty() => Ok(()),
+            true => bail!(
+                "the pre-flight requires action first, so nothing was changed\nhint: apply each fix; if you know better, add --ignore-findings {names}"
+            ),
+            false => bail!("the pre-flight requires action first, so nothing was changed\nhint: apply each fix"),
+        }
+    }
+}
+
+impl Session {
+    /// The API is asked only about a version that is not published yet, so that nothing it says can strand a roll halfway.
+    pub(crate) async fn preflight(
+        &self,
+        cluster: &Cluster,
+        lock: &Lock,
+        published: &Publication,
+        targets: &BTreeMap<String, Revision>,
+        configs: &Configs,
+        roster: &Roster,
+    ) -> Result<Vec<Finding>> {
+        let (pins, version) = (configs.of_pins(published).await?, &cluster.kubernetes_version);
+        let Some(lowest) = pins.iter().map(|pin| &pin.kubernetes_version).min() else { return Ok(Vec::new()) };
+        let announced = try_join_all(published.revisions().map(|revision| configs.get(revision))).await?;
+        let is_new = announced.iter().all(|config| config.kubernetes_version != *version);
+
+        let (mut found, mut forecast) = (Vec::new(), None);
+        if is_new {
+            let ask = async {
+                let client = self.api(lock).await?;
+                forecast = Some(Forecast::read(&client).await?);
+                self.removed_apis(lock, lowest, version, pins.len()).await
+            };
+            found = ask.await.unwrap_or_else(|error| {
+                let message = format!(
+                    "removed APIs and budgets could not be checked: {}",
+                    error.to_string().lines().next().unwrap_or_default()
+                );
+                vec![Finding::new(Check::Api, message, "get the cluster healthy on its present version first")]
+            });
+        }
+
+        let mut nodes = Vec::new();
+        let runtimes: BTreeMap<String, &str> = (forecast.iter().flat_map(|own| &own.nodes))
+            .filter_map(|node| {
+                Some((node.name_any(), node.status.as_ref()?.node_info.as_ref()?.container_runtime_version.as_str()))
+            })
+            .collect();
+        for (name, admission) in &roster.admissions {
+            let report = roster.machines.get(name).and_then(|machine| machine.report.as_ref());
+            let containerd = runtimes
+                .get(name)
+                .and_then(|text| text.strip_prefix("containerd://")?.split(['~', '-', '+']).next()?.parse().ok());
+            let kubelet = match roster.revision(name, published) {
+                Some(revision) => Some(configs.get(revision).await?.kubelet().clone()),
+                None => None,
+            };
+            let has_cgroup_v1 = report.is_some_and(|report| report.cgroups == Some(CgroupVersion::V1));
+            nodes.push(NodeFacts { group: admission.group.clone(), kubelet, has_cgroup_v1, containerd });
+
+            for obstacle in
+                forecast.iter().flat_map(|own| own.of_node(name, false)).filter(|own| !own.budgets.is_empty())
+            {
+                found.push(
+                    Finding::new(Check::Budget, obstacle.message, obstacle.fix)
+                        .required_if(obstacle.kind == ObstacleKind::Blocked),
+                );
+            }
+        }
+
+        let targets = try_join_all(targets.values().map(|revision| configs.get(revision))).await?;
+        let members: BTreeSet<&String> = cluster.etcd_members.values().collect();
+        let upgrade = Upgrade {
+            pins: pins.iter().map(AsRef::as_ref).collect(),
+            targets: targets.iter().map(AsRef::as_ref).collect(),
+            changes_members: !published.pins.keys().eq(members),
+            nodes: &nodes,
+        };
+        found.extend(upgrade.findings());
+        found.sort_by_key(|finding| (!finding.required, finding.check));
+        Ok(found)
+    }
+}

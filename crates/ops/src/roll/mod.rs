@@ -1,0 +1,140 @@
+//! Replacing and removing nodes, as the rollout planner decides.
+
+mod driver;
+mod events;
+mod forecast;
+mod options;
+mod orders;
+mod preview;
+mod roster;
+mod steps;
+mod survey;
+mod taints;
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use anyhow::Result;
+use driver::Driver;
+pub use events::{Event, EventKind};
+pub use forecast::Obstacle;
+pub(crate) use forecast::{Forecast, ObstacleKind};
+use options::Scope;
+pub use options::{RollOptions, Selection};
+use orders::Commander;
+pub use preview::{RollPreview, Turn};
+pub(crate) use roster::Roster;
+use serde_json::json;
+use steps::resource_step;
+use survey::Proof;
+use windlass_plan::{Action, Plan};
+use windlass_spec::{Instance, Lock};
+use windlass_state::Lease;
+use windlass_state::documents::{self, discovery};
+
+use crate::instances::list_nodes;
+use crate::preview::Work;
+use crate::provider::{self, instance_id};
+use crate::session::Session;
+use crate::staleness::Configs;
+
+/// The least patience of a removal, whose gates may wait for control planes that the same plan has just made.
+const REMOVAL_PATIENCE: Duration = Duration::from_secs(300);
+
+impl Session {
+    async fn roster(&self, lock: &Lock) -> Result<Roster> {
+        let machines = self.provider(lock.cloud)?.observe(lock).await?.machines;
+        Ok(Roster::new(documents::admissions(&self.machines_state(lock)?).await?, machines, Some(lock)))
+    }
+
+    /// Carries out a previewed roll.
+    pub async fn roll(&self, preview: &RollPreview, options: &RollOptions, lease: &Lease) -> Result<()> {
+        if !preview.has_changes {
+            return Ok(());
+        }
+        let lock = self.lock().await?;
+        let mut roster = self.roster(&lock).await?;
+        roster.requests.clone_from(&preview.requests);
+        if let Some(forced) = &preview.forced {
+            self.state().update(&documents::forced_roll(), |_| Some(forced.clone())).await?;
+        }
+        self.drive(&lock, roster, &preview.scope, options, lease).await?;
+        if preview.forced.is_some() {
+            self.state().remove(&documents::forced_roll()).await?;
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn remove_instances(
+        &self,
+        names: HashSet<String>,
+        drain_timeout: Duration,
+        lease: &Lease,
+    ) -> Result<()> {
+        let lock = self.lock().await?;
+        let roster = self.roster(&lock).await?;
+        if !names.iter().any(|name| roster.admissions.contains_key(name)) {
+            return Ok(());
+        }
+        let (selection, validation_timeout) = (Selection::Removal(names), drain_timeout.max(REMOVAL_PATIENCE));
+        let options = RollOptions { selection, drain_timeout, validation_timeout, ..RollOptions::default() };
+        self.drive(&lock, roster, &Scope::new(&options, None, None), &options, lease).await
+    }
+
+    /// Gives a control plane that was removed, and is wanted again, its pin and a blank disk.
+    pub(crate) async fn bring_back(&self, instance: &Instance, work: &Work, lease: &Lease) -> Result<()> {
+        let (Some(member), Work { provider, lock, .. }) = (&instance.etcd_member, work) else { return Ok(()) };
+        let mut publication = self.publication().await?;
+        publication.pins.extend(work.publication.pins.get(member).map(|pin| (member.clone(), pin.clone())));
+        self.publish(&publication, &work.configs, lease).await?;
+        self.keep_handed_over(&provider.site(lock), lock).await?;
+        provider.execute(&resource_step(Action::Create, provider.disk(member), json!({})), lock, None).await
+    }
+
+    async fn drive(
+        &self,
+        lock: &Lock,
+        roster: Roster,
+        scope: &Scope,
+        options: &RollOptions,
+        lease: &Lease,
+    ) -> Result<()> {
+        let (provider, state, client) =
+            (&*self.provider(lock.cloud)?, self.machines_state(lock)?, self.api(lock).await?);
+        // All that a launch needs comes first, so that no machine ends which could not be made again.
+        let agent = provider::agent(provider)?;
+        provider
+            .check(&Plan { steps: vec![resource_step(Action::Replace, instance_id(""), json!({}))] }, &*self.ui)
+            .await?;
+        state.discovery().put_file(&discovery::agent(&agent), &std::env::current_exe()?).await?;
+        self.keep_handed_over(&provider.site(lock), lock).await?;
+        let proof = match options.is_cloud_only {
+            false => Proof::Api,
+            true if list_nodes(&client).await.is_ok() => Proof::Report,
+            true => Proof::Boot,
+        };
+        let (withdrawn, unanswered_since, evicting, said) = Default::default();
+        let commander = Commander { provider, lock, state: state.clone(), lease, withdrawn, unanswered_since };
+        let configs = Configs::new(self.state());
+        let driver = Driver {
+            session: self,
+            options,
+            scope,
+            provider,
+            lock,
+            lease,
+            state,
+            client,
+            agent,
+            configs,
+            commander,
+            proof,
+            evicting,
+            said,
+        };
+        self.ui.catch_interrupt(true);
+        let outcome = driver.run(roster).await;
+        self.ui.catch_interrupt(false);
+        outcome
+    }
+}

@@ -1,0 +1,283 @@
+//! What a roll would do, and what stands in its way. Nothing is written.
+
+use std::collections::{HashMap, HashSet};
+
+use anyhow::{Result, bail, ensure};
+use jiff::{SignedDuration, Timestamp};
+use serde::Serialize;
+use windlass_plan::roll::{self, Fate, Mark, Phase};
+use windlass_plan::{Change, Condition};
+use windlass_spec::{Cluster, ClusterName, Group, Lock, NodeConfig, Role};
+use windlass_state::documents::{self, Admission, ForcedRoll, Publication, Standing};
+
+use super::forecast::{Forecast, Obstacle};
+use super::options::{RollOptions, Scope, Selection};
+use super::roster::Roster;
+use super::survey::{ApiView, Proof, Survey};
+use crate::instances::list_nodes;
+use crate::preview::Preview;
+use crate::provider::{INSTANCE, Machine};
+use crate::session::Session;
+use crate::staleness::Configs;
+
+/// After this long, `--force` starts over rather than go on with an earlier one.
+const FORCE_LASTS: SignedDuration = SignedDuration::from_hours(24);
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RollPreview {
+    pub cluster: ClusterName,
+    pub has_changes: bool,
+    pub order: Vec<Turn>,
+    pub max_concurrent_nodes: usize,
+    pub obstacles: Vec<Obstacle>,
+    pub warnings: Vec<String>,
+    #[serde(skip)]
+    pub(super) scope: Scope,
+    #[serde(skip)]
+    pub(super) requests: HashMap<String, (u32, &'static str)>,
+    #[serde(skip)]
+    pub(super) forced: Option<ForcedRoll>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Turn {
+    pub name: String,
+    pub group: String,
+    pub phase: Phase,
+    pub reasons: Vec<Change>,
+    /// The limits of its group.
+    pub max_surge: usize,
+    pub max_unavailable: usize,
+}
+
+/// The cluster as the roll will find it.
+struct Outset<'a> {
+    lock: &'a Lock,
+    cluster: &'a Cluster,
+    roster: Roster,
+    publication: &'a Publication,
+    configs: &'a Configs,
+}
+
+impl Session {
+    /// A roll toward what was applied last.
+    pub async fn preview_roll(&self, options: &RollOptions) -> Result<RollPreview> {
+        let (lock, publication, configs) = (self.lock().await?, self.publication().await?, Configs::new(self.state()));
+        let (cluster, _) = self.manifest().await?.resolve(Some(&lock))?;
+        let (provider, mut roster) = (self.provider(lock.cloud)?, self.roster(&lock).await?);
+        for resource in provider.observe(&lock).await?.resources.iter().filter(|resource| resource.id.kind != INSTANCE)
+        {
+            if let Condition::NeedsRepair(cause) = &resource.condition {
+                bail!(
+                    "{} needs repair: {cause}\nhint: run `windlass update cluster --name {} --yes` first",
+                    resource.id,
+                    self.name
+                );
+            }
+        }
+        let (mut forced, mut warnings) = (None, Vec::new());
+        match &options.selection {
+            Selection::Instance { name, .. } => {
+                let names = || roster.in_order().iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", ");
+                ensure!(
+                    roster.admissions.contains_key(name),
+                    "cluster {} has no instance {name:?}\nhint: it has {}",
+                    self.name,
+                    names()
+                );
+                roster.request(name, "its deletion was asked for");
+            }
+            Selection::Stale { groups, force, .. } => {
+                if let Some(group) = groups.iter().find(|group| !publication.groups.contains_key(*group)) {
+                    bail!(
+                        "cluster {} has no group {group:?}\nhint: `windlass get instancegroups` lists them",
+                        self.name
+                    );
+                }
+                if !options.is_cloud_only
+                    && let Ok(nodes) = list_nodes(&self.api(&lock).await?).await
+                {
+                    roster.note_requests(&nodes);
+                }
+                if *force {
+                    forced =
+                        Some(self.force(&mut roster, &Scope::new(options, Some(&cluster), None), &mut warnings).await?);
+                }
+            }
+            Selection::Removal(_) => {}
+        }
+        if self.has_unapplied_configs(&cluster, &lock, &publication).await? {
+            warnings.push("the manifest has changes that are not applied, and are no part of this roll; `reconcile cluster` does both".into());
+        }
+        let outset = Outset { lock: &lock, cluster: &cluster, roster, publication: &publication, configs: &configs };
+        let mut preview = self.draw(outset, options).await?;
+        preview.warnings.extend(warnings);
+        Ok(RollPreview { forced, ..preview })
+    }
+
+    async fn has_unapplied_configs(&self, cluster: &Cluster, lock: &Lock, publication: &Publication) -> Result<bool> {
+        let (traits, secrets) = (self.provider(lock.cloud)?.traits(), self.inventory().await?.current_secrets());
+        let target = |group: &Group| NodeConfig::new(cluster, group, lock, traits, &secrets).revision();
+        let differs = |group: &Group| publication.target(&group.name) != Some(&target(group));
+        Ok(cluster.assets != lock.asset_settings || cluster.groups.iter().any(differs))
+    }
+
+    async fn force(&self, roster: &mut Roster, scope: &Scope, warnings: &mut Vec<String>) -> Result<ForcedRoll> {
+        let selected = roster.admissions.iter().filter(|(name, own)| !own.is_spare && scope.selects(name, own));
+        let mut forced = ForcedRoll {
+            since: Timestamp::now(),
+            generations: selected.map(|(name, own)| (name.clone(), own.generation)).collect(),
+        };
+        let is_same = |earlier: &ForcedRoll| {
+            forced.since < earlier.since + FORCE_LASTS && earlier.generations.keys().eq(forced.generations.keys())
+        };
+        if let Some(earlier) = self.state().read(&documents::forced_roll()).await?.filter(is_same) {
+            warnings.push(format!(
+                "this goes on with the --force of {:.0}, and spares the nodes that it replaced",
+                earlier.since
+            ));
+            forced = earlier;
+        }
+        roster
+            .requests
+            .extend(forced.generations.iter().map(|(name, generation)| (name.clone(), (*generation, "--force"))));
+        Ok(forced)
+    }
+
+    /// Adds the roll that follows a plan.
+    pub async fn add_roll(&self, preview: &mut Preview, options: &RollOptions) -> Result<()> {
+        let work = &preview.work;
+        let mut roster = work.roster.clone();
+        // A worker that the plan makes while its group's config is held starts on the old one.
+        for instance in
+            work.cluster.instances().into_iter().filter(|own| work.publication.held.contains_key(&own.group))
+        {
+            if !roster.admissions.contains_key(&instance.name) || !roster.machines.contains_key(&instance.name) {
+                let granted = work.publication.groups.get(&instance.group).cloned();
+                let admission =
+                    Admission { granted, ..Admission::new(&instance.group, instance.role, Standing::Closed) };
+                roster.admissions.insert(instance.name.clone(), admission);
+                roster.machines.insert(
+                    instance.name.clone(),
+                    Machine { instance, address: None, report: None, console: Vec::new() },
+                );
+            }
+        }
+        let outset = Outset {
+            lock: &work.lock,
+            cluster: &work.cluster,
+            roster,
+            publication: &work.publication,
+            configs: &work.configs,
+        };
+        let roll = self.draw(outset, options).await?;
+        preview.has_changes |= roll.has_changes;
+        preview.roll = Some(roll);
+        Ok(())
+    }
+
+    async fn draw(&self, outset: Outset<'_>, options: &RollOptions) -> Result<RollPreview> {
+        let Outset { lock, cluster, roster, publication, configs } = outset;
+        let named =
+            if let Selection::Instance { name, .. } = &options.selection { roster.admissions.get(name) } else { None };
+        let (scope, api) = (Scope::new(options, Some(cluster), named), ApiView::default());
+        let survey = Survey { scope: &scope, roster: &roster, publication, configs, api: &api, proof: Proof::Report };
+        let (mut scene, groups) = survey.scene().await?;
+        let mut stale: HashMap<_, _> =
+            roster.stale_nodes(publication, configs).await?.into_iter().map(|own| (own.name.clone(), own)).collect();
+
+        let control_planes = || scene.nodes.iter().filter_map(|node| Some((node, node.control_plane.as_ref()?)));
+        let stays_held = control_planes().any(|(node, own)| own.is_behind && !node.is_selected);
+        let takes_snapshot = control_planes().any(|(node, own)| node.is_selected && own.changes_version);
+        // With the control planes rolled, a node is stale if it differs from what its group ends up with.
+        for node in scene.nodes.iter_mut().filter(|node| !stays_held && stale.contains_key(&node.name)) {
+            node.fate = Fate::Replace;
+        }
+        let mut order = Vec::new();
+        for (phase, node) in roll::order(&scene) {
+            let roll::Limits { max_surge, max_unavailable } = scene.groups[node.group];
+            let (name, group) = (node.name.clone(), groups[node.group].clone());
+            let reasons = stale.remove(&name).map(|own| own.reasons).unwrap_or_default();
+            order.push(Turn {
+                name,
+                group,
+                phase,
+                reasons,
+                max_surge,
+                max_unavailable: max_unavailable.min(roster.admissions.len()),
+            });
+        }
+
+        let mut warnings = Vec::new();
+        let first: Vec<&Turn> = order.iter().take_while(|turn| turn.phase == Phase::ControlPlane).collect();
+        if let ([only], 1) = (first.as_slice(), cluster.etcd_members.len()) {
+            warnings.push(format!(
+                "{} is the only control plane, so the API will be down while it is replaced; pods keep running",
+                only.name
+            ));
+        }
+        let pins = configs.of_pins(publication).await?;
+        if first.len() > 1
+            && takes_snapshot
+            && pins.iter().any(|pin| pin.kubernetes_version.minor() < lock.kubernetes_version.minor())
+        {
+            warnings.push(
+                "all control planes but the last are replaced twice, so that no kubelet is newer than an API server"
+                    .into(),
+            );
+        }
+        if stays_held && order.len() + stale.len() > first.len() {
+            warnings.push("workers keep the old version until every control plane has rolled".into());
+        }
+        let mut kept: Vec<&String> = stale
+            .values()
+            .map(|own| &own.group)
+            .filter(|group| !scope.replaces(group))
+            .collect::<HashSet<_>>()
+            .into_iter()
+            .collect();
+        kept.sort();
+        warnings.extend(
+            kept.iter()
+                .map(|group| format!("group {group} keeps its stale nodes, because its drainAndTerminate is false")),
+        );
+        let on_trial = scene
+            .nodes
+            .iter()
+            .filter(|node| node.is_selected && node.mark == Some(Mark::OnTrial) && node.fate == Fate::Keep);
+        warnings
+            .extend(on_trial.map(|node| format!("an earlier roll made {}, which must turn Ready first", node.name)));
+        if options.is_cloud_only && !order.is_empty() {
+            warnings.push("--cloudonly ends machines with their pods on them, whatever their budgets say".into());
+        }
+
+        let mut obstacles = Vec::new();
+        if !order.is_empty() && !options.is_cloud_only {
+            let surges = |turn: &Turn| turn.max_surge > 0 && roster.admissions[&turn.name].role == Role::Node;
+            match async { Forecast::read(&self.api(lock).await?).await }.await {
+                Ok(forecast) => {
+                    obstacles.extend(order.iter().flat_map(|turn| forecast.of_node(&turn.name, surges(turn))))
+                }
+                Err(error) => warnings.push(format!(
+                    "what would block a drain is not known: {}",
+                    error.to_string().lines().next().unwrap_or_default()
+                )),
+            }
+        }
+        let (has_changes, max_concurrent_nodes) = (roll::has_work(&scene), scope.max_concurrent);
+        let (cluster, requests) = (self.name.clone(), roster.requests);
+        Ok(RollPreview {
+            cluster,
+            has_changes,
+            order,
+            max_concurrent_nodes,
+            obstacles,
+            warnings,
+            scope,
+            requests,
+            forced: None,
+        })
+    }
+}

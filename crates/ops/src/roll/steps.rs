@@ -1,0 +1,225 @@
+//! Carrying out a roll's steps. Each is safe to repeat, and to be killed in.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Node;
+use kube::api::{Patch, PatchParams};
+use serde_json::{Value, json};
+use tokio::time::sleep;
+use windlass_node::api::call_if_found;
+use windlass_plan::roll::{Act, Mark, MemberState};
+use windlass_plan::{Action, ResourceId, Step};
+use windlass_spec::{Instance, Role};
+use windlass_state::documents::{self, Admission, Duty, ETCD_CLUSTERS, Publication, Snapshot, discovery};
+
+use super::driver::Driver;
+use super::roster::NEEDS_UPDATE;
+use crate::admitting::{self, Admitter};
+use crate::drain::{Drain, Waiting, persist};
+use crate::provider::{Launch, instance_id};
+
+/// For a call that fails only while an API server comes or goes, or etcd's members meet.
+const HICCUP: Duration = Duration::from_secs(30);
+
+/// The instance of a step, as it was seen when the step was decided.
+pub(super) struct Subject {
+    pub instance: Instance,
+    pub admission: Admission,
+    pub address: Option<std::net::Ipv4Addr>,
+    pub has_api: bool,
+}
+
+pub(crate) fn resource_step(action: Action, resource: ResourceId, properties: Value) -> Step {
+    let (destructive, after) = (action == Action::Delete, Default::default());
+    Step { action, resource, reason: String::new(), destructive, changes: Vec::new(), properties, after }
+}
+
+impl Driver<'_> {
+    /// Returns what there is to say about it.
+    pub(super) async fn carry_out(&self, act: Act, subject: Option<Subject>, waiting: Waiting<'_>) -> Result<String> {
+        self.lease.check().await?;
+        let Some(subject) = subject else {
+            return self
+                .republish(|publication| publication.groups.append(&mut publication.held))
+                .await
+                .map(|()| String::new());
+        };
+        let (name, member) = (&subject.instance.name, subject.instance.etcd_member.as_deref().unwrap_or_default());
+        let drain = Drain { state: &self.state, client: &self.client, node: name };
+        match act {
+            Act::Snapshot => return self.snapshot(name, member).await,
+            Act::Drain => self.drain(&drain, waiting).await?,
+            Act::Withdraw => self.commander.withdraw(name, member).await?,
+            Act::Expel => self.expel(&subject, member, waiting).await?,
+            Act::Terminate => self.terminate(&subject, &drain).await?,
+            Act::Retire => self.end(&subject, Mark::Leaving).await?,
+            Act::Forget => self.forget(&subject.instance, waiting).await?,
+            Act::Launch => self.launch(&subject, Action::Create).await?,
+            Act::Start => self.launch(&subject, Action::Update).await?,
+            Act::Confirm => self.confirm(&subject, waiting).await?,
+            Act::Restore => {
+                if self.commander.withdrawn.borrow_mut().take_if(|withdrawn| withdrawn == member).is_some() {
+                    self.commander.ask(None).await?;
+                }
+                drain.undo_cordon(HICCUP, waiting).await?;
+            }
+            Act::Release => {}
+        }
+        Ok(String::new())
+    }
+
+    async fn drain(&self, drain: &Drain<'_>, waiting: Waiting<'_>) -> Result<()> {
+        match drain.run(self.options.drain_timeout, &self.evicting, waiting).await {
+            Err(error) if self.options.ignores_drain_errors => {
+                self.session.ui.warn(&format!("warning: {} ends with pods on it: {error:#}", drain.node));
+            }
+            drained => drained.context("the machine was kept\nhint: free the pods, or raise --drain-timeout")?,
+        }
+        sleep(self.options.post_drain_delay).await;
+        Ok(())
+    }
+
+    async fn snapshot(&self, node: &str, member: &str) -> Result<String> {
+        let (when, store) = (Timestamp::now(), self.session.state());
+        let id = when.strftime("%Y%m%dT%H%M%S%.3fZ").to_string();
+        let sha256 = self.commander.assign(node, member, Duty::Snapshot { id: id.clone() }).await?;
+        let (key, config) = (documents::snapshot_file(&id), self.session.publication().await?.pins.remove(member));
+        let file = self.state.file(&key)?;
+        ensure!(windlass_assets::sha256_of_file(&file)? == sha256, "{} is corrupt", file.display());
+        let record = Snapshot { when, sha256, config: config.context("the member has no pin")? };
+        // Vault takes no files, so there it stays beside the machines' copy of the state.
+        let home = if store.takes_files() { &store } else { &self.state };
+        home.put_file(&key, &file).await?;
+        home.write(&documents::snapshot(&id), &record, None).await?;
+        if home.folder() != self.state.folder() {
+            self.state.remove(&key).await?;
+        }
+        Ok(format!("at {}", home.place(&key)))
+    }
+
+    /// The intent comes first and the lease is confirmed last, so a command that has lost it does no harm.
+    async fn commit(&self, subject: &Subject, mark: Mark) -> Result<()> {
+        let name = &subject.instance.name;
+        self.lease.intend(&instance_id(name).to_string()).await?;
+        let marked = |stored: Option<Admission>| {
+            Some(Admission { mark: Some(mark), ..stored.unwrap_or(subject.admission.clone()) })
+        };
+        self.state.update(&documents::admission(name), marked).await?;
+        Ok(self.lease.confirm().await?)
+    }
+
+    async fn expel(&self, subject: &Subject, member: &str, waiting: Waiting<'_>) -> Result<()> {
+        self.commit(subject, Mark::Leaving).await?;
+        let expel = async || {
+            let (machines, answers) = self.commander.ask(None).await?;
+            let is_healthy = |name: &String| {
+                let main = answers.get(name).and_then(|answer| answer.members.get(ETCD_CLUSTERS[0]));
+                *name != subject.instance.name && main.is_some_and(|own| own.state == MemberState::Healthy)
+            };
+            let peer = machines.iter().map(|machine| &machine.instance).find(|peer| is_healthy(&peer.name));
+            let Instance { name, etcd_member, .. } = peer.context("no other member is healthy")?;
+            let duty = Duty::Expel { member: member.into() };
+            self.commander.assign(name, etcd_member.as_deref().unwrap_or_default(), duty).await
+        };
+        persist(waiting, HICCUP, expel).await.map(drop)
+    }
+
+    async fn end(&self, subject: &Subject, mark: Mark) -> Result<()> {
+        let id = instance_id(&subject.instance.name);
+        self.commit(subject, mark).await?;
+        let step = resource_step(Action::Delete, id.clone(), json!({ "seenAt": subject.address }));
+        self.provider.execute(&step, self.lock, None).await?;
+        self.commander.withdrawn.borrow_mut().take_if(|own| Some(&*own) == subject.instance.etcd_member.as_ref());
+        Ok(self.lease.settle(&id.to_string()).await?)
+    }
+
+    async fn terminate(&self, subject: &Subject, drain: &Drain<'_>) -> Result<()> {
+        self.end(subject, Mark::Ending).await?;
+        let (Instance { name, group, etcd_member, .. }, publication) =
+            (&subject.instance, self.session.publication().await?);
+        // Only now, so that the old machine can never start with the new config.
+        if let Some(member) = etcd_member
+            && let Some(pin) = self.configs.next_pin(&publication, member, group).await?
+        {
+            self.republish(|publication| drop(publication.pins.insert(member.clone(), pin))).await?;
+        }
+        // A Node that stays, as the only control plane's must, passes to the new machine.
+        if subject.has_api
+            && (etcd_member.is_none() || publication.pins.len() > 1)
+            && self.delete_node(name).await.is_ok()
+        {
+            drain.mark(false).await?;
+        }
+        Ok(())
+    }
+
+    async fn delete_node(&self, name: &str) -> Result<()> {
+        call_if_found(kube::Api::<Node>::all(self.client.clone()).delete(name, &Default::default())).await.map(drop)
+    }
+
+    /// The admission goes last: while it is there, the next command knows that this removal is not finished.
+    async fn forget(&self, instance: &Instance, waiting: Waiting<'_>) -> Result<()> {
+        let deleted = persist(waiting, self.options.drain_timeout, async || self.delete_node(&instance.name).await);
+        deleted.await.context("can't delete its Node")?;
+        if let Some(member) = &instance.etcd_member {
+            self.lease.confirm().await?;
+            self.provider
+                .execute(&resource_step(Action::Delete, self.provider.disk(member), json!({})), self.lock, None)
+                .await?;
+            let unlist = |listed: Option<std::collections::BTreeMap<String, _>>| {
+                listed.map(|listed| listed.into_iter().filter(|(other, _)| other != member).collect())
+            };
+            self.state.discovery().update(&discovery::control_planes(), unlist).await?;
+            self.republish(|publication| drop(publication.pins.remove(member))).await?;
+        }
+        Ok(self.state.remove(&documents::admission(&instance.name)).await?)
+    }
+
+    async fn republish(&self, change: impl FnOnce(&mut Publication)) -> Result<()> {
+        let mut publication = self.session.publication().await?;
+        change(&mut publication);
+        self.session.publish(&publication, &self.configs, self.lease).await?;
+        self.session.keep_handed_over(&self.provider.site(self.lock), self.lock).await
+    }
+
+    async fn launch(&self, subject: &Subject, action: Action) -> Result<()> {
+        let (instance, mut launch) = (&subject.instance, Launch { agent: self.agent.clone(), token: None });
+        if action == Action::Create {
+            let by = Admitter::Roll { is_spare: subject.admission.is_spare };
+            launch.token = admitting::admit(&self.state, instance, by).await?;
+        } else {
+            admitting::change(&self.state, &instance.name, admitting::extend_invitation).await?;
+        }
+        if let Some(member) = &instance.etcd_member {
+            self.provider
+                .execute(
+                    &resource_step(Action::Create, self.provider.disk(member), json!({})),
+                    self.lock,
+                    Some(&launch),
+                )
+                .await?;
+        }
+        let id = instance_id(&instance.name);
+        self.provider.execute(&resource_step(action, id.clone(), json!(instance)), self.lock, Some(&launch)).await?;
+        if self.lease.inherited().contains(&id.to_string()) {
+            self.lease.settle(&id.to_string()).await?;
+        }
+        Ok(())
+    }
+
+    async fn confirm(&self, subject: &Subject, waiting: Waiting<'_>) -> Result<()> {
+        let Instance { name, role, .. } = &subject.instance;
+        sleep(if *role == Role::Node { self.options.node_interval } else { self.options.control_plane_interval }).await;
+        if subject.has_api {
+            let (nodes, patch) = (
+                kube::Api::<Node>::all(self.client.clone()),
+                json!({ "metadata": { "annotations": { NEEDS_UPDATE: null } } }),
+            );
+            let clear = async || call_if_found(nodes.patch(name, &PatchParams::default(), &Patch::Merge(&patch))).await;
+            persist(waiting, HICCUP, clear).await?;
+        }
+        admitting::change(&self.state, name, |admission| admission.mark = None).await
+    }
+}

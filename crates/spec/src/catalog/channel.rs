@@ -1,0 +1,223 @@
+//! Channels, which recommend versions and images. A file has kOps' format.
+
+use std::cmp::Ordering;
+use std::str::FromStr;
+
+use serde::Deserialize;
+
+use crate::asset::Architecture;
+use crate::names::{InvalidValue, KubernetesVersion};
+
+#[derive(Debug, Clone, PartialEq, Eq, Default)]
+pub enum ChannelName {
+    #[default]
+    Stable,
+    Alpha,
+    None,
+    File(String),
+}
+
+impl FromStr for ChannelName {
+    type Err = InvalidValue;
+
+    fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        let path = text.strip_prefix("file://").unwrap_or(text);
+        match text {
+            "stable" => Ok(Self::Stable),
+            "alpha" => Ok(Self::Alpha),
+            "none" => Ok(Self::None),
+            _ if path.contains("://") => {
+                Err(InvalidValue("a channel is not downloaded: save it, and give its path".into()))
+            }
+            _ if path.contains(['/', '.']) => Ok(Self::File(path.into())),
+            _ => Err(InvalidValue(format!("{text:?} is not stable, alpha, none or the path of a file"))),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Channel {
+    images: Vec<ImageRule>,
+    kubernetes_versions: Vec<VersionRule>,
+    /// Of which the first that has one gives the version of a new cluster.
+    kops_versions: Vec<DefaultRule>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ImageRule {
+    name: String,
+    #[serde(rename = "providerID")]
+    provider: String,
+    #[serde(rename = "architectureID")]
+    architecture: Option<Architecture>,
+    #[serde(default)]
+    kubernetes_version: Range,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct VersionRule {
+    #[serde(default)]
+    range: Range,
+    recommended_version: Option<KubernetesVersion>,
+    required_version: Option<KubernetesVersion>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct DefaultRule {
+    kubernetes_version: Option<KubernetesVersion>,
+}
+
+/// Bounds that must all hold, each with the outcomes of a comparison that it allows.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(try_from = "String")]
+struct Range(Vec<(&'static [Ordering], KubernetesVersion)>);
+
+impl TryFrom<String> for Range {
+    type Error = InvalidValue;
+
+    fn try_from(text: String) -> Result<Self, InvalidValue> {
+        use Ordering::*;
+        let signs: [(&str, &[Ordering]); 6] = [
+            (">=", &[Greater, Equal]),
+            ("<=", &[Less, Equal]),
+            (">", &[Greater]),
+            ("<", &[Less]),
+            ("=", &[Equal]),
+            ("", &[Equal]),
+        ];
+        let bound = |word: &str| {
+            let (allowed, version) =
+                signs.iter().find_map(|(sign, allowed)| Some((*allowed, word.strip_prefix(sign)?)))?;
+            Some((allowed, version.parse().ok()?))
+        };
+        let bounds = text.split_whitespace().map(bound).collect::<Option<_>>();
+        bounds.map(Self).ok_or(InvalidValue(format!("{text:?} is not a range such as \">=1.33.0 <1.35.0\"")))
+    }
+}
+
+impl Range {
+    fn holds(&self, version: &KubernetesVersion) -> bool {
+        self.0.iter().all(|(allowed, bound)| allowed.contains(&version.cmp(bound)))
+    }
+}
+
+impl Channel {
+    /// A file's channel is empty here: its reader calls [`Channel::parse`].
+    pub fn built_in(name: &ChannelName) -> Self {
+        let (is_stable, minors) = (*name == ChannelName::Stable, super::minors());
+        if !is_stable && *name != ChannelName::Alpha {
+            return Self::default();
+        }
+        let rule = |minor: &super::Minor| VersionRule {
+            range: Range(vec![(&[Ordering::Greater, Ordering::Equal], KubernetesVersion::first_of(minor.minor))]),
+            recommended_version: minor.tested_patch().filter(|_| is_stable).or(Some(&minor.newest_patch)).cloned(),
+            required_version: None,
+        };
+        let image = |image: &super::Image| ImageRule {
+            name: image.name.clone(),
+            provider: image.cloud.to_string(),
+            architecture: None,
+            kubernetes_version: Range::default(),
+        };
+        Self {
+            images: super::images().iter().map(image).collect(),
+            kubernetes_versions: minors.iter().rev().map(rule).collect(),
+            kops_versions: vec![DefaultRule { kubernetes_version: is_stable.then(super::default_version) }],
+        }
+    }
+
+    pub fn parse(text: &str) -> Result<Self, InvalidValue> {
+        #[derive(Deserialize)]
+        struct File {
+            spec: Channel,
+        }
+        crate::yaml::from_str::<File>(text).map(|file| file.spec)
+    }
+
+    /// For a new cluster.
+    pub fn default_version(&self) -> Option<KubernetesVersion> {
+        let known = |version: &&KubernetesVersion| super::minor(version).is_ok();
+        let named = self.kops_versions.iter().flat_map(|rule| &rule.kubernetes_version).find(known);
+        let newest = || self.kubernetes_versions.iter().flat_map(|rule| &rule.recommended_version).filter(known).max();
+        named.or_else(newest).cloned()
+    }
+
+    fn rule(&self, version: &KubernetesVersion) -> Option<&VersionRule> {
+        self.kubernetes_versions.iter().find(|rule| rule.range.holds(version))
+    }
+
+    /// The recommended patch of Kubernetes 1.`minor`.
+    pub fn patch(&self, minor: u32) -> Option<KubernetesVersion> {
+        self.rule(&KubernetesVersion::first_of(minor))?.recommended_version.clone().filter(|patch| patch.minor == minor)
+    }
+
+    /// The least version that the channel allows, if `version` is older.
+    pub fn required_above(&self, version: &KubernetesVersion) -> Option<&KubernetesVersion> {
+        self.rule(version)?.required_version.as_ref().filter(|required| *required > version)
+    }
+
+    /// The next minor, as far as the channel's default has come, or else a newer patch.
+    pub fn upgrade_from(&self, version: &KubernetesVersion) -> Option<KubernetesVersion> {
+        let has_next = self.default_version().is_some_and(|default| default.minor > version.minor);
+        let next = self.patch(version.minor + 1).filter(|_| has_next);
+        next.or_else(|| self.patch(version.minor)).filter(|newer| newer > version)
+    }
+
+    pub fn image(&self, cloud: &str, version: &KubernetesVersion, architecture: Architecture) -> Option<&str> {
+        let fits = |rule: &&ImageRule| {
+            rule.provider == cloud
+                && rule.architecture.is_none_or(|own| own == architecture)
+                && rule.kubernetes_version.holds(version)
+        };
+        self.images.iter().find(fits).map(|rule| rule.name.as_str())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn step(channel: &Channel, from: &str) -> String {
+        channel.upgrade_from(&from.parse().unwrap()).map_or("none".into(), String::from)
+    }
+
+    #[test]
+    fn stable_stops_at_what_is_tested_and_alpha_goes_on_one_minor_at_a_time() {
+        let [stable, alpha, none] =
+            [ChannelName::Stable, ChannelName::Alpha, ChannelName::None].map(|name| Channel::built_in(&name));
+        assert_eq!(
+            ["1.32.2", "1.34.0", "1.34.3", "1.34.9"].map(|from| step(&stable, from)),
+            ["1.33.4", "1.34.3", "none", "none"]
+        );
+        assert!(step(&alpha, "1.34.3").starts_with("1.35.") && step(&none, "1.32.2") == "none");
+        assert!(alpha.default_version() > stable.default_version() && none.default_version().is_none());
+    }
+
+    #[test]
+    fn a_file_has_kops_format_and_its_first_match_wins() {
+        let text = "spec:
+          images:
+            - {name: new-arm, providerID: aws, architectureID: arm64, kubernetesVersion: '>=1.34.0'}
+            - {name: old, providerID: aws, kubernetesVersion: '>=1.30.0 <1.34.0'}
+          kubernetesVersions:
+            - {range: '>=1.34.0', recommendedVersion: 1.34.7, requiredVersion: 1.34.2}
+            - {range: '>=1.33.0', recommendedVersion: 1.33.9}";
+        let (channel, version) = (Channel::parse(text).unwrap(), |text: &str| text.parse().unwrap());
+        assert_eq!((step(&channel, "1.33.1"), channel.patch(35)), ("1.34.7".into(), None));
+        assert_eq!(channel.required_above(&version("1.34.1")), Some(&version("1.34.2")));
+        let image = |at, architecture| channel.image("aws", &version(at), architecture);
+        assert_eq!(
+            [
+                image("1.34.0", Architecture::Arm64),
+                image("1.34.0", Architecture::Amd64),
+                image("1.33.0", Architecture::Arm64)
+            ],
+            [Some("new-arm"), None, Some("old")]
+        );
+        assert!(Channel::parse(&text.replace(">=1.33.0", "~1.33")).unwrap_err().to_string().contains("not a range"));
+    }
+}

@@ -1,0 +1,158 @@
+//! The version catalog, which is the data in `catalog.yaml`.
+
+mod assets;
+mod channel;
+mod removals;
+mod support;
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+pub use assets::{assets, packaged_versions, release_of};
+pub(crate) use assets::{has_containerd_1, is_packaged};
+pub use channel::{Channel, ChannelName};
+use jiff::civil::Date;
+pub use removals::{Removal, RemovedApi, removals, removed_apis};
+use serde::{Deserialize, Serialize};
+pub use support::{Support, end_of_life_warnings};
+
+use crate::cluster::Cloud;
+use crate::names::{InvalidValue, KubernetesVersion};
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct Catalog {
+    default_kubernetes_version: KubernetesVersion,
+    minors: Vec<Minor>,
+    etcd_steps: Vec<KubernetesVersion>,
+    etcd_for_production: Vec<KubernetesVersion>,
+    images: Vec<Image>,
+    catatonit: String,
+    packages: Packages,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Minor {
+    pub minor: u32,
+    pub tested: bool,
+    pub end_of_life: Date,
+    pub newest_patch: KubernetesVersion,
+    pub components: Components,
+    /// The least release of each line that containerd recommends, oldest first.
+    pub containerd: Vec<KubernetesVersion>,
+    #[serde(default)]
+    pub refuses_cgroup_v1: bool,
+    #[serde(default)]
+    removed: removals::Removed,
+    #[serde(default)]
+    locked: removals::Locked,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Components {
+    pub etcd: String,
+    pub containerd: String,
+    pub runc: String,
+    pub cni_plugins: String,
+    pub coredns: String,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Image {
+    pub name: String,
+    pub cloud: Cloud,
+    pub end_of_life: Date,
+}
+
+#[derive(Deserialize)]
+struct Packages {
+    debian: BTreeMap<String, KubernetesVersion>,
+    common: Vec<Package>,
+    kubernetes: Vec<KubernetesPackages>,
+}
+
+#[derive(Deserialize)]
+struct Package {
+    name: String,
+    version: String,
+    file: String,
+    sha256: String,
+}
+
+#[derive(Deserialize)]
+struct KubernetesPackages {
+    version: KubernetesVersion,
+    build: String,
+    server: String,
+    node: String,
+    client: String,
+}
+
+static CATALOG: LazyLock<Catalog> = LazyLock::new(|| {
+    crate::yaml::from_str(include_str!("../../catalog.yaml")).expect("the built-in catalog is checked by the tests")
+});
+
+pub fn default_version() -> KubernetesVersion {
+    CATALOG.default_kubernetes_version.clone()
+}
+
+/// Oldest first.
+pub fn minors() -> &'static [Minor] {
+    &CATALOG.minors
+}
+
+pub fn images() -> &'static [Image] {
+    &CATALOG.images
+}
+
+pub fn minor(version: &KubernetesVersion) -> Result<&'static Minor, InvalidValue> {
+    CATALOG.minors.iter().find(|entry| (1, entry.minor) == (version.major, version.minor)).ok_or_else(|| {
+        let known: Vec<String> = CATALOG.minors.iter().map(|entry| format!("1.{}", entry.minor)).collect();
+        InvalidValue(format!("unknown Kubernetes version {version}: the supported minors are {}", known.join(", ")))
+    })
+}
+
+/// Whether the project's tests boot this version's minor.
+pub fn is_tested(version: &KubernetesVersion) -> bool {
+    minor(version).is_ok_and(|minor| minor.tested)
+}
+
+impl Minor {
+    /// The newest packaged patch, if the minor is tested.
+    fn tested_patch(&self) -> Option<&'static KubernetesVersion> {
+        let mut packaged = CATALOG.packages.kubernetes.iter().map(|set| &set.version);
+        packaged.rfind(|version| self.tested && version.minor == self.minor)
+    }
+}
+
+pub fn tested_versions() -> Vec<KubernetesVersion> {
+    CATALOG.minors.iter().filter_map(Minor::tested_patch).cloned().collect()
+}
+
+/// The least patch from which etcd may leave the minor of `release`.
+pub fn etcd_step_from(release: &KubernetesVersion) -> Option<&'static KubernetesVersion> {
+    CATALOG.etcd_steps.iter().find(|least| least.line() == release.line())
+}
+
+/// The least patch in the minor of `release` that Kubernetes recommends for production.
+pub fn etcd_for_production(release: &KubernetesVersion) -> Option<&'static KubernetesVersion> {
+    CATALOG.etcd_for_production.iter().find(|least| least.line() == release.line())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_minor_can_be_reached_from_the_one_before() {
+        for [older, newer] in minors().array_windows() {
+            let [from, to] = [older, newer].map(|minor| minor.components.etcd.parse::<KubernetesVersion>().unwrap());
+            assert_eq!(older.minor + 1, newer.minor);
+            assert!(from.minor == to.minor || (from.minor + 1 == to.minor && etcd_step_from(&from).unwrap() <= &from));
+            assert!(newer.containerd[0] <= newer.components.containerd.parse().unwrap());
+        }
+    }
+}

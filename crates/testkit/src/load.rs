@@ -1,0 +1,205 @@
+//! Load on a real cluster, and a watch on its versions. None of it goes through Windlass's own probes.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use serde_json::{Value, json};
+
+use crate::Rig;
+
+const REQUEST_EVERY: Duration = Duration::from_millis(80);
+const WRITE_EVERY: Duration = Duration::from_millis(160);
+const LIMIT: Duration = Duration::from_secs(5);
+
+#[derive(Debug, Default)]
+pub struct Tally {
+    pub seconds: f64,
+    pub requests: usize,
+    pub failed_requests: Vec<String>,
+    pub acknowledged: BTreeSet<String>,
+    pub retried_writes: Vec<String>,
+    pub failed_writes: Vec<String>,
+    /// Each pair of minors that ran together: the newest kubelet's, and the oldest API server's.
+    pub skews: BTreeSet<(u32, u32)>,
+}
+
+#[derive(Default)]
+struct Shared {
+    is_over: AtomicBool,
+    tally: Mutex<Tally>,
+}
+
+impl Shared {
+    fn goes_on(&self) -> bool {
+        !self.is_over.load(SeqCst)
+    }
+
+    fn count(&self, change: impl FnOnce(&mut Tally)) {
+        change(&mut self.tally.lock().expect("the tally"));
+    }
+}
+
+pub struct Load {
+    shared: Arc<Shared>,
+    threads: Vec<JoinHandle<()>>,
+    start: Instant,
+}
+
+impl Load {
+    /// Requests a Service from every node's own network, and makes ConfigMaps, each on a new connection.
+    pub fn start(rig: &Rig, service: &str) -> Self {
+        let address = rig.kubectl(&format!("get service {service} -o jsonpath={{.spec.clusterIP}}:80")).ok();
+        let (address, id): (SocketAddr, _) = (address.parse().expect("an address"), rig.id());
+        let mut load = Self { shared: Arc::default(), threads: Vec::new(), start: Instant::now() };
+        for node in rig.instances("name") {
+            let bundle = Path::new("/run/windlass").join(&id).join("containers").join(format!("node-{node}"));
+            load.spawn(move |shared| request_from(&bundle, address, shared));
+        }
+        let config = rig.kubectl("config view --raw --minify -o json").json();
+        load.spawn(move |shared| write(&config, shared));
+        load.spawn(move |shared| watch_skew(&id, shared));
+        load
+    }
+
+    fn spawn(&mut self, work: impl FnOnce(&Arc<Shared>) + Send + 'static) {
+        let shared = self.shared.clone();
+        self.threads.push(thread::spawn(move || work(&shared)));
+    }
+
+    pub fn stop(mut self) -> Tally {
+        let seconds = self.start.elapsed().as_secs_f64();
+        self.shared.is_over.store(true, SeqCst);
+        self.threads.drain(..).for_each(|thread| thread.join().expect("a thread of the load"));
+        Tally { seconds, ..std::mem::take(&mut *self.shared.tally.lock().expect("the tally")) }
+    }
+}
+
+impl Drop for Load {
+    fn drop(&mut self) {
+        self.shared.is_over.store(true, SeqCst);
+    }
+}
+
+fn document(path: PathBuf) -> Option<Value> {
+    Some(serde_json::from_slice::<Value>(&fs::read(path).ok()?).ok()?["data"].take())
+}
+
+/// From each boot of one node, once that could take a client's pod. A client ends with its machine.
+fn request_from(bundle: &Path, address: SocketAddr, shared: &Shared) {
+    let boot = || document(bundle.join("run.json")).map(|run| run["process"]["pid"].clone());
+    while shared.goes_on() {
+        let (pid, report) = (boot(), document(bundle.join("report/report.json")));
+        let is_ready = report.is_some_and(|report| report["wasHealthy"] == true && report["dnsProblem"].is_null());
+        let namespace = pid.as_ref().and_then(|pid| File::open(format!("/proc/{pid}/ns/net")).ok());
+        let Some(namespace) = namespace.filter(|_| is_ready) else {
+            thread::sleep(REQUEST_EVERY);
+            continue;
+        };
+        let inside = || {
+            move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).expect("the node's network");
+            while shared.goes_on() && boot() == pid {
+                let outcome = request(address);
+                shared.count(|tally| tally.requests += 1);
+                if let Err(error) = outcome
+                    && boot() == pid
+                {
+                    shared.count(|tally| tally.failed_requests.push(format!("{}: {error}", bundle.display())));
+                }
+                thread::sleep(REQUEST_EVERY);
+            }
+        };
+        thread::scope(|scope| scope.spawn(inside).join().expect("the requests"));
+    }
+}
+
+fn request(address: SocketAddr) -> std::io::Result<()> {
+    let (mut stream, mut answer) = (TcpStream::connect_timeout(&address, LIMIT)?, String::new());
+    stream.set_read_timeout(Some(LIMIT))?;
+    stream.write_all(b"GET / HTTP/1.0\r\n\r\n")?;
+    stream.read_to_string(&mut answer)?;
+    if answer.contains(" 200 OK") { Ok(()) } else { Err(std::io::Error::other(format!("it answered {answer:?}"))) }
+}
+
+/// At a fixed rate, however long each takes.
+fn write(config: &Value, shared: &Arc<Shared>) {
+    let pem = |value: &Value| BASE64_STANDARD.decode(value.as_str().expect("a certificate")).expect("Base64");
+    let (cluster, user) = (&config["clusters"][0]["cluster"], &config["users"][0]["user"]);
+    let identity = [pem(&user["client-certificate-data"]), pem(&user["client-key-data"])].concat();
+    let client = reqwest::Client::builder()
+        .no_proxy()
+        .tls_certs_only(
+            reqwest::Certificate::from_pem_bundle(&pem(&cluster["certificate-authority-data"])).expect("the authority"),
+        )
+        .identity(reqwest::Identity::from_pem(&identity).expect("the credential"))
+        .pool_max_idle_per_host(0)
+        .timeout(3 * LIMIT)
+        .build()
+        .expect("a client");
+    let url = format!("{}/api/v1/namespaces/default/configmaps", cluster["server"].as_str().expect("the server"));
+    let one = |name: String| {
+        let (client, url, shared) = (client.clone(), url.clone(), shared.clone());
+        async move {
+            let attempt = async |is_retry: bool| match client
+                .post(&url)
+                .json(&json!({ "metadata": { "name": name } }))
+                .send()
+                .await
+            {
+                Ok(answer) if answer.status() == 201 || (is_retry && answer.status() == 409) => Ok(()),
+                Ok(answer) => Err(answer.text().await.unwrap_or_default()),
+                Err(error) => Err(format!("{error:?}")),
+            };
+            let mut outcome = attempt(false).await;
+            if let Err(cause) = outcome {
+                shared.count(|tally| tally.retried_writes.push(cause));
+                outcome = attempt(true).await;
+            }
+            shared.count(|tally| match outcome {
+                Ok(()) => drop(tally.acknowledged.insert(name)),
+                Err(cause) => tally.failed_writes.push(cause),
+            });
+        }
+    };
+    tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime").block_on(async {
+        let (mut writes, mut ticks, run) =
+            (tokio::task::JoinSet::new(), tokio::time::interval(WRITE_EVERY), fastrand::u32(..));
+        while shared.goes_on() {
+            ticks.tick().await;
+            writes.spawn(one(format!("load-{run}-{}", writes.len())));
+        }
+        writes.join_all().await;
+    });
+}
+
+/// By the files that the cluster's processes run, whose folders are named by their versions.
+fn watch_skew(id: &str, shared: &Shared) {
+    while shared.goes_on() {
+        let processes = fs::read_dir("/proc").expect("/proc").flatten().map(|entry| entry.path());
+        let programs = processes.filter_map(|process| Some((fs::read_link(process.join("exe")).ok()?, process)));
+        let is_ours = |process: &Path| fs::read_to_string(process.join("cgroup")).is_ok_and(|text| text.contains(id));
+        let programs: Vec<PathBuf> = programs
+            .filter(|(file, process)| file.to_string_lossy().contains("/kube") && is_ours(process))
+            .map(|(file, _)| file)
+            .collect();
+        let minors = |name: &'static str| {
+            let files = programs.iter().filter(move |file| file.ends_with(name));
+            files.map(|file| {
+                file.to_str()
+                    .and_then(|path| path.split_once("-1.")?.1.split('.').next()?.parse::<u32>().ok())
+                    .expect("a version")
+            })
+        };
+        shared.count(|tally| tally.skews.extend(minors("kubelet").max().zip(minors("kube-apiserver").min())));
+        thread::sleep(Duration::from_millis(250));
+    }
+}
