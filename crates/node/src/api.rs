@@ -8,6 +8,9 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use windlass_pki::Credential;
 
+/// The annotation by which anyone can ask for the replacement of a Node's machine.
+pub const NEEDS_UPDATE: &str = "kops.k8s.io/needs-update";
+
 /// A client that uses nothing from the environment, and makes one attempt at each request.
 pub fn client(server: &str, authority: &str, credential: &Credential) -> Result<kube::Client> {
     let mut config = kube::Config::new(server.parse()?);

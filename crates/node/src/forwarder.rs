@@ -1,8 +1,9 @@
 //! A small balancer in front of the API servers: on each worker, and wherever a provider needs one.
 
 use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use futures::StreamExt;
@@ -10,6 +11,7 @@ use futures::future::join_all;
 use futures::stream::FuturesUnordered;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use windlass_state::Prefix;
 use windlass_state::documents::discovery;
@@ -20,6 +22,9 @@ use crate::services::API_PORT;
 
 const CONNECT_LIMIT: Duration = Duration::from_millis(700);
 const CHECK_EVERY: Duration = Duration::from_secs(1);
+/// An API server that has lost its etcd member keeps its connections, and a kubelet on one would go NotReady. They are
+/// cut once it has not been ready for this long while another is, which leaves one that shuts down time to finish.
+const SHUN_AFTER: Duration = Duration::from_secs(10);
 
 /// The worker's own copy of the control planes' addresses, which its agent keeps current.
 pub(crate) fn local_discovery() -> Prefix {
@@ -37,7 +42,7 @@ pub async fn forward(listener: TcpListener, discovery: &Prefix) -> Result<()> {
     let client = https_client(&discovery.require(&discovery::trust()).await?.bundle, None)?;
     let client = client.timeout(Duration::from_secs(2)).build()?;
     let (ready, turn) = (RefCell::new(Vec::new()), Cell::new(0));
-    let known = RefCell::new(Vec::new());
+    let (known, shunned) = (RefCell::new(Vec::new()), watch::Sender::new(Vec::new()));
     // The last list stays in use while there is none to read, so that the API outlives the state.
     let listed = async || -> Vec<SocketAddr> {
         if let Ok(Some(members)) = discovery.read(&discovery::control_planes()).await {
@@ -46,6 +51,7 @@ pub async fn forward(listener: TcpListener, discovery: &Prefix) -> Result<()> {
         known.borrow().clone()
     };
     let check = async {
+        let mut ready_at = HashMap::new();
         loop {
             let probe = async |server: SocketAddr| {
                 let response = client.get(format!("https://{server}/readyz")).send().await;
@@ -53,7 +59,15 @@ pub async fn forward(listener: TcpListener, discovery: &Prefix) -> Result<()> {
                 let response = response.ok().filter(|response| matches!(response.status().as_u16(), 200 | 401))?;
                 response.bytes().await.ok().map(|_| server)
             };
-            ready.replace(join_all(listed().await.into_iter().map(probe)).await.into_iter().flatten().collect());
+            let servers = listed().await;
+            ready.replace(join_all(servers.iter().copied().map(probe)).await.into_iter().flatten().collect());
+            ready_at.retain(|server, _| servers.contains(server));
+            ready_at.extend(ready.borrow().iter().map(|server| (*server, Instant::now())));
+            let is_sick = |(_, at): &(_, &Instant)| at.elapsed() > SHUN_AFTER && !ready.borrow().is_empty();
+            let sick: Vec<SocketAddr> = ready_at.iter().filter(is_sick).map(|(server, _)| *server).collect();
+            if !sick.is_empty() || !shunned.borrow().is_empty() {
+                shunned.send_replace(sick);
+            }
             sleep(CHECK_EVERY).await;
         }
     };
@@ -64,7 +78,7 @@ pub async fn forward(listener: TcpListener, discovery: &Prefix) -> Result<()> {
                 accepted = listener.accept() => match accepted {
                     Ok((stream, _)) => {
                         let servers = in_order(listed().await, &ready.borrow(), turn.replace(turn.get() + 1));
-                        connections.push(relay(stream, servers));
+                        connections.push(relay(stream, servers, shunned.subscribe()));
                     }
                     // Out of file descriptors, most likely: let some connections end.
                     Err(_) => drop(timeout(CHECK_EVERY, connections.next()).await),
@@ -84,11 +98,14 @@ fn in_order(listed: Vec<SocketAddr>, ready: &[SocketAddr], turn: usize) -> Vec<S
     [first, rest].concat()
 }
 
-async fn relay(mut client: TcpStream, servers: Vec<SocketAddr>) {
-    for server in servers {
-        if let Ok(Ok(mut server)) = timeout(CONNECT_LIMIT, TcpStream::connect(server)).await {
+async fn relay(mut client: TcpStream, servers: Vec<SocketAddr>, mut shunned: watch::Receiver<Vec<SocketAddr>>) {
+    for address in servers {
+        if let Ok(Ok(mut server)) = timeout(CONNECT_LIMIT, TcpStream::connect(address)).await {
             let _ = (client.set_nodelay(true), server.set_nodelay(true), notice_death(&server));
-            let _ = tokio::io::copy_bidirectional(&mut client, &mut server).await;
+            tokio::select! {
+                _ = tokio::io::copy_bidirectional(&mut client, &mut server) => {}
+                Ok(()) = async { shunned.wait_for(|sick| sick.contains(&address)).await.map(drop) } => {}
+            }
             return;
         }
     }
@@ -118,12 +135,16 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_connection_passes_over_a_dead_server() {
+    async fn a_connection_passes_over_a_dead_server_and_is_cut_from_a_sick_one() {
         let listen = async || TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (front, live, dead) = (listen().await, listen().await, listen().await.local_addr().unwrap());
         let mut caller = TcpStream::connect(front.local_addr().unwrap()).await.unwrap();
-        tokio::spawn(relay(front.accept().await.unwrap().0, vec![dead, live.local_addr().unwrap()]));
-        live.accept().await.unwrap().0.write_u8(7).await.unwrap();
+        let (address, shunned) = (live.local_addr().unwrap(), watch::Sender::new(vec![dead]));
+        tokio::spawn(relay(front.accept().await.unwrap().0, vec![dead, address], shunned.subscribe()));
+        let mut server = live.accept().await.unwrap().0;
+        server.write_u8(7).await.unwrap();
         assert_eq!(caller.read_u8().await.unwrap(), 7);
+        shunned.send_replace(vec![address]);
+        assert!(caller.read_u8().await.is_err());
     }
 }

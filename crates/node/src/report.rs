@@ -61,7 +61,7 @@ pub struct Report {
     pub cgroups: Option<CgroupVersion>,
     /// Its etcd member has the short time-outs that only suit a cluster of one.
     pub is_timed_alone: bool,
-    /// Its etcd member runs on files that were deleted.
+    /// Its etcd member's files have gone since it started.
     pub has_lost_disk: bool,
     pub answer: Option<Answer>,
     /// How this boot's requests to each of a rehearsal's probes went.

@@ -49,18 +49,26 @@ pub(crate) struct Drain<'a> {
 
 impl Drain<'_> {
     /// Cordons and empties the node. Drains that run side by side share `turn`, so that each sees the others' evictions.
-    pub async fn run(&self, limit: Duration, turn: &Mutex<()>, waiting: Waiting<'_>) -> Result<()> {
+    /// The end of its pods is not waited for if its kubelet `is_cut_off`.
+    pub async fn run(&self, limit: Duration, is_cut_off: bool, turn: &Mutex<()>, waiting: Waiting<'_>) -> Result<()> {
         let mut kept = HashMap::new();
         let drained =
-            persist(waiting, limit, async || self.round(turn, &mut kept, COURTESY.min(limit / 2)).await).await;
+            persist(waiting, limit, async || self.round(is_cut_off, turn, &mut kept, COURTESY.min(limit / 2)).await)
+                .await;
         drained.with_context(|| format!("the drain did not finish in {}s", limit.as_secs()))
     }
 
-    async fn round(&self, turn: &Mutex<()>, kept: &mut HashMap<String, Instant>, courtesy: Duration) -> Result<()> {
+    async fn round(
+        &self,
+        is_cut_off: bool,
+        turn: &Mutex<()>,
+        kept: &mut HashMap<String, Instant>,
+        courtesy: Duration,
+    ) -> Result<()> {
         let Some(node) = call_if_found(Api::<Node>::all(self.client.clone()).get(self.node)).await? else {
             return Ok(());
         };
-        let has_kubelet = crate::validate::not_ready(&node).is_none();
+        let has_kubelet = !is_cut_off && crate::validate::not_ready(&node).is_none();
         if node.spec.and_then(|spec| spec.unschedulable) != Some(true) {
             self.mark(true).await?;
             self.set_unschedulable(true).await?;

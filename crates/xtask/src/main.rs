@@ -3,6 +3,8 @@
 mod kubeadm;
 mod lint;
 mod probe;
+mod roll;
+mod simulated;
 mod up;
 
 use std::os::unix::process::CommandExt;
@@ -27,6 +29,10 @@ enum Bench {
     Up(Options),
     /// Measure `lint` on 100 and on 1,000 groups
     Lint(Options),
+    /// Time a roll of 3 + 2 nodes, and Windlass's own part of it
+    Roll(Options),
+    /// Roll 500 nodes in the simulator, beside kOps' order and waits, and time the planner
+    Simulated(Options),
 }
 
 #[derive(Args)]
@@ -41,19 +47,27 @@ struct Options {
 
 fn main() -> Result<()> {
     let Task::Bench(bench) = Task::parse();
-    let (Bench::Up(Options { runs, windlass }) | Bench::Lint(Options { runs, windlass })) = &bench;
-    let windlass = std::path::absolute(windlass.clone().map_or_else(build, Ok)?)?;
+    let (Bench::Up(options) | Bench::Lint(options) | Bench::Roll(options) | Bench::Simulated(options)) = &bench;
+    let windlass = || anyhow::Ok(std::path::absolute(options.windlass.clone().map_or_else(build, Ok)?)?);
+    let (runs, is_root) = (options.runs, rustix::process::geteuid().is_root());
     match bench {
-        Bench::Lint(_) => lint::run(&windlass, *runs),
-        Bench::Up(_) if rustix::process::geteuid().is_root() => up::run(&windlass, *runs),
-        Bench::Up(_) => {
-            let mut sudo = Command::new("sudo");
+        Bench::Lint(_) => lint::run(&windlass()?, runs),
+        Bench::Simulated(_) => simulated::run(runs),
+        Bench::Up(_) if is_root => up::run(&windlass()?, runs),
+        Bench::Roll(_) if is_root => roll::run(&windlass()?, runs),
+        Bench::Up(_) | Bench::Roll(_) => {
+            let (mut sudo, name) = (Command::new("sudo"), if matches!(bench, Bench::Up(_)) { "up" } else { "roll" });
             sudo.arg(std::env::current_exe()?)
-                .args(["bench", "up", "--runs", &runs.to_string(), "--windlass"])
-                .arg(windlass);
+                .args(["bench", name, "--runs", &runs.to_string(), "--windlass"])
+                .arg(windlass()?);
             Err(sudo.exec()).context("the benchmark needs root, and sudo does not start")
         }
     }
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    f64::midpoint(values[(values.len() - 1) / 2], values[values.len() / 2])
 }
 
 fn build() -> Result<PathBuf> {

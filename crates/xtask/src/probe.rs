@@ -55,7 +55,7 @@ async fn poll<T>(start: Instant, check: impl AsyncFn() -> Result<T>) -> Result<T
     }
 }
 
-fn client(rig: &Rig, kubeconfig: &Path) -> Result<kube::Client> {
+pub fn client(rig: &Rig, kubeconfig: &Path) -> Result<kube::Client> {
     let read = |path: &Path| anyhow::Ok(windlass_spec::yaml::from_str::<Value>(&std::fs::read_to_string(path)?)?);
     let decode =
         |value: &Value| anyhow::Ok(String::from_utf8(BASE64_STANDARD.decode(value.as_str().context("no data")?)?)?);

@@ -36,10 +36,7 @@ pub fn run(windlass: &Path, runs: u32) -> Result<()> {
         values.sort_by(f64::total_cmp);
         values
     };
-    let median = |figure| {
-        let values = sorted(figure);
-        f64::midpoint(values[(values.len() - 1) / 2], values[values.len() / 2])
-    };
+    let median = |figure| crate::median(sorted(figure));
     let shown = |figure| {
         let values = sorted(figure);
         format!("{:.1} s ({:.1} to {:.1})", median(figure), values[0], values[values.len() - 1])

@@ -99,3 +99,45 @@ fn every_flag_is_one_that_the_programs_of_each_tested_minor_take() {
         }
     }
 }
+
+/// A program checks its gates before it prints its version, and refuses those that it does not know.
+#[test]
+#[ignore = "needs root: run scripts/test --all"]
+fn what_the_catalog_calls_removed_or_locked_is_refused_by_that_minor_and_no_earlier() {
+    let catalog: Value = yaml::from_str(include_str!("../../../spec/catalog.yaml")).unwrap();
+    let (versions, mut faults, mut count) = (catalog::tested_versions(), Vec::new(), 0);
+    let takes = |version: &KubernetesVersion, program: &str, argument: &str| {
+        let asset = windlass_testkit::packages(&version.to_string())
+            .into_iter()
+            .find(|asset| asset.programs.iter().any(|own| own == program));
+        let outcome =
+            run(Command::new(windlass_testkit::fetch(&asset.unwrap()).join(program)).args([argument, "--version"]), "");
+        outcome.code == Some(0)
+    };
+    for (index, version) in versions.iter().enumerate() {
+        let words =
+            |list: &Value| list.as_str().unwrap_or_default().split_whitespace().map(str::to_owned).collect::<Vec<_>>();
+        let (removed, locked) = (&catalog["minors"][index]["removed"], &catalog["minors"][index]["locked"]);
+        let gates = |list: &Value, value| {
+            words(list).into_iter().map(move |gate| ("kubelet", format!("--feature-gates={gate}={value}")))
+        };
+        let flags = removed["flags"].as_object().into_iter().flatten();
+        let flags = flags.flat_map(|(program, list)| {
+            words(list).into_iter().map(move |flag| (program.as_str(), format!("--{flag}=1")))
+        });
+        let refused = gates(&removed["gates"], true).chain(gates(&removed["gates"], false));
+        for (program, argument) in
+            refused.chain(flags).chain(gates(&locked["enabled"], false)).chain(gates(&locked["disabled"], true))
+        {
+            count += 1;
+            faults.extend(takes(version, program, &argument).then(|| format!("{program} {version} takes {argument}")));
+        }
+        for gate in words(&removed["gates"]).iter().filter(|_| index > 0) {
+            let was_known = [true, false]
+                .iter()
+                .any(|value| takes(&versions[index - 1], "kubelet", &format!("--feature-gates={gate}={value}")));
+            faults.extend((!was_known).then(|| format!("{gate} is gone before {version}")));
+        }
+    }
+    assert!(faults.is_empty() && count > 100, "{count}: {faults:#?}");
+}

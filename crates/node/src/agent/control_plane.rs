@@ -69,7 +69,7 @@ pub(super) async fn run(agent: &Agent, host: Host, state: &Prefix, handed: &Pref
         status.enter(Stage::ApiServer);
         status.until(async || view.borrow().routes.as_ref().map(drop).context("the API server does not answer")).await;
         status.enter(Stage::Register);
-        status.until(async || register(&client, &node.name, &node.config, true).await).await;
+        status.until(async || register(&client, &node.name, &node.config, !status.report().was_healthy).await).await;
         // Started before their roles exist, these would spend longer backing off than the API server takes.
         let start_controllers = async || {
             status.until(async || health::probe(&http, Service::ApiServer).await).await;

@@ -11,8 +11,8 @@ mod withdrawal;
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Node;
+use kube::Api;
 use kube::api::{Patch, PatchParams, PostParams};
-use kube::{Api, ResourceExt};
 use serde_json::json;
 use windlass_spec::NodeConfig;
 
@@ -23,15 +23,23 @@ const REVISION: &str = "windlass/revision";
 
 /// Makes a node's object before its kubelet starts. So no pod ever sees the node without its taints, and it can have
 /// labels that NodeRestriction forbids a kubelet to set.
-pub(crate) async fn register(client: &kube::Client, name: &str, config: &NodeConfig, may_change: bool) -> Result<()> {
+pub(crate) async fn register(
+    client: &kube::Client,
+    name: &str,
+    config: &NodeConfig,
+    is_new_machine: bool,
+) -> Result<()> {
     let nodes = Api::<Node>::all(client.clone());
-    let revision = config.revision().to_string();
-    let metadata = json!({ "name": name, "labels": config.node_labels, "annotations": { REVISION: revision } });
-    let node = json!({ "metadata": metadata, "spec": { "taints": config.taints } });
+    let metadata =
+        json!({ "name": name, "labels": config.node_labels, "annotations": { REVISION: config.revision() } });
+    let mut node = json!({ "metadata": metadata, "spec": { "taints": config.taints } });
     match call_if_found(nodes.get(name)).await? {
         None => call(nodes.create(&PostParams::default(), &serde_json::from_value(node)?)).await.map(drop),
         // A node that only boots again keeps what the operator has changed since.
-        Some(existing) if !may_change || existing.annotations().get(REVISION) == Some(&revision) => Ok(()),
-        Some(_) => call(nodes.patch(name, &PatchParams::default(), &Patch::Merge(node))).await.map(drop),
+        Some(_) if !is_new_machine => Ok(()),
+        Some(_) => {
+            node["metadata"]["annotations"][crate::api::NEEDS_UPDATE] = json!(null);
+            call(nodes.patch(name, &PatchParams::default(), &Patch::Merge(node))).await.map(drop)
+        }
     }
 }

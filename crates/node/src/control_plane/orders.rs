@@ -16,7 +16,7 @@ use windlass_state::documents::{self, Duty, Orders};
 use super::certificates::AGENT_ETCD;
 use super::etcd_client::{EtcdClient, Listed};
 use super::withdrawal;
-use crate::report::{Answer, MemberReport};
+use crate::report::{Answer, MemberReport, Stage};
 use crate::services::etcd::{self, EtcdCluster};
 use crate::services::{Member, Node};
 use crate::status::Status;
@@ -59,10 +59,8 @@ impl<'a> Obeyer<'a> {
         let (mut seen, mut heard_at) = (read().await.map(|orders| orders.id), None::<Instant>);
         loop {
             sleep(if heard_at.is_some() { IN_A_ROLL } else { AT_REST }).await;
-            let has_served = self.status.report().was_healthy;
-            let has_lost_disk =
-                has_served && !etcd::MAIN.stamp_file(self.member).exists() && self.etcd[0].1.is_listening().await;
-            self.status.edit(|report| report.has_lost_disk = has_lost_disk);
+            let has_disk = etcd::MAIN.stamp_file(self.member).exists();
+            self.status.edit(|report| report.has_lost_disk = report.stage == Stage::Running && !has_disk);
             if let Some(orders) = read().await.filter(|orders| Some(&orders.id) != seen.as_ref()) {
                 (seen, heard_at) = (Some(orders.id.clone()), Some(Instant::now()));
                 current.send_replace(Some(orders.clone()));

@@ -307,12 +307,15 @@ impl Sight {
             Some(Admission { is_spare: true, ..Admission::new(group, Role::Node, Standing::Closed) })
         };
         let admission = self.roster.admissions.get(name).cloned().or_else(spare)?;
-        let address = self.roster.machines.get(name).and_then(|machine| machine.address);
+        let (instance, machine) = (self.roster.instance(name, &admission), self.roster.machines.get(name));
+        let mut services = machine.iter().flat_map(|machine| &machine.report).flat_map(|report| &report.services);
+        let is_cut_off = services.any(|service| service.name == "kube-apiserver" && service.problem.is_some());
         Some(Subject {
-            instance: self.roster.instance(name, &admission),
+            instance,
             admission,
-            address,
+            address: machine.and_then(|machine| machine.address),
             has_api: self.scene.has_api,
+            is_cut_off,
         })
     }
 }

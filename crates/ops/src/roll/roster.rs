@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
+use windlass_node::api::NEEDS_UPDATE;
 use windlass_plan::Change;
 use windlass_plan::roll::Mark;
 use windlass_spec::{Instance, Lock, Revision};
@@ -12,8 +13,6 @@ use windlass_state::documents::{Admission, Publication, Standing};
 
 use crate::provider::Machine;
 use crate::staleness::{Configs, StaleNode};
-
-pub(super) const NEEDS_UPDATE: &str = "kops.k8s.io/needs-update";
 
 #[derive(Clone)]
 pub(crate) struct Roster {

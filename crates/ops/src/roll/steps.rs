@@ -5,7 +5,6 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
-use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 use windlass_node::api::call_if_found;
@@ -15,7 +14,6 @@ use windlass_spec::{Instance, Role};
 use windlass_state::documents::{self, Admission, Duty, ETCD_CLUSTERS, Publication, Snapshot, discovery};
 
 use super::driver::Driver;
-use super::roster::NEEDS_UPDATE;
 use crate::admitting::{self, Admitter};
 use crate::drain::{Drain, Waiting, persist};
 use crate::provider::{Launch, instance_id};
@@ -29,6 +27,8 @@ pub(super) struct Subject {
     pub admission: Admission,
     pub address: Option<std::net::Ipv4Addr>,
     pub has_api: bool,
+    /// A control plane's kubelet hears of nothing while its own API server is down.
+    pub is_cut_off: bool,
 }
 
 pub(crate) fn resource_step(action: Action, resource: ResourceId, properties: Value) -> Step {
@@ -50,7 +50,7 @@ impl Driver<'_> {
         let drain = Drain { state: &self.state, client: &self.client, node: name };
         match act {
             Act::Snapshot => return self.snapshot(name, member).await,
-            Act::Drain => self.drain(&drain, waiting).await?,
+            Act::Drain => self.drain(&drain, subject.is_cut_off, waiting).await?,
             Act::Withdraw => self.commander.withdraw(name, member).await?,
             Act::Expel => self.expel(&subject, member, waiting).await?,
             Act::Terminate => self.terminate(&subject, &drain).await?,
@@ -58,7 +58,7 @@ impl Driver<'_> {
             Act::Forget => self.forget(&subject.instance, waiting).await?,
             Act::Launch => self.launch(&subject, Action::Create).await?,
             Act::Start => self.launch(&subject, Action::Update).await?,
-            Act::Confirm => self.confirm(&subject, waiting).await?,
+            Act::Confirm => self.confirm(&subject).await?,
             Act::Restore => {
                 if self.commander.withdrawn.borrow_mut().take_if(|withdrawn| withdrawn == member).is_some() {
                     self.commander.ask(None).await?;
@@ -70,8 +70,8 @@ impl Driver<'_> {
         Ok(String::new())
     }
 
-    async fn drain(&self, drain: &Drain<'_>, waiting: Waiting<'_>) -> Result<()> {
-        match drain.run(self.options.drain_timeout, &self.evicting, waiting).await {
+    async fn drain(&self, drain: &Drain<'_>, is_cut_off: bool, waiting: Waiting<'_>) -> Result<()> {
+        match drain.run(self.options.drain_timeout, is_cut_off, &self.evicting, waiting).await {
             Err(error) if self.options.ignores_drain_errors => {
                 self.session.ui.warn(&format!("warning: {} ends with pods on it: {error:#}", drain.node));
             }
@@ -209,17 +209,9 @@ impl Driver<'_> {
         Ok(())
     }
 
-    async fn confirm(&self, subject: &Subject, waiting: Waiting<'_>) -> Result<()> {
+    async fn confirm(&self, subject: &Subject) -> Result<()> {
         let Instance { name, role, .. } = &subject.instance;
         sleep(if *role == Role::Node { self.options.node_interval } else { self.options.control_plane_interval }).await;
-        if subject.has_api {
-            let (nodes, patch) = (
-                kube::Api::<Node>::all(self.client.clone()),
-                json!({ "metadata": { "annotations": { NEEDS_UPDATE: null } } }),
-            );
-            let clear = async || call_if_found(nodes.patch(name, &PatchParams::default(), &Patch::Merge(&patch))).await;
-            persist(waiting, HICCUP, clear).await?;
-        }
         admitting::change(&self.state, name, |admission| admission.mark = None).await
     }
 }

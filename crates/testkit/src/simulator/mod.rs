@@ -168,7 +168,7 @@ impl Simulator {
     }
 
     /// Between half of `usual` and half as much again.
-    fn about(&mut self, usual: Millis) -> Millis {
+    pub fn about(&mut self, usual: Millis) -> Millis {
         self.random.u64(usual / 2..=usual + usual / 2)
     }
 
