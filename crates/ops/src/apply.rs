@@ -113,10 +113,16 @@ impl Applier<'_> {
             launch.token = admitting::admit(state, &instance, Admitter::Apply).await?;
         }
         provider.execute(step, lock, Some(&launch)).await?;
-        let client = self.session.api(lock).await?;
-        Drain { state, client: &client, node: name }
-            .undo_cordon(self.drain_limit, &|wait| self.session.ui.doing(wait))
-            .await
+        // A node that a roll has in hand is that roll's to give back: the API may depend on its replacement.
+        if state.read(&documents::admission(name)).await?.is_some_and(|own| own.cordoned && own.mark.is_none()) {
+            let client = self.session.api(lock).await?;
+            // The roll that was killed may have no reason to go on.
+            let waiting = |wait: &str| self.session.ui.doing(wait);
+            crate::drain::persist(&waiting, self.drain_limit, async || crate::roll::taints::clear(&client).await)
+                .await?;
+            Drain { state, client: &client, node: name }.undo_cordon(self.drain_limit, &waiting).await?;
+        }
+        Ok(())
     }
 
     /// Control planes go in one roll, which takes the broken ones first.

@@ -1,6 +1,6 @@
 //! Moving pods off a node, through the eviction API, so that budgets hold.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -40,6 +40,14 @@ pub(crate) async fn persist<T>(
     }
 }
 
+#[derive(Default)]
+struct Progress {
+    /// The pods that were there when the node was cordoned.
+    first: Option<HashSet<Option<String>>>,
+    /// Since when each has been kept as its workload's last.
+    kept: HashMap<String, Instant>,
+}
+
 pub(crate) struct Drain<'a> {
     /// Where the node's admission is.
     pub state: &'a Prefix,
@@ -51,10 +59,11 @@ impl Drain<'_> {
     /// Cordons and empties the node. Drains that run side by side share `turn`, so that each sees the others' evictions.
     /// The end of its pods is not waited for if its kubelet `is_cut_off`.
     pub async fn run(&self, limit: Duration, is_cut_off: bool, turn: &Mutex<()>, waiting: Waiting<'_>) -> Result<()> {
-        let mut kept = HashMap::new();
-        let drained =
-            persist(waiting, limit, async || self.round(is_cut_off, turn, &mut kept, COURTESY.min(limit / 2)).await)
-                .await;
+        let mut progress = Progress::default();
+        let drained = persist(waiting, limit, async || {
+            self.round(is_cut_off, turn, &mut progress, COURTESY.min(limit / 2)).await
+        })
+        .await;
         drained.with_context(|| format!("the drain did not finish in {}s", limit.as_secs()))
     }
 
@@ -62,7 +71,7 @@ impl Drain<'_> {
         &self,
         is_cut_off: bool,
         turn: &Mutex<()>,
-        kept: &mut HashMap<String, Instant>,
+        progress: &mut Progress,
         courtesy: Duration,
     ) -> Result<()> {
         let Some(node) = call_if_found(Api::<Node>::all(self.client.clone()).get(self.node)).await? else {
@@ -74,7 +83,11 @@ impl Drain<'_> {
             self.set_unschedulable(true).await?;
         }
         let mut blockers = Vec::new();
-        for pod in pods_on(self.client, self.node).await?.iter().filter(|pod| must_move(pod)) {
+        let present = pods_on(self.client, self.node).await?;
+        let first = progress.first.get_or_insert_with(|| present.iter().map(Pod::uid).collect());
+        // One that tolerates the cordon may come straight back, and would be evicted for ever.
+        let is_ours = |pod: &&Pod| must_move(pod) && first.contains(&pod.uid());
+        for pod in present.iter().filter(is_ours) {
             let name = format!("{}/{}", pod.namespace().unwrap_or_default(), pod.name_any());
             if pod.metadata.deletion_timestamp.is_some() {
                 // Without a kubelet, nobody would ever confirm that it has ended.
@@ -84,7 +97,7 @@ impl Drain<'_> {
             let (pods, _turn) =
                 (Api::<Pod>::namespaced(self.client.clone(), &pod.namespace().unwrap_or_default()), turn.lock().await);
             if is_last_ready(&pods, pod).await?
-                && kept.entry(name.clone()).or_insert(Instant::now()).elapsed() < courtesy
+                && progress.kept.entry(name.clone()).or_insert(Instant::now()).elapsed() < courtesy
             {
                 blockers.push(format!("pod {name} is the last of its workload that is ready"));
                 continue;

@@ -43,3 +43,8 @@ pub use validate::{Failure, Patience, Validation};
 fn today() -> jiff::civil::Date {
     jiff::Timestamp::now().to_zoned(jiff::tz::TimeZone::UTC).date()
 }
+
+/// Without its causes and hints.
+fn first_line(error: &anyhow::Error) -> String {
+    error.to_string().lines().next().unwrap_or_default().into()
+}

@@ -19,7 +19,7 @@ use crate::handover::{self, HANDOVER};
 use crate::keys::{self, KEYS};
 use crate::manifests::Edit;
 use crate::provider::{INSTANCE, Machine, Observation, Provider, instance_id};
-use crate::roll::{RollPreview, Roster};
+use crate::roll::{Obstacle, RollPreview, Roster};
 use crate::session::Session;
 use crate::staleness::{Configs, StaleNode};
 
@@ -41,6 +41,8 @@ pub struct Preview {
     pub stale_nodes: Vec<StaleNode>,
     /// What the pre-flight says of a change of versions.
     pub findings: Vec<Finding>,
+    /// The pods that would block the removal of an instance, or suffer from it.
+    pub obstacles: Vec<Obstacle>,
     /// The roll that follows the plan, if the command makes one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub roll: Option<RollPreview>,
@@ -68,7 +70,14 @@ pub(crate) struct Work {
 
 impl Preview {
     /// Leaves out whatever else is pending, so that removing groups changes no other machine.
-    pub fn narrow_to_removal_of(&mut self, groups: &[String]) {
+    pub fn narrow_to_removal_of(&mut self, groups: &[String]) -> Result<()> {
+        let of_members = |action| {
+            self.plan.steps.iter().any(|step| step.action == action && !step.properties["etcdMember"].is_null())
+        };
+        ensure!(
+            !of_members(Action::Create) || !of_members(Action::Delete),
+            "control planes of the manifest do not exist yet, and etcd would shrink without them\nhint: run `windlass update cluster --yes` first"
+        );
         let removes = |step: &Step| {
             step.action == Action::Delete
                 && step.resource.kind == INSTANCE
@@ -84,6 +93,7 @@ impl Preview {
             self.work.lock = self.work.stored_lock.clone().unwrap_or(self.work.lock.clone());
         }
         self.stale_nodes.clear();
+        Ok(())
     }
 }
 
@@ -187,6 +197,7 @@ impl Session {
             plan,
             stale_nodes,
             findings,
+            obstacles: Vec::new(),
             roll: None,
             work: Work {
                 roster,
@@ -274,7 +285,7 @@ fn condition(admission: &Admission, machine: Option<&Machine>) -> Option<Conditi
     match failure.filter(|_| admission.role == Role::Node) {
         Some(failure) => Some(Condition::NeedsReplacing(format!("it could not join: {}", failure.message))),
         None if admission.is_spare => Some(Condition::NeedsRepair("it was a roll's spare, and now stays".into())),
-        None if admission.cordoned && machine.address.is_some() => {
+        None if admission.cordoned && admission.mark.is_none() && machine.address.is_some() => {
             Some(Condition::NeedsRepair("an interrupted drain left it cordoned".into()))
         }
         None => None,

@@ -11,6 +11,7 @@ use kube::{Api, ResourceExt};
 use serde::Serialize;
 use serde_json::json;
 use windlass_node::api::{call, status_code};
+use windlass_spec::SecretName;
 use windlass_state::Lease;
 
 use crate::drain::persist;
@@ -70,6 +71,15 @@ impl Session {
         ensure!(
             pins.iter().all(|pin| pin.kubernetes_version.minor() == pins[0].kubernetes_version.minor()),
             "the API servers are of different minors, and would store different versions\nhint: finish the roll first"
+        );
+        let current = self.inventory().await?.current_secrets().remove(&SecretName::EncryptionConfig);
+        ensure!(
+            pins.iter().all(|pin| pin
+                .secrets
+                .get(&SecretName::EncryptionConfig)
+                .is_none_or(|own| Some(own) == current.as_ref()))
+                && pins.iter().all(|pin| pin.secrets == pins[0].secrets),
+            "an API server does not have the current encryptionconfig, and would store under another key\nhint: finish the roll first"
         );
         let mut resources = stored_resources(&client).await?;
         let is_named =

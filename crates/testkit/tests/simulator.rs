@@ -116,3 +116,13 @@ fn a_change_that_is_reverted_midway_leaves_no_member_without_a_machine() {
         finish(&mut simulator);
     }
 }
+
+#[test]
+fn a_member_that_has_lost_its_disk_goes_before_the_others_that_are_stale() {
+    for seed in 0..50 {
+        let (mut simulator, _seed) = cluster(seed);
+        simulator.world.lose_a_disk();
+        simulator.world.publish(Config::new("1.34.3", 0));
+        finish(&mut simulator);
+    }
+}

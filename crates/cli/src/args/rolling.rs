@@ -192,7 +192,7 @@ pub struct Rehearse {
     /// The version to upgrade to, or a minor such as 1.34
     #[arg(long, value_name = "VERSION")]
     pub kubernetes_version: Option<Target>,
-    /// The manifest before the change [default: the stored one, at the version that runs]
+    /// The manifest before the change [default: the revision that the cluster runs]
     #[arg(long, value_name = "FILE", value_delimiter = ',')]
     pub from: Vec<PathBuf>,
     /// A folder of Kubernetes objects to run on the twin, and of their images as .tar archives

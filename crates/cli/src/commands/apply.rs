@@ -40,6 +40,7 @@ impl Run<'_> {
                 }
             };
             preview.ignore(&self.flags.preflight.ignore_findings);
+            self.session.forecast_removals(&mut preview).await;
             // A saved plan rolls nodes only if its reviewer saw that.
             let is_allowed = saved.is_none_or(|saved| saved.rolls) && preview.require_preflight().is_ok();
             if let Some(options) = self.roll.as_ref().filter(|_| is_allowed) {

@@ -122,7 +122,8 @@ impl Deletion<'_> {
                 };
             }
             let mut preview = self.session.preview(&edit).await?;
-            preview.narrow_to_removal_of(&groups);
+            preview.narrow_to_removal_of(&groups)?;
+            self.session.forecast_removals(&mut preview).await;
             output::print(&output::preview(&preview, false))?;
             match lease {
                 Some(lease) => self.session.apply(&preview, &edit, drain_limit, lease).await,

@@ -114,7 +114,7 @@ pub fn preview(preview: &Preview, is_new: bool) -> String {
         (true, true) => "The manifest changes, and no machine does.\n".into(),
         (true, false) => "No changes.\n".into(),
     };
-    text += &findings(&preview.findings);
+    text += &(findings(&preview.findings) + &rolling::obstacles(&preview.obstacles));
     if let Some(own) = &preview.roll {
         return text + &roll(own);
     }

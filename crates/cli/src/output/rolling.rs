@@ -45,7 +45,7 @@ pub fn roll(preview: &RollPreview) -> String {
     text
 }
 
-fn obstacles(obstacles: &[Obstacle]) -> String {
+pub(super) fn obstacles(obstacles: &[Obstacle]) -> String {
     let mut text = if obstacles.is_empty() { String::new() } else { "Pods:\n".into() };
     let mut sorted: Vec<&Obstacle> = obstacles.iter().collect();
     sorted.sort_by_key(|obstacle| (obstacle.budgets.is_empty(), &obstacle.fix));

@@ -98,6 +98,8 @@ fn the_operators_own_keys_encrypt_secrets_and_cannot_be_taken_away() {
     assert!(rig.windlass("update cluster --yes").ok().contains("DESTRUCTIVE"));
     // The control plane comes back with the version that it was pinned to.
     rig.kill_machine("control-plane-1");
-    rig.windlass("up --yes").ok();
+    rig.windlass("update cluster --yes").ok();
+    rig.windlass("validate cluster --wait 3m").ok();
     rig.kubectl("get secret kept").ok();
+    rig.windlass("upgrade storage --yes").fails_with(&["finish the roll first"]);
 }

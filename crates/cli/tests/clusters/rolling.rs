@@ -126,6 +126,13 @@ fn a_budget_and_a_broken_replacement_each_stop_a_roll_and_nothing_is_lost() {
     };
     assert_eq!(["", "--force", "--force --instance-group-roles control-plane"].map(order), [1, 4, 1]);
 
+    // The only control plane is cured by a revert, with the API down and its Node still cordoned.
+    rig.windlass("edit cluster --set spec.kubeAPIServer.extraArgs.no-such-flag=1").ok();
+    rig.windlass("up --yes").fails_with(&["control-plane-1 has failed", "unknown flag: --no-such-flag"]);
+    rig.windlass("edit cluster --unset spec.kubeAPIServer").ok();
+    rig.windlass("up --yes").ok();
+    assert_eq!(marked(&rig), [""; 0]);
+
     rig.on("control-plane-1", "systemctl stop kube-apiserver").ok();
     let before = rig.instances("address");
     rig.windlass("delete instance nodes-2 --cloudonly --yes").ok();

@@ -100,7 +100,7 @@ fn every_flag_is_one_that_the_programs_of_each_tested_minor_take() {
     }
 }
 
-/// A program checks its gates before it prints its version, and refuses those that it does not know.
+/// The scheduler checks its gates before it prints its version, and refuses those that it does not know.
 #[test]
 #[ignore = "needs root: run scripts/test --all"]
 fn what_the_catalog_calls_removed_or_locked_is_refused_by_that_minor_and_no_earlier() {
@@ -119,7 +119,7 @@ fn what_the_catalog_calls_removed_or_locked_is_refused_by_that_minor_and_no_earl
             |list: &Value| list.as_str().unwrap_or_default().split_whitespace().map(str::to_owned).collect::<Vec<_>>();
         let (removed, locked) = (&catalog["minors"][index]["removed"], &catalog["minors"][index]["locked"]);
         let gates = |list: &Value, value| {
-            words(list).into_iter().map(move |gate| ("kubelet", format!("--feature-gates={gate}={value}")))
+            words(list).into_iter().map(move |gate| ("kube-scheduler", format!("--feature-gates={gate}={value}")))
         };
         let flags = removed["flags"].as_object().into_iter().flatten();
         let flags = flags.flat_map(|(program, list)| {
@@ -135,7 +135,7 @@ fn what_the_catalog_calls_removed_or_locked_is_refused_by_that_minor_and_no_earl
         for gate in words(&removed["gates"]).iter().filter(|_| index > 0) {
             let was_known = [true, false]
                 .iter()
-                .any(|value| takes(&versions[index - 1], "kubelet", &format!("--feature-gates={gate}={value}")));
+                .any(|value| takes(&versions[index - 1], "kube-scheduler", &format!("--feature-gates={gate}={value}")));
             faults.extend((!was_known).then(|| format!("{gate} is gone before {version}")));
         }
     }

@@ -139,7 +139,8 @@ async fn stored(
             break;
         }
     }
-    if !resource.verbs.iter().any(|verb| verb == "list") {
+    // The request itself would count against an API that announces its removal, which the metric covers anyway.
+    if !resource.verbs.iter().any(|verb| verb == "list") || (through == *api && api.contains("beta")) {
         return Ok(None);
     }
     let mut objects =

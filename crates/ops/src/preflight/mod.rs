@@ -61,10 +61,7 @@ impl Session {
                 self.removed_apis(lock, lowest, version, pins.len()).await
             };
             found = ask.await.unwrap_or_else(|error| {
-                let message = format!(
-                    "removed APIs and budgets could not be checked: {}",
-                    error.to_string().lines().next().unwrap_or_default()
-                );
+                let message = format!("removed APIs and budgets could not be checked: {}", crate::first_line(&error));
                 vec![Finding::new(Check::Api, message, "get the cluster healthy on its present version first")]
             });
         }

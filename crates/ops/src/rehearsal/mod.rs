@@ -6,14 +6,15 @@ mod workloads;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use crate::staleness::Configs;
 use anyhow::{Context, Result, bail};
 use serde::Serialize;
 use traffic::{Probed, Writes};
 use windlass_plan::Change;
 use windlass_plan::upgrade::{Check, Finding};
-use windlass_spec::{Kind, KubernetesVersion, LeftOut, Manifest, Shape};
+use windlass_spec::{Kind, KubernetesVersion, LeftOut, Manifest, NodeConfig, Role, Shape};
 use windlass_state::Lease;
-use windlass_state::documents::discovery;
+use windlass_state::documents::{self, discovery};
 pub use workloads::Workloads;
 
 use crate::roll::{Event, Obstacle, RollOptions, Selection};
@@ -86,15 +87,48 @@ impl Rehearsal {
 }
 
 impl Session {
-    /// The stored manifest, with the version that the cluster runs. This only reads.
+    /// The newest revision of the manifest that gives the control planes and a node of each group what they run, with its
+    /// version written out. This only reads.
     pub async fn as_it_runs(&self) -> Result<Option<Manifest>> {
-        let Some(manifest) = self.stored_manifest().await? else { return Ok(None) };
-        let Some(publication) = self.state().read(&windlass_state::documents::publication()).await? else {
-            return Ok(Some(manifest));
+        let Some(stored) = self.stored_manifest().await? else { return Ok(None) };
+        let (lock, publication) = (self.stored_lock().await?, self.state().read(&documents::publication()).await?);
+        let Some((lock, publication)) = lock.zip(publication) else { return Ok(Some(stored)) };
+        let (configs, traits) = (Configs::new(self.state()), self.provider(lock.cloud)?.traits());
+        let mut running = configs.of_pins(&publication).await?;
+        running.sort_by_key(|pin| pin.kubernetes_version.clone());
+        running.truncate(1);
+        for revision in publication.groups.values() {
+            running.extend(Some(configs.get(revision).await?).filter(|config| config.role == Role::Node));
+        }
+        let version =
+            Shape { kubernetes_version: running.first().map(|pin| pin.kubernetes_version.clone()), ..Shape::default() };
+        let fits = |manifest: &Manifest| {
+            let Ok((cluster, _)) = manifest.resolve(Some(&lock)) else { return false };
+            let is_as_run = |config: &NodeConfig| {
+                let Some(group) = cluster.groups.iter().find(|group| group.name == config.group) else { return false };
+                let made = NodeConfig::new(&cluster, group, &lock, traits, &config.secrets);
+                let has_programs = cluster
+                    .assets
+                    .versions
+                    .iter()
+                    .all(|(name, own)| config.assets.get(name).is_none_or(|asset| asset.version == *own));
+                has_programs
+                    && (made.settings, made.taints, made.node_labels)
+                        == (config.settings.clone(), config.taints.clone(), config.node_labels.clone())
+            };
+            cluster.groups.len() == publication.groups.len() && running.iter().all(|config| is_as_run(config))
         };
-        let pins = crate::staleness::Configs::new(self.state()).of_pins(&publication).await?;
-        let version: Option<KubernetesVersion> = pins.iter().map(|pin| pin.kubernetes_version.clone()).min();
-        Ok(Some(Shape { kubernetes_version: version, ..Shape::default() }.apply(&manifest)?))
+        for revision in self.state().history().await?.iter().rev() {
+            if let Some(manifest) =
+                self.read_stored(&revision.documents).ok().and_then(|own| version.apply(&own).ok()).filter(fits)
+            {
+                return Ok(Some(manifest));
+            }
+        }
+        self.ui.warn(
+            "warning: no revision of the manifest is what the cluster runs, so the twin starts from the stored one",
+        );
+        Ok(Some(version.apply(&stored)?))
     }
 
     /// The version that a manifest which names none stands for, if it `is_ours`.
@@ -113,8 +147,10 @@ impl Session {
 
     /// Fails only if the twin can't be made as the cluster is. What the change breaks is in the result.
     pub async fn rehearse(&self, script: &Script, lease: &Lease) -> Result<Rehearsal> {
-        let ((before, mut left_out), (after, more)) =
-            (script.before.twin(script.runs_hooks)?, script.after.twin(script.runs_hooks)?);
+        let ((before, mut left_out), (after, more)) = (
+            script.before.twin(&script.before, script.runs_hooks)?,
+            script.after.twin(&script.before, script.runs_hooks)?,
+        );
         left_out.extend(more);
         left_out.sort();
         left_out.dedup();

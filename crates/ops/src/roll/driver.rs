@@ -137,8 +137,9 @@ impl Driver<'_> {
             self.stop(self.blame(&sight, ending), &mut failure, &mut roll, &work);
         }
 
-        let tainted = taints::tainted(sight.api.nodes.iter().flat_map(HashMap::values));
-        if let Err(error) = taints::set(&self.client, &tainted, false).await {
+        if (has_tainted || sight.scene.has_api)
+            && let Err(error) = taints::clear(&self.client).await
+        {
             ui.warn(&format!("warning: some nodes keep a soft taint until the next roll: {error:#}"));
         }
         if let Some(failure) = failure {
@@ -155,7 +156,7 @@ impl Driver<'_> {
     /// The first cause is the roll's error. Later ones have been told as events.
     fn stop(&self, cause: Error, failure: &mut Option<Error>, roll: &mut Roll, work: &Work) {
         if failure.is_none() {
-            let first_line = cause.to_string().lines().next().unwrap_or_default().to_owned();
+            let first_line = crate::first_line(&cause);
             self.session.ui.event(&Event::new(
                 EventKind::Stopping,
                 "",

@@ -9,7 +9,7 @@ mod preview;
 mod roster;
 mod steps;
 mod survey;
-mod taints;
+pub(crate) mod taints;
 
 use std::collections::HashSet;
 use std::time::Duration;

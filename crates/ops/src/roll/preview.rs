@@ -4,13 +4,14 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::{Result, bail, ensure};
 use jiff::{SignedDuration, Timestamp};
+use kube::ResourceExt;
 use serde::Serialize;
 use windlass_plan::roll::{self, Fate, Mark, Phase};
-use windlass_plan::{Change, Condition};
+use windlass_plan::{Action, Change, Condition};
 use windlass_spec::{Cluster, ClusterName, Group, Lock, NodeConfig, Role};
 use windlass_state::documents::{self, Admission, ForcedRoll, Publication, Standing};
 
-use super::forecast::{Forecast, Obstacle};
+use super::forecast::{Forecast, Obstacle, ObstacleKind};
 use super::options::{RollOptions, Scope, Selection};
 use super::roster::Roster;
 use super::survey::{ApiView, Proof, Survey};
@@ -131,7 +132,9 @@ impl Session {
             generations: selected.map(|(name, own)| (name.clone(), own.generation)).collect(),
         };
         let is_same = |earlier: &ForcedRoll| {
-            forced.since < earlier.since + FORCE_LASTS && earlier.generations.keys().eq(forced.generations.keys())
+            forced.since < earlier.since + FORCE_LASTS
+                && earlier.generations.keys().eq(forced.generations.keys())
+                && earlier.generations.values().zip(forced.generations.values()).any(|(a, b)| a == b)
         };
         if let Some(earlier) = self.state().read(&documents::forced_roll()).await?.filter(is_same) {
             warnings.push(format!(
@@ -144,6 +147,29 @@ impl Session {
             .requests
             .extend(forced.generations.iter().map(|(name, generation)| (name.clone(), (*generation, "--force"))));
         Ok(forced)
+    }
+
+    /// Adds what stands in the way of the plan's removals. A pod may find room on a node that the plan adds.
+    pub async fn forecast_removals(&self, preview: &mut Preview) {
+        let of = |action| {
+            preview.plan.steps.iter().filter(move |step| step.resource.kind == INSTANCE && step.action == action)
+        };
+        let names: Vec<&String> = of(Action::Delete).map(|step| &step.resource.name).collect();
+        if names.is_empty() {
+            return;
+        }
+        match async { Forecast::read(&self.api(&preview.work.lock).await?).await }.await {
+            Ok(mut forecast) => {
+                forecast.nodes.retain(|node| !names.contains(&&node.name_any()));
+                let matters =
+                    |found: &Obstacle| found.kind != ObstacleKind::NowhereToGo || of(Action::Create).next().is_none();
+                preview.obstacles =
+                    names.iter().flat_map(|name| forecast.of_node(name, false)).filter(matters).collect();
+            }
+            Err(error) => {
+                self.ui.warn(&format!("warning: what would block a drain is not known: {}", crate::first_line(&error)))
+            }
+        }
     }
 
     /// Adds the roll that follows a plan.
@@ -260,10 +286,9 @@ impl Session {
                 Ok(forecast) => {
                     obstacles.extend(order.iter().flat_map(|turn| forecast.of_node(&turn.name, surges(turn))))
                 }
-                Err(error) => warnings.push(format!(
-                    "what would block a drain is not known: {}",
-                    error.to_string().lines().next().unwrap_or_default()
-                )),
+                Err(error) => {
+                    warnings.push(format!("what would block a drain is not known: {}", crate::first_line(&error)))
+                }
             }
         }
         let (has_changes, max_concurrent_nodes) = (roll::has_work(&scene), scope.max_concurrent);

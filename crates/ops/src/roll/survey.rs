@@ -195,7 +195,9 @@ impl Survey<'_> {
             let Some(own) = &mut node.control_plane else { continue };
             let answer = answers.get(&node.name);
             own.answers = answer.is_some();
-            if silent.contains(&node.name) && (node.fate == Fate::Remove || node.mark == Some(Mark::Leaving)) {
+            if silent.contains(&node.name)
+                && (node.fate != Fate::Keep || matches!(node.mark, Some(Mark::Ending | Mark::Leaving)))
+            {
                 node.health = Health::Failed;
             }
             let has_events = match self.roster.revision(&node.name, self.publication) {

@@ -12,6 +12,7 @@ use windlass_node::api::call_if_found;
 
 use crate::drain::persist;
 
+const PATIENCE: Duration = Duration::from_secs(10);
 /// Ours alone, so that removing it never undoes somebody else's.
 const KEY: &str = "windlass/scheduled-for-update";
 
@@ -19,8 +20,10 @@ fn taints(node: &Node) -> impl Iterator<Item = &Taint> {
     node.spec.iter().flat_map(|spec| &spec.taints).flatten()
 }
 
-pub(super) fn tainted<'a>(nodes: impl Iterator<Item = &'a Node>) -> Vec<String> {
-    nodes.filter(|node| taints(node).any(|taint| taint.key == KEY)).map(Node::name_any).collect()
+pub(crate) async fn clear(client: &kube::Client) -> Result<()> {
+    let nodes = persist(&|_| (), PATIENCE, async || crate::instances::list_nodes(client).await).await?;
+    let tainted = nodes.iter().filter(|node| taints(node).any(|taint| taint.key == KEY));
+    set(client, &tainted.map(Node::name_any).collect::<Vec<_>>(), false).await
 }
 
 pub(super) async fn set(client: &kube::Client, names: &[String], is_on: bool) -> Result<()> {
@@ -33,6 +36,6 @@ pub(super) async fn set(client: &kube::Client, names: &[String], is_on: bool) ->
         let patch = json!({ "metadata": { "resourceVersion": node.resource_version() }, "spec": { "taints": all } });
         call_if_found(nodes.patch(name, &PatchParams::default(), &Patch::Merge(patch))).await.map(drop)
     };
-    let each = async |name: &String| persist(&|_| (), Duration::from_secs(10), async || change(name).await).await;
+    let each = async |name: &String| persist(&|_| (), PATIENCE, async || change(name).await).await;
     stream::iter(names).map(each).buffer_unordered(16).try_collect().await
 }

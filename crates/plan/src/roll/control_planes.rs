@@ -32,8 +32,20 @@ impl Roll {
             node.health == Health::Failed
                 || scene.etcd[..1].iter().any(|main| main.states.get(member(node)) == Some(&MemberState::Down))
         };
+        let is_ailing = |node: &Node| {
+            scene
+                .etcd
+                .iter()
+                .any(|etcd| matches!(etcd.states.get(member(node)), Some(MemberState::DiskLost | MemberState::Lagging)))
+        };
         let subject = selected().filter(|node| trials.is_empty() && node.destiny() != Fate::Keep).min_by_key(|node| {
-            (!is_down(node), node.destiny() != Fate::Remove, !self.begun.contains_key(&node.name), node.rank())
+            (
+                !is_down(node),
+                node.destiny() != Fate::Remove,
+                !self.begun.contains_key(&node.name),
+                !is_ailing(node),
+                node.rank(),
+            )
         });
 
         let is_held_out = |node: &&Node| self.begun.contains_key(&node.name) || (node.is_cordoned && scene.has_api);
@@ -68,6 +80,10 @@ impl Roll {
     /// The gates hold before every step, since a drain can take long.
     fn advance(&mut self, scene: &Scene, all: &[&Node], node: &Node, round: &mut Round) -> Result<(), Reason> {
         let (own, is_removed) = (node.control_plane.clone().unwrap_or_default(), node.destiny() == Fate::Remove);
+        // One missed answer must not make it pass for broken, and skip its withdrawal.
+        if node.health == Health::Ready && !own.answers && !self.is_cloud_only {
+            return Err(Reason::NoAnswer);
+        }
         let is_sound = |node: &Node| node.health == Health::Ready && self.lag(scene, node).is_none();
         let stays = |other: &&&Node| other.name != node.name && other.destiny() != Fate::Remove;
         // One that is broken may go while others are too, since its replacement may be the cure.
@@ -80,16 +96,28 @@ impl Roll {
             match is_removed {
                 true if etcd.listed.is_some() && !etcd.lists(&own.member) => {}
                 true => etcd.may_expel(&own.member)?,
-                false => etcd.may_stop(&own.member, self.is_cloud_only)?,
+                false => {
+                    etcd.may_stop(&own.member, self.is_cloud_only && self.blind.is_some_and(|(_, is_long)| is_long))?
+                }
             }
         }
 
         let is_listed = scene.etcd.iter().any(|etcd| etcd.lists(&own.member));
         let is_risky = if is_removed { is_listed } else { own.changes_version };
-        let is_source = |other: &&&Node| scene.etcd[0].states.get(member(other)) == Some(&MemberState::Healthy);
+        let state = |other: &Node| scene.etcd[0].states.get(member(other)).copied();
+        // A member without a quorum can still give a snapshot.
+        let source = [MemberState::Healthy, MemberState::Lagging]
+            .into_iter()
+            .find_map(|wanted| all.iter().find(|other| state(other) == Some(wanted)));
+        // Going without is left to the cure of a machine that has failed, whose own disk stays as it is.
+        let (needs_snapshot, is_cure) =
+            (is_risky && !self.has_snapshot, node.health == Health::Failed || self.is_cloud_only);
         let (done, is_gentle) = (self.has_done(node), node.runs() && !self.is_cloud_only);
-        match all.iter().find(is_source).filter(|_| is_risky && !self.has_snapshot) {
+        match source.filter(|source| {
+            needs_snapshot && (state(source) == Some(MemberState::Healthy) || source.health != Health::NotReady)
+        }) {
             Some(source) => round.act(Act::Snapshot, source),
+            None if needs_snapshot && !is_cure => return Err(scene.etcd[0].no_quorum()),
             None if is_gentle && done.is_none() && scene.has_api => self.begin(Act::Drain, node, round),
             None if is_gentle && done.is_none() && node.health == Health::Ready => return Err(Reason::NoApi),
             None if (is_gentle || is_removed) && own.answers && done != Some(Act::Withdraw) => {

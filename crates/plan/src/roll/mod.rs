@@ -16,6 +16,9 @@ pub use order::{Phase, order};
 pub use scene::{ControlPlane, Etcd, Fate, Health, Limits, Mark, MemberState, Node, Scene};
 pub use step::{Act, Next, Reason, Step, Wait};
 
+/// Far longer than an election, during which a quorum that is there can't be seen.
+const QUORUM_IS_LOST: Duration = Duration::from_secs(20);
+
 #[derive(Debug, Clone, Default)]
 pub struct Roll {
     /// No drain, and no use of the API.
@@ -29,6 +32,8 @@ pub struct Roll {
     proven: HashSet<usize>,
     has_snapshot: bool,
     active_at: Duration,
+    /// Since when some etcd cluster has not been seen with a quorum, and whether that is long enough to be believed.
+    blind: Option<(Duration, bool)>,
     /// Once the roll is stopping, the steps that it has tried since.
     stopping: Option<HashSet<Step>>,
 }
@@ -70,6 +75,12 @@ impl Roll {
     /// `now` is the time since the roll began. Every step in the answer must be started, and its end reported.
     pub fn next(&mut self, scene: &Scene, now: Duration) -> Next {
         let mut round = Round::default();
+        let is_blind = scene.etcd.iter().any(|etcd| etcd.listed.is_none());
+        let since = self.blind.map_or(now, |(since, _)| since);
+        // While a step runs, etcd is not asked.
+        if self.busy.is_empty() {
+            self.blind = is_blind.then_some((since, now - since >= QUORUM_IS_LOST));
+        }
         if self.stopping.is_some() {
             self.wind_down(scene, &mut round);
         } else if has_work(scene) && !self.control_planes(scene, &mut round) {
@@ -120,7 +131,7 @@ impl Roll {
                 Health::Absent if is_missed => Act::Launch,
                 Health::Stopped if is_missed => Act::Start,
                 _ if node.mark == Some(Mark::Leaving) => continue,
-                _ if node.is_cordoned || self.begun.contains_key(&node.name) => Act::Restore,
+                _ if (node.is_cordoned && scene.has_api) || self.begun.contains_key(&node.name) => Act::Restore,
                 _ => continue,
             };
             if self.stopping.get_or_insert_default().insert(Step { act, node: node.name.clone() }) {

@@ -40,7 +40,13 @@ impl Etcd {
             (_, None) if is_forced => Ok(()),
             (_, None) => Err(self.no_quorum()),
             // The only voter can't be replaced without an outage, of which the preview warns.
-            (_, Some((0, _))) => Ok(()),
+            (_, Some((0, _)))
+                if self.listed.iter().flatten().all(|(name, _)| {
+                    name == member || self.states.get(name).is_none_or(|own| *own == MemberState::Down)
+                }) =>
+            {
+                Ok(())
+            }
             // A learner counts as a voter, since its agent may promote it at any moment.
             (_, Some((others, healthy))) => self.needs(healthy, others + 1),
         }

@@ -97,7 +97,7 @@ impl fmt::Display for Reason {
             Self::OnlyCopy { cluster } => {
                 write!(f, "its disk is lost, and the data of etcd {cluster} would end with its machine")
             }
-            Self::NoAnswer => write!(f, "its agent does not answer, and may be joining etcd"),
+            Self::NoAnswer => write!(f, "its agent does not answer"),
             Self::NoApi => write!(f, "the API does not answer"),
             Self::GroupIsShort { available, least, missing } => {
                 write!(f, "its group has {available} available nodes, and must keep {least}")?;

@@ -42,11 +42,12 @@ struct Twin {
 }
 
 impl Manifest {
-    /// The twin's manifest, and all that it lacks. It has every control plane, and one or two nodes of each group.
-    pub fn twin(&self, runs_hooks: bool) -> Result<(Self, Vec<LeftOut>), Diagnostics> {
+    /// The twin's manifest, and all that it lacks. It has every control plane, and one or two nodes of each group, as
+    /// many as suits the cluster's size in the manifest `before` the change.
+    pub fn twin(&self, before: &Self, runs_hooks: bool) -> Result<(Self, Vec<LeftOut>), Diagnostics> {
         let mut twin = Twin { values: self.values(), left_out: Vec::new() };
         let workers = |value: &&Value| value["spec"]["role"] == "Node" && value["spec"]["minSize"] != 0;
-        let most = if twin.values.iter().filter(workers).count() > 2 { 1 } else { 2 };
+        let most = if before.values().iter().filter(workers).count() > 2 { 1 } else { 2 };
         for index in 0..twin.values.len() {
             ALWAYS.iter().for_each(|(path, reason)| twin.remove(index, path, reason));
             if !runs_hooks {
@@ -176,7 +177,7 @@ mod tests {
     #[test]
     fn a_twin_keeps_the_settings_and_names_all_that_could_reach_outside() {
         let original = Manifest::parse("prod.yaml", PRODUCTION.as_bytes()).unwrap();
-        let (twin, left_out) = original.twin(false).unwrap();
+        let (twin, left_out) = original.twin(&original, false).unwrap();
         let (cluster, _) = twin.resolve(None).unwrap();
         assert!(cluster.local.isolated && !twin.to_yaml().unwrap().contains("s3://"));
         assert_eq!(
@@ -192,6 +193,9 @@ mod tests {
         {
             assert!(listed.iter().any(|line| line.ends_with(part)), "{part}: {listed:?}");
         }
-        assert_eq!(original.twin(true).unwrap().0.resolve(None).unwrap().0.groups[0].settings.hooks.len(), 1);
+        assert_eq!(
+            original.twin(&original, true).unwrap().0.resolve(None).unwrap().0.groups[0].settings.hooks.len(),
+            1
+        );
     }
 }

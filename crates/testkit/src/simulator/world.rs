@@ -35,6 +35,7 @@ pub(super) struct Machine {
     pub silent_until: Millis,
     pub is_drained: bool,
     pub is_withdrawn: bool,
+    pub has_lost_disk: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -144,6 +145,13 @@ impl World {
         }
     }
 
+    /// The last control plane's, while its member runs on.
+    pub fn lose_a_disk(&mut self) {
+        let last =
+            self.instances.iter_mut().rfind(|instance| instance.pin.is_some()).filter(|_| self.members.len() > 1);
+        last.into_iter().flat_map(|instance| &mut instance.machine).for_each(|machine| machine.has_lost_disk = true);
+    }
+
     pub(super) fn pins(&self) -> impl Iterator<Item = (&Instance, &Config)> {
         let admitted = self.instances.iter().filter(|instance| instance.is_admitted);
         admitted.filter_map(|instance| Some((instance, instance.pin.as_ref()?)))
@@ -205,6 +213,7 @@ impl World {
             let state = match instance.running() {
                 None => MemberState::Down,
                 Some(_) if !answers(instance) => MemberState::Unknown,
+                Some(machine) if machine.has_lost_disk => MemberState::DiskLost,
                 Some(_) if has_quorum && self.is_caught_up(instance) => MemberState::Healthy,
                 Some(_) => MemberState::Lagging,
             };
@@ -216,6 +225,7 @@ impl World {
             let runs = instance.machine.as_ref().map(|machine| &machine.config).or(instance.pin.as_ref());
             let fate = match runs {
                 _ if !instance.is_wanted && !instance.is_spare => Fate::Remove,
+                _ if instance.machine.as_ref().is_some_and(|own| own.has_lost_disk) => Fate::Replace,
                 Some(config) if *config != self.next_config(instance) => Fate::Replace,
                 _ => Fate::Keep,
             };
@@ -255,6 +265,7 @@ impl Machine {
             silent_until: 0,
             is_drained: false,
             is_withdrawn: false,
+            has_lost_disk: false,
         }
     }
 }

@@ -95,7 +95,7 @@ impl Forecast {
                     "run it under a Deployment, or make it again afterwards",
                 );
             } else if let Err(cause) = placement.place(pod) {
-                let what = format!("has nowhere to go until its node is back: {cause}");
+                let what = format!("has nowhere to go: {cause}");
                 add(
                     ObstacleKind::NowhereToGo,
                     Vec::new(),
