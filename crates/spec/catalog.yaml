@@ -48,7 +48,7 @@ minors:
         CronJobsScheduledAnnotation CustomResourceFieldSelectors LoadBalancerIPMode MemoryManager PodIndexLabel
         RetryGenerateName ServiceAccountTokenJTI ServiceAccountTokenNodeBindingValidation
         ServiceAccountTokenPodNodeInfo SizeMemoryBackedVolumes StatefulSetAutoDeletePVC StrictCostEnforcementForVAP
-        StrictCostEnforcementForWebhooks StructuredAuthorizationConfiguration TopologyManagerPolicyOptions
+        StrictCostEnforcementForWebhooks StructuredAuthorizationConfiguration
       disabled: AllowServiceLBStatusOnNonLB
 
   - minor: 33

@@ -172,3 +172,25 @@ fn a_damaged_cluster_does_not_hide_the_others() {
     let listed = home.windlass("get clusters --state store").fails_with(&["bad/manifest.json is damaged"]);
     assert!(listed.stdout.contains("good"), "{listed:?}");
 }
+
+#[test]
+fn a_channel_file_gives_the_first_version_and_each_upgrade() {
+    let home = home();
+    let channel = "spec:
+      kopsVersions: [{range: '>=1.0.0', kubernetesVersion: 1.32.3}]
+      kubernetesVersions:
+        - {range: '>=1.33.0', recommendedVersion: 1.33.4, requiredVersion: 1.33.2}
+        - {range: '>=1.32.0', recommendedVersion: 1.32.3}";
+    home.write("channel.yaml", channel);
+    let path = home.path("channel.yaml").display().to_string();
+    assert_eq!(home.windlass(&format!("get versions --channel {path} -o json")).json()["default"], "1.32.3");
+    assert_eq!(home.windlass("get versions -o json").json()["minors"][0]["tested"], true);
+
+    home.windlass(&format!("create cluster dev --cloud local --set spec.channel={path}")).ok();
+    home.windlass("upgrade cluster dev --kubernetes-version 1.33.1 --yes").fails_with(&["requires Kubernetes 1.33.2"]);
+    let version = || home.windlass("get cluster dev -o json").json()[0]["spec"]["kubernetesVersion"].clone();
+    assert!(home.windlass("upgrade cluster dev --kubernetes-version 1.33").ok().contains("-> 1.33.4"));
+    assert_ne!(version(), "1.33.4");
+    home.windlass("upgrade cluster dev --kubernetes-version 1.33 --yes").ok();
+    assert_eq!(version(), "1.33.4");
+}

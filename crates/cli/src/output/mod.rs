@@ -63,7 +63,7 @@ pub fn instances(instances: &[ListedInstance]) -> String {
     let row = |instance: &ListedInstance| {
         let [name, group, role, address, version, status] = node_row(&instance.summary);
         let fields: Vec<&str> = instance.reasons.iter().map(|reason| reason.path.as_str()).collect();
-        let more = (fields.len() > 2).then(|| format!(" and {} more", fields.len() - 2)).unwrap_or_default();
+        let more = if fields.len() > 2 { format!(" and {} more", fields.len() - 2) } else { String::new() };
         let stale = instance.needs_update.then(|| fields[..fields.len().min(2)].join(", ") + &more);
         [name, group, role, address, version, status, or_dash(stale)]
     };

@@ -68,13 +68,16 @@ impl Writes {
     }
 }
 
+/// By probe.
+type Counts = BTreeMap<String, windlass_node::Traffic>;
+
 pub(super) struct Traffic<'a> {
     session: &'a Session,
     lock: Lock,
     /// The replicas behind each probe.
     probes: BTreeMap<String, usize>,
     /// The last counts of each boot of each node.
-    heard: RefCell<HashMap<(String, Option<Ipv4Addr>), BTreeMap<String, windlass_node::Traffic>>>,
+    heard: RefCell<HashMap<(String, Option<Ipv4Addr>), Counts>>,
     writes: RefCell<Writes>,
     acknowledged: RefCell<BTreeSet<u64>>,
 }

@@ -104,6 +104,9 @@ impl Twin {
                 self.remove(index, "spec.networking", "the twin's pod network is kubenet");
                 self.remove(index, "spec.kubeProxy.enabled", "kubenet needs kube-proxy");
             }
+            if spec["nonMasqueradeCIDR"] == spec["networkCIDR"] {
+                self.remove(index, "spec.nonMasqueradeCIDR", "with kubenet, pods have a range of their own");
+            }
         } else if ["Bastion", "APIServer"].iter().any(|role| spec["role"] == *role) {
             self.remove(index, "", CLOUD_ONLY);
         } else if value["kind"] == Kind::InstanceGroup.as_str() {
@@ -160,8 +163,8 @@ mod tests {
             cloudProvider: aws
             keyStore: s3://keys
             networking: {amazonvpc: {}}
-            networkCIDR: 10.0.0.0/16
-            nonMasqueradeCIDR: 10.0.0.0/16
+            networkCIDR: 172.20.0.0/16
+            nonMasqueradeCIDR: 172.20.0.0/16
             subnets: [{name: a, zone: us-east-1a}]
             sysctlParameters: [vm.swappiness=1, net.core.somaxconn=99, fs.file-max=5]
             hooks: [{name: call-home, manifest: Type=oneshot}]
