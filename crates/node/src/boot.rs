@@ -16,6 +16,8 @@ pub struct Boot {
     pub discovery: PathBuf,
     /// The file in which to keep a [`Report`](crate::Report).
     pub report: PathBuf,
+    /// Where it may put its dumps.
+    pub dumps: PathBuf,
     pub identity: Identity,
 }
 
@@ -24,7 +26,7 @@ pub struct Boot {
 #[serde(tag = "type", rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum Identity {
     /// It can read the cluster's state, has been handed the cluster's `keys`, and runs an etcd member from `disk`.
-    ControlPlane { state: PathBuf, keys: PathBuf, member: String, disk: PathBuf },
+    ControlPlane { state: PathBuf, keys: PathBuf, member: String, disk: PathBuf, backups: PathBuf },
     /// It joins with the one-time token in this file.
     Token { file: PathBuf },
 }

@@ -1,10 +1,11 @@
 //! The credentials that every node has, and the files that hold them.
 
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::path::Path;
 
 use anyhow::Result;
-use windlass_pki::{Credential, Facts, PrivateKey, Profile};
+use windlass_pki::{Credential, Facts, PrivateKey, Profile, Validity};
 
 use crate::{files, paths};
 
@@ -31,6 +32,22 @@ pub(crate) fn read(name: &str) -> Result<Credential> {
 
 pub(crate) fn facts(name: &str) -> Result<Facts> {
     Ok(Facts::from_pem(&files::read(paths::certificate(name))?)?)
+}
+
+/// Also if the manifest has shortened the `lifetime` since.
+pub(crate) fn needs_renewal(facts: &Facts, lifetime: Option<u32>) -> bool {
+    let is_too_long = lifetime.is_some_and(|seconds| facts.validity.lifetime().as_secs() > 2 * i64::from(seconds));
+    is_too_long || facts.validity.is_due(jiff::Timestamp::now())
+}
+
+/// Every certificate of this node but the authorities'.
+pub(crate) fn validities() -> BTreeMap<String, Validity> {
+    let files = std::fs::read_dir(paths::PKI).into_iter().flatten().flatten();
+    let names = files.filter_map(|file| Some(file.file_name().to_str()?.strip_suffix(".crt")?.to_owned()));
+    names
+        .filter(|name| name != "ca" && !name.ends_with("-ca"))
+        .filter_map(|name| Some((name.clone(), facts(&name).ok()?.validity)))
+        .collect()
 }
 
 pub(crate) fn write_certificate(name: &str, pem: &str) -> Result<bool> {

@@ -39,8 +39,9 @@ pub async fn run_forwarder() -> Result<()> {
 
 /// Passes each connection to an API server that `discovery` lists, a ready one if there is any.
 pub async fn forward(listener: TcpListener, discovery: &Prefix) -> Result<()> {
-    let client = https_client(&discovery.require(&discovery::trust()).await?.bundle, None)?;
-    let client = client.timeout(Duration::from_secs(2)).build()?;
+    let client_for = |bundle: &str| anyhow::Ok(https_client(bundle, None)?.timeout(Duration::from_secs(2)).build()?);
+    let mut bundle = discovery.require(&discovery::trust()).await?.bundle;
+    let mut client = client_for(&bundle)?;
     let (ready, turn) = (RefCell::new(Vec::new()), Cell::new(0));
     let (known, shunned) = (RefCell::new(Vec::new()), watch::Sender::new(Vec::new()));
     // The last list stays in use while there is none to read, so that the API outlives the state.
@@ -53,6 +54,12 @@ pub async fn forward(listener: TcpListener, discovery: &Prefix) -> Result<()> {
     let check = async {
         let mut ready_at = HashMap::new();
         loop {
+            if let Ok(Some(trust)) = discovery.read(&discovery::trust()).await
+                && trust.bundle != bundle
+                && let Ok(newer) = client_for(&trust.bundle)
+            {
+                (bundle, client) = (trust.bundle, newer);
+            }
             let probe = async |server: SocketAddr| {
                 let response = client.get(format!("https://{server}/readyz")).send().await;
                 // A server that takes no anonymous request can only be known to answer.

@@ -17,8 +17,11 @@ use crate::credentials::{self, https_client};
 use crate::report::{Report, ServiceReport, Stage};
 use crate::services::Service;
 use crate::status::Status;
-use crate::{files, paths, systemd};
+use crate::{files, logs, paths, systemd};
 
+const DISKS: [&str; 4] = ["/", "/var/log", "/var/lib/containerd", "/var/lib/kubelet"];
+/// etcd needs as much for each file of its log.
+const LEAST_ROOM: u64 = 64 << 20;
 const AT_REST: Duration = Duration::from_secs(2);
 /// While a node is about to become healthy, somebody is waiting for it.
 const EAGER: Duration = Duration::from_millis(300);
@@ -90,10 +93,11 @@ async fn keep_checking(status: &Status, network: &OnceCell<Network>, write: &dyn
         let is_healthy = is_running && services.iter().all(|service| service.problem.is_none());
         services.extend(check_hooks(&status.hooks()).await);
 
+        let full = full_disks(status.disks.borrow().iter());
         let is_eager = is_running && (!is_healthy || dns.is_some()) && start.elapsed() < EAGER_FOR;
         status.edit(|report| {
             report.was_healthy = report.was_healthy || (is_healthy && files::keep(&marker, b"").is_ok());
-            (report.checked_at, report.services) = (checked_at, services);
+            (report.checked_at, report.services, report.full_disks) = (checked_at, services, full);
             report.dns_problem = dns.map(|error| format!("{error:#}"));
         });
         // A report must not say `running` on the strength of checks that began in an earlier stage.
@@ -103,6 +107,15 @@ async fn keep_checking(status: &Status, network: &OnceCell<Network>, write: &dyn
             let _ = timeout(if is_eager { EAGER } else { AT_REST }, status.changed.notified()).await;
         }
     }
+}
+
+fn full_disks<'a>(more: impl Iterator<Item = &'a String>) -> Vec<String> {
+    let is_full = |folder: &&str| {
+        rustix::fs::statvfs(*folder).is_ok_and(|disk| {
+            disk.f_bavail.saturating_mul(disk.f_frsize) < LEAST_ROOM || (disk.f_files > 0 && disk.f_favail == 0)
+        })
+    };
+    more.map(String::as_str).chain(DISKS).filter(is_full).map(str::to_owned).collect()
 }
 
 async fn check_services(
@@ -131,7 +144,7 @@ async fn check_services(
         }
         let exits = unit.restarts.saturating_sub(history.restarts);
         let wants_log = problem.is_some() && (!is_running || exits > 0 || history.healthy_at.elapsed() > GRACE);
-        let log = if wants_log { systemd::last_log_lines(service.name()).await } else { Vec::new() };
+        let log = if wants_log { logs::last_lines(service.name()).await } else { Vec::new() };
         reports.push(ServiceReport { name: service.name().into(), problem, exits, is_given_up: false, log });
     }
     reports
@@ -145,7 +158,7 @@ async fn check_hooks(units: &[String]) -> Vec<ServiceReport> {
         let is_given_up = unit.state == "failed";
         let problem = (is_given_up || (unit.state.starts_with("auto-restart") && unit.has_failed))
             .then(|| format!("hook {name} failed"));
-        let log = if problem.is_some() { systemd::last_log_lines(name).await } else { Vec::new() };
+        let log = if problem.is_some() { logs::last_lines(name).await } else { Vec::new() };
         reports.push(ServiceReport { name: name.clone(), problem, exits: 0, is_given_up, log });
     }
     reports

@@ -32,6 +32,21 @@ async fn ctr(node: &Node, arguments: &[&str]) -> Result<String> {
     process::finish("ctr", command(node, arguments).spawn().context("can't run ctr")?).await
 }
 
+/// A containerd that is not running has none.
+pub(crate) async fn end_containers(node: &Node) {
+    let ctr = containerd::ctr(node);
+    let tasks = async |words: &[&str]| {
+        process::run(
+            &ctr[0],
+            &ctr[1..].iter().map(String::as_str).chain(["tasks"]).chain(words.iter().copied()).collect::<Vec<_>>(),
+        )
+        .await
+    };
+    for task in tasks(&["list", "--quiet"]).await.unwrap_or_default().lines() {
+        let _ = tasks(&["kill", "--signal=KILL", task]).await;
+    }
+}
+
 /// No registry has these images, so kubelet must never collect them.
 async fn pin(node: &Node, name: &str) -> Result<()> {
     ctr(node, &["label", name, "io.cri-containerd.pinned=pinned"]).await.map(drop)

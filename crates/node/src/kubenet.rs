@@ -34,7 +34,14 @@ pub(crate) async fn prepare(node: &Node) -> Result<()> {
 
 pub(crate) async fn apply(node: &Node, routes: &BTreeMap<String, Route>) -> Result<()> {
     if let Some(own) = routes.get(&node.name) {
-        cni_config(own.pods, node.host.mtu).write()?;
+        let config = cni_config(own.pods, node.host.mtu);
+        let has_moved =
+            crate::files::read(&config.path).is_ok_and(|found| !found.contains(&format!("\"{}\"", own.pods)));
+        config.write()?;
+        // After a restore the node can have another range, and kubelet makes a pod anew only once it has ended.
+        if has_moved {
+            crate::images::end_containers(node).await;
+        }
     }
     let present = run("ip", &["-json", "-4", "route", "show", "protocol", PROTOCOL]).await?;
     let present: Vec<Value> = serde_json::from_str(&present)?;

@@ -13,6 +13,7 @@ pub const BIN: &str = "/opt/windlass/bin";
 pub(crate) const CNI_BIN: &str = "/opt/cni/bin";
 pub(crate) const CONFIG: &str = "/etc/kubernetes";
 pub(crate) const PKI: &str = "/etc/kubernetes/pki";
+pub(crate) const TOKEN_VERIFIERS: &str = "/etc/kubernetes/pki/service-account.pub";
 pub(crate) const UNITS: &str = "/etc/systemd/system";
 /// What the agent remembers.
 pub(crate) const DATA: &str = "/var/lib/windlass";

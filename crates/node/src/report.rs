@@ -5,6 +5,7 @@ use std::fmt;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use windlass_pki::Validity;
 use windlass_plan::roll::MemberState;
 use windlass_spec::{KubernetesVersion, Revision};
 
@@ -63,9 +64,30 @@ pub struct Report {
     pub is_timed_alone: bool,
     /// Its etcd member's files have gone since it started.
     pub has_lost_disk: bool,
+    /// By etcd cluster.
+    pub etcd: BTreeMap<String, MemberStatus>,
+    /// By credential.
+    pub certificates: BTreeMap<String, Validity>,
+    /// The revision of the keys that it runs with: a control plane's keyring, or a worker's trusted authorities.
+    pub keys: Option<Revision>,
+    /// The last restart that it was asked for and has begun.
+    pub restarted: Option<Revision>,
+    /// The folders whose disks have next to no room left.
+    pub full_disks: Vec<String>,
     pub answer: Option<Answer>,
     /// How this boot's requests to each of a rehearsal's probes went.
     pub traffic: BTreeMap<String, Traffic>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct MemberStatus {
+    pub state: MemberState,
+    pub is_leader: bool,
+    pub version: Option<String>,
+    pub bytes: Option<u64>,
+    /// Such as `NOSPACE`.
+    pub alarms: Vec<String>,
 }
 
 /// A control plane's answer to orders. All of it was found after they were given.

@@ -15,6 +15,8 @@ pub(crate) struct Status {
     report: RefCell<Report>,
     started: RefCell<Vec<Service>>,
     hooks: RefCell<BTreeSet<String>>,
+    /// The folders to watch for room, besides every node's.
+    pub disks: RefCell<Vec<String>>,
     /// Tells the reporter not to wait for its next round.
     pub changed: Notify,
     /// Tells it to write the report's answer, without a round.

@@ -6,9 +6,6 @@ use anyhow::Result;
 
 use crate::process::run;
 
-const LOG_LINES: &str = "12";
-const LOG_LINE_LENGTH: usize = 500;
-
 /// A unit that restarts its program for ever. It has no `[Install]`: the agent starts each service when it is safe to.
 pub(crate) fn unit(description: &str, command: &[String], settings: &[&str]) -> String {
     format!(
@@ -67,12 +64,6 @@ pub(crate) async fn states(units: &[&str]) -> Result<Vec<UnitState>> {
         }
     };
     Ok(output.split("\n\n").map(parse).collect())
-}
-
-pub(crate) async fn last_log_lines(unit: &str) -> Vec<String> {
-    let output = run("journalctl", &["--unit", unit, "--lines", LOG_LINES, "--output=cat", "--quiet"]).await;
-    let text = output.unwrap_or_else(|error| format!("{error:#}"));
-    text.lines().map(|line| line[..line.floor_char_boundary(LOG_LINE_LENGTH)].to_owned()).collect()
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use tokio::sync::Mutex;
 use windlass_plan::roll::Mark;
 use windlass_plan::{Action, Plan, Step};
@@ -23,8 +23,23 @@ use crate::session::Session;
 impl Session {
     /// Stores `edit`, which the preview was made from, and carries out the plan. `drain_limit` is for each node.
     pub async fn apply(&self, preview: &Preview, edit: &Edit, drain_limit: Duration, lease: &Lease) -> Result<()> {
-        let Preview { plan, work: work @ Work { provider, lock, .. }, .. } = preview;
         preview.require_preflight()?;
+        // From here on, a restore must start over to undo what the cluster has done since.
+        if let Some(restore) = self.state().read(&documents::restore()).await? {
+            self.ui.warn(&format!("warning: the unfinished restore of backup {} is given up", restore.backup));
+            self.state().remove(&documents::restore()).await?;
+        }
+        self.apply_plan(preview, edit, drain_limit, lease).await
+    }
+
+    pub(crate) async fn apply_plan(
+        &self,
+        preview: &Preview,
+        edit: &Edit,
+        drain_limit: Duration,
+        lease: &Lease,
+    ) -> Result<()> {
+        let Preview { plan, work: work @ Work { provider, lock, .. }, .. } = preview;
         // Keys that can't be had should stop the command before it has changed anything.
         if !plan.steps.is_empty() && self.inventory().await?.keyring.is_some() {
             self.keyring().await?;
@@ -56,7 +71,9 @@ impl Session {
             drain_limit,
             removing: Mutex::new(false),
         };
-        self.carry_out(plan, lease, async |step| applier.run(step).await).await
+        let outcome = self.carry_out(plan, lease, async |step| applier.run(step).await).await;
+        // Also after a failure, since the cluster may run all the same.
+        outcome.and(self.store_backups().await.context("the backups can't be kept"))
     }
 }
 
@@ -73,11 +90,11 @@ struct Applier<'a> {
 
 impl Applier<'_> {
     async fn run(&self, step: &Step) -> Result<()> {
-        let Work { provider, lock, agent, keys, receipt, .. } = self.work;
+        let Work { provider, lock, agent, keys, .. } = self.work;
         match (step.resource.kind, step.action) {
             (KEYS, _) => self.session.settle_keys(keys, lock).await,
             (CONFIG, _) => self.publish().await,
-            (HANDOVER, _) => self.session.hand_over(&provider.site(lock), receipt).await,
+            (HANDOVER, _) => self.session.keep_handed_over(&provider.site(lock), lock).await,
             (AGENT, _) => Ok(self
                 .machines_state
                 .discovery()

@@ -15,6 +15,8 @@ use windlass_state::{Prefix, documents};
 
 use crate::admitting;
 
+/// Tells our cordon from the operator's in a backup, of which the state knows nothing.
+pub(crate) const CORDONED: &str = "windlass/cordoned";
 const POLL: Duration = Duration::from_millis(200);
 /// How long a workload's last ready pod is kept for another to turn ready. Only a budget can keep it for ever.
 const COURTESY: Duration = Duration::from_secs(60);
@@ -126,8 +128,10 @@ impl Drain<'_> {
         admitting::change(self.state, self.node, |admission| admission.cordoned = cordoned).await
     }
 
-    async fn set_unschedulable(&self, unschedulable: bool) -> Result<()> {
-        let patch = Patch::Merge(json!({ "spec": { "unschedulable": unschedulable } }));
+    pub async fn set_unschedulable(&self, unschedulable: bool) -> Result<()> {
+        let patch = Patch::Merge(
+            json!({ "metadata": { "annotations": { CORDONED: unschedulable.then_some("") } }, "spec": { "unschedulable": unschedulable } }),
+        );
         call_if_found(Api::<Node>::all(self.client.clone()).patch(self.node, &PatchParams::default(), &patch))
             .await
             .map(drop)

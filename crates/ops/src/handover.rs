@@ -7,7 +7,7 @@ use serde_json::json;
 use windlass_plan::etcd::{Phase, Record};
 use windlass_plan::{Condition, Observed, ResourceId};
 use windlass_spec::{Lock, Revision};
-use windlass_state::documents::{self, ETCD_CLUSTERS, Inventory, Publication, discovery, handover};
+use windlass_state::documents::{self, ETCD_CLUSTERS, Publication, discovery, handover};
 use windlass_state::{Key, Prefix};
 
 use crate::provider::Site;
@@ -15,13 +15,15 @@ use crate::session::Session;
 
 pub(crate) const HANDOVER: &str = "handover";
 
-/// Changes when there is something new to hand over.
-pub(crate) fn receipt(site: &Site, inventory: &Inventory, lock: &Lock, publication: &Publication) -> Revision {
-    let secrets: Vec<_> = inventory.secrets.values().flatten().map(|item| &item.version).collect();
-    Revision::of(&(secrets, site.copy.as_ref().map(|_| (lock, publication))))
-}
-
 impl Session {
+    /// Changes when there is something new to hand over.
+    pub(crate) async fn receipt(&self, site: &Site, lock: &Lock, publication: &Publication) -> Result<Revision> {
+        let inventory = self.inventory().await?;
+        let secrets: Vec<_> = inventory.items().map(|item| &item.version).collect();
+        let epoch = self.state().read(&documents::etcd(ETCD_CLUSTERS[0])).await?.map_or(1, |record| record.epoch);
+        Ok(Revision::of(&(secrets, epoch, site.copy.as_ref().map(|_| (lock, publication)))))
+    }
+
     pub(crate) async fn observe_handover(&self, site: &Site, wanted: &Revision) -> Result<Option<Observed>> {
         let resource = Observed::new(ResourceId::new(HANDOVER, &self.name), json!({}));
         Ok(site.keys.read(&handover::receipt()).await?.map(|found| match found == *wanted {
@@ -30,21 +32,25 @@ impl Session {
         }))
     }
 
-    /// Brings the machines' copy up to a publication that a roll has changed.
+    /// Does the step `handover`, unless it is done.
     pub(crate) async fn keep_handed_over(&self, site: &Site, lock: &Lock) -> Result<()> {
-        if site.copy.is_none() {
+        let wanted = self.receipt(site, lock, &self.publication().await?).await?;
+        if site.keys.read(&handover::receipt()).await?.as_ref() == Some(&wanted) {
             return Ok(());
         }
-        let wanted = receipt(site, &self.inventory().await?, lock, &self.publication().await?);
-        if site.keys.read(&handover::receipt()).await?.as_ref() == Some(&wanted) {
-            Ok(())
-        } else {
-            self.hand_over(site, &wanted).await
+        let keyring = self.keyring().await?;
+        let trust = discovery::Trust { cluster_id: lock.id.clone(), bundle: keyring.bundle() };
+        self.state()
+            .discovery()
+            .update(&discovery::trust(), |found| (found.as_ref() != Some(&trust)).then(|| trust.clone()))
+            .await?;
+        site.keys
+            .update(&handover::keyring(), |found| (found.as_ref() != Some(&keyring)).then(|| keyring.clone()))
+            .await?;
+        let record = self.state().require(&documents::etcd(ETCD_CLUSTERS[0])).await?;
+        if let Some(id) = record.backup.filter(|_| record.phase != Phase::Initialized) {
+            self.copy_backup(&id, &site.backups).await?;
         }
-    }
-
-    pub(crate) async fn hand_over(&self, site: &Site, receipt: &Revision) -> Result<()> {
-        site.keys.create_once(&handover::keyring(), &self.keyring().await?).await?;
         let (inventory, present) = (self.inventory().await?, handover::secret_versions(&site.keys).await?);
         let secrets = || inventory.secrets.values().flatten();
         for item in secrets().filter(|item| !present.contains(&item.version)) {
@@ -56,14 +62,17 @@ impl Session {
         if let Some(copy) = &site.copy {
             copy_state(&self.state(), copy).await?;
         }
-        Ok(site.keys.update(&handover::receipt(), |_| Some(receipt.clone())).await?)
+        Ok(site.keys.update(&handover::receipt(), |_| Some(wanted.clone())).await?)
     }
 }
 
 async fn copy_state(state: &Prefix, copy: &Prefix) -> Result<()> {
     for key in ETCD_CLUSTERS.map(documents::etcd) {
         let record = state.require(&key).await?;
-        copy.create_once(&key, &record).await?;
+        copy.update(&key, |found: Option<Record>| {
+            found.is_none_or(|own| own.epoch < record.epoch).then(|| record.clone())
+        })
+        .await?;
         // From here on the machines keep the record. If their copy is ever lost, the next must not start an empty etcd.
         if record.phase != Phase::Initialized {
             state.update(&key, |_| Some(Record { phase: Phase::Initialized, ..record.clone() })).await?;

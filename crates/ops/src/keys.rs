@@ -10,8 +10,8 @@ use windlass_pki::{Guarded, Keyring, random};
 use windlass_plan::etcd::{Phase, Record};
 use windlass_plan::{Condition, Observed, ResourceId};
 use windlass_spec::{KeySettings, Lock, Revision, Secret};
-use windlass_state::Prefix;
 use windlass_state::documents::{self, ETCD_CLUSTERS, Inventory, Item, discovery};
+use windlass_state::{Lease, Prefix};
 
 use crate::session::Session;
 
@@ -19,6 +19,10 @@ pub(crate) const KEYS: &str = "keys";
 
 pub(crate) fn properties(store: Option<&String>, has_passphrase: bool) -> serde_json::Value {
     json!({ "keyStore": store, "keyEncryption": has_passphrase.then_some("passphrase") })
+}
+
+pub(crate) fn text_of(keyring: &Keyring) -> Result<Secret> {
+    Ok(Secret::new(String::from_utf8(windlass_state::encode(keyring))?))
 }
 
 fn is_kept_as(item: &Item, store: &Option<String>, settings: &KeySettings) -> bool {
@@ -39,7 +43,7 @@ impl Session {
         Ok(self.state().update(&documents::inventory(), changed).await?)
     }
 
-    fn home_of(&self, item: &Item) -> Result<Prefix> {
+    pub(crate) fn home_of(&self, item: &Item) -> Result<Prefix> {
         Ok(match &item.store {
             Some(location) => self.store.open_other(location)?.keys_of(&self.name),
             None => self.state(),
@@ -93,12 +97,35 @@ impl Session {
     }
 
     pub(crate) async fn keyring(&self) -> Result<Keyring> {
-        if let Some(keyring) = self.keyring.get() {
-            return Ok(keyring.clone());
+        if let Some(keyring) = self.keyring.borrow().clone() {
+            return Ok(keyring);
         }
         let Some(item) = self.inventory().await?.keyring else { return Err(self.not_applied().await) };
         let keyring = windlass_state::decode("the keyring", self.open(&item).await?.expose().as_bytes())?;
-        Ok(self.keyring.get_or_init(|| keyring).clone())
+        Ok(self.keyring.borrow_mut().insert(keyring).clone())
+    }
+
+    /// Makes `keyring` the cluster's, in one write with whatever else `change` does to the inventory.
+    pub(crate) async fn replace_keyring(
+        &self,
+        keyring: &Keyring,
+        lease: &Lease,
+        change: impl Fn(&mut Inventory),
+    ) -> Result<()> {
+        let old = self.inventory().await?.keyring.context("the cluster has no keys")?;
+        let new = self.put_away_checked(text_of(keyring)?, None, &old.store, old.has_passphrase).await?;
+        lease.confirm().await?;
+        self.change_inventory(|inventory| {
+            let before = inventory.authority.replace(keyring.bundle()).unwrap_or_default();
+            let dropped =
+                before.split_inclusive("-----END CERTIFICATE-----\n").filter(|own| !keyring.bundle().contains(own));
+            inventory.former_authorities.extend(dropped);
+            inventory.retired.extend(inventory.keyring.replace(new.clone()));
+            change(inventory);
+        })
+        .await?;
+        self.keyring.replace(Some(keyring.clone()));
+        self.remove_retired().await
     }
 
     /// Keys are made once. New ones for a cluster that has run would lock it out of its own Secrets and disks.
@@ -138,11 +165,12 @@ impl Session {
         let (state, inventory) = (self.state(), self.inventory().await?);
         if inventory.keyring.is_none() {
             for cluster in ETCD_CLUSTERS {
-                state.create_once(&documents::etcd(cluster), &Record { epoch: 1, phase: Phase::Unclaimed }).await?;
+                state
+                    .create_once(&documents::etcd(cluster), &Record { epoch: 1, phase: Phase::Unclaimed, backup: None })
+                    .await?;
             }
             let keyring = Keyring::generate(Timestamp::now())?;
-            let text = Secret::new(String::from_utf8(windlass_state::encode(&keyring))?);
-            let item = self.put_away(text, None, &settings.key_store, settings.has_passphrase).await?;
+            let item = self.put_away(text_of(&keyring)?, None, &settings.key_store, settings.has_passphrase).await?;
             self.change_inventory(|inventory| match inventory.keyring {
                 None => {
                     (inventory.keyring, inventory.authority) =
@@ -166,15 +194,25 @@ impl Session {
         self.remove_retired().await
     }
 
-    async fn move_item(&self, old: &Item, store: &Option<String>, has_passphrase: bool) -> Result<()> {
-        let text = self.open(old).await?;
-        let new = self.put_away(text.clone(), Some(&old.version), store, has_passphrase).await?;
+    pub(crate) async fn put_away_checked(
+        &self,
+        text: Secret,
+        version: Option<&Revision>,
+        store: &Option<String>,
+        has_passphrase: bool,
+    ) -> Result<Item> {
+        let new = self.put_away(text.clone(), version, store, has_passphrase).await?;
         // A token that may write and not read would otherwise cost the only copy that can be read.
         let read = self.open(&new).await;
         if !read.as_ref().is_ok_and(|read| *read == text) {
             let _ = self.remove_item(&new).await;
         }
         ensure!(read? == text, "the new copy of a key reads back differently");
+        Ok(new)
+    }
+
+    async fn move_item(&self, old: &Item, store: &Option<String>, has_passphrase: bool) -> Result<()> {
+        let new = self.put_away_checked(self.open(old).await?, Some(&old.version), store, has_passphrase).await?;
         self.change_inventory(|inventory| {
             let items = inventory.keyring.iter_mut().chain(inventory.secrets.values_mut().flatten());
             inventory
@@ -185,7 +223,12 @@ impl Session {
     }
 
     pub(crate) async fn remove_retired(&self) -> Result<()> {
-        for item in self.inventory().await?.retired {
+        let retired = self.inventory().await?.retired;
+        // The backups must name the new copies before the old ones go.
+        if !retired.is_empty() {
+            self.keep_kit().await?;
+        }
+        for item in retired {
             self.remove_item(&item).await?;
             self.change_inventory(|inventory| inventory.retired.retain(|other| *other != item)).await?;
         }

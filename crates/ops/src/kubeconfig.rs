@@ -5,6 +5,8 @@ use jiff::{SignedDuration, Timestamp};
 use windlass_pki::Credential;
 use windlass_pki::kubeconfig::{Endpoint, Exported, User};
 
+use windlass_state::documents::Inventory;
+
 use crate::session::{Session, admin};
 
 /// What an export does about credentials.
@@ -23,7 +25,7 @@ pub enum Credentials {
 impl Session {
     /// Fails if the export would, so that a command can fail before it changes anything.
     pub async fn check_export(&self, credentials: &Credentials) -> Result<()> {
-        let authority = self.inventory().await?.authority;
+        let authority = self.inventory().await?.all_authorities();
         let user = if let Credentials::User(user) = credentials { Some(user.as_str()) } else { None };
         let makes_admin = !matches!(credentials, Credentials::Untouched | Credentials::User(_));
         Ok(self.kubeconfigs.check(&self.name, authority.as_deref(), user, makes_admin)?)
@@ -35,7 +37,9 @@ impl Session {
 
     pub async fn export(&self, credentials: &Credentials) -> Result<Exported> {
         let lock = self.lock().await?;
-        let Some(authority) = self.inventory().await?.authority else { return Err(self.not_applied().await) };
+        let Inventory { authority: Some(authority), former_authorities: former, .. } = self.inventory().await? else {
+            return Err(self.not_applied().await);
+        };
         let user = match credentials {
             Credentials::Untouched => User::Untouched,
             Credentials::User(name) => User::Named(name.clone()),
@@ -47,6 +51,8 @@ impl Session {
                 User::Plugin([&["helpers".into(), "kubectl-auth".into()], &flags[..]].concat())
             }
         };
-        Ok(self.kubeconfigs.export(&Endpoint { name: self.name.clone(), server: lock.api_url(), authority }, &user)?)
+        Ok(self
+            .kubeconfigs
+            .export(&Endpoint { name: self.name.clone(), server: lock.api_url(), authority, former }, &user)?)
     }
 }

@@ -2,9 +2,12 @@
 
 mod admitting;
 mod apply;
+mod backups;
+mod certificates;
 mod channels;
 mod delete;
 mod drain;
+mod dump;
 mod executor;
 mod handover;
 mod images;
@@ -19,24 +22,32 @@ mod provider;
 mod publishing;
 mod rehearsal;
 mod roll;
+mod rotation;
 mod saved_plan;
 mod secrets;
 mod session;
 mod staleness;
+mod status;
 mod storage;
 mod validate;
 
+pub use backups::{ListedBackup, RestorePreview, Verified};
+pub use certificates::ListedCertificate;
 pub use channels::{Target, Versions, read_channel};
+pub use delete::Extent;
+pub use dump::{Dumped, collect_bundles};
 pub use instances::{InstanceStatus, InstanceSummary, ListedInstance};
 pub use kubeconfig::Credentials;
 pub use manifests::{Edit, HistoryEntry, Storing};
 pub use preview::Preview;
 pub use provider::{INSTANCE, Launch, Machine, Observation, Provider, Site, instance_id, instance_resource};
 pub use rehearsal::{Rehearsal, Script, Workloads};
-pub use roll::{Event, EventKind, Obstacle, RollOptions, RollPreview, Selection, Turn};
+pub use roll::{Event, EventKind, Obstacle, Restarting, RollOptions, RollPreview, Selection, Turn};
+pub use rotation::RotationPreview;
 pub use saved_plan::SavedPlan;
 pub use session::{Session, Ui};
 pub use staleness::StaleNode;
+pub use status::{Problem, Status};
 pub use storage::Rewritten;
 pub use validate::{Failure, Patience, Validation};
 

@@ -15,7 +15,7 @@ use windlass_spec::{
 };
 use windlass_state::documents::{self, Admission, ETCD_CLUSTERS, Publication, discovery};
 
-use crate::handover::{self, HANDOVER};
+use crate::handover::HANDOVER;
 use crate::keys::{self, KEYS};
 use crate::manifests::Edit;
 use crate::provider::{INSTANCE, Machine, Observation, Provider, instance_id};
@@ -63,7 +63,7 @@ pub(crate) struct Work {
     pub addons: Vec<Value>,
     pub publication: Publication,
     pub keys: KeySettings,
-    pub receipt: Revision,
+
     /// Whether the plan leaves out steps that are pending.
     pub is_narrowed: bool,
 }
@@ -133,10 +133,14 @@ impl Session {
             stored_lock.as_ref(),
         );
 
-        // Until etcd has started once, there is nothing that a pin could protect.
+        // Until an epoch of etcd has started, there is nothing that a pin could protect.
         let record = machines_state.read(&documents::etcd(ETCD_CLUSTERS[0])).await?;
-        let is_unborn =
-            observation.machines.is_empty() && record.is_some_and(|record| record.phase == Phase::Unclaimed);
+        let stored_record = state.read(&documents::etcd(ETCD_CLUSTERS[0])).await?;
+        let is_unborn = !observation.machines.iter().any(|machine| machine.instance.role == Role::ControlPlane)
+            && [record, stored_record.filter(|own| own.backup.is_some())]
+                .iter()
+                .flatten()
+                .any(|own| own.phase == Phase::Unclaimed);
         let running = published.as_ref().filter(|_| !is_unborn);
         let members: Vec<&String> = roster.admissions.values().flat_map(|admission| &admission.member).collect();
         let publication =
@@ -145,7 +149,7 @@ impl Session {
             Some(running) => self.preflight(&cluster, &lock, running, &targets, &configs, &roster).await?,
             None => Vec::new(),
         };
-        let receipt = handover::receipt(&site, &inventory, &lock, &publication);
+        let receipt = self.receipt(&site, &lock, &publication).await?;
 
         let own = |kind| ResourceId::new(kind, &self.name);
         let (agent_id, key_properties) = (
@@ -167,6 +171,16 @@ impl Session {
         ]);
         desired.extend(rest.into_iter().map(|resource| resource.needs([own(HANDOVER), agent_id.clone()])));
 
+        // Only a restore lowers the pins.
+        let oldest = configs.of_pins(&publication).await?.iter().map(|pin| pin.kubernetes_version.minor()).min();
+        for resource in observation.resources.iter_mut().filter(|resource| resource.id.kind == INSTANCE) {
+            if let Some(revision) = roster.revision(&resource.id.name, &publication)
+                && Some(configs.get(revision).await?.kubelet().minor()) > oldest
+            {
+                resource.condition =
+                    Condition::NeedsReplacing("its kubelet is newer than the restored API servers".into());
+            }
+        }
         review_instances(&cluster, &*provider, &mut roster, &mut observation)?;
         let stale_nodes = roster.stale_nodes(&publication, &configs).await?;
         let observed = &mut observation.resources;
@@ -210,7 +224,6 @@ impl Session {
                 publication,
                 keys: cluster.keys.clone(),
                 cluster,
-                receipt,
                 is_narrowed: false,
             },
         })

@@ -5,10 +5,10 @@ use std::net::Ipv4Addr;
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use serde_json::json;
-use windlass_node::Report;
+use windlass_node::{Contents, Report};
 use windlass_pki::JoinToken;
 use windlass_plan::{Desired, Observed, Plan, ResourceId, Step};
-use windlass_spec::{Cluster, Instance, Lock, MachineTraits};
+use windlass_spec::{Asset, Cluster, Instance, Lock, MachineTraits};
 use windlass_state::Prefix;
 
 use crate::session::Ui;
@@ -58,7 +58,13 @@ pub struct Site {
     pub copy: Option<Prefix>,
     /// The control planes' plain copy of the keys and secrets.
     pub keys: Prefix,
-    /// The resource that holds both.
+    /// Where the control planes put their backups: the store's own prefix if they can reach it.
+    pub backups: Prefix,
+    /// Where they put them, or did before, if they can't.
+    pub outbox: Prefix,
+    /// Where every node may put a dump.
+    pub dumps: Prefix,
+    /// The resource that holds the copy and the keys.
     pub resource: ResourceId,
 }
 
@@ -92,6 +98,9 @@ pub trait Provider {
     /// Safe to repeat. Steps that delete get no `launch`. One with the property `seenAt` must not delete a machine that
     /// runs at another address.
     async fn execute(&self, step: &Step, lock: &Lock, launch: Option<&Launch>) -> Result<()>;
+
+    /// Restores a snapshot into a scratch etcd that can reach nothing, and reads it. It needs no cluster.
+    async fn examine_snapshot(&self, etcd: &Asset, snapshot: &std::path::Path, ui: &dyn Ui) -> Result<Contents>;
 
     /// Runs a command on a machine, with this process's standard streams, and returns its exit code.
     async fn exec(&self, lock: &Lock, instance: &str, command: &[String]) -> Result<u8>;

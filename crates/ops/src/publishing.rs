@@ -28,7 +28,13 @@ impl Configs {
         leaving: &[&String],
     ) -> Result<Publication> {
         let pin_of = |member: &String| published.and_then(|published| published.pins.get(member));
-        let mut next = Publication { groups: targets.clone(), pins: BTreeMap::new(), addons, held: BTreeMap::new() };
+        let mut next = Publication {
+            groups: targets.clone(),
+            pins: BTreeMap::new(),
+            addons,
+            held: BTreeMap::new(),
+            upkeep: cluster.upkeep,
+        };
         next.pins.extend(leaving.iter().filter_map(|member| Some(((*member).clone(), pin_of(member)?.clone()))));
         for instance in cluster.instances() {
             let pin = |member| (pin_of(&member).unwrap_or(&targets[&instance.group]).clone(), member);

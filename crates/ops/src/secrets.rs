@@ -26,16 +26,15 @@ impl Session {
     }
 
     pub async fn put_secret(&self, name: SecretName, text: Secret, replace: bool, lease: &Lease) -> Result<()> {
-        let (settings, new) = (self.manifest().await?.key_settings()?, read(name, &text)?);
+        let settings = self.manifest().await?.key_settings()?;
+        read(name, &text)?;
         if self.inventory().await?.secrets.contains_key(&name) {
             ensure!(replace, "the secret {name} exists already\nhint: add --force to replace it");
             let old = self.secret(name).await?;
             if old == text {
                 return Ok(());
             }
-            let kept = keys_in(&new);
-            if name == SecretName::EncryptionConfig && !keys_in(&read(name, &old)?).iter().all(|key| kept.contains(key))
-            {
+            if name == SecretName::EncryptionConfig && !reads_all_of(&text, &old)? {
                 self.ui.warn("warning: this drops a key, and whatever etcd still holds under it will be unreadable");
             }
         }
@@ -85,12 +84,59 @@ fn read(name: SecretName, text: &Secret) -> Result<Value> {
     Ok(config)
 }
 
-/// Each key, and each key service, of an `EncryptionConfiguration`.
-fn keys_in(config: &Value) -> Vec<&Value> {
-    fn items(value: &Value) -> impl Iterator<Item = &Value> {
-        value.as_array().into_iter().flatten()
+/// Whether one `EncryptionConfiguration` reads all that another does.
+pub(crate) fn reads_all_of(one: &Secret, other: &Secret) -> Result<bool> {
+    Ok(covers(&read(SecretName::EncryptionConfig, one)?, &read(SecretName::EncryptionConfig, other)?))
+}
+
+/// Whether it reads what a cluster without one has written.
+pub(crate) fn reads_plain(config: &Secret) -> Result<bool> {
+    Ok(covers(&read(SecretName::EncryptionConfig, config)?, &Value::Null))
+}
+
+fn items(value: &Value) -> impl Iterator<Item = &Value> {
+    value.as_array().into_iter().flatten()
+}
+
+fn covers(one: &Value, other: &Value) -> bool {
+    let rules = [one, other].into_iter().flat_map(|config| items(&config["resources"]));
+    let mut resources = rules.flat_map(|rule| items(&rule["resources"])).filter_map(Value::as_str);
+    resources.all(|resource| readers(other, resource).iter().all(|reader| readers(one, resource).contains(reader)))
+}
+
+/// The keys and key services of a resource's rule, and null for `identity`. The cluster's own key is not among them.
+fn readers<'a>(config: &'a Value, resource: &str) -> Vec<&'a Value> {
+    let wildcard = format!("*.{}", resource.split_once('.').map_or("", |(_, group)| group));
+    let is_its =
+        |rule: &&Value| items(&rule["resources"]).any(|name| name == resource || *name == wildcard || name == "*.*");
+    let Some(rule) = items(&config["resources"]).find(is_its) else {
+        return if resource == "secrets" { Vec::new() } else { vec![&Value::Null] };
+    };
+    let providers = items(&rule["providers"]).filter_map(Value::as_object).flatten();
+    providers
+        .flat_map(|(kind, body)| {
+            items(&body["keys"]).chain(body.get("name")).chain((kind == "identity").then_some(&Value::Null))
+        })
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_config_reads_less_without_a_key_a_resource_or_identity() {
+        let config = |resource: &str, providers: &[&Value]| json!({ "resources": [{ "resources": [resource], "providers": providers }] });
+        let (key, plain) = (&json!({ "aescbc": { "keys": [{ "name": "a" }] } }), &json!({ "identity": {} }));
+        let (both, only_key) = (config("configmaps", &[key, plain]), config("configmaps", &[key]));
+        assert!(covers(&both, &only_key) && covers(&both, &Value::Null) && covers(&config("*.", &[key, plain]), &both));
+        assert!(
+            !covers(&only_key, &both)
+                && !covers(&only_key, &Value::Null)
+                && !covers(&config("pods", &[key, plain]), &both)
+        );
+        assert!(covers(&config("secrets", &[key]), &Value::Null));
     }
-    let providers = items(&config["resources"]).flat_map(|rule| items(&rule["providers"]));
-    let bodies = providers.filter_map(Value::as_object).flat_map(|provider| provider.values());
-    bodies.flat_map(|body| items(&body["keys"]).chain(body.get("name"))).collect()
 }

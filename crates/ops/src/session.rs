@@ -38,7 +38,9 @@ pub struct Session {
     pub providers: Providers,
     pub author: Author,
     pub(crate) passphrase: OnceCell<Secret>,
-    pub(crate) keyring: OnceCell<Keyring>,
+    /// One more place to look for backups.
+    pub backup_store: Option<String>,
+    pub(crate) keyring: RefCell<Option<Keyring>>,
     /// The steps that rolls have finished.
     pub(crate) journal: RefCell<Vec<Event>>,
 }
@@ -64,7 +66,8 @@ impl Session {
             providers,
             author,
             passphrase: OnceCell::new(),
-            keyring: OnceCell::new(),
+            keyring: RefCell::default(),
+            backup_store: None,
             journal: RefCell::default(),
         }
     }
@@ -136,7 +139,7 @@ impl Session {
     pub(crate) async fn api(&self, lock: &Lock) -> Result<kube::Client> {
         let keyring = self.keyring().await?;
         let credential = admin(&keyring, SignedDuration::from_hours(24))?;
-        windlass_node::api::client(&lock.api_url(), &keyring.cluster.certificate, &credential)
+        windlass_node::api::client(&lock.api_url(), &keyring.bundle(), &credential)
     }
 
     /// Runs a command on a node, and returns its exit code.

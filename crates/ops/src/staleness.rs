@@ -75,6 +75,7 @@ impl Configs {
                 .extend(own.map(|change| Change { path: format!("groups.{name}.{}", change.path), ..change.clone() }));
         }
         changes.splice(..0, common);
+        changes.extend(diff("", &json!(old.upkeep), &json!(new.upkeep)));
         changes.extend(diff("pins", &json!(old.pins), &json!(new.pins)));
         changes.extend(match (old.held.is_empty(), new.held.is_empty()) {
             (true, false) => {

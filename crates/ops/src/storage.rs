@@ -13,6 +13,7 @@ use serde_json::json;
 use windlass_node::api::{call, status_code};
 use windlass_spec::SecretName;
 use windlass_state::Lease;
+use windlass_state::documents::backups::Reason;
 
 use crate::drain::persist;
 use crate::session::Session;
@@ -89,6 +90,9 @@ impl Session {
         }
         resources.retain(|own| only.is_empty() || only.iter().any(|wanted| is_named(wanted, own)));
 
+        if let Some(lease) = lease {
+            self.take_backup(Reason::BeforeRewrite, lease).await?;
+        }
         let definitions = Api::<CustomResourceDefinition>::all(client.clone());
         let mut done = Vec::new();
         for (name, resource) in resources {
@@ -113,7 +117,7 @@ impl Session {
     }
 }
 
-async fn rewrite(client: &kube::Client, resource: &ApiResource, lease: Option<&Lease>) -> Result<usize> {
+pub(crate) async fn rewrite(client: &kube::Client, resource: &ApiResource, lease: Option<&Lease>) -> Result<usize> {
     let write = async |object: &DynamicObject| {
         let api = match object.namespace() {
             Some(namespace) => Api::<DynamicObject>::namespaced_with(client.clone(), &namespace, resource),

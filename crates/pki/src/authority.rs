@@ -14,12 +14,12 @@ use crate::token::random;
 const DAY: i64 = 24 * 60 * 60;
 const AUTHORITY_LIFETIME: SignedDuration = SignedDuration::from_secs(3650 * DAY);
 /// Certificates start this much in the past, for machines whose clocks are behind.
-const BACKDATE: SignedDuration = SignedDuration::from_mins(5);
+pub(crate) const BACKDATE: SignedDuration = SignedDuration::from_mins(5);
 
-/// Between 455 and 485 days, so that the nodes of a cluster don't all expire together.
-pub fn node_lifetime() -> SignedDuration {
-    let spread = i64::from(u32::from_le_bytes(random())) % (30 * DAY - BACKDATE.as_secs());
-    SignedDuration::from_secs(455 * DAY + spread)
+/// At least `seconds`, or 455 days, and up to a sixteenth more, so that the nodes of a cluster don't all expire together.
+pub fn node_lifetime(seconds: Option<u32>) -> SignedDuration {
+    let least = seconds.map_or(455 * DAY, i64::from);
+    SignedDuration::from_secs(least + i64::from(u32::from_le_bytes(random())) % (least / 16 + 1))
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -126,8 +126,8 @@ mod tests {
         let now = Timestamp::from_second(1_800_000_000).unwrap();
         let authority = Authority::generate("test", now).unwrap();
         let days = |_| {
-            let credential = authority.issue(&Profile::client("node", None), now, node_lifetime()).unwrap();
-            Facts::from_pem(&credential.certificate).unwrap().lifetime().as_secs() / DAY
+            let credential = authority.issue(&Profile::client("node", None), now, node_lifetime(None)).unwrap();
+            Facts::from_pem(&credential.certificate).unwrap().validity.lifetime().as_secs() / DAY
         };
         let days: std::collections::BTreeSet<i64> = (0..200).map(days).collect();
         assert!(days.iter().all(|days| (455..485).contains(days)) && days.len() > 15, "{days:?}");
@@ -140,7 +140,8 @@ mod tests {
         let hours = SignedDuration::from_hours;
         let credential = Authority::generate("test", now).unwrap().issue(&profile, now, hours(90)).unwrap();
         let facts = Facts::from_pem(&credential.certificate).unwrap();
-        assert!(!facts.is_due(now + hours(59)) && facts.is_due(now + hours(61)));
+        assert!(!facts.validity.is_due(now + hours(59)) && facts.validity.is_due(now + hours(61)));
+        assert!(!facts.validity.is_ending(now + hours(67)) && facts.validity.is_ending(now + hours(68)));
         assert!(facts.is_for(&credential.key.public().unwrap()));
         assert_eq!(facts.addresses, ["10.0.0.1".parse::<std::net::IpAddr>().unwrap()]);
     }

@@ -2,13 +2,18 @@
 
 use std::net::IpAddr;
 
+use aws_lc_rs::signature::{ECDSA_P256_SHA256_ASN1, UnparsedPublicKey};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::{SignedDuration, Timestamp};
-use rcgen::KeyPair;
+use rcgen::{KeyPair, PKCS_ECDSA_P256_SHA256, SigningKey};
 use serde::{Deserialize, Serialize};
 use windlass_spec::Secret;
 use x509_parser::extensions::GeneralName;
 
+use x509_parser::x509::X509Name;
+
 use crate::Error;
+use crate::authority::BACKDATE;
 
 /// A private key, as PKCS #8 in PEM.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,7 +22,7 @@ pub struct PrivateKey(Secret);
 impl PrivateKey {
     /// An ECDSA P-256 key.
     pub fn generate() -> Result<Self, Error> {
-        Ok(Self::from_pem(KeyPair::generate()?.serialize_pem()))
+        Ok(Self::from_pem(KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?.serialize_pem()))
     }
 
     pub fn from_pem(pem: String) -> Self {
@@ -31,6 +36,10 @@ impl PrivateKey {
     /// The public key, in PEM.
     pub fn public(&self) -> Result<String, Error> {
         Ok(self.pair()?.public_key_pem())
+    }
+
+    pub fn sign(&self, message: &str) -> Result<String, Error> {
+        Ok(BASE64_STANDARD.encode(self.pair()?.sign(message.as_bytes())?))
     }
 
     pub(crate) fn pair(&self) -> Result<KeyPair, Error> {
@@ -49,8 +58,9 @@ pub struct Credential {
 pub struct Facts {
     pub common_name: String,
     pub addresses: Vec<IpAddr>,
-    pub not_before: Timestamp,
-    pub not_after: Timestamp,
+    /// The common name of its authority.
+    pub issuer: String,
+    pub validity: Validity,
     /// The subject's public key, as a DER `SubjectPublicKeyInfo`.
     public_key: Vec<u8>,
 }
@@ -69,23 +79,24 @@ impl Facts {
             GeneralName::IPAddress(bytes) => <[u8; 4]>::try_from(*bytes).ok().map(IpAddr::from),
             _ => None,
         };
-        let common_name = certificate.subject().iter_common_name().find_map(|name| name.as_str().ok());
+        let common_name = |name: &X509Name| {
+            name.iter_common_name().find_map(|name| name.as_str().ok()).unwrap_or_default().to_owned()
+        };
         Ok(Self {
-            common_name: common_name.unwrap_or_default().to_owned(),
+            common_name: common_name(certificate.subject()),
+            issuer: common_name(certificate.issuer()),
             addresses: names.iter().flat_map(|names| &names.value.general_names).filter_map(address).collect(),
-            not_before: time(certificate.validity().not_before)?,
-            not_after: time(certificate.validity().not_after)?,
+            validity: Validity {
+                not_before: time(certificate.validity().not_before)?,
+                not_after: time(certificate.validity().not_after)?,
+            },
             public_key: certificate.public_key().raw.to_vec(),
         })
     }
 
-    pub fn lifetime(&self) -> SignedDuration {
-        self.not_after.duration_since(self.not_before)
-    }
-
-    /// Whether two thirds of its life are over.
-    pub fn is_due(&self, now: Timestamp) -> bool {
-        self.not_after.duration_since(now) < self.lifetime() / 3
+    /// The first certificate of a bundle is that of the authority which signs now.
+    pub fn is_signed_by_first_of(&self, bundle: &str) -> bool {
+        Self::from_pem(bundle).is_ok_and(|authority| authority.common_name == self.issuer)
     }
 
     pub fn is_for(&self, public_key_pem: &str) -> bool {
@@ -93,6 +104,50 @@ impl Facts {
     }
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Validity {
+    pub not_before: Timestamp,
+    pub not_after: Timestamp,
+}
+
+impl Validity {
+    /// From when it was issued.
+    pub fn lifetime(&self) -> SignedDuration {
+        self.not_after.duration_since(self.not_before) - BACKDATE
+    }
+
+    /// Whether two thirds of its life are over.
+    pub fn is_due(&self, now: Timestamp) -> bool {
+        self.not_after.duration_since(now) < self.lifetime() / 3
+    }
+
+    /// Whether it should have been renewed by now: with a quarter of its life left, or half a year of a long one.
+    pub fn is_ending(&self, now: Timestamp) -> bool {
+        self.not_after.duration_since(now) < (self.lifetime() / 4).min(SignedDuration::from_hours(180 * 24))
+    }
+}
+
+/// Whether `signature` is what [`PrivateKey::sign`] gives for this message, with the key of this public one.
+pub fn is_signed(public_key_pem: &str, message: &str, signature: &str) -> bool {
+    pem_contents(public_key_pem).zip(BASE64_STANDARD.decode(signature).ok()).is_some_and(|(key, signature)| {
+        UnparsedPublicKey::new(&ECDSA_P256_SHA256_ASN1, key).verify(message.as_bytes(), &signature).is_ok()
+    })
+}
+
 fn pem_contents(pem: &str) -> Option<Vec<u8>> {
     x509_parser::pem::parse_x509_pem(pem.as_bytes()).ok().map(|(_, pem)| pem.contents)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_signature_holds_for_its_key_and_message_only() {
+        let [own, other] = [(); 2].map(|()| PrivateKey::generate().unwrap());
+        let (public, signature) = (own.public().unwrap(), own.sign("a").unwrap());
+        assert!(is_signed(&public, "a", &signature));
+        assert!(!is_signed(&public, "b", &signature) && !is_signed(&other.public().unwrap(), "a", &signature));
+    }
 }

@@ -11,7 +11,7 @@ use crate::{Error, random};
 /// RFC 9106's choice for machines that can't spare 2 GiB.
 const COST: Cost = Cost { memory_kib: 64 << 10, passes: 3, lanes: 4 };
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "encryption", rename_all = "camelCase")]
 pub enum Guarded {
     None {
@@ -26,7 +26,7 @@ pub enum Guarded {
     },
 }
 
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Cost {
     memory_kib: u32,

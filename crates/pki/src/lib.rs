@@ -8,9 +8,9 @@ pub mod kubeconfig;
 mod token;
 
 pub use authority::{Authority, Profile, Usage, node_lifetime};
-pub use certificate::{Credential, Facts, PrivateKey};
+pub use certificate::{Credential, Facts, PrivateKey, Validity, is_signed};
 pub use guarded::Guarded;
-pub use keyring::Keyring;
+pub use keyring::{EncryptionKey, Keyring, Rotated};
 pub use token::{JoinToken, random};
 
 #[derive(Debug, thiserror::Error)]

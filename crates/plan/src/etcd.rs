@@ -11,6 +11,9 @@ pub struct Record {
     /// Raised by a restore, so that disks from before it never start.
     pub epoch: u32,
     pub phase: Phase,
+    /// The backup from which this epoch starts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backup: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,7 +48,7 @@ pub enum Disk {
 pub enum Start {
     /// Claim the initialisation, by a conditional write.
     Claim,
-    /// Start a new cluster with this one member.
+    /// Start a new cluster with this one member, from the record's backup if it has one.
     Initialize,
     /// Become a learner of the running cluster, in place of any older member of this name.
     Join,
@@ -84,6 +87,9 @@ impl fmt::Display for Reason {
 pub fn next_start(cluster_id: &str, member: &str, members: usize, record: Option<&Record>, disk: &Disk) -> Start {
     let Some(record) = record else { return Start::Wait(Reason::NoRecord) };
     let is_claimer = matches!(&record.phase, Phase::Claimed { member: claimer } if claimer == member);
+    // What a restore has superseded is set aside.
+    let is_old = |stamp: &Stamp| stamp.cluster_id == cluster_id && stamp.member == member && stamp.epoch < record.epoch;
+    let disk = if matches!(disk, Disk::Data(Some(stamp)) if is_old(stamp)) { &Disk::Blank } else { disk };
     match (disk, &record.phase) {
         (Disk::Blank, Phase::Unclaimed) => Start::Claim,
         (Disk::Blank, Phase::Claimed { .. }) if is_claimer => Start::Initialize,
@@ -130,13 +136,16 @@ mod tests {
             (data("id", "a", 2), Phase::Initialized, 3, Start::Resume),
             (data("id", "a", 2), Phase::Unclaimed, 3, Start::Refuse(Reason::StateIsOlder)),
             (data("id", "a", 2), claimed("b"), 3, Start::Refuse(Reason::StateIsOlder)),
-            (data("id", "a", 1), Phase::Initialized, 3, Start::Refuse(Reason::OtherEpoch { disk: 1, state: 2 })),
+            (data("id", "a", 1), Phase::Unclaimed, 3, Start::Claim),
+            (data("id", "a", 1), Phase::Initialized, 3, Start::Join),
+            (data("id", "a", 1), Phase::Initialized, 1, Start::Refuse(Reason::OnlyDiskLost)),
+            (data("id", "a", 3), Phase::Initialized, 3, Start::Refuse(Reason::OtherEpoch { disk: 3, state: 2 })),
             (data("other", "a", 2), Phase::Initialized, 3, Start::Refuse(Reason::ForeignDisk)),
             (data("id", "b", 2), Phase::Initialized, 3, Start::Refuse(Reason::ForeignDisk)),
             (Disk::Data(None), Phase::Initialized, 3, Start::Refuse(Reason::ForeignDisk)),
         ];
         for (disk, phase, members, expected) in cases {
-            let record = Record { epoch: 2, phase };
+            let record = Record { epoch: 2, phase, backup: None };
             assert_eq!(next_start("id", "a", members, Some(&record), &disk), expected, "{disk:?} {record:?}");
             assert_eq!(next_start("id", "a", members, None, &disk), Start::Wait(Reason::NoRecord));
         }

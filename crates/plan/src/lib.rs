@@ -3,6 +3,7 @@
 mod diff;
 pub mod etcd;
 mod resource;
+pub mod retention;
 pub mod roll;
 pub mod skew;
 mod steps;

@@ -5,7 +5,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use windlass_spec::{KubernetesVersion, NodeConfig, Role, catalog};
+use windlass_spec::{KubernetesVersion, NodeConfig, Role, SecretName, catalog};
 
 /// A kubelet may be this many minors older than an API server.
 const KUBELET_SKEW: u32 = 3;
@@ -20,6 +20,7 @@ pub enum Check {
     Containerd,
     Cgroups,
     Budget,
+    Certificates,
     /// The API could not be asked.
     Api,
 }
@@ -43,7 +44,7 @@ impl FromStr for Check {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let check = serde_json::from_value::<Self>(text.into()).ok().filter(|check| check.can_be_ignored());
-        check.ok_or("use removed-setting, removed-api, containerd, cgroups, budget or api")
+        check.ok_or("use removed-setting, removed-api, containerd, cgroups, budget, certificates or api")
     }
 }
 
@@ -167,9 +168,14 @@ fn has_events(config: &NodeConfig) -> bool {
     config.settings.components.contains_key("etcd-events")
 }
 
-/// Whether a snapshot of etcd must come before this change of a control plane.
-pub fn changes_version(from: &NodeConfig, to: &NodeConfig) -> bool {
+fn changes_version(from: &NodeConfig, to: &NodeConfig) -> bool {
     from.kubernetes_version != to.kubernetes_version || from.release_of("etcd") != to.release_of("etcd")
+}
+
+/// Whether a backup must come before this change of a control plane.
+pub fn is_risky(from: &NodeConfig, to: &NodeConfig) -> bool {
+    let encryption = |config: &NodeConfig| config.secrets.get(&SecretName::EncryptionConfig).cloned();
+    changes_version(from, to) || encryption(from) != encryption(to)
 }
 
 fn kubernetes(from: &KubernetesVersion, to: &KubernetesVersion) -> Option<Finding> {

@@ -27,11 +27,35 @@ pub struct Cluster {
     pub additional_sans: Vec<String>,
     pub assets: AssetSettings,
     pub keys: KeySettings,
+    pub backup_store: Option<String>,
+    pub upkeep: Upkeep,
     pub has_encryption_config: bool,
     pub ssh_keys: Vec<String>,
     pub groups: Vec<Group>,
     /// The name of each etcd member, by the instance that runs it.
     pub etcd_members: BTreeMap<String, String>,
+}
+
+/// What agents do by themselves. A change takes effect without a roll.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Upkeep {
+    /// Zero for no schedule.
+    pub backup_interval_seconds: u32,
+    pub backup_retention_days: u32,
+    pub certificate_lifetime_seconds: Option<u32>,
+}
+
+impl Default for Upkeep {
+    fn default() -> Self {
+        Self { backup_interval_seconds: 900, backup_retention_days: 90, certificate_lifetime_seconds: None }
+    }
+}
+
+impl Upkeep {
+    pub fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 /// Where private keys and secrets are kept. No store means with the rest of the state.

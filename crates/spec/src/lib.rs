@@ -20,7 +20,7 @@ pub mod yaml;
 pub use asset::{Architecture, Asset, AssetSource, Origin};
 pub use cluster::{
     AssetSettings, CgroupDriver, Cloud, Cluster, Download, Group, Instance, KeySettings, Local, Network, Role,
-    RollingUpdate,
+    RollingUpdate, Upkeep,
 };
 pub use diagnostic::{Code, Diagnostic, Diagnostics, Severity};
 pub use fields::{field_reference, parse_amount, schema};

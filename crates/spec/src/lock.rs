@@ -24,6 +24,9 @@ pub struct Lock {
     pub etcd_members: BTreeMap<String, String>,
     /// Once etcd may hold data under the operator's own keys, they must stay.
     pub has_encryption_config: bool,
+    /// Absent if the backups are in the state store.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backup_store: Option<String>,
     /// The host that has the machines of a local cluster whose state is elsewhere.
     pub host: Option<String>,
     /// Where the operator reaches the API.
@@ -49,6 +52,7 @@ impl Lock {
             network: cluster.network.clone(),
             etcd_members: cluster.etcd_members.clone(),
             has_encryption_config: cluster.has_encryption_config,
+            backup_store: cluster.backup_store.clone(),
             host: None,
             api_host,
             api_port,

@@ -66,6 +66,9 @@ pub struct NodeConfig {
     pub secrets: BTreeMap<SecretName, Revision>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub ssh_keys: Vec<String>,
+    /// A control plane's machine is given the way to it when it is made.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub backup_store: Option<String>,
 }
 
 impl NodeConfig {
@@ -100,6 +103,7 @@ impl NodeConfig {
             settings: fitted(group.settings.clone(), traits),
             secrets,
             ssh_keys: cluster.ssh_keys.clone(),
+            backup_store: cluster.backup_store.clone().filter(|_| is_control_plane),
         }
     }
 
@@ -143,6 +147,7 @@ impl NodeConfig {
         match path.splitn(4, '.').collect::<Vec<_>>()[..] {
             ["components", unit, ref rest @ ..] => self.component_field(unit, rest),
             ["kubeletVersion"] => "spec.kubernetesVersion, for kubelet".into(),
+            ["backupStore"] => "spec.etcdClusters[main].backups.backupStore".into(),
             ["cgroupDriver"] => "spec.kubelet.cgroupDriver".into(),
             ["secrets", name] => format!("secret {name}"),
             ["sshKeys"] => "SSHCredential spec.publicKey".into(),

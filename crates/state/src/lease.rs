@@ -200,6 +200,11 @@ async fn vacate(state: &Prefix, record: Record, version: &Version) -> Result<(),
 }
 
 impl Prefix {
+    /// Who is changing the cluster now.
+    pub async fn holder(&self) -> Result<Option<Holder>, Error> {
+        Ok(self.read(&key()).await?.and_then(|record| record.holder).filter(|holder| !holder.is_gone()))
+    }
+
     /// Returns who held the lease. It is ended if they are gone, or with `force`.
     pub async fn unlock(&self, force: bool) -> Result<Option<(Holder, bool)>, Error> {
         let found = match self.read_versioned(&key()).await {

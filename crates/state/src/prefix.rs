@@ -143,6 +143,38 @@ impl Prefix {
         Ok(names)
     }
 
+    /// The names of the entries that have this ending, without it.
+    pub(crate) async fn names_ending(&self, ending: &str) -> Result<Vec<String>, Error> {
+        Ok(self.list().await?.iter().filter_map(|name| name.strip_suffix(ending)).map(str::to_owned).collect())
+    }
+
+    /// Copies a large file to this host.
+    pub async fn get_file(&self, key: &Key<File>, target: &Path) -> Result<(), Error> {
+        let written = match self.file(key) {
+            Ok(path) if !path.exists() => return Err(Error::Missing(self.place(key))),
+            Ok(path) => File::open(path).and_then(|source| write_atomically(target, source)),
+            Err(_) => {
+                let (bytes, _) =
+                    self.backend.get(&self.path_of(key)).await?.ok_or_else(|| Error::Missing(self.place(key)))?;
+                write_atomically(target, bytes.as_slice())
+            }
+        };
+        written.map_err(Error::at(target.display()))
+    }
+
+    /// Makes the folder of a prefix that is on this host, so that it can be mounted.
+    pub fn make_folder(&self) -> Result<PathBuf, Error> {
+        let folder = self.folder().ok_or_else(|| Error::at(self)("this is not a folder"))?;
+        crate::files::make_folder(&folder).map_err(Error::at(self)).map(|()| folder)
+    }
+
+    /// Removes the folders that a prefix on this host has left empty, itself included.
+    pub fn tidy(&self) {
+        let Some(folder) = self.folder() else { return };
+        let below = std::fs::read_dir(&folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        below.chain([folder.clone()]).for_each(|path| drop(std::fs::remove_dir(path)));
+    }
+
     /// Where a large file, which never changes, can be read if the store is a folder.
     pub fn file(&self, key: &Key<File>) -> Result<PathBuf, Error> {
         self.backend.on_this_host(&self.path_of(key)).ok_or_else(|| Error::at(self.place(key))("this is not a folder"))

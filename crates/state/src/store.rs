@@ -40,6 +40,11 @@ impl Store {
         self.ours().below("_keys").below(name.as_str())
     }
 
+    /// No cluster has such a name either, so they outlive theirs.
+    pub fn backups_of(&self, name: &ClusterName) -> Prefix {
+        self.ours().below("_backups").below(name.as_str())
+    }
+
     pub async fn cluster_names(&self) -> Result<Vec<ClusterName>, Error> {
         let mut names = Vec::new();
         for name in self.ours().list().await?.iter().filter_map(|name| name.strip_suffix('/')?.parse().ok()) {

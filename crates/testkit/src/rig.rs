@@ -200,7 +200,7 @@ impl Rig {
 impl Drop for Rig {
     fn drop(&mut self) {
         if self.state().exists() || !self.stores.is_empty() {
-            let outcome = self.windlass("delete cluster --yes");
+            let outcome = self.windlass("delete cluster --delete-backups --yes");
             if outcome.code != Some(0) && !outcome.stderr.contains("there is no cluster") {
                 eprintln!("the cluster was left behind: {}", outcome.stderr);
             }

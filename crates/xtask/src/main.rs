@@ -1,5 +1,6 @@
 //! Developer tasks: `cargo xtask --help`.
 
+mod dump;
 mod kubeadm;
 mod lint;
 mod probe;
@@ -21,6 +22,8 @@ enum Task {
     /// Measure Windlass beside a baseline
     #[command(subcommand)]
     Bench(Bench),
+    #[command(hide = true)]
+    Collect { store: String },
 }
 
 #[derive(Subcommand)]
@@ -33,6 +36,8 @@ enum Bench {
     Roll(Options),
     /// Roll 500 nodes in the simulator, beside kOps' order and waits, and time the planner
     Simulated(Options),
+    /// Gather the dumps of 5,000 simulated nodes from MinIO, and count the calls and the memory
+    Dump,
 }
 
 #[derive(Args)]
@@ -46,8 +51,13 @@ struct Options {
 }
 
 fn main() -> Result<()> {
-    let Task::Bench(bench) = Task::parse();
-    let (Bench::Up(options) | Bench::Lint(options) | Bench::Roll(options) | Bench::Simulated(options)) = &bench;
+    let bench = match Task::parse() {
+        Task::Collect { store } => return dump::collect(&store),
+        Task::Bench(bench) => bench,
+    };
+    let (Bench::Up(options) | Bench::Lint(options) | Bench::Roll(options) | Bench::Simulated(options)) = &bench else {
+        return dump::run();
+    };
     let windlass = || anyhow::Ok(std::path::absolute(options.windlass.clone().map_or_else(build, Ok)?)?);
     let (runs, is_root) = (options.runs, rustix::process::geteuid().is_root());
     match bench {
@@ -55,7 +65,7 @@ fn main() -> Result<()> {
         Bench::Simulated(_) => simulated::run(runs),
         Bench::Up(_) if is_root => up::run(&windlass()?, runs),
         Bench::Roll(_) if is_root => roll::run(&windlass()?, runs),
-        Bench::Up(_) | Bench::Roll(_) => {
+        _ => {
             let (mut sudo, name) = (Command::new("sudo"), if matches!(bench, Bench::Up(_)) { "up" } else { "roll" });
             sudo.arg(std::env::current_exe()?)
                 .args(["bench", name, "--runs", &runs.to_string(), "--windlass"])

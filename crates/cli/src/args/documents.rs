@@ -180,6 +180,9 @@ pub enum Listed {
     /// List a cluster's machines, and why each is stale
     #[command(visible_alias = "instance")]
     Instances(Named),
+    /// List when the authorities and each running node's certificates expire
+    #[command(visible_alias = "certs")]
+    Certificates(Named),
     /// List a cluster's secrets; only -o plaintext prints what they hold
     #[command(visible_alias = "secret")]
     Secrets {
@@ -220,6 +223,9 @@ pub enum Deleted {
         /// Delete only the state, keys included, and leave the machines running
         #[arg(long)]
         unregister: bool,
+        /// Delete its backups too, and the keys that are kept for them; it works on a deleted cluster as well
+        #[arg(long, conflicts_with = "unregister")]
+        delete_backups: bool,
     },
     /// Drain and delete a group's instances, and take it out of the manifest
     #[command(visible_aliases = ["ig", "instancegroups"])]

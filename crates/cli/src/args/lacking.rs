@@ -4,7 +4,7 @@ use clap::error::{ContextKind, ContextValue};
 
 const LOCAL_ONLY: &str = "is for clouds, and the only provider is local: leave it out";
 const NO_ROTATION: &str =
-    "has no counterpart: the cluster's keys are made once, and `export kubeconfig --admin` issues a credential";
+    "is not needed: `windlass rotate` does every stage, and `windlass get certificates` lists them";
 
 /// Words of kOps' command line, and what to say of each. One that ends in `*` is the start of several.
 const ADVICE: [(&str, &str); 28] = [
@@ -16,10 +16,13 @@ const ADVICE: [(&str, &str); 28] = [
     ("--bastion-interval", "is not needed: no group is a bastion"),
     ("keypair keypairs promote trust distrust", NO_ROTATION),
     ("assets", "is not there: the lock in the cluster's state lists every file, and docs/assets.md describes mirrors"),
-    ("dump", "is not there: use `windlass validate cluster -o json`, and `windlass exec NODE -- journalctl`"),
+    (
+        "--k8s-resources --private-key --ssh-user",
+        "is not needed: nodes upload their own dumps, and the objects are always gathered",
+    ),
     (
         "addons clusterapi enroll instance-selector",
-        "has no counterpart: `windlass toolbox` has only `template`; install addons with kubectl or Helm",
+        "has no counterpart: `windlass toolbox` has only `template` and `dump`; install addons with kubectl or Helm",
     ),
     ("ciliumpassword", "is for Cilium, which is not supported: the secrets are dockerconfig and encryptionconfig"),
     ("gen-cli-docs", "is not there: use --help, or docs/cli.md"),

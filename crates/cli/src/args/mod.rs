@@ -4,6 +4,7 @@ mod documents;
 mod flags;
 mod lacking;
 mod rolling;
+mod upkeep;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -14,6 +15,7 @@ use flags::wait;
 pub use flags::*;
 pub use lacking::advice;
 pub use rolling::*;
+pub use upkeep::*;
 use windlass_spec::catalog::ChannelName;
 use windlass_spec::{ClusterId, ClusterName};
 
@@ -66,7 +68,15 @@ pub enum Command {
     /// Check a cluster's health
     #[command(subcommand)]
     Validate(Validate),
-    /// Show clusters, groups, instances, secrets, SSH keys or versions
+    /// Show a cluster on one screen, with the cause of each failure; it works with the API down, and exits 2 if unhealthy
+    Status(Status),
+    /// Take, list, verify and restore backups of etcd
+    Backup(Backup),
+    /// Replace the authorities, the service-account key or the encryption key, with workloads serving throughout
+    Rotate(Rotate),
+    /// Restart a service node by node, under a roll's safety rules
+    Restart(Restart),
+    /// Show clusters, groups, instances, certificates, secrets, SSH keys or versions
     Get(Get),
     /// List the manifest's revisions, with who, when and what changed
     History(History),
@@ -91,7 +101,7 @@ pub enum Command {
     /// Look after local clusters on this host
     #[command(subcommand)]
     Local(Local),
-    /// Tools for manifests
+    /// Tools for manifests, and dumps
     #[command(subcommand)]
     Toolbox(Toolbox),
     /// Print the JSON Schema of a manifest's documents
@@ -162,6 +172,9 @@ pub enum Validate {
         /// How long to wait for the cluster to become valid
         #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = wait)]
         wait: Duration,
+        /// Also run a pod on each group, and check traffic between nodes, a Service and DNS
+        #[arg(long)]
+        smoke: bool,
         /// How many checks in a row must pass
         #[arg(long, default_value_t = 1)]
         count: u32,
@@ -242,6 +255,8 @@ pub enum Export {
 pub enum Toolbox {
     /// Render Go templates of manifests
     Template(Template),
+    /// Gather the nodes' journals, configs and reports, and the cluster's objects, with secrets redacted
+    Dump(Dump),
 }
 
 #[derive(Debug, Args)]
@@ -316,6 +331,8 @@ pub enum Local {
 pub enum Node {
     Agent,
     Forwarder,
+    Smoke,
+    Examine { etcd: PathBuf, snapshot: PathBuf },
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use windlass_ops::Session;
+use windlass_ops::{Extent, Session};
 use windlass_spec::{Kind, Manifest, SecretName};
 use windlass_state::{Lease, Term};
 
@@ -42,12 +42,12 @@ pub async fn run(environment: &Environment, delete: Delete) -> Result<()> {
                 );
             }
             match given.of_kind(Kind::Cluster).next() {
-                Some(_) => deletion.cluster(false).await,
+                Some(_) => deletion.cluster(Extent::default()).await,
                 None => deletion.documents(|_| Ok(given.clone()), limit).await,
             }
         }
-        (Some(Deleted::Cluster { named, unregister }), _) => {
-            of(environment.named_session(named.cluster))?.cluster(unregister).await
+        (Some(Deleted::Cluster { named, unregister, delete_backups }), _) => {
+            of(environment.named_session(named.cluster))?.cluster(Extent { unregister, backups: delete_backups }).await
         }
         (Some(Deleted::Instancegroup { group, drain }), _) => {
             let deletion = of(environment.named_session(None))?;
@@ -77,12 +77,16 @@ impl Deletion<'_> {
         work(None).await.map(|()| self.terminal.say(&format!("Nothing was deleted. Add --yes to delete {what}.")))
     }
 
-    async fn cluster(&self, unregister: bool) -> Result<()> {
+    async fn cluster(&self, extent: Extent) -> Result<()> {
+        let unregister = extent.unregister;
         let work = async |lease: Option<&Lease>| {
-            let plan = self.session.preview_deletion(unregister).await?;
+            let plan = self.session.preview_deletion(extent).await?;
             output::print(&output::plan(&plan))?;
             if let Some(lease) = lease {
-                self.session.delete(&plan, unregister, lease).await?;
+                let kept = self.session.delete(&plan, extent, lease).await?;
+                if kept > 0 {
+                    self.terminal.say(&format!("Backups that stay, with their keys: {kept}. `backup restore` uses them, and --delete-backups deletes them."));
+                }
                 self.terminal.say(&format!(
                     "Cluster {} is {}.",
                     self.session.name,

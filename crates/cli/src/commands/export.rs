@@ -64,9 +64,22 @@ pub async fn export(terminal: &Terminal, session: &Session, credentials: &Creden
     Ok(())
 }
 
+fn plugin_credential(session: &Session, id: &ClusterId) -> PathBuf {
+    session.cache.root().join(format!("credentials/{id}.json"))
+}
+
+pub async fn forget_plugin_credential(session: &Session) -> Result<()> {
+    session
+        .stored_lock()
+        .await?
+        .iter()
+        .for_each(|lock| drop(std::fs::remove_file(plugin_credential(session, &lock.id))));
+    Ok(())
+}
+
 /// Prints an `ExecCredential`. It is cached, because kubectl asks at every start, and the store may be far away.
 pub async fn kubectl_auth(session: &Session, id: &ClusterId) -> Result<()> {
-    let path = session.cache.root().join(format!("credentials/{id}.json"));
+    let path = plugin_credential(session, id);
     let is_good = |cached: &Value| {
         let end = cached["status"]["expirationTimestamp"].as_str().and_then(|end| end.parse::<Timestamp>().ok());
         end.is_some_and(|end| Timestamp::now() < end)

@@ -16,9 +16,14 @@ pub async fn run(environment: &Environment, get: Get) -> Result<()> {
             return plain_secrets(&environment.session(None)?, secrets).await;
         }
         (Listing::Plaintext, _) => bail!("only secrets can be printed as plaintext\nhint: use -o yaml"),
-        (_, Listed::Instances(_) | Listed::Secrets { .. } | Listed::Sshpublickeys(_) | Listed::Versions { .. })
-            if get.full =>
-        {
+        (
+            _,
+            Listed::Instances(_)
+            | Listed::Secrets { .. }
+            | Listed::Sshpublickeys(_)
+            | Listed::Versions { .. }
+            | Listed::Certificates(_),
+        ) if get.full => {
             bail!("--full is for clusters and groups")
         }
         (Listing::Json, _) => Output::Json,
@@ -86,6 +91,10 @@ pub async fn run(environment: &Environment, get: Get) -> Result<()> {
             };
             let versions = Versions::of(&read_channel(&name)?);
             output::print_as(output, &versions, || output::versions(&versions))
+        }
+        Listed::Certificates(named) => {
+            let listed = environment.session(named.cluster)?.certificates().await?;
+            output::print_as(output, &listed, || output::certificates(&listed))
         }
         Listed::Instances(named) => {
             let instances = environment.session(named.cluster)?.instances().await?;

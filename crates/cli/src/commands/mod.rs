@@ -1,8 +1,10 @@
 //! From parsed arguments to operations.
 
 mod apply;
+mod backup;
 mod create;
 mod delete;
+mod diagnose;
 mod export;
 mod get;
 mod rehearse;
@@ -14,13 +16,12 @@ mod upgrade;
 
 use std::process::ExitCode;
 use std::rc::Rc;
-use std::time::Instant;
 
 use anyhow::Result;
-use windlass_ops::{Credentials, Patience, Session, Storing};
+use windlass_ops::{Credentials, Session, Storing};
 use windlass_state::{Lease, Term};
 
-use crate::args::{Cli, Command, Export, Helpers, Load, Local, Node, Reconcile, Toolbox, Update, Validate};
+use crate::args::{Cli, Command, Export, Helpers, Load, Local, Node, Reconcile, Toolbox, Update};
 use crate::environment::Environment;
 use crate::output;
 use crate::terminal::Terminal;
@@ -43,9 +44,14 @@ pub async fn run(cli: Cli, words: String, terminal: Rc<Terminal>) -> Result<Exit
         }
         Command::Rehearse(flags) => return rehearse::run(environment, flags).await,
         Command::RollingUpdate(command) => roll::rolling_update(environment, command).await?,
+        Command::Status(flags) => return diagnose::status(environment, flags).await,
+        Command::Toolbox(Toolbox::Dump(flags)) => diagnose::dump(environment, flags).await?,
+        Command::Backup(command) => backup::run(environment, command).await?,
+        Command::Rotate(flags) => roll::rotate(environment, flags).await?,
+        Command::Restart(flags) => roll::restart(environment, flags).await?,
         Command::Upgrade(command) => upgrade::run(environment, command).await?,
         Command::Lint(lint) => return tools::lint(environment, &lint),
-        Command::Validate(command) => return validate(environment, command).await,
+        Command::Validate(command) => return diagnose::validate(environment, command).await,
         Command::Create(create) => create::run(environment, create).await?,
         Command::Replace(replace) => {
             let storing = if replace.force { Storing::Either } else { Storing::Existing };
@@ -74,32 +80,14 @@ pub async fn run(cli: Cli, words: String, terminal: Rc<Terminal>) -> Result<Exit
         }
         Command::Node(Node::Agent) => windlass_node::run_agent().await?,
         Command::Node(Node::Forwarder) => windlass_node::run_forwarder().await?,
+        Command::Node(Node::Smoke) => windlass_node::run_smoke_server().await?,
+        Command::Node(Node::Examine { etcd, snapshot }) => {
+            output::print(&serde_json::to_string(&windlass_node::examine_snapshot(etcd, snapshot).await?)?)?
+        }
         Command::Local(command) => local(command, environment).await?,
     }
     terminal.settle();
     Ok(ExitCode::SUCCESS)
-}
-
-async fn validate(environment: &Environment, command: Validate) -> Result<ExitCode> {
-    let Validate::Cluster { named, wait, count, interval, format } = command;
-    let (session, start, mut passed) = (environment.announce(environment.session(named.cluster)?), Instant::now(), 0);
-    let validation = loop {
-        // Once one has passed, the next must pass at once, or the count starts over.
-        let limit = if passed == 0 { wait.saturating_sub(start.elapsed()) } else { Default::default() };
-        let validation = session.validate(Patience { limit, fail_fast: false }).await?;
-        passed = if validation.valid { passed + 1 } else { 0 };
-        if if validation.valid { passed >= count } else { start.elapsed() >= wait } {
-            break validation;
-        }
-        tokio::time::sleep(interval).await;
-    };
-    environment.terminal.settle();
-    output::print_as(format.output, &validation, || {
-        let verdict = if validation.valid { "is ready." } else { "is not ready:" };
-        let (nodes, failures) = (output::nodes(&validation.nodes), output::failures(&validation.failures));
-        format!("{nodes}\nCluster {} {verdict}\n{failures}", validation.cluster)
-    })?;
-    Ok(ExitCode::from(if validation.valid { 0 } else { FINDING }))
 }
 
 async fn load_images(terminal: &Terminal, session: &Session, Load::Image { archives, wait }: Load) -> Result<()> {

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use windlass_ops::{Script, Selection, Session, Ui, Workloads};
+use windlass_ops::{Extent, Script, Selection, Session, Ui, Workloads};
 use windlass_spec::{Kind, Manifest, Shape};
 use windlass_state::{Lease, Term};
 
@@ -113,7 +113,10 @@ fn read_workloads(folder: &Path) -> Result<Workloads> {
 }
 
 async fn discard(twin: &Session) -> Result<()> {
-    twin.leased(Term::LONG, async |lease| twin.delete(&twin.preview_deletion(false).await?, false, lease).await).await
+    let extent = Extent { unregister: false, backups: true };
+    twin.leased(Term::LONG, async |lease| twin.delete(&twin.preview_deletion(extent).await?, extent, lease).await)
+        .await
+        .map(drop)
 }
 
 async fn keep(environment: &Environment, twin: &Session) -> Result<()> {

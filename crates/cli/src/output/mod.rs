@@ -1,6 +1,7 @@
 //! Data, on standard output, and the wording of errors.
 
 mod rolling;
+mod upkeep;
 
 use std::fmt::Write as _;
 use std::io::{ErrorKind, Write};
@@ -8,6 +9,7 @@ use std::io::{ErrorKind, Write};
 use anyhow::Result;
 pub use rolling::{findings, rehearsal, roll, versions};
 use serde::Serialize;
+pub use upkeep::{backups, certificates, dumped, restore, rotation, status};
 use windlass_ops::{Failure, InstanceSummary, ListedInstance, Preview};
 use windlass_plan::{Action, Change, Plan};
 use windlass_spec::{Diagnostics, Manifest};

@@ -8,7 +8,7 @@ use windlass_plan::upgrade::Finding;
 
 use super::{changes, or_dash, table};
 
-fn count(number: usize, word: &str) -> String {
+pub(super) fn count(number: usize, word: &str) -> String {
     format!("{number} {word}{}", if number == 1 { "" } else { "s" })
 }
 

@@ -3,13 +3,16 @@
 #![cfg(target_os = "linux")]
 
 mod basics;
+mod diagnosing;
 mod faults;
 mod guest;
 mod interruptions;
 mod recovery;
 mod rehearsing;
 mod remote_state;
+mod restoring;
 mod rolling;
+mod rotating;
 mod scaling;
 mod security;
 mod shaping;

@@ -82,10 +82,11 @@ fn authorities_are_separate_and_keys_are_private(rig: &Rig) {
         .ok();
     assert_eq!(sums.lines().count(), 3);
 
-    let days = |pem: &str| Facts::from_pem(pem).unwrap().lifetime().as_hours() / 24;
+    let days = |pem: &str| Facts::from_pem(pem).unwrap().validity.lifetime().as_hours() / 24;
     for node in ["control-plane-1", "nodes-1"] {
         assert_eq!(
-            rig.on(node, "find /etc/kubernetes/pki -type f ! -name '*.crt' -printf '%m\\n' | sort -u").ok(),
+            rig.on(node, "find /etc/kubernetes/pki -type f ! -name '*.crt' ! -name '*.pub' -printf '%m\\n' | sort -u")
+                .ok(),
             "600\n"
         );
         assert!((455..=485).contains(&days(&rig.on(node, "cat /etc/kubernetes/pki/kubelet-server.crt").ok())));
@@ -99,7 +100,7 @@ fn authorities_are_separate_and_keys_are_private(rig: &Rig) {
     }
     let admin = || {
         let data = rig.kubectl("config view --raw --minify -o jsonpath={.users[0].user.client-certificate-data}").ok();
-        Facts::from_pem(&run(rig.command("base64").arg("-d"), &data).ok()).unwrap().lifetime().as_hours()
+        Facts::from_pem(&run(rig.command("base64").arg("-d"), &data).ok()).unwrap().validity.lifetime().as_hours()
     };
     assert_eq!(admin(), 365 * 24);
     rig.windlass("export kubeconfig --admin=18h").ok();

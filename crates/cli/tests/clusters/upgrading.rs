@@ -57,10 +57,8 @@ fn a_highly_available_cluster_upgrades_under_load_without_dropping_a_request() {
     let first = ["control-plane-1", "control-plane-2", "control-plane-3", "control-plane-1", "control-plane-2"];
     assert_eq!(ended, [&first[..], &["nodes-1", "nodes-2"]].concat());
     assert_eq!(lines[1]["step"], "snapshot");
-    let snapshot = finished("snapshot")[0]["message"].as_str().unwrap().rsplit_once("/private/").unwrap().1;
-    let status =
-        rig.on(first[0], &format!("etcdutl snapshot status -w json /mnt/windlass/state/private/{snapshot}")).json();
-    assert!(status["totalKey"].as_u64().unwrap() > 100);
+    let backup = finished("snapshot")[0]["message"].as_str().unwrap().rsplit(' ').next().unwrap();
+    assert!(rig.windlass(&format!("backup verify {backup} -o json")).json()["objects"].as_u64().unwrap() > 100);
     assert!(!rig.kubectl("get nodes -o json").ok().contains("scheduled-for-update"));
     assert_eq!(rig.windlass("up").ok(), "No changes.\n");
     rig.windlass("up --kubernetes-version 1.33.4 --yes").fails_with(&["has run 1.34.3", "nothing was changed"]);
@@ -126,6 +124,15 @@ fn the_preflight_holds_an_upgrade_until_each_action_is_taken_and_new_workers_sta
     rig.windlass("upgrade storage --yes").ok();
     assert!(stored().starts_with(r#"{"apiVersion":"example.test/v2""#));
     assert_eq!(rig.kubectl("get crd widgets.example.test -o jsonpath={.status.storedVersions}").ok(), r#"["v2"]"#);
+
+    // The way back across an upgrade.
+    let backups = crate::restoring::backups(&rig);
+    let old = backups.iter().find(|backup| backup["reason"] == "before-roll").unwrap()["id"].as_str().unwrap();
+    rig.windlass("edit cluster --set spec.kubernetesVersion=1.32.3").ok();
+    rig.windlass("backup restore latest --yes").fails_with(&["the backup is of Kubernetes 1.33.4"]);
+    assert!(rig.windlass(&format!("backup restore {old} --yes")).ok().contains("too new: nodes-1, nodes-2"));
+    assert_eq!(kubelets(&rig), ["v1.32.3"; 3].join(" "));
+    reaches(&rig, "web", "web");
 }
 
 #[test]

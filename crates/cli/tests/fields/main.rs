@@ -41,7 +41,7 @@ fn effect(documents: &[Value]) -> Result<String, Diagnostics> {
     let for_arm = catalog::assets(&cluster.kubernetes_version, &cluster.assets, Architecture::Arm64).ok();
     let addons = windlass_addons::core_objects(&cluster);
     let limits: Vec<_> = cluster.groups.iter().map(|group| group.rolling_update).collect();
-    let rest = (&cluster.local, &cluster.keys, limits, cluster.max_concurrent_nodes);
+    let rest = (&cluster.local, &cluster.keys, limits, cluster.max_concurrent_nodes, cluster.upkeep);
     Ok(format!("{} {rest:?}", json!([configs, addons, cluster.instances(), for_arm])))
 }
 

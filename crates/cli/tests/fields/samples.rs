@@ -13,6 +13,8 @@ maxSurge: {is: 7}
 maxUnavailable: {is: 7}
 maxConcurrentNodes: {is: 7}
 drainAndTerminate: {is: false}
+backupStore: {is: 's3://backups'}
+certificateLifetime: {is: 7h}
 clusterDNSDomain: {is: sample.test}
 networkCIDR: {is: 10.0.0.0/16}
 podCIDR: {is: 10.1.0.0/16}

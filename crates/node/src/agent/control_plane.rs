@@ -1,17 +1,17 @@
 //! The boot of a control plane.
 
-use std::cell::Cell;
 use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
-use windlass_spec::SecretName;
+use windlass_spec::{Revision, SecretName};
 use windlass_state::Prefix;
 use windlass_state::documents::{self, discovery, handover};
 
-use super::{Agent, start};
+use super::{Agent, start, until_due};
+use crate::control_plane::backups::Keeper;
 use crate::control_plane::etcd::Starter;
 use crate::control_plane::orders::Obeyer;
 use crate::control_plane::{addons, certificates, register, view};
@@ -21,46 +21,60 @@ use crate::report::Stage;
 use crate::services::{LOCAL_API, Member, Node, Service, etcd};
 use crate::{api, credentials, health, machine};
 
-pub(super) async fn run(agent: &Agent, host: Host, state: &Prefix, handed: &Prefix, member: &Member) -> Result<()> {
+pub(super) async fn run(
+    agent: &Agent,
+    host: Host,
+    [state, handed, backups]: [&Prefix; 3],
+    member: &Member,
+) -> Result<()> {
     let status = &agent.status;
     let (views, view) = watch::channel(View::default());
-    let renewed = Cell::new(false);
+    status.disks.borrow_mut().push(member.disk.display().to_string());
     let prepare = async || {
-        let (node, keys) =
-            (read_config(agent, &host, state, member).await?, handed.require(&handover::keyring()).await?);
+        let (node, keys) = (read_config(agent, &host, state, member).await?, certificates::keys_in_use(handed).await?);
         let encryption = match node.config.secrets.get(&SecretName::EncryptionConfig) {
             Some(version) => Some(handed.require(&handover::secret(version)).await?),
             None => None,
         };
         machine::keep_logins(join::registry_logins(handed, &node.config).await?.as_ref())?;
-        renewed.set(
-            certificates::ensure(&node, member, &keys, encryption.as_ref(), jiff::Timestamp::now())? || renewed.get(),
-        );
+        certificates::ensure(
+            &node,
+            member,
+            &keys,
+            encryption.as_ref(),
+            &state.require(&documents::publication()).await?.upkeep,
+        )?;
         let listener =
             TcpListener::bind((Ipv4Addr::UNSPECIFIED, join::PORT)).await.context("can't start the join service")?;
         publish_address(&agent.discovery, member, host.address).await?;
-        view::read_store(&agent.discovery, &views).await?;
-        anyhow::Ok((node, keys.cluster, listener))
+        view::read_store(state, &agent.discovery, &views).await?;
+        let epoch = state.require(&documents::etcd(etcd::MAIN.name)).await?.epoch;
+        views.send_modify(|view| view.epoch = Some(epoch));
+        anyhow::Ok((node, keys, listener))
     };
-    let (node, authority, listener) = status.stage(Stage::Certificates, prepare).await;
-    let client = api::client(LOCAL_API, &authority.certificate, &credentials::read(certificates::AGENT)?)?;
+    let (node, keys, listener) = status.stage(Stage::Certificates, prepare).await;
+    let client = api::client(LOCAL_API, &keys.bundle(), &credentials::read(certificates::AGENT)?)?;
     let (http, join_credential) = (health::client()?, credentials::read(certificates::JOIN)?);
     let gate = Gate {
         cluster_id: agent.boot.cluster_id.clone(),
         state: state.clone(),
         handed: handed.clone(),
-        authority,
+        authority: keys.cluster.clone(),
         nodes: node.config.network.nodes,
     };
-    let server = Server { gate, view: view.clone(), api: client.clone() };
+    let server = Server { gate, trusted: keys.bundle(), view: view.clone(), api: client.clone() };
 
-    let obeyer = Obeyer::new(status, state, &node, member)?;
+    let cluster_id = &agent.boot.cluster_id;
+    let obeyer = Obeyer::new(
+        status,
+        Keeper { state, handed, backups, cluster_id, node: &node, turn: Default::default() },
+        member,
+    )?;
 
     let boot = async {
-        agent.install(&node, renewed.get()).await;
+        agent.install(&node, Some(Revision::of(&keys))).await;
         let start_api = async || {
-            let starter =
-                |&cluster| Starter { state, cluster_id: &agent.boot.cluster_id, node: &node, member, cluster };
+            let starter = |&cluster| Starter { state, backups, cluster_id, node: &node, member, cluster };
             try_join_all(etcd::clusters(&node).iter().map(starter).map(|starter| starter.run(status))).await?;
             start(status, &[Service::ApiServer]).await
         };
@@ -82,10 +96,11 @@ pub(super) async fn run(agent: &Agent, host: Host, state: &Prefix, handed: &Pref
         agent.run_node(&node, &view).await
     };
     tokio::select! {
-        result = boot => result,
+        never = boot => never,
+        result = until_due(&view, Some(&member.name)) => result,
         never = obeyer.run(&client) => never,
         result = server.serve(listener, &join_credential) => result.map(drop),
-        never = view::follow_store(status, &agent.discovery, &views) => never,
+        never = view::follow_store(status, state, &agent.discovery, &views) => never,
         never = view::follow_nodes(&client, &views) => never,
         never = addons::keep_applied(status, state, &client, view.clone()) => never,
     }

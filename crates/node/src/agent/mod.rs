@@ -1,6 +1,7 @@
 //! The agent: boots the node stage by stage, and then stays to look after it.
 
 mod control_plane;
+mod requests;
 mod worker;
 
 use std::cell::OnceCell;
@@ -8,12 +9,13 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use tokio::sync::watch::Receiver;
+use tokio::sync::watch::{self, Receiver};
 use tokio::time::{sleep, timeout};
 use windlass_assets::{Cache, Silent};
-use windlass_spec::Network;
+use windlass_spec::{Network, NodeConfig, Revision};
 use windlass_state::Prefix;
 use windlass_state::documents::discovery;
+use windlass_state::documents::requests::Requests;
 
 use crate::boot::{Boot, Identity};
 use crate::host::Host;
@@ -21,10 +23,14 @@ use crate::join::View;
 use crate::report::Stage;
 use crate::services::{Member, Node, Service};
 use crate::status::Status;
-use crate::{credentials, files, health, images, kubenet, machine, paths, systemd};
+use crate::{credentials, files, health, images, kubenet, machine, paths, restarts, systemd};
 
 const REPAIR_EVERY: Duration = Duration::from_secs(30);
-const EXPIRY_CHECK_EVERY: Duration = Duration::from_secs(3600);
+/// By the wall clock, which a suspended machine jumps.
+const EXPIRY_CHECK_EVERY: Duration = Duration::from_secs(2);
+
+/// Ample for an API server to start again.
+const TURN: Duration = Duration::from_secs(60);
 
 struct Agent {
     boot: Boot,
@@ -32,9 +38,12 @@ struct Agent {
     status: Status,
     /// Known once the node has its config.
     network: OnceCell<Network>,
+    config: OnceCell<NodeConfig>,
+    /// What the join service has said last. Absent while the store must be read instead.
+    heard: watch::Sender<Option<Requests>>,
 }
 
-/// Runs until the node's certificates are due. systemd then starts the agent again, and a boot renews them.
+/// Runs until its certificates are due, or services must restart. systemd then starts it again, and its boot sees to that.
 pub async fn run_agent() -> Result<()> {
     let boot: Boot = files::read_document(paths::BOOT)?;
     let agent = Agent {
@@ -42,19 +51,26 @@ pub async fn run_agent() -> Result<()> {
         boot,
         status: Status::default(),
         network: OnceCell::new(),
+        config: OnceCell::new(),
+        heard: watch::Sender::default(),
     };
+    agent
+        .status
+        .edit(|report| (report.restarted, report.certificates) = (restarts::last_request(), credentials::validities()));
     let work = async {
         let host = agent.status.stage(Stage::Network, Host::detect).await;
         match &agent.boot.identity {
-            Identity::ControlPlane { state, keys, member, disk } => {
+            Identity::ControlPlane { state, keys, member, disk, backups } => {
                 let member = Member { name: member.clone(), disk: disk.clone() };
-                control_plane::run(&agent, host, &Prefix::in_folder(state), &Prefix::in_folder(keys), &member).await
+                let [state, keys, backups] = [state, keys, backups].map(Prefix::in_folder);
+                control_plane::run(&agent, host, [&state, &keys, &backups], &member).await
             }
             Identity::Token { file } => worker::run(&agent, host, file).await,
         }
     };
     tokio::select! {
         result = work => result,
+        result = requests::serve(&agent) => result,
         never = health::keep_reporting(&agent.status, &agent.boot.report, &agent.network) => never,
     }
 }
@@ -66,10 +82,11 @@ pub(crate) async fn start(status: &Status, services: &[Service]) -> Result<()> {
 }
 
 impl Agent {
-    /// Installs the programs and writes the units. Running services restart if their certificates are `renewed`.
-    async fn install(&self, node: &Node, renewed: bool) {
-        let _ = self.network.set(node.config.network.clone());
+    /// Installs the programs, writes the units, and restarts the running services that must.
+    async fn install(&self, node: &Node, keys: Option<Revision>) {
+        let _ = (self.network.set(node.config.network.clone()), self.config.set(node.config.clone()));
         self.status.edit(|report| {
+            (report.keys, report.certificates) = (keys, credentials::validities());
             report.revision = Some(node.config.revision());
             report.cgroups = Some(node.host.cgroups);
             report.kubernetes_version = Some(node.config.kubernetes_version.clone());
@@ -84,10 +101,7 @@ impl Agent {
             if has_own_units || (!is_first_boot && changes.contains(&true)) {
                 systemd::systemctl("daemon-reload", &[]).await?;
             }
-            if !is_first_boot && renewed {
-                // Not etcd, which reads its certificate for each connection, and whose restart could cost the quorum.
-                systemd::systemctl("try-restart", &["kube*.service"]).await?;
-            }
+            restarts::carry_out().await?;
             machine::start_hooks(&self.status, &node.config, false).await
         };
         self.status.stage(Stage::Services, write).await;
@@ -105,8 +119,8 @@ impl Agent {
         self.status.stage(Stage::Images, attempt).await;
     }
 
-    /// The last stage, and the duties that follow it. Returns when the certificates are due.
-    async fn run_node(&self, node: &Node, view: &Receiver<View>) -> Result<()> {
+    /// The last stage, and the duties that follow it.
+    async fn run_node(&self, node: &Node, view: &Receiver<View>) -> ! {
         let attempt = async || {
             start(&self.status, &[Service::Kubelet]).await?;
             // kube-proxy takes the node's address from the API, once.
@@ -129,12 +143,7 @@ impl Agent {
             self.status.stage(Stage::Kubelet, attempt).await;
             self.status.enter(Stage::Running);
             self.status.changed.notify_one();
-            loop {
-                sleep(EXPIRY_CHECK_EVERY).await;
-                if credentials::facts(credentials::KUBELET)?.is_due(jiff::Timestamp::now()) {
-                    return Ok(());
-                }
-            }
+            std::future::pending().await
         };
         let routes = on_change(view.clone(), async |view| {
             if let Some(routes) = &view.routes {
@@ -145,7 +154,20 @@ impl Agent {
             images::load_listed(node, &self.status, &self.discovery, &view.images).await
         });
         let traffic = crate::traffic::keep_probing(&self.status, view.clone());
-        tokio::select! { result = boot => result, never = routes => never, never = images => never, never = traffic => never }
+        tokio::select! { never = boot => never, never = routes => never, never = images => never, never = traffic => never }
+    }
+}
+
+/// Returns once the node's certificates must be renewed. A shorter lifetime makes all due at once, so each `member` waits its turn.
+async fn until_due(view: &Receiver<View>, member: Option<&str>) -> Result<()> {
+    let facts = credentials::facts(credentials::KUBELET_SERVER)?;
+    loop {
+        sleep(EXPIRY_CHECK_EVERY).await;
+        if credentials::needs_renewal(&facts, view.borrow().certificate_lifetime) {
+            let turn = view.borrow().control_planes.keys().position(|name| Some(name.as_str()) == member).unwrap_or(0);
+            sleep(TURN.min(facts.validity.lifetime().unsigned_abs() / 50) * turn as u32).await;
+            return Ok(());
+        }
     }
 }
 

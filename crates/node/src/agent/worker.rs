@@ -3,17 +3,17 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use jiff::Timestamp;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tokio::time::sleep;
-use windlass_pki::{JoinToken, PrivateKey};
-use windlass_spec::NodeConfig;
+use windlass_pki::{Facts, JoinToken, PrivateKey};
+use windlass_spec::{NodeConfig, Revision};
 use windlass_state::documents::discovery;
 
-use super::{Agent, start};
+use super::{Agent, start, until_due};
 use crate::credentials::{self, KUBELET, KUBELET_SERVER, NODE_CREDENTIALS};
 use crate::forwarder::local_discovery;
 use crate::host::Host;
@@ -23,7 +23,7 @@ use crate::join::{
 use crate::report::Stage;
 use crate::services::{Node, Service};
 use crate::status::{Status, pause_since};
-use crate::{files, machine, paths};
+use crate::{files, machine, paths, restarts, systemd};
 
 /// Shorter gaps are a control plane that restarts.
 const CUT_OFF_AFTER: Duration = Duration::from_secs(60);
@@ -33,21 +33,27 @@ pub(super) async fn run(agent: &Agent, host: Host, token: &Path) -> Result<()> {
     let prepare = async || {
         let trust = agent.discovery.require(&discovery::trust()).await?;
         ensure!(trust.cluster_id == agent.boot.cluster_id, "the discovery prefix is another cluster's");
+        if files::read(paths::certificate("ca")).is_ok_and(|found| found != trust.bundle) {
+            restarts::note([restarts::CERTIFIED])?;
+        }
         credentials::write_certificate("ca", &trust.bundle)?;
         local_discovery()
             .update(&discovery::trust(), |found| (found.as_ref() != Some(&trust)).then(|| trust.clone()))
             .await?;
         let client = |credential| Client::new(&agent.discovery, &trust.bundle, credential, join::PORT);
         let config = join_once(agent, &client(None), token).await?;
-        let renewed = renew_if_needed(status, &client(Some(credentials::read(KUBELET)?)), &host).await?;
-        anyhow::Ok((config, renewed, client(Some(credentials::read(KUBELET)?))))
+        recertify_if_needed(agent, &client(None), &host, &trust.bundle).await?;
+        let keys = credentials::facts(KUBELET_SERVER)?
+            .is_signed_by_first_of(&trust.bundle)
+            .then(|| Revision::of(&trust.bundle));
+        anyhow::Ok((config, keys, client(Some(credentials::read(KUBELET)?))))
     };
-    let (config, renewed, client) = status.stage(Stage::Certificates, prepare).await;
+    let (config, keys, client) = status.stage(Stage::Certificates, prepare).await;
     let node = Node { name: agent.boot.name.clone(), host, config, member: None };
 
     let (views, view) = watch::channel(View::default());
     let boot = async {
-        agent.install(&node, renewed).await;
+        agent.install(&node, keys).await;
         status.stage(Stage::Services, async || start(status, &[Service::Forwarder]).await).await;
         agent.start_runtime(&node).await;
         // This waits for the API too. A kubelet that starts before it spends longer backing off.
@@ -62,7 +68,12 @@ pub(super) async fn run(agent: &Agent, host: Host, token: &Path) -> Result<()> {
         status.stage(Stage::Register, register).await;
         agent.run_node(&node, &view).await
     };
-    tokio::select! { result = boot => result, never = follow_view(agent, &client, &views) => never }
+    tokio::select! {
+        never = boot => never,
+        never = follow_view(agent, &client, &views) => never,
+        result = renew_when_due(status, &client, &view) => result,
+        result = until_restored(view.clone()) => result,
+    }
 }
 
 /// Waits for an answer. Only a refusal is a failure.
@@ -83,15 +94,7 @@ async fn ask<T: DeserializeOwned>(
 async fn join_once(agent: &Agent, client: &Client, token_file: &Path) -> Result<NodeConfig> {
     let config_file = paths::data("config.json");
     if !Path::new(&config_file).exists() {
-        // The keys must survive a crash before the token is spent on them.
-        let public_key = |name: &str| {
-            if !Path::new(&paths::key(name)).exists() {
-                files::keep(paths::key(name), PrivateKey::generate()?.expose().as_bytes())?;
-            }
-            anyhow::Ok((name.to_owned(), PrivateKey::from_pem(files::read(paths::key(name))?).public()?))
-        };
-        let keys = NODE_CREDENTIALS.into_iter().map(public_key).collect::<Result<_>>()?;
-        let claim = Claim { cluster_id: agent.boot.cluster_id.clone(), name: agent.boot.name.clone(), keys };
+        let claim = claim(agent)?;
         let signature = files::read_document::<JoinToken>(token_file)?.sign(&claim.message());
         let grant: Grant =
             ask(&agent.status, client, "join", &JoinRequest { claim, proof: Proof::Token { signature } }).await?;
@@ -103,25 +106,65 @@ async fn join_once(agent: &Agent, client: &Client, token_file: &Path) -> Result<
     files::read_document(config_file)
 }
 
-/// Returns whether the node has new certificates.
-async fn renew_if_needed(status: &Status, client: &Client, host: &Host) -> Result<bool> {
-    let serving = credentials::facts(KUBELET_SERVER)?;
-    ensure!(Timestamp::now() < serving.not_after, "the node's certificates expired at {}", serving.not_after);
-    let certificates = if !serving.addresses.contains(&host.address.into()) {
-        Some(ask(status, client, "renew", &()).await?)
-    } else if serving.is_due(Timestamp::now()) {
-        // They are still good, so the node must not wait for a control plane that is down.
-        let mut renewed = None;
-        let answer = client.call("renew", &()).await.map(|certificates| renewed = Some(certificates));
-        status.duty("certificates", answer.with_context(|| format!("they expire at {}", serving.not_after)));
-        renewed
-    } else {
-        None
+fn claim(agent: &Agent) -> Result<Claim> {
+    // The keys must survive a crash before the token is spent on them.
+    let public_key = |name: &str| {
+        if !Path::new(&paths::key(name)).exists() {
+            files::keep(paths::key(name), PrivateKey::generate()?.expose().as_bytes())?;
+        }
+        anyhow::Ok((name.to_owned(), PrivateKey::from_pem(files::read(paths::key(name))?).public()?))
     };
-    certificates.as_ref().map(keep_certificates).transpose().map(|kept| kept.is_some())
+    let keys = NODE_CREDENTIALS.into_iter().map(public_key).collect::<Result<_>>()?;
+    Ok(Claim { cluster_id: agent.boot.cluster_id.clone(), name: agent.boot.name.clone(), keys })
+}
+
+/// By its key, since the certificate that it has may be of no use any longer.
+async fn recertify_if_needed(agent: &Agent, client: &Client, host: &Host, bundle: &str) -> Result<()> {
+    let is_good = |serving: Facts| {
+        Timestamp::now() < serving.validity.not_after
+            && serving.is_signed_by_first_of(bundle)
+            && serving.addresses.contains(&host.address.into())
+    };
+    if credentials::facts(KUBELET_SERVER).is_ok_and(is_good) {
+        return Ok(());
+    }
+    let claim = claim(agent)?;
+    let proof = Proof::Key { signature: credentials::read(KUBELET)?.key.sign(&claim.message())? };
+    keep_certificates(&ask(&agent.status, client, "rejoin", &JoinRequest { claim, proof }).await?)
+}
+
+/// Returns once the node has new certificates, or must join again for them.
+async fn renew_when_due(status: &Status, client: &Client, view: &watch::Receiver<View>) -> Result<()> {
+    let end = credentials::facts(KUBELET_SERVER)?.validity.not_after;
+    while Timestamp::now() < end {
+        until_due(view, None).await?;
+        match client.call("renew", &()).await {
+            Ok(certificates) => return keep_certificates(&certificates),
+            Err(error) => status.duty("certificates", Err(error.context(format!("they expire at {end}")))),
+        }
+    }
+    Ok(())
+}
+
+/// Returns when etcd was restored, with kubelet and kube-proxy stopped. Their Node may be gone or another, so the boot
+/// must register it and start them again.
+async fn until_restored(mut view: watch::Receiver<View>) -> Result<()> {
+    let file = paths::data("epoch.json");
+    loop {
+        let known = files::read_document::<u32>(&file).ok();
+        let epoch = view.wait_for(|view| view.epoch > known).await?.epoch;
+        if known.is_some() {
+            systemd::systemctl("stop", &[Service::Kubelet.name(), Service::KubeProxy.name()]).await?;
+        }
+        files::keep(&file, &windlass_state::encode(&epoch))?;
+        if known.is_some() {
+            return Ok(());
+        }
+    }
 }
 
 fn keep_certificates(certificates: &Certificates) -> Result<()> {
+    restarts::note([restarts::CERTIFIED])?;
     // The serving certificate goes last, because it is the one that says whether a renewal is needed.
     let mut names = NODE_CREDENTIALS;
     names.sort_by_key(|name| *name == KUBELET_SERVER);
@@ -140,10 +183,12 @@ async fn follow_view(agent: &Agent, client: &Client, views: &watch::Sender<View>
             Ok(ViewResponse { revision, view }) => {
                 (known, answered) = (Some(revision), Instant::now());
                 agent.status.duty("join service", Ok(()));
+                agent.heard.send_replace(Some(view.requests.clone()));
                 view
             }
             Err(error) => {
-                if answered.elapsed() > CUT_OFF_AFTER {
+                agent.heard.send_replace(None);
+                if answered.elapsed() > CUT_OFF_AFTER || error.is::<Refused>() {
                     agent.status.duty("join service", Err(error));
                 }
                 sleep(pause_since(answered)).await;

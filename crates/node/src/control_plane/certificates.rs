@@ -5,12 +5,14 @@ use std::path::Path;
 use anyhow::Result;
 use jiff::Timestamp;
 use windlass_addons::KUBELET_CLIENT_USER;
-use windlass_pki::{Authority, Keyring, Profile, Usage, node_lifetime};
-use windlass_spec::Secret;
+use windlass_pki::{Authority, Keyring, PrivateKey, Profile, Usage, node_lifetime};
+use windlass_spec::{Revision, Secret, Upkeep};
+use windlass_state::Prefix;
+use windlass_state::documents::handover;
 
 use crate::credentials::{self, KUBELET, node_profiles, write_certificate, write_key};
 use crate::services::{Member, Node, etcd};
-use crate::{files, join, paths};
+use crate::{files, join, paths, restarts};
 
 /// The agent's own credentials: for the API, for etcd, and for the join service.
 pub(crate) const AGENT: &str = "windlass-agent";
@@ -54,36 +56,50 @@ fn profiles<'a>(node: &Node, member: &Member, keys: &'a Keyring) -> Vec<(&'stati
     profiles
 }
 
-/// Writes the keys and certificates, unless those that are there are still good. Returns whether it did.
+/// The keys that this boot of the machine runs with.
+pub(crate) async fn keys_in_use(handed: &Prefix) -> Result<Keyring> {
+    if !Path::new(restarts::KEYS_IN_USE).exists() {
+        files::keep(restarts::KEYS_IN_USE, &windlass_state::encode(&handed.require(&handover::keyring()).await?))?;
+    }
+    files::read_document(restarts::KEYS_IN_USE)
+}
+
+/// Writes the keys and certificates, unless those that are there are still good.
 pub(crate) fn ensure(
     node: &Node,
     member: &Member,
     keys: &Keyring,
     encryption: Option<&Secret>,
-    now: Timestamp,
-) -> Result<bool> {
+    upkeep: &Upkeep,
+) -> Result<()> {
     // In /run, so that every boot starts over and nothing here has to survive a crash.
-    let stamp =
-        files::File::new("/run/windlass/certified-for", format!("{} {}", node.host.address, node.config.revision()));
-    let is_good = credentials::facts(KUBELET).is_ok_and(|facts| !facts.is_due(now));
+    let made_for = Revision::of(&(node.host.address, node.config.revision(), keys));
+    let (stamp, now) = (files::File::new("/run/windlass/certified-for", made_for), Timestamp::now());
+    let is_good = credentials::facts(KUBELET)
+        .is_ok_and(|facts| !credentials::needs_renewal(&facts, upkeep.certificate_lifetime_seconds));
     if is_good && files::read(&stamp.path).is_ok_and(|found| found == stamp.text) {
-        return Ok(false);
+        return Ok(());
     }
+    restarts::note([restarts::CERTIFIED])?;
     let _ = std::fs::remove_file(&stamp.path);
-    for (name, authority) in [("ca", &keys.cluster), ("etcd-ca", &keys.etcd), ("front-proxy-ca", &keys.front_proxy)] {
-        write_certificate(name, &authority.certificate)?;
+    for (name, bundle) in ["ca", "etcd-ca", "front-proxy-ca"].into_iter().zip(keys.bundles()) {
+        write_certificate(name, &bundle)?;
     }
     // The controller manager signs approved CertificateSigningRequests.
+    write_certificate("signing-ca", &keys.cluster.certificate)?;
     write_key("ca", keys.cluster.key())?;
     write_key("service-account", &keys.service_account)?;
-    let encryption = super::encryption::configuration(&keys.encryption, encryption)?;
+    files::File::new(paths::TOKEN_VERIFIERS, keys.token_verifiers()?).write()?;
+    let encryption = super::encryption::configuration(&keys.encryption_keys(), encryption)?;
     files::write(&Path::new(paths::PKI).join("encryption.json"), encryption.to_string().as_bytes(), 0o600)?;
 
-    let lifetime = node_lifetime();
+    let lifetime = node_lifetime(upkeep.certificate_lifetime_seconds);
     for (name, authority, profile) in profiles(node, member, keys) {
-        let credential = authority.issue(&profile, now, lifetime)?;
-        write_key(name, &credential.key)?;
-        write_certificate(name, &credential.certificate)?;
+        // A running etcd reads its two files for each connection, so only one of them may change.
+        let kept = credentials::read(name).ok().map(|own| own.key).filter(|key| name == "etcd" && key.public().is_ok());
+        let key = kept.map_or_else(PrivateKey::generate, Ok)?;
+        write_key(name, &key)?;
+        write_certificate(name, &authority.certify(&key.public()?, &profile, now, lifetime)?)?;
     }
-    stamp.write().map(|_| true)
+    stamp.write().map(drop)
 }

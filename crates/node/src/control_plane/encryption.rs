@@ -2,12 +2,14 @@
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
+use windlass_pki::EncryptionKey;
 use windlass_spec::Secret;
 
 /// The operator's configuration, if there is one, with the cluster's own key as the last way to read a Secret. Secrets
 /// that were stored before the operator brought theirs have that key.
-pub(super) fn configuration(own_key: &Secret, operators: Option<&Secret>) -> Result<Value> {
-    let own = json!({ "secretbox": { "keys": [{ "name": "windlass-1", "secret": own_key }] } });
+pub(super) fn configuration(own_keys: &[EncryptionKey], operators: Option<&Secret>) -> Result<Value> {
+    // A provider each, because the keys of different clusters may have one name.
+    let own: Vec<Value> = own_keys.iter().map(|key| json!({ "secretbox": { "keys": [key] } })).collect();
     let mut configuration = match operators {
         Some(text) => windlass_spec::yaml::from_str(text.expose())?,
         None => {
@@ -27,9 +29,9 @@ pub(super) fn configuration(own_key: &Secret, operators: Option<&Secret>) -> Res
     };
     match rules.iter_mut().find(covers_secrets) {
         Some(rule) => {
-            rule["providers"].as_array_mut().context("a rule of encryptionconfig has no providers")?.push(own)
+            rule["providers"].as_array_mut().context("a rule of encryptionconfig has no providers")?.extend(own)
         }
-        None => rules.push(json!({ "resources": ["secrets"], "providers": [own] })),
+        None => rules.push(json!({ "resources": ["secrets"], "providers": own })),
     }
     Ok(configuration)
 }
@@ -43,7 +45,9 @@ mod tests {
         let rules = |resource: &str| {
             let operators =
                 Secret::new(format!("resources: [{{resources: ['{resource}'], providers: [aescbc: {{}}]}}]"));
-            configuration(&Secret::new("own".into()), Some(&operators)).unwrap()["resources"].take()
+            configuration(&[EncryptionKey { name: "a".into(), secret: Secret::new("own".into()) }], Some(&operators))
+                .unwrap()["resources"]
+                .take()
         };
         for resource in ["secrets", "*.*"] {
             assert_eq!(rules(resource)[0]["providers"][1]["secretbox"]["keys"][0]["secret"], "own");

@@ -4,10 +4,11 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use windlass_plan::etcd::{Disk, Phase, Record, Stamp, Start, next_start};
 use windlass_spec::ClusterId;
-use windlass_state::{Prefix, documents};
+use windlass_state::Prefix;
+use windlass_state::documents::{self, backups};
 
 use super::etcd_client::{EtcdClient, Listed};
 use crate::agent::start;
@@ -15,13 +16,22 @@ use crate::files::{self, File};
 use crate::services::etcd::EtcdCluster;
 use crate::services::{Member, Node};
 use crate::status::Status;
-use crate::{health, systemd};
+use crate::{health, paths, snapshot, systemd};
+
+/// Of API servers and controllers that are gone. Services would send to the first, and the others would hold up their successors.
+const STALE_LEASES: [&str; 4] = [
+    "/registry/masterleases/",
+    "/registry/leases/kube-system/apiserver-",
+    "/registry/leases/kube-system/kube-controller-manager",
+    "/registry/leases/kube-system/kube-scheduler",
+];
 
 /// An only member has nobody to wait for, and would still sit out an election time-out of up to a second.
 const LONE_TIMING: [(&str, u32); 2] = [("ETCD_HEARTBEAT_INTERVAL", 50), ("ETCD_ELECTION_TIMEOUT", 250)];
 
 pub(crate) struct Starter<'a> {
     pub state: &'a Prefix,
+    pub backups: &'a Prefix,
     pub cluster_id: &'a ClusterId,
     pub node: &'a Node,
     pub member: &'a Member,
@@ -54,10 +64,13 @@ impl Starter<'_> {
         status.edit(|report| report.is_timed_alone |= is_timed_alone);
         let write_environment =
             |cluster_state, members: &[String]| self.write_environment(&stamp, cluster_state, members, is_timed_alone);
-        match decision {
+        match &decision {
             Start::Resume => write_environment("existing", &alone)?,
             Start::Initialize => {
                 self.prepare_blank(&stamp).await?;
+                if let Some(id) = &record.backup {
+                    self.restore(id, &stamp).await.with_context(|| format!("can't restore backup {id}"))?;
+                }
                 write_environment("new", &alone)?;
             }
             Start::Join => {
@@ -80,6 +93,9 @@ impl Starter<'_> {
             })
             .await;
 
+        for prefix in STALE_LEASES.iter().filter(|_| decision == Start::Initialize && record.backup.is_some()) {
+            client.delete_all(prefix).await?;
+        }
         // From now on, a restart by systemd on an emptied disk fails, rather than start an empty cluster.
         write_environment("existing", &alone)?;
         files::keep(self.stamp_path(), &windlass_state::encode(&Stamp { has_served: true, ..stamp.clone() }))?;
@@ -89,6 +105,26 @@ impl Starter<'_> {
                 .map(|record| Record { phase: Phase::Initialized, ..record })
         };
         Ok(state.update(&documents::etcd(cluster.name), done).await?)
+    }
+
+    async fn restore(&self, id: &str, stamp: &Stamp) -> Result<()> {
+        let (backup, file) =
+            (self.backups.require(&backups::record(id)).await?, self.backups.file(&backups::file(id))?);
+        ensure!(windlass_assets::sha256_of_file(&file)? == backup.sha256, "its checksum is wrong");
+        let (name, url) = (&self.member.name, self.cluster.peer_url(&self.member.name));
+        let flags = [
+            format!("--name={name}"),
+            format!("--data-dir={}", self.cluster.data_folder(self.member).display()),
+            format!("--initial-cluster={name}={url}"),
+            format!("--initial-advertise-peer-urls={url}"),
+            format!("--initial-cluster-token={}", self.token(stamp)),
+        ];
+        snapshot::restore(Path::new(&paths::program("etcd")), &file, stamp.epoch, &flags).await
+    }
+
+    /// Members of different epochs must never take each other for peers.
+    fn token(&self, stamp: &Stamp) -> String {
+        format!("{}-{}-{}", stamp.cluster_id, self.cluster.name, stamp.epoch)
     }
 
     /// Fails while the member must wait, as it must while the store can't be read.
@@ -167,11 +203,9 @@ impl Starter<'_> {
         let members: Vec<String> =
             members.iter().map(|member| format!("{member}={}", self.cluster.peer_url(member))).collect();
         let mut text = format!(
-            "ETCD_INITIAL_CLUSTER={}\nETCD_INITIAL_CLUSTER_STATE={cluster_state}\nETCD_INITIAL_CLUSTER_TOKEN={}-{}-{}\n",
+            "ETCD_INITIAL_CLUSTER={}\nETCD_INITIAL_CLUSTER_STATE={cluster_state}\nETCD_INITIAL_CLUSTER_TOKEN={}\n",
             members.join(","),
-            stamp.cluster_id,
-            self.cluster.name,
-            stamp.epoch,
+            self.token(stamp),
         );
         if is_timed_alone {
             text.extend(LONE_TIMING.map(|(name, milliseconds)| format!("{name}={milliseconds}\n")));

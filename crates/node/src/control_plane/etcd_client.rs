@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -73,7 +74,7 @@ impl EtcdClient {
         Ok(())
     }
 
-    async fn status(&self) -> Result<Value> {
+    pub async fn status(&self) -> Result<Value> {
         self.ask(LOCAL, "maintenance/status", &json!({})).await
     }
 
@@ -88,6 +89,14 @@ impl EtcdClient {
         self.read_through(LOCAL).await?;
         let members = self.ask::<Members>(LOCAL, "cluster/member/list", &json!({})).await?.members;
         Ok((members, self.status().await?["errors"].is_null()))
+    }
+
+    /// Deletes every key that starts with `prefix`, whose last character is not the highest.
+    pub async fn delete_all(&self, prefix: &str) -> Result<()> {
+        let mut end = prefix.as_bytes().to_vec();
+        end.last_mut().into_iter().for_each(|last| *last += 1);
+        let range = json!({ "key": BASE64_STANDARD.encode(prefix), "range_end": BASE64_STANDARD.encode(end) });
+        self.ask::<Value>(LOCAL, "kv/deleterange", &range).await.map(drop)
     }
 
     pub async fn is_listening(&self) -> bool {

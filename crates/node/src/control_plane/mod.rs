@@ -1,6 +1,7 @@
 //! What only a control plane's agent does.
 
 pub(crate) mod addons;
+pub(crate) mod backups;
 pub(crate) mod certificates;
 mod encryption;
 pub(crate) mod etcd;

@@ -1,7 +1,6 @@
-//! Answering a command's orders: how etcd's members are, a withdrawal, and single tasks.
+//! Telling how etcd's members are, and carrying out a command's orders: a withdrawal, and single tasks.
 
 use std::cell::{Cell, RefCell};
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -13,17 +12,23 @@ use windlass_spec::Revision;
 use windlass_state::Prefix;
 use windlass_state::documents::{self, Duty, Orders};
 
-use super::certificates::AGENT_ETCD;
+use jiff::Timestamp;
+use serde_json::Value;
+use windlass_pki::Facts;
+
+use super::backups::Keeper;
 use super::etcd_client::{EtcdClient, Listed};
 use super::withdrawal;
-use crate::report::{Answer, MemberReport, Stage};
+use crate::paths;
+use crate::report::{Answer, MemberReport, MemberStatus, Stage};
 use crate::services::etcd::{self, EtcdCluster};
 use crate::services::{Member, Node};
 use crate::status::Status;
-use crate::{paths, process};
 
 const AT_REST: Duration = Duration::from_millis(500);
 const IN_A_ROLL: Duration = Duration::from_millis(50);
+const WATCH_EVERY: Duration = Duration::from_secs(2);
+const SCHEDULE_EVERY: Duration = Duration::from_secs(5);
 /// Orders that are not renewed for this long are those of a command that was killed.
 const LIFETIME: Duration = Duration::from_secs(60);
 
@@ -32,16 +37,27 @@ pub(crate) struct Obeyer<'a> {
     state: &'a Prefix,
     node: &'a Node,
     member: &'a Member,
+    keeper: Keeper<'a>,
     etcd: Vec<(EtcdCluster, EtcdClient)>,
     has_withdrawn: Cell<bool>,
     last_task: RefCell<Option<(Revision, Result<String, String>)>>,
 }
 
 impl<'a> Obeyer<'a> {
-    pub fn new(status: &'a Status, state: &'a Prefix, node: &'a Node, member: &'a Member) -> Result<Self> {
+    pub fn new(status: &'a Status, keeper: Keeper<'a>, member: &'a Member) -> Result<Self> {
+        let Keeper { state, node, .. } = keeper;
         let client = |cluster: &EtcdCluster| Ok((*cluster, EtcdClient::new(cluster.client_port, Vec::new())?));
         let etcd = etcd::clusters(node).iter().map(client).collect::<Result<_>>()?;
-        Ok(Self { status, state, node, member, etcd, has_withdrawn: Cell::default(), last_task: RefCell::default() })
+        Ok(Self {
+            status,
+            state,
+            node,
+            member,
+            keeper,
+            etcd,
+            has_withdrawn: Cell::default(),
+            last_task: RefCell::default(),
+        })
     }
 
     pub async fn run(&self, api: &kube::Client) -> ! {
@@ -50,6 +66,7 @@ impl<'a> Obeyer<'a> {
             never = self.answer(orders) => never,
             never = self.withdraw_on_order(current.clone(), api) => never,
             never = self.do_tasks(current) => never,
+            never = self.watch_members() => never,
         }
     }
 
@@ -118,7 +135,7 @@ impl<'a> Obeyer<'a> {
             let last = self.last_task.borrow().as_ref().map(|(id, _)| id.clone());
             if let Some(task) = task.filter(|task| task.member == self.member.name && Some(&task.id) != last.as_ref()) {
                 let outcome = match &task.duty {
-                    Duty::Snapshot { id } => self.snapshot(id).await,
+                    Duty::Backup { reason } => self.keeper.take(*reason).await,
                     Duty::Expel { member } => self.expel(member).await.map(|()| String::new()),
                 };
                 self.last_task.replace(Some((task.id, outcome.map_err(|error| format!("{error:#}")))));
@@ -133,22 +150,38 @@ impl<'a> Obeyer<'a> {
         Ok(())
     }
 
-    async fn snapshot(&self, id: &str) -> Result<String> {
-        let file = paths::data("snapshot.db");
-        let flags = [
-            format!("--endpoints={}", etcd::MAIN.local_url()),
-            format!("--cacert={}", paths::certificate("etcd-ca")),
-            format!("--cert={}", paths::certificate(AGENT_ETCD)),
-            format!("--key={}", paths::key(AGENT_ETCD)),
-        ];
-        let arguments: Vec<&str> = flags.iter().map(String::as_str).chain(["snapshot", "save", &file]).collect();
-        let stored = async {
-            process::run(&paths::program("etcdctl"), &arguments).await?;
-            self.state.put_file(&documents::snapshot_file(id), Path::new(&file)).await?;
-            Ok(windlass_assets::sha256_of_file(Path::new(&file))?)
+    /// Keeps the members' state in the report, and has the leader keep to the schedule of backups.
+    async fn watch_members(&self) -> ! {
+        let since =
+            Facts::from_pem(&crate::files::read(paths::certificate("ca")).unwrap_or_default()).map(|ca| ca.validity);
+        let since = since.map_or(Timestamp::now(), |ca| ca.not_after - ca.lifetime());
+        let schedule = async {
+            loop {
+                sleep(SCHEDULE_EVERY).await;
+                let report = self.status.report();
+                let leads =
+                    report.stage == Stage::Running && report.etcd.get(etcd::MAIN.name).is_some_and(|own| own.is_leader);
+                self.status.duty("backups", if leads { self.keeper.keep_to_schedule(since).await } else { Ok(()) });
+            }
         };
-        let checksum = stored.await;
-        let _ = std::fs::remove_file(&file);
-        checksum
+        let watch = async {
+            loop {
+                for (cluster, client) in &self.etcd {
+                    let ((name, MemberReport { state, .. }), status) =
+                        (self.examine(*cluster, client).await, client.status().await.unwrap_or_default());
+                    let alarm = |text: &Value| Some(text.as_str()?.split_once("alarm:")?.1.trim().to_owned());
+                    let member = MemberStatus {
+                        state,
+                        is_leader: !status["leader"].is_null() && status["leader"] == status["header"]["member_id"],
+                        version: status["version"].as_str().map(str::to_owned),
+                        bytes: status["dbSize"].as_str().and_then(|bytes| bytes.parse().ok()),
+                        alarms: status["errors"].as_array().into_iter().flatten().filter_map(alarm).collect(),
+                    };
+                    self.status.edit(|report| drop(report.etcd.insert(name, member)));
+                }
+                sleep(WATCH_EVERY).await;
+            }
+        };
+        tokio::select! { never = schedule => never, never = watch => never }
     }
 }

@@ -12,7 +12,7 @@ use kube::{Api, ResourceExt};
 use tokio::sync::watch::Sender;
 use tokio::time::sleep;
 use windlass_state::Prefix;
-use windlass_state::documents::discovery;
+use windlass_state::documents::{self, discovery, requests};
 
 use crate::api::call;
 use crate::files::{self, File};
@@ -34,20 +34,25 @@ fn change(view: &Sender<View>, change: impl FnOnce(&mut View)) {
 }
 
 /// Reads the control planes and the images, and maps the etcd members' names to their addresses.
-pub(crate) async fn read_store(discovery: &Prefix, view: &Sender<View>) -> Result<()> {
+pub(crate) async fn read_store(state: &Prefix, discovery: &Prefix, view: &Sender<View>) -> Result<()> {
     // If the state is gone, etcd's members must still find each other.
     let Some(control_planes) = discovery.read(&discovery::control_planes()).await? else { return Ok(()) };
     let images = discovery.read(&discovery::images()).await?.unwrap_or_default();
     let probes = discovery.read(&discovery::probes()).await?.unwrap_or_default();
+    let requests = discovery.read(&requests::key()).await?.unwrap_or_default();
+    let lifetime = state.read(&documents::publication()).await?.and_then(|own| own.upkeep.certificate_lifetime_seconds);
     File::new("/etc/hosts", with_members(&files::read("/etc/hosts")?, &control_planes)).write()?;
-    change(view, |view| (view.control_planes, view.images, view.probes) = (control_planes, images, probes));
+    change(view, |view| {
+        (view.control_planes, view.images, view.probes) = (control_planes, images, probes);
+        (view.requests, view.certificate_lifetime) = (requests, lifetime);
+    });
     Ok(())
 }
 
-pub(crate) async fn follow_store(status: &Status, discovery: &Prefix, view: &Sender<View>) -> ! {
+pub(crate) async fn follow_store(status: &Status, state: &Prefix, discovery: &Prefix, view: &Sender<View>) -> ! {
     loop {
         sleep(STORE_EVERY).await;
-        status.duty("state store", read_store(discovery, view).await);
+        status.duty("state store", read_store(state, discovery, view).await);
     }
 }
 

@@ -6,7 +6,7 @@ use std::net::Ipv4Addr;
 use anyhow::{Context, Result, ensure};
 use ipnet::Ipv4Net;
 use jiff::Timestamp;
-use windlass_pki::{Authority, Facts, node_lifetime};
+use windlass_pki::{Authority, Facts, is_signed, node_lifetime};
 use windlass_spec::{ClusterId, ClusterName, NodeConfig, Revision, Role, Secret, SecretName};
 use windlass_state::Prefix;
 use windlass_state::documents::{self, Admission, Standing};
@@ -45,8 +45,8 @@ fn refused(reason: &str) -> Refused {
 impl Gate {
     /// `address` is where the request came from. Of the request, only the public keys reach the certificates.
     pub async fn join(&self, request: &JoinRequest, address: Ipv4Addr, now: Timestamp) -> Result<Grant> {
-        let JoinRequest { claim, proof: Proof::Token { signature } } = request;
         let invalid = || refused("the token is not valid for this name, or it was used already");
+        let JoinRequest { claim, proof: Proof::Token { signature } } = request else { return Err(invalid().into()) };
         ensure!(claim.cluster_id == self.cluster_id, refused("this is another cluster"));
         // The name becomes part of a path in the store.
         claim.name.parse::<ClusterName>().map_err(|_| invalid())?;
@@ -70,6 +70,23 @@ impl Gate {
         Ok(grant)
     }
 
+    /// For a node whose certificates have expired, or are of an authority that was dropped, and which still has its keys.
+    pub async fn rejoin(&self, request: &JoinRequest, address: Ipv4Addr, now: Timestamp) -> Result<Certificates> {
+        let unknown = || refused("these keys are not those of an admitted node");
+        let JoinRequest { claim, proof: Proof::Key { signature } } = request else { return Err(unknown().into()) };
+        ensure!(claim.cluster_id == self.cluster_id && claim.name.parse::<ClusterName>().is_ok(), unknown());
+        let Some(Standing::Joined { keys, .. }) =
+            self.state.read(&documents::admission(&claim.name)).await?.map(|own| own.standing)
+        else {
+            return Err(unknown().into());
+        };
+        ensure!(
+            keys == claim.keys && keys.get(KUBELET).is_some_and(|key| is_signed(key, &claim.message(), signature)),
+            unknown()
+        );
+        self.certify(&claim.name, &keys, address, now).await
+    }
+
     async fn grant(
         &self,
         name: &str,
@@ -82,10 +99,10 @@ impl Gate {
         let revision = publication.groups.get(group).with_context(|| format!("group {group} has no config"))?;
         let config = self.state.require(&documents::node_config(revision)).await?;
         let registry_logins = registry_logins(&self.handed, &config).await?;
-        Ok(Grant { certificates: self.certify(name, keys, address, now)?, config, registry_logins })
+        Ok(Grant { certificates: self.certify(name, keys, address, now).await?, config, registry_logins })
     }
 
-    fn certify(
+    async fn certify(
         &self,
         name: &str,
         keys: &BTreeMap<String, String>,
@@ -93,7 +110,8 @@ impl Gate {
         now: Timestamp,
     ) -> Result<Certificates> {
         ensure!(self.nodes.contains(&address), Refused(format!("{address} is not in the nodes' range {}", self.nodes)));
-        let lifetime = node_lifetime();
+        let lifetime =
+            node_lifetime(self.state.require(&documents::publication()).await?.upkeep.certificate_lifetime_seconds);
         let certify = |(credential, profile): (&str, _)| {
             let certificate =
                 keys.get(credential).and_then(|key| self.authority.certify(key, &profile, now, lifetime).ok());
@@ -119,8 +137,8 @@ impl Gate {
         }
     }
 
-    pub fn renew(&self, node: &Joined, address: Ipv4Addr, now: Timestamp) -> Result<Certificates> {
-        self.certify(&node.name, &node.keys, address, now)
+    pub async fn renew(&self, node: &Joined, address: Ipv4Addr, now: Timestamp) -> Result<Certificates> {
+        self.certify(&node.name, &node.keys, address, now).await
     }
 
     pub async fn config_of(&self, node: &Joined) -> Result<NodeConfig> {

@@ -1,6 +1,6 @@
 //! The join service: how a worker gets its certificates and config, and then hears of changes.
 //!
-//! Requests and answers are JSON over TLS. `join` needs a proof; the others need the node's kubelet certificate.
+//! Requests and answers are JSON over TLS. `join` and `rejoin` need a proof, and the others the node's kubelet certificate.
 
 mod client;
 mod gate;
@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use server::Server;
 use windlass_spec::{ClusterId, NodeConfig, Revision, Secret};
 use windlass_state::documents::discovery::{Image, Probe};
+use windlass_state::documents::requests::Requests;
 
 pub(crate) const PORT: u16 = 3988;
 /// The name in the service's certificate. A node's certificate can't have it, because node names end in a number.
@@ -44,6 +45,8 @@ impl Claim {
 pub(crate) enum Proof {
     /// The claim's message, signed with the token that was made for its name.
     Token { signature: String },
+    /// The same, signed with the kubelet key that the node was admitted with.
+    Key { signature: String },
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -80,6 +83,12 @@ pub(crate) struct View {
     pub images: Vec<Image>,
     #[serde(default)]
     pub probes: Vec<Probe>,
+    #[serde(default)]
+    pub requests: Requests,
+    /// In seconds, if the manifest sets it.
+    pub certificate_lifetime: Option<u32>,
+    /// etcd's, which a restore raises.
+    pub epoch: Option<u32>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

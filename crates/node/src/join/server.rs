@@ -34,13 +34,15 @@ pub(super) const HOLD: Duration = Duration::from_secs(25);
 
 pub(crate) struct Server {
     pub gate: Gate,
+    /// The authorities whose nodes it knows.
+    pub trusted: String,
     pub view: watch::Receiver<View>,
     pub api: kube::Client,
 }
 
 impl Server {
     pub async fn serve(self, listener: TcpListener, credential: &Credential) -> Result<Infallible> {
-        let acceptor = acceptor(&self.gate.authority.certificate, credential)?;
+        let acceptor = acceptor(&self.trusted, credential)?;
         let server = Arc::new(self);
         let strangers = Arc::new(Semaphore::new(STRANGERS));
         loop {
@@ -99,9 +101,14 @@ impl Server {
                 &self.gate.join(&body(request).await?, address, Timestamp::now()).await?,
             )?);
         }
+        if path == "/v1/rejoin" {
+            return Ok(serde_json::to_string(
+                &self.gate.rejoin(&body(request).await?, address, Timestamp::now()).await?,
+            )?);
+        }
         let node = self.gate.recognise(certificate).await?;
         Ok(match path.as_str() {
-            "/v1/renew" => serde_json::to_string(&self.gate.renew(&node, address, Timestamp::now())?)?,
+            "/v1/renew" => serde_json::to_string(&self.gate.renew(&node, address, Timestamp::now()).await?)?,
             "/v1/register" => {
                 self.current_view()?;
                 register(&self.api, &node.name, &self.gate.config_of(&node).await?, !node.is_registered).await?;
@@ -136,7 +143,9 @@ async fn body<T: DeserializeOwned>(request: Request<Incoming>) -> Result<T> {
 
 fn acceptor(authority: &str, credential: &Credential) -> Result<TlsAcceptor> {
     let mut roots = rustls::RootCertStore::empty();
-    roots.add(CertificateDer::from_pem_slice(authority.as_bytes())?)?;
+    for certificate in CertificateDer::pem_slice_iter(authority.as_bytes()) {
+        roots.add(certificate?)?;
+    }
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     // A node that joins has no certificate yet.
     let verifier =

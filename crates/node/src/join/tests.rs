@@ -46,6 +46,7 @@ impl Rig {
         let revision = config(Role::Node).revision();
         let publication = Publication {
             held: [].into(),
+            upkeep: Default::default(),
             groups: [("nodes".into(), revision.clone())].into(),
             pins: [].into(),
             addons: revision,
@@ -56,11 +57,12 @@ impl Rig {
 
         let authority = Authority::generate("test", Timestamp::now()).unwrap();
         let profile = Profile::server(SERVER_NAME, vec![SERVER_NAME.into()]);
-        let credential = authority.issue(&profile, Timestamp::now(), node_lifetime()).unwrap();
+        let credential = authority.issue(&profile, Timestamp::now(), node_lifetime(None)).unwrap();
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let port = listener.local_addr().unwrap().port();
         let server = Server {
             gate: Self::gate(&state, &authority),
+            trusted: authority.certificate.clone(),
             view: tokio::sync::watch::channel(View { routes: Some([].into()), ..View::default() }).1,
             api: crate::api::client(&format!("https://127.0.0.1:{port}"), &authority.certificate, &credential).unwrap(),
         };
@@ -160,8 +162,30 @@ async fn a_node_renews_by_certificate_until_it_is_replaced() {
     let node = gate.recognise(Facts::from_pem(&renewed["kubelet"]).ok().as_ref()).await.unwrap();
     assert_eq!(gate.config_of(&node).await.unwrap(), config(Role::Node));
     let api_service = config(Role::Node).network.api_service();
-    assert!(gate.renew(&node, api_service, Timestamp::now()).unwrap_err().is::<Refused>());
+    assert!(gate.renew(&node, api_service, Timestamp::now()).await.unwrap_err().is::<Refused>());
 
     rig.join(&request("nodes-1", &rig.invite("nodes-1", 1).await, &self::key())).await.unwrap();
     assert!(renew(client("kubelet")).await.unwrap_err().is::<Refused>());
+}
+
+#[tokio::test]
+async fn a_node_joins_again_by_its_own_admitted_key_only() {
+    let (rig, own) = (Rig::start().await, key());
+    let token = rig.invite("nodes-1", 1).await;
+    let rejoin = async |name: &str, claimed: &PrivateKey, signer: &PrivateKey| {
+        let claim = request(name, &token, claimed).claim;
+        let proof = Proof::Key { signature: signer.sign(&claim.message()).unwrap() };
+        rig.client(None).call::<Certificates>("rejoin", &JoinRequest { claim, proof }).await.is_ok()
+    };
+    assert!(!rejoin("nodes-1", &own, &own).await);
+    rig.join(&request("nodes-1", &token, &own)).await.unwrap();
+    let other = key();
+    assert!(rejoin("nodes-1", &own, &own).await);
+    assert!(
+        !rejoin("nodes-1", &own, &other).await
+            && !rejoin("nodes-1", &other, &other).await
+            && !rejoin("nodes-2", &own, &own).await
+    );
+    rig.invite("nodes-1", 1).await;
+    assert!(!rejoin("nodes-1", &own, &own).await, "a machine that was replaced must stay out");
 }

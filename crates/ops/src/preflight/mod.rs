@@ -103,6 +103,14 @@ impl Session {
             nodes: &nodes,
         };
         found.extend(upgrade.findings());
+        if is_new {
+            let ending = crate::certificates::ending(&self.inventory().await?, roster.machines.values());
+            found.extend(
+                ending
+                    .into_iter()
+                    .map(|(message, fix)| Finding::new(Check::Certificates, message, fix).required_if(false)),
+            );
+        }
         found.sort_by_key(|finding| (!finding.required, finding.check));
         Ok(found)
     }

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use crate::staleness::Configs;
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use serde::Serialize;
 use traffic::{Probed, Writes};
 use windlass_plan::Change;
@@ -19,7 +19,7 @@ pub use workloads::Workloads;
 
 use crate::roll::{Event, Obstacle, RollOptions, Selection};
 use crate::session::Session;
-use crate::validate::{Failure, Patience};
+use crate::validate::Patience;
 use windlass_plan::roll::Act;
 
 /// What to rehearse.
@@ -180,12 +180,7 @@ impl Session {
     }
 
     async fn require_valid(&self, limit: Duration) -> Result<()> {
-        let failures = self.validate(Patience { limit, fail_fast: true }).await?.failures;
-        if failures.is_empty() {
-            Ok(())
-        } else {
-            bail!("{}", failures.iter().map(Failure::in_full).collect::<String>().trim_end())
-        }
+        self.validate(Patience { limit, fail_fast: true }).await?.require()
     }
 
     async fn change(

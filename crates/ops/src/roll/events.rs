@@ -40,7 +40,7 @@ impl Event {
 /// The words for a step while it runs, and once it has.
 pub(super) fn wording(act: Act) -> (&'static str, &'static str) {
     match act {
-        Act::Snapshot => ("taking a snapshot of etcd", "stored a snapshot of etcd"),
+        Act::Snapshot => ("taking a backup", "stored backup"),
         Act::Drain => ("draining", "drained"),
         Act::Withdraw => ("giving up leadership and leaving the balancers", "left the balancers"),
         Act::Expel => ("leaving etcd", "left etcd"),
@@ -48,6 +48,7 @@ pub(super) fn wording(act: Act) -> (&'static str, &'static str) {
         Act::Forget => ("deleting what is left of it", "removed"),
         Act::Launch => ("launching a new machine", "launched a new machine"),
         Act::Start => ("starting its stopped machine", "started"),
+        Act::Restart => ("restarting its services", "began the restart"),
         Act::Confirm => ("ending its trial", "Ready"),
         Act::Restore => ("going back into service", "back in service"),
         Act::Release => ("releasing the workers' new configs", "released the workers' new configs"),

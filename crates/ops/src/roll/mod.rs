@@ -20,12 +20,12 @@ pub use events::{Event, EventKind};
 pub use forecast::Obstacle;
 pub(crate) use forecast::{Forecast, ObstacleKind};
 use options::Scope;
-pub use options::{RollOptions, Selection};
-use orders::Commander;
+pub use options::{Restarting, RollOptions, Selection};
+pub(crate) use orders::Commander;
 pub use preview::{RollPreview, Turn};
 pub(crate) use roster::Roster;
 use serde_json::json;
-use steps::resource_step;
+pub(crate) use steps::resource_step;
 use survey::Proof;
 use windlass_plan::{Action, Plan};
 use windlass_spec::{Instance, Lock};
@@ -42,7 +42,7 @@ use crate::staleness::Configs;
 const REMOVAL_PATIENCE: Duration = Duration::from_secs(300);
 
 impl Session {
-    async fn roster(&self, lock: &Lock) -> Result<Roster> {
+    pub(crate) async fn roster(&self, lock: &Lock) -> Result<Roster> {
         let machines = self.provider(lock.cloud)?.observe(lock).await?.machines;
         Ok(Roster::new(documents::admissions(&self.machines_state(lock)?).await?, machines, Some(lock)))
     }
@@ -113,8 +113,7 @@ impl Session {
             true if list_nodes(&client).await.is_ok() => Proof::Report,
             true => Proof::Boot,
         };
-        let (withdrawn, unanswered_since, evicting, said) = Default::default();
-        let commander = Commander { provider, lock, state: state.clone(), lease, withdrawn, unanswered_since };
+        let (commander, (evicting, said)) = (Commander::new(provider, lock, state.clone(), lease), Default::default());
         let configs = Configs::new(self.state());
         let driver = Driver {
             session: self,

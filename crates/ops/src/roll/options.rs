@@ -3,9 +3,11 @@
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
+use windlass_node::Report;
 use windlass_plan::roll::Limits;
-use windlass_spec::{Cluster, Role, RollingUpdate};
+use windlass_spec::{Cluster, Revision, Role, RollingUpdate};
 use windlass_state::documents::Admission;
+use windlass_state::documents::requests::Restart;
 
 #[derive(Debug, Clone, Default)]
 pub struct RollOptions {
@@ -26,11 +28,67 @@ pub struct RollOptions {
 #[derive(Debug, Clone)]
 pub enum Selection {
     /// The stale nodes of these groups and roles, where an empty list means all. With `force`, the others too.
-    Stale { groups: Vec<String>, roles: Vec<Role>, force: bool },
+    Stale {
+        groups: Vec<String>,
+        roles: Vec<Role>,
+        force: bool,
+    },
     /// One instance, stale or not. `surge` overrules its group's settings.
-    Instance { name: String, surge: Option<bool> },
+    Instance {
+        name: String,
+        surge: Option<bool>,
+    },
     /// These go for good.
     Removal(HashSet<String>),
+    Restart(Restarting),
+}
+
+/// Services that restart in place, node by node.
+#[derive(Debug, Clone)]
+pub struct Restarting {
+    pub(crate) request: Restart,
+    /// An empty list means all.
+    pub(crate) groups: Vec<String>,
+    pub(crate) roles: Vec<Role>,
+    /// Whether a control plane must leave the balancers first.
+    pub(crate) withdraws: bool,
+    /// By role. A node that reports these keys needs no restart.
+    pub(crate) keys: Option<[Revision; 2]>,
+}
+
+impl Restarting {
+    pub const SERVICES: [&str; 10] = [
+        "etcd",
+        "etcd-events",
+        "kube-apiserver",
+        "kube-controller-manager",
+        "kube-scheduler",
+        "containerd",
+        "kubelet",
+        "kube-proxy",
+        "windlass-agent",
+        "windlass-forwarder",
+    ];
+
+    /// `service` is one of [`Restarting::SERVICES`].
+    pub fn service(service: &str, groups: Vec<String>) -> Self {
+        let index = Self::SERVICES.iter().position(|own| *own == service);
+        let roles = match index {
+            Some(0..5) => vec![Role::ControlPlane],
+            Some(9) => vec![Role::Node],
+            _ => Vec::new(),
+        };
+        // Every request restarts the agent.
+        let units = (service != "windlass-agent").then(|| format!("{service}.service")).into_iter().collect();
+        let request = Restart { id: Revision::from_random(windlass_pki::random()), units, takes_keys: false };
+        Self { request, groups, roles, withdraws: matches!(index, Some(0..3)), keys: None }
+    }
+
+    pub(crate) fn is_due(&self, role: Role, report: Option<&Report>) -> bool {
+        let has_keys =
+            |report: &Report| self.keys.as_ref().is_some_and(|keys| report.keys.as_ref() == Some(&keys[role as usize]));
+        report.is_none_or(|report| report.restarted.as_ref() != Some(&self.request.id) && !has_keys(report))
+    }
 }
 
 impl Default for Selection {
@@ -67,7 +125,11 @@ impl Scope {
     }
 
     pub fn reaches(&self, group: &str, role: Role) -> bool {
-        let Selection::Stale { groups, roles, .. } = &self.selection else { return false };
+        let (Selection::Stale { groups, roles, .. } | Selection::Restart(Restarting { groups, roles, .. })) =
+            &self.selection
+        else {
+            return false;
+        };
         (groups.is_empty() || groups.iter().any(|own| own == group)) && (roles.is_empty() || roles.contains(&role))
     }
 
@@ -80,6 +142,7 @@ impl Scope {
             }
             Selection::Instance { name: named, .. } => name == named || is_its_spare(),
             Selection::Removal(names) => names.contains(name),
+            Selection::Restart(_) => self.reaches(&admission.group, admission.role),
         }
     }
 
@@ -97,6 +160,7 @@ impl Scope {
             Selection::Instance { surge: Some(false), .. } => {
                 Limits { max_surge: 0, max_unavailable: max_unavailable.max(1) }
             }
+            Selection::Restart(_) => Limits { max_surge: 0, max_unavailable: max_unavailable.max(1) },
             _ if self.is_cloud_only => Limits { max_surge: 0, max_unavailable: max_unavailable.max(1) },
             _ => Limits { max_surge, max_unavailable },
         }

@@ -20,21 +20,25 @@ const SILENCE: Duration = Duration::from_secs(30);
 /// For a withdrawal, or the snapshot of a large database.
 const TASK_LIMIT: Duration = Duration::from_secs(900);
 
-pub(super) struct Commander<'a> {
+pub(crate) struct Commander<'a> {
     pub provider: &'a dyn Provider,
     pub lock: &'a Lock,
     pub state: Prefix,
     pub lease: &'a Lease,
     /// The member that every order keeps withdrawn.
     pub withdrawn: RefCell<Option<String>>,
-    pub unanswered_since: RefCell<HashMap<String, Instant>>,
+    unanswered_since: RefCell<HashMap<String, Instant>>,
 }
 
 fn new_id() -> Revision {
     Revision::from_random(windlass_pki::random())
 }
 
-impl Commander<'_> {
+impl<'a> Commander<'a> {
+    pub fn new(provider: &'a dyn Provider, lock: &'a Lock, state: Prefix, lease: &'a Lease) -> Self {
+        Self { provider, lock, state, lease, withdrawn: RefCell::default(), unanswered_since: RefCell::default() }
+    }
+
     /// The machines, and by instance the answers of those control planes that gave one in time.
     pub async fn ask(&self, task: Option<&Task>) -> Result<(Vec<Machine>, HashMap<String, Answer>)> {
         let orders = Orders { id: new_id(), withdrawn: self.withdrawn.borrow().clone(), task: task.cloned() };

@@ -12,7 +12,7 @@ use windlass_spec::{Cluster, ClusterName, Group, Lock, NodeConfig, Role};
 use windlass_state::documents::{self, Admission, ForcedRoll, Publication, Standing};
 
 use super::forecast::{Forecast, Obstacle, ObstacleKind};
-use super::options::{RollOptions, Scope, Selection};
+use super::options::{Restarting, RollOptions, Scope, Selection};
 use super::roster::Roster;
 use super::survey::{ApiView, Proof, Survey};
 use crate::instances::list_nodes;
@@ -91,12 +91,7 @@ impl Session {
                 roster.request(name, "its deletion was asked for");
             }
             Selection::Stale { groups, force, .. } => {
-                if let Some(group) = groups.iter().find(|group| !publication.groups.contains_key(*group)) {
-                    bail!(
-                        "cluster {} has no group {group:?}\nhint: `windlass get instancegroups` lists them",
-                        self.name
-                    );
-                }
+                self.require_groups(groups, &publication)?;
                 if !options.is_cloud_only
                     && let Ok(nodes) = list_nodes(&self.api(&lock).await?).await
                 {
@@ -107,15 +102,27 @@ impl Session {
                         Some(self.force(&mut roster, &Scope::new(options, Some(&cluster), None), &mut warnings).await?);
                 }
             }
+            Selection::Restart(Restarting { groups, .. }) => self.require_groups(groups, &publication)?,
             Selection::Removal(_) => {}
         }
-        if self.has_unapplied_configs(&cluster, &lock, &publication).await? {
+        if !matches!(options.selection, Selection::Restart(_))
+            && self.has_unapplied_configs(&cluster, &lock, &publication).await?
+        {
             warnings.push("the manifest has changes that are not applied, and are no part of this roll; `reconcile cluster` does both".into());
         }
         let outset = Outset { lock: &lock, cluster: &cluster, roster, publication: &publication, configs: &configs };
         let mut preview = self.draw(outset, options).await?;
         preview.warnings.extend(warnings);
         Ok(RollPreview { forced, ..preview })
+    }
+
+    fn require_groups(&self, groups: &[String], publication: &Publication) -> Result<()> {
+        match groups.iter().find(|group| !publication.groups.contains_key(*group)) {
+            Some(group) => {
+                bail!("cluster {} has no group {group:?}\nhint: `windlass get instancegroups` lists them", self.name)
+            }
+            None => Ok(()),
+        }
     }
 
     async fn has_unapplied_configs(&self, cluster: &Cluster, lock: &Lock, publication: &Publication) -> Result<bool> {
@@ -214,9 +221,11 @@ impl Session {
         let mut stale: HashMap<_, _> =
             roster.stale_nodes(publication, configs).await?.into_iter().map(|own| (own.name.clone(), own)).collect();
 
+        let restart = if let Selection::Restart(own) = &options.selection { Some(own) } else { None };
+        stale.retain(|_, _| restart.is_none());
         let control_planes = || scene.nodes.iter().filter_map(|node| Some((node, node.control_plane.as_ref()?)));
-        let stays_held = control_planes().any(|(node, own)| own.is_behind && !node.is_selected);
-        let takes_snapshot = control_planes().any(|(node, own)| node.is_selected && own.changes_version);
+        let stays_held = restart.is_none() && control_planes().any(|(node, own)| own.is_behind && !node.is_selected);
+        let takes_snapshot = restart.is_none() && control_planes().any(|(node, own)| node.is_selected && own.is_risky);
         // With the control planes rolled, a node is stale if it differs from what its group ends up with.
         for node in scene.nodes.iter_mut().filter(|node| !stays_held && stale.contains_key(&node.name)) {
             node.fate = Fate::Replace;
@@ -238,9 +247,11 @@ impl Session {
 
         let mut warnings = Vec::new();
         let first: Vec<&Turn> = order.iter().take_while(|turn| turn.phase == Phase::ControlPlane).collect();
-        if let ([only], 1) = (first.as_slice(), cluster.etcd_members.len()) {
+        if let ([only], 1, true) =
+            (first.as_slice(), cluster.etcd_members.len(), restart.is_none_or(|own| own.withdraws))
+        {
             warnings.push(format!(
-                "{} is the only control plane, so the API will be down while it is replaced; pods keep running",
+                "{} is the only control plane, so the API will be down during its turn; pods keep running",
                 only.name
             ));
         }
@@ -275,12 +286,12 @@ impl Session {
             .filter(|node| node.is_selected && node.mark == Some(Mark::OnTrial) && node.fate == Fate::Keep);
         warnings
             .extend(on_trial.map(|node| format!("an earlier roll made {}, which must turn Ready first", node.name)));
-        if options.is_cloud_only && !order.is_empty() {
+        if options.is_cloud_only && !order.is_empty() && restart.is_none() {
             warnings.push("--cloudonly ends machines with their pods on them, whatever their budgets say".into());
         }
 
         let mut obstacles = Vec::new();
-        if !order.is_empty() && !options.is_cloud_only {
+        if !order.is_empty() && !options.is_cloud_only && restart.is_none() {
             let surges = |turn: &Turn| turn.max_surge > 0 && roster.admissions[&turn.name].role == Role::Node;
             match async { Forecast::read(&self.api(lock).await?).await }.await {
                 Ok(forecast) => {

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use super::options::Selection;
 use anyhow::{Context, Result, ensure};
-use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use serde_json::{Value, json};
 use tokio::time::sleep;
@@ -11,12 +11,14 @@ use windlass_node::api::call_if_found;
 use windlass_plan::roll::{Act, Mark, MemberState};
 use windlass_plan::{Action, ResourceId, Step};
 use windlass_spec::{Instance, Role};
-use windlass_state::documents::{self, Admission, Duty, ETCD_CLUSTERS, Publication, Snapshot, discovery};
+use windlass_state::documents::backups::Reason;
+use windlass_state::documents::requests::{self, Requests, Restart};
+use windlass_state::documents::{self, Admission, Duty, ETCD_CLUSTERS, Publication, discovery};
 
 use super::driver::Driver;
 use crate::admitting::{self, Admitter};
 use crate::drain::{Drain, Waiting, persist};
-use crate::provider::{Launch, instance_id};
+use crate::provider::{Launch, Machine, instance_id};
 
 /// For a call that fails only while an API server comes or goes, or etcd's members meet.
 const HICCUP: Duration = Duration::from_secs(30);
@@ -49,7 +51,9 @@ impl Driver<'_> {
         let (name, member) = (&subject.instance.name, subject.instance.etcd_member.as_deref().unwrap_or_default());
         let drain = Drain { state: &self.state, client: &self.client, node: name };
         match act {
-            Act::Snapshot => return self.snapshot(name, member).await,
+            Act::Snapshot => {
+                return self.session.backup_on(&self.commander, &subject.instance, Reason::BeforeRoll).await;
+            }
             Act::Drain => self.drain(&drain, subject.is_cut_off, waiting).await?,
             Act::Withdraw => self.commander.withdraw(name, member).await?,
             Act::Expel => self.expel(&subject, member, waiting).await?,
@@ -58,6 +62,7 @@ impl Driver<'_> {
             Act::Forget => self.forget(&subject.instance, waiting).await?,
             Act::Launch => self.launch(&subject, Action::Create).await?,
             Act::Start => self.launch(&subject, Action::Update).await?,
+            Act::Restart => self.restart(&subject, waiting).await?,
             Act::Confirm => self.confirm(&subject).await?,
             Act::Restore => {
                 if self.commander.withdrawn.borrow_mut().take_if(|withdrawn| withdrawn == member).is_some() {
@@ -81,22 +86,36 @@ impl Driver<'_> {
         Ok(())
     }
 
-    async fn snapshot(&self, node: &str, member: &str) -> Result<String> {
-        let (when, store) = (Timestamp::now(), self.session.state());
-        let id = when.strftime("%Y%m%dT%H%M%S%.3fZ").to_string();
-        let sha256 = self.commander.assign(node, member, Duty::Snapshot { id: id.clone() }).await?;
-        let (key, config) = (documents::snapshot_file(&id), self.session.publication().await?.pins.remove(member));
-        let file = self.state.file(&key)?;
-        ensure!(windlass_assets::sha256_of_file(&file)? == sha256, "{} is corrupt", file.display());
-        let record = Snapshot { when, sha256, config: config.context("the member has no pin")? };
-        // Vault takes no files, so there it stays beside the machines' copy of the state.
-        let home = if store.takes_files() { &store } else { &self.state };
-        home.put_file(&key, &file).await?;
-        home.write(&documents::snapshot(&id), &record, None).await?;
-        if home.folder() != self.state.folder() {
-            self.state.remove(&key).await?;
-        }
-        Ok(format!("at {}", home.place(&key)))
+    async fn restart(&self, subject: &Subject, waiting: Waiting<'_>) -> Result<()> {
+        let (Selection::Restart(restarting), name) = (&self.scope.selection, &subject.instance.name) else {
+            return Ok(());
+        };
+        let ask = async |request: Option<&Restart>| {
+            let changed = |stored: Option<Requests>| {
+                let mut requests = stored.unwrap_or_default();
+                requests.restarts.remove(name);
+                requests.restarts.extend(request.map(|request| (name.clone(), request.clone())));
+                Some(requests)
+            };
+            self.state.discovery().update(&requests::key(), changed).await
+        };
+        admitting::change(&self.state, name, |admission| admission.mark = admission.mark.or(Some(Mark::OnTrial)))
+            .await?;
+        self.lease.confirm().await?;
+        // The agent that starts over brings its API server back by itself.
+        self.commander.withdrawn.take();
+        ask(Some(&restarting.request)).await?;
+        let heard = async || {
+            let machines = self.provider.observe(self.lock).await?.machines;
+            let machine = machines.iter().find(|own| own.instance.name == *name && own.address.is_some());
+            let has_begun = |machine: &Machine| {
+                machine.report.as_ref().is_some_and(|own| own.restarted.as_ref() == Some(&restarting.request.id))
+            };
+            ensure!(machine.is_none_or(has_begun), "its agent has not taken up the request");
+            Ok(())
+        };
+        let outcome = persist(waiting, 4 * HICCUP, heard).await;
+        outcome.and(ask(None).await.map_err(Into::into))
     }
 
     /// The intent comes first and the lease is confirmed last, so a command that has lost it does no harm.

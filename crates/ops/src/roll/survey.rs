@@ -12,7 +12,7 @@ use windlass_plan::{skew, upgrade};
 use windlass_spec::Role;
 use windlass_state::documents::{Admission, ETCD_CLUSTERS, Publication, Standing};
 
-use super::options::Scope;
+use super::options::{Scope, Selection};
 use super::roster::Roster;
 use crate::staleness::Configs;
 use crate::validate::{Failure, not_ready, of_report};
@@ -157,13 +157,17 @@ impl Survey<'_> {
                     );
                 }
                 if let Some(next) = &next {
-                    own.changes_version = upgrade::changes_version(&running, &*configs.get(next).await?);
+                    own.is_risky = upgrade::is_risky(&running, &*configs.get(next).await?);
                 }
             }
         }
         let is_stale = running.zip(next.as_ref()).is_some_and(|(running, next)| running != next);
         let health = self.health(name);
-        let fate = match () {
+        let fate = match &self.scope.selection {
+            Selection::Restart(own) if own.is_due(admission.role, self.report(name)) => {
+                Fate::Restart { withdraws: own.withdraws }
+            }
+            Selection::Restart(_) => Fate::Keep,
             _ if self.scope.removes(name) => Fate::Remove,
             _ if is_stale || !self.roster.notes(name, publication).is_empty() => Fate::Replace,
             _ => Fate::Keep,
@@ -175,7 +179,8 @@ impl Survey<'_> {
             group,
             is_selected: self.scope.selects(name, admission),
             fate,
-            is_spare: admission.is_spare,
+            // A restart takes a spare as it finds it.
+            is_spare: admission.is_spare && (is_lost || !matches!(self.scope.selection, Selection::Restart(_))),
             health,
             mark: admission.mark.or(is_lost.then_some(Mark::Leaving)),
             is_cordoned: admission.cordoned,

@@ -12,7 +12,7 @@ use crate::drain::{has_ended, is_ready};
 use crate::provider::Machine;
 
 impl Failure {
-    pub(super) fn new(kind: &'static str, name: &str, message: impl Into<String>) -> Self {
+    pub(crate) fn new(kind: &'static str, name: &str, message: impl Into<String>) -> Self {
         Self { kind, name: name.into(), message: message.into(), stage: None, service: None, log: Vec::new() }
     }
 }
@@ -64,7 +64,14 @@ pub(super) fn machines(
 
 pub(crate) fn of_report(name: &str, report: &Report) -> Vec<Failure> {
     let stage = report.stage;
-    let mut failures = Vec::new();
+    let full =
+        report.full_disks.first().map(|folder| Failure::new("Machine", name, format!("the disk of {folder} is full")));
+    let alarms = report
+        .etcd
+        .iter()
+        .flat_map(|(cluster, own)| own.alarms.iter().map(move |alarm| format!("etcd {cluster} has the alarm {alarm}")));
+    let mut failures: Vec<Failure> =
+        full.into_iter().chain(alarms.take(1).map(|alarm| Failure::new("Machine", name, alarm))).collect();
     for service in &report.services {
         let Some(problem) = &service.problem else { continue };
         let message = match service.exits {
@@ -85,6 +92,18 @@ pub(crate) fn of_report(name: &str, report: &Report) -> Vec<Failure> {
         .extend(progress.into_iter().chain(duties).chain(images).map(|message| Failure::new("Machine", name, message)));
     failures.extend(report.dns_problem.iter().map(|problem| Failure::new("DNS", name, problem)));
     failures.into_iter().map(|failure| Failure { stage: Some(stage), ..failure }).collect()
+}
+
+/// Of reports that are current. Certificates start five minutes early, so a little more than this makes new ones invalid.
+pub(super) fn clocks(machines: &[Machine], silent: &[String], now: jiff::Timestamp) -> Vec<Failure> {
+    let of = |machine: &Machine| {
+        let seconds = machine.report.as_ref()?.checked_at.duration_since(now).as_secs();
+        let message =
+            format!("its clock is {}s {} this host's", seconds.abs(), if seconds > 0 { "ahead of" } else { "behind" });
+        (seconds.abs() > 120 && !silent.contains(&machine.instance.name))
+            .then(|| Failure::new("Machine", &machine.instance.name, message))
+    };
+    machines.iter().filter_map(of).collect()
 }
 
 /// What the API shows, of the machines that have finished their boot.

@@ -1,6 +1,7 @@
 //! Whether a cluster is what its manifest says, and healthy.
 
 mod checks;
+mod smoke;
 
 use std::collections::HashMap;
 use std::fmt;
@@ -32,11 +33,20 @@ pub struct Validation {
     pub valid: bool,
     pub nodes: Vec<InstanceSummary>,
     pub failures: Vec<Failure>,
+    /// What is not wrong yet: old backups, and certificates that end soon.
+    pub warnings: Vec<String>,
+}
+
+impl Validation {
+    pub(crate) fn require(&self) -> Result<()> {
+        anyhow::ensure!(self.valid, "{}", self.failures.iter().map(Failure::in_full).collect::<String>().trim_end());
+        Ok(())
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Failure {
-    /// `InstanceGroup`, `Machine`, `Service`, `Node`, `Pod`, `DNS` or `API`.
+    /// `InstanceGroup`, `Machine`, `Service`, `Node`, `Pod`, `DNS`, `API` or `Smoke`.
     #[serde(rename = "type")]
     pub kind: &'static str,
     /// The node, the group or the pod.
@@ -79,6 +89,9 @@ impl Session {
             let published = state.read(&documents::publication()).await?;
             let heard = pulses.take(&machines, Instant::now());
             let mut failures = checks::machines(&cluster, published.as_ref(), &machines, &heard.silent);
+            if heard.is_current {
+                failures.splice(..0, checks::clocks(&machines, &heard.silent, Timestamp::now()));
+            }
             let is_last =
                 heard.is_current && (start.elapsed() >= patience.limit || (patience.fail_fast && heard.is_hopeless));
 
@@ -94,8 +107,20 @@ impl Session {
                 }
                 if is_last || failures.is_empty() {
                     let nodes = listed.as_ref().ok().map(|(nodes, _)| nodes.items.as_slice());
+                    let mut warnings = self
+                        .last_backup(&lock)
+                        .await
+                        .map_or_else(|error| vec![format!("the backups can't be listed: {error:#}")], |found| found.1);
+                    let ending = crate::certificates::ending(&self.inventory().await?, &machines);
+                    warnings.extend(ending.into_iter().map(|(message, fix)| format!("{message}; {fix}")));
                     let nodes = machines.iter().map(|machine| InstanceSummary::new(machine, nodes)).collect();
-                    return Ok(Validation { cluster: self.name.clone(), valid: failures.is_empty(), nodes, failures });
+                    return Ok(Validation {
+                        cluster: self.name.clone(),
+                        valid: failures.is_empty(),
+                        nodes,
+                        failures,
+                        warnings,
+                    });
                 }
             }
             if let Some(first) = failures.first() {

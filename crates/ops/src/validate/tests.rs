@@ -16,7 +16,11 @@ fn healthy() -> (Cluster, Publication, Vec<Machine>) {
         console: vec![],
     };
     let machines = cluster.instances().into_iter().map(machine).collect();
-    (cluster, Publication { groups: [].into(), pins: [].into(), addons, held: [].into() }, machines)
+    (
+        cluster,
+        Publication { groups: [].into(), pins: [].into(), addons, held: [].into(), upkeep: Default::default() },
+        machines,
+    )
 }
 
 fn crashing(name: &str, exits: u32) -> ServiceReport {
@@ -96,4 +100,15 @@ fn only_a_crash_that_goes_on_by_its_own_fault_ends_the_wait() {
     };
     assert_eq!(is_hopeless([vec![crashing("kubelet", 5)], vec![crashing("kubelet", 6)]]), [false, true]);
     assert_eq!(is_hopeless([vec![], vec![crashing("etcd", 0), crashing("kube-apiserver", 6)]]), [false, false]);
+}
+
+#[test]
+fn a_clock_that_is_far_off_is_named_unless_its_report_is_merely_old() {
+    let (mut machines, now) = (healthy().2, Timestamp::now());
+    for (machine, seconds) in machines.iter_mut().zip([-30, 400, -900]) {
+        machine.report.as_mut().unwrap().checked_at = now + jiff::SignedDuration::from_secs(seconds);
+    }
+    let failures = checks::clocks(&machines, &["nodes-2".into()], now);
+    assert_eq!(lines(&failures), ["nodes-1: its clock is 400s ahead of this host's"]);
+    assert_eq!(crate::status::Problem::new(failures[0].clone()).cause.to_string(), "clock-skew");
 }

@@ -18,8 +18,10 @@ const CERTIFICATE: &str = "client-certificate-data";
 pub struct Endpoint {
     pub name: ClusterName,
     pub server: String,
-    /// The cluster authority's certificate, in PEM.
+    /// The cluster authority's certificates, in PEM.
     pub authority: String,
+    /// Those that it had before, by which an old entry is known as this cluster's.
+    pub former: String,
 }
 
 /// What to do about the context's credentials.
@@ -75,8 +77,10 @@ fn is_our_user(user: &Value) -> bool {
     our_admin(user).is_some() || user["exec"]["command"] == PLUGIN
 }
 
+/// One certificate in common is enough, since a rotation changes them one at a time.
 fn is_ours(cluster: &Value, authority: &str) -> bool {
-    decode(&cluster[AUTHORITY]).is_some_and(|found| found == authority)
+    let is_known = |certificate: &str| !certificate.trim().is_empty() && authority.contains(certificate.trim());
+    decode(&cluster[AUTHORITY]).is_some_and(|found| found.split_inclusive("-----END CERTIFICATE-----").any(is_known))
 }
 
 /// The entry with this name that is somebody else's, in words. Overwriting it would lose a login.
@@ -109,7 +113,9 @@ pub(super) fn export(config: &mut Value, endpoint: &Endpoint, user: &User) -> bo
                 .is_some_and(|chosen| chosen != name || (own_entry.is_object() && our_admin(own_entry).is_none()));
             let is_good = chosen.is_some()
                 && is_ours(body(config, "clusters", name), &endpoint.authority)
-                && our_admin(own_entry).is_some_and(|facts| !facts.is_due(*now));
+                && our_admin(own_entry).is_some_and(|facts| {
+                    !facts.validity.is_due(*now) && facts.is_signed_by_first_of(&endpoint.authority)
+                });
             (!is_operators && !is_good).then_some(credential)
         }
         User::Admin(credential) => Some(credential),

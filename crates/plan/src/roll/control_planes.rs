@@ -102,8 +102,16 @@ impl Roll {
             }
         }
 
+        if let Fate::Restart { withdraws } = node.destiny() {
+            match withdraws && own.answers && self.has_done(node).is_none() {
+                true => self.begin(Act::Withdraw, node, round),
+                false => round.act(Act::Restart, node),
+            }
+            return Ok(());
+        }
+
         let is_listed = scene.etcd.iter().any(|etcd| etcd.lists(&own.member));
-        let is_risky = if is_removed { is_listed } else { own.changes_version };
+        let is_risky = if is_removed { is_listed } else { own.is_risky };
         let state = |other: &Node| scene.etcd[0].states.get(member(other)).copied();
         // A member without a quorum can still give a snapshot.
         let source = [MemberState::Healthy, MemberState::Lagging]

@@ -48,8 +48,8 @@ pub struct ControlPlane {
     pub answers: bool,
     /// Its API server is older than the workers' new configs.
     pub is_behind: bool,
-    /// Its replacement runs another version of Kubernetes or etcd.
-    pub changes_version: bool,
+    /// Its replacement changes what etcd holds, so a backup comes first.
+    pub is_risky: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -57,6 +57,11 @@ pub enum Fate {
     Keep,
     Replace,
     Remove,
+    /// Some of its services restart, and its pods stay.
+    Restart {
+        /// A control plane's API server is among them, or depends on one.
+        withdraws: bool,
+    },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -114,7 +119,7 @@ impl Node {
     pub(super) fn destiny(&self) -> Fate {
         match (self.mark, self.fate) {
             (Some(Mark::Leaving), _) => Fate::Remove,
-            (Some(Mark::Ending), Fate::Keep) => Fate::Replace,
+            (Some(Mark::Ending), Fate::Keep | Fate::Restart { .. }) => Fate::Replace,
             (_, fate) => fate,
         }
     }

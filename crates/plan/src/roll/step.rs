@@ -25,6 +25,8 @@ pub enum Act {
     Launch,
     /// Start a stopped machine, as it was.
     Start,
+    /// Restart services on it, which puts it on trial.
+    Restart,
     /// End its trial.
     Confirm,
     /// Undo a drain and a withdrawal.

@@ -52,7 +52,8 @@ impl Roll {
         if node.is_free_name() && !is_busy {
             return tally.free_names.extend(node.is_selected.then_some(node));
         }
-        let is_stale = node.is_selected && node.fate != Fate::Keep;
+        let is_stale =
+            node.is_selected && node.fate != Fate::Keep && (node.runs() || !matches!(node.fate, Fate::Restart { .. }));
         // A stale machine that has died waits for its turn like any that is broken.
         let needs_repair =
             node.health == Health::Absent || (node.health == Health::Stopped && (!is_stale || node.is_spare));
@@ -90,6 +91,7 @@ impl Roll {
     fn take_out(&mut self, scene: &Scene, node: &Node, round: &mut Round) {
         let needs_drain = node.runs() && !self.is_cloud_only && self.has_done(node).is_none();
         match node.is_spare || node.destiny() == Fate::Remove {
+            _ if matches!(node.destiny(), Fate::Restart { .. }) => round.act(Act::Restart, node),
             _ if needs_drain && !scene.has_api => round.wait(node, Reason::NoApi),
             _ if needs_drain => self.begin(Act::Drain, node, round),
             true => self.begin(Act::Retire, node, round),

@@ -8,9 +8,10 @@ use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
 use futures::future::try_join_all;
 use windlass_assets::Cache;
+use windlass_node::Contents;
 use windlass_ops::{INSTANCE, Launch, Observation, Provider, Site, Ui};
 use windlass_plan::{Action, Desired, Plan, ResourceId, Step};
-use windlass_spec::{Cluster, ClusterName, Lock, MachineTraits};
+use windlass_spec::{Asset, Cluster, ClusterId, ClusterName, Lock, MachineTraits, Revision};
 use windlass_state::{Prefix, Store, host_name};
 
 use crate::layout::{BALANCER, EGRESS, Layout, NETWORK, Origin};
@@ -28,6 +29,7 @@ pub struct Local {
     origin: Origin,
     /// The cluster's state, if that is a folder, which machines can have mounted.
     folder: Option<PathBuf>,
+    store: Store,
     cache: Cache,
 }
 
@@ -36,6 +38,7 @@ impl Local {
         Self {
             origin: Origin { store: store.to_string(), name: name.clone() },
             folder: store.cluster(name).folder(),
+            store: store.clone(),
             cache: cache.clone(),
         }
     }
@@ -121,7 +124,14 @@ impl Provider for Local {
 
     fn site(&self, lock: &Lock) -> Site {
         let layout = Layout::new(&lock.id);
+        let store =
+            lock.backup_store.as_ref().map_or(Ok(self.store.clone()), |location| self.store.open_other(location));
+        let backups =
+            store.ok().map(|store| store.backups_of(&self.origin.name)).filter(|prefix| prefix.folder().is_some());
         Site {
+            backups: backups.unwrap_or(Prefix::in_folder(layout.backups())),
+            outbox: Prefix::in_folder(layout.backups()),
+            dumps: Prefix::in_folder(layout.dumps()),
             copy: self.folder.is_none().then(|| Prefix::in_folder(layout.state())),
             keys: Prefix::in_folder(layout.keys()),
             resource: ResourceId::new(FOLDER, &self.origin.name),
@@ -215,11 +225,37 @@ impl Provider for Local {
                 network,
                 source: source()?,
                 anew: action != Action::Update,
+                // Made by the operator, who must be able to read what the machines put there.
+                backups: self.site(lock).dumps.make_folder().and(self.site(lock).backups.make_folder())?,
                 token: launch.and_then(|launch| launch.token.clone()),
             },
             _ => bail!("a local cluster has no {}", step.resource),
         };
         sudo::send(&Request::Cluster(lock.id.clone(), operation), |_| ()).await
+    }
+
+    async fn examine_snapshot(&self, etcd: &Asset, snapshot: &Path, ui: &dyn Ui) -> Result<Contents> {
+        let builds_image = !self.has_image();
+        if builds_image {
+            self.cache.require_online("the node image")?;
+        }
+        sudo::send(&Request::Check { starts_nodes: true, builds_image, starts_egress: false }, |_| ()).await?;
+        let (is_in_image, etcd) = (!etcd.is_downloaded(), self.cache.fetch(etcd, ui).await?);
+        self.build_image(ui).await?;
+        // The same id each time, so that the next run clears up after one that was killed.
+        let id: ClusterId = Revision::of(&("scratch", &self.origin)).as_str().parse()?;
+        let origin = Origin { store: "a backup that is being verified".into(), ..self.origin.clone() };
+        let (image_archive, cache) = (image::archive(&self.cache), self.cache.root().to_owned());
+        let stock = Stock { owner: Owner::current(), origin, image_archive, cache, programs: Vec::new() };
+        let said = std::cell::RefCell::new(String::new());
+        let send = async |operation| {
+            sudo::send(&Request::Cluster(id.clone(), operation), |line| drop(said.replace(line.into()))).await
+        };
+        send(Operation::MakeFolder(stock)).await?;
+        let examined = send(Operation::Examine { snapshot: snapshot.into(), etcd, is_in_image }).await;
+        examined.and(send(Operation::RemoveFolder).await)?;
+        let said = said.take();
+        serde_json::from_str(&said).ok().with_context(|| said.trim_start_matches("error: ").to_owned())
     }
 
     async fn exec(&self, lock: &Lock, instance: &str, command: &[String]) -> Result<u8> {

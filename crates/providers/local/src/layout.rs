@@ -60,6 +60,15 @@ impl Layout {
         self.home.join("state")
     }
 
+    /// Where the control planes put their backups if the store is out of their reach.
+    pub fn backups(&self) -> PathBuf {
+        self.home.join("backups")
+    }
+
+    pub fn dumps(&self) -> PathBuf {
+        self.home.join("dumps")
+    }
+
     pub fn disks(&self) -> PathBuf {
         self.home.join("disks")
     }

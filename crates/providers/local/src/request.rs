@@ -64,7 +64,15 @@ pub(crate) enum Operation {
         network: Network,
         source: Source,
         anew: bool,
+        /// The folder for a control plane's backups.
+        backups: PathBuf,
         token: Option<JoinToken>,
+    },
+    /// Runs `windlass node examine` in a container with no network, and tells its last line.
+    Examine {
+        snapshot: PathBuf,
+        etcd: PathBuf,
+        is_in_image: bool,
     },
     /// With `seen_at`, not one that runs at another address.
     RemoveMachine {

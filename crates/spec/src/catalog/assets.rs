@@ -8,7 +8,7 @@ use crate::names::{InvalidValue, KubernetesVersion};
 const SERVER: &[&str] = &["kube-apiserver", "kube-controller-manager", "kube-scheduler"];
 const NODE: &[&str] = &["kubelet", "kube-proxy"];
 const CLIENT: &[&str] = &["kubectl"];
-const ETCD: &[&str] = &["etcd", "etcdctl"];
+const ETCD: &[&str] = &["etcd", "etcdctl", "etcdutl"];
 const CONTAINERD: &[&str] = &["containerd", "containerd-shim-runc-v2", "ctr"];
 const CNI_PLUGINS: &[&str] = &["host-local", "loopback", "portmap", "ptp"];
 
@@ -118,6 +118,8 @@ fn upstream(version: &KubernetesVersion, minor: &Minor, settings: &AssetSettings
             continue;
         }
         let version = settings.versions.get(name).unwrap_or(default_version);
+        // Before 3.5, etcdctl does the work of etcdutl.
+        let programs = if name == "etcd" && version.starts_with("3.4.") { &programs[..2] } else { programs };
         let folder = format!("{}/{repository}/releases/download/v{version}", root("https://github.com"));
         let file = file.replace("{version}", version).replace("{arch}", &arch.to_string());
         let checksum_url = format!("{folder}/{}", checksums.replace("{file}", &file));

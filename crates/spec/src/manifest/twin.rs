@@ -100,6 +100,9 @@ impl Twin {
         if value["kind"] == Kind::Cluster.as_str() {
             set(value, "spec.cloudProvider", json!("local"));
             set(value, "spec.local.isolated", json!(true));
+            for item in 0..spec["etcdClusters"].as_array().map_or(0, Vec::len) {
+                self.remove(index, &format!("spec.etcdClusters[{item}].backups.backupStore"), OWN_KEYS);
+            }
             if spec["networking"].as_object().is_some_and(|kinds| kinds.keys().any(|kind| kind != "kubenet")) {
                 self.remove(index, "spec.networking", "the twin's pod network is kubenet");
                 self.remove(index, "spec.kubeProxy.enabled", "kubenet needs kube-proxy");

@@ -41,7 +41,7 @@ pub(super) fn resolve(spec: &Field, found: &mut Diagnostics) -> KeySettings {
     KeySettings { key_store, secret_store, has_passphrase }
 }
 
-fn parse_store(text: &str) -> Result<String, String> {
+pub(super) fn parse_store(text: &str) -> Result<String, String> {
     let (scheme, rest) = text.split_once("://").unwrap_or(("file", text));
     let (host, path) = rest.split_once('/').unwrap_or((rest, ""));
     match scheme {

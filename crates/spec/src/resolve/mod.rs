@@ -11,6 +11,7 @@ mod keys;
 mod machine;
 mod network;
 mod rolling;
+mod upkeep;
 mod values;
 
 use std::collections::HashSet;
@@ -160,7 +161,10 @@ fn resolve(
         warn_of_removals(&root, &groups, &version, found);
     }
     let workers = groups.iter().filter(|(group, _)| group.role == Role::Node).map(|(group, _)| group.size).sum();
+    let (upkeep, backup_store) = upkeep::resolve(&spec, found);
     Some(Cluster {
+        upkeep,
+        backup_store,
         local: local(&spec.get("local"), found),
         additional_sans: additional_sans(&spec.get("additionalSans"), found),
         etcd_members: etcd::members(&spec, &groups, lock, found),

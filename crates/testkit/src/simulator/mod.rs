@@ -233,6 +233,7 @@ fn effects_of(act: Act) -> Vec<Effect> {
         Act::Forget => vec![DeleteNode, DeleteDisk, Dismiss],
         Act::Launch => vec![Admit, Boot],
         Act::Start => vec![Boot],
+        Act::Restart => vec![Note(Some(Mark::OnTrial)), Boot],
         Act::Confirm => vec![Note(None)],
         Act::Restore => vec![Restore],
         Act::Release => vec![Release],

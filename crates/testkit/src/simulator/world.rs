@@ -233,7 +233,7 @@ impl World {
                 member: instance.name.clone(),
                 answers: answers(instance),
                 is_behind: skew::holds_workers(&self.target.version, [&pin.version]),
-                changes_version: pin.version != self.target.version,
+                is_risky: pin.version != self.target.version,
             });
             let Instance { group, is_spare, mark, is_cordoned, .. } = *instance;
             let (name, health) = (instance.name.clone(), self.health(instance));

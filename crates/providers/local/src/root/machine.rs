@@ -26,6 +26,8 @@ const KEYS: &str = "/mnt/windlass/keys";
 const DISCOVERY: &str = "/mnt/windlass/discovery";
 const REPORT: &str = "/mnt/windlass/report";
 const DISK: &str = "/mnt/windlass/etcd";
+const BACKUPS: &str = "/mnt/windlass/backups";
+const DUMPS: &str = "/mnt/windlass/dumps";
 const TOKEN: &str = "/etc/windlass/token.json";
 /// An overlay can't be the upper layer of another, and these hold the pods' overlays and volumes.
 const OFF_THE_OVERLAY: [&str; 2] = ["/var/lib/containerd", "/var/lib/kubelet"];
@@ -55,6 +57,7 @@ pub(super) fn start(
     network: &Network,
     source: &Source,
     anew: bool,
+    backups: &Path,
     token: Option<&JoinToken>,
 ) -> Result<()> {
     let name = machine_container(&instance.name);
@@ -75,6 +78,7 @@ pub(super) fn start(
     let mut mounts = vec![
         bind(&folder::agent(layout, source)?, paths::AGENT, false),
         bind(&layout.cache(), paths::CACHE, false),
+        bind(&layout.dumps(), DUMPS, true),
         bind(&made(bundle.join("report"))?, REPORT, true),
     ];
     for path in OFF_THE_OVERLAY {
@@ -85,6 +89,7 @@ pub(super) fn start(
         mounts.extend([
             bind(&source.state, STATE, true),
             bind(&layout.keys(), KEYS, false),
+            bind(backups, BACKUPS, true),
             bind(&layout.disks().join(member), DISK, true),
         ]);
     }
@@ -137,14 +142,24 @@ fn provision(
     root: &Path,
 ) -> Result<()> {
     let identity = match &instance.etcd_member {
-        Some(member) => {
-            Identity::ControlPlane { state: STATE.into(), keys: KEYS.into(), member: member.clone(), disk: DISK.into() }
-        }
+        Some(member) => Identity::ControlPlane {
+            state: STATE.into(),
+            keys: KEYS.into(),
+            member: member.clone(),
+            disk: DISK.into(),
+            backups: BACKUPS.into(),
+        },
         None => Identity::Token { file: TOKEN.into() },
     };
     let (name, report) = (&instance.name, Path::new(REPORT).join("report.json"));
-    let boot =
-        Boot { cluster_id: layout.id.clone(), name: name.clone(), discovery: DISCOVERY.into(), report, identity };
+    let boot = Boot {
+        cluster_id: layout.id.clone(),
+        name: name.clone(),
+        discovery: DISCOVERY.into(),
+        report,
+        dumps: DUMPS.into(),
+        identity,
+    };
     let machine_id = format!("{}{}\n", layout.id, windlass_spec::Revision::of(name));
     let files = [
         (paths::BOOT, windlass_state::encode(&boot)),

@@ -7,6 +7,7 @@ mod image;
 mod machine;
 mod network;
 mod oci;
+mod scratch;
 mod system;
 mod toolbox;
 
@@ -95,8 +96,11 @@ fn operate(layout: &Layout, operation: Operation) -> Result<()> {
         Operation::Stop { container } => container::Container::lock(layout, &container)?.stop(),
         Operation::MakeDisk { member } => Ok(fs::create_dir_all(layout.disks().join(member))?),
         Operation::RemoveDisk { member } => system::remove_all(&layout.disks().join(member)),
-        Operation::StartMachine { instance, network, source, anew, token } => {
-            machine::start(layout, &instance, &network, &source, anew, token.as_ref())
+        Operation::StartMachine { instance, network, source, anew, backups, token } => {
+            machine::start(layout, &instance, &network, &source, anew, &backups, token.as_ref())
+        }
+        Operation::Examine { snapshot, etcd, is_in_image } => {
+            scratch::examine(layout, &snapshot, &etcd, is_in_image).map(|line| tell(&line))
         }
         Operation::RemoveMachine { name, seen_at } => machine::remove(layout, &name, seen_at),
     }

@@ -38,7 +38,7 @@ fn ip(commands: &str) -> Result<()> {
     system::run(system::command("ip").args(["-batch", "-"]), commands)
 }
 
-fn service(layout: &Layout, command: &[&str], network: NetworkNamespace) -> Result<Description> {
+pub(super) fn service(layout: &Layout, command: &[&str], network: NetworkNamespace) -> Result<Description> {
     let command = command.iter().map(|&argument| argument.to_owned()).collect();
     Ok(Description {
         root: folder::record(layout)?.root(),

@@ -1,5 +1,8 @@
 //! Every document of a cluster's state, and its key.
 
+pub mod backups;
+pub mod requests;
+
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::net::Ipv4Addr;
@@ -7,10 +10,10 @@ use std::net::Ipv4Addr;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use windlass_pki::{Guarded, JoinToken, Keyring};
+use windlass_pki::{Guarded, JoinToken, Keyring, Rotated};
 use windlass_plan::etcd;
 use windlass_plan::roll::Mark;
-use windlass_spec::{ClusterId, Lock, NodeConfig, Revision, Role, Secret, SecretName};
+use windlass_spec::{ClusterId, Lock, NodeConfig, Revision, Role, Secret, SecretName, Upkeep};
 
 use crate::{Error, Key, Prefix, StoredManifest};
 
@@ -31,15 +34,50 @@ pub fn lock() -> Key<Lock> {
 #[serde(rename_all = "camelCase")]
 pub struct Inventory {
     pub keyring: Option<Item>,
-    /// The certificate of the keyring's cluster authority.
+    /// The certificates of the keyring's cluster authority, the one that signs first.
     pub authority: Option<String>,
+    /// Those that rotations have dropped.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub former_authorities: String,
+    /// It changes together with the keyring.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rotation: Option<Rotation>,
     /// Each secret's versions, oldest first. A node keeps the one that its config names.
     pub secrets: BTreeMap<SecretName, Vec<Item>>,
     /// Copies that are no longer used, and may not be removed yet.
     pub retired: Vec<Item>,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Rotation {
+    pub of: Rotated,
+    /// The stage that the keyring is in, and the nodes may not have reached.
+    pub stage: RotationStage,
+    /// By the API's clock. Pods from before have what this stage replaces.
+    pub reached_at: Option<Timestamp>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum RotationStage {
+    TrustBoth,
+    Switch,
+    DropOld,
+}
+
+impl std::fmt::Display for RotationStage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
 impl Inventory {
+    /// Every certificate that the cluster's authority has had.
+    pub fn all_authorities(&self) -> Option<String> {
+        self.authority.as_ref().map(|present| format!("{present}{}", self.former_authorities))
+    }
+
     pub fn items(&self) -> impl Iterator<Item = &Item> {
         self.keyring.iter().chain(self.secrets.values().flatten())
     }
@@ -125,6 +163,8 @@ pub struct Publication {
     /// The configs that take the place of those in `groups` once no API server is older than they are.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub held: BTreeMap<String, Revision>,
+    #[serde(default, skip_serializing_if = "Upkeep::is_default")]
+    pub upkeep: Upkeep,
 }
 
 impl Publication {
@@ -236,8 +276,8 @@ pub struct Task {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "name", rename_all = "camelCase")]
 pub enum Duty {
-    /// Write [`snapshot_file`], and answer with its checksum.
-    Snapshot { id: String },
+    /// Take a backup, and answer with its id.
+    Backup { reason: backups::Reason },
     /// Take a member out of every etcd cluster.
     Expel { member: String },
 }
@@ -259,22 +299,17 @@ pub fn forced_roll() -> Key<ForcedRoll> {
     Key::new("forced-roll.json")
 }
 
-/// A snapshot of etcd's cluster `main`. This record is written once the file is whole.
+/// A restore that has begun and not ended.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Snapshot {
-    pub when: Timestamp,
-    pub sha256: String,
-    /// The config of the control plane that took it.
-    pub config: Revision,
+pub struct Restore {
+    pub backup: String,
+    /// The epoch that starts from it.
+    pub epoch: u32,
 }
 
-pub fn snapshot(id: &str) -> Key<Snapshot> {
-    Key::new(format!("private/snapshots/{id}.json"))
-}
-
-pub fn snapshot_file(id: &str) -> Key<File> {
-    Key::new(format!("private/snapshots/{id}.db"))
+pub fn restore() -> Key<Restore> {
+    Key::new("restore.json")
 }
 
 /// The keys under [`Prefix::discovery`]. Nothing here is secret from a worker.
@@ -285,7 +320,7 @@ pub mod discovery {
     #[serde(rename_all = "camelCase")]
     pub struct Trust {
         pub cluster_id: ClusterId,
-        /// The cluster authority's certificates, in PEM.
+        /// The cluster authority's certificates, in PEM, the one that signs first.
         pub bundle: String,
     }
 

@@ -1,0 +1,152 @@
+//! The verbs for backups, keys and diagnosis.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::PossibleValuesParser;
+use clap::{ArgAction, Args, Subcommand, ValueEnum};
+use windlass_ops::Restarting;
+
+use super::{CloudOnly, Consent, DrainFlags, Format, Named, wait};
+
+#[derive(Debug, Args)]
+pub struct Backup {
+    /// Look for backups here too, as when the state store is lost: a folder, s3:// or gs://
+    #[arg(long, global = true, value_name = "STORE")]
+    pub backup_store: Option<String>,
+    #[command(subcommand)]
+    pub verb: BackupVerb,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum BackupVerb {
+    /// Take a backup now, and print its id
+    Create {
+        #[command(flatten)]
+        named: Named,
+        #[command(flatten)]
+        format: Format,
+        /// Not needed, since nothing is changed
+        #[arg(short, long, hide = true)]
+        yes: bool,
+    },
+    /// List the backups, oldest first, also those of a deleted cluster
+    #[command(visible_alias = "ls")]
+    List {
+        #[command(flatten)]
+        named: Named,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Check a backup's checksum and keys, restore it into a scratch etcd, and read from that
+    Verify {
+        /// The backup's id
+        #[arg(default_value = "latest")]
+        id: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Put the cluster back as it was at a backup, or make a deleted one again; it must be named
+    Restore {
+        /// The backup's id, or latest
+        id: String,
+        #[command(flatten)]
+        consent: Consent,
+        #[command(flatten)]
+        format: Format,
+        /// How long to wait for the cluster to validate
+        #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = wait)]
+        wait: Duration,
+        #[command(flatten)]
+        export: ExportFlag,
+    },
+}
+
+#[derive(Debug, Args)]
+pub struct ExportFlag {
+    /// Keep the cluster's entries in the kubeconfig working
+    #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true", value_name = "BOOL")]
+    pub create_kube_config: bool,
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+pub enum Rotatable {
+    Ca,
+    ServiceAccountKey,
+    EncryptionKey,
+}
+
+#[derive(Debug, Args)]
+#[command(mut_arg("drain_timeout", |limit| limit.help("How long to wait for a pod that must restart and can't be evicted")))]
+pub struct Rotate {
+    /// What to rotate; ca is all three authorities
+    pub key: Rotatable,
+    #[command(flatten)]
+    pub named: Named,
+    #[command(flatten)]
+    pub consent: Consent,
+    #[command(flatten)]
+    pub format: Format,
+    #[command(flatten)]
+    pub export: ExportFlag,
+    #[command(flatten)]
+    pub drain: DrainFlags,
+    #[command(flatten)]
+    pub pace: Pace,
+}
+
+#[derive(Debug, Args)]
+pub struct Pace {
+    /// How long to wait for each node to be Ready again, and for etcd or a group to be healthy enough
+    #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = wait)]
+    pub validation_timeout: Duration,
+}
+
+#[derive(Debug, Args)]
+#[command(mut_arg("cloudonly", |flag| flag.help("Don't need the API; etcd's quorum is still guarded")))]
+pub struct Restart {
+    #[command(flatten)]
+    pub named: Named,
+    /// The service
+    #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(Restarting::SERVICES))]
+    pub service: String,
+    /// Only on these groups
+    #[arg(long, alias = "ig", value_name = "GROUPS", value_delimiter = ',')]
+    pub instance_group: Vec<String>,
+    #[command(flatten)]
+    pub consent: Consent,
+    #[command(flatten)]
+    pub format: Format,
+    #[command(flatten)]
+    pub cloud: CloudOnly,
+    #[command(flatten)]
+    pub pace: Pace,
+}
+
+#[derive(Debug, Args)]
+pub struct Status {
+    #[command(flatten)]
+    pub named: Named,
+    /// Show it again whenever it changes; in JSON, one line each time
+    #[arg(short, long)]
+    pub watch: bool,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Debug, Args)]
+pub struct Dump {
+    #[command(flatten)]
+    pub named: Named,
+    /// The folder to write
+    #[arg(long, value_name = "FOLDER")]
+    pub dir: PathBuf,
+    /// Take this many nodes at random; control planes and failing nodes are always among them
+    #[arg(long, alias = "max-nodes-to-dump", value_name = "COUNT")]
+    pub max_nodes: Option<usize>,
+    /// How long to wait for the next node
+    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = wait)]
+    pub wait: Duration,
+    #[command(flatten)]
+    pub format: Format,
+}

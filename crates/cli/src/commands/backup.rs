@@ -1,0 +1,70 @@
+//! `backup`.
+
+use anyhow::Result;
+use windlass_ops::Credentials;
+use windlass_state::documents::backups::Reason;
+use windlass_state::{Lease, Term};
+
+use super::export;
+use crate::args::{Backup, BackupVerb};
+use crate::environment::Environment;
+use crate::output;
+
+pub async fn run(environment: &Environment, Backup { backup_store, verb }: Backup) -> Result<()> {
+    let mut session = match &verb {
+        BackupVerb::Create { named, .. } | BackupVerb::List { named, .. } => {
+            environment.session(named.cluster.clone())?
+        }
+        BackupVerb::Verify { .. } => environment.session(None)?,
+        BackupVerb::Restore { .. } => environment.named_session(None)?,
+    };
+    session.backup_store = backup_store;
+    let terminal = &environment.terminal;
+    match verb {
+        BackupVerb::Create { format, .. } => {
+            let session = environment.announce(session);
+            session.manifest().await?;
+            let id = session.leased(Term::LONG, async |lease| session.take_backup(Reason::Manual, lease).await).await?;
+            let listed = session.find_backup(&id).await?;
+            terminal.say(&format!("The backup is at {}.", listed.place));
+            output::print_as(format.output, &listed, || id)
+        }
+        BackupVerb::List { format, .. } => {
+            let listed = session.backups().await?;
+            if listed.is_empty() {
+                session.manifest().await?;
+            }
+            output::print_as(format.output, &listed, || output::backups(&listed))
+        }
+        BackupVerb::Verify { id, format } => {
+            let verified = session.verify_backup(&session.find_backup(&id).await?).await?;
+            terminal.settle();
+            let (id, found) = (&verified.id, &verified.contents);
+            let text = || {
+                format!(
+                    "Backup {id} is whole. A scratch etcd served its {} objects, {} Secrets among them.",
+                    found.objects, found.secrets
+                )
+            };
+            output::print_as(format.output, &verified, text)
+        }
+        BackupVerb::Restore { id, consent, format, wait, export } => {
+            let session = environment.announce(session);
+            let show = async || {
+                let preview = session.preview_restore(&id).await?;
+                terminal.begin(format.output, consent.yes, &preview, || output::restore(&preview)).map(|()| preview)
+            };
+            if !consent.yes {
+                return show().await.map(|_| terminal.say("Nothing was changed. Add --yes to restore."));
+            }
+            session
+                .leased(Term::LONG, async |lease: &Lease| session.restore(&show().await?, wait, lease).await)
+                .await?;
+            if export.create_kube_config {
+                export::export(terminal, &session, &Credentials::AdminIfNeeded(export::LOCAL_ADMIN)).await?;
+            }
+            terminal.say(&format!("Cluster {} is restored, and ready.", session.name));
+            Ok(())
+        }
+    }
+}

@@ -1,0 +1,292 @@
+//! Finding, taking, storing and checking backups.
+
+mod kit;
+mod restore;
+
+use std::collections::{BTreeSet, HashSet};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use jiff::Timestamp;
+pub use restore::RestorePreview;
+use serde::Serialize;
+use tempfile::TempPath;
+use windlass_node::Contents;
+use windlass_plan::roll::MemberState;
+use windlass_spec::{Instance, Lock};
+use windlass_state::documents::backups::{self, Backup, Reason};
+use windlass_state::documents::{self, Duty, ETCD_CLUSTERS};
+use windlass_state::{Lease, Prefix};
+
+use crate::roll::Commander;
+use crate::session::Session;
+
+#[derive(Debug, Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ListedBackup {
+    #[serde(flatten)]
+    pub backup: Backup,
+    pub place: String,
+    /// Otherwise it is only with the machines, until the next command that changes the cluster.
+    pub is_stored: bool,
+    #[serde(skip)]
+    shelf: Prefix,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Verified {
+    pub id: String,
+    #[serde(flatten)]
+    pub contents: Contents,
+}
+
+/// The places where backups are.
+struct Shelves {
+    stores: Vec<Prefix>,
+    /// Where the control planes put them if they can't reach that.
+    outbox: Option<Prefix>,
+    /// Why each other store can't be read. None of them may hide the rest.
+    gaps: Vec<String>,
+}
+
+#[derive(Debug)]
+struct Corrupt(String);
+
+impl std::fmt::Display for Corrupt {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl Shelves {
+    fn all(&self) -> impl Iterator<Item = &Prefix> {
+        self.stores.iter().chain(&self.outbox)
+    }
+}
+
+impl Session {
+    fn backups_in(&self, location: Option<&String>) -> Result<Prefix> {
+        Ok(location.map_or(Ok(self.store.clone()), |location| self.store.open_other(location))?.backups_of(&self.name))
+    }
+
+    async fn shelves(&self) -> Result<Shelves> {
+        let (lock, default, mut gaps) = (self.stored_lock().await?, self.backups_in(None)?, Vec::new());
+        let mut locations =
+            BTreeSet::from_iter(lock.iter().flat_map(|lock| &lock.backup_store).chain(&self.backup_store).cloned());
+        for cluster in backups::kits(&default).await? {
+            match default.read(&backups::kit(&cluster)).await {
+                Ok(kit) => locations
+                    .extend(kit.into_iter().flat_map(|kit| kit.former_stores.into_iter().chain(kit.lock.backup_store))),
+                Err(error) => gaps.push(crate::first_line(&error.into())),
+            }
+        }
+        let mut stores = vec![default];
+        for location in &locations {
+            let open = async {
+                let shelf = self.backups_in(Some(location))?;
+                backups::kits(&shelf).await?;
+                anyhow::Ok(shelf)
+            };
+            match open.await {
+                Ok(shelf) if stores.iter().any(|other| other.to_string() == shelf.to_string()) => {}
+                Ok(shelf) => stores.push(shelf),
+                Err(error) => {
+                    gaps.push(format!("the backups in {location} can't be read: {}", crate::first_line(&error)))
+                }
+            }
+        }
+        let outbox = lock.map(|lock| anyhow::Ok(self.provider(lock.cloud)?.site(&lock).outbox)).transpose()?;
+        Ok(Shelves { stores, outbox, gaps })
+    }
+
+    /// Oldest first, with those of earlier clusters of this name.
+    pub async fn backups(&self) -> Result<Vec<ListedBackup>> {
+        let (shelves, mut listed, mut seen) = (self.shelves().await?, Vec::new(), HashSet::new());
+        shelves.gaps.iter().for_each(|gap| self.ui.warn(&format!("warning: {gap}")));
+        for (index, shelf) in shelves.all().enumerate() {
+            let (found, damaged) = backups::all(shelf).await?;
+            damaged
+                .into_iter()
+                .for_each(|error| self.ui.warn(&format!("warning: {}", crate::first_line(&error.into()))));
+            for backup in found.into_iter().filter(|backup| seen.insert(backup.id.clone())) {
+                let (place, is_stored) = (shelf.place(&backups::file(&backup.id)), index < shelves.stores.len());
+                listed.push(ListedBackup { backup, place, is_stored, shelf: shelf.clone() });
+            }
+        }
+        listed.sort_by_key(|own| own.backup.when);
+        Ok(listed)
+    }
+
+    /// `latest` is the newest that no restore took, and the cluster's own if it has any.
+    pub async fn find_backup(&self, id: &str) -> Result<ListedBackup> {
+        let resumed =
+            self.state().read(&documents::restore()).await?.filter(|_| id == "latest").map(|restore| restore.backup);
+        let id = resumed.as_deref().unwrap_or(id);
+        let is_meant =
+            |own: &ListedBackup| own.backup.id == id || (id == "latest" && own.backup.reason != Reason::BeforeRestore);
+        let living = self.stored_lock().await?.map(|lock| lock.id);
+        let found = self
+            .backups()
+            .await?
+            .into_iter()
+            .filter(is_meant)
+            .max_by_key(|own| Some(&own.backup.cluster_id) == living.as_ref());
+        found.with_context(|| {
+            format!("cluster {} has no backup {id:?}\nhint: `windlass backup list` lists them", self.name)
+        })
+    }
+
+    /// The cluster's newest, and a warning if that is older than its schedule allows.
+    pub(crate) async fn last_backup(&self, lock: &Lock) -> Result<(Option<Backup>, Vec<String>)> {
+        let (shelves, mut newest) = (self.shelves().await?, Vec::new());
+        for shelf in shelves.all() {
+            newest.push(backups::newest(shelf, &lock.id).await?);
+        }
+        let last_of = |found: &[Option<Backup>]| found.iter().flatten().max_by_key(|backup| backup.when).cloned();
+        let (last, stored) = (last_of(&newest), last_of(&newest[..shelves.stores.len()]));
+        let interval = i64::from(self.publication().await?.upkeep.backup_interval_seconds);
+        let authority = windlass_pki::Facts::from_pem(&self.inventory().await?.authority.unwrap_or_default())?.validity;
+        let is_old = |backup: &Option<Backup>| {
+            let since = backup.as_ref().map_or(authority.not_after - authority.lifetime(), |backup| backup.when);
+            // Without a schedule, a day is as long as one should go.
+            Timestamp::now().duration_since(since).as_secs() > if interval == 0 { 86_400 } else { 2 * interval + 10 }
+        };
+        let age = |backup: &Option<Backup>| {
+            backup.as_ref().map_or("there is none".into(), |own| format!("the newest is from {:.0}", own.when))
+        };
+        let warning = match (is_old(&last), is_old(&stored)) {
+            (true, _) => Some(format!("the backups are old: {}; `windlass backup create` takes one", age(&last))),
+            (false, true) => Some(format!(
+                "the newer backups are only with the machines, and in the store {}; `windlass backup create` stores all",
+                age(&stored)
+            )),
+            (false, false) => None,
+        };
+        Ok((last, warning.into_iter().chain(shelves.gaps).collect()))
+    }
+
+    /// From a healthy member or, without one, from any that runs. Returns its id.
+    pub async fn take_backup(&self, reason: Reason, lease: &Lease) -> Result<String> {
+        let lock = self.lock().await?;
+        let provider = self.provider(lock.cloud)?;
+        let commander = Commander::new(&*provider, &lock, self.machines_state(&lock)?, lease);
+        self.ui.doing("taking a backup");
+        let (machines, answers) = commander.ask(None).await?;
+        let is_in = |wanted, instance: &Instance| {
+            answers
+                .get(&instance.name)
+                .and_then(|own| own.members.get(ETCD_CLUSTERS[0]))
+                .is_some_and(|own| own.state == wanted)
+        };
+        let source = |wanted| machines.iter().map(|machine| &machine.instance).find(|instance| is_in(wanted, instance));
+        let source = source(MemberState::Healthy).or(source(MemberState::Lagging));
+        self.backup_on(&commander, source.context("no etcd member runs\nhint: `windlass status` says why")?, reason)
+            .await
+    }
+
+    pub(crate) async fn backup_on(
+        &self,
+        commander: &Commander<'_>,
+        source: &Instance,
+        reason: Reason,
+    ) -> Result<String> {
+        let member = source.etcd_member.as_deref().unwrap_or_default();
+        let id = commander.assign(&source.name, member, Duty::Backup { reason }).await?;
+        self.store_backups().await?;
+        self.fetch_backup(&self.find_backup(&id).await?).await.map(|_| id)
+    }
+
+    /// Stores the kit, and the backups that are only with the machines. There the command keeps to the retention.
+    pub(crate) async fn store_backups(&self) -> Result<()> {
+        self.keep_kit().await?;
+        let Some(lock) = self.stored_lock().await? else { return Ok(()) };
+        let (home, outbox) =
+            (self.backups_in(lock.backup_store.as_ref())?, self.provider(lock.cloud)?.site(&lock).outbox);
+        if !home.takes_files() || backups::ids(&outbox).await?.is_empty() {
+            return Ok(());
+        }
+        let (listed, days) = (
+            self.backups().await?,
+            self.state().read(&documents::publication()).await?.map(|own| own.upkeep.backup_retention_days),
+        );
+        let records: Vec<Backup> = listed.iter().map(|own| own.backup.clone()).collect();
+        let expired = days.map(|days| backups::expired(&records, &lock.id, days)).unwrap_or_default();
+        for own in listed.iter().filter(|own| !own.is_stored && !expired.contains(&&own.backup)) {
+            self.ui.doing(&format!("storing backup {}", own.backup.id));
+            match self.fetch_backup(own).await {
+                Ok(file) => put(&home, &own.backup, &file).await?,
+                Err(error)
+                    if error.is::<Corrupt>()
+                        || matches!(error.downcast_ref(), Some(windlass_state::Error::Missing(_))) =>
+                {
+                    self.ui.warn(&format!("warning: {}", crate::first_line(&error)))
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        for backup in expired {
+            for shelf in [&outbox, &home] {
+                backups::remove(shelf, &backup.id).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// How many would go with the machines, because their store takes no files.
+    pub(crate) async fn stranded_backups(&self) -> Result<usize> {
+        if self.backups_in(self.stored_lock().await?.and_then(|lock| lock.backup_store).as_ref())?.takes_files() {
+            return Ok(0);
+        }
+        Ok(self.backups().await?.iter().filter(|backup| !backup.is_stored).count())
+    }
+
+    pub(crate) async fn copy_backup(&self, id: &str, to: &Prefix) -> Result<()> {
+        let listed = self.find_backup(id).await?;
+        if listed.shelf.to_string() == to.to_string() {
+            return Ok(());
+        }
+        // One that is there may be the corrupt twin of this one.
+        backups::remove(to, id).await?;
+        put(to, &listed.backup, &self.fetch_backup(&listed).await?).await
+    }
+
+    /// A copy on this host, which has the recorded checksum.
+    async fn fetch_backup(&self, listed: &ListedBackup) -> Result<TempPath> {
+        let ListedBackup { backup: Backup { id, sha256, .. }, place, shelf, .. } = listed;
+        std::fs::create_dir_all(self.cache.root())
+            .with_context(|| format!("can't make {}", self.cache.root().display()))?;
+        let file = tempfile::Builder::new().prefix("backup-").tempfile_in(self.cache.root())?.into_temp_path();
+        shelf.get_file(&backups::file(id), &file).await.with_context(|| format!("can't read backup {id}"))?;
+        let found = windlass_assets::sha256_of_file(&file)?;
+        ensure!(
+            found == *sha256,
+            Corrupt(format!(
+                "backup {id} is corrupt: {place} has the checksum {found}, and it should be {sha256}\nhint: use another"
+            ))
+        );
+        Ok(file)
+    }
+
+    /// Checks its checksum and its keys, restores it into a scratch etcd, and reads from that.
+    pub async fn verify_backup(&self, listed: &ListedBackup) -> Result<Verified> {
+        let (backup, id) = (&listed.backup, &listed.backup.id);
+        self.ui.doing(&format!("verifying backup {id}"));
+        let (file, keys) = (self.fetch_backup(listed).await?, self.keys_for(backup).await?);
+        let lock = match self.kit_of(backup).await? {
+            Some(kit) => kit.lock,
+            None => self.lock().await?,
+        };
+        let etcd = lock.assets.iter().find(|asset| asset.name == "etcd").context("the lock has no etcd")?;
+        let examined = self.provider(lock.cloud)?.examine_snapshot(etcd, &file, &*self.ui).await;
+        let contents = examined.with_context(|| format!("backup {id} can't be restored"))?;
+        if let Some(name) = contents.key_names.iter().find(|name| !keys.iter().any(|key| key.name == **name)) {
+            bail!("backup {id} has Secrets under the key {name}, which is not kept");
+        }
+        Ok(Verified { id: id.clone(), contents })
+    }
+}
+
+async fn put(shelf: &Prefix, backup: &Backup, file: &Path) -> Result<()> {
+    shelf.put_file(&backups::file(&backup.id), file).await?;
+    Ok(shelf.create_once(&backups::record(&backup.id), backup).await?)
+}

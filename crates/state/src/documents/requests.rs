@@ -1,0 +1,52 @@
+//! What a command asks of any node, and where the nodes put their dumps.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+
+use serde::{Deserialize, Serialize};
+use windlass_spec::Revision;
+
+use crate::{Error, Key, Prefix};
+
+/// In the discovery prefix. A node does each request once.
+#[derive(Debug, Clone, PartialEq, Eq, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Requests {
+    /// By node.
+    pub restarts: BTreeMap<String, Restart>,
+    pub dumps: Vec<Dump>,
+}
+
+/// The agent starts over, and restarts these units on its way.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Restart {
+    pub id: Revision,
+    /// As `systemctl` matches them.
+    pub units: Vec<String>,
+    /// A control plane takes up the keys that were handed over last.
+    pub takes_keys: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Dump {
+    pub id: Revision,
+    /// When its command gives up, by that command's clock.
+    pub until: jiff::Timestamp,
+    /// Absent for all.
+    pub nodes: Option<BTreeSet<String>>,
+}
+
+pub fn key() -> Key<Requests> {
+    Key::new("requests.json")
+}
+
+/// Below the prefix for dumps. All of one dump are in one folder, so that one listing says who has finished.
+pub fn bundle(dump: &Revision, node: &str) -> Key<File> {
+    Key::new(format!("{dump}/{node}.tar.gz"))
+}
+
+pub async fn finished(dumps: &Prefix, dump: &Revision) -> Result<Vec<String>, Error> {
+    dumps.below(dump.as_str()).names_ending(".tar.gz").await
+}
