@@ -330,6 +330,7 @@ pub enum Local {
 #[derive(Debug, Subcommand)]
 pub enum Node {
     Agent,
+    BeforeProxy,
     Forwarder,
     Smoke,
     Examine { etcd: PathBuf, snapshot: PathBuf },

@@ -81,6 +81,7 @@ pub async fn run(cli: Cli, words: String, terminal: Rc<Terminal>) -> Result<Exit
         Command::Node(Node::Agent) => windlass_node::run_agent().await?,
         Command::Node(Node::Forwarder) => windlass_node::run_forwarder().await?,
         Command::Node(Node::Smoke) => windlass_node::run_smoke_server().await?,
+        Command::Node(Node::BeforeProxy) => windlass_node::delete_emptied_chains().await?,
         Command::Node(Node::Examine { etcd, snapshot }) => {
             output::print(&serde_json::to_string(&windlass_node::examine_snapshot(etcd, snapshot).await?)?)?
         }

@@ -77,6 +77,8 @@ fn status_names_each_fault_and_its_next_move_mends_it() {
             .map(|node| rig.on(node, "systemctl show -P InvocationID kubelet").ok())
     };
     let before = started();
+    rig.on("nodes-1", "systemctl stop kube-proxy; nft add chain ip kube-proxy endpoint-A-a/b/tcp/__10.0.0.1/80; systemctl start kube-proxy").ok();
+    assert!(!rig.on("nodes-1", "nft list table ip kube-proxy").ok().contains("endpoint-A-a"));
     rig.windlass("restart --service kubelet --instance-group nodes --yes").ok();
     assert!(started().iter().zip(&before).map(|(a, b)| a == b).eq([true, false, false]));
 

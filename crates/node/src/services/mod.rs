@@ -176,7 +176,8 @@ fn kube_proxy(node: &Node) -> Vec<File> {
         ("proxy-mode", "nftables"),
         ("nodeport-addresses", "primary"),
     ];
-    vec![node.unit(Service::KubeProxy, &flags, &[]), kubeconfig]
+    let before = format!("ExecStartPre=-{} node before-proxy", paths::AGENT);
+    vec![node.unit(Service::KubeProxy, &flags, &[&before]), kubeconfig]
 }
 
 #[cfg(test)]
