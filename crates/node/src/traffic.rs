@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use futures::future::join_all;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::watch::Receiver;
@@ -14,11 +15,24 @@ use crate::status::Status;
 
 const EVERY: Duration = Duration::from_millis(100);
 const LIMIT: Duration = Duration::from_secs(3);
+/// Probes begin as soon as the workloads are ready, and kube-proxy may take a second or two to hear of that.
+const WARM_UP: Duration = Duration::from_secs(5);
 
 pub(crate) async fn keep_probing(status: &Status, mut view: Receiver<View>) -> ! {
     let _ = view.wait_for(|view| !view.probes.is_empty()).await;
     // Until DNS has answered, this node's own routes and rules are not in place.
-    while !status.report().was_healthy || status.report().dns_problem.is_some() {
+    let is_ready = || status.report().was_healthy && status.report().dns_problem.is_none();
+    // A node that the roll makes gets no such grace.
+    if is_ready() {
+        let probes = view.borrow().probes.clone();
+        let warm = async |probe| {
+            while request(probe).await.is_err() {
+                sleep(EVERY).await;
+            }
+        };
+        let _ = timeout(WARM_UP, join_all(probes.iter().map(warm))).await;
+    }
+    while !is_ready() {
         sleep(EVERY).await;
     }
     loop {

@@ -143,7 +143,7 @@ impl Agent {
             self.status.stage(Stage::Kubelet, attempt).await;
             self.status.enter(Stage::Running);
             self.status.changed.notify_one();
-            std::future::pending().await
+            self.wake_proxy_after_outages(view.clone()).await
         };
         let routes = on_change(view.clone(), async |view| {
             if let Some(routes) = &view.routes {
@@ -155,6 +155,19 @@ impl Agent {
         });
         let traffic = crate::traffic::keep_probing(&self.status, view.clone());
         tokio::select! { never = boot => never, never = routes => never, never = images => never, never = traffic => never }
+    }
+
+    /// While the only API server is away, kube-proxy backs off for up to a minute. It would miss that the pods of the next
+    /// drain are leaving, and go on sending requests to them. Its rules stay in force while it restarts.
+    async fn wake_proxy_after_outages(&self, mut view: Receiver<View>) -> ! {
+        while view.wait_for(|view| view.routes.is_none() && view.control_planes.len() == 1).await.is_ok()
+            && view.wait_for(|view| view.routes.is_some()).await.is_ok()
+        {
+            if let Err(error) = systemd::systemctl("try-restart", &[Service::KubeProxy.name()]).await {
+                eprintln!("{error:#}");
+            }
+        }
+        std::future::pending().await
     }
 }
 
