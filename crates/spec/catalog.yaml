@@ -220,11 +220,17 @@ images:
 
 # The static init that serves as the pause image.
 catatonit: 0.2.1
+# What installs the addons.
+helm: 4.2.0
 
 # Source `packages`: conda-forge's builds for linux-64. The rest comes from Debian, with the node image.
 packages:
   debian: { etcd: 3.5.16, containerd: 1.7.24 }
   common:
+    - name: helm
+      version: 4.2.0
+      file: kubernetes-helm-4.2.0-h519d9b9_0.conda
+      sha256: 3ffe57d53a8e727ac8c896efad0c2cd334bda2aa9d79332a0b63beccbbff693b
     - name: coredns
       version: 1.8.4
       file: coredns-1.8.4-ha8f183a_0.tar.bz2

@@ -3,8 +3,14 @@
 use serde_json::{Value, json};
 use windlass_spec::{Cluster, Group, Role, Taint};
 
-/// Above 1023, so that CoreDNS needs no capability.
-const PORT: u16 = 1053;
+use crate::draft::{items, merge, most_nodes, text};
+
+const NODES_PER_REPLICA: u32 = 16;
+
+/// Above 1023, which needs no privilege, unless the Corefile is the operator's.
+fn port(cluster: &Cluster) -> u16 {
+    if cluster.addons.spec["kubeDNS"]["externalCoreFile"].is_string() { 53 } else { 1053 }
+}
 
 pub(crate) fn objects(cluster: &Cluster, image: &str) -> Vec<Value> {
     let object = |api_version: &str, kind: &str, name: &str, body: Value| {
@@ -27,8 +33,8 @@ pub(crate) fn objects(cluster: &Cluster, image: &str) -> Vec<Value> {
         "clusterIP": cluster.network.dns_service(),
         "selector": labels(),
         "ports": [
-            { "name": "dns", "port": 53, "targetPort": PORT, "protocol": "UDP" },
-            { "name": "dns-tcp", "port": 53, "targetPort": PORT, "protocol": "TCP" },
+            { "name": "dns", "port": 53, "targetPort": port(cluster), "protocol": "UDP" },
+            { "name": "dns-tcp", "port": 53, "targetPort": port(cluster), "protocol": "TCP" },
             { "name": "metrics", "port": 9153, "protocol": "TCP" },
         ],
     });
@@ -41,7 +47,7 @@ pub(crate) fn objects(cluster: &Cluster, image: &str) -> Vec<Value> {
         role,
         crate::binding("system:coredns", "system:coredns", account),
         object("v1", "ServiceAccount", "coredns", json!({})),
-        object("v1", "ConfigMap", "coredns", json!({ "data": { "Corefile": corefile(&cluster.network.dns_domain) } })),
+        object("v1", "ConfigMap", "coredns", json!({ "data": { "Corefile": corefile(cluster) } })),
         object("v1", "Service", "kube-dns", json!({ "spec": service })),
         object("apps/v1", "Deployment", "coredns", json!({ "spec": deployment(cluster, image) })),
         object("policy/v1", "PodDisruptionBudget", "coredns", json!({ "spec": budget })),
@@ -52,9 +58,21 @@ fn labels() -> Value {
     json!({ "k8s-app": "kube-dns" })
 }
 
-fn corefile(domain: &str) -> String {
+fn corefile(cluster: &Cluster) -> String {
+    let (section, domain, port) = (&cluster.addons.spec["kubeDNS"], &cluster.network.dns_domain, port(cluster));
+    if let Some(whole) = section["externalCoreFile"].as_str() {
+        return whole.into();
+    }
+    let servers =
+        |list: &Value| items(list).map(text).reduce(|a, b| format!("{a} {b}")).unwrap_or("/etc/resolv.conf".into());
+    let stub =
+        |(zone, list)| format!("{zone}:{port} {{\n    errors\n    cache 30\n    forward . {}\n}}\n", servers(list));
+    let (stubs, outside): (String, _) = (
+        section["stubDomains"].as_object().into_iter().flatten().map(stub).collect(),
+        servers(&section["upstreamNameservers"]),
+    );
     format!(
-        ".:{PORT} {{
+        "{stubs}.:{port} {{
     errors
     health {{
         lameduck 5s
@@ -65,7 +83,7 @@ fn corefile(domain: &str) -> String {
         fallthrough in-addr.arpa ip6.arpa
     }}
     prometheus :9153
-    forward . /etc/resolv.conf
+    forward . {outside}
     cache 30
     reload
     loadbalance
@@ -83,16 +101,26 @@ fn placement(cluster: &Cluster) -> (u32, Vec<&Taint>) {
         hosts = cluster.groups.iter().filter(|group| group.role == Role::ControlPlane).collect();
     }
     let taints = hosts.iter().flat_map(|group| &group.taints).filter(|taint| taint.repels());
-    (hosts.iter().map(|group| group.size).sum::<u32>().min(2), taints.collect())
+    (
+        hosts.iter().map(|group| group.size).sum::<u32>().min(most_nodes(cluster).div_ceil(NODES_PER_REPLICA).max(2)),
+        taints.collect(),
+    )
 }
 
 fn deployment(cluster: &Cluster, image: &str) -> Value {
     let (replicas, taints) = placement(cluster);
-    let tolerations: Vec<Value> =
-        taints.iter().map(|taint| json!({ "key": taint.key, "operator": "Exists" })).collect();
+    let section = &cluster.addons.spec["kubeDNS"];
+    let tolerations = taints.iter().map(|taint| json!({ "key": taint.key, "operator": "Exists" }));
+    let tolerations: Vec<Value> = tolerations.chain(items(&section["tolerations"]).cloned()).collect();
+    // CoreDNS holds every Service and endpoint, and a hundred nodes have a few thousand.
+    let memory = 70 + 10 * (most_nodes(cluster).saturating_sub(1) / 100);
+    let given = |field: &str, default: String| section[field].as_str().map_or(default, str::to_owned);
+    let (cpu, request) = (given("cpuRequest", "100m".into()), given("memoryRequest", format!("{memory}Mi")));
+    let least = windlass_spec::parse_amount(&request).map_or(0, |bytes| (bytes / 1048576.0).ceil() as u32);
+    let limit = given("memoryLimit", format!("{}Mi", least.max(memory) + 100));
+    let (image, pull) = section["coreDNSImage"].as_str().map_or((image, "Never"), |own| (own, "IfNotPresent"));
     let apart = json!({ "labelSelector": { "matchLabels": labels() }, "topologyKey": "kubernetes.io/hostname" });
-    json!({
-        "replicas": replicas,
+    let mut spec = json!({ "replicas": replicas,
         "selector": { "matchLabels": labels() },
         // A surge pod would have no node to itself.
         "strategy": { "type": "RollingUpdate", "rollingUpdate": { "maxSurge": 0, "maxUnavailable": 1 } },
@@ -110,10 +138,10 @@ fn deployment(cluster: &Cluster, image: &str) -> Value {
                 "containers": [{
                     "name": "coredns",
                     "image": image,
-                    "imagePullPolicy": "Never",
+                    "imagePullPolicy": pull,
                     "args": ["-conf", "/etc/coredns/Corefile"],
                     "volumeMounts": [{ "name": "config", "mountPath": "/etc/coredns", "readOnly": true }],
-                    "resources": { "requests": { "cpu": "100m", "memory": "70Mi" }, "limits": { "memory": "170Mi" } },
+                    "resources": { "requests": { "cpu": cpu, "memory": request }, "limits": { "memory": limit } },
                     "readinessProbe": { "httpGet": { "path": "/ready", "port": 8181 }, "periodSeconds": 1, "failureThreshold": 10 },
                     "livenessProbe": { "httpGet": { "path": "/health", "port": 8080 }, "initialDelaySeconds": 60, "timeoutSeconds": 5 },
                     "securityContext": {
@@ -124,7 +152,26 @@ fn deployment(cluster: &Cluster, image: &str) -> Value {
                 }],
             },
         },
-    })
+    });
+    let template = &mut spec["template"];
+    if section["podAnnotations"].is_object() {
+        template["metadata"]["annotations"] = section["podAnnotations"].clone();
+    }
+    if section["affinity"].is_object() {
+        template["spec"]["affinity"] = section["affinity"].clone();
+    }
+    if pull != "Never" {
+        // The makers' image does not start without it.
+        merge(
+            &mut template["spec"]["containers"][0]["securityContext"],
+            json!({ "capabilities": { "add": ["NET_BIND_SERVICE"] } }),
+        );
+    }
+    if port(cluster) == 53 {
+        template["spec"]["securityContext"]["sysctls"] =
+            json!([{ "name": "net.ipv4.ip_unprivileged_port_start", "value": "53" }]);
+    }
+    spec
 }
 
 #[cfg(test)]
@@ -136,7 +183,8 @@ mod tests {
 
     #[test]
     fn dns_runs_on_workers_while_there_are_any() {
-        for (control_planes, workers, replicas, tolerations) in [(1, 5, 2, 0), (3, 1, 1, 0), (1, 0, 1, 1), (3, 0, 2, 1)]
+        for (control_planes, workers, replicas, tolerations) in
+            [(1, 5, 2, 0), (3, 157, 10, 0), (3, 1, 1, 0), (1, 0, 1, 1), (3, 0, 2, 1)]
         {
             let shape =
                 Shape { control_plane_count: Some(control_planes), node_count: Some(workers), ..Shape::default() };

@@ -1,9 +1,21 @@
-//! The objects that every cluster needs. The CLI stores them, and the control planes apply them.
+//! The objects that every cluster needs, and its Helm releases. The CLI stores them, and the control planes apply them.
 
+mod catalog;
 mod coredns;
+mod draft;
+mod needs;
+mod release;
 
 use serde_json::{Value, json};
 use windlass_spec::Cluster;
+
+pub use crate::catalog::{Addon, Doubt, addons};
+pub use crate::draft::merge;
+pub use crate::needs::{Needs, Permission, Scope, meet_needs_of_nodes, needs};
+pub use crate::release::{Chart, Release};
+
+/// An API server with this webhook config makes the agent issue the credential `token-webhook`, for its server.
+pub const TOKEN_WEBHOOK_CONFIG: &str = "/etc/kubernetes/token-webhook.kubeconfig";
 
 /// The user as which the API server calls kubelets.
 pub const KUBELET_CLIENT_USER: &str = "kube-apiserver-kubelet-client";

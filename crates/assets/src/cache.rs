@@ -76,6 +76,14 @@ impl Cache {
         Ok(Asset { sha256, ..asset.clone() })
     }
 
+    /// Downloads a release file as its publisher has it, and checks it.
+    pub async fn download(&self, url: &str, sha256: &str, to: &Path, progress: &dyn Progress) -> Result<(), Error> {
+        self.require_online(url)?;
+        download::file(url, sha256, to, &|done, total| progress.downloading(url, done, total)).await?;
+        progress.downloaded(url);
+        Ok(())
+    }
+
     fn checksum_path(&self, url: &str) -> PathBuf {
         self.root.join("checksums").join(sha256(url))
     }

@@ -5,6 +5,7 @@ mod cache;
 mod digest;
 mod download;
 mod image;
+mod registry;
 mod unpack;
 
 use std::path::PathBuf;
@@ -13,6 +14,7 @@ pub use archive::{Loadable, full_image_name, prepare_archive};
 pub use cache::{Cache, Progress, Silent};
 pub use digest::sha256_of_file;
 pub use image::write_image;
+pub use registry::Registry;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -29,6 +31,8 @@ pub enum Error {
          hint: nothing was kept; run the command again, and check the mirror or proxy if it fails again"
     )]
     Corrupt { url: String, expected: String, found: String },
+    #[error("can't copy the image {image}: {cause}")]
+    Image { image: String, cause: String },
     #[error("can't unpack {what}: {cause}")]
     Unpack { what: String, cause: String },
     #[error(

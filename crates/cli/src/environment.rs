@@ -69,6 +69,7 @@ fn provider(cloud: Cloud, session: &Session) -> Result<Box<dyn Provider>> {
     match cloud {
         #[cfg(target_os = "linux")]
         Cloud::Local => Ok(Box::new(windlass_local::Local::new(&session.name, &session.store, &session.cache))),
+        Cloud::Aws | Cloud::Gce => anyhow::bail!("there is no provider for {cloud}"),
         #[cfg(not(target_os = "linux"))]
         Cloud::Local => bail!("cluster {} is local, and local clusters need a Linux host", session.name),
     }

@@ -6,6 +6,7 @@ use std::fmt::Write;
 use anyhow::{Context, Result};
 use ipnet::Ipv4Net;
 use serde_json::{Value, json};
+use windlass_spec::PodNetwork;
 
 use crate::files::File;
 use crate::join::Route;
@@ -18,6 +19,9 @@ const PROTOCOL: &str = "119";
 /// Turns on forwarding, and gives pods the node's address toward all that is outside the cluster.
 pub(crate) async fn prepare(node: &Node) -> Result<()> {
     std::fs::write("/proc/sys/net/ipv4/ip_forward", "1").context("can't turn on forwarding")?;
+    if node.config.network.provider != PodNetwork::Kubenet {
+        return Ok(());
+    }
     let (pods, exempt) = (node.config.network.pods, node.config.network.non_masquerade);
     let rules = format!(
         "table ip windlass
@@ -33,6 +37,9 @@ pub(crate) async fn prepare(node: &Node) -> Result<()> {
 }
 
 pub(crate) async fn apply(node: &Node, routes: &BTreeMap<String, Route>) -> Result<()> {
+    if node.config.network.provider != PodNetwork::Kubenet {
+        return Ok(());
+    }
     if let Some(own) = routes.get(&node.name) {
         let config = cni_config(own.pods, node.host.mtu);
         let has_moved =

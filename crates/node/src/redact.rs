@@ -52,8 +52,9 @@ pub fn document(value: &mut Value) {
                         false
                     }
                     "value" => is_variable,
-                    "content" | "execContainer" | "environment" | "manifest" | "rawManifest" | "configOverride"
-                    | "binaryData" => true,
+                    "values" => value.is_object(),
+                    "content" | "output" | "webhookURL" | "execContainer" | "environment" | "manifest"
+                    | "rawManifest" | "configOverride" | "binaryData" => true,
                     _ => value.is_string() && sounds_secret(key),
                 };
                 if is_private { blank(value) } else { document(value) }

@@ -53,6 +53,8 @@ pub struct Report {
     pub problems: BTreeMap<String, String>,
     /// The addon list that this control plane has applied.
     pub addons: Option<Revision>,
+    /// How far the leading control plane is with each release of that list, and with those that have left it.
+    pub releases: BTreeMap<String, ReleaseReport>,
     /// The listed images that are loaded, by sequence number.
     pub images: BTreeSet<u64>,
     /// Why each of the others could not be loaded.
@@ -88,6 +90,50 @@ pub struct MemberStatus {
     pub bytes: Option<u64>,
     /// Such as `NOSPACE`.
     pub alarms: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ReleaseReport {
+    /// Of the release that this is about.
+    pub revision: Revision,
+    pub state: ReleaseState,
+    pub message: Option<String>,
+    /// How often in a row this revision has failed.
+    pub failures: u32,
+    pub since: Timestamp,
+    /// Its dependencies, which are removed after it.
+    pub after: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ReleaseState {
+    Pending,
+    Installing,
+    Deployed,
+    Failed,
+    RolledBack,
+    /// Somebody else has installed a release of this name.
+    Foreign,
+    Removing,
+}
+
+impl fmt::Display for ReleaseState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl ReleaseReport {
+    pub(crate) fn new(release: &windlass_addons::Release, state: ReleaseState, since: Timestamp) -> Self {
+        Self { revision: release.revision(), state, message: None, failures: 0, since, after: release.after.clone() }
+    }
+
+    /// Whether waiting will not help.
+    pub fn is_stuck(&self) -> bool {
+        matches!(self.state, ReleaseState::RolledBack | ReleaseState::Foreign) || self.failures >= PATIENCE
+    }
 }
 
 /// A control plane's answer to orders. All of it was found after they were given.

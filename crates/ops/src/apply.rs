@@ -108,7 +108,9 @@ impl Applier<'_> {
 
     async fn publish(&self) -> Result<()> {
         let Work { configs, addons, publication, .. } = self.work;
-        self.session.state().create_once(&documents::addons(&publication.addons), addons).await?;
+        for list in addons {
+            self.session.state().create_once(&documents::addons(&windlass_spec::Revision::of(list)), list).await?;
+        }
         self.session.publish(publication, configs, self.lease).await
     }
 

@@ -1,5 +1,6 @@
 //! Carrying out plans. What to do is decided by pure code; this crate observes, acts and waits.
 
+mod addons;
 mod admitting;
 mod apply;
 mod backups;
@@ -16,6 +17,7 @@ mod keys;
 mod kubeconfig;
 mod locking;
 mod manifests;
+mod mirror;
 mod preflight;
 mod preview;
 mod provider;
@@ -31,6 +33,7 @@ mod status;
 mod storage;
 mod validate;
 
+pub use addons::ListedAddon;
 pub use backups::{ListedBackup, RestorePreview, Verified};
 pub use certificates::ListedCertificate;
 pub use channels::{Target, Versions, read_channel};
@@ -39,6 +42,7 @@ pub use dump::{Dumped, collect_bundles};
 pub use instances::{InstanceStatus, InstanceSummary, ListedInstance};
 pub use kubeconfig::Credentials;
 pub use manifests::{Edit, HistoryEntry, Storing};
+pub use mirror::ListedAsset;
 pub use preview::Preview;
 pub use provider::{INSTANCE, Launch, Machine, Observation, Provider, Site, instance_id, instance_resource};
 pub use rehearsal::{Rehearsal, Script, Workloads};

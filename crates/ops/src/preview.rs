@@ -60,7 +60,8 @@ pub(crate) struct Work {
     /// The instances that the plan leaves as they are, or starts.
     pub roster: Roster,
     pub configs: Configs,
-    pub addons: Vec<Value>,
+    /// The addon lists that the publication names.
+    pub addons: Vec<Vec<Value>>,
     pub publication: Publication,
     pub keys: KeySettings,
 
@@ -106,11 +107,12 @@ impl Session {
     pub(crate) async fn preview_from(&self, edit: &Edit, drawn: Option<&Lock>) -> Result<Preview> {
         let (state, stored_lock, inventory) = (self.state(), self.stored_lock().await?, self.inventory().await?);
         let channel = self.channel_of_new(&edit.manifest, stored_lock.is_none())?;
-        let (cluster, warnings) = edit.manifest.resolve_in(stored_lock.as_ref(), channel.as_ref())?;
+        let (mut cluster, warnings) = edit.manifest.resolve_in(stored_lock.as_ref(), channel.as_ref())?;
         for warning in catalog::end_of_life_warnings(&cluster.kubernetes_version, cluster.cloud, crate::today()) {
             self.ui.warn(&format!("warning: {warning}; `windlass get versions` lists the others"));
         }
         warnings.0.iter().for_each(|warning| self.ui.warn(&warning.to_string()));
+        windlass_addons::meet_needs_of_nodes(&mut cluster);
         let (provider, secrets) = (self.provider(cluster.cloud)?, inventory.current_secrets());
         ensure!(
             !cluster.has_encryption_config || secrets.contains_key(&SecretName::EncryptionConfig),
@@ -123,7 +125,7 @@ impl Session {
         let configs = Configs::new(state.clone());
         let target = |group| configs.add(NodeConfig::new(&cluster, group, &lock, provider.traits(), &secrets));
         let targets: BTreeMap<_, _> = cluster.groups.iter().map(|group| (group.name.clone(), target(group))).collect();
-        let addons = windlass_addons::core_objects(&cluster);
+        let addons = crate::addons::list(&cluster, cluster.kubernetes_version.minor());
         let published = state.read(&documents::publication()).await?;
         let (site, mut observation) = (provider.site(&lock), provider.observe(&lock).await?);
         let machines_state = site.copy.clone().unwrap_or(state.clone());
@@ -143,8 +145,9 @@ impl Session {
                 .any(|own| own.phase == Phase::Unclaimed);
         let running = published.as_ref().filter(|_| !is_unborn);
         let members: Vec<&String> = roster.admissions.values().flat_map(|admission| &admission.member).collect();
-        let publication =
+        let mut publication =
             configs.next_publication(&cluster, &targets, Revision::of(&addons), running, &members).await?;
+        let addons = configs.hold_addons(&cluster, &mut publication, addons, running, &roster).await?;
         let findings = match running {
             Some(running) => self.preflight(&cluster, &lock, running, &targets, &configs, &roster).await?,
             None => Vec::new(),
@@ -197,12 +200,13 @@ impl Session {
         let mut plan = windlass_plan::plan(&desired, observed)?;
         if let Some((step, published)) = plan.steps.iter_mut().find(|step| step.resource.kind == CONFIG).zip(published)
         {
-            step.changes = configs.describe(&published, &publication, &addons).await?;
+            step.changes = configs.describe(&published, &publication, &addons[0]).await?;
             // Other keys may not read what etcd holds.
             step.destructive = step
                 .changes
                 .iter()
                 .any(|change| change.path.ends_with("secret encryptionconfig") && !change.from.is_null());
+            step.destructive |= step.changes.iter().any(crate::addons::removes_a_release);
         }
         Ok(Preview {
             cluster: self.name.clone(),

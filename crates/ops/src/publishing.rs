@@ -33,6 +33,7 @@ impl Configs {
             pins: BTreeMap::new(),
             addons,
             held: BTreeMap::new(),
+            held_addons: None,
             upkeep: cluster.upkeep,
         };
         next.pins.extend(leaving.iter().filter_map(|member| Some(((*member).clone(), pin_of(member)?.clone()))));

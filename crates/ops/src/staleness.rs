@@ -22,7 +22,7 @@ pub struct StaleNode {
 
 /// Node configs by revision: the stored ones, each read once, and those that are not stored yet.
 pub(crate) struct Configs {
-    state: Prefix,
+    pub state: Prefix,
     known: RefCell<HashMap<Revision, Rc<NodeConfig>>>,
     differences: RefCell<HashMap<(Revision, Revision), Vec<Change>>>,
 }
@@ -84,9 +84,19 @@ impl Configs {
             (false, true) => Some(Change::note("new workers get their groups' configs again")),
             _ => None,
         });
-        if old.addons != new.addons {
-            let before = self.state.require(&documents::addons(&old.addons)).await?;
-            changes.extend(diff("addons", &by_name(&before), &by_name(addons)));
+        let [from, to] = [old, new].map(|own| own.held_addons.as_ref().map_or(&own.addons, |held| &held.revision));
+        if from != to {
+            changes
+                .extend(crate::addons::changes(self.state.require(&documents::addons(from)).await?, addons.to_vec())?);
+        }
+        if old.held_addons != new.held_addons {
+            changes.push(Change::note(match &new.held_addons {
+                Some(held) if held.until_rolled => {
+                    "the pod network and node-local DNS stay as they are until the nodes have rolled"
+                }
+                Some(_) => "the addons keep the versions for the old minor until the control planes have rolled",
+                None => "the addons that waited for a roll go ahead",
+            }));
         }
         Ok(changes)
     }

@@ -21,6 +21,7 @@ pub enum Check {
     Cgroups,
     Budget,
     Certificates,
+    Addons,
     /// The API could not be asked.
     Api,
 }
@@ -44,7 +45,7 @@ impl FromStr for Check {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let check = serde_json::from_value::<Self>(text.into()).ok().filter(|check| check.can_be_ignored());
-        check.ok_or("use removed-setting, removed-api, containerd, cgroups, budget, certificates or api")
+        check.ok_or("use removed-setting, removed-api, containerd, cgroups, budget, certificates, addons or api")
     }
 }
 

@@ -8,6 +8,7 @@ use std::str::FromStr;
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
+use crate::addons::{Addons, PodNetwork};
 use crate::asset::AssetSource;
 use crate::catalog::ChannelName;
 use crate::names::{ClusterName, InvalidValue, KubernetesVersion};
@@ -29,6 +30,7 @@ pub struct Cluster {
     pub keys: KeySettings,
     pub backup_store: Option<String>,
     pub upkeep: Upkeep,
+    pub addons: Addons,
     pub has_encryption_config: bool,
     pub ssh_keys: Vec<String>,
     pub groups: Vec<Group>,
@@ -71,6 +73,10 @@ pub struct KeySettings {
 #[serde(rename_all = "lowercase")]
 pub enum Cloud {
     Local,
+    /// Its addons are known, and it has no provider.
+    Aws,
+    /// Likewise.
+    Gce,
 }
 
 impl fmt::Display for Cloud {
@@ -95,6 +101,8 @@ pub struct Network {
     pub dns_domain: String,
     /// The prefix length of each node's part of `pods`.
     pub node_prefix: u8,
+    #[serde(default, skip_serializing_if = "crate::settings::is_default")]
+    pub provider: PodNetwork,
 }
 
 impl Network {

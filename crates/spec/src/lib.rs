@@ -2,6 +2,7 @@
 //!
 //! Everything here is pure. Time, randomness and I/O belong to the callers.
 
+mod addons;
 mod asset;
 pub mod catalog;
 mod cluster;
@@ -17,6 +18,7 @@ mod ssh_key;
 mod taint;
 pub mod yaml;
 
+pub use addons::{AddonItem, Addons, PodNetwork};
 pub use asset::{Architecture, Asset, AssetSource, Origin};
 pub use cluster::{
     AssetSettings, CgroupDriver, Cloud, Cluster, Download, Group, Instance, KeySettings, Local, Network, Role,

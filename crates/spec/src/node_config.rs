@@ -148,6 +148,7 @@ impl NodeConfig {
             ["components", unit, ref rest @ ..] => self.component_field(unit, rest),
             ["kubeletVersion"] => "spec.kubernetesVersion, for kubelet".into(),
             ["backupStore"] => "spec.etcdClusters[main].backups.backupStore".into(),
+            ["kernelModules", ..] => "the kernel modules that addons need".into(),
             ["cgroupDriver"] => "spec.kubelet.cgroupDriver".into(),
             ["secrets", name] => format!("secret {name}"),
             ["sshKeys"] => "SSHCredential spec.publicKey".into(),
@@ -208,6 +209,7 @@ fn fitted(mut settings: NodeSettings, traits: MachineTraits) -> NodeSettings {
     for (_, unit, flag, value) in defaults.into_iter().filter(|(applies, ..)| *applies) {
         settings.component_mut(unit).flags.entry(flag.into()).or_insert(value.into());
     }
+    settings.kernel_modules.retain(|_| !traits.shares_kernel);
     if !traits.shares_kernel && settings.component_mut("kubelet").flag("protect-kernel-defaults") == Some("true") {
         for (key, value) in KUBELET_SYSCTLS {
             settings.sysctl_parameters.entry(key.into()).or_insert(value.into());

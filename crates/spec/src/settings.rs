@@ -36,12 +36,15 @@ pub struct NodeSettings {
     pub sysctl_parameters: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "is_default")]
     pub packages: Vec<String>,
+    /// Those that addons need.
+    #[serde(skip_serializing_if = "is_default")]
+    pub kernel_modules: Vec<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub update_policy: Option<UpdatePolicy>,
 }
 
 impl NodeSettings {
-    pub(crate) fn component_mut(&mut self, unit: &str) -> &mut Component {
+    pub fn component_mut(&mut self, unit: &str) -> &mut Component {
         self.components.entry(unit.into()).or_default()
     }
 }

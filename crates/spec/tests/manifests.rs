@@ -11,7 +11,13 @@ fn text(cluster: &str, control_plane: &str, workers: &str) -> String {
 }
 
 fn resolve(text: &str, lock: Option<&Lock>) -> Result<Cluster, Diagnostics> {
-    Ok(Manifest::parse_all(&[("cluster.yaml".into(), text.into())])?.resolve(lock)?.0)
+    Ok(meaning(Manifest::parse_all(&[("cluster.yaml".into(), text.into())])?.resolve(lock)?.0))
+}
+
+/// Without the copy of the manifest's own wording that addons read.
+fn meaning(mut cluster: Cluster) -> Cluster {
+    (cluster.addons.spec, cluster.addons.groups) = Default::default();
+    cluster
 }
 
 fn lock(cluster: &Cluster) -> Lock {
@@ -49,7 +55,7 @@ fn each_fault_is_named_at_its_field() {
         ("  kubernetesVersion: 1.34.9\n  assets: {source: packages}\n", "", "", "spec.assets.source", "has no Kubernetes"),
         ("  assets: {source: packages, fileRepository: 'http://m'}\n", "", "", "spec.assets.fileRepository", "needs source upstream"),
         ("  assets: {fileRepository: 'https://a:b@m'}\n", "", "", "spec.assets.fileRepository", "holds a login"),
-        ("  networking: {calico: {}}\n", "", "", "spec.networking.calico", "not supported"),
+        ("  networking: {kuberouter: {}}\n", "", "", "spec.networking.kuberouter", "not supported"),
         ("  networking: {kubenet: {mtu: 1}}\n", "", "", "spec.networking.kubenet.mtu", "unknown field"),
         ("  networking: {weave: }\n", "", "", "spec.networking.weave", "obsolete"),
         ("  iam: {legacy: true}\n", "", "", "spec.iam.legacy", "obsolete"),
@@ -136,7 +142,7 @@ fn files_from_other_editors_read_the_same() {
         [json, lenient, plain.replace('\n', "\r\n"), format!("\u{feff}{plain}"), format!("---\n{plain}---\n"), merged];
     for bytes in variants.map(String::into_bytes).into_iter().chain([utf16]) {
         let (cluster, _) = Manifest::parse("variant.yaml", &bytes).unwrap().resolve(None).unwrap();
-        assert_eq!(cluster, resolve(&plain, None).unwrap());
+        assert_eq!(meaning(cluster), resolve(&plain, None).unwrap());
     }
 }
 
@@ -191,7 +197,7 @@ fn harmless_fields_and_values_only_warn() {
     let (cluster, warnings) = Manifest::parse("", text(fields, "", "").as_bytes()).unwrap().resolve(None).unwrap();
     let codes: Vec<Code> = warnings.0.iter().map(|warning| warning.code).collect();
     assert_eq!(codes, [Code::Obsolete, Code::Obsolete, Code::Obsolete, Code::NoEffect]);
-    assert_eq!(cluster, resolve(&text("", "", ""), None).unwrap());
+    assert_eq!(meaning(cluster), resolve(&text("", "", ""), None).unwrap());
 }
 
 #[test]

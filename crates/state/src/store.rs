@@ -45,6 +45,24 @@ impl Store {
         self.ours().below("_backups").below(name.as_str())
     }
 
+    /// A small file of a mirror, which is empty if it is not there.
+    pub async fn read_mirrored(&self, path: &str) -> Result<String, Error> {
+        let found = self.root.backend.get(path).await?;
+        Ok(found.map(|(text, _)| String::from_utf8_lossy(&text).into_owned()).unwrap_or_default())
+    }
+
+    /// Writes a file of a mirror, which is for anybody to read, over any other.
+    pub async fn put_mirrored(&self, path: &str, bytes: &[u8]) -> Result<(), Error> {
+        if let Some(file) = self.root.backend.on_this_host(path) {
+            let partial = file.with_added_extension("partial");
+            let written =
+                file.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| std::fs::write(&partial, bytes));
+            return written.and_then(|()| std::fs::rename(&partial, &file)).map_err(Error::at(file.display()));
+        }
+        self.root.backend.remove(path).await?;
+        self.root.backend.put(path, bytes, None).await.map(drop)
+    }
+
     pub async fn cluster_names(&self) -> Result<Vec<ClusterName>, Error> {
         let mut names = Vec::new();
         for name in self.ours().list().await?.iter().filter_map(|name| name.strip_suffix('/')?.parse().ok()) {

@@ -16,8 +16,7 @@ pub fn cache() -> Cache {
 
 /// The folder of an asset's programs.
 pub fn fetch(asset: &Asset) -> PathBuf {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime");
-    runtime.block_on(cache().fetch(asset, &Silent)).expect("the download")
+    crate::block_on(cache().fetch(asset, &Silent)).expect("the download")
 }
 
 /// The assets of a Kubernetes version.

@@ -1,21 +1,26 @@
 //! Rigs for the tests and benchmarks. Those with real clusters or servers need root, and all panic when something is wrong.
 
 mod cache;
+pub mod charts;
 mod gcs;
 mod home;
 pub mod host;
 mod load;
 mod mirror;
+mod registry;
 mod rig;
 mod run;
+pub mod samples;
 mod sandbox;
 pub mod simulator;
 mod stores;
+pub mod variants;
 
 pub use cache::{cache, fetch, link_cache, packages};
 pub use home::Home;
 pub use load::{Load, Tally};
 pub use mirror::Mirror;
+pub use registry::Registry;
 pub use rig::{Rig, web_server};
 pub use run::{Outcome, eventually, run};
 pub use sandbox::{NO_SUDO, OUTSIDE, OUTSIDE_NAME, SUDOER, in_sandbox};
@@ -24,4 +29,8 @@ pub use stores::TestStore;
 /// A scratch folder on the cache's file system, so that the two can share files.
 pub fn scratch() -> tempfile::TempDir {
     tempfile::Builder::new().prefix("windlass-test-").tempdir_in("/var/tmp").expect("a folder in /var/tmp")
+}
+
+fn block_on<T>(work: impl Future<Output = T>) -> T {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime").block_on(work)
 }

@@ -123,6 +123,9 @@ impl Mirror {
             &[(cache::program("coredns"), "coredns".into())],
         );
         list_checksum(&file, "coredns_1.8.4_linux_amd64.tgz.sha256", "");
+        let file =
+            self.pack_at("helm-v4.2.0-linux-amd64.tar.gz", &[(cache::program("helm"), "linux-amd64/helm".into())]);
+        list_checksum(&file, "helm-v4.2.0-linux-amd64.tar.gz.sha256sum", "");
         let signed = "-----BEGIN PGP SIGNED MESSAGE-----\nHash: SHA256\n\n";
         for (from, to, list) in [
             ("usr/sbin/runc", "opencontainers/runc/releases/download/v1.1.15/runc.amd64", "runc.sha256sum"),
@@ -144,7 +147,11 @@ impl Mirror {
     }
 
     fn pack(&self, repository: &str, version: &str, name: &str, members: &[(PathBuf, String)]) -> PathBuf {
-        let file = self.place(&format!("{repository}/releases/download/v{version}/{name}"));
+        self.pack_at(&format!("{repository}/releases/download/v{version}/{name}"), members)
+    }
+
+    fn pack_at(&self, path: &str, members: &[(PathBuf, String)]) -> PathBuf {
+        let file = self.place(path);
         let mut archive =
             tar::Builder::new(GzEncoder::new(File::create(&file).expect("the archive"), Compression::none()));
         members.iter().for_each(|(source, name)| archive.append_path_with_name(source, name).expect("a member"));

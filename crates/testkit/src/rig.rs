@@ -109,6 +109,14 @@ impl Rig {
         run(self.bare(&format!("exec --name {} {node} -- bash -euc", self.name)).arg(script), "")
     }
 
+    /// Copies a folder's contents to a folder of a node.
+    pub fn copy_to(&self, node: &str, from: &Path, to: &str) {
+        let archive = self.path("copied.tar");
+        run(Command::new("tar").arg("-cf").arg(&archive).arg("-C").arg(from).arg("."), "").ok();
+        let mut unpack = self.bare(&format!("exec --name {} {node} -- tar -x --one-top-level={to} -C /", self.name));
+        assert!(unpack.stdin(File::open(archive).expect("the archive")).status().expect("the copy").success());
+    }
+
     pub fn kubectl_command(&self, words: &str) -> Command {
         let own = self.path(".cache/windlass/bin/kubectl");
         let mut command = self.command(if own.exists() { own } else { cache::program("kubectl") });

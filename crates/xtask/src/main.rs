@@ -9,7 +9,7 @@ mod simulated;
 mod up;
 
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -22,6 +22,13 @@ enum Task {
     /// Measure Windlass beside a baseline
     #[command(subcommand)]
     Bench(Bench),
+    /// Check our values against the charts in a folder, each unpacked in a folder of its own; it needs root
+    CheckCharts {
+        folder: PathBuf,
+        /// The program whose cluster checks the objects [default: a release build of this checkout]
+        #[arg(long)]
+        windlass: Option<PathBuf>,
+    },
     #[command(hide = true)]
     Collect { store: String },
 }
@@ -52,6 +59,9 @@ struct Options {
 
 fn main() -> Result<()> {
     let bench = match Task::parse() {
+        Task::CheckCharts { folder, windlass } => {
+            return check_charts(&folder, &std::path::absolute(windlass.map_or_else(build, Ok)?)?);
+        }
         Task::Collect { store } => return dump::collect(&store),
         Task::Bench(bench) => bench,
     };
@@ -73,6 +83,22 @@ fn main() -> Result<()> {
             Err(sudo.exec()).context("the benchmark needs root, and sudo does not start")
         }
     }
+}
+
+fn check_charts(folder: &Path, windlass: &Path) -> Result<()> {
+    ensure!(folder.is_dir(), "{} is not a folder", folder.display());
+    if !rustix::process::geteuid().is_root() {
+        let mut sudo = Command::new("sudo");
+        sudo.arg(std::env::current_exe()?).arg("check-charts").arg(folder).arg("--windlass").arg(windlass);
+        return Err(sudo.exec()).context("the check needs root, and sudo does not start");
+    }
+    let rig = windlass_testkit::Rig::new(windlass, "charts");
+    rig.windlass("up --node-count 0 --isolated --yes").ok();
+    let findings = windlass_testkit::charts::check(&rig, folder);
+    findings.checked.iter().for_each(|(chart, forms)| println!("{chart}: {forms} checked"));
+    findings.absent.iter().for_each(|chart| println!("{chart}: NOT CHECKED, since it is not in the folder"));
+    ensure!(findings.faults.is_empty(), "{}", Vec::from_iter(findings.faults).join("\n"));
+    Ok(())
 }
 
 fn median(mut values: Vec<f64>) -> f64 {

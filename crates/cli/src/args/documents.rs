@@ -180,6 +180,23 @@ pub enum Listed {
     /// List a cluster's machines, and why each is stale
     #[command(visible_alias = "instance")]
     Instances(Named),
+    /// List the Helm releases with their state; -o yaml adds their values and needs
+    #[command(visible_alias = "addon")]
+    Addons(Named),
+    /// List every file, chart and image that the cluster gets from outside
+    Assets {
+        #[command(flatten)]
+        named: Named,
+        /// Copy them to the mirrors in spec.assets, unless they are there
+        #[arg(long)]
+        copy: bool,
+        /// Take files and charts from this mirror, and not from their makers
+        #[arg(long, value_name = "URL")]
+        from: Option<String>,
+        /// The folder, s3:// or gs:// that spec.assets.fileRepository serves [default: the bucket that it names]
+        #[arg(long, value_name = "STORE", requires = "copy")]
+        files_to: Option<String>,
+    },
     /// List when the authorities and each running node's certificates expire
     #[command(visible_alias = "certs")]
     Certificates(Named),

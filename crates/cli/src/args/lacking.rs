@@ -7,7 +7,7 @@ const NO_ROTATION: &str =
     "is not needed: `windlass rotate` does every stage, and `windlass get certificates` lists them";
 
 /// Words of kOps' command line, and what to say of each. One that ends in `*` is the start of several.
-const ADVICE: [(&str, &str); 28] = [
+const ADVICE: [(&str, &str); 27] = [
     (
         "--interactive -i",
         "is not there: roll one group with --instance-group, or one node with `windlass delete instance`",
@@ -15,14 +15,13 @@ const ADVICE: [(&str, &str); 28] = [
     ("--validate-count", "is not needed: a new machine counts once it is healthy, and --node-interval adds a pause"),
     ("--bastion-interval", "is not needed: no group is a bastion"),
     ("keypair keypairs promote trust distrust", NO_ROTATION),
-    ("assets", "is not there: the lock in the cluster's state lists every file, and docs/assets.md describes mirrors"),
     (
         "--k8s-resources --private-key --ssh-user",
         "is not needed: nodes upload their own dumps, and the objects are always gathered",
     ),
     (
         "addons clusterapi enroll instance-selector",
-        "has no counterpart: `windlass toolbox` has only `template` and `dump`; install addons with kubectl or Helm",
+        "has no counterpart: `windlass toolbox` has only `template` and `dump`; addons go in spec.addons",
     ),
     ("ciliumpassword", "is for Cilium, which is not supported: the secrets are dockerconfig and encryptionconfig"),
     ("gen-cli-docs", "is not there: use --help, or docs/cli.md"),

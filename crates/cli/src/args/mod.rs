@@ -76,7 +76,7 @@ pub enum Command {
     Rotate(Rotate),
     /// Restart a service node by node, under a roll's safety rules
     Restart(Restart),
-    /// Show clusters, groups, instances, certificates, secrets, SSH keys or versions
+    /// Show clusters, groups, instances, addons, assets, certificates, secrets, SSH keys or versions
     Get(Get),
     /// List the manifest's revisions, with who, when and what changed
     History(History),
@@ -332,6 +332,7 @@ pub enum Node {
     Agent,
     BeforeProxy,
     Forwarder,
+    Postrender { on_host_network: Vec<String> },
     Smoke,
     Examine { etcd: PathBuf, snapshot: PathBuf },
 }

@@ -52,7 +52,7 @@ impl RollFlags {
 
 #[derive(Debug, Args)]
 pub struct PreflightFlags {
-    /// Go on despite the pre-flight's findings of these checks: removed-setting, removed-api, containerd, cgroups, budget, certificates, api
+    /// Go on despite the pre-flight's findings of these checks: removed-setting, removed-api, containerd, cgroups, budget, certificates, addons, api
     #[arg(long, value_name = "CHECKS", value_delimiter = ',')]
     pub ignore_findings: Vec<Check>,
 }

@@ -22,7 +22,9 @@ pub async fn run(environment: &Environment, get: Get) -> Result<()> {
             | Listed::Secrets { .. }
             | Listed::Sshpublickeys(_)
             | Listed::Versions { .. }
-            | Listed::Certificates(_),
+            | Listed::Certificates(_)
+            | Listed::Addons(_)
+            | Listed::Assets { .. },
         ) if get.full => {
             bail!("--full is for clusters and groups")
         }
@@ -91,6 +93,26 @@ pub async fn run(environment: &Environment, get: Get) -> Result<()> {
             };
             let versions = Versions::of(&read_channel(&name)?);
             output::print_as(output, &versions, || output::versions(&versions))
+        }
+        Listed::Addons(named) => {
+            let listed = environment.session(named.cluster)?.addons().await?;
+            output::print_as(output, &listed, || output::addons(&listed))
+        }
+        Listed::Assets { named, copy, from, files_to } => {
+            let listed = environment.session(named.cluster)?.assets(copy, from, files_to).await?;
+            environment.terminal.settle();
+            output::print_as(output, &listed, || output::assets(&listed))?;
+            let errors: Vec<String> =
+                listed.iter().filter_map(|own| Some(format!("{}: {}", own.source, own.error.as_ref()?))).collect();
+            ensure!(
+                errors.is_empty(),
+                "{} of {} could not be {}\n{}",
+                errors.len(),
+                listed.len(),
+                if copy { "copied" } else { "read" },
+                errors.join("\n")
+            );
+            Ok(())
         }
         Listed::Certificates(named) => {
             let listed = environment.session(named.cluster)?.certificates().await?;

@@ -80,6 +80,10 @@ pub async fn run(cli: Cli, words: String, terminal: Rc<Terminal>) -> Result<Exit
         }
         Command::Node(Node::Agent) => windlass_node::run_agent().await?,
         Command::Node(Node::Forwarder) => windlass_node::run_forwarder().await?,
+        Command::Node(Node::Postrender { on_host_network }) => output::print_exactly(&windlass_node::postrender(
+            &std::io::read_to_string(std::io::stdin())?,
+            &on_host_network,
+        )?)?,
         Command::Node(Node::Smoke) => windlass_node::run_smoke_server().await?,
         Command::Node(Node::BeforeProxy) => windlass_node::delete_emptied_chains().await?,
         Command::Node(Node::Examine { etcd, snapshot }) => {

@@ -1,11 +1,13 @@
 //! Data, on standard output, and the wording of errors.
 
+mod addons;
 mod rolling;
 mod upkeep;
 
 use std::fmt::Write as _;
 use std::io::{ErrorKind, Write};
 
+pub use addons::{addons, assets};
 use anyhow::Result;
 pub use rolling::{findings, rehearsal, roll, versions};
 use serde::Serialize;

@@ -2,6 +2,7 @@
 
 #![cfg(target_os = "linux")]
 
+mod addons;
 mod basics;
 mod diagnosing;
 mod faults;

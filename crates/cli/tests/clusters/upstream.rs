@@ -35,7 +35,7 @@ fn a_mirror_of_upstream_gives_a_cluster_and_a_corrupt_file_gives_none() {
     rig.windlass("up -f cluster.yaml --yes").ok();
     let links = rig.on("cp-1", "readlink /opt/windlass/bin/* /opt/cni/bin/*").ok();
     assert!(
-        links.lines().count() == 19 && links.lines().all(|link| link.starts_with("/var/cache/windlass/")),
+        links.lines().count() == 21 && links.lines().all(|link| link.starts_with("/var/cache/windlass/")),
         "{links}"
     );
     rig.load_busybox();

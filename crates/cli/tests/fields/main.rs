@@ -1,17 +1,24 @@
 //! Every honoured field has an effect, and every flag exists in the real programs.
 
-mod samples;
-
 use std::collections::BTreeMap;
 use std::process::Command;
 
-use samples::{Sample, samples};
 use serde_json::{Value, json};
 use windlass_spec::*;
-use windlass_testkit::run;
+use windlass_testkit::samples::{self, Sample, samples};
+use windlass_testkit::{run, variants};
 
 /// These have one valid value, which is also what happens without them.
-const ONLY_VALUE: [&str; 4] = ["cloudProvider", "networking.kubenet", "authorization.rbac", "kubeDNS.provider"];
+const ONLY_VALUE: [&str; 8] = [
+    "kubeDNS.domain",
+    "kubeDNS.serverIP",
+    "networking.calico.nftablesMode",
+    "networking.cilium.enableRemoteNodeIdentity",
+    "cloudProvider",
+    "networking.kubenet",
+    "authorization.rbac",
+    "kubeDNS.provider",
+];
 /// Its one effect is on the check of the ranges' sizes, since nothing scales a local group.
 const ONLY_CHECKED: [&str; 1] = ["maxSize"];
 
@@ -25,7 +32,8 @@ fn documents(version: &str) -> Vec<Value> {
 }
 
 fn resolve(documents: &[Value]) -> Result<(Cluster, Lock, Vec<NodeConfig>), Diagnostics> {
-    let (cluster, _) = Manifest::from_values("sample", documents)?.resolve(None)?;
+    let mut cluster = variants::resolve(documents)?;
+    windlass_addons::meet_needs_of_nodes(&mut cluster);
     let assets = catalog::assets(&cluster.kubernetes_version, &cluster.assets, Architecture::Amd64).unwrap();
     let lock =
         Lock::new(&cluster, ClusterId::from_random([1; 8]), Architecture::Amd64, assets, ("127.0.0.1".into(), 1));
@@ -39,7 +47,9 @@ fn resolve(documents: &[Value]) -> Result<(Cluster, Lock, Vec<NodeConfig>), Diag
 fn effect(documents: &[Value]) -> Result<String, Diagnostics> {
     let (cluster, _, configs) = resolve(documents)?;
     let for_arm = catalog::assets(&cluster.kubernetes_version, &cluster.assets, Architecture::Arm64).ok();
-    let addons = windlass_addons::core_objects(&cluster);
+    let releases: Vec<_> =
+        windlass_addons::addons(&cluster, 34).into_iter().map(|addon| (addon.release, addon.needs)).collect();
+    let addons = (windlass_addons::core_objects(&cluster), releases);
     let limits: Vec<_> = cluster.groups.iter().map(|group| group.rolling_update).collect();
     let rest = (&cluster.local, &cluster.keys, limits, cluster.max_concurrent_nodes, cluster.upkeep);
     Ok(format!("{} {rest:?}", json!([configs, addons, cluster.instances(), for_arm])))
@@ -69,7 +79,9 @@ fn changing_any_honoured_field_changes_what_is_planned() {
 #[ignore = "needs root: run scripts/test --all"]
 fn every_flag_is_one_that_the_programs_of_each_tested_minor_take() {
     let is_flag = |sample: &Sample| {
-        sample.kind == "Cluster" && ["kube", "masterKubelet"].iter().any(|start| sample.path.starts_with(start))
+        sample.kind == "Cluster"
+            && !sample.path.starts_with("kubeDNS")
+            && ["kube", "masterKubelet"].iter().any(|start| sample.path.starts_with(start))
     };
     let samples: Vec<Sample> =
         samples().into_iter().filter(|sample| is_flag(sample) && sample.path != "kubernetesVersion").collect();

@@ -1,4 +1,5 @@
-//! Applies the published core objects. Server-side apply of one immutable list is safe from every control plane at once.
+//! Follows the published addon list. Every control plane applies its core objects, which is safe at once, and reports on
+//! its releases, which only one installs.
 
 use std::time::{Duration, Instant};
 
@@ -6,10 +7,12 @@ use anyhow::{Context, Result};
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams};
 use kube::{Api, ResourceExt};
 use serde_json::Value;
-use tokio::sync::watch::Receiver;
+use tokio::sync::watch::{self, Receiver, Sender};
 use tokio::time::sleep;
+use windlass_addons::Release;
 use windlass_state::{Prefix, documents};
 
+use super::releases;
 use crate::api::{call, call_if_found};
 use crate::join::View;
 use crate::status::Status;
@@ -17,27 +20,47 @@ use crate::status::Status;
 const POLL: Duration = Duration::from_millis(500);
 const RESTORE_EVERY: Duration = Duration::from_secs(30);
 
+pub(crate) async fn keep_applied(status: &Status, state: &Prefix, client: &kube::Client, view: Receiver<View>) -> ! {
+    let (wanted, heard) = watch::channel(None);
+    tokio::select! {
+        never = follow(status, state, client, view, &wanted) => never,
+        never = releases::manage(status, client, heard) => never,
+    }
+}
+
 /// An object is written only if it is missing or the list has another form of it, so an operator's edits stay till then.
-pub(crate) async fn keep_applied(
+async fn follow(
     status: &Status,
     state: &Prefix,
     client: &kube::Client,
     mut view: Receiver<View>,
+    wanted: &Sender<Option<Vec<Release>>>,
 ) -> ! {
     let mut checked = Instant::now();
     loop {
         let _ = view.wait_for(|view| view.routes.is_some()).await;
         let round = async {
-            let revision = state.require(&documents::publication()).await?.addons;
-            if status.report().addons.as_ref() == Some(&revision) && checked.elapsed() < RESTORE_EVERY {
+            // A leader that can't read the list must make way for one that can, and not go by an old one.
+            let forget = |_: &_| _ = wanted.send_if_modified(|known| known.take().is_some());
+            let revision = state.require(&documents::publication()).await.inspect_err(forget)?.addons;
+            let (before, is_known) = (status.report(), wanted.borrow().is_some());
+            if before.addons.as_ref() != Some(&revision) || !is_known || checked.elapsed() >= RESTORE_EVERY {
+                let list = state.require(&documents::addons(&revision)).await.inspect_err(forget)?;
+                let (objects, releases) = Release::split(list)?;
+                wanted.send_if_modified(|known| known.replace(releases.clone()).as_ref() != Some(&releases));
+                for object in objects {
+                    apply(client, object).await?;
+                }
+                checked = Instant::now();
+            } else if before.releases.is_empty() {
                 return Ok(());
             }
-            for object in state.require(&documents::addons(&revision)).await? {
-                apply(client, object).await?;
+            let records = releases::Records::new(client).all().await?;
+            let releases = releases::report(wanted.borrow().as_deref().unwrap_or_default(), records);
+            if before.addons.as_ref() != Some(&revision) || before.releases != releases {
+                status.announce(|report| (report.addons, report.releases) = (Some(revision), releases));
             }
-            checked = Instant::now();
-            status.announce(|report| report.addons = Some(revision));
-            Ok(())
+            anyhow::Ok(())
         };
         status.duty("addons", round.await);
         sleep(POLL).await;

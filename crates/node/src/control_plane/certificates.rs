@@ -4,14 +4,14 @@ use std::path::Path;
 
 use anyhow::Result;
 use jiff::Timestamp;
-use windlass_addons::KUBELET_CLIENT_USER;
+use windlass_addons::{KUBELET_CLIENT_USER, TOKEN_WEBHOOK_CONFIG};
 use windlass_pki::{Authority, Keyring, PrivateKey, Profile, Usage, node_lifetime};
 use windlass_spec::{Revision, Secret, Upkeep};
 use windlass_state::Prefix;
 use windlass_state::documents::handover;
 
 use crate::credentials::{self, KUBELET, node_profiles, write_certificate, write_key};
-use crate::services::{Member, Node, etcd};
+use crate::services::{Member, Node, Service, etcd};
 use crate::{files, join, paths, restarts};
 
 /// The agent's own credentials: for the API, for etcd, and for the join service.
@@ -52,6 +52,9 @@ fn profiles<'a>(node: &Node, member: &Member, keys: &'a Keyring) -> Vec<(&'stati
         (AGENT_ETCD, &keys.etcd, client(AGENT)),
         (JOIN, &keys.cluster, Profile::server(JOIN, vec![join::SERVER_NAME.into()])),
     ];
+    let webhook = node.component(Service::ApiServer).flag("authentication-token-webhook-config-file")
+        == Some(TOKEN_WEBHOOK_CONFIG);
+    profiles.extend(webhook.then(|| ("token-webhook", &keys.cluster, Profile::server("token-webhook", names(&[])))));
     profiles.extend(node_profiles(&node.name, node.host.address).map(|(name, profile)| (name, &keys.cluster, profile)));
     profiles
 }

@@ -7,6 +7,7 @@ mod encryption;
 pub(crate) mod etcd;
 mod etcd_client;
 pub(crate) mod orders;
+mod releases;
 pub(crate) mod view;
 mod withdrawal;
 

@@ -46,6 +46,7 @@ impl Rig {
         let revision = config(Role::Node).revision();
         let publication = Publication {
             held: [].into(),
+            held_addons: None,
             upkeep: Default::default(),
             groups: [("nodes".into(), revision.clone())].into(),
             pins: [].into(),

@@ -24,6 +24,11 @@ pub(crate) async fn prepare(config: &NodeConfig) -> Result<()> {
         files::write(Path::new(path), &bytes, u32::from_str_radix(&asset.mode, 8)?)?;
     }
     packages::install(&config.settings).await?;
+    for module in &config.settings.kernel_modules {
+        crate::process::run("modprobe", &[module])
+            .await
+            .with_context(|| format!("an addon needs the kernel module {module}"))?;
+    }
     for (key, value) in &config.settings.sysctl_parameters {
         // As for sysctl(8), the first separator says which kind the key uses.
         let is_path = key.find('/').is_some_and(|slash| key.find('.').is_none_or(|dot| slash < dot));

@@ -84,7 +84,13 @@ fn config(node: &Node, containerd: &Containerd) -> Value {
 
 /// One table at a time, because their order is the order in which they are tried.
 fn hosts(registry: &str, mirrors: &[String]) -> File {
-    let table = |mirror: &String| toml(&json!({ "host": { mirror: { "capabilities": ["pull", "resolve"] } } }));
+    let table = |mirror: &String| {
+        let mut host = json!({ "capabilities": ["pull", "resolve"] });
+        if mirror.contains("/v2/") {
+            host["override_path"] = json!(true);
+        }
+        toml(&json!({ "host": { mirror: host } }))
+    };
     let folder = if registry == "*" { "_default" } else { registry };
     File::new(format!("{MIRRORS}/{folder}/hosts.toml"), mirrors.iter().map(table).collect::<String>())
 }

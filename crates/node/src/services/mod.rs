@@ -154,7 +154,7 @@ fn unit_file(service: Service, command: &[String], settings: &[&str]) -> File {
 }
 
 /// The kubeconfig of a component, whose credential has the same name.
-fn kubeconfig(component: &str) -> File {
+pub(crate) fn kubeconfig(component: &str) -> File {
     let user = json!({ "client-certificate": paths::certificate(component), "client-key": paths::key(component) });
     let config = json!({
         "apiVersion": "v1",

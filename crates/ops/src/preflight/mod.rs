@@ -104,6 +104,10 @@ impl Session {
         };
         found.extend(upgrade.findings());
         if is_new {
+            let unfit = windlass_addons::addons(cluster, version.minor()).into_iter().filter_map(|addon| addon.doubt);
+            found.extend(
+                unfit.map(|doubt| Finding::new(Check::Addons, doubt.message, doubt.fix).required_if(doubt.is_certain)),
+            );
             let ending = crate::certificates::ending(&self.inventory().await?, roster.machines.values());
             found.extend(
                 ending

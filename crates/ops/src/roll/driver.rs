@@ -144,7 +144,13 @@ impl Driver<'_> {
         }
         if let Some(failure) = failure {
             return Err(failure.context("the roll has stopped\nhint: the same command goes on from here"));
-        } else if has_acted {
+        }
+        if sight.publication.held_addons.is_some()
+            && !self.configs.rely_on_addons(&sight.roster, &sight.publication).await?
+        {
+            self.republish(|own| own.held_addons.iter_mut().for_each(|held| held.until_rolled = false)).await?;
+        }
+        if has_acted {
             ui.event(&Event {
                 seconds: Some(start.elapsed().as_secs_f64()),
                 ..Event::new(EventKind::Done, "", None, "rolled")

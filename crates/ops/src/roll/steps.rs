@@ -196,9 +196,10 @@ impl Driver<'_> {
         Ok(self.state.remove(&documents::admission(&instance.name)).await?)
     }
 
-    async fn republish(&self, change: impl FnOnce(&mut Publication)) -> Result<()> {
+    pub(super) async fn republish(&self, change: impl FnOnce(&mut Publication)) -> Result<()> {
         let mut publication = self.session.publication().await?;
         change(&mut publication);
+        self.configs.release_addons(&mut publication).await?;
         self.session.publish(&publication, &self.configs, self.lease).await?;
         self.session.keep_handed_over(&self.provider.site(self.lock), self.lock).await
     }

@@ -24,6 +24,7 @@ pub enum Cause {
     StoppedService,
     SilentAgent,
     Unapplied,
+    Addon,
     Other,
 }
 
@@ -35,7 +36,7 @@ impl std::fmt::Display for Cause {
 
 /// Each cause, the words that give it away, in lower case, and the next move. NODE and SERVICE are filled in.
 #[rustfmt::skip]
-const KNOWN: [(Cause, &[&str], &str); 15] = [
+const KNOWN: [(Cause, &[&str], &str); 16] = [
     (Cause::FullDisk, &[" is full", "no space left on device"], "make room there; `windlass exec NODE -- df -h` shows the disks"),
     (Cause::ClockSkew, &["its clock is", "notvalidyet", "not valid yet", "is before 2"], "set the clock of NODE, or of this host"),
     (Cause::EtcdAlarm, &["the alarm", "alarm nospace", "alarm corrupt", "database space exceeded"],
@@ -56,6 +57,7 @@ const KNOWN: [(Cause, &[&str], &str); 15] = [
     (Cause::StoppedService, &[" is stopped"], "`windlass restart --service SERVICE --yes` starts it"),
     (Cause::SilentAgent, &["has stopped reporting", "has not reported yet"], "look with `windlass exec NODE -- journalctl -u windlass-agent`, or replace it with `windlass delete instance NODE`"),
     (Cause::Unapplied, &["does not exist", "no longer in the manifest"], "`windlass up --yes` makes the machines match the manifest"),
+    (Cause::Addon, &[], "`windlass get addons -o yaml` shows its values; correct or revert the manifest, and run `windlass up --yes`"),
 ];
 
 #[derive(Debug, Clone, Serialize)]
@@ -71,6 +73,7 @@ impl Problem {
         let (message, log) = (failure.message.to_lowercase(), failure.log.join("\n").to_lowercase());
         // Only a log's clear signs count, since it may say anything.
         let shows = |(cause, signs, _): &&(Cause, &[&str], &str)| match cause {
+            _ if failure.kind == "Addon" => *cause == Cause::Addon,
             Cause::FailedDownload if failure.stage == Some(Stage::Assets) && message.contains("failed") => true,
             Cause::FailedHook => message.starts_with("hook "),
             Cause::Unapplied => failure.kind == "InstanceGroup",

@@ -6,7 +6,7 @@ use anyhow::Result;
 pub use causes::Problem;
 use jiff::Timestamp;
 use serde::Serialize;
-use windlass_node::MemberStatus;
+use windlass_node::{MemberStatus, ReleaseState};
 use windlass_plan::roll::MemberState;
 use windlass_spec::{ClusterName, KubernetesVersion, Role};
 use windlass_state::documents::backups::Backup;
@@ -62,8 +62,8 @@ pub struct GroupStatus {
 #[derive(Debug, Serialize)]
 pub struct AddonStatus {
     pub name: String,
-    /// `applied`, `pending` or `failed`.
-    pub state: &'static str,
+    /// A release's. `core` is `deployed`, `pending` or `failed`.
+    pub state: ReleaseState,
 }
 
 fn members(roster: &Roster, silent: &[&String]) -> Vec<Member> {
@@ -127,10 +127,13 @@ impl Session {
         };
         let reports = || roster.machines.values().flat_map(|machine| &machine.report);
         let state = match reports().any(|report| report.addons.as_ref() == Some(&publication.addons)) {
-            true => "applied",
-            false if reports().any(|report| report.problems.contains_key("addons")) => "failed",
-            false => "pending",
+            true => ReleaseState::Deployed,
+            false if reports().any(|report| report.problems.contains_key("addons")) => ReleaseState::Failed,
+            false => ReleaseState::Pending,
         };
+        let releases = crate::addons::reported(roster.machines.values(), &publication).into_iter().flatten();
+        let addons = [("core", state)].into_iter().chain(releases.map(|(name, own)| (name.as_str(), own.state)));
+        let addons = addons.map(|(name, state)| AddonStatus { name: name.into(), state }).collect();
         let mut problems: Vec<Problem> =
             lost_quorum(&etcd).into_iter().chain(validation.failures).map(Problem::new).collect();
         problems.sort_by_key(|problem| problem.cause);
@@ -144,7 +147,7 @@ impl Session {
             control_planes: validation.nodes.into_iter().filter(|node| node.role == Role::ControlPlane).collect(),
             etcd,
             stale_nodes,
-            addons: vec![AddonStatus { name: "core".into(), state }],
+            addons,
             last_backup: self.last_backup(&lock).await.ok().and_then(|found| found.0),
             next_expiry: certificates::known(&inventory, roster.machines.values(), Timestamp::now())
                 .into_iter()

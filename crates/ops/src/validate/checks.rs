@@ -3,7 +3,7 @@
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 use windlass_node::api::node_address;
-use windlass_node::{Report, Stage};
+use windlass_node::{ReleaseState, Report, Stage};
 use windlass_spec::{Cluster, Role};
 use windlass_state::documents::Publication;
 
@@ -56,6 +56,20 @@ pub(super) fn machines(
                 }
             }
         }
+    }
+    let releases = published.and_then(|published| crate::addons::reported(machines, published));
+    for (name, own) in releases.into_iter().flatten().filter(|(_, own)| own.state != ReleaseState::Deployed) {
+        let state = match own.state {
+            ReleaseState::RolledBack => "the upgrade failed, and was rolled back".to_owned(),
+            ReleaseState::Failed => "the release has failed".into(),
+            ReleaseState::Foreign => "the release is not ours".into(),
+            state => format!("the release is {state}"),
+        };
+        failures.push(Failure::new(
+            "Addon",
+            name,
+            own.message.iter().fold(state, |state, message| format!("{state}: {message}")),
+        ));
     }
     // What keeps failing first, since other nodes mostly wait for that; and DNS last, since it needs all the rest.
     failures.sort_by_key(|failure| (failure.log.is_empty(), failure.kind == "DNS"));

@@ -14,7 +14,7 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::Api;
 use serde::Serialize;
 use windlass_node::api::call;
-use windlass_node::{Report, Stage};
+use windlass_node::{ReleaseReport, Report, Stage};
 use windlass_spec::ClusterName;
 use windlass_state::documents;
 
@@ -46,7 +46,7 @@ impl Validation {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Failure {
-    /// `InstanceGroup`, `Machine`, `Service`, `Node`, `Pod`, `DNS`, `API` or `Smoke`.
+    /// `InstanceGroup`, `Machine`, `Service`, `Node`, `Pod`, `DNS`, `API`, `Addon` or `Smoke`.
     #[serde(rename = "type")]
     pub kind: &'static str,
     /// The node, the group or the pod.
@@ -87,7 +87,9 @@ impl Session {
         loop {
             let machines = provider.observe(&lock).await?.machines;
             let published = state.read(&documents::publication()).await?;
-            let heard = pulses.take(&machines, Instant::now());
+            let mut heard = pulses.take(&machines, Instant::now());
+            let releases = published.as_ref().and_then(|published| crate::addons::reported(&machines, published));
+            heard.is_hopeless |= releases.is_some_and(|all| all.values().any(ReleaseReport::is_stuck));
             let mut failures = checks::machines(&cluster, published.as_ref(), &machines, &heard.silent);
             if heard.is_current {
                 failures.splice(..0, checks::clocks(&machines, &heard.silent, Timestamp::now()));

@@ -18,7 +18,14 @@ fn healthy() -> (Cluster, Publication, Vec<Machine>) {
     let machines = cluster.instances().into_iter().map(machine).collect();
     (
         cluster,
-        Publication { groups: [].into(), pins: [].into(), addons, held: [].into(), upkeep: Default::default() },
+        Publication {
+            groups: [].into(),
+            pins: [].into(),
+            addons,
+            held: [].into(),
+            held_addons: None,
+            upkeep: Default::default(),
+        },
         machines,
     )
 }

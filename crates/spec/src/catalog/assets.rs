@@ -10,7 +10,7 @@ const NODE: &[&str] = &["kubelet", "kube-proxy"];
 const CLIENT: &[&str] = &["kubectl"];
 const ETCD: &[&str] = &["etcd", "etcdctl", "etcdutl"];
 const CONTAINERD: &[&str] = &["containerd", "containerd-shim-runc-v2", "ctr"];
-const CNI_PLUGINS: &[&str] = &["host-local", "loopback", "portmap", "ptp"];
+const CNI_PLUGINS: &[&str] = &["bridge", "host-local", "loopback", "portmap", "ptp"];
 
 /// The versions that source `packages` has, for messages.
 pub fn packaged_versions() -> String {
@@ -63,7 +63,7 @@ fn asset(name: &str, version: &str, origin: Origin, sha256: Option<&String>, pro
         origin,
         sha256: sha256.cloned(),
         programs: programs.iter().map(|&program| program.into()).collect(),
-        control_plane_only: programs.iter().all(|program| [SERVER, ETCD, CLIENT].concat().contains(program)),
+        control_plane_only: programs.iter().all(|program| [SERVER, ETCD, CLIENT, &["helm"]].concat().contains(program)),
     }
 }
 
@@ -102,6 +102,14 @@ fn upstream(version: &KubernetesVersion, minor: &Minor, settings: &AssetSettings
         let origin = Origin::Release { checksum_url: format!("{url}.sha256"), url };
         assets.push(asset(program, &version.to_string(), origin, None, &[program]));
     }
+    let url = format!("{}/helm-v{}-linux-{arch}.tar.gz", root("https://get.helm.sh"), CATALOG.helm);
+    assets.push(asset(
+        "helm",
+        &CATALOG.helm,
+        Origin::Release { checksum_url: format!("{url}.sha256sum"), url },
+        None,
+        &["helm"],
+    ));
     #[rustfmt::skip]
     let releases = [
         ("etcd", &minor.components.etcd, "etcd-io/etcd", "etcd-v{version}-linux-{arch}.tar.gz", "SHA256SUMS", ETCD),

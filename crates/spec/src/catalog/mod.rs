@@ -28,6 +28,7 @@ struct Catalog {
     etcd_for_production: Vec<KubernetesVersion>,
     images: Vec<Image>,
     catatonit: String,
+    helm: String,
     packages: Packages,
 }
 

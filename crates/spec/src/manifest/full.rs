@@ -44,7 +44,7 @@ fn of_cluster(cluster: &Cluster, lock: Option<&Lock>, spec: &Value) -> Vec<(&'st
         ("podCIDR", json!(network.pods)),
         ("serviceClusterIPRange", json!(network.services)),
         ("clusterDNSDomain", json!(network.dns_domain)),
-        ("networking.kubenet", json!({})),
+        ("networking", json!({ network.provider.to_string(): {} })),
         (if is_rbac { "authorization.rbac" } else { "authorization.alwaysAllow" }, json!({})),
         ("etcdClusters", json!([{ "name": "main" }])),
         ("kubeDNS.provider", json!("CoreDNS")),

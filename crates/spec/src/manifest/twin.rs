@@ -50,6 +50,12 @@ impl Manifest {
         let most = if before.values().iter().filter(workers).count() > 2 { 1 } else { 2 };
         for index in 0..twin.values.len() {
             ALWAYS.iter().for_each(|(path, reason)| twin.remove(index, path, reason));
+            for path in crate::resolve::addon_sections()
+                .filter(|path| !path.starts_with("networking"))
+                .chain(["addons", "kubeDNS.coreDNSImage"])
+            {
+                twin.remove(index, &format!("spec.{path}"), "the twin has no way out to a chart or an image");
+            }
             if !runs_hooks {
                 twin.remove(index, "spec.hooks", "hooks run only with --run-hooks");
             }

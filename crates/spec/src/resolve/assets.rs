@@ -1,6 +1,7 @@
 //! Where the binaries come from, and in which versions.
 
 use super::field::Field;
+use super::groups::Base;
 use crate::asset::AssetSource;
 use crate::catalog;
 use crate::cluster::{AssetSettings, Download};
@@ -71,6 +72,33 @@ pub(super) fn resolve(
     settings
 }
 
+/// Makes the mirrors of images the first that containerd asks. Returns the URL of the one that is copied to.
+pub(super) fn registry(spec: &Field, bases: &mut [Base], found: &mut Diagnostics) -> Option<String> {
+    let parse = |text: &str| parse_url(&if text.contains("://") { text.to_owned() } else { format!("https://{text}") });
+    let [proxy, registry] = ["assets.containerProxy", "assets.containerRegistry"].map(|path| {
+        let field = spec.get(path);
+        let url = field.word().and(field.parse_with(found, parse))?.trim_end_matches('/').to_owned();
+        let (scheme, rest) = url.split_once("://")?;
+        let mirror = rest.split_once('/').map_or(url.clone(), |(host, path)| format!("{scheme}://{host}/v2/{path}"));
+        for containerd in bases.iter_mut().map(|base| &mut base.group.settings.containerd) {
+            if containerd.skip_install || containerd.config_override.is_some() {
+                field.report(
+                    found,
+                    Code::NoEffect,
+                    format!("{} has no effect on nodes, whose containerd has a config of yours", field.path),
+                );
+            }
+            containerd.registry_mirrors.values_mut().for_each(|mirrors| mirrors.insert(0, mirror.clone()));
+            containerd.registry_mirrors.entry("*".into()).or_insert(vec![mirror.clone()]);
+        }
+        Some(url)
+    });
+    if proxy.is_some() && registry.is_some() {
+        spec.get("assets.containerProxy").invalid(found, "containerRegistry is set too").hint("remove one");
+    }
+    registry
+}
+
 fn download(section: &Field, architecture: &str, found: &mut Diagnostics) -> Option<Download> {
     let [url, hash] = ["url", "hash"].map(|name| section.get(&format!("{name}{architecture}")));
     if !url.is_set() && !hash.is_set() {
@@ -85,7 +113,7 @@ fn download(section: &Field, architecture: &str, found: &mut Diagnostics) -> Opt
     Some(Download { url: url?, sha256: sha256? })
 }
 
-fn parse_url(text: &str) -> Result<String, String> {
+pub(super) fn parse_url(text: &str) -> Result<String, String> {
     let rest = text.strip_prefix("https://").or(text.strip_prefix("http://")).unwrap_or_default();
     if rest.is_empty() || rest.starts_with('/') || rest.contains([' ', '?', '#']) {
         Err(format!("{text:?} is not an http or https URL without a query"))

@@ -67,6 +67,15 @@ impl<'a> Field<'a> {
         kind.read(self.value)
     }
 
+    /// This section of the named definition, with each value in its one proper form.
+    pub fn normal(&self, definition: &str) -> Value {
+        fields::normal(self.value, fields::shared(definition), Type::Section).unwrap_or_default()
+    }
+
+    pub fn value(&self) -> &'a Value {
+        self.value
+    }
+
     /// Whether this section has a key, even one without a value.
     pub fn has(&self, key: &str) -> bool {
         self.value.get(key).is_some()

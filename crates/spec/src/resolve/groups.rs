@@ -88,7 +88,9 @@ fn group(document: &Document, bases: &[Base; 2], context: Context, found: &mut D
     }
 
     let runtime = spec.get("containerd");
-    for field in ["version", "packages", "runc"].map(|name| runtime.get(name)).iter().filter(|field| field.is_set()) {
+    for field in
+        ["version", "packages", "runc", "nvidiaGPU"].map(|name| runtime.get(name)).iter().filter(|field| field.is_set())
+    {
         field
             .report(found, Code::Unsupported, format!("{} is not supported in a group", field.path))
             .hint("set it in the Cluster");

@@ -1,5 +1,6 @@
 //! From a manifest to a [`Cluster`]: defaults, and the checks that span fields.
 
+mod addons;
 mod assets;
 mod component;
 mod containerd;
@@ -17,6 +18,7 @@ mod values;
 use std::collections::HashSet;
 use std::net::IpAddr;
 
+pub(crate) use addons::sections as addon_sections;
 use field::Field;
 use groups::{Base, Context};
 
@@ -47,6 +49,14 @@ impl Manifest {
             Some(cluster) if !found.has_errors() => Ok((cluster, found.tidied())),
             _ => Err(found.tidied()),
         }
+    }
+
+    /// The cluster, despite all that is unsupported. That is enough to know the addons of a cloud that has no provider.
+    pub fn resolve_for_addons(&self) -> Result<Cluster, Diagnostics> {
+        let mut found = self.check_documents();
+        let cluster = resolve(self, None, None, &mut found);
+        found.0.retain(|diagnostic| diagnostic.code != Code::Unsupported || cluster.is_none());
+        cluster.filter(|_| !found.has_errors()).ok_or_else(|| found.tidied())
     }
 
     fn check_documents(&self) -> Diagnostics {
@@ -144,13 +154,15 @@ fn resolve(
         (None, name, _) => Channel::built_in(name).default_version(),
     };
     let version = version(&spec.get("kubernetesVersion"), default, lock, found);
-    let (network, assets) = (network::resolve(&spec, lock, found), assets::resolve(&spec, &version, lock, found));
+    let (network, assets) =
+        (network::resolve(&spec, cloud, lock, found), assets::resolve(&spec, &version, lock, found));
     let context = Context {
         is_local: cloud == Some(Cloud::Local),
-        pod_addresses: network::pod_addresses(&spec, &network),
+        pod_addresses: network::pod_addresses(&network),
         has_containerd_1: catalog::has_containerd_1(&version, &assets),
     };
     let mut bases = [Role::ControlPlane, Role::Node].map(|role| Base::new(&spec, role, context, found));
+    let registry = assets::registry(&spec, &mut bases, found);
     control_plane::resolve(&mut bases[0].group.settings, &spec, &network, found);
     etcd::components(&mut bases[0].group.settings, &spec, found);
     let groups = groups::resolve(manifest, &bases, context, found);
@@ -163,6 +175,7 @@ fn resolve(
     let workers = groups.iter().filter(|(group, _)| group.role == Role::Node).map(|(group, _)| group.size).sum();
     let (upkeep, backup_store) = upkeep::resolve(&spec, found);
     Some(Cluster {
+        addons: addons::resolve(&spec, cloud, &network, &groups, registry, found),
         upkeep,
         backup_store,
         local: local(&spec.get("local"), found),
@@ -188,10 +201,9 @@ fn cloud(field: &Field, found: &mut Diagnostics) -> Option<Cloud> {
         field
             .report(found, Code::Unsupported, format!("cloud {name:?} is not supported"))
             .hint("use local")
-            .mention_placeholder(&name.into());
-        return None;
+            .mention_placeholder(&name.as_str().into());
     }
-    Some(Cloud::Local)
+    serde_json::from_value(name.into()).ok()
 }
 
 fn version(

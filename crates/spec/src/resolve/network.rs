@@ -4,7 +4,8 @@ use ipnet::Ipv4Net;
 
 use super::field::Field;
 use super::keep;
-use crate::cluster::Network;
+use crate::addons::PodNetwork;
+use crate::cluster::{Cloud, Network};
 use crate::diagnostic::{Code, Diagnostics};
 use crate::lock::Lock;
 use crate::names::check_dns_name;
@@ -20,7 +21,7 @@ const NODE_PREFIX: &str = "kubeControllerManager.nodeCIDRMaskSize";
 /// This network, loopback, link-local, and multicast with all above it.
 const RESERVED: [&str; 4] = ["0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3"];
 
-pub(super) fn resolve(spec: &Field, lock: Option<&Lock>, found: &mut Diagnostics) -> Network {
+pub(super) fn resolve(spec: &Field, cloud: Option<Cloud>, lock: Option<&Lock>, found: &mut Diagnostics) -> Network {
     let running = lock.map(|lock| &lock.network);
     let mut range = |names: &[&str], running: Option<Ipv4Net>, default: Ipv4Net| {
         let first = given(spec, names);
@@ -54,7 +55,20 @@ pub(super) fn resolve(spec: &Field, lock: Option<&Lock>, found: &mut Diagnostics
         .unwrap_or("cluster.local".into());
     running.iter().for_each(|running| keep(&domain, &dns_domain, &running.dns_domain, found));
 
-    Network { nodes, pods, services, non_masquerade, dns_domain, node_prefix }
+    let (section, named) = (spec.get("networking"), spec.get("networking").entries());
+    let default = if matches!(cloud, Some(Cloud::Aws | Cloud::Gce)) { PodNetwork::Cilium } else { PodNetwork::Kubenet };
+    // The field check has reported any other name.
+    let provider =
+        named.first().map(|(name, _)| serde_json::from_value(name.as_str().into()).unwrap_or(PodNetwork::Cni));
+    let provider = provider.or(running.map(|network| network.provider)).unwrap_or(default);
+    running.iter().for_each(|running| keep(&section, &provider, &running.provider, found));
+    for (_, other) in named.iter().skip(1) {
+        other
+            .invalid(found, format!("a cluster has one pod network, and {} names another", named[0].1.path))
+            .hint("remove one");
+    }
+
+    Network { nodes, pods, services, non_masquerade, dns_domain, node_prefix, provider }
 }
 
 /// The first of these fields that is set, or else the first.
@@ -62,13 +76,9 @@ fn given<'a>(spec: &Field<'a>, names: &[&str]) -> Field<'a> {
     names.iter().map(|name| spec.get(name)).find(Field::is_set).unwrap_or(spec.get(names[0]))
 }
 
-fn is_kubenet(spec: &Field) -> bool {
-    spec.get("networking").entries().iter().all(|(name, _)| *name == "kubenet")
-}
-
 /// A node's range also holds its own address, its gateway's and that for broadcasts.
-pub(super) fn pod_addresses(spec: &Field, network: &Network) -> Option<u64> {
-    is_kubenet(spec).then(|| (1 << (32 - network.node_prefix)) - 3)
+pub(super) fn pod_addresses(network: &Network) -> Option<u64> {
+    (network.provider == PodNetwork::Kubenet).then(|| (1 << (32 - network.node_prefix)) - 3)
 }
 
 /// `nodes` is how many the groups may have.
@@ -79,7 +89,7 @@ pub(super) fn check(spec: &Field, network: &Network, nodes: u64, is_local: bool,
         && spec.get("networking.cilium.ipam").text().as_deref() != Some("eni");
     check_overlaps(spec, network, has_pod_range, found);
     check_sizes(spec, network, nodes, is_local, has_pod_range, found);
-    if is_kubenet(spec) {
+    if network.provider == PodNetwork::Kubenet {
         let (allocate, proxy) = (spec.get("kubeControllerManager.allocateNodeCIDRs"), spec.get("kubeProxy.enabled"));
         if allocate.flag() == Some(false) {
             allocate.invalid(found, "kubenet needs a range for each node").hint("remove it");

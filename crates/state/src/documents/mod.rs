@@ -163,8 +163,21 @@ pub struct Publication {
     /// The configs that take the place of those in `groups` once no API server is older than they are.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub held: BTreeMap<String, Revision>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub held_addons: Option<HeldAddons>,
     #[serde(default, skip_serializing_if = "Upkeep::is_default")]
     pub upkeep: Upkeep,
+}
+
+/// The addon list that takes the place of the published one once the nodes are fit for it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HeldAddons {
+    pub revision: Revision,
+    /// No API server may be older.
+    pub minor: u32,
+    /// Some node still leaves Services or DNS to a release that this list takes them from.
+    pub until_rolled: bool,
 }
 
 impl Publication {

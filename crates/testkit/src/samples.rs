@@ -6,6 +6,53 @@ use serde_json::{Value, json};
 /// Values for the fields that will not take any value of their type, by the end of their path. Below `also` is what
 /// must stand beside the field, and below `was` the value that it has before the change.
 const GIVEN: &str = r#"
+addons[].name: {is: b, was: a}
+addons[].repository: {is: 'oci://b.test/b'}
+addons[].values: {is: {a: b}}
+addons[].after: {is: [metrics-server]}
+addons[].image: {is: b, also: {name: metrics-server}}
+addons[].content: {is: '{apiVersion: v1, kind: B, metadata: {name: b}}', was: '{apiVersion: v1, kind: A, metadata: {name: a}}', also: {repository: ~, version: ~}}
+containerRegistry: {is: registry.test/a}
+calico.version: {is: v3.32.0}
+encapsulationMode: {is: vxlan}
+ipipMode: {is: Always}
+vxlanMode: {is: Always, also: {encapsulationMode: vxlan}}
+awsSrcDstCheck: {is: DoNothing}
+nftablesMode: {is: Enabled}
+ipv4AutoDetectionMethod: {is: first-found}
+bpfExternalServiceMode: {is: Tunnel}
+bpfLogLevel: {is: Info}
+chainInsertMode: {is: append}
+iptablesBackend: {is: NFT}
+typhaPrometheusMetricsPort: {is: 7, also: {typhaPrometheusMetricsEnabled: true}}
+enableRemoteNodeIdentity: {is: true}
+enableNodePort: {is: true, was: false}
+encryptionType: {is: wireguard, also: {enableEncryption: true}}
+nodeEncryption: {is: true, also: {enableEncryption: true, encryptionType: wireguard}}
+ipam: {is: eni}
+tunnel: {is: geneve}
+autoDirectNodeRoutes: {is: true, also: {tunnel: disabled}}
+bpfLBSockHostNSOnly: {is: true, also: {bpfLBSock: true}}
+cilium.clusterID: {is: 7, also: {clusterName: a}}
+identityAllocationMode: {is: crd}
+enablePolicy: {is: always}
+bpfLBAlgorithm: {is: maglev}
+hubble.metrics: {is: [dns], also: {enabled: true}}
+flannel.backend: {is: host-gw}
+externalDns.provider: {is: none}
+defaultStorageClassName: {is: ssd-csi}
+expander: {is: least-waste}
+customPriorityExpanderConfig: {is: {'7': [a]}}
+enableRebalanceMonitoring: {is: true, also: {enableRebalanceDraining: true}}
+backendMode: {is: 'CRD,MountedFile'}
+logShipper.output: {is: {name: es}}
+kubeDNS.domain: {is: cluster.local}
+serverIP: {is: 100.64.0.10}
+localIP: {is: 169.254.7.7}
+stubDomains: {is: {a.test: [10.0.0.7]}}
+upstreamNameservers: {is: [10.0.0.7]}
+affinity: {is: {nodeAffinity: {}}}
+cloudControllerManager.cloudProvider: {is: other}
 cloudProvider: {is: local, was: local}
 kubernetesVersion: {is: 1.33.4}
 channel: {is: alpha}
@@ -84,14 +131,42 @@ evictionSoftGracePeriod: {is: memory.available=7s}
 evictionMinimumReclaim: {is: memory.available=7Mi}
 "#;
 
+/// The `spec` in which an addon's fields count, by the start of their path.
+const BESIDE: &str = r#"
+addons: {metricsServer: {enabled: true}}
+networking.calico: {cloudProvider: aws, networking: {calico: {}}}
+networking.cilium: {cloudProvider: aws, networking: {cilium: {enableNodePort: true}}}
+networking.amazonvpc: {cloudProvider: aws, networking: {amazonvpc: {}}}
+networking.flannel: {networking: {flannel: {}}}
+kubeDNS.nodeLocalDNS: {kubeDNS: {nodeLocalDNS: {enabled: true}}}
+metricsServer: {metricsServer: {enabled: true}}
+clusterAutoscaler: {cloudProvider: aws, clusterAutoscaler: {enabled: true, expander: priority}}
+nodeTerminationHandler: {cloudProvider: aws}
+nodeProblemDetector: {nodeProblemDetector: {enabled: true}}
+certManager: {cloudProvider: aws, certManager: {enabled: true}}
+snapshotController: {cloudProvider: aws, snapshotController: {enabled: true}}
+externalDns: {cloudProvider: aws, externalDns: {provider: external-dns}}
+containerd.nvidiaGPU: {cloudProvider: aws, containerd: {nvidiaGPU: {enabled: true}}}
+logShipper: {logShipper: {enabled: true, output: {name: stdout}}}
+cloudConfig.gcpPDCSIDriver: {cloudProvider: gce}
+cloudConfig: {cloudProvider: aws}
+cloudControllerManager: {cloudProvider: aws}
+awsLoadBalancerController: {cloudProvider: aws, awsLoadBalancerController: {enabled: true}}
+podIdentityWebhook: {cloudProvider: aws, podIdentityWebhook: {enabled: true}}
+authentication: {cloudProvider: aws, authentication: {aws: {backendMode: CRD}}}
+"#;
+
 /// A group's own containerd can't have these, because a cluster's nodes share one set of programs.
-const CLUSTER_ONLY: [&str; 3] = ["containerd.version", "containerd.packages.", "containerd.runc."];
+const CLUSTER_ONLY: [&str; 4] =
+    ["containerd.nvidiaGPU.", "containerd.version", "containerd.packages.", "containerd.runc."];
 
 pub struct Sample {
     pub kind: String,
     /// Below `spec`, with `[]` for a list's item.
     pub path: String,
     given: Value,
+    /// For a field of an addon.
+    pub beside: Option<Value>,
 }
 
 pub fn ssh_key(byte: u8) -> String {
@@ -106,15 +181,21 @@ pub fn samples() -> Vec<Sample> {
         });
     }
     fields.retain(|(kind, path, _)| kind == "Cluster" || !CLUSTER_ONLY.iter().any(|start| path.starts_with(start)));
-    let mut given: Value = windlass_spec::yaml::from_str(GIVEN).unwrap();
+    let [mut given, beside] = [GIVEN, BESIDE].map(|text| windlass_spec::yaml::from_str::<Value>(text).unwrap());
     given["publicKey"] = json!({ "is": ssh_key(2), "was": ssh_key(1) });
     let sample = |(kind, path, kind_of_value): (String, String, String)| {
         let given = given.as_object().unwrap().iter().find(|(end, _)| format!(".{path}").ends_with(&format!(".{end}")));
-        Sample {
-            given: given.map_or_else(|| json!({ "is": of_type(&kind_of_value) }), |(_, given)| given.clone()),
-            kind,
-            path,
-        }
+        let beside = beside
+            .as_object()
+            .unwrap()
+            .iter()
+            .find(|(start, _)| path.starts_with(*start))
+            .map(|(_, spec)| spec.clone());
+        // An addon's flag may be on by default.
+        let was = (beside.is_some() && kind_of_value == "flag").then_some(false);
+        let given =
+            given.map_or_else(|| json!({ "is": of_type(&kind_of_value), "was": was }), |(_, given)| given.clone());
+        Sample { given, beside, kind, path }
     };
     fields.into_iter().map(sample).collect()
 }
@@ -156,6 +237,9 @@ impl Sample {
         if self.given["alone"] == true && !changed {
             return documents;
         }
+        if let Some(spec) = &self.beside {
+            documents.splice(..3, crate::variants::documents(spec.clone()));
+        }
         let document = documents.iter_mut().rfind(|document| document["kind"] == self.kind).unwrap();
         let (mut section, mut parts) = (&mut document["spec"], self.path.split('.').collect::<Vec<_>>());
         let name = parts.pop().unwrap();
@@ -167,6 +251,8 @@ impl Sample {
                         "fileAssets" => json!({ "name": "a", "content": "YWFh" }),
                         "hooks" if !parts.contains(&"execContainer") => json!({ "manifest": "Type=oneshot" }),
                         "etcdClusters" => json!({ "name": "main" }),
+                        "addons" => json!({ "name": "a", "repository": "https://a.test", "version": "1.0.0" }),
+                        "identityMappings" => json!({ "arn": "a", "username": "a" }),
                         _ => json!({}),
                     }]);
                     &mut section[list][0]

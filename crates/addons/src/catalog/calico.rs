@@ -1,0 +1,146 @@
+//! Calico, by its operator, which also scales Typha with the cluster.
+
+use serde_json::{Value, json};
+
+use super::{Definition, Source, Versions};
+use crate::draft::{BOTH, Draft, split_image};
+use crate::needs::Scope;
+
+const REPOSITORY: &str = "https://docs.tigera.io/calico/charts";
+/// Earlier ones give the loopback address of the API to pods that are not on the host network.
+const VERSIONS: Versions = &[("v3.32.1", 34..=36)];
+const NAMESPACE: &str = "tigera-operator";
+
+pub(super) const DEFINITIONS: [Definition; 2] = [
+    Definition {
+        namespace: NAMESPACE,
+        is_early: true,
+        image: |_, _| {},
+        ..Definition::new(
+            "calico-crds",
+            "networking.calico",
+            Source::Published(REPOSITORY, "crd.projectcalico.org.v1", VERSIONS),
+            |_| {},
+        )
+    },
+    Definition {
+        namespace: NAMESPACE,
+        after: &["calico-crds"],
+        is_early: true,
+        image: |draft, image| {
+            let (repository, version) = split_image(image);
+            let (registry, name) = repository.split_once('/').unwrap_or(("docker.io", repository));
+            draft.set("tigeraOperator", json!({ "registry": registry, "image": name, "version": version }));
+        },
+        ..Definition::new(
+            "calico",
+            "networking.calico",
+            Source::Published(REPOSITORY, "tigera-operator", VERSIONS),
+            fill,
+        )
+    },
+];
+
+fn fill(draft: &mut Draft) {
+    let (is_vxlan, is_bpf) = (draft.word("encapsulationMode") == Some("vxlan"), draft.is_on("bpfEnabled"));
+    let default = if draft.section["crossSubnet"] == false { "Always" } else { "CrossSubnet" };
+    let mode = draft.word(if is_vxlan { "vxlanMode" } else { "ipipMode" }).unwrap_or(default);
+    let kind = if is_vxlan { "VXLAN" } else { "IPIP" };
+    let encapsulation = match mode {
+        "Never" => "None".to_owned(),
+        "Always" => kind.into(),
+        _ => format!("{kind}CrossSubnet"),
+    };
+    let (has_bgp, check) = (
+        !is_vxlan || mode == "Never",
+        draft.word("awsSrcDstCheck").unwrap_or(if draft.is_aws() { "Disable" } else { "DoNothing" }),
+    );
+    let has_nftables = draft.spec("kubeProxy.proxyMode").as_str().is_none_or(|mode| mode == "nftables");
+    let state = |is_on| if is_on { "Enabled" } else { "Disabled" };
+    let mut resources = draft.requests((100, 10), (100, 20));
+    resources["requests"]["cpu"] = draft.word("cpuRequest").map_or(resources["requests"]["cpu"].take(), Value::from);
+    let network = &draft.cluster.network;
+    draft.add(json!({
+        "kubernetesServiceEndpoint": { "host": "127.0.0.1", "port": "6443" },
+        "priorityClassName": "system-cluster-critical",
+        "tolerations": [{ "operator": "Exists" }],
+        "dnsPolicy": "Default",
+        "manageCRDs": false,
+        "apiServer": { "enabled": false },
+        "goldmane": { "enabled": false },
+        "whisker": { "enabled": false },
+        "defaultFelixConfiguration": { "enabled": true, "awsSrcDstCheck": check },
+        "installation": {
+            "cni": { "type": "Calico" },
+            "calicoNetwork": {
+                "linuxDataplane": if is_bpf { "BPF" } else if has_nftables { "Nftables" } else { "Iptables" },
+                "bgp": state(has_bgp),
+                "containerIPForwarding": state(draft.is_on("allowIPForwarding")),
+                "nodeAddressAutodetectionV4": detection(draft.word("ipv4AutoDetectionMethod").unwrap_or_default()),
+                "ipPools": [{ "cidr": network.pods, "encapsulation": encapsulation, "natOutgoing": "Enabled" }],
+            },
+            "calicoNodeDaemonSet": { "spec": { "template": { "spec": { "containers": [{ "name": "calico-node", "resources": resources }] } } } },
+        },
+    }));
+    draft.take("installation.calicoNetwork.", "mtu");
+    draft.take(
+        "defaultFelixConfiguration.",
+        "wireguardEnabled bpfExternalServiceMode bpfKubeProxyIptablesCleanupEnabled bpfLogLevel chainInsertMode iptablesBackend \
+         logSeverityScreen prometheusMetricsEnabled prometheusMetricsPort prometheusGoMetricsEnabled prometheusProcessMetricsEnabled",
+    );
+    if draft.is_on("typhaPrometheusMetricsEnabled") {
+        draft
+            .set("installation.typhaMetricsPort", draft.section["typhaPrometheusMetricsPort"].as_u64().unwrap_or(9093));
+    }
+    let registry = draft.word("registry").map(|registry| registry.trim_end_matches('/'));
+    draft.set("installation.registry", registry.map(|registry| format!("{registry}/")));
+    draft.set("tigeraOperator.registry", registry);
+    let version = draft
+        .cluster
+        .addons
+        .items
+        .get("calico")
+        .and_then(|item| item.version.as_deref())
+        .or(draft.word("version"))
+        .unwrap_or(VERSIONS[0].0);
+    let image = |name| format!("{}/calico/{name}:v{}", registry.unwrap_or("quay.io"), version.trim_start_matches('v'));
+    draft.started_images =
+        ["node", "cni", "typha", "kube-controllers", "csi", "node-driver-registrar", "pod2daemon-flexvol"]
+            .map(image)
+            .into();
+
+    if check != "DoNothing" {
+        draft.grant(BOTH, Scope::Any, "ec2:DescribeInstances");
+        draft.grant(BOTH, Scope::Any, "ec2:ModifyNetworkInterfaceAttribute");
+    }
+    let (has_wireguard, has_tunnel, needs) = (draft.is_on("wireguardEnabled"), mode != "Never", &mut draft.needs);
+    // The eBPF data plane forwards node ports by VXLAN in every mode.
+    let (has_ipip, has_vxlan) = (has_tunnel && !is_vxlan, (has_tunnel && is_vxlan) || is_bpf);
+    let ports = [
+        (true, "tcp/5473"),
+        (has_bgp, "tcp/179"),
+        (has_ipip, "ip/4"),
+        (has_vxlan, "udp/4789"),
+        (mode != "Always", "pods"),
+        (has_wireguard, "udp/51820"),
+    ];
+    needs.ports.extend(ports.into_iter().filter_map(|(is_so, port)| is_so.then_some(port)));
+    needs.kernel_modules.extend(
+        [(has_ipip, "ipip"), (has_vxlan, "vxlan"), (has_wireguard, "wireguard")]
+            .into_iter()
+            .filter_map(|(is_so, name)| is_so.then_some(name)),
+    );
+    needs.packages.extend(has_wireguard.then_some("wireguard-tools"));
+    needs.replaces_kube_proxy = is_bpf;
+}
+
+fn detection(method: &str) -> Value {
+    match method.split_once('=').unwrap_or((method, "")) {
+        ("first-found", _) => json!({ "firstFound": true }),
+        ("can-reach", target) => json!({ "canReach": target }),
+        ("interface", pattern) => json!({ "interface": pattern }),
+        ("skip-interface", pattern) => json!({ "skipInterface": pattern }),
+        ("cidr", ranges) => json!({ "cidrs": ranges.split(',').collect::<Vec<_>>() }),
+        _ => json!({ "kubernetes": "NodeInternalIP" }),
+    }
+}

@@ -1,0 +1,123 @@
+//! Cilium.
+
+use serde_json::json;
+
+use super::{Definition, Source};
+use crate::draft::{CONTROL_PLANE, CONTROL_PLANES, Draft, RESOURCES};
+use crate::needs::Scope;
+
+const SECTION: &str = "networking.cilium";
+const CHART: Source =
+    Source::Published("https://helm.cilium.io", "cilium", &[("1.19.6", 32..=35), ("1.20.0", 34..=36)]);
+
+pub(super) const DEFINITIONS: [Definition; 2] = [
+    Definition {
+        is_early: true,
+        ..Definition::new(
+            "cilium-keys",
+            "cilium-keys",
+            Source::Own(include_str!("../../charts/cilium-keys.yaml"), ""),
+            |_| {},
+        )
+    },
+    Definition {
+        after: &["cilium-keys"],
+        is_early: true,
+        image: |draft, image| draft.set("image.override", image),
+        ..Definition::new("cilium", SECTION, CHART, fill)
+    },
+];
+
+const FIELDS: &str = "autoDirectNodeRoutes disableEndpointCRD identityAllocationMode identityChangeGracePeriod extraConfig \
+    agentPodAnnotations=podAnnotations operatorPodAnnotations=operator.podAnnotations \
+    enableEncryption=encryption.enabled encryptionType=encryption.type nodeEncryption=encryption.nodeEncryption \
+    hubble.enabled hubble.enabled=hubble.relay.enabled hubble.metrics=hubble.metrics.enabled \
+    enablePrometheusMetrics=prometheus.enabled agentPrometheusPort=prometheus.port metrics=prometheus.metrics \
+    bpfCTGlobalAnyMax=bpf.ctAnyMax bpfCTGlobalTCPMax=bpf.ctTcpMax bpfNATGlobalMax=bpf.natMax bpfNeighGlobalMax=bpf.neighMax \
+    bpfLBMapMax=bpf.lbMapMax bpfPolicyMapMax=bpf.policyMapMax preallocateBPFMaps=bpf.preallocateMaps \
+    monitorAggregation=bpf.monitorAggregation enableBPFMasquerade=bpf.masquerade bpfLBAlgorithm=loadBalancer.algorithm \
+    enableServiceTopology=loadBalancer.serviceTopology bpfLBMaglevTableSize=maglev.tableSize bpfLBSock=socketLB.enabled \
+    bpfLBSockHostNSOnly=socketLB.hostNamespaceOnly chainingMode=cni.chainingMode cniExclusive=cni.exclusive \
+    clusterID=cluster.id clusterName=cluster.name debug=debug.enabled enableEndpointHealthChecking=endpointHealthChecking.enabled \
+    enableHostFirewall=hostFirewall.enabled enableL7Proxy=l7Proxy enableLocalRedirectPolicy=localRedirectPolicies.enabled \
+    enablePolicy=policyEnforcementMode toFqdnsDnsRejectResponseCode=dnsProxy.dnsRejectResponseCode \
+    ingress.enabled=ingressController.enabled ingress.enforceHttps=ingressController.enforceHttps \
+    ingress.enableSecretsSync=ingressController.secretsNamespace.sync ingress.defaultLoadBalancerMode=ingressController.loadbalancerMode \
+    ingress.sharedLoadBalancerServiceName=ingressController.service.name \
+    gatewayAPI.enabled gatewayAPI.enableSecretsSync=gatewayAPI.secretsNamespace.sync";
+
+fn fill(draft: &mut Draft) {
+    let (is_eni, network) = (draft.word("ipam") == Some("eni"), &draft.cluster.network);
+    let tunnel = draft.word("tunnel").unwrap_or(if is_eni { "disabled" } else { "vxlan" });
+    let replaces = draft.is_on("enableNodePort") || draft.spec("kubeProxy.enabled") == false;
+    draft.add(json!({
+        "k8sServiceHost": "127.0.0.1",
+        "k8sServicePort": 6443,
+        "kubeProxyReplacement": replaces,
+        "ipam": { "mode": if is_eni { "eni" } else { "kubernetes" } },
+        "enableIPv4Masquerade": !draft.is_on("disableMasquerade"),
+        "envoy": { "enabled": false },
+        "hubble": { "enabled": false },
+        "rollOutCiliumPods": true,
+        "resources": draft.requests((25, 10), (128, 32)),
+        "operator": {
+            "replicas": draft.replicas(CONTROL_PLANES),
+            "rollOutPods": true,
+            "tolerations": [{ "operator": "Exists" }],
+            "nodeSelector": { CONTROL_PLANE: "" },
+            "resources": draft.requests((25, 10), (128, 32)),
+        },
+    }));
+    if tunnel == "disabled" {
+        draft.add(json!({ "routingMode": "native", "ipv4NativeRoutingCIDR": if is_eni { network.nodes } else { network.pods } }));
+    } else {
+        draft.add(json!({ "routingMode": "tunnel", "tunnelProtocol": tunnel }));
+    }
+    if is_eni {
+        draft.set("eni", json!({ "enabled": true, "eniTags": { "KubernetesCluster": draft.cluster.name } }));
+        let by_bpf = draft.section["enableBPFMasquerade"].as_bool().unwrap_or(replaces);
+        draft.add(if by_bpf {
+            json!({ "bpf": { "masquerade": true } })
+        } else {
+            json!({ "egressMasqueradeInterfaces": "en+" })
+        });
+        draft.grant(
+            CONTROL_PLANES,
+            Scope::Any,
+            "ec2:{Assign,Unassign}PrivateIpAddresses ec2:{Attach,Create,Delete}NetworkInterface ec2:ModifyNetworkInterfaceAttribute \
+             ec2:CreateTags ec2:Describe{Instances,InstanceTypes,NetworkInterfaces,RouteTables,SecurityGroups,Subnets,Tags,Vpcs}",
+        );
+        super::networks::limit_pods(draft);
+    }
+    if draft.is_on("hubble.enabled") {
+        draft.set("hubble.tls.auto.method", "cronJob");
+        draft.set("hubble.relay.tolerations", draft.tolerations());
+    }
+    draft.take("", FIELDS);
+    draft.take("", RESOURCES);
+    let prefixes =
+        draft.word("ingress.loadBalancerAnnotationPrefixes").map(|text| text.split_whitespace().collect::<Vec<_>>());
+    draft.set("ingressController.ingressLBAnnotationPrefixes", prefixes);
+    for (path, name) in [("image", "cilium"), ("operator.image", "operator"), ("hubble.relay.image", "hubble-relay")] {
+        draft.set(
+            &format!("{path}.repository"),
+            draft.word("registry").map(|registry| format!("{}/cilium/{name}", registry.trim_end_matches('/'))),
+        );
+    }
+
+    let encryption = draft.is_on("enableEncryption").then(|| draft.word("encryptionType").unwrap_or("ipsec"));
+    let (has_hubble, needs) = (draft.is_on("hubble.enabled"), &mut draft.needs);
+    needs.ports.extend(["tcp/4240", "icmp"].into_iter().chain(has_hubble.then_some("tcp/4244")));
+    for feature in [tunnel].into_iter().chain(encryption) {
+        let (port, modules): (_, &[_]) = match feature {
+            "vxlan" => ("udp/8472", &["vxlan"]),
+            "geneve" => ("udp/6081", &["geneve"]),
+            "wireguard" => ("udp/51871", &["wireguard"]),
+            "ipsec" => ("ip/50", &["esp4", "xfrm_user"]),
+            _ => ("pods", &[]),
+        };
+        needs.ports.insert(port);
+        needs.kernel_modules.extend(modules);
+    }
+    needs.replaces_kube_proxy = replaces;
+}

@@ -1,0 +1,223 @@
+//! Addons that run on any cloud.
+
+use serde_json::{Value, json};
+use windlass_spec::Cloud;
+
+use super::{ALL, Definition, Source};
+use crate::draft::{BOTH, CONTROL_PLANES, Draft, RESOURCES, items, split_image, text};
+use crate::needs::Scope;
+
+const FLUENT_BIT: Source = Source::Published("oci://ghcr.io/fluent/helm-charts", "fluent-bit", &[("0.58.1", ALL)]);
+const CERT_MANAGER: Source =
+    Source::Published("oci://quay.io/jetstack/charts", "cert-manager", &[("v1.20.3", 32..=35), ("v1.21.1", 33..=36)]);
+const GPU_OPERATOR: Source = Source::Published(
+    "https://helm.ngc.nvidia.com/nvidia",
+    "gpu-operator",
+    &[("v26.3.3", 32..=36), ("v26.7.0", 33..=36)],
+);
+const SNAPSHOTS: Source = Source::Own(
+    include_str!("../../charts/snapshot-controller.yaml"),
+    include_str!("../../charts/snapshot-controller.crds.yaml"),
+);
+
+pub(super) const DEFINITIONS: [Definition; 8] = [
+    Definition::new(
+        "metrics-server",
+        "metricsServer",
+        Source::Published("https://kubernetes-sigs.github.io/metrics-server", "metrics-server", &[("3.13.1", ALL)]),
+        metrics_server,
+    ),
+    Definition::new(
+        "node-problem-detector",
+        "nodeProblemDetector",
+        Source::Own(include_str!("../../charts/node-problem-detector.yaml"), ""),
+        problem_detector,
+    ),
+    Definition::new("cert-manager", "certManager", CERT_MANAGER, cert_manager),
+    Definition::new("snapshot-controller", "snapshotController", SNAPSHOTS, snapshot_controller),
+    Definition::new(
+        "external-dns",
+        "externalDns",
+        Source::Published("https://kubernetes-sigs.github.io/external-dns", "external-dns", &[("1.21.1", ALL)]),
+        external_dns,
+    ),
+    Definition {
+        namespace: "gpu-operator",
+        image: |draft, image| {
+            let (repository, version) = split_image(image);
+            let (folder, name) = repository.rsplit_once('/').unwrap_or(("docker.io/library", repository));
+            draft.set("devicePlugin", json!({ "repository": folder, "image": name, "version": version }));
+        },
+        ..Definition::new("gpu-operator", "containerd.nvidiaGPU", GPU_OPERATOR, gpu_operator)
+    },
+    Definition::new("fluent-bit", "logShipper", FLUENT_BIT, logs),
+    // Apart, or every node would ship every event.
+    Definition::new("fluent-bit-events", "logShipper", FLUENT_BIT, events),
+];
+
+fn metrics_server(draft: &mut Draft) {
+    let verification = match draft.is_on("insecure") {
+        true => "--kubelet-insecure-tls",
+        false => "--kubelet-certificate-authority=/var/run/secrets/kubernetes.io/serviceaccount/ca.crt",
+    };
+    draft.add(json!({
+        "args": [verification],
+        "replicas": draft.replicas(BOTH),
+        "podDisruptionBudget": { "enabled": true, "maxUnavailable": 1 },
+        "priorityClassName": "system-cluster-critical",
+        "tolerations": draft.tolerations(),
+        "resources": draft.requests((100, 100), (200, 200)),
+    }));
+    draft.needs.ports.insert("tcp/10250");
+}
+
+fn problem_detector(draft: &mut Draft) {
+    draft.set(
+        "image",
+        json!({ "repository": "registry.k8s.io/node-problem-detector/node-problem-detector", "tag": "v1.35.1" }),
+    );
+    draft.set("resources.requests", json!({ "cpu": "20m", "memory": "100Mi" }));
+    draft.take("", RESOURCES);
+}
+
+fn cert_manager(draft: &mut Draft) {
+    let tolerations = draft.tolerations();
+    draft.add(json!({
+        "crds": { "enabled": true, "keep": true },
+        "global": { "priorityClassName": "system-cluster-critical" },
+        "startupapicheck": { "enabled": false },
+        "tolerations": tolerations,
+        "webhook": { "tolerations": tolerations },
+        "cainjector": { "tolerations": tolerations },
+    }));
+    let issuer = |name| json!({ "defaultIssuerName": name, "defaultIssuerKind": "ClusterIssuer", "defaultIssuerGroup": "cert-manager.io" });
+    draft.set("ingressShim", draft.word("defaultIssuer").map(issuer));
+    draft.set("featureGates", draft.section.get("featureGates").map(text));
+    if draft.section["nameservers"][0].is_string() {
+        draft.add(json!({ "podDnsConfig": { "nameservers": draft.section["nameservers"] }, "podDnsPolicy": "None" }));
+    }
+    for zone in items(&draft.section["hostedZoneIDs"]) {
+        draft.grant(
+            CONTROL_PLANES,
+            Scope::Resource(format!("hostedzone/{}", text(zone))),
+            "route53:{Change,List}ResourceRecordSets",
+        );
+        draft.grant(CONTROL_PLANES, Scope::Any, "route53:{GetChange,ListHostedZonesByName}");
+        draft.set("extraEnv", json!([{ "name": "AWS_REGION", "value": draft.region() }]));
+        draft.pin_to_control_planes("");
+        draft.on_host_network = vec!["cert-manager".into()];
+    }
+}
+
+fn snapshot_controller(draft: &mut Draft) {
+    draft.add(json!({
+        "image": { "repository": "registry.k8s.io/sig-storage/snapshot-controller", "tag": "v8.6.0" },
+        "replicas": draft.replicas(BOTH),
+        "tolerations": draft.tolerations(),
+        "resources": draft.requests((10, 5), (32, 16)),
+    }));
+    let driver = if draft.is_aws() { "ebs.csi.aws.com" } else { "pd.csi.storage.gke.io" };
+    draft.set("defaultClassDriver", draft.is_on("installDefaultClass").then_some(driver));
+}
+
+fn external_dns(draft: &mut Draft) {
+    draft.add(json!({
+        "priorityClassName": "system-cluster-critical",
+        "sources": if draft.section["watchIngress"] == false { json!(["service"]) } else { json!(["service", "ingress"]) },
+        "policy": "sync",
+        "triggerLoopOnEvent": true,
+        "txtOwnerId": format!("kops-{}", draft.cluster.name),
+    }));
+    draft.take("", "priorityClassName watchNamespace=extraArgs.namespace");
+    draft.pin_to_control_planes("");
+    draft.on_host_network = vec!["external-dns".into()];
+    // It is either a zone's name or its id.
+    let zone = draft.spec("dnsZone").as_str();
+    let id = zone.filter(|zone| !zone.contains('.'));
+    draft.set(if id.is_some() { "extraArgs.zone-id-filter" } else { "extraArgs.domain-filter" }, zone);
+    if draft.is_aws() {
+        draft.add(json!({ "provider": { "name": "aws" }, "env": [{ "name": "AWS_REGION", "value": draft.region() }] }));
+        let scope = Scope::Resource(format!("hostedzone/{}", id.unwrap_or("*")));
+        draft.grant(
+            CONTROL_PLANES,
+            scope,
+            "route53:{ChangeResourceRecordSets,ListResourceRecordSets,ListTagsForResources}",
+        );
+        draft.grant(CONTROL_PLANES, Scope::Any, "route53:ListHostedZones");
+    } else {
+        draft.set("provider.name", "google");
+        draft.set("extraArgs.google-project", draft.spec("project"));
+        draft.grant(
+            CONTROL_PLANES,
+            Scope::Any,
+            "dns.managedZones.list dns.changes.create dns.resourceRecordSets.{list,create,update,delete}",
+        );
+    }
+}
+
+fn gpu_operator(draft: &mut Draft) {
+    let everywhere = json!({ "tolerations": [{ "operator": "Exists" }] });
+    draft.add(json!({
+        "dcgmExporter": { "enabled": draft.is_on("dcgmExporter.enabled"), "serviceMonitor": { "enabled": false } },
+        "daemonsets": everywhere,
+        "node-feature-discovery": { "worker": everywhere },
+    }));
+    draft.needs.adds_to_containerd = true;
+}
+
+fn logs(draft: &mut Draft) {
+    let inputs = json!([
+        { "name": "tail", "path": "/var/log/containers/*.log", "multiline.parser": "cri", "tag": "kube.*", "db": "/state/tail.db", "mem_buf_limit": "5MB", "skip_long_lines": "on" },
+        { "name": "systemd", "path": "/var/log/journal", "tag": "host.*", "db": "/state/journal.db" },
+    ]);
+    ship(
+        draft,
+        json!({ "inputs": inputs, "filters": [{ "name": "kubernetes", "match": "kube.*", "merge_log": "on" }] }),
+        2020,
+    );
+    draft.add(json!({
+        "priorityClassName": "system-node-critical",
+        "tolerations": [{ "operator": "Exists" }],
+        "extraVolumes": [{ "name": "state", "hostPath": { "path": "/var/lib/fluent-bit", "type": "DirectoryOrCreate" } }],
+        "extraVolumeMounts": [{ "name": "state", "mountPath": "/state" }],
+    }));
+}
+
+fn events(draft: &mut Draft) {
+    ship(draft, json!({ "inputs": [{ "name": "kubernetes_events", "tag": "events" }] }), 2021);
+    draft.add(json!({ "kind": "Deployment", "rbac": { "eventsAccess": true }, "updateStrategy": { "type": "Recreate" }, "tolerations": draft.tolerations() }));
+}
+
+fn ship(draft: &mut Draft, mut pipeline: Value, port: u16) {
+    let mut output = json!({ "match": "*" });
+    draft.section["output"]
+        .as_object()
+        .into_iter()
+        .flatten()
+        .for_each(|(key, value)| output[key.to_lowercase()] = value.clone());
+    let actions = match (output["name"].as_str().unwrap_or_default(), draft.cluster.cloud) {
+        ("cloudwatch_logs", Cloud::Aws) => "logs:{CreateLogGroup,CreateLogStream,PutLogEvents,PutRetentionPolicy}",
+        ("s3", Cloud::Aws) => "s3:PutObject",
+        ("stackdriver", Cloud::Gce) => "logging.logEntries.create",
+        _ => "",
+    };
+    let scope = output["bucket"]
+        .as_str()
+        .filter(|_| actions.starts_with("s3"))
+        .map_or(Scope::Any, |bucket| Scope::Resource(format!("{bucket}/*")));
+    draft.grant(BOTH, scope, actions);
+    if !actions.is_empty() {
+        draft.add(json!({ "hostNetwork": true, "dnsPolicy": "ClusterFirstWithHostNet" }));
+    }
+    pipeline["outputs"] = json!([output]);
+    let config =
+        json!({ "service": { "http_server": "on", "http_port": port, "health_check": "on" }, "pipeline": pipeline });
+    draft.add(json!({
+        // The chart takes this as a template.
+        "config": { "extraFiles": { "windlass.yaml": format!("{config:#}").replace("{{", r#"{{ "{{" }}"#) } },
+        "args": ["--config=/fluent-bit/etc/conf/windlass.yaml"],
+        "metricsPort": port,
+        "testFramework": { "enabled": false },
+        "resources": { "requests": { "cpu": "50m", "memory": "64Mi" } },
+    }));
+}

@@ -1,0 +1,56 @@
+//! What the manifest says about addons. Their charts, values and needs are the `addons` crate's.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+#[derive(Debug, Clone, PartialEq, Eq, Default)]
+pub struct Addons {
+    /// The built-in releases that are switched on.
+    pub enabled: BTreeSet<&'static str>,
+    /// The cluster's `spec`, with each value in its one proper form.
+    pub spec: Value,
+    /// Each group's, likewise.
+    pub groups: BTreeMap<String, Value>,
+    /// The items of `spec.addons`, by name.
+    pub items: BTreeMap<String, AddonItem>,
+    /// The URL of the registry that mirrors every image.
+    pub registry: Option<String>,
+    /// The cloud account, which only a provider can fill in.
+    pub account: String,
+}
+
+/// A release of the operator's, or changes to a built-in one.
+#[derive(Debug, Clone, PartialEq, Eq, Default)]
+pub struct AddonItem {
+    pub repository: Option<String>,
+    pub chart: Option<String>,
+    pub version: Option<String>,
+    pub image: Option<String>,
+    pub namespace: Option<String>,
+    pub values: Value,
+    pub objects: Vec<Value>,
+    pub after: Vec<String>,
+    pub is_pod_network: bool,
+    pub timeout_seconds: Option<u32>,
+}
+
+/// Named as its section of `spec.networking`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum PodNetwork {
+    #[default]
+    Kubenet,
+    Cni,
+    Calico,
+    Cilium,
+    AmazonVpc,
+    Flannel,
+}
+
+impl std::fmt::Display for PodNetwork {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}

@@ -1,0 +1,166 @@
+//! What each addon needs, and which settings are refused.
+
+use serde_json::{Value, json};
+use windlass_addons::{Addon, addons, needs};
+use windlass_spec::{Cluster, Manifest, yaml};
+use windlass_testkit::variants;
+
+fn cluster(spec: &str) -> Cluster {
+    variants::resolve(&variants::documents(yaml::from_str(spec).unwrap())).unwrap()
+}
+
+fn named(cluster: &Cluster, minor: u32, name: &str) -> Addon {
+    addons(cluster, minor).into_iter().find(|addon| addon.release.name == name).unwrap()
+}
+
+#[test]
+fn each_feature_has_its_needs_and_no_other_features() {
+    let mut faults = Vec::new();
+    for (spec, words) in variants::all() {
+        let cluster = variants::resolve(&variants::documents(spec.clone())).unwrap();
+        let (needs, all) = (needs(&cluster), addons(&cluster, cluster.kubernetes_version.minor()));
+        let releases: Vec<_> =
+            all.iter().map(|own| (&own.release.name, own.release.chart.version(), &own.release.values)).collect();
+        let permissions: Vec<_> =
+            needs.permissions.iter().map(|own| format!("{}={:?}={}", own.role, own.scope, own.action)).collect();
+        let text = json!([needs, permissions, releases]).to_string();
+        let is_wrong = |word: &&str| text.contains(word.trim_start_matches('!')) == word.starts_with('!');
+        faults.extend(words.split(' ').filter(is_wrong).map(|word| format!("{spec}: {word}")));
+    }
+    assert!(faults.is_empty(), "{faults:#?}");
+}
+
+const REFUSED: &str = r#"
+- [{networking: {calico: {}, cilium: {}}}, one pod network]
+- [{networking: {amazonvpc: {}}}, needs cloud aws]
+- [{networking: {calico: {bpfEnabled: true}}, kubeProxy: {enabled: true}}, takes kube-proxy's place]
+- [{networking: {calico: {}}, kubeProxy: {enabled: false}}, no Service works]
+- [{networking: {calico: {bpfExternalServiceMode: DSR}}}, mode of the eBPF]
+- [{networking: {calico: {encapsulationMode: vxlan, ipipMode: Always}}}, encapsulation is vxlan]
+- [{networking: {calico: {vxlanMode: Always}}}, encapsulation is ipip]
+- [{networking: {calico: {crossSubnet: true, ipipMode: Always}}}, says otherwise]
+- [{networking: {calico: {awsSrcDstCheck: Disable}}}, needs cloud aws]
+- [{cloudProvider: aws, networking: {calico: {awsSrcDstCheck: Enable}}}, would drop]
+- [{networking: {calico: {nftablesMode: Disabled}}}, both use nftables]
+- [{networking: {calico: {version: v3.31.7}}}, from v3.32.0]
+- [{networking: {calico: {ipv4AutoDetectionMethod: guess}}}, no such method]
+- [{networking: {calico: {typhaPrometheusMetricsPort: 1}}}, metrics are off]
+- [{networking: {calico: {encapsulationMode: none}}}, "use one of ipip, vxlan"]
+- [{networking: {cilium: {enableNodePort: true}}, kubeProxy: {enabled: true}}, takes kube-proxy's place]
+- [{networking: {cilium: {enableNodePort: false}}, kubeProxy: {enabled: false}}, no Service works]
+- [{networking: {cilium: {enableRemoteNodeIdentity: false}}}, no longer turn it off]
+- [{networking: {cilium: {encryptionType: wireguard}}}, encryption is off]
+- [{networking: {cilium: {enableEncryption: true, nodeEncryption: true}}}, needs WireGuard]
+- [{networking: {cilium: {ipam: eni}}}, needs cloud aws]
+- [{cloudProvider: aws, networking: {cilium: {ipam: eni, tunnel: vxlan}}}, need no tunnel]
+- [{networking: {cilium: {autoDirectNodeRoutes: true}}}, through a tunnel]
+- [{networking: {cilium: {enableBPFMasquerade: true}}}, in kube-proxy's place]
+- [{networking: {cilium: {ingress: {enabled: true}}}}, in kube-proxy's place]
+- [{networking: {cilium: {enableNodePort: true, enableL7Proxy: false, gatewayAPI: {enabled: true}}}}, Gateway API need it]
+- [{networking: {cilium: {bpfLBSockHostNSOnly: true}}}, bpfLBSock is off]
+- [{networking: {cilium: {clusterID: 1}}}, needs a name]
+- [{networking: {cilium: {hubble: {metrics: [dns]}}}}, Hubble is off]
+- [{networking: {flannel: {}}, kubeProxy: {enabled: false}}, serves no Service]
+- [{networking: {flannel: {}}, kubeControllerManager: {allocateNodeCIDRs: false}}, a range for each node]
+- [{networking: {flannel: {backend: udp}}}, '"udp" is not known']
+- [{kubeDNS: {nodeLocalDNS: {enabled: true}}, kubelet: {clusterDNS: 10.0.0.1}}, own cache]
+- [{kubeDNS: {serverIP: 10.0.0.1}}, the cluster's is 100.64.0.10]
+- [{kubeDNS: {stubDomains: {a.test: ['}']}}}, not an address]
+- [{metricsServer: {enabled: true}, kubelet: {authenticationTokenWebhook: false}}, by token]
+- [{clusterAutoscaler: {enabled: true}}, needs cloud aws or gce]
+- [{cloudProvider: aws, clusterAutoscaler: {enabled: true, expander: price}}, needs cloud gce]
+- [{cloudProvider: gce, clusterAutoscaler: {enabled: true, awsUseStaticInstanceList: true}}, needs cloud aws]
+- [{cloudProvider: aws, clusterAutoscaler: {enabled: true, customPriorityExpanderConfig: {'1': [a]}}}, not priority]
+- [{cloudProvider: aws, clusterAutoscaler: {enabled: true, expander: priority, customPriorityExpanderConfig: {a: [a]}}}, whole number]
+- [{cloudProvider: aws, nodeTerminationHandler: {enableRebalanceMonitoring: true}}, drains on every notice]
+- [{cloudProvider: gce, nodeTerminationHandler: {enabled: true}}, needs cloud aws]
+- [{cloudProvider: aws, authentication: {aws: {identityMappings: [{arn: a, username: a}]}}}, only the backend CRD]
+- [{cloudProvider: aws, authentication: {aws: {backendMode: CRD, identityMappings: [{arn: a}]}}}, and a username]
+- [{cloudProvider: aws, authentication: {aws: {}}, kubeAPIServer: {authenticationTokenWebhookConfigFile: /a}}, one such webhook]
+- [{certManager: {enabled: true, hostedZoneIDs: [Z]}}, needs cloud aws]
+- [{certManager: {enabled: true, nameservers: [a, b, c, d]}}, at most three]
+- [{snapshotController: {enabled: true, installDefaultClass: true}}, needs cloud aws or gce]
+- [{cloudConfig: {manageStorageClasses: true}}, needs cloud aws or gce]
+- [{logShipper: {enabled: true}}, needs a name]
+- [{assets: {containerRegistry: a.test, containerProxy: b.test}}, is set too]
+- [{addons: [{name: metrics-server, version: 1.0.0}]}, not switched on]
+- [{addons: [{name: a}]}, repository is required]
+- [{addons: [{name: a, content: 'kind: A'}]}, lacks apiVersion]
+- [{addons: [{name: a, repository: 'https://a.test', version: 1.10}]}, as a number]
+- [{addons: [{name: a, repository: 'https://a.test', version: 1.0.0, after: [b]}]}, no release "b"]
+- [{addons: [{name: a, repository: 'https://a.test', version: 1.0.0, after: [a]}]}, wait for each other]
+- [{addons: [{manifest: 's3://a/b.yaml'}]}, no addon channel]
+"#;
+
+#[test]
+fn each_pairing_that_cannot_work_is_refused_with_its_cause() {
+    for (spec, cause) in yaml::from_str::<Vec<(Value, String)>>(REFUSED).unwrap() {
+        let manifest = Manifest::from_values("case", &variants::documents(spec.clone())).unwrap();
+        let found = manifest.resolve(None).map(drop).expect_err(&spec.to_string());
+        assert!(found.to_string().contains(&cause), "{spec}: {found}");
+    }
+}
+
+#[test]
+fn an_item_overrides_the_version_the_image_and_the_values() {
+    let item = "{name: metrics-server, version: 3.12.0, image: 'a.test:5000/b:v1@sha256:00', values: {resources: {requests: {cpu: 1}}, args: ~}}";
+    let release = named(
+        &cluster(&format!("{{metricsServer: {{enabled: true, image: c}}, addons: [{item}]}}")),
+        34,
+        "metrics-server",
+    )
+    .release;
+    assert_eq!(release.chart.version(), Some("3.12.0"));
+    assert_eq!(release.values["image"], json!({ "repository": "a.test:5000/b", "tag": "v1@sha256:00" }));
+    assert_eq!(release.values["resources"]["requests"], json!({ "cpu": 1, "memory": "200Mi" }));
+    assert_eq!(release.values.get("args"), Some(&Value::Null));
+}
+
+#[test]
+fn requests_grow_with_the_cluster() {
+    let mut cluster = cluster("{metricsServer: {enabled: true}}");
+    cluster.groups[1].max_size = 999;
+    assert_eq!(
+        named(&cluster, 34, "metrics-server").release.values["resources"]["requests"],
+        json!({ "cpu": "1000m", "memory": "2000Mi" })
+    );
+}
+
+#[test]
+fn only_a_pin_that_is_known_not_to_fit_the_minor_is_certain() {
+    let doubt = |spec: &str, minor, name| named(&cluster(spec), minor, name).doubt.map(|doubt| doubt.is_certain);
+    let cilium =
+        |version: &str, minor| doubt(&format!("{{networking: {{cilium: {{version: {version}}}}}}}"), minor, "cilium");
+    assert_eq!(
+        [cilium("~", 36), cilium("~", 37), cilium("v1.19.2", 35), cilium("v1.19.2", 36), cilium("1.9.0", 34)],
+        [None, Some(false), None, Some(true), Some(false)]
+    );
+    let scaler = |image: &str, minor| {
+        doubt(
+            &format!("{{cloudProvider: aws, clusterAutoscaler: {{enabled: true, image: {image}}}}}"),
+            minor,
+            "cluster-autoscaler",
+        )
+    };
+    assert_eq!(
+        [scaler("~", 35), scaler("~", 37), scaler("'a:v1.34.0'", 34), scaler("'a:v1.34.5'", 35)],
+        [None, Some(false), None, Some(true)]
+    );
+}
+
+#[test]
+fn nodes_get_what_their_addons_need_unless_the_manifest_says_otherwise() {
+    let mut own = cluster("{cloudProvider: aws, networking: {calico: {bpfEnabled: true, wireguardEnabled: true}}}");
+    windlass_addons::meet_needs_of_nodes(&mut own);
+    let settings = &own.groups[1].settings;
+    assert!(
+        settings.components["kube-proxy"].disabled
+            && settings.packages == ["wireguard-tools"]
+            && settings.kernel_modules.contains(&"wireguard".into())
+    );
+    for (spec, limit) in [("{}", "29"), ("{maxPods: 7}", "7")] {
+        let mut own = cluster(&format!("{{cloudProvider: aws, networking: {{amazonvpc: {{}}}}, kubelet: {spec}}}"));
+        windlass_addons::meet_needs_of_nodes(&mut own);
+        assert!(own.groups[1].settings.components["kubelet"].flag_values().contains(&("max-pods", limit.into())));
+    }
+}

@@ -1,0 +1,45 @@
+# Each feature, with words that its needs and values must have, and after `!` must not. The tests check those, and
+# `cargo xtask check-charts` renders each.
+
+- spec: {cloudProvider: aws}
+  has: Any=ec2:DescribeVolumes Owned=ec2:AttachVolume gp3 udp/8472 cloud-provider sqs:ReceiveMessage dev-nth !ec2:CreateRoute !ec2:CreateSnapshot !Node=
+- spec: {cloudProvider: aws, networking: {kubenet: {}}, cloudConfig: {manageStorageClasses: false}, nodeTerminationHandler: {enableSQSTerminationDraining: false}}
+  has: Owned=ec2:CreateRoute "pods" !gp3 !sqs !cilium
+- spec: {cloudProvider: aws, networking: {calico: {}}}
+  has: Node=Any=ec2:DescribeInstances Node=Any=ec2:ModifyNetworkInterfaceAttribute IPIPCrossSubnet tcp/5473 tcp/179 ip/4 !udp/4789 !wireguard
+- spec: {cloudProvider: aws, networking: {calico: {awsSrcDstCheck: DoNothing, crossSubnet: false}}}
+  has: '"IPIP" !Node= !"pods"'
+- spec: {networking: {calico: {encapsulationMode: vxlan, wireguardEnabled: true, typhaPrometheusMetricsEnabled: true, mtu: 1400}}}
+  has: VXLANCrossSubnet udp/4789 udp/51820 wireguard-tools !tcp/179 !ec2
+- spec: {networking: {calico: {encapsulationMode: vxlan, vxlanMode: Always, ipv4AutoDetectionMethod: cidr=10.0.0.0/8, logSeverityScreen: Info}}, kubeProxy: {proxyMode: iptables}}
+  has: '"VXLAN" Iptables'
+- spec: {networking: {calico: {ipipMode: Never, bpfEnabled: true, bpfExternalServiceMode: DSR, bpfLogLevel: "Off", iptablesBackend: NFT, registry: registry.test}}}
+  has: '"BPF" "None" replacesKubeProxy 127.0.0.1 udp/4789 !ip/4'
+- spec: {networking: {cilium: {enableNodePort: true, enableEncryption: true, hubble: {enabled: true, metrics: [dns]}, ingress: {enabled: true}}}}
+  has: replacesKubeProxy ip/50 tcp/4244 cilium-keys !tcp/5473
+- spec: {kubernetesVersion: 1.32.3, networking: {cilium: {tunnel: geneve, enableEncryption: true, encryptionType: wireguard}}}
+  has: 1.19.6 udp/6081 udp/51871 !udp/8472 !cilium-keys !replacesKubeProxy
+- spec: {cloudProvider: aws, networking: {cilium: {ipam: eni, enableNodePort: true}}}
+  has: ControlPlane=Any=ec2:AttachNetworkInterface max-pods "29" !Node= !udp/8472
+- spec: {cloudProvider: aws, networking: {amazonvpc: {env: [{name: WARM_IP_TARGET, value: 2}]}}}
+  has: Node=Any=ec2:AssignPrivateIpAddresses max-pods "29"
+- spec: {networking: {flannel: {iptablesResyncSeconds: 9}}, kubeDNS: {nodeLocalDNS: {enabled: true}}}
+  has: udp/8472 br_netfilter cluster-dns 169.254.20.10
+- spec: {metricsServer: {enabled: true}, nodeProblemDetector: {enabled: true}, certManager: {enabled: true}, logShipper: {enabled: true, output: {Name: stdout}}}
+  has: kubelet-certificate-authority system-cluster-critical fluent-bit-events v1.21.1 !insecure !permissions
+- spec: {kubernetesVersion: 1.32.3, cloudProvider: aws, certManager: {enabled: true, hostedZoneIDs: [Z1]}, containerd: {nvidiaGPU: {enabled: true}}}
+  has: v1.20.3 v26.3.3 hostedzone/Z1 route53:ChangeResourceRecordSets addsToContainerd
+- spec: {cloudProvider: aws, clusterAutoscaler: {enabled: true, expander: priority}, snapshotController: {enabled: true, installDefaultClass: true}}
+  has: v1.34.5 Owned=autoscaling:SetDesiredCapacity ec2:DescribeInstanceTypes node-template/label/kops.k8s.io/instancegroup expanderPriorities ec2:CreateSnapshot
+- spec: {cloudProvider: aws, awsLoadBalancerController: {enabled: true, enableWAFv2: true}, externalDns: {provider: external-dns}, dnsZone: Z2, containerd: {nvidiaGPU: {enabled: true}}}
+  has: wafv2:AssociateWebACL hostedzone/Z2 tcp/9443 !shield:Create !waf-regional
+- spec:
+    cloudProvider: aws
+    podIdentityWebhook: {enabled: true}
+    authentication: {aws: {backendMode: CRD, identityMappings: [{arn: "arn:aws:iam::1:role/a", username: a}]}}
+    logShipper: {enabled: true, output: {name: cloudwatch_logs}}
+  has: authentication-token-webhook-config-file Node=Any=logs:PutLogEvents
+- spec: {cloudProvider: gce, project: p, networking: {kubenet: {}}, clusterAutoscaler: {enabled: true, expander: price}, externalDns: {provider: external-dns}, snapshotController: {enabled: true}}
+  has: compute.routes.create compute.disks.createSnapshot compute.instanceGroupManagers.update dns.changes.create AUTOSCALER_ENV_VARS balanced-csi !ec2
+- spec: {cloudProvider: gce, cloudConfig: {manageStorageClasses: false}}
+  has: v34.2.0 compute.instances.attachDisk !compute.routes !balanced-csi !createSnapshot
