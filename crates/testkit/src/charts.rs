@@ -23,6 +23,8 @@ pub struct Findings {
 struct Source {
     folder: PathBuf,
     defaults: Value,
+    /// Its values file, where a key without a default stands in a comment.
+    offered: String,
     /// Its templates, joined.
     text: String,
 }
@@ -43,6 +45,7 @@ impl Source {
         Self {
             folder: folder.into(),
             defaults,
+            offered: fs::read_to_string(folder.join("values.yaml")).unwrap_or_default(),
             text: run(std::process::Command::new("sh").args(["-c", script]).arg(folder), "").ok(),
         }
     }
@@ -62,11 +65,11 @@ impl Source {
             match default {
                 Some(default) if default.as_object().is_none_or(|keys| keys.is_empty()) => Vec::new(),
                 _ if is_passed_on => Vec::new(),
-                None if own.is_empty() && !self.passes_on(path) => vec![below],
+                None if own.is_empty() && !self.offered.contains(&format!("# {key}:")) => vec![below],
                 _ => self.unknown(value, default.unwrap_or(&Value::Null), &below),
             }
         };
-        values.as_object().into_iter().flatten().flat_map(of_key).collect()
+        values.as_object().filter(|_| !self.passes_on(path)).into_iter().flatten().flat_map(of_key).collect()
     }
 
     /// Whether a template writes out all that is at this path, or goes through its keys.
@@ -170,10 +173,10 @@ mod tests {
         let defaults = json!({ "image": { "tag": "" }, "labels": {}, "resources": { "limits": {} } });
         let text = "{{ .Values.image.tag }} {{ .Values.hidden.deep }} {{ toYaml .Values.resources | indent 2 }} {{ .Values.replicaCount }}".into();
         let values = json!({
-            "image": { "tag": 1, "tags": 1 }, "labels": { "a": 1 }, "resources": { "requests": 1 },
+            "image": { "tag": 1, "tags": 1, "digest": 1 }, "labels": { "a": 1 }, "resources": { "requests": 1 },
             "hidden": { "deep": 1, "deeper": 1 }, "replica": 1,
         });
-        let source = Source { folder: PathBuf::new(), defaults: defaults.clone(), text };
+        let source = Source { folder: PathBuf::new(), defaults: defaults.clone(), offered: "# digest: a".into(), text };
         assert_eq!(source.unknown(&values, &defaults, ""), [".image.tags", ".hidden.deeper", ".replica"]);
     }
 }

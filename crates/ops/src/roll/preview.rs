@@ -127,7 +127,9 @@ impl Session {
 
     async fn has_unapplied_configs(&self, cluster: &Cluster, lock: &Lock, publication: &Publication) -> Result<bool> {
         let (traits, secrets) = (self.provider(lock.cloud)?.traits(), self.inventory().await?.current_secrets());
-        let target = |group: &Group| NodeConfig::new(cluster, group, lock, traits, &secrets).revision();
+        let mut cluster = cluster.clone();
+        windlass_addons::meet_needs_of_nodes(&mut cluster);
+        let target = |group: &Group| NodeConfig::new(&cluster, group, lock, traits, &secrets).revision();
         let differs = |group: &Group| publication.target(&group.name) != Some(&target(group));
         Ok(cluster.assets != lock.asset_settings || cluster.groups.iter().any(differs))
     }
