@@ -217,6 +217,10 @@ etcdForProduction: [3.4.29, 3.5.11]
 # The first for a cloud is the recommended one.
 images:
   - { name: debian-13, cloud: local, endOfLife: 2028-08-09 }
+  - name: ubuntu-24.04
+    cloud: aws
+    source: 099720109477/ubuntu/images/hvm-ssd-gp3/ubuntu-noble-24.04-{arch}-server-20260923
+    endOfLife: 2029-05-31
 
 # The static init that serves as the pause image.
 catatonit: 0.2.1

@@ -39,6 +39,15 @@
     authentication: {aws: {backendMode: CRD, identityMappings: [{arn: "arn:aws:iam::1:role/a", username: a}]}}
     logShipper: {enabled: true, output: {name: cloudwatch_logs}}
   has: authentication-token-webhook-config-file Node=Any=logs:PutLogEvents
+- spec:
+    cloudProvider: aws
+    serviceAccountIssuerDiscovery: {discoveryStore: 's3://a', enableAWSOIDCProvider: true}
+    iam: {useServiceAccountExternalPermissions: true}
+    awsLoadBalancerController: {enabled: true}
+    clusterAutoscaler: {enabled: true}
+    externalDns: {provider: external-dns}
+    certManager: {enabled: true, hostedZoneIDs: [Z1]}
+  has: ec2:AttachVolume sqs:ReceiveMessage
 - spec: {cloudProvider: gce, project: p, networking: {kubenet: {}}, clusterAutoscaler: {enabled: true, expander: price}, externalDns: {provider: external-dns}, snapshotController: {enabled: true}}
   has: compute.routes.create compute.disks.createSnapshot compute.instanceGroupManagers.update dns.changes.create AUTOSCALER_ENV_VARS balanced-csi !ec2
 - spec: {cloudProvider: gce, cloudConfig: {manageStorageClasses: false}}

@@ -153,9 +153,11 @@ impl<'a> Draft<'a> {
     }
 
     pub fn region(&self) -> String {
-        let subnet = &self.spec("subnets")[0];
-        let of_zone = subnet["zone"].as_str().map(|zone| zone.trim_end_matches(char::is_alphabetic));
-        subnet["region"].as_str().or(of_zone).unwrap_or_default().into()
+        self.cluster.aws.iter().map(|aws| aws.place.region.as_str()).collect()
+    }
+
+    pub fn partition(&self) -> (&'static str, &'static str) {
+        self.cluster.aws.as_ref().map(|aws| aws.place.partition()).unwrap_or_default()
     }
 
     /// The cluster's name, where dots are not allowed.

@@ -7,15 +7,38 @@ mod needs;
 mod release;
 
 use serde_json::{Value, json};
-use windlass_spec::Cluster;
+use windlass_spec::{Cluster, ClusterName, Revision};
 
 pub use crate::catalog::{Addon, Doubt, addons};
 pub use crate::draft::merge;
 pub use crate::needs::{Needs, Permission, Scope, meet_needs_of_nodes, needs};
-pub use crate::release::{Chart, Release};
+pub use crate::release::{Chart, Release, ServiceRole};
 
 /// An API server with this webhook config makes the agent issue the credential `token-webhook`, for its server.
 pub const TOKEN_WEBHOOK_CONFIG: &str = "/etc/kubernetes/token-webhook.kubeconfig";
+
+/// The tag, with the cluster's id, of the disks that its driver makes.
+pub const MADE_BY: &str = "windlass/made-by";
+
+/// A name of at most `limit` characters. One that must be cut ends in a hash of the whole.
+pub fn shortened(name: &str, limit: usize) -> String {
+    if name.len() <= limit { name.into() } else { format!("{name:.*}-{:.6}", limit - 7, Revision::of(&name)) }
+}
+
+/// The queue of the cloud's notices of ending machines.
+pub fn queue_name(cluster: &ClusterName) -> String {
+    format!("{}-nth", shortened(&cluster.as_str().replace('.', "-"), 76))
+}
+
+/// Of all the cluster's roles, so that one listing finds them.
+pub fn role_path(cluster: &ClusterName) -> String {
+    format!("/windlass/{cluster}/")
+}
+
+/// The IAM role of a service account.
+pub fn role_name(cluster: &ClusterName, namespace: &str, account: &str) -> String {
+    shortened(&format!("{account}.{namespace}.sa.{cluster}").replace('*', "wildcard"), 64)
+}
 
 /// The user as which the API server calls kubelets.
 pub const KUBELET_CLIENT_USER: &str = "kube-apiserver-kubelet-client";

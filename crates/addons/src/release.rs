@@ -17,11 +17,20 @@ pub struct Release {
     pub values: Value,
     /// Deployments whose chart has no value for that.
     pub on_host_network: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub role: Option<ServiceRole>,
     /// The releases that must be deployed first.
     pub after: Vec<String>,
     /// No pod runs without it, so it is put in place before anything is waited for.
     pub is_early: bool,
     pub timeout_seconds: u32,
+}
+
+/// The cloud's role that the pods of one of a release's service accounts take.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ServiceRole {
+    pub account: String,
+    pub arn: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -2,9 +2,11 @@
 
 use std::path::PathBuf;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use windlass_assets::Cache;
+use windlass_node::Boot;
 use windlass_ops::{Provider, SavedPlan, Session};
 use windlass_pki::kubeconfig::Kubeconfigs;
 use windlass_spec::{Cloud, ClusterName};
@@ -13,6 +15,8 @@ use windlass_state::{Access, Author, Store, host_name};
 use crate::terminal::Terminal;
 
 const QUICK_START: &str = "local";
+#[cfg(not(feature = "aws"))]
+const WITHOUT_AWS: &str = "this Windlass was built without AWS\nhint: build it without --no-default-features";
 const STORE_VARIABLES: [&str; 2] = ["WINDLASS_STATE_STORE", "KOPS_STATE_STORE"];
 
 pub struct Environment {
@@ -69,9 +73,26 @@ fn provider(cloud: Cloud, session: &Session) -> Result<Box<dyn Provider>> {
     match cloud {
         #[cfg(target_os = "linux")]
         Cloud::Local => Ok(Box::new(windlass_local::Local::new(&session.name, &session.store, &session.cache))),
-        Cloud::Aws | Cloud::Gce => anyhow::bail!("there is no provider for {cloud}"),
+        #[cfg(feature = "aws")]
+        Cloud::Aws => {
+            Ok(Box::new(windlass_aws::Aws::new(&session.name, &session.store, provider(Cloud::Local, session).ok())))
+        }
+        #[cfg(not(feature = "aws"))]
+        Cloud::Aws => bail!(WITHOUT_AWS),
+        Cloud::Gce => bail!("there is no provider for {cloud}"),
         #[cfg(not(target_os = "linux"))]
         Cloud::Local => bail!("cluster {} is local, and local clusters need a Linux host", session.name),
+    }
+}
+
+/// The cloud of the machine that this agent runs on.
+pub async fn cloud_of(boot: &Boot) -> Result<Option<Arc<dyn windlass_node::Cloud>>> {
+    match &boot.cloud {
+        None => Ok(None),
+        #[cfg(feature = "aws")]
+        Some(settings) => Ok(Some(Arc::new(windlass_aws::Machine::connect(&boot.cluster_id, settings).await?))),
+        #[cfg(not(feature = "aws"))]
+        Some(_) => bail!(WITHOUT_AWS),
     }
 }
 
@@ -79,7 +100,14 @@ impl Environment {
     pub fn access(&self) -> Access {
         let variables =
             std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-        Access { variables: variables.collect(), allow_newer: self.allow_newer }
+        Access {
+            variables: variables.collect(),
+            allow_newer: self.allow_newer,
+            #[cfg(feature = "aws")]
+            kms: Some(Arc::new(windlass_aws::Kms)),
+            #[cfg(not(feature = "aws"))]
+            kms: None,
+        }
     }
 
     fn author(&self) -> Author {

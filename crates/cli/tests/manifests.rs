@@ -50,11 +50,7 @@ fn lint_reports_everything_in_a_folder_with_its_place() {
         ]
     );
     assert_eq!((output.code, &findings[4]["hint"]), (Some(1), &json!("did you mean rootVolumeSize?")));
-    home.windlass("create -f in").fails_with(&[
-        "a tab indents",
-        "placeholder ${SIZE}",
-        "spec.subnets is not supported",
-    ]);
+    home.windlass("create -f in").fails_with(&["a tab indents", "placeholder ${SIZE}", "spec.subnets needs cloud aws"]);
     assert_eq!(home.files(".local"), "");
 
     home.write("in/a.yaml", header("Cluster") + "  cloudProvider: local\n  docker: {}\n");

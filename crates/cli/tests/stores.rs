@@ -89,7 +89,7 @@ fn home(store: &TestStore) -> Home {
 }
 
 fn open(store: &TestStore) -> Store {
-    Store::open(&store.location, Access { variables: store.variables.iter().cloned().collect(), allow_newer: false })
+    Store::open(&store.location, Access { variables: store.variables.iter().cloned().collect(), ..Access::default() })
         .unwrap()
 }
 

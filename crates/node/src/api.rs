@@ -13,7 +13,18 @@ pub const NEEDS_UPDATE: &str = "kops.k8s.io/needs-update";
 
 /// A client that uses nothing from the environment, and makes one attempt at each request.
 pub fn client(server: &str, authority: &str, credential: &Credential) -> Result<kube::Client> {
+    client_of(server, None, authority, credential)
+}
+
+/// As [`client`], for a server whose certificate has `tls_name`.
+pub fn client_of(
+    server: &str,
+    tls_name: Option<&str>,
+    authority: &str,
+    credential: &Credential,
+) -> Result<kube::Client> {
     let mut config = kube::Config::new(server.parse()?);
+    config.tls_server_name = tls_name.map(str::to_owned);
     let roots = CertificateDer::pem_slice_iter(authority.as_bytes()).map(|root| root.map(|root| root.to_vec()));
     config.root_cert = Some(roots.collect::<Result<_, _>>()?);
     config.auth_info.client_certificate_data = Some(BASE64_STANDARD.encode(&credential.certificate));

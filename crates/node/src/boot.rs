@@ -3,22 +3,28 @@
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use windlass_spec::ClusterId;
 
 /// A machine's user data. It holds no secret, no authority and no version, so it never goes stale.
+///
+/// Each place is a folder, or the URL of a prefix in a bucket.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Boot {
     pub cluster_id: ClusterId,
-    /// The instance's name, which becomes the node's.
+    /// The instance's name, which becomes the node's. It is empty if the cloud chooses it.
     pub name: String,
     /// The discovery prefix of the cluster's state.
-    pub discovery: PathBuf,
-    /// The file in which to keep a [`Report`](crate::Report).
-    pub report: PathBuf,
+    pub discovery: String,
+    /// Where it keeps a [`Report`](crate::Report): in `report.json`, or under the name that its cloud lets it write.
+    pub reports: String,
     /// Where it may put its dumps.
-    pub dumps: PathBuf,
+    pub dumps: String,
     pub identity: Identity,
+    /// What the program needs to reach the machine's [`Cloud`](crate::Cloud).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cloud: Option<Value>,
 }
 
 /// How the machine gets its certificates and its config.
@@ -26,7 +32,15 @@ pub struct Boot {
 #[serde(tag = "type", rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum Identity {
     /// It can read the cluster's state, has been handed the cluster's `keys`, and runs an etcd member from `disk`.
-    ControlPlane { state: PathBuf, keys: PathBuf, member: String, disk: PathBuf, backups: PathBuf },
+    ControlPlane { state: String, keys: String, member: String, disk: PathBuf, backups: String },
     /// It joins with the one-time token in this file.
     Token { file: PathBuf },
+    /// It joins with its cloud's word for who it is.
+    Cloud,
+}
+
+impl Boot {
+    pub fn read() -> anyhow::Result<Self> {
+        crate::files::read_document(crate::paths::BOOT)
+    }
 }

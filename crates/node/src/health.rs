@@ -1,6 +1,6 @@
 //! Checks the node's services and cluster DNS, and writes the report.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
 use std::path::Path;
@@ -9,8 +9,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use futures::future::join_all;
 use tokio::net::UdpSocket;
+use tokio::sync::watch;
 use tokio::time::timeout;
 use windlass_spec::Network;
+use windlass_state::{Prefix, documents};
 
 use crate::control_plane::certificates;
 use crate::credentials::{self, https_client};
@@ -57,22 +59,37 @@ struct History {
     healthy_at: Instant,
 }
 
-pub(crate) async fn keep_reporting(status: &Status, path: &Path, network: &OnceCell<Network>) -> ! {
-    let written = RefCell::new(Report::default());
-    let write = |report: Report| {
-        if let Err(error) = files::write(path, &windlass_state::encode(&report), 0o644) {
-            eprintln!("{error:#}");
+pub(crate) async fn keep_reporting(status: &Status, reports: &Prefix, name: &str, network: &OnceCell<Network>) -> ! {
+    let (newest, mut unwritten) = watch::channel(Report::default());
+    let write = |report: Report| drop(newest.send_replace(report));
+    let store = async {
+        let (mut last, mut written) = (Report::default(), Instant::now());
+        loop {
+            let _ = unwritten.changed().await;
+            let report = unwritten.borrow_and_update().clone();
+            let is_news = Report { checked_at: last.checked_at, ..report.clone() } != last;
+            let outcome = match reports.folder() {
+                Some(folder) => {
+                    files::write(&folder.join("report.json"), &windlass_state::encode(&report), 0o644).map(drop)
+                }
+                None if !is_news && written.elapsed() < reports.pace(AT_REST) => continue,
+                None => reports.overwrite(&documents::report(name), &report).await.map_err(Into::into),
+            };
+            match outcome {
+                Ok(()) => (last, written) = (report, Instant::now()),
+                Err(error) => eprintln!("{error:#}"),
+            }
         }
-        written.replace(report);
     };
     // A round of checks can take seconds, and a roll waits for each answer.
     let answer = async {
         loop {
             status.answered.notified().await;
-            write(Report { answer: status.report().answer, ..written.take() });
+            let last = newest.borrow().clone();
+            write(Report { answer: status.report().answer, ..last });
         }
     };
-    tokio::select! { never = answer => never, never = keep_checking(status, network, &write) => never }
+    tokio::select! { never = store => never, never = answer => never, never = keep_checking(status, network, &write) => never }
 }
 
 async fn keep_checking(status: &Status, network: &OnceCell<Network>, write: &dyn Fn(Report)) -> ! {

@@ -99,7 +99,10 @@ impl Helm {
 
     /// All that the release would install, without a cluster.
     pub async fn render(&self, release: &Release, chart: &Path, version: &KubernetesVersion) -> Result<Vec<Value>> {
-        let text = postrender(&self.template(release, chart, &version.to_string()).await?, &release.on_host_network)?;
+        let text = postrender(
+            &self.template(release, chart, &version.to_string()).await?,
+            &crate::postrender::wishes(release),
+        )?;
         Ok(documents(&text).map(yaml::documents).collect::<Result<Vec<_>, _>>()?.concat())
     }
 

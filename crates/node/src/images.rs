@@ -84,7 +84,9 @@ pub(crate) async fn load_listed(node: &Node, status: &Status, discovery: &Prefix
             continue;
         }
         let load = async {
-            ctr(node, &["import", &discovery.file(&discovery::image(&image.sha256))?.to_string_lossy()]).await?;
+            let spare = tempfile::NamedTempFile::new_in("/var/tmp")?;
+            let archive = discovery.fetch_file(&discovery::image(&image.sha256), spare.path()).await?;
+            ctr(node, &["import", &archive.to_string_lossy()]).await?;
             futures::future::try_join_all(image.names.iter().map(|name| pin(node, name))).await?;
             // Later ones are loaded again, since this one may have taken their names.
             loaded.retain(|other| *other < image.sequence);

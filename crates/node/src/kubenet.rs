@@ -1,4 +1,4 @@
-//! The pod network, for nodes that share a link: a range for each node, and a route to every other one.
+//! The routed pod network: a range for each node and, where nodes share a link, a route to every other one.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -49,6 +49,9 @@ pub(crate) async fn apply(node: &Node, routes: &BTreeMap<String, Route>) -> Resu
         if has_moved {
             crate::images::end_containers(node).await;
         }
+    }
+    if node.config.is_in_cloud {
+        return Ok(());
     }
     let present = run("ip", &["-json", "-4", "route", "show", "protocol", PROTOCOL]).await?;
     let present: Vec<Value> = serde_json::from_str(&present)?;

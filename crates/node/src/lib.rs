@@ -4,6 +4,7 @@ mod agent;
 pub mod api;
 mod boot;
 mod bundle;
+mod cloud;
 mod control_plane;
 mod credentials;
 mod files;
@@ -21,6 +22,7 @@ mod postrender;
 mod process;
 mod proxy_chains;
 pub mod redact;
+mod registry_login;
 mod report;
 mod restarts;
 mod services;
@@ -32,11 +34,13 @@ mod traffic;
 
 pub use agent::run_agent;
 pub use boot::{Boot, Identity};
+pub use cloud::{Attached, Cloud, HEALTH_PORT, PUBLIC_PORT, Vouched};
 pub use forwarder::{forward, run_forwarder};
 pub use helm::Helm;
 pub use host::{CgroupVersion, architecture};
 pub use postrender::postrender;
 pub use proxy_chains::delete_emptied_chains;
+pub use registry_login::registry_login;
 pub use report::{
     Answer, Failure, MemberReport, MemberStatus, ReleaseReport, ReleaseState, Report, ServiceReport, Stage, Traffic,
 };

@@ -16,6 +16,7 @@ use crate::host::CgroupVersion;
 pub enum Stage {
     #[default]
     Network,
+    Disk,
     Certificates,
     Assets,
     Machine,

@@ -171,14 +171,13 @@ async fn count_pods(client: kube::Client) -> Result<BTreeMap<String, Pods>> {
 impl Session {
     /// Those of the stored manifest.
     pub async fn addons(&self) -> Result<Vec<ListedAddon>> {
-        let (lock, publication) = (self.stored_lock().await?, self.state().read(&documents::publication()).await?);
+        let (lock, publication) = (self.stored_lock().await?, documents::published(&self.state()).await?);
         let (cluster, _) = self.manifest().await?.resolve(lock.as_ref())?;
         let (mut reports, mut pods, mut minor) = (BTreeMap::new(), None, cluster.kubernetes_version.minor());
         if let Some((lock, publication)) = lock.zip(publication) {
             minor = Configs::new(self.state()).lowest_minor(&publication).await?.unwrap_or(minor);
-            reports = reported(&self.provider(lock.cloud)?.observe(&lock).await?.machines, &publication)
-                .cloned()
-                .unwrap_or_default();
+            reports =
+                reported(&self.provider(lock.cloud)?.machines(&lock).await?, &publication).cloned().unwrap_or_default();
             pods = async { count_pods(self.api(&lock).await?).await }.await.ok();
         }
         let listed = |windlass_addons::Addon { release, needs, .. }| {

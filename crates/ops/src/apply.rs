@@ -32,6 +32,13 @@ impl Session {
         self.apply_plan(preview, edit, drain_limit, lease).await
     }
 
+    pub(crate) async fn store_addons(&self, work: &Work) -> Result<()> {
+        for list in &work.addons {
+            self.state().create_once(&documents::addons(&windlass_spec::Revision::of(list)), list).await?;
+        }
+        Ok(())
+    }
+
     pub(crate) async fn apply_plan(
         &self,
         preview: &Preview,
@@ -107,11 +114,8 @@ impl Applier<'_> {
     }
 
     async fn publish(&self) -> Result<()> {
-        let Work { configs, addons, publication, .. } = self.work;
-        for list in addons {
-            self.session.state().create_once(&documents::addons(&windlass_spec::Revision::of(list)), list).await?;
-        }
-        self.session.publish(publication, configs, self.lease).await
+        self.session.store_addons(self.work).await?;
+        self.session.publish(&self.work.publication, &self.work.configs, self.lease).await
     }
 
     async fn launch(&self, step: &Step) -> Result<()> {

@@ -76,8 +76,7 @@ impl Session {
     /// The authorities, and those of each running node.
     pub async fn certificates(&self) -> Result<Vec<ListedCertificate>> {
         let (lock, now) = (self.lock().await?, Timestamp::now());
-        let (machines, bundles) =
-            (self.provider(lock.cloud)?.observe(&lock).await?.machines, self.keyring().await?.bundles());
+        let (machines, bundles) = (self.provider(lock.cloud)?.machines(&lock).await?, self.keyring().await?.bundles());
         for machine in machines.iter().filter(|machine| machine.report.is_none()) {
             self.ui.warn(&format!(
                 "warning: {} does not report, so its certificates are not known",

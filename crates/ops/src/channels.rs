@@ -49,7 +49,7 @@ impl Target {
 fn check_image(channel: &Channel, cloud: Cloud, version: &KubernetesVersion) -> Result<()> {
     let is_known = |name: &str| catalog::images().iter().any(|image| image.cloud == cloud && image.name == name);
     match channel.image(&cloud.to_string(), version, windlass_node::architecture()) {
-        Some(name) if !is_known(name) => {
+        Some(name) if !is_known(name) && cloud == Cloud::Local => {
             bail!(
                 "the channel recommends the image {name}, which {cloud} machines can't run\nhint: `windlass get versions` lists the images"
             )

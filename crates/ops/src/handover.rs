@@ -17,24 +17,30 @@ pub(crate) const HANDOVER: &str = "handover";
 
 impl Session {
     /// Changes when there is something new to hand over.
-    pub(crate) async fn receipt(&self, site: &Site, lock: &Lock, publication: &Publication) -> Result<Revision> {
+    pub(crate) async fn receipt(
+        &self,
+        site: &Site,
+        lock: &Lock,
+        publication: Option<&Publication>,
+    ) -> Result<Revision> {
         let inventory = self.inventory().await?;
-        let secrets: Vec<_> = inventory.items().map(|item| &item.version).collect();
+        let secrets: Vec<_> = inventory.items().map(|item| (&item.version, &item.kms_key)).collect();
         let epoch = self.state().read(&documents::etcd(ETCD_CLUSTERS[0])).await?.map_or(1, |record| record.epoch);
         Ok(Revision::of(&(secrets, epoch, site.copy.as_ref().map(|_| (lock, publication)))))
     }
 
-    pub(crate) async fn observe_handover(&self, site: &Site, wanted: &Revision) -> Result<Option<Observed>> {
-        let resource = Observed::new(ResourceId::new(HANDOVER, &self.name), json!({}));
-        Ok(site.keys.read(&handover::receipt()).await?.map(|found| match found == *wanted {
-            true => resource,
-            false => resource.condition(Condition::NeedsRepair("the machines' copy is behind the store".into())),
-        }))
+    pub(crate) fn observed_handover(&self, is_current: bool) -> Observed {
+        let behind = Condition::NeedsRepair("the machines' copy is behind the store".into());
+        Observed::new(ResourceId::new(HANDOVER, &self.name), json!({})).condition(if is_current {
+            Condition::Sound
+        } else {
+            behind
+        })
     }
 
     /// Does the step `handover`, unless it is done.
     pub(crate) async fn keep_handed_over(&self, site: &Site, lock: &Lock) -> Result<()> {
-        let wanted = self.receipt(site, lock, &self.publication().await?).await?;
+        let wanted = self.receipt(site, lock, documents::published(&self.state()).await?.as_ref()).await?;
         if site.keys.read(&handover::receipt()).await?.as_ref() == Some(&wanted) {
             return Ok(());
         }
@@ -44,17 +50,19 @@ impl Session {
             .discovery()
             .update(&discovery::trust(), |found| (found.as_ref() != Some(&trust)).then(|| trust.clone()))
             .await?;
-        site.keys
-            .update(&handover::keyring(), |found| (found.as_ref() != Some(&keyring)).then(|| keyring.clone()))
-            .await?;
+        let inventory = self.inventory().await?;
+        let kms_key = inventory.keyring.as_ref().and_then(|item| item.kms_key.as_deref());
+        let guarded = self.seal_unattended(crate::keys::text_of(&keyring)?, handover::LABEL, kms_key).await?;
+        site.keys.overwrite(&handover::keyring(), &guarded).await?;
         let record = self.state().require(&documents::etcd(ETCD_CLUSTERS[0])).await?;
         if let Some(id) = record.backup.filter(|_| record.phase != Phase::Initialized) {
             self.copy_backup(&id, &site.backups).await?;
         }
-        let (inventory, present) = (self.inventory().await?, handover::secret_versions(&site.keys).await?);
+        let present = handover::secret_versions(&site.keys).await?;
         let secrets = || inventory.secrets.values().flatten();
-        for item in secrets().filter(|item| !present.contains(&item.version)) {
-            site.keys.create_once(&handover::secret(&item.version), &self.open(item).await?).await?;
+        for item in secrets() {
+            let guarded = self.seal_unattended(self.open(item).await?, handover::LABEL, kms_key).await?;
+            site.keys.overwrite(&handover::secret(&item.version), &guarded).await?;
         }
         for deleted in present.iter().filter(|version| !secrets().any(|item| item.version == **version)) {
             site.keys.remove(&handover::secret(deleted)).await?;
@@ -80,7 +88,7 @@ async fn copy_state(state: &Prefix, copy: &Prefix) -> Result<()> {
     }
     copy_document(&state.discovery(), &copy.discovery(), &discovery::trust()).await?;
     copy_document(state, copy, &documents::lock()).await?;
-    let publication = state.require(&documents::publication()).await?;
+    let publication = documents::require_published(state).await?;
     for key in publication.revisions().map(documents::node_config) {
         if copy.read(&key).await?.is_none() {
             copy_document(state, copy, &key).await?;

@@ -22,8 +22,7 @@ impl Session {
         let (provider, listed) =
             (self.provider(lock.cloud)?, prefix.read(&discovery::images()).await?.unwrap_or_default());
         // A load that was interrupted may have left an archive that no node takes.
-        let reports: Vec<_> =
-            provider.observe(&lock).await?.machines.into_iter().flat_map(|machine| machine.report).collect();
+        let reports: Vec<_> = provider.machines(&lock).await?.into_iter().flat_map(|machine| machine.report).collect();
         let is_refused = |image: &Image| {
             !reports.is_empty() && reports.iter().all(|report| report.image_failures.contains_key(&image.sequence))
         };
@@ -41,9 +40,7 @@ impl Session {
 
         let check = async || {
             let mut behind = Vec::new();
-            for machine in
-                provider.observe(&lock).await?.machines.into_iter().filter(|machine| machine.address.is_some())
-            {
+            for machine in provider.machines(&lock).await?.into_iter().filter(|machine| machine.address.is_some()) {
                 let report = machine.report.unwrap_or_default();
                 if let Some(cause) = report.image_failures.get(&sequence) {
                     return Ok(Some(format!("{}: {cause}", machine.instance.name)));

@@ -90,12 +90,17 @@ pub struct ListedInstance {
 impl Session {
     pub async fn instances(&self) -> Result<Vec<ListedInstance>> {
         let Some(lock) = self.stored_lock().await? else { return self.manifest().await.map(|_| Vec::new()) };
-        let machines = self.provider(lock.cloud)?.observe(&lock).await?.machines;
+        let provider = self.provider(lock.cloud)?;
+        let machines = provider.machines(&lock).await?;
         let nodes = async { list_nodes(&self.api(&lock).await?).await }.await.ok();
-        let mut roster =
-            Roster::new(documents::admissions(&self.machines_state(&lock)?).await?, machines.clone(), Some(&lock));
+        let mut roster = Roster::new(
+            documents::admissions(&self.machines_state(&lock)?).await?,
+            machines.clone(),
+            Some(&lock),
+            &*provider,
+        );
         roster.note_requests(nodes.as_deref().unwrap_or_default());
-        let stale = match self.state().read(&documents::publication()).await? {
+        let stale = match documents::published(&self.state()).await? {
             Some(publication) => roster.stale_nodes(&publication, &Configs::new(self.state())).await?,
             None => Vec::new(),
         };

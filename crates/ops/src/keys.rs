@@ -17,8 +17,27 @@ use crate::session::Session;
 
 pub(crate) const KEYS: &str = "keys";
 
-pub(crate) fn properties(store: Option<&String>, has_passphrase: bool) -> serde_json::Value {
-    json!({ "keyStore": store, "keyEncryption": has_passphrase.then_some("passphrase") })
+/// What guards a private document.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Guard<'a> {
+    has_passphrase: bool,
+    kms_key: Option<&'a str>,
+}
+
+impl<'a> From<&'a KeySettings> for Guard<'a> {
+    fn from(settings: &'a KeySettings) -> Self {
+        Self { has_passphrase: settings.has_passphrase, kms_key: settings.kms_key.as_deref() }
+    }
+}
+
+impl<'a> From<&'a Item> for Guard<'a> {
+    fn from(item: &'a Item) -> Self {
+        Self { has_passphrase: item.has_passphrase, kms_key: item.kms_key.as_deref() }
+    }
+}
+
+pub(crate) fn properties(store: Option<&String>, guard: Guard) -> serde_json::Value {
+    json!({ "keyStore": store, "keyEncryption": guard.kms_key.or(guard.has_passphrase.then_some("passphrase")) })
 }
 
 pub(crate) fn text_of(keyring: &Keyring) -> Result<Secret> {
@@ -26,7 +45,7 @@ pub(crate) fn text_of(keyring: &Keyring) -> Result<Secret> {
 }
 
 fn is_kept_as(item: &Item, store: &Option<String>, settings: &KeySettings) -> bool {
-    item.store == *store && item.has_passphrase == settings.has_passphrase
+    item.store == *store && Guard::from(item) == settings.into()
 }
 
 impl Session {
@@ -67,12 +86,19 @@ impl Session {
     async fn open_with(&self, item: &Item, passphrase: Option<&Secret>) -> Result<Secret> {
         let guarded = self.home_of(item)?.require(&documents::private(item)).await?;
         guarded
-            .open(item.version.as_str(), passphrase)
+            .open_by(self.store.kms(), item.version.as_str(), passphrase)
+            .await
             .with_context(|| format!("can't open the keys of cluster {}", self.name))
     }
 
     pub(crate) async fn open(&self, item: &Item) -> Result<Secret> {
         self.open_with(item, if item.has_passphrase { Some(self.passphrase().await?) } else { None }).await
+    }
+
+    /// So that a machine can open it.
+    pub(crate) async fn seal_unattended(&self, text: Secret, label: &str, kms_key: Option<&str>) -> Result<Guarded> {
+        let Some(key) = kms_key else { return Ok(Guarded::None { text }) };
+        Ok(Guarded::seal_by(self.store.kms().context("this Windlass was built without KMS")?, key, text, label).await?)
     }
 
     /// Writes a copy that nothing names yet. Without a `version`, it is a new document.
@@ -81,17 +107,20 @@ impl Session {
         text: Secret,
         version: Option<&Revision>,
         store: &Option<String>,
-        has_passphrase: bool,
+        guard: Guard<'_>,
     ) -> Result<Item> {
         let fresh = || Revision::from_random(random());
         let item = Item {
             version: version.cloned().unwrap_or_else(fresh),
             copy: fresh(),
             store: store.clone(),
-            has_passphrase,
+            has_passphrase: guard.has_passphrase,
+            kms_key: guard.kms_key.map(str::to_owned),
         };
-        let passphrase = if has_passphrase { Some(self.passphrase().await?) } else { None };
-        let guarded = Guarded::seal(text, item.version.as_str(), passphrase)?;
+        let guarded = match guard.has_passphrase {
+            true => Guarded::seal(text, item.version.as_str(), Some(self.passphrase().await?))?,
+            false => self.seal_unattended(text, item.version.as_str(), guard.kms_key).await?,
+        };
         self.home_of(&item)?.write(&documents::private(&item), &guarded, None).await?;
         Ok(item)
     }
@@ -113,7 +142,7 @@ impl Session {
         change: impl Fn(&mut Inventory),
     ) -> Result<()> {
         let old = self.inventory().await?.keyring.context("the cluster has no keys")?;
-        let new = self.put_away_checked(text_of(keyring)?, None, &old.store, old.has_passphrase).await?;
+        let new = self.put_away_checked(text_of(keyring)?, None, &old.store, (&old).into()).await?;
         lease.confirm().await?;
         self.change_inventory(|inventory| {
             let before = inventory.authority.replace(keyring.bundle()).unwrap_or_default();
@@ -143,10 +172,7 @@ impl Session {
         );
         let has_trust = state.discovery().read(&discovery::trust()).await?.is_some();
         let Some(keyring) = inventory.keyring.as_ref().filter(|_| has_all && has_trust) else { return Ok(None) };
-        let keys = Observed::new(
-            ResourceId::new(KEYS, &self.name),
-            properties(keyring.store.as_ref(), keyring.has_passphrase),
-        );
+        let keys = Observed::new(ResourceId::new(KEYS, &self.name), properties(keyring.store.as_ref(), keyring.into()));
         Ok(Some(
             if !inventory.secrets.values().flatten().all(|item| is_kept_as(item, &settings.secret_store, settings)) {
                 keys.condition(Condition::NeedsRepair(
@@ -170,7 +196,7 @@ impl Session {
                     .await?;
             }
             let keyring = Keyring::generate(Timestamp::now())?;
-            let item = self.put_away(text_of(&keyring)?, None, &settings.key_store, settings.has_passphrase).await?;
+            let item = self.put_away_checked(text_of(&keyring)?, None, &settings.key_store, settings.into()).await?;
             self.change_inventory(|inventory| match inventory.keyring {
                 None => {
                     (inventory.keyring, inventory.authority) =
@@ -183,7 +209,7 @@ impl Session {
         let secrets = inventory.secrets.values().flatten().map(|item| (item, &settings.secret_store));
         for (old, store) in inventory.keyring.iter().map(|item| (item, &settings.key_store)).chain(secrets) {
             if !is_kept_as(old, store, settings) {
-                self.move_item(old, store, settings.has_passphrase).await?;
+                self.move_item(old, store, settings.into()).await?;
             }
         }
         let bundle = self.inventory().await?.authority.context("the inventory has no authority")?;
@@ -199,9 +225,9 @@ impl Session {
         text: Secret,
         version: Option<&Revision>,
         store: &Option<String>,
-        has_passphrase: bool,
+        guard: Guard<'_>,
     ) -> Result<Item> {
-        let new = self.put_away(text.clone(), version, store, has_passphrase).await?;
+        let new = self.put_away(text.clone(), version, store, guard).await?;
         // A token that may write and not read would otherwise cost the only copy that can be read.
         let read = self.open(&new).await;
         if !read.as_ref().is_ok_and(|read| *read == text) {
@@ -211,8 +237,8 @@ impl Session {
         Ok(new)
     }
 
-    async fn move_item(&self, old: &Item, store: &Option<String>, has_passphrase: bool) -> Result<()> {
-        let new = self.put_away_checked(self.open(old).await?, Some(&old.version), store, has_passphrase).await?;
+    async fn move_item(&self, old: &Item, store: &Option<String>, guard: Guard<'_>) -> Result<()> {
+        let new = self.put_away_checked(self.open(old).await?, Some(&old.version), store, guard).await?;
         self.change_inventory(|inventory| {
             let items = inventory.keyring.iter_mut().chain(inventory.secrets.values_mut().flatten());
             inventory

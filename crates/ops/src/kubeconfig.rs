@@ -51,8 +51,9 @@ impl Session {
                 User::Plugin([&["helpers".into(), "kubectl-auth".into()], &flags[..]].concat())
             }
         };
+        let (server, tls_name) = self.api_url(&lock).await?;
         Ok(self
             .kubeconfigs
-            .export(&Endpoint { name: self.name.clone(), server: lock.api_url(), authority, former }, &user)?)
+            .export(&Endpoint { name: self.name.clone(), server, tls_name, authority, former }, &user)?)
     }
 }

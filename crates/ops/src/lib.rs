@@ -2,6 +2,7 @@
 
 mod addons;
 mod admitting;
+mod agent_check;
 mod apply;
 mod backups;
 mod certificates;
@@ -31,9 +32,11 @@ mod session;
 mod staleness;
 mod status;
 mod storage;
+mod terraform;
 mod validate;
 
 pub use addons::ListedAddon;
+pub use agent_check::check_libc;
 pub use backups::{ListedBackup, RestorePreview, Verified};
 pub use certificates::ListedCertificate;
 pub use channels::{Target, Versions, read_channel};
@@ -44,7 +47,9 @@ pub use kubeconfig::Credentials;
 pub use manifests::{Edit, HistoryEntry, Storing};
 pub use mirror::ListedAsset;
 pub use preview::Preview;
-pub use provider::{INSTANCE, Launch, Machine, Observation, Provider, Site, instance_id, instance_resource};
+pub use provider::{
+    Groups, INSTANCE, InGroup, Launch, Machine, Observation, Provider, Site, instance_id, instance_resource,
+};
 pub use rehearsal::{Rehearsal, Script, Workloads};
 pub use roll::{Event, EventKind, Obstacle, Restarting, RollOptions, RollPreview, Selection, Turn};
 pub use rotation::RotationPreview;

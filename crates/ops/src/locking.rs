@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use futures::future::try_join_all;
-use windlass_spec::{Asset, AssetSettings, Cluster, ClusterId, Lock, Origin, catalog};
+use windlass_spec::{Architecture, Asset, AssetSettings, Cluster, ClusterId, Lock, Origin, catalog};
 
 use crate::provider::Provider;
 use crate::session::Session;
@@ -19,44 +19,51 @@ impl Session {
         if stored.as_ref().is_none_or(|lock| lock.kubernetes_version != *version) && !catalog::is_tested(version) {
             self.ui.warn(&format!("warning: Windlass is not tested with the minor of Kubernetes {version}"));
         }
-        let (id, architecture, assets) = match stored {
-            Some(lock) => (lock.id.clone(), lock.architecture, next_assets(lock, cluster)?),
-            None => {
-                let architecture = windlass_node::architecture();
-                let assets = catalog::assets(version, &cluster.assets, architecture)?;
-                (ClusterId::from_random(windlass_pki::random()), architecture, assets)
-            }
+        let of_groups = || cluster.groups.iter().filter_map(|group| group.architecture);
+        let (id, architecture) = match &stored {
+            Some(lock) => (lock.id.clone(), lock.architecture),
+            None => (
+                ClusterId::from_random(windlass_pki::random()),
+                of_groups().next().unwrap_or(windlass_node::architecture()),
+            ),
         };
-        let assets = try_join_all(assets.iter().map(|asset| self.cache.pin(asset))).await.with_context(|| {
-            let packaged = catalog::packaged_versions();
-            format!("can't find the release files for Kubernetes {version}\nhint: source packages has {packaged}")
-        })?;
+        let pinned = async |architecture: Option<Architecture>| {
+            let assets = match (architecture, &stored) {
+                (None, _) => Vec::new(),
+                (Some(own), Some(lock)) => next_assets(lock, own, cluster)?,
+                (Some(own), None) => catalog::assets(version, &cluster.assets, own)?,
+            };
+            try_join_all(assets.iter().map(|asset| self.cache.pin(asset))).await.with_context(|| {
+                let packaged = catalog::packaged_versions();
+                format!("can't find the release files for Kubernetes {version}\nhint: source packages has {packaged}")
+            })
+        };
+        let (assets, other_assets) =
+            tokio::try_join!(pinned(Some(architecture)), pinned(of_groups().find(|own| *own != architecture)))?;
         for asset in assets.iter().filter(|asset| asset.is_downloaded() && asset.sha256.is_none()) {
             self.ui.warn(&format!(
                 "warning: {} {} is unpinned: its checksum can't be read offline",
                 asset.name, asset.version
             ));
         }
-        let lock = Lock::new(cluster, id, architecture, assets, endpoint);
+        let lock = Lock { other_assets, ..Lock::new(cluster, id, architecture, assets, endpoint) };
         Ok(Lock { host: host.or(provider.site(&lock).copy.map(|_| windlass_state::host_name())), ..lock })
     }
 }
 
 /// A locked file stays unless the manifest's change bears on it, so a newer catalog alone changes none.
-fn next_assets(lock: Lock, cluster: &Cluster) -> Result<Vec<Asset>> {
-    let (mut settings, mut locked) = (lock.asset_settings, lock.assets);
+fn next_assets(lock: &Lock, architecture: Architecture, cluster: &Cluster) -> Result<Vec<Asset>> {
+    let locked = if architecture == lock.architecture { &lock.assets } else { &lock.other_assets };
+    let (mut settings, mut locked) = (lock.asset_settings.clone(), locked.clone());
     follow_mirror(&mut locked, &mut settings, &cluster.assets);
-    if lock.kubernetes_version == cluster.kubernetes_version && settings == cluster.assets {
+    if lock.kubernetes_version == cluster.kubernetes_version && settings == cluster.assets && !locked.is_empty() {
         return Ok(locked);
     }
-    let before = catalog::assets(&lock.kubernetes_version, &settings, lock.architecture).unwrap_or_default();
+    let before = catalog::assets(&lock.kubernetes_version, &settings, architecture).unwrap_or_default();
     let choose = |asset: Asset| {
         locked.iter().find(|old| old.name == asset.name && before.contains(&asset)).cloned().unwrap_or(asset)
     };
-    Ok(catalog::assets(&cluster.kubernetes_version, &cluster.assets, lock.architecture)?
-        .into_iter()
-        .map(choose)
-        .collect())
+    Ok(catalog::assets(&cluster.kubernetes_version, &cluster.assets, architecture)?.into_iter().map(choose).collect())
 }
 
 /// The same files, with the same checksums, at a mirror's new address.

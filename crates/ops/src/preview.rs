@@ -18,7 +18,7 @@ use windlass_state::documents::{self, Admission, ETCD_CLUSTERS, Publication, dis
 use crate::handover::HANDOVER;
 use crate::keys::{self, KEYS};
 use crate::manifests::Edit;
-use crate::provider::{INSTANCE, Machine, Observation, Provider, instance_id};
+use crate::provider::{Groups, INSTANCE, Machine, Observation, Provider, instance_id};
 use crate::roll::{Obstacle, RollPreview, Roster};
 use crate::session::Session;
 use crate::staleness::{Configs, StaleNode};
@@ -80,9 +80,7 @@ impl Preview {
             "control planes of the manifest do not exist yet, and etcd would shrink without them\nhint: run `windlass update cluster --yes` first"
         );
         let removes = |step: &Step| {
-            step.action == Action::Delete
-                && step.resource.kind == INSTANCE
-                && groups.iter().any(|group| step.properties["group"] == *group)
+            step.action == Action::Delete && groups.iter().any(|group| step.properties["group"] == *group)
         };
         // With nothing else pending, the new config goes first: DNS may have to move to the control planes.
         let is_harmless = |step: &Step| !step.destructive && [CONFIG, HANDOVER, AGENT].contains(&step.resource.kind);
@@ -90,7 +88,8 @@ impl Preview {
             self.work.is_narrowed = true;
             self.findings.clear();
             self.plan.steps.retain(removes);
-            self.plan.steps.iter_mut().for_each(|step| step.after.clear());
+            let kept: HashSet<ResourceId> = self.plan.steps.iter().map(|step| step.resource.clone()).collect();
+            self.plan.steps.iter_mut().for_each(|step| step.after.retain(|other| kept.contains(other)));
             self.work.lock = self.work.stored_lock.clone().unwrap_or(self.work.lock.clone());
         }
         self.stale_nodes.clear();
@@ -100,11 +99,29 @@ impl Preview {
 
 impl Session {
     pub async fn preview(&self, edit: &Edit) -> Result<Preview> {
-        self.preview_from(edit, None).await
+        self.preview_from(edit, None, true).await
     }
 
-    /// A cluster that has no lock yet gets the `drawn` one's id, port and checksums.
-    pub(crate) async fn preview_from(&self, edit: &Edit, drawn: Option<&Lock>) -> Result<Preview> {
+    /// A cluster that has no lock yet gets the `drawn` one's id, port and checksums. Unless it `surveys`, the plan has only
+    /// the state's own steps.
+    pub(crate) async fn preview_from(&self, edit: &Edit, drawn: Option<&Lock>, surveys: bool) -> Result<Preview> {
+        let (state, etcd, trust) = (self.state(), documents::etcd(ETCD_CLUSTERS[0]), discovery::trust());
+        let (discovery, plan) = (state.discovery(), Box::pin(self.draw_plan(edit, drawn, surveys)));
+        let work = async {
+            // All at once, since each round trip to a bucket counts. Whoever needs one of them reports its error.
+            let _ = tokio::join!(
+                self.stored_lock(),
+                self.inventory(),
+                documents::published(&state),
+                state.read(&etcd),
+                discovery.read(&trust)
+            );
+            plan.await
+        };
+        self.store.remembering(work).await
+    }
+
+    async fn draw_plan(&self, edit: &Edit, drawn: Option<&Lock>, surveys: bool) -> Result<Preview> {
         let (state, stored_lock, inventory) = (self.state(), self.stored_lock().await?, self.inventory().await?);
         let channel = self.channel_of_new(&edit.manifest, stored_lock.is_none())?;
         let (mut cluster, warnings) = edit.manifest.resolve_in(stored_lock.as_ref(), channel.as_ref())?;
@@ -121,19 +138,36 @@ impl Session {
         );
         let lock = self.next_lock(&cluster, stored_lock.clone().or(drawn.cloned()), &*provider).await?;
         let agent = crate::provider::agent(&*provider)?;
+        cluster.addons.id = lock.id.to_string();
 
         let configs = Configs::new(state.clone());
         let target = |group| configs.add(NodeConfig::new(&cluster, group, &lock, provider.traits(), &secrets));
         let targets: BTreeMap<_, _> = cluster.groups.iter().map(|group| (group.name.clone(), target(group))).collect();
         let addons = crate::addons::list(&cluster, cluster.kubernetes_version.minor());
-        let published = state.read(&documents::publication()).await?;
-        let (site, mut observation) = (provider.site(&lock), provider.observe(&lock).await?);
+        let published = documents::published(&state).await?;
+        let site = provider.site(&lock);
         let machines_state = site.copy.clone().unwrap_or(state.clone());
-        let mut roster = Roster::new(
-            documents::admissions(&machines_state).await?,
-            observation.machines.clone(),
-            stored_lock.as_ref(),
-        );
+        let survey =
+            async { if surveys { provider.survey(&cluster, &lock, &agent).await } else { Ok(Default::default()) } };
+        let has_agent = async { Ok(machines_state.discovery().has_file(&discovery::agent(&agent)).await?) };
+        let handed = async { Ok(site.keys.read(&documents::handover::receipt()).await?) };
+        let ((model, mut observation), has_agent, handed) = tokio::try_join!(survey, has_agent, handed)?;
+        // A cloud's groups may have thousands of machines, whose admissions matter only to a removal.
+        let removes = observation.resources.iter().any(|own| !model.iter().any(|wanted| wanted.id == own.id));
+        let admissions = if provider.groups().is_none() || removes {
+            documents::admissions(&machines_state).await?
+        } else {
+            [].into()
+        };
+        if let Some(groups) = provider.groups() {
+            for Machine { instance, in_group, .. } in &mut observation.machines {
+                in_group
+                    .iter_mut()
+                    .zip(groups.template(&model, &instance.group))
+                    .for_each(|(own, next)| own.template = next);
+            }
+        }
+        let mut roster = Roster::new(admissions, observation.machines.clone(), stored_lock.as_ref(), &*provider);
 
         // Until an epoch of etcd has started, there is nothing that a pin could protect.
         let record = machines_state.read(&documents::etcd(ETCD_CLUSTERS[0])).await?;
@@ -147,20 +181,20 @@ impl Session {
         let members: Vec<&String> = roster.admissions.values().flat_map(|admission| &admission.member).collect();
         let mut publication =
             configs.next_publication(&cluster, &targets, Revision::of(&addons), running, &members).await?;
+        publication.proposal = published.as_ref().and_then(|own| own.proposal.clone());
         let addons = configs.hold_addons(&cluster, &mut publication, addons, running, &roster).await?;
         let findings = match running {
             Some(running) => self.preflight(&cluster, &lock, running, &targets, &configs, &roster).await?,
             None => Vec::new(),
         };
-        let receipt = self.receipt(&site, &lock, &publication).await?;
+        let receipt = self.receipt(&site, &lock, Some(&publication)).await?;
 
         let own = |kind| ResourceId::new(kind, &self.name);
         let (agent_id, key_properties) = (
             ResourceId::new(AGENT, &agent[..12]),
-            keys::properties(cluster.keys.key_store.as_ref(), cluster.keys.has_passphrase),
+            keys::properties(cluster.keys.key_store.as_ref(), (&cluster.keys).into()),
         );
-        let (home, rest): (Vec<_>, Vec<_>) =
-            provider.model(&cluster, &lock).into_iter().partition(|resource| resource.id == site.resource);
+        let (home, rest): (Vec<_>, Vec<_>) = model.into_iter().partition(|resource| resource.id == site.resource);
         let mut desired = vec![
             Desired::new(own(KEYS), key_properties, "the authorities, and the keys for tokens and Secrets"),
             Desired::new(own(CONFIG), json!(publication), "the node configs and the core addons").needs([own(KEYS)]),
@@ -184,18 +218,15 @@ impl Session {
                     Condition::NeedsReplacing("its kubelet is newer than the restored API servers".into());
             }
         }
-        review_instances(&cluster, &*provider, &mut roster, &mut observation)?;
+        match provider.groups() {
+            Some(groups) => review_groups(&cluster, groups, &mut roster, &mut observation),
+            None => review_instances(&cluster, &*provider, &mut roster, &mut observation)?,
+        }
         let stale_nodes = roster.stale_nodes(&publication, &configs).await?;
         let observed = &mut observation.resources;
         observed.extend(self.observe_keys(&inventory, &cluster.keys, published.is_some()).await?);
-        observed.extend(self.observe_handover(&site, &receipt).await?);
-        observed.extend(
-            machines_state
-                .discovery()
-                .file(&discovery::agent(&agent))?
-                .exists()
-                .then(|| Observed::new(agent_id, json!({}))),
-        );
+        observed.extend(handed.map(|found| self.observed_handover(found == receipt)));
+        observed.extend(has_agent.then(|| Observed::new(agent_id, json!({}))));
         observed.extend(published.iter().map(|published| Observed::new(own(CONFIG), json!(published))));
         let mut plan = windlass_plan::plan(&desired, observed)?;
         if let Some((step, published)) = plan.steps.iter_mut().find(|step| step.resource.kind == CONFIG).zip(published)
@@ -231,6 +262,17 @@ impl Session {
                 is_narrowed: false,
             },
         })
+    }
+}
+
+/// The machines of a group that has left the manifest are drained, and leave etcd, before the cloud's group goes.
+fn review_groups(cluster: &Cluster, groups: &dyn Groups, roster: &mut Roster, seen: &mut Observation) {
+    let instances = roster.admissions.iter().map(|(name, admission)| roster.instance(name, admission));
+    for instance in instances.filter(|instance| !cluster.wants(instance)).collect::<Vec<_>>() {
+        roster.admissions.remove(&instance.name);
+        seen.resources.push(
+            Observed::new(instance_id(&instance.name), json!(instance)).needs([groups.resource(&instance.group)]),
+        );
     }
 }
 

@@ -2,14 +2,15 @@
 
 use std::net::Ipv4Addr;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
-use serde_json::json;
+use serde_json::{Value, json};
 use windlass_node::{Contents, Report};
 use windlass_pki::JoinToken;
 use windlass_plan::{Desired, Observed, Plan, ResourceId, Step};
-use windlass_spec::{Asset, Cluster, Instance, Lock, MachineTraits};
+use windlass_spec::{Asset, Cluster, Instance, Lock, MachineTraits, Revision};
 use windlass_state::Prefix;
+use windlass_terraform::Module;
 
 use crate::session::Ui;
 
@@ -41,6 +42,34 @@ pub struct Machine {
     pub report: Option<Report>,
     /// The last lines of its console, which tell why there is no report.
     pub console: Vec<String>,
+    pub in_group: Option<InGroup>,
+}
+
+/// What a cloud knows of a machine that one of its groups made.
+#[derive(Debug, Clone)]
+pub struct InGroup {
+    /// Of its config.
+    pub revision: Option<Revision>,
+    pub is_spare: bool,
+    /// What the machine was made with, and what a new one would be.
+    pub made_with: Value,
+    pub template: Value,
+}
+
+/// Of a cloud that keeps each group at its size, names the machines, and replaces one that ends.
+#[async_trait(?Send)]
+pub trait Groups {
+    /// It must outlive the group's machines.
+    fn resource(&self, group: &str) -> ResourceId;
+
+    /// As [`InGroup::template`] will be once `desired` is applied.
+    fn template(&self, desired: &[Desired], group: &str) -> Option<Value>;
+
+    /// Why the group has fewer machines than it should, if it has.
+    async fn vacancy(&self, lock: &Lock, group: &str) -> Result<Option<String>>;
+
+    /// Makes a machine beside the group's own, and returns its name.
+    async fn launch_spare(&self, lock: &Lock, group: &str) -> Result<String>;
 }
 
 /// What a step may need from the cluster's state.
@@ -56,7 +85,7 @@ pub struct Launch {
 pub struct Site {
     /// Their own copy of the state, if they can't reach the store. What they write is only here.
     pub copy: Option<Prefix>,
-    /// The control planes' plain copy of the keys and secrets.
+    /// The control planes' own copy of the keys and secrets.
     pub keys: Prefix,
     /// Where the control planes put their backups: the store's own prefix if they can reach it.
     pub backups: Prefix,
@@ -83,11 +112,33 @@ pub trait Provider {
     /// The resource that holds an etcd member's data.
     fn disk(&self, member: &str) -> ResourceId;
 
-    /// The resources that the cluster needs. This is pure.
-    fn model(&self, cluster: &Cluster, lock: &Lock) -> Vec<Desired>;
+    fn groups(&self) -> Option<&dyn Groups> {
+        None
+    }
 
-    /// Changes nothing, and needs no more than the right to read.
+    /// For a lock that names no host.
+    async fn find_api_host(&self, lock: &Lock) -> Result<String> {
+        Ok(lock.api_host.clone())
+    }
+
+    /// The resources that the cluster needs, and what exists. `agent` is this program's checksum. The machines need have
+    /// no reports, if they are in groups.
+    async fn survey(&self, cluster: &Cluster, lock: &Lock, agent: &str) -> Result<(Vec<Desired>, Observation)>;
+
+    /// The same resources for Terraform, with no call to the cloud. Writing `proposal` into the store publishes them.
+    async fn terraform(&self, cluster: &Cluster, _lock: &Lock, _agent: &str, _proposal: &str) -> Result<Module> {
+        bail!(
+            "{} clusters have no Terraform target\nhint: review changes with --save-plan FILE and -o json",
+            cluster.cloud
+        )
+    }
+
+    /// All that goes with the cluster. It changes nothing, and needs no more than the right to read.
     async fn observe(&self, lock: &Lock) -> Result<Observation>;
+
+    async fn machines(&self, lock: &Lock) -> Result<Vec<Machine>> {
+        Ok(self.observe(lock).await?.machines)
+    }
 
     /// Fails, before anything is changed, if the plan can't be carried out from here.
     async fn check(&self, plan: &Plan, ui: &dyn Ui) -> Result<()>;
@@ -96,7 +147,7 @@ pub trait Provider {
     async fn prepare(&self, plan: &Plan, lock: &Lock, ui: &dyn Ui) -> Result<()>;
 
     /// Safe to repeat. Steps that delete get no `launch`. One with the property `seenAt` must not delete a machine that
-    /// runs at another address.
+    /// runs at another address. With `isLast`, no other machine takes its place.
     async fn execute(&self, step: &Step, lock: &Lock, launch: Option<&Launch>) -> Result<()>;
 
     /// Restores a snapshot into a scratch etcd that can reach nothing, and reads it. It needs no cluster.

@@ -1,6 +1,6 @@
 //! Which config each node gets. Control planes are pinned, and workers get the newest that the lowest pin allows.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
@@ -35,6 +35,7 @@ impl Configs {
             held: BTreeMap::new(),
             held_addons: None,
             upkeep: cluster.upkeep,
+            proposal: None,
         };
         next.pins.extend(leaving.iter().filter_map(|member| Some(((*member).clone(), pin_of(member)?.clone()))));
         for instance in cluster.instances() {
@@ -77,10 +78,26 @@ impl Configs {
 
 impl Session {
     pub(crate) async fn publication(&self) -> Result<Publication> {
-        match self.state().read(&documents::publication()).await? {
+        match documents::published(&self.state()).await? {
             Some(publication) => Ok(publication),
             None => Err(self.not_applied().await),
         }
+    }
+
+    pub(crate) async fn store_configs(
+        &self,
+        next: &Publication,
+        before: Option<&Publication>,
+        configs: &Configs,
+    ) -> Result<()> {
+        let stored: HashSet<_> = before.into_iter().flat_map(Publication::revisions).collect();
+        let store = async |revision| {
+            anyhow::Ok(
+                self.state().create_once(&documents::node_config(revision), &*configs.get(revision).await?).await?,
+            )
+        };
+        let new: HashSet<_> = next.revisions().filter(|revision| !stored.contains(revision)).collect();
+        try_join_all(new.into_iter().map(store)).await.map(drop)
     }
 
     /// The documents are inert until the pointer moves.
@@ -88,10 +105,7 @@ impl Session {
         let state = self.state();
         let (before, version) =
             state.read_versioned(&documents::publication()).await?.map(|found| (found.value, found.version)).unzip();
-        let stored: std::collections::HashSet<_> = before.iter().flat_map(Publication::revisions).collect();
-        for revision in publication.revisions().filter(|revision| !stored.contains(revision)) {
-            state.create_once(&documents::node_config(revision), &*configs.get(revision).await?).await?;
-        }
+        self.store_configs(publication, before.as_ref(), configs).await?;
         lease.confirm().await?;
         state.write(&documents::publication(), publication, version.as_ref()).await.map(drop).context("can't publish")
     }

@@ -59,7 +59,7 @@ impl Session {
             return stale("the cluster was applied since".into());
         }
         edit.manifest = Manifest::from_values("the saved plan's manifest", &saved.manifest)?;
-        let preview = self.preview_from(&edit, Some(&saved.lock)).await?;
+        let preview = self.preview_from(&edit, Some(&saved.lock), true).await?;
         let now = self.save_plan(&edit, &preview);
         let first_of = |steps: &[Value], others: &[Value]| {
             let step = steps.iter().find(|step| !others.contains(step))?;

@@ -38,7 +38,7 @@ impl Session {
                 self.ui.warn("warning: this drops a key, and whatever etcd still holds under it will be unreadable");
             }
         }
-        let item = self.put_away(text, None, &settings.secret_store, settings.has_passphrase).await?;
+        let item = self.put_away(text, None, &settings.secret_store, (&settings).into()).await?;
         lease.confirm().await?;
         self.change_inventory(|inventory| inventory.secrets.entry(name).or_default().push(item.clone())).await
     }

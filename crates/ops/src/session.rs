@@ -139,14 +139,21 @@ impl Session {
     pub(crate) async fn api(&self, lock: &Lock) -> Result<kube::Client> {
         let keyring = self.keyring().await?;
         let credential = admin(&keyring, SignedDuration::from_hours(24))?;
-        windlass_node::api::client(&lock.api_url(), &keyring.bundle(), &credential)
+        let (url, tls_name) = self.api_url(lock).await?;
+        windlass_node::api::client_of(&url, tls_name, &keyring.bundle(), &credential)
+    }
+
+    /// With the name to expect in its certificate, which can't have one that the cloud chooses.
+    pub(crate) async fn api_url(&self, lock: &Lock) -> Result<(String, Option<&'static str>)> {
+        let host = self.provider(lock.cloud)?.find_api_host(lock).await?;
+        Ok((format!("https://{host}:{}", lock.api_port), lock.api_host.is_empty().then_some("kubernetes")))
     }
 
     /// Runs a command on a node, and returns its exit code.
     pub async fn exec(&self, node: &str, command: &[String]) -> Result<u8> {
         let lock = self.lock().await?;
         let provider = self.provider(lock.cloud)?;
-        let machines = provider.observe(&lock).await?.machines;
+        let machines = provider.machines(&lock).await?;
         let machine = machines.iter().find(|machine| machine.instance.name == node).with_context(|| {
             let names: Vec<&str> = machines.iter().map(|machine| machine.instance.name.as_str()).collect();
             format!("cluster {} has no node {node:?}\nhint: its nodes are: {}", self.name, names.join(", "))

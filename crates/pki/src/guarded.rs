@@ -1,4 +1,4 @@
-//! Private documents as they are stored: plain, or encrypted with a passphrase.
+//! Private documents as they are stored: plain, or encrypted with a passphrase or by a key service.
 
 use argon2::{Algorithm, Argon2, Params, Version};
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
@@ -24,6 +24,20 @@ pub enum Guarded {
         nonce: String,
         ciphertext: String,
     },
+    /// AES-256-GCM, under a key of its own that the service's `key` has wrapped.
+    Kms {
+        key: String,
+        wrapped: String,
+        nonce: String,
+        ciphertext: String,
+    },
+}
+
+/// A cloud's key service, which encrypts a few bytes under a key that never leaves it.
+#[async_trait::async_trait]
+pub trait Kms: Send + Sync {
+    async fn wrap(&self, key: &str, plain: &[u8]) -> Result<Vec<u8>, String>;
+    async fn unwrap(&self, key: &str, wrapped: &[u8]) -> Result<Vec<u8>, String>;
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,19 +52,16 @@ impl Guarded {
     /// `label` is bound to the ciphertext, so that one document can't be passed off as another.
     pub fn seal(text: Secret, label: &str, passphrase: Option<&Secret>) -> Result<Self, Error> {
         let Some(passphrase) = passphrase else { return Ok(Self::None { text }) };
-        let (salt, nonce, mut bytes) = (random::<16>(), random(), text.expose().as_bytes().to_vec());
-        let sealed = key(passphrase, &salt, COST)?.seal_in_place_append_tag(
-            Nonce::assume_unique_for_key(nonce),
-            Aad::from(label),
-            &mut bytes,
-        );
-        sealed.map_err(|_| Error::KeyDerivation)?;
-        Ok(Self::Passphrase {
-            argon2id: COST,
-            salt: hex::encode(salt),
-            nonce: hex::encode(nonce),
-            ciphertext: BASE64_STANDARD.encode(bytes),
-        })
+        let salt = random::<16>();
+        let (nonce, ciphertext) = encrypt(&key(passphrase, &salt, COST)?, &text, label).ok_or(Error::KeyDerivation)?;
+        Ok(Self::Passphrase { argon2id: COST, salt: hex::encode(salt), nonce, ciphertext })
+    }
+
+    pub async fn seal_by(kms: &dyn Kms, key: &str, text: Secret, label: &str) -> Result<Self, Error> {
+        let own = random::<32>();
+        let wrapped = BASE64_STANDARD.encode(kms.wrap(key, &own).await.map_err(|cause| Error::Kms(key.into(), cause))?);
+        let (nonce, ciphertext) = encrypt(&own, &text, label).ok_or(Error::KeyDerivation)?;
+        Ok(Self::Kms { key: key.into(), wrapped, nonce, ciphertext })
     }
 
     pub fn open(&self, label: &str, passphrase: Option<&Secret>) -> Result<Secret, Error> {
@@ -58,29 +69,56 @@ impl Guarded {
             (Self::None { text }, None) => Ok(text.clone()),
             (Self::Passphrase { argon2id, salt, nonce, ciphertext }, Some(passphrase)) => {
                 let key = key(passphrase, &hex::decode(salt).map_err(|_| Error::KeyDerivation)?, *argon2id)?;
-                let open = || {
-                    let (nonce, mut bytes) = (
-                        Nonce::try_assume_unique_for_key(&hex::decode(nonce).ok()?).ok()?,
-                        BASE64_STANDARD.decode(ciphertext).ok()?,
-                    );
-                    String::from_utf8(key.open_in_place(nonce, Aad::from(label), &mut bytes).ok()?.to_vec()).ok()
-                };
-                open().map(Secret::new).ok_or(Error::WrongPassphrase)
+                decrypt(&key, nonce, ciphertext, label).ok_or(Error::WrongPassphrase)
             }
             // Whoever can write the store, and lacks the passphrase, must not be able to put plain keys in.
             _ => Err(Error::WrongPassphrase),
         }
     }
+
+    /// As [`Guarded::open`], also for a document that a key service guards.
+    pub async fn open_by(
+        &self,
+        kms: Option<&dyn Kms>,
+        label: &str,
+        passphrase: Option<&Secret>,
+    ) -> Result<Secret, Error> {
+        let (Self::Kms { key, wrapped, nonce, ciphertext }, None) = (self, passphrase) else {
+            return self.open(label, passphrase);
+        };
+        let failed = |cause: &str| Error::Kms(key.clone(), cause.into());
+        let kms = kms.ok_or_else(|| failed("this Windlass was built without its cloud"))?;
+        let own = kms
+            .unwrap(key, &BASE64_STANDARD.decode(wrapped).unwrap_or_default())
+            .await
+            .map_err(|cause| failed(&cause))?;
+        decrypt(&own, nonce, ciphertext, label).ok_or_else(|| failed("the document is damaged"))
+    }
 }
 
-fn key(passphrase: &Secret, salt: &[u8], cost: Cost) -> Result<LessSafeKey, Error> {
+/// Returns the nonce and the ciphertext.
+fn encrypt(key: &[u8], text: &Secret, label: &str) -> Option<(String, String)> {
+    let (nonce, mut bytes) = (random(), text.expose().as_bytes().to_vec());
+    let key = LessSafeKey::new(UnboundKey::new(&AES_256_GCM, key).ok()?);
+    key.seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::from(label), &mut bytes).ok()?;
+    Some((hex::encode(nonce), BASE64_STANDARD.encode(bytes)))
+}
+
+fn decrypt(key: &[u8], nonce: &str, ciphertext: &str, label: &str) -> Option<Secret> {
+    let (key, mut bytes) =
+        (LessSafeKey::new(UnboundKey::new(&AES_256_GCM, key).ok()?), BASE64_STANDARD.decode(ciphertext).ok()?);
+    let nonce = Nonce::try_assume_unique_for_key(&hex::decode(nonce).ok()?).ok()?;
+    String::from_utf8(key.open_in_place(nonce, Aad::from(label), &mut bytes).ok()?.to_vec()).ok().map(Secret::new)
+}
+
+fn key(passphrase: &Secret, salt: &[u8], cost: Cost) -> Result<[u8; 32], Error> {
     let params = Params::new(cost.memory_kib, cost.passes, cost.lanes, None)
         .ok()
         .filter(|_| cost.memory_kib <= 4 << 20 && cost.passes <= 64);
     let mut key = [0; 32];
     let argon2 = Argon2::new(Algorithm::Argon2id, Version::V0x13, params.ok_or(Error::KeyDerivation)?);
     argon2.hash_password_into(passphrase.expose().as_bytes(), salt, &mut key).map_err(|_| Error::KeyDerivation)?;
-    Ok(LessSafeKey::new(UnboundKey::new(&AES_256_GCM, &key).map_err(|_| Error::KeyDerivation)?))
+    Ok(key)
 }
 
 #[cfg(test)]

@@ -9,12 +9,14 @@ mod token;
 
 pub use authority::{Authority, Profile, Usage, node_lifetime};
 pub use certificate::{Credential, Facts, PrivateKey, Validity, is_signed};
-pub use guarded::Guarded;
+pub use guarded::{Guarded, Kms};
 pub use keyring::{EncryptionKey, Keyring, Rotated};
 pub use token::{JoinToken, random};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    #[error("can't use the key {0}: {1}")]
+    Kms(String, String),
     #[error("can't make or read a key or certificate")]
     Crypto(#[from] rcgen::Error),
     #[error("not a PEM certificate")]

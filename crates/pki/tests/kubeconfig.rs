@@ -22,7 +22,16 @@ fn cluster(name: &str) -> (Endpoint, Credential) {
     let authority = Authority::generate("test", now).unwrap();
     let admin = authority.issue(&Profile::client(ADMIN_USER, None), now, SignedDuration::from_hours(90)).unwrap();
     let server = "https://127.0.0.1:20000".into();
-    (Endpoint { former: String::new(), name: name.parse().unwrap(), server, authority: authority.certificate }, admin)
+    (
+        Endpoint {
+            tls_name: None,
+            former: String::new(),
+            name: name.parse().unwrap(),
+            server,
+            authority: authority.certificate,
+        },
+        admin,
+    )
 }
 
 fn scratch(text: &str) -> (tempfile::TempDir, std::path::PathBuf, Kubeconfigs) {

@@ -2,6 +2,7 @@
 
 mod diff;
 pub mod etcd;
+pub mod reference;
 mod resource;
 pub mod retention;
 pub mod roll;

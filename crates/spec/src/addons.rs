@@ -17,9 +17,12 @@ pub struct Addons {
     pub items: BTreeMap<String, AddonItem>,
     /// The URL of the registry that mirrors every image.
     pub registry: Option<String>,
-    /// The cloud account, which only a provider can fill in.
-    pub account: String,
+    /// The cluster's id, once it has one.
+    pub id: String,
 }
+
+/// Stands in a release for the cloud account, which the control plane that installs it knows.
+pub const ACCOUNT: &str = "WINDLASS-ACCOUNT";
 
 /// A release of the operator's, or changes to a built-in one.
 #[derive(Debug, Clone, PartialEq, Eq, Default)]

@@ -9,7 +9,8 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
 use crate::addons::{Addons, PodNetwork};
-use crate::asset::AssetSource;
+use crate::asset::{Architecture, AssetSource};
+use crate::aws::Aws;
 use crate::catalog::ChannelName;
 use crate::names::{ClusterName, InvalidValue, KubernetesVersion};
 use crate::settings::NodeSettings;
@@ -20,6 +21,7 @@ pub struct Cluster {
     pub name: ClusterName,
     pub cloud: Cloud,
     pub local: Local,
+    pub aws: Option<Aws>,
     pub kubernetes_version: KubernetesVersion,
     pub channel: ChannelName,
     /// How many workers a roll has under way at once.
@@ -66,6 +68,8 @@ pub struct KeySettings {
     pub key_store: Option<String>,
     pub secret_store: Option<String>,
     pub has_passphrase: bool,
+    /// The ARN of the key that encrypts them.
+    pub kms_key: Option<String>,
 }
 
 /// Where the machines run.
@@ -73,9 +77,8 @@ pub struct KeySettings {
 #[serde(rename_all = "lowercase")]
 pub enum Cloud {
     Local,
-    /// Its addons are known, and it has no provider.
     Aws,
-    /// Likewise.
+    /// Its addons are known, and it has no provider.
     Gce,
 }
 
@@ -149,6 +152,8 @@ pub struct Group {
     pub role: Role,
     pub size: u32,
     pub max_size: u32,
+    /// Absent if the machines have this host's.
+    pub architecture: Option<Architecture>,
     pub labels: BTreeMap<String, String>,
     pub taints: Vec<Taint>,
     pub settings: NodeSettings,
@@ -236,6 +241,16 @@ impl Group {
 }
 
 impl Cluster {
+    /// Whether the cloud keeps each group at its size, under names of its choice.
+    pub fn has_cloud_groups(&self) -> bool {
+        self.cloud != Cloud::Local
+    }
+
+    pub fn wants(&self, instance: &Instance) -> bool {
+        let is_its = |group: &Group| self.has_cloud_groups() || group.instance_names().any(|own| own == instance.name);
+        self.groups.iter().any(|group| group.name == instance.group && is_its(group))
+    }
+
     /// The instances that the groups call for, control planes first.
     pub fn instances(&self) -> Vec<Instance> {
         let of_group = |group: &Group| -> Vec<Instance> {

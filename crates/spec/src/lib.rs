@@ -4,6 +4,7 @@
 
 mod addons;
 mod asset;
+pub mod aws;
 pub mod catalog;
 mod cluster;
 mod diagnostic;
@@ -18,7 +19,7 @@ mod ssh_key;
 mod taint;
 pub mod yaml;
 
-pub use addons::{AddonItem, Addons, PodNetwork};
+pub use addons::{ACCOUNT, AddonItem, Addons, PodNetwork};
 pub use asset::{Architecture, Asset, AssetSource, Origin};
 pub use cluster::{
     AssetSettings, CgroupDriver, Cloud, Cluster, Download, Group, Instance, KeySettings, Local, Network, Role,
@@ -27,7 +28,7 @@ pub use cluster::{
 pub use diagnostic::{Code, Diagnostic, Diagnostics, Severity};
 pub use fields::{field_reference, parse_amount, schema};
 pub use lock::Lock;
-pub use manifest::{Document, Kind, LeftOut, Manifest, Settings, Shape, decode, lint};
+pub use manifest::{AwsShape, Document, Kind, LeftOut, Manifest, Settings, Shape, decode, lint};
 pub use names::{ClusterId, ClusterName, InvalidValue, KubernetesVersion, Revision, Secret};
 pub use node_config::{MachineTraits, NodeConfig};
 pub use settings::{Component, Containerd, FileAsset, Hook, HookAction, NodeSettings, SecretName, UpdatePolicy};

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::asset::{Architecture, Asset};
+use crate::aws::Place;
 use crate::cluster::{AssetSettings, Cloud, Cluster, Network};
 use crate::names::{ClusterId, KubernetesVersion};
 
@@ -19,6 +20,11 @@ pub struct Lock {
     /// The settings from which `assets` was resolved.
     pub asset_settings: AssetSettings,
     pub assets: Vec<Asset>,
+    /// For the groups of the other architecture.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub other_assets: Vec<Asset>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub place: Option<Place>,
     pub network: Network,
     /// The name of each etcd member, by the instance that runs it.
     pub etcd_members: BTreeMap<String, String>,
@@ -29,7 +35,7 @@ pub struct Lock {
     pub backup_store: Option<String>,
     /// The host that has the machines of a local cluster whose state is elsewhere.
     pub host: Option<String>,
-    /// Where the operator reaches the API.
+    /// Where the operator reaches the API. It is empty if the cloud chooses it.
     pub api_host: String,
     pub api_port: u16,
 }
@@ -49,6 +55,8 @@ impl Lock {
             architecture,
             asset_settings: cluster.assets.clone(),
             assets,
+            other_assets: Vec::new(),
+            place: cluster.aws.as_ref().map(|aws| aws.place.clone()),
             network: cluster.network.clone(),
             etcd_members: cluster.etcd_members.clone(),
             has_encryption_config: cluster.has_encryption_config,

@@ -34,11 +34,13 @@ const KUBELET_SYSCTLS: [(&str, &str); 6] = [
     ("kernel.keys.root_maxbytes", "25000000"),
 ];
 
-/// What a provider's machines share with something else, and so must leave alone.
+/// What a provider's machines share with something else, or leave to it.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct MachineTraits {
     pub shares_kernel: bool,
     pub shares_disk: bool,
+    /// The cloud names the machines, and routes `kubenet`.
+    pub is_in_cloud: bool,
 }
 
 /// An immutable document, named by its hash.
@@ -69,6 +71,8 @@ pub struct NodeConfig {
     /// A control plane's machine is given the way to it when it is made.
     #[serde(default, skip_serializing_if = "is_default")]
     pub backup_store: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_in_cloud: bool,
 }
 
 impl NodeConfig {
@@ -84,8 +88,9 @@ impl NodeConfig {
         let is_users = |asset: &Asset| {
             group.settings.containerd.skip_install && ["containerd", "runc"].contains(&asset.name.as_str())
         };
-        let assets =
-            lock.assets.iter().filter(|asset| (is_control_plane || !asset.control_plane_only) && !is_users(asset));
+        let is_other = group.architecture.is_some_and(|own| own != lock.architecture);
+        let assets = if is_other { &lock.other_assets } else { &lock.assets };
+        let assets = assets.iter().filter(|asset| (is_control_plane || !asset.control_plane_only) && !is_users(asset));
         let mut secrets = secrets.clone();
         secrets.retain(|name, _| {
             *name != SecretName::EncryptionConfig || (is_control_plane && cluster.has_encryption_config)
@@ -104,6 +109,7 @@ impl NodeConfig {
             secrets,
             ssh_keys: cluster.ssh_keys.clone(),
             backup_store: cluster.backup_store.clone().filter(|_| is_control_plane),
+            is_in_cloud: traits.is_in_cloud,
         }
     }
 

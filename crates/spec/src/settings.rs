@@ -39,6 +39,9 @@ pub struct NodeSettings {
     /// Those that addons need.
     #[serde(skip_serializing_if = "is_default")]
     pub kernel_modules: Vec<String>,
+    /// The registries, as kubelet's patterns, from which it pulls with the login that the machine's cloud gives.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cloud_registries: Vec<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub update_policy: Option<UpdatePolicy>,
 }

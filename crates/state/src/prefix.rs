@@ -5,6 +5,7 @@ use std::fs::File;
 use std::marker::PhantomData;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -57,7 +58,16 @@ impl Prefix {
         self.backend.on_this_host(&self.path)
     }
 
-    pub(crate) fn below(&self, folder: &str) -> Self {
+    /// How often to ask for something that a folder is asked for this often. A bucket charges for each request.
+    pub fn pace(&self, of_folder: Duration) -> Duration {
+        if self.folder().is_some() { of_folder } else { 4 * of_folder }
+    }
+
+    pub async fn region(&self) -> Result<Option<String>, Error> {
+        self.backend.region().await
+    }
+
+    pub fn below(&self, folder: &str) -> Self {
         Self { path: format!("{}{folder}/", self.path), ..self.clone() }
     }
 
@@ -122,6 +132,11 @@ impl Prefix {
         }
     }
 
+    /// For a document that has one writer, who may not be allowed to read it.
+    pub async fn overwrite<T: Serialize>(&self, key: &Key<T>, value: &T) -> Result<(), Error> {
+        self.backend.overwrite(&self.path_of(key), &crate::encode(value)).await
+    }
+
     /// Writes the document unless there is one.
     pub async fn create_once<T: Serialize>(&self, key: &Key<T>, value: &T) -> Result<(), Error> {
         match self.write(key, value, None).await {
@@ -146,6 +161,19 @@ impl Prefix {
     /// The names of the entries that have this ending, without it.
     pub(crate) async fn names_ending(&self, ending: &str) -> Result<Vec<String>, Error> {
         Ok(self.list().await?.iter().filter_map(|name| name.strip_suffix(ending)).map(str::to_owned).collect())
+    }
+
+    pub async fn has_file(&self, key: &Key<File>) -> Result<bool, Error> {
+        let (folder, name) = key.path.rsplit_once('/').unwrap_or(("", &key.path));
+        Ok(self.below(folder).list().await?.iter().any(|own| own == name))
+    }
+
+    /// Where a large file can be read: in its folder, or else in a copy at `spare`.
+    pub async fn fetch_file(&self, key: &Key<File>, spare: &Path) -> Result<PathBuf, Error> {
+        match self.file(key) {
+            Ok(path) => Ok(path),
+            Err(_) => self.get_file(key, spare).await.map(|()| spare.into()),
+        }
     }
 
     /// Copies a large file to this host.

@@ -1,24 +1,49 @@
 //! A store, which holds any number of clusters.
 
 use std::fmt;
+use std::sync::Arc;
 
 use windlass_spec::ClusterName;
 
+use crate::backend::Remembering;
 use crate::documents::{LEASE, LOCK, MANIFEST};
 use crate::{Access, Author, Error, Lease, Prefix, Term, backend};
 
 #[derive(Clone)]
 pub struct Store {
     root: Prefix,
+    memory: Arc<Remembering>,
     access: Access,
 }
 
 impl Store {
     /// Opens a folder or a URL. Nothing is read or written.
     pub fn open(location: &str, access: Access) -> Result<Self, Error> {
-        let root =
-            Prefix { backend: backend::open(location, &access)?, path: String::new(), allow_newer: access.allow_newer };
-        Ok(Self { root, access })
+        let memory = Arc::new(Remembering { inner: backend::open(location, &access)?, known: Default::default() });
+        let root = Prefix { backend: memory.clone(), path: String::new(), allow_newer: access.allow_newer };
+        Ok(Self { root, memory, access })
+    }
+
+    /// While `work` runs, each document is read from the store only once.
+    pub async fn remembering<T>(&self, work: impl Future<Output = T>) -> T {
+        struct Forget<'a>(&'a Remembering);
+        impl Drop for Forget<'_> {
+            fn drop(&mut self) {
+                self.0.known().take();
+            }
+        }
+        *self.memory.known() = Some(Default::default());
+        let _forget = Forget(&self.memory);
+        work.await
+    }
+
+    pub fn kms(&self) -> Option<&dyn windlass_pki::Kms> {
+        self.access.kms.as_deref()
+    }
+
+    /// All of the store, for a machine that was given one prefix's place.
+    pub fn root(&self) -> Prefix {
+        self.root.clone()
     }
 
     /// Another store, reached in the same way.
@@ -59,8 +84,11 @@ impl Store {
                 file.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| std::fs::write(&partial, bytes));
             return written.and_then(|()| std::fs::rename(&partial, &file)).map_err(Error::at(file.display()));
         }
-        self.root.backend.remove(path).await?;
-        self.root.backend.put(path, bytes, None).await.map(drop)
+        self.root.backend.overwrite(path, bytes).await
+    }
+
+    pub async fn remove_mirrored(&self, path: &str) -> Result<(), Error> {
+        self.root.backend.remove(path).await
     }
 
     pub async fn cluster_names(&self) -> Result<Vec<ClusterName>, Error> {

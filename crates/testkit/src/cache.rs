@@ -27,7 +27,11 @@ pub fn packages(version: &str) -> Vec<Asset> {
 
 /// The file of one of the default version's programs.
 pub(crate) fn program(name: &str) -> PathBuf {
-    let assets = packages(&catalog::default_version().to_string());
+    program_of(&catalog::default_version().to_string(), name)
+}
+
+pub(crate) fn program_of(version: &str, name: &str) -> PathBuf {
+    let assets = packages(version);
     fetch(assets.iter().find(|asset| asset.programs.iter().any(|program| program == name)).expect("a known program"))
         .join(name)
 }
@@ -47,13 +51,16 @@ pub fn link_cache(folder: &Path, parts: &[&str], owner: u32) {
     .ok();
 }
 
-/// Copies files of the node image, by their absolute paths, to the same paths below `folder`.
-pub(crate) fn extract_from_image(paths: &[String], folder: &Path) {
+pub(crate) fn newest_image() -> PathBuf {
     let archives =
         fs::read_dir(cache().root().join("images")).expect("the node image").flatten().map(|entry| entry.path());
     let archives = archives.filter(|path| path.extension().is_some_and(|end| end == "tar"));
-    let newest =
-        archives.max_by_key(|path| path.metadata().and_then(|found| found.modified()).ok()).expect("the node image");
+    archives.max_by_key(|path| path.metadata().and_then(|found| found.modified()).ok()).expect("the node image")
+}
+
+/// Copies files of the node image, by their absolute paths, to the same paths below `folder`.
+pub(crate) fn extract_from_image(paths: &[String], folder: &Path) {
     let mut tar = Command::new("tar");
-    run(tar.arg("-xf").arg(newest).arg("-C").arg(folder).args(paths.iter().map(|path| format!(".{path}"))), "").ok();
+    run(tar.arg("-xf").arg(newest_image()).arg("-C").arg(folder).args(paths.iter().map(|path| format!(".{path}"))), "")
+        .ok();
 }

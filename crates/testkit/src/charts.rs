@@ -100,8 +100,9 @@ pub fn check(rig: &Rig, folder: &Path) -> Findings {
     let (helm, published) =
         (Helm { program: crate::cache::program("helm"), home: rig.path("helm"), logins: None }, find(folder));
     let resolve = |documents: Vec<Value>| variants::resolve(&documents).expect("a valid cluster");
-    let of_fields =
-        samples::samples().into_iter().filter(|sample| sample.beside.is_some() && !sample.path.starts_with("addons"));
+    let of_fields = samples::samples()
+        .into_iter()
+        .filter(|sample| sample.beside.is_some() && !sample.is_for_aws && !sample.path.starts_with("addons"));
     let of_fields = of_fields.map(|sample| (resolve(sample.applied_to(variants::documents(json!({})), true)), false));
     let clusters =
         variants::all().into_iter().map(|(spec, _)| (resolve(variants::documents(spec)), true)).chain(of_fields);
@@ -144,6 +145,9 @@ pub fn check(rig: &Rig, folder: &Path) -> Findings {
 fn submit(rig: &Rig, helm: &Helm, cluster: &Cluster, release: &Release, chart: &Path) -> Result<(), String> {
     let objects =
         block_on(helm.render(release, chart, &cluster.kubernetes_version)).map_err(|error| format!("{error:#}"))?;
+    if let Some(role) = release.role.as_ref().filter(|role| !json!(objects).to_string().contains(&role.arn)) {
+        return Err(format!("no pod has the service account {}, which is to get a role", role.account));
+    }
     let objects = objects.into_iter().flat_map(|object| object["items"].as_array().cloned().unwrap_or(vec![object]));
     let kubectl = |words: &str, objects: &[Value]| {
         let list = json!({ "apiVersion": "v1", "kind": "List", "items": objects }).to_string();

@@ -1,5 +1,6 @@
 //! Rigs for the tests and benchmarks. Those with real clusters or servers need root, and all panic when something is wrong.
 
+pub mod aws;
 mod cache;
 pub mod charts;
 mod gcs;
@@ -14,6 +15,7 @@ pub mod samples;
 mod sandbox;
 pub mod simulator;
 mod stores;
+pub mod tofu;
 pub mod variants;
 
 pub use cache::{cache, fetch, link_cache, packages};

@@ -23,9 +23,13 @@ pub struct Mirror {
 
 impl Mirror {
     pub fn start() -> Self {
+        Self::start_at("127.0.0.1")
+    }
+
+    pub fn start_at(address: &str) -> Self {
         let folder = crate::scratch();
         let root = folder.path().to_owned();
-        let listener = TcpListener::bind("127.0.0.1:0").expect("a port");
+        let listener = TcpListener::bind((address, 0)).expect("a port");
         let url = format!("http://{}/mirror", listener.local_addr().expect("the port"));
         std::thread::spawn(move || {
             for stream in listener.incoming().flatten() {
@@ -74,15 +78,20 @@ impl Mirror {
         self.folder.path().join("mirror").join(path)
     }
 
-    fn fill(&self) {
+    /// Serves this version of Kubernetes too.
+    pub fn add_version(&self, version: &str) {
         for program in
             ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet", "kube-proxy", "kubectl"]
         {
-            let file = self.place(&format!("release/v{}/bin/linux/amd64/{program}", Rig::default_version()));
-            fs::hard_link(cache::program(program), &file).expect("the program");
+            let file = self.place(&format!("release/v{version}/bin/linux/amd64/{program}"));
+            fs::hard_link(cache::program_of(version, program), &file).expect("the program");
             fs::write(file.with_added_extension("sha256"), sha256_of_file(&file).expect("its checksum"))
                 .expect("the checksum");
         }
+    }
+
+    fn fill(&self) {
+        self.add_version(&Rig::default_version());
         let image = self.folder.path();
         let plugins = ["bridge", "host-local", "loopback", "portmap", "ptp"];
         let (etcd, containerd) = (["etcd", "etcdctl", "etcdutl"], ["containerd", "containerd-shim-runc-v2", "ctr"]);

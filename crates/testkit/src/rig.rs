@@ -128,11 +128,13 @@ impl Rig {
         run(&mut self.kubectl_command(words), "")
     }
 
-    /// Writes `cluster.yaml`: an isolated cluster with these `spec` fields, and a group for each name and `spec`.
+    /// Writes `cluster.yaml`: a cluster with these `spec` fields, isolated and local unless they say otherwise, and a group for each name and `spec`.
     pub fn write_manifest(&self, fields: Value, groups: &[(&str, Value)]) {
         let document = |kind: &str, name: &str, spec: &Value| json!({ "apiVersion": "kops.k8s.io/v1alpha2", "kind": kind, "metadata": { "name": name }, "spec": spec });
         let mut spec = fields;
-        (spec["cloudProvider"], spec["local"]["isolated"]) = (json!("local"), json!(true));
+        if spec["cloudProvider"].is_null() {
+            (spec["cloudProvider"], spec["local"]["isolated"]) = (json!("local"), json!(true));
+        }
         let groups = groups.iter().map(|(name, spec)| document("InstanceGroup", name, spec));
         let documents = std::iter::once(document("Cluster", &self.name, &spec)).chain(groups);
         let texts: Vec<String> =

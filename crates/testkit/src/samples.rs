@@ -6,6 +6,63 @@ use serde_json::{Value, json};
 /// Values for the fields that will not take any value of their type, by the end of their path. Below `also` is what
 /// must stand beside the field, and below `was` the value that it has before the change.
 const GIVEN: &str = r#"
+agents.urlAmd64: {is: 'https://b.test/b', was: 'https://a.test/a', also: {hashAmd64: &sum cccccccccccccccccccccccccccccccccccccccccccccccccccccccccccccccc}}
+agents.hashAmd64: {is: &another dddddddddddddddddddddddddddddddddddddddddddddddddddddddddddddddd, was: *sum, also: {urlAmd64: 'https://a.test/a'}}
+volumeType: {is: gp2}
+rootVolumeType: {is: gp2}
+volumes[].type: {is: gp2}
+kmsKeyId: {is: &key 'arn:aws:kms:us-east-1:1:key/a'}
+kms.key: {is: *key, was: 'arn:aws:kms:us-east-1:1:key/b'}
+volumes[].key: {is: *key}
+rootVolumeEncryptionKey: {is: *key}
+permissionsBoundary: {is: &policy 'arn:aws:iam::1:policy/a'}
+policyARNs: {is: [*policy]}
+externalPolicies: {is: {node: [*policy]}}
+inlinePolicy: {is: &statements '[{"Effect": "Allow"}]'}
+additionalPolicies: {is: {node: *statements}}
+serviceAccountExternalPermissions[].name: {is: b}
+iam.profile: {is: 'arn:aws:iam::1:instance-profile/a'}
+loadBalancer.type: {is: Internal}
+loadBalancer.class: {is: Network}
+dns.type: {is: None}
+dnsZone: {is: b.test}
+masterPublicName: {is: b.a.test}
+bastionPublicName: {is: b.a.test}
+networkID: {is: vpc-1}
+additionalNetworkCIDRs: {is: [10.7.0.0/16]}
+kubernetesApiAccess: {is: [10.7.0.0/16]}
+nodePortAccess: {is: [10.7.0.0/16]}
+sshAccess: {is: [10.7.0.0/16]}
+securityGroupOverride: {is: sg-1}
+additionalSecurityGroups: {is: [sg-1]}
+sslCertificate: {is: &certificate 'arn:aws:acm:us-east-1:1:certificate/a'}
+sslPolicy: {is: b, also: {sslCertificate: *certificate}}
+bucketPrefix: {is: b, also: {bucket: a}}
+loadBalancer.subnets[].name: {is: b, was: a}
+allocationId: {is: eipalloc-1}
+privateIPv4Address: {is: 172.20.32.7}
+discoveryStore: {is: 's3://b'}
+subnets[].zone: {is: us-east-1b}
+subnets[].type: {is: Utility}
+subnets[].cidr: {is: 172.20.64.0/19}
+subnets[].id: {is: subnet-1}
+subnets[].egress: {is: External}
+additionalRoutes[].cidr: {is: 10.7.0.0/16}
+additionalRoutes[].target: {is: tgw-2}
+subnets: {is: [b]}
+machineType: {is: t3.large}
+cpuCredits: {is: standard}
+maxPrice: {is: '0.7'}
+instanceInterruptionBehavior: {is: terminate}
+maxInstanceLifetime: {is: 48h}
+tenancy: {is: dedicated}
+suspendProcesses: {is: [AZRebalance]}
+targetGroupArn: {is: 'arn:aws:elasticloadbalancing:us-east-1:1:targetgroup/a/1'}
+httpTokens: {is: optional}
+mixedInstancesPolicy.instances: {is: [m5.large]}
+onDemandAllocationStrategy: {is: lowest-price}
+spotAllocationStrategy: {is: capacity-optimized}
+filesystem: {is: xfs}
 addons[].name: {is: b, was: a}
 addons[].repository: {is: 'oci://b.test/b'}
 addons[].values: {is: {a: b}}
@@ -131,8 +188,17 @@ evictionSoftGracePeriod: {is: memory.available=7s}
 evictionMinimumReclaim: {is: memory.available=7Mi}
 "#;
 
-/// The `spec` in which an addon's fields count, by the start of their path.
+/// The `spec` in which the fields of an addon or a cloud count, by the start of their path.
 const BESIDE: &str = r#"
+iam: {cloudProvider: aws, serviceAccountIssuerDiscovery: {discoveryStore: 's3://a', enableAWSOIDCProvider: true}}
+serviceAccountIssuerDiscovery: {cloudProvider: aws, serviceAccountIssuerDiscovery: {discoveryStore: 's3://a'}}
+topology: {cloudProvider: aws, dnsZone: a.test}
+api.dns: {cloudProvider: aws, dnsZone: a.test, subnets: [{name: a, zone: us-east-1a, cidr: 172.20.0.0/24, type: Private, egress: External}, {name: b, zone: us-east-1a, cidr: 172.20.1.0/24}]}
+api.loadBalancer.subnets[].private: {cloudProvider: aws, api: {loadBalancer: {type: Internal}}}
+api: &two {cloudProvider: aws, subnets: [{name: a, zone: us-east-1a, cidr: 172.20.0.0/24}, {name: b, zone: us-east-1a, cidr: 172.20.1.0/24}]}
+'subnets[].id': {cloudProvider: aws, networkID: vpc-1}
+subnets: *two
+autoscale: {cloudProvider: aws, clusterAutoscaler: {enabled: true, expander: priority}}
 addons: {metricsServer: {enabled: true}}
 networking.calico: {cloudProvider: aws, networking: {calico: {}}}
 networking.cilium: {cloudProvider: aws, networking: {cilium: {enableNodePort: true}}}
@@ -146,6 +212,7 @@ nodeProblemDetector: {nodeProblemDetector: {enabled: true}}
 certManager: {cloudProvider: aws, certManager: {enabled: true}}
 snapshotController: {cloudProvider: aws, snapshotController: {enabled: true}}
 externalDns: {cloudProvider: aws, externalDns: {provider: external-dns}}
+containerd.useECR: {cloudProvider: aws, containerd: {registryMirrors: {a.test: ['https://b.test']}}}
 containerd.nvidiaGPU: {cloudProvider: aws, containerd: {nvidiaGPU: {enabled: true}}}
 logShipper: {logShipper: {enabled: true, output: {name: stdout}}}
 cloudConfig.gcpPDCSIDriver: {cloudProvider: gce}
@@ -165,7 +232,8 @@ pub struct Sample {
     /// Below `spec`, with `[]` for a list's item.
     pub path: String,
     given: Value,
-    /// For a field of an addon.
+    pub is_for_aws: bool,
+    /// For a field of an addon or a cloud.
     pub beside: Option<Value>,
 }
 
@@ -176,31 +244,33 @@ pub fn ssh_key(byte: u8) -> String {
 pub fn samples() -> Vec<Sample> {
     let (schema, mut fields) = (windlass_spec::schema(), Vec::new());
     for (kind, document) in schema["definitions"].as_object().unwrap() {
-        leaves(&document["properties"]["spec"], "", &mut |path, kind_of_value| {
-            fields.push((kind.clone(), path, kind_of_value))
+        leaves(&document["properties"]["spec"], "", false, &mut |path, kind_of_value, is_for_aws| {
+            fields.push((kind.clone(), path, kind_of_value, is_for_aws))
         });
     }
-    fields.retain(|(kind, path, _)| kind == "Cluster" || !CLUSTER_ONLY.iter().any(|start| path.starts_with(start)));
+    fields.retain(|(kind, path, ..)| kind == "Cluster" || !CLUSTER_ONLY.iter().any(|start| path.starts_with(start)));
     let [mut given, beside] = [GIVEN, BESIDE].map(|text| windlass_spec::yaml::from_str::<Value>(text).unwrap());
     given["publicKey"] = json!({ "is": ssh_key(2), "was": ssh_key(1) });
-    let sample = |(kind, path, kind_of_value): (String, String, String)| {
+    let sample = |(kind, path, kind_of_value, is_for_aws): (String, String, String, bool)| {
         let given = given.as_object().unwrap().iter().find(|(end, _)| format!(".{path}").ends_with(&format!(".{end}")));
         let beside = beside
             .as_object()
             .unwrap()
             .iter()
             .find(|(start, _)| path.starts_with(*start))
-            .map(|(_, spec)| spec.clone());
+            .map(|(_, spec)| spec.clone())
+            .or(is_for_aws.then(|| json!({ "cloudProvider": "aws" })));
         // An addon's flag may be on by default.
         let was = (beside.is_some() && kind_of_value == "flag").then_some(false);
         let given =
             given.map_or_else(|| json!({ "is": of_type(&kind_of_value), "was": was }), |(_, given)| given.clone());
-        Sample { given, beside, kind, path }
+        Sample { given, beside, kind, path, is_for_aws }
     };
     fields.into_iter().map(sample).collect()
 }
 
-fn leaves(schema: &Value, path: &str, found: &mut dyn FnMut(String, String)) {
+fn leaves(schema: &Value, path: &str, is_for_aws: bool, found: &mut dyn FnMut(String, String, bool)) {
+    let is_for_aws = is_for_aws || schema["x-windlass-cloud"] == "aws";
     let (section, below) = if schema["x-windlass-type"] == "sections" {
         (&schema["items"], format!("{path}[]"))
     } else {
@@ -208,10 +278,10 @@ fn leaves(schema: &Value, path: &str, found: &mut dyn FnMut(String, String)) {
     };
     match section["properties"].as_object().filter(|fields| !fields.is_empty()) {
         _ if schema["x-windlass-class"] != "honoured" => {}
-        Some(fields) => fields
-            .iter()
-            .for_each(|(name, field)| leaves(field, format!("{below}.{name}").trim_start_matches('.'), found)),
-        None => found(path.into(), schema["x-windlass-type"].as_str().unwrap().into()),
+        Some(fields) => fields.iter().for_each(|(name, field)| {
+            leaves(field, format!("{below}.{name}").trim_start_matches('.'), is_for_aws, found)
+        }),
+        None => found(path.into(), schema["x-windlass-type"].as_str().unwrap().into(), is_for_aws),
     }
 }
 
@@ -240,6 +310,9 @@ impl Sample {
         if let Some(spec) = &self.beside {
             documents.splice(..3, crate::variants::documents(spec.clone()));
         }
+        if self.path.starts_with("topology.bastion") {
+            documents.push(json!({ "apiVersion": "windlass/v1", "kind": "InstanceGroup", "metadata": { "name": "in" }, "spec": { "role": "Bastion" } }));
+        }
         let document = documents.iter_mut().rfind(|document| document["kind"] == self.kind).unwrap();
         let (mut section, mut parts) = (&mut document["spec"], self.path.split('.').collect::<Vec<_>>());
         let name = parts.pop().unwrap();
@@ -253,6 +326,14 @@ impl Sample {
                         "etcdClusters" => json!({ "name": "main" }),
                         "addons" => json!({ "name": "a", "repository": "https://a.test", "version": "1.0.0" }),
                         "identityMappings" => json!({ "arn": "a", "username": "a" }),
+                        "etcdMembers" => json!({ "name": "a", "instanceGroup": "control-plane" }),
+                        "serviceAccountExternalPermissions" => json!({ "name": "a", "namespace": "a", "aws": {} }),
+                        "subnets" if parts.len() > 2 => json!({ "name": "a" }),
+                        "subnets" => json!({ "name": "a", "zone": "us-east-1a", "cidr": "172.20.32.0/19" }),
+                        "additionalRoutes" => json!({ "cidr": "10.1.0.0/16", "target": "tgw-1" }),
+                        "additionalUserData" => json!({ "name": "a", "type": "a", "content": "a" }),
+                        "volumeMounts" => json!({ "device": "a", "path": "a" }),
+                        "volumes" => json!({ "device": "a", "size": 1 }),
                         _ => json!({}),
                     }]);
                     &mut section[list][0]

@@ -13,27 +13,30 @@ pub fn all() -> Vec<(Value, String)> {
 pub fn documents(spec: Value) -> Vec<Value> {
     let mut documents =
         Shape::default().generate(&"dev".parse().expect("a name"), "local").expect("a cluster").values();
-    let zone = match spec["cloudProvider"].as_str() {
-        Some("aws") => Some("us-east-1a"),
-        Some("gce") => Some("us-east1-b"),
-        _ => None,
+    let subnet = json!({ "name": "a", "zone": "us-east-1a", "cidr": "172.20.32.0/19" });
+    let (of_cluster, of_group) = match spec["cloudProvider"].as_str() {
+        Some("aws") => (
+            json!({ "subnets": [subnet], "kubernetesApiAccess": ["192.0.2.0/24"] }),
+            json!({ "machineType": "m5.large" }),
+        ),
+        Some("gce") => (
+            json!({ "subnets": [{ "zone": "us-east1-b" }] }),
+            json!({ "machineType": "m5.large", "zones": ["us-east1-b"] }),
+        ),
+        _ => (json!({}), json!({})),
     };
-    for (document, zone) in documents.iter_mut().zip(zone.into_iter().cycle()) {
-        let own = if document["kind"] == "Cluster" {
-            json!({ "subnets": [{ "zone": zone }] })
-        } else {
-            json!({ "machineType": "m5.large", "zones": [zone] })
-        };
-        windlass_addons::merge(&mut document["spec"], own);
+    for document in &mut documents {
+        let own = if document["kind"] == "Cluster" { &of_cluster } else { &of_group };
+        windlass_addons::merge(&mut document["spec"], own.clone());
     }
     windlass_addons::merge(&mut documents[0]["spec"], spec);
     documents
 }
 
-/// On a cloud, the fields that only its provider would take don't count.
+/// On a cloud that has no provider, the fields that only that would take don't count.
 pub fn resolve(documents: &[Value]) -> Result<Cluster, Diagnostics> {
     let manifest = Manifest::from_values("sample", documents)?;
-    if documents[0]["spec"]["cloudProvider"] == "local" {
+    if documents[0]["spec"]["cloudProvider"] != "gce" {
         Ok(manifest.resolve(None)?.0)
     } else {
         manifest.resolve_for_addons()

@@ -27,7 +27,7 @@ fn names() -> impl Iterator<Item = String> {
 }
 
 fn dumps(location: &str, variables: impl IntoIterator<Item = (String, String)>) -> Result<(Prefix, Revision)> {
-    let store = Store::open(location, Access { variables: variables.into_iter().collect(), allow_newer: false })?;
+    let store = Store::open(location, Access { variables: variables.into_iter().collect(), ..Access::default() })?;
     Ok((store.cluster(&"bench".parse()?), Revision::of(&"dump")))
 }
 

@@ -1,5 +1,7 @@
 //! Developer tasks: `cargo xtask --help`.
 
+mod aws;
+mod dist;
 mod dump;
 mod kubeadm;
 mod lint;
@@ -29,6 +31,11 @@ enum Task {
         #[arg(long)]
         windlass: Option<PathBuf>,
     },
+    /// Build static agents for amd64 and arm64, as far as this host can
+    Dist {
+        #[arg(default_value = "dist")]
+        folder: PathBuf,
+    },
     #[command(hide = true)]
     Collect { store: String },
 }
@@ -43,6 +50,8 @@ enum Bench {
     Roll(Options),
     /// Roll 500 nodes in the simulator, beside kOps' order and waits, and time the planner
     Simulated(Options),
+    /// Count the calls, round trips and processor time of a plan on AWS, and of Terraform output
+    Aws(Options),
     /// Gather the dumps of 5,000 simulated nodes from MinIO, and count the calls and the memory
     Dump,
 }
@@ -62,10 +71,16 @@ fn main() -> Result<()> {
         Task::CheckCharts { folder, windlass } => {
             return check_charts(&folder, &std::path::absolute(windlass.map_or_else(build, Ok)?)?);
         }
+        Task::Dist { folder } => return dist::run(&folder),
         Task::Collect { store } => return dump::collect(&store),
         Task::Bench(bench) => bench,
     };
-    let (Bench::Up(options) | Bench::Lint(options) | Bench::Roll(options) | Bench::Simulated(options)) = &bench else {
+    let (Bench::Aws(options)
+    | Bench::Up(options)
+    | Bench::Lint(options)
+    | Bench::Roll(options)
+    | Bench::Simulated(options)) = &bench
+    else {
         return dump::run();
     };
     let windlass = || anyhow::Ok(std::path::absolute(options.windlass.clone().map_or_else(build, Ok)?)?);
@@ -74,9 +89,15 @@ fn main() -> Result<()> {
         Bench::Lint(_) => lint::run(&windlass()?, runs),
         Bench::Simulated(_) => simulated::run(runs),
         Bench::Up(_) if is_root => up::run(&windlass()?, runs),
+        Bench::Aws(_) if is_root => aws::run(&windlass()?, runs),
         Bench::Roll(_) if is_root => roll::run(&windlass()?, runs),
         _ => {
-            let (mut sudo, name) = (Command::new("sudo"), if matches!(bench, Bench::Up(_)) { "up" } else { "roll" });
+            let name = match bench {
+                Bench::Up(_) => "up",
+                Bench::Aws(_) => "aws",
+                _ => "roll",
+            };
+            let mut sudo = Command::new("sudo");
             sudo.arg(std::env::current_exe()?)
                 .args(["bench", name, "--runs", &runs.to_string(), "--windlass"])
                 .arg(windlass()?);
@@ -107,9 +128,13 @@ fn median(mut values: Vec<f64>) -> f64 {
 }
 
 fn build() -> Result<PathBuf> {
+    build_with(&[])
+}
+
+fn build_with(more: &[&str]) -> Result<PathBuf> {
     let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
     cargo.args(["build", "--release", "--locked", "--package", "windlass", "--message-format=json-render-diagnostics"]);
-    let output = cargo.stderr(std::process::Stdio::inherit()).output()?;
+    let output = cargo.args(more).stderr(std::process::Stdio::inherit()).output()?;
     ensure!(output.status.success(), "the build failed");
     let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>().flatten();
     messages

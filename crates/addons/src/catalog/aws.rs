@@ -46,7 +46,7 @@ fn disks(draft: &mut Draft) {
         "controller": {
             "region": draft.region(),
             "k8sTagClusterId": name,
-            "extraVolumeTags": { "KubernetesCluster": name },
+            "extraVolumeTags": { "KubernetesCluster": name, crate::MADE_BY: draft.cluster.addons.id },
             "replicaCount": draft.replicas(CONTROL_PLANES),
             "resources": draft.requests((10, 10), (40, 20)),
         },

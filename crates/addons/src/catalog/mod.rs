@@ -12,13 +12,23 @@ mod scaling;
 use std::ops::RangeInclusive;
 
 use serde_json::json;
-use windlass_spec::{AddonItem, Cloud, Cluster};
+use windlass_spec::{ACCOUNT, AddonItem, Cloud, Cluster};
 
 use crate::draft::{Draft, at, most_nodes, split_image};
 use crate::needs::Needs;
-use crate::release::{Chart, Release};
+use crate::release::{Chart, Release, ServiceRole};
 
 const SYSTEM: &str = "kube-system";
+/// The releases that can have a role of their own, with the service account of their controller.
+const CONTROLLERS: [(&str, &str); 7] = [
+    ("cloud-controller-manager", "cloud-controller-manager"),
+    ("aws-ebs-csi-driver", "ebs-csi-controller-sa"),
+    ("aws-load-balancer-controller", "aws-load-balancer-controller"),
+    ("aws-node-termination-handler", "aws-node-termination-handler"),
+    ("cluster-autoscaler", "cluster-autoscaler"),
+    ("external-dns", "external-dns"),
+    ("cert-manager", "cert-manager"),
+];
 
 #[derive(Debug, Clone)]
 pub struct Addon {
@@ -126,6 +136,7 @@ fn operators_own(cluster: &Cluster, name: &str, item: &AddonItem) -> Addon {
         chart,
         values: if item.values.is_null() { json!({}) } else { item.values.clone() },
         on_host_network: Vec::new(),
+        role: None,
         after: item.after.clone(),
         is_early: item.is_pod_network,
         timeout_seconds: timeout(cluster, item),
@@ -200,11 +211,25 @@ fn built(definition: &Definition, cluster: &Cluster, minor: u32, item: &AddonIte
         chart,
         values: draft.values,
         on_host_network: draft.on_host_network,
+        role: role(definition, cluster).filter(|_| !draft.needs.permissions.is_empty()),
         after: before.chain(item.after.clone()).collect(),
         is_early: definition.is_early,
         timeout_seconds: timeout(cluster, item),
     };
     Addon { release, needs: draft.needs, started_images: draft.started_images, doubt }
+}
+
+fn role(definition: &Definition, cluster: &Cluster) -> Option<ServiceRole> {
+    let aws = cluster
+        .aws
+        .as_ref()
+        .filter(|_| at(&cluster.addons.spec, "iam.useServiceAccountExternalPermissions") == true)?;
+    let (_, account) = CONTROLLERS.iter().find(|(name, _)| *name == definition.name)?;
+    let name = crate::role_name(&cluster.name, definition.namespace, account);
+    Some(ServiceRole {
+        account: account.to_string(),
+        arn: format!("arn:{}:iam::{ACCOUNT}:role{}{name}", aws.place.partition().0, crate::role_path(&cluster.name)),
+    })
 }
 
 /// The newest version that does not need a newer minor, unless one is pinned.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
-use windlass_spec::{Group, Role};
+use windlass_spec::{ACCOUNT, Group, Role};
 
 use super::{ALL, Definition, Source};
 use crate::draft::{CONTROL_PLANES, Draft, RESOURCES, text};
@@ -138,8 +138,8 @@ fn termination_handler(draft: &mut Draft) {
     if draft.section["enableSQSTerminationDraining"] == false {
         return draft.set("linuxDnsPolicy", "Default");
     }
-    let (queue, region) = (format!("{}-nth", draft.dashed_name()), draft.region());
-    let url = format!("https://sqs.{region}.amazonaws.com/{}/{queue}", draft.cluster.addons.account);
+    let (queue, region) = (crate::queue_name(&draft.cluster.name), draft.region());
+    let url = format!("https://sqs.{region}.{}/{ACCOUNT}/{queue}", draft.partition().1);
     draft.add(json!({ "enableSqsTerminationDraining": true, "awsRegion": region, "queueURL": url, "useProviderId": true, "probes": { "httpGet": { "port": 8089 } } }));
     draft.pin_to_control_planes("");
     draft.on_host_network = vec![HANDLER.into()];

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{ArgAction, Args, Subcommand, ValueEnum};
 use windlass_spec::{ClusterName, Role, SecretName};
 
-use super::{ApplyFlags, Consent, DrainFlags, Files, Format, Named, SetFlags, ShapeFlags};
+use super::{ApplyFlags, AwsFlags, Consent, DrainFlags, Files, Format, Named, SetFlags, ShapeFlags, TargetFlags};
 
 #[derive(Debug, Args)]
 #[command(arg_required_else_help = true)]
@@ -51,14 +51,14 @@ pub struct NewCluster {
     #[command(flatten)]
     pub named: Named,
     /// Where the machines run
-    #[arg(long, value_parser = ["local"])]
+    #[arg(long, value_parser = ["local", "aws"])]
     pub cloud: String,
     #[command(flatten)]
     pub shape: ShapeFlags,
     /// What recommends versions: stable, alpha, none or a file [default: stable]
     #[arg(long, value_parser = super::channel)]
     pub channel: Option<String>,
-    /// The pod network [default: kubenet]
+    /// The pod network [default: kubenet, or cilium on AWS]
     #[arg(long, value_name = "NAME")]
     pub networking: Option<String>,
     /// The nodes' addresses
@@ -83,6 +83,10 @@ pub struct NewCluster {
     pub dry_run: bool,
     #[command(flatten)]
     pub apply: ApplyFlags,
+    #[command(flatten)]
+    pub target: TargetFlags,
+    #[command(flatten)]
+    pub aws: AwsFlags,
 }
 
 #[derive(Debug, Args)]

@@ -104,9 +104,6 @@ pub struct ApplyFlags {
     /// Write the cluster's entries into the kubeconfig
     #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true", value_name = "BOOL")]
     pub create_kube_config: bool,
-    /// Where changes go
-    #[arg(long, value_parser = ["direct"], hide = true)]
-    target: Option<String>,
 }
 
 #[derive(Debug, Args, Default)]

@@ -2,7 +2,7 @@
 
 use clap::error::{ContextKind, ContextValue};
 
-const LOCAL_ONLY: &str = "is for clouds, and the only provider is local: leave it out";
+const A_FIELD: &str = "is not there: docs/fields.md says whether a field does that, and --set sets one";
 const NO_ROTATION: &str =
     "is not needed: `windlass rotate` does every stage, and `windlass get certificates` lists them";
 
@@ -13,7 +13,7 @@ const ADVICE: [(&str, &str); 27] = [
         "is not there: roll one group with --instance-group, or one node with `windlass delete instance`",
     ),
     ("--validate-count", "is not needed: a new machine counts once it is healthy, and --node-interval adds a pause"),
-    ("--bastion-interval", "is not needed: no group is a bastion"),
+    ("--bastion-interval", "is not there: a roll leaves bastions alone"),
     ("keypair keypairs promote trust distrust", NO_ROTATION),
     (
         "--k8s-resources --private-key --ssh-user",
@@ -26,8 +26,8 @@ const ADVICE: [(&str, &str); 27] = [
     ("ciliumpassword", "is for Cilium, which is not supported: the secrets are dockerconfig and encryptionconfig"),
     ("gen-cli-docs", "is not there: use --help, or docs/cli.md"),
     (
-        "terraform cloudformation --out",
-        "is for Terraform output, which local clusters lack: review changes with --save-plan FILE and -o json",
+        "cloudformation --target --out",
+        "is not there: `update cluster --target terraform --out FOLDER` writes the files for Terraform",
     ),
     (
         "--phase --lifecycle-overrides --instance-group --instance-group-roles",
@@ -35,10 +35,7 @@ const ADVICE: [(&str, &str); 27] = [
     ),
     ("--prune", "is not needed: whatever left the manifest is always in the plan"),
     ("--ignore-kubelet-version-skew", "is not needed: workers get a version only once every API server has it"),
-    (
-        "--internal --api-server --api-public-name --api-loadbalancer-type --api-ssl-certificate",
-        "is not there: a local cluster's API is on 127.0.0.1, and spec.local.apiPort sets the port",
-    ),
+    ("--internal --api-server", "is not there: the API has one address, which spec.api or spec.local.apiPort decides"),
     (
         "--kubeconfig --use-kubeconfig",
         "is not needed: Windlass reaches the API with the keys in the state, and KUBECONFIG says where it exports to",
@@ -60,12 +57,11 @@ const ADVICE: [(&str, &str); 27] = [
     ("describe", "is `windlass get`, with -o yaml"),
     ("--server", "is not there: `windlass history` shows who changed the cluster, and `kubectl version` what it runs"),
     ("--type", "is not there: `windlass get clusters` and `windlass get secrets` list what is stored"),
-    ("aws gce azure openstack digitalocean hetzner scaleway", "is not supported: the only provider is local"),
+    ("gce azure openstack digitalocean hetzner scaleway", "is not supported: the providers are local and aws"),
     (
-        "--zone --zones --subnet --subnets --utility-subnets --topology --bastion* --dns* --image --project --vpc --network-id --ipv6 \
-         --admin-access --ssh-access --associate-public-ip --cloud-labels --disable-subnet-tags --discovery-store --instance-manager \
-         --encrypt-etcd-storage --etcd-storage-type --gce-* --os-* --control-plane-* --master-* --node-*",
-        LOCAL_ONLY,
+        "--zone --subnet --project --ipv6 --instance-manager --encrypt-etcd-storage --etcd-storage-type --gce-* --os-* \
+         --bastion-* --control-plane-* --master-* --node-*",
+        A_FIELD,
     ),
 ];
 

@@ -1,5 +1,6 @@
 //! The command line. `docs/cli.md` is generated from it.
 
+mod aws;
 mod documents;
 mod flags;
 mod lacking;
@@ -9,6 +10,7 @@ mod upkeep;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use aws::*;
 use clap::{ArgAction, Args, Parser, Subcommand};
 pub use documents::*;
 use flags::wait;
@@ -160,6 +162,8 @@ pub enum Update {
         apply: ApplyFlags,
         #[command(flatten)]
         review: ReviewFlags,
+        #[command(flatten)]
+        target: TargetFlags,
     },
 }
 
@@ -332,7 +336,8 @@ pub enum Node {
     Agent,
     BeforeProxy,
     Forwarder,
-    Postrender { on_host_network: Vec<String> },
+    Postrender { wishes: String },
+    RegistryLogin,
     Smoke,
     Examine { etcd: PathBuf, snapshot: PathBuf },
 }

@@ -3,14 +3,14 @@
 use std::io::IsTerminal;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use windlass_ops::Storing;
-use windlass_spec::{ClusterName, Kind, Manifest, Secret, Settings, SshKey};
+use windlass_spec::{ClusterName, Document, Kind, Manifest, Secret, Settings, SshKey};
 use windlass_state::{Lease, Term};
 
 use super::apply::Run;
 use super::store;
-use crate::args::{Create, Created, NewCluster, NewGroup, ReviewFlags};
+use crate::args::{AwsFlags, Create, Created, NewCluster, NewGroup, ReviewFlags};
 use crate::environment::Environment;
 use crate::{input, output};
 
@@ -68,17 +68,45 @@ fn settings_of(flags: &NewCluster) -> Settings {
 
 async fn cluster(environment: &Environment, flags: NewCluster) -> Result<()> {
     let session = environment.named_session(flags.named.cluster.clone())?;
-    let mut manifest = flags.shape.shape().generate(&session.name, &flags.cloud)?;
+    let (shape, is_terraform) = (flags.shape.shape(), flags.target.is_terraform()?);
+    let mut manifest = if flags.cloud == "aws" {
+        ensure!(shape.isolated.is_none(), "--isolated needs --cloud local");
+        flags
+            .aws
+            .shape(flags.network_cidr.as_ref().and_then(|range| range.parse().ok()))
+            .generate(&session.name, &shape)?
+    } else {
+        ensure!(flags.aws == AwsFlags::default(), "the flags under \"AWS\" in --help need --cloud aws");
+        shape.generate(&session.name, &flags.cloud)?
+    };
     if let Some(file) = &flags.ssh_public_key {
         manifest.append(credential(&session.name, file)?);
     }
     let manifest = flags.set.settings().apply(&settings_of(&flags).apply(&manifest, Kind::Cluster)?, Kind::Cluster)?;
+    for (field, what, flag) in
+        [("kubernetesApiAccess", "the API", "--admin-access"), ("sshAccess", "SSH", "--ssh-access")]
+    {
+        let is_open = |own: &Document| {
+            own.value()["spec"][field]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .any(|range| range.as_str().is_some_and(|range| range.ends_with("/0")))
+        };
+        if manifest.of_kind(Kind::Cluster).any(is_open) {
+            environment.terminal.say(&format!("warning: {what} is open to the world; {flag} narrows it"));
+        }
+    }
     if flags.dry_run {
         manifest.check(None)?.0.iter().for_each(|warning| environment.terminal.say(&warning.to_string()));
         return output::print_documents(flags.apply.format.output, &manifest);
     }
     let session = &environment.announce(session);
     store::documents(environment, session, &manifest, Storing::New).await?;
+    if is_terraform {
+        return super::terraform::write(environment, session, &flags.target, &flags.apply, &ReviewFlags::default())
+            .await;
+    }
     let run = Run {
         terminal: &environment.terminal,
         session,

@@ -154,7 +154,12 @@ async fn cluster_row(session: &Session, manifest: &Manifest) -> Result<[String; 
     let lock = session.stored_lock().await?;
     let cloud = manifest.of_kind(Kind::Cluster).find_map(|cluster| cluster.value()["spec"]["cloudProvider"].as_str());
     let version = lock.as_ref().map(|lock| &lock.kubernetes_version);
-    Ok([session.name.to_string(), or_dash(cloud), or_dash(version), or_dash(lock.as_ref().map(|lock| lock.api_url()))])
+    Ok([
+        session.name.to_string(),
+        or_dash(cloud),
+        or_dash(version),
+        or_dash(lock.as_ref().filter(|lock| !lock.api_host.is_empty()).map(|lock| lock.api_url())),
+    ])
 }
 
 fn groups(manifest: &Manifest) -> String {

@@ -11,6 +11,7 @@ mod rehearse;
 mod roll;
 mod state;
 mod store;
+mod terraform;
 mod tools;
 mod upgrade;
 
@@ -36,7 +37,10 @@ pub async fn run(cli: Cli, words: String, terminal: Rc<Terminal>) -> Result<Exit
     let session = |given| environment.session(given).map(|session| environment.announce(session));
     match command {
         Command::Up(up) => return apply::up(environment, up).await,
-        Command::Update(Update::Cluster { named, apply, review }) => {
+        Command::Update(Update::Cluster { named, apply, review, target }) if target.is_terraform()? => {
+            terraform::write(environment, &session(named.cluster)?, &target, &apply, &review).await?
+        }
+        Command::Update(Update::Cluster { named, apply, review, .. }) => {
             return apply::update(environment, named, &apply, &review, None).await;
         }
         Command::Reconcile(Reconcile::Cluster { named, apply, review, roll }) => {
@@ -78,12 +82,20 @@ pub async fn run(cli: Cli, words: String, terminal: Rc<Terminal>) -> Result<Exit
         Command::Version { short } => {
             output::print(&format!("{}{}", if short { "" } else { "windlass " }, env!("CARGO_PKG_VERSION")))?
         }
-        Command::Node(Node::Agent) => windlass_node::run_agent().await?,
+        Command::Node(Node::Agent) => {
+            let boot = windlass_node::Boot::read()?;
+            let cloud = crate::environment::cloud_of(&boot).await?;
+            windlass_node::run_agent(boot, cloud, environment.access()).await?
+        }
         Command::Node(Node::Forwarder) => windlass_node::run_forwarder().await?,
-        Command::Node(Node::Postrender { on_host_network }) => output::print_exactly(&windlass_node::postrender(
-            &std::io::read_to_string(std::io::stdin())?,
-            &on_host_network,
-        )?)?,
+        Command::Node(Node::Postrender { wishes }) => {
+            output::print_exactly(&windlass_node::postrender(&std::io::read_to_string(std::io::stdin())?, &wishes)?)?
+        }
+        Command::Node(Node::RegistryLogin) => {
+            let cloud = crate::environment::cloud_of(&windlass_node::Boot::read()?).await?;
+            let cloud = anyhow::Context::context(cloud, "this machine is in no cloud")?;
+            output::print(&windlass_node::registry_login(&std::io::read_to_string(std::io::stdin())?, &*cloud).await?)?
+        }
         Command::Node(Node::Smoke) => windlass_node::run_smoke_server().await?,
         Command::Node(Node::BeforeProxy) => windlass_node::delete_emptied_chains().await?,
         Command::Node(Node::Examine { etcd, snapshot }) => {

@@ -26,7 +26,7 @@ fn keys_move_to_vault_under_a_passphrase_and_the_cluster_keeps_its_data() {
     let (location, key_store) = (bucket.location.clone(), vault.location.clone());
     let access = Access {
         variables: [bucket.variables.clone(), vault.variables.clone()].concat().into_iter().collect(),
-        allow_newer: false,
+        ..Access::default()
     };
     let rig = rig("remote")
         .with_store(bucket)

@@ -9,7 +9,9 @@ use windlass_testkit::samples::{self, Sample, samples};
 use windlass_testkit::{run, variants};
 
 /// These have one valid value, which is also what happens without them.
-const ONLY_VALUE: [&str; 8] = [
+const ONLY_VALUE: [&str; 10] = [
+    "api.loadBalancer.class",
+    "instanceInterruptionBehavior",
     "kubeDNS.domain",
     "kubeDNS.serverIP",
     "networking.calico.nftablesMode",
@@ -19,8 +21,8 @@ const ONLY_VALUE: [&str; 8] = [
     "authorization.rbac",
     "kubeDNS.provider",
 ];
-/// Its one effect is on the check of the ranges' sizes, since nothing scales a local group.
-const ONLY_CHECKED: [&str; 1] = ["maxSize"];
+/// Nothing scales a local group, and the sample's groups don't need an agent for ARM.
+const ONLY_CHECKED: [&str; 3] = ["maxSize", "assets.agents.urlArm64", "assets.agents.hashArm64"];
 
 fn documents(version: &str) -> Vec<Value> {
     let shape = Shape { kubernetes_version: version.parse().ok(), ..Shape::default() };
@@ -43,16 +45,39 @@ fn resolve(documents: &[Value]) -> Result<(Cluster, Lock, Vec<NodeConfig>), Diag
     Ok((cluster, lock, configs))
 }
 
+/// The resources, as Terraform gets them. That calls nothing.
+#[cfg(feature = "aws")]
+fn on_aws(cluster: &Cluster, lock: &Lock) -> Option<String> {
+    use windlass_ops::Provider;
+    use windlass_state::{Access, Store};
+    static STORE: std::sync::LazyLock<Store> = std::sync::LazyLock::new(|| {
+        let variables =
+            [("S3_ENDPOINT", "http://127.0.0.1:1"), ("S3_ACCESS_KEY_ID", "a"), ("S3_SECRET_ACCESS_KEY", "a")];
+        let variables = variables.map(|(name, value)| (name.into(), value.into())).into();
+        Store::open("s3://state", Access { variables, ..Access::default() }).unwrap()
+    });
+    let (provider, runtime) =
+        (windlass_aws::Aws::new(&cluster.name, &STORE, None), tokio::runtime::Builder::new_current_thread().build());
+    let module =
+        cluster.aws.as_ref().map(|_| runtime.unwrap().block_on(provider.terraform(cluster, lock, "", "")).unwrap());
+    module.map(|module| module.render(&mut Default::default()))
+}
+
+#[cfg(not(feature = "aws"))]
+fn on_aws(cluster: &Cluster, _: &Lock) -> Option<String> {
+    cluster.aws.as_ref().map(|aws| format!("{aws:?} {}", cluster.addons.spec))
+}
+
 /// All that a plan is made from.
 fn effect(documents: &[Value]) -> Result<String, Diagnostics> {
-    let (cluster, _, configs) = resolve(documents)?;
+    let (cluster, lock, configs) = resolve(documents)?;
     let for_arm = catalog::assets(&cluster.kubernetes_version, &cluster.assets, Architecture::Arm64).ok();
     let releases: Vec<_> =
         windlass_addons::addons(&cluster, 34).into_iter().map(|addon| (addon.release, addon.needs)).collect();
     let addons = (windlass_addons::core_objects(&cluster), releases);
     let limits: Vec<_> = cluster.groups.iter().map(|group| group.rolling_update).collect();
     let rest = (&cluster.local, &cluster.keys, limits, cluster.max_concurrent_nodes, cluster.upkeep);
-    Ok(format!("{} {rest:?}", json!([configs, addons, cluster.instances(), for_arm])))
+    Ok(format!("{} {rest:?}", json!([configs, addons, cluster.instances(), for_arm, on_aws(&cluster, &lock)])))
 }
 
 #[test]

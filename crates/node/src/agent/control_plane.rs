@@ -6,15 +6,18 @@ use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
-use windlass_spec::{Revision, SecretName};
+use windlass_spec::{Revision, Role, SecretName};
 use windlass_state::Prefix;
-use windlass_state::documents::{self, discovery, handover};
+use windlass_state::documents::{self, Admission, Standing, discovery};
 
 use super::{Agent, start, until_due};
+use crate::cloud::Cloud;
 use crate::control_plane::backups::Keeper;
 use crate::control_plane::etcd::Starter;
+use crate::control_plane::handed::Handed;
+use crate::control_plane::in_cloud::{Duties, open_ports};
 use crate::control_plane::orders::Obeyer;
-use crate::control_plane::{addons, certificates, register, view};
+use crate::control_plane::{addons, certificates, disks, register, view};
 use crate::host::Host;
 use crate::join::{self, Gate, Server, View};
 use crate::report::Stage;
@@ -24,25 +27,29 @@ use crate::{api, credentials, health, machine};
 pub(super) async fn run(
     agent: &Agent,
     host: Host,
-    [state, handed, backups]: [&Prefix; 3],
+    [state, backups]: [&Prefix; 2],
+    handed: &Handed,
     member: &Member,
 ) -> Result<()> {
     let status = &agent.status;
     let (views, view) = watch::channel(View::default());
-    status.disks.borrow_mut().push(member.disk.display().to_string());
+    match agent.cloud.as_deref() {
+        Some(cloud) => status.stage(Stage::Disk, async || take_place(agent, cloud, &host, state, member).await).await,
+        None => status.disks.borrow_mut().push(member.disk.display().to_string()),
+    }
     let prepare = async || {
         let (node, keys) = (read_config(agent, &host, state, member).await?, certificates::keys_in_use(handed).await?);
         let encryption = match node.config.secrets.get(&SecretName::EncryptionConfig) {
-            Some(version) => Some(handed.require(&handover::secret(version)).await?),
+            Some(version) => Some(handed.secret(version).await?),
             None => None,
         };
-        machine::keep_logins(join::registry_logins(handed, &node.config).await?.as_ref())?;
+        machine::keep_logins(handed.registry_logins(&node.config).await?.as_ref())?;
         certificates::ensure(
             &node,
             member,
             &keys,
             encryption.as_ref(),
-            &state.require(&documents::publication()).await?.upkeep,
+            &documents::require_published(state).await?.upkeep,
         )?;
         let listener =
             TcpListener::bind((Ipv4Addr::UNSPECIFIED, join::PORT)).await.context("can't start the join service")?;
@@ -61,6 +68,7 @@ pub(super) async fn run(
         handed: handed.clone(),
         authority: keys.cluster.clone(),
         nodes: node.config.network.nodes,
+        cloud: agent.cloud.clone(),
     };
     let server = Server { gate, trusted: keys.bundle(), view: view.clone(), api: client.clone() };
 
@@ -95,21 +103,44 @@ pub(super) async fn run(
         }
         agent.run_node(&node, &view).await
     };
+    let in_cloud = async {
+        let Some(cloud) = agent.cloud.as_deref() else { return std::future::pending().await };
+        Duties { status, cloud, access: &agent.access, state, reports: &agent.reports, api: &client }
+            .run(view.clone())
+            .await
+    };
+    let account = agent.cloud.as_ref().map_or("", |cloud| cloud.account());
     tokio::select! {
         never = boot => never,
+        never = in_cloud => never,
         result = until_due(&view, Some(&member.name)) => result,
         never = obeyer.run(&client) => never,
         result = server.serve(listener, &join_credential) => result.map(drop),
         never = view::follow_store(status, state, &agent.discovery, &views) => never,
         never = view::follow_nodes(&client, &views) => never,
-        never = addons::keep_applied(status, state, &client, view.clone()) => never,
+        never = addons::keep_applied(status, state, account, &client, view.clone()) => never,
     }
+}
+
+/// The config is read only with the first disk in hand. By then the earlier machine has ended, and a roll has moved the pin.
+async fn take_place(agent: &Agent, cloud: &dyn Cloud, host: &Host, state: &Prefix, member: &Member) -> Result<()> {
+    disks::mount(&agent.status, cloud, member, etcd::MAIN.name).await?;
+    let node = read_config(agent, host, state, member).await?;
+    for cluster in &etcd::clusters(&node)[1..] {
+        disks::mount(&agent.status, cloud, member, cluster.name).await?;
+    }
+    let admission = Admission::new(&node.config.group, Role::ControlPlane, Standing::Closed);
+    state
+        .create_once(&documents::admission(&node.name), &Admission { member: Some(member.name.clone()), ..admission })
+        .await?;
+    cloud.note_revision(&node.name, &node.config.revision()).await?;
+    open_ports(true).await
 }
 
 /// The member's pinned config: a control plane that crashed comes back as it was, whatever was published since.
 async fn read_config(agent: &Agent, host: &Host, state: &Prefix, member: &Member) -> Result<Node> {
     ensure!(state.require(&documents::lock()).await?.id == agent.boot.cluster_id, "the state is another cluster's");
-    let publication = state.require(&documents::publication()).await?;
+    let publication = documents::require_published(state).await?;
     let pin =
         publication.pins.get(&member.name).with_context(|| format!("the cluster has no member {}", member.name))?;
     let config = state.require(&documents::node_config(pin)).await?;

@@ -6,6 +6,7 @@ mod worker;
 
 use std::cell::OnceCell;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -13,11 +14,13 @@ use tokio::sync::watch::{self, Receiver};
 use tokio::time::{sleep, timeout};
 use windlass_assets::{Cache, Silent};
 use windlass_spec::{Network, NodeConfig, Revision};
-use windlass_state::Prefix;
 use windlass_state::documents::discovery;
 use windlass_state::documents::requests::Requests;
+use windlass_state::{Access, Prefix, Store};
 
 use crate::boot::{Boot, Identity};
+use crate::cloud::Cloud;
+use crate::control_plane::handed::Handed;
 use crate::host::Host;
 use crate::join::View;
 use crate::report::Stage;
@@ -35,6 +38,9 @@ const TURN: Duration = Duration::from_secs(60);
 struct Agent {
     boot: Boot,
     discovery: Prefix,
+    reports: Prefix,
+    access: Access,
+    cloud: Option<Arc<dyn Cloud>>,
     status: Status,
     /// Known once the node has its config.
     network: OnceCell<Network>,
@@ -44,10 +50,13 @@ struct Agent {
 }
 
 /// Runs until its certificates are due, or services must restart. systemd then starts it again, and its boot sees to that.
-pub async fn run_agent() -> Result<()> {
-    let boot: Boot = files::read_document(paths::BOOT)?;
+pub async fn run_agent(mut boot: Boot, cloud: Option<Arc<dyn Cloud>>, access: Access) -> Result<()> {
+    cloud.iter().for_each(|cloud| boot.name = cloud.machine().into());
     let agent = Agent {
-        discovery: Prefix::in_folder(&boot.discovery),
+        discovery: open(&boot.discovery, &access)?,
+        reports: open(&boot.reports, &access)?,
+        access,
+        cloud,
         boot,
         status: Status::default(),
         network: OnceCell::new(),
@@ -62,17 +71,25 @@ pub async fn run_agent() -> Result<()> {
         match &agent.boot.identity {
             Identity::ControlPlane { state, keys, member, disk, backups } => {
                 let member = Member { name: member.clone(), disk: disk.clone() };
-                let [state, keys, backups] = [state, keys, backups].map(Prefix::in_folder);
-                control_plane::run(&agent, host, [&state, &keys, &backups], &member).await
+                let [state, keys, backups] = [state, keys, backups].map(|place| open(place, &agent.access));
+                let handed = Handed { prefix: keys?, kms: agent.access.kms.clone() };
+                control_plane::run(&agent, host, [&state?, &backups?], &handed, &member).await
             }
-            Identity::Token { file } => worker::run(&agent, host, file).await,
+            Identity::Token { file } => worker::run(&agent, host, Some(file)).await,
+            Identity::Cloud => worker::run(&agent, host, None).await,
         }
     };
+    let writer = agent.cloud.as_ref().map_or("", |cloud| cloud.report_name());
     tokio::select! {
         result = work => result,
         result = requests::serve(&agent) => result,
-        never = health::keep_reporting(&agent.status, &agent.boot.report, &agent.network) => never,
+        never = health::keep_reporting(&agent.status, &agent.reports, writer, &agent.network) => never,
     }
+}
+
+/// An agent may be older than the command that wrote last.
+fn open(place: &str, access: &Access) -> Result<Prefix> {
+    Ok(Store::open(place, Access { allow_newer: true, ..access.clone() })?.root())
 }
 
 /// Starts services and has them watched. A service that fails is restarted by systemd and shows in the report.

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use anyhow::Result;
 use tokio::time::timeout;
-use windlass_state::Prefix;
 use windlass_state::documents::requests::{self, Dump};
 
 use super::Agent;
@@ -18,7 +17,7 @@ pub(super) async fn serve(agent: &Agent) -> Result<()> {
     let (name, mut heard, mut dumped) = (&agent.boot.name, agent.heard.subscribe(), HashSet::new());
     let last = restarts::last_request();
     loop {
-        let _ = timeout(POLL, heard.changed()).await;
+        let _ = timeout(agent.discovery.pace(POLL), heard.changed()).await;
         let known = heard.borrow_and_update().clone();
         let requests = match known {
             Some(requests) => requests,
@@ -26,7 +25,7 @@ pub(super) async fn serve(agent: &Agent) -> Result<()> {
         };
         let is_ours = |dump: &&Dump| dump.nodes.as_ref().is_none_or(|nodes| nodes.contains(name));
         for dump in requests.dumps.iter().filter(is_ours).filter(|dump| dumped.insert(dump.id.clone())) {
-            let dumps = Prefix::in_folder(&agent.boot.dumps);
+            let dumps = super::open(&agent.boot.dumps, &agent.access)?;
             if let Err(error) = bundle::upload(&dumps, &dump.id, name, agent.status.report(), agent.config.get()).await
             {
                 eprintln!("can't upload a dump: {error:#}");

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -28,7 +28,7 @@ use crate::{files, machine, paths, restarts, systemd};
 /// Shorter gaps are a control plane that restarts.
 const CUT_OFF_AFTER: Duration = Duration::from_secs(60);
 
-pub(super) async fn run(agent: &Agent, host: Host, token: &Path) -> Result<()> {
+pub(super) async fn run(agent: &Agent, host: Host, token: Option<&Path>) -> Result<()> {
     let status = &agent.status;
     let prepare = async || {
         let trust = agent.discovery.require(&discovery::trust()).await?;
@@ -76,14 +76,18 @@ pub(super) async fn run(agent: &Agent, host: Host, token: &Path) -> Result<()> {
     }
 }
 
-/// Waits for an answer. Only a refusal is a failure.
 async fn ask<T: DeserializeOwned>(
     status: &Status,
     client: &Client,
     operation: &str,
     request: &impl Serialize,
 ) -> Result<T> {
-    let attempt = async || match client.call(operation, request).await {
+    until_answered(status, async || client.call(operation, request).await).await
+}
+
+/// Only a refusal is a failure.
+async fn until_answered<T>(status: &Status, call: impl AsyncFn() -> Result<T>) -> Result<T> {
+    let attempt = async || match call().await {
         Err(error) if !error.is::<Refused>() => Err(error),
         answer => Ok(answer),
     };
@@ -91,18 +95,28 @@ async fn ask<T: DeserializeOwned>(
 }
 
 /// Returns the config that the node got when it joined, which it keeps for life.
-async fn join_once(agent: &Agent, client: &Client, token_file: &Path) -> Result<NodeConfig> {
+async fn join_once(agent: &Agent, client: &Client, token_file: Option<&Path>) -> Result<NodeConfig> {
     let config_file = paths::data("config.json");
     if !Path::new(&config_file).exists() {
         let claim = claim(agent)?;
-        let signature = files::read_document::<JoinToken>(token_file)?.sign(&claim.message());
-        let grant: Grant =
-            ask(&agent.status, client, "join", &JoinRequest { claim, proof: Proof::Token { signature } }).await?;
+        // A cloud's proof is good for minutes, and the first control plane may take longer.
+        let attempt = async || {
+            let proof = match (token_file, &agent.cloud) {
+                (Some(file), _) => {
+                    Proof::Token { signature: files::read_document::<JoinToken>(file)?.sign(&claim.message()) }
+                }
+                (None, cloud) => Proof::Cloud {
+                    evidence: cloud.as_ref().context("there is no cloud")?.prove(&claim.message()).await?,
+                },
+            };
+            client.call("join", &JoinRequest { claim: claim.clone(), proof }).await
+        };
+        let grant: Grant = until_answered(&agent.status, attempt).await?;
         keep_certificates(&grant.certificates)?;
         machine::keep_logins(grant.registry_logins.as_ref())?;
         files::keep(&config_file, &windlass_state::encode(&grant.config))?;
     }
-    let _ = std::fs::remove_file(token_file);
+    let _ = token_file.map(std::fs::remove_file);
     files::read_document(config_file)
 }
 

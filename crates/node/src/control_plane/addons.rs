@@ -20,10 +20,16 @@ use crate::status::Status;
 const POLL: Duration = Duration::from_millis(500);
 const RESTORE_EVERY: Duration = Duration::from_secs(30);
 
-pub(crate) async fn keep_applied(status: &Status, state: &Prefix, client: &kube::Client, view: Receiver<View>) -> ! {
+pub(crate) async fn keep_applied(
+    status: &Status,
+    state: &Prefix,
+    account: &str,
+    client: &kube::Client,
+    view: Receiver<View>,
+) -> ! {
     let (wanted, heard) = watch::channel(None);
     tokio::select! {
-        never = follow(status, state, client, view, &wanted) => never,
+        never = follow(status, state, account, client, view, &wanted) => never,
         never = releases::manage(status, client, heard) => never,
     }
 }
@@ -32,6 +38,7 @@ pub(crate) async fn keep_applied(status: &Status, state: &Prefix, client: &kube:
 async fn follow(
     status: &Status,
     state: &Prefix,
+    account: &str,
     client: &kube::Client,
     mut view: Receiver<View>,
     wanted: &Sender<Option<Vec<Release>>>,
@@ -42,11 +49,12 @@ async fn follow(
         let round = async {
             // A leader that can't read the list must make way for one that can, and not go by an old one.
             let forget = |_: &_| _ = wanted.send_if_modified(|known| known.take().is_some());
-            let revision = state.require(&documents::publication()).await.inspect_err(forget)?.addons;
+            let revision = documents::require_published(state).await.inspect_err(forget)?.addons;
             let (before, is_known) = (status.report(), wanted.borrow().is_some());
             if before.addons.as_ref() != Some(&revision) || !is_known || checked.elapsed() >= RESTORE_EVERY {
                 let list = state.require(&documents::addons(&revision)).await.inspect_err(forget)?;
-                let (objects, releases) = Release::split(list)?;
+                let list = serde_json::to_string(&list)?.replace(windlass_spec::ACCOUNT, account);
+                let (objects, releases) = Release::split(serde_json::from_str(&list)?)?;
                 wanted.send_if_modified(|known| known.replace(releases.clone()).as_ref() != Some(&releases));
                 for object in objects {
                     apply(client, object).await?;
@@ -63,7 +71,7 @@ async fn follow(
             anyhow::Ok(())
         };
         status.duty("addons", round.await);
-        sleep(POLL).await;
+        sleep(state.pace(POLL)).await;
     }
 }
 

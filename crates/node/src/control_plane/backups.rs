@@ -7,15 +7,16 @@ use jiff::Timestamp;
 use windlass_spec::{ClusterId, Revision, SecretName};
 use windlass_state::Prefix;
 use windlass_state::documents::backups::{self, Backup, Reason};
-use windlass_state::documents::{self, handover};
+use windlass_state::documents::{self};
 
 use super::certificates::AGENT_ETCD;
+use super::handed::Handed;
 use crate::services::{Node, etcd};
 use crate::{paths, process};
 
 pub(crate) struct Keeper<'a> {
     pub state: &'a Prefix,
-    pub handed: &'a Prefix,
+    pub handed: &'a Handed,
     pub backups: &'a Prefix,
     pub cluster_id: &'a ClusterId,
     pub node: &'a Node,
@@ -26,7 +27,7 @@ pub(crate) struct Keeper<'a> {
 impl Keeper<'_> {
     /// Takes one if the newest is older than the interval. A cluster without any counts from `since`.
     pub async fn keep_to_schedule(&self, since: Timestamp) -> Result<()> {
-        let upkeep = self.state.require(&documents::publication()).await?.upkeep;
+        let upkeep = documents::require_published(self.state).await?.upkeep;
         let last = backups::newest(self.backups, self.cluster_id).await?.map_or(since, |backup| backup.when);
         // One from the future must not put the next off.
         let age = Timestamp::now().duration_since(last).as_secs().unsigned_abs();
@@ -42,7 +43,7 @@ impl Keeper<'_> {
         let taken = self.save(reason, Path::new(&file)).await.context("can't take a backup");
         let _ = std::fs::remove_file(&file);
         let id = taken?;
-        let days = self.state.require(&documents::publication()).await?.upkeep.backup_retention_days;
+        let days = documents::require_published(self.state).await?.upkeep.backup_retention_days;
         for expired in backups::expired(&backups::all(self.backups).await?.0, self.cluster_id, days) {
             backups::remove(self.backups, &expired.id).await?;
         }
@@ -51,10 +52,7 @@ impl Keeper<'_> {
 
     async fn save(&self, reason: Reason, file: &Path) -> Result<String> {
         // Both those in use here and the newest, which other API servers may have.
-        let rings = [
-            crate::files::read_document(crate::restarts::KEYS_IN_USE)?,
-            self.handed.require(&handover::keyring()).await?,
-        ];
+        let rings = [crate::files::read_document(crate::restarts::KEYS_IN_USE)?, self.handed.keyring().await?];
         let mut encryption_keys: Vec<Revision> =
             rings.iter().flat_map(|ring| ring.encryption_keys()).map(|key| key.fingerprint()).collect();
         let (when, config) = (Timestamp::now(), &self.node.config);
@@ -70,7 +68,7 @@ impl Keeper<'_> {
         process::run(&paths::program("etcdctl"), &flags.each_ref().map(String::as_str)).await?;
 
         let (mut kubernetes_version, mut encryption_configs) = (config.kubernetes_version.clone(), Vec::new());
-        for pin in self.state.require(&documents::publication()).await?.pins.values() {
+        for pin in documents::require_published(self.state).await?.pins.values() {
             let mut pin = self.state.require(&documents::node_config(pin)).await?;
             encryption_configs.extend(pin.secrets.remove(&SecretName::EncryptionConfig));
             kubernetes_version = kubernetes_version.max(pin.kubernetes_version);

@@ -7,9 +7,8 @@ use jiff::Timestamp;
 use windlass_addons::{KUBELET_CLIENT_USER, TOKEN_WEBHOOK_CONFIG};
 use windlass_pki::{Authority, Keyring, PrivateKey, Profile, Usage, node_lifetime};
 use windlass_spec::{Revision, Secret, Upkeep};
-use windlass_state::Prefix;
-use windlass_state::documents::handover;
 
+use super::handed::Handed;
 use crate::credentials::{self, KUBELET, node_profiles, write_certificate, write_key};
 use crate::services::{Member, Node, Service, etcd};
 use crate::{files, join, paths, restarts};
@@ -60,9 +59,9 @@ fn profiles<'a>(node: &Node, member: &Member, keys: &'a Keyring) -> Vec<(&'stati
 }
 
 /// The keys that this boot of the machine runs with.
-pub(crate) async fn keys_in_use(handed: &Prefix) -> Result<Keyring> {
+pub(crate) async fn keys_in_use(handed: &Handed) -> Result<Keyring> {
     if !Path::new(restarts::KEYS_IN_USE).exists() {
-        files::keep(restarts::KEYS_IN_USE, &windlass_state::encode(&handed.require(&handover::keyring()).await?))?;
+        files::keep(restarts::KEYS_IN_USE, &windlass_state::encode(&handed.keyring().await?))?;
     }
     files::read_document(restarts::KEYS_IN_USE)
 }

@@ -47,7 +47,7 @@ impl Starter<'_> {
     /// Returns once the member is a healthy voter, and the state says that the cluster is initialised.
     pub async fn run(self, status: &Status) -> Result<()> {
         let Self { state, member, cluster, .. } = self;
-        let pins = state.require(&documents::publication()).await?.pins;
+        let pins = documents::require_published(state).await?.pins;
         let client =
             EtcdClient::new(cluster.client_port, pins.keys().filter(|name| **name != member.name).cloned().collect())?;
         let disk = self.inspect()?;
@@ -108,8 +108,10 @@ impl Starter<'_> {
     }
 
     async fn restore(&self, id: &str, stamp: &Stamp) -> Result<()> {
-        let (backup, file) =
-            (self.backups.require(&backups::record(id)).await?, self.backups.file(&backups::file(id))?);
+        std::fs::create_dir_all(paths::DATA)?;
+        let (backup, spare) =
+            (self.backups.require(&backups::record(id)).await?, tempfile::NamedTempFile::new_in(paths::DATA)?);
+        let file = self.backups.fetch_file(&backups::file(id), spare.path()).await?;
         ensure!(windlass_assets::sha256_of_file(&file)? == backup.sha256, "its checksum is wrong");
         let (name, url) = (&self.member.name, self.cluster.peer_url(&self.member.name));
         let flags = [

@@ -3,9 +3,12 @@
 pub(crate) mod addons;
 pub(crate) mod backups;
 pub(crate) mod certificates;
+pub(crate) mod disks;
 mod encryption;
 pub(crate) mod etcd;
 mod etcd_client;
+pub(crate) mod handed;
+pub(crate) mod in_cloud;
 pub(crate) mod orders;
 mod releases;
 pub(crate) mod view;
@@ -36,9 +39,19 @@ pub(crate) async fn register(
         json!({ "name": name, "labels": config.node_labels, "annotations": { REVISION: config.revision() } });
     let mut node = json!({ "metadata": metadata, "spec": { "taints": config.taints } });
     match call_if_found(nodes.get(name)).await? {
-        None => call(nodes.create(&PostParams::default(), &serde_json::from_value(node)?)).await.map(drop),
+        None => {
+            // kubelet sets this only on a Node that it makes itself, and the cloud controller passes over any without it.
+            let waits = config.settings.components.get("kubelet").and_then(|own| own.flag("cloud-provider"))
+                == Some("external");
+            let taint = json!({ "key": "node.cloudprovider.kubernetes.io/uninitialized", "value": "true", "effect": "NoSchedule" });
+            node["spec"]["taints"]
+                .as_array_mut()
+                .into_iter()
+                .for_each(|taints| taints.extend(waits.then(|| taint.clone())));
+            call(nodes.create(&PostParams::default(), &serde_json::from_value(node)?)).await.map(drop)
+        }
         // A node that only boots again keeps what the operator has changed since.
-        Some(_) if !is_new_machine => Ok(()),
+        Some(_) if !is_new_machine || config.is_in_cloud => Ok(()),
         Some(_) => {
             node["metadata"]["annotations"][crate::api::NEEDS_UPDATE] = json!(null);
             call(nodes.patch(name, &PatchParams::default(), &Patch::Merge(node))).await.map(drop)

@@ -75,7 +75,7 @@ impl<'a> Obeyer<'a> {
         // Those that are there at the start were meant for an earlier machine.
         let (mut seen, mut heard_at) = (read().await.map(|orders| orders.id), None::<Instant>);
         loop {
-            sleep(if heard_at.is_some() { IN_A_ROLL } else { AT_REST }).await;
+            sleep(self.state.pace(if heard_at.is_some() { IN_A_ROLL } else { AT_REST })).await;
             let has_disk = etcd::MAIN.stamp_file(self.member).exists();
             self.status.edit(|report| report.has_lost_disk = report.stage == Stage::Running && !has_disk);
             if let Some(orders) = read().await.filter(|orders| Some(&orders.id) != seen.as_ref()) {
@@ -119,12 +119,12 @@ impl<'a> Obeyer<'a> {
         loop {
             let _ = current.wait_for(is_meant).await;
             let turn = self.status.membership.lock().await;
-            withdrawal::leave(&self.node.name, self.etcd.iter().map(|(_, client)| client), api).await;
+            withdrawal::leave(self.node, self.etcd.iter().map(|(_, client)| client), api).await;
             self.has_withdrawn.set(true);
             let _ = current.wait_for(|orders| !is_meant(orders)).await;
             self.has_withdrawn.set(false);
             drop(turn);
-            withdrawal::come_back(self.status).await;
+            withdrawal::come_back(self.status, self.node).await;
         }
     }
 

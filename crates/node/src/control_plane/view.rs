@@ -40,7 +40,7 @@ pub(crate) async fn read_store(state: &Prefix, discovery: &Prefix, view: &Sender
     let images = discovery.read(&discovery::images()).await?.unwrap_or_default();
     let probes = discovery.read(&discovery::probes()).await?.unwrap_or_default();
     let requests = discovery.read(&requests::key()).await?.unwrap_or_default();
-    let lifetime = state.read(&documents::publication()).await?.and_then(|own| own.upkeep.certificate_lifetime_seconds);
+    let lifetime = documents::published(state).await?.and_then(|own| own.upkeep.certificate_lifetime_seconds);
     File::new("/etc/hosts", with_members(&files::read("/etc/hosts")?, &control_planes)).write()?;
     change(view, |view| {
         (view.control_planes, view.images, view.probes) = (control_planes, images, probes);
@@ -51,7 +51,7 @@ pub(crate) async fn read_store(state: &Prefix, discovery: &Prefix, view: &Sender
 
 pub(crate) async fn follow_store(status: &Status, state: &Prefix, discovery: &Prefix, view: &Sender<View>) -> ! {
     loop {
-        sleep(STORE_EVERY).await;
+        sleep(state.pace(STORE_EVERY)).await;
         status.duty("state store", read_store(state, discovery, view).await);
     }
 }

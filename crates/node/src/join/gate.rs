@@ -2,26 +2,31 @@
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use ipnet::Ipv4Net;
 use jiff::Timestamp;
+use serde_json::Value;
 use windlass_pki::{Authority, Facts, is_signed, node_lifetime};
-use windlass_spec::{ClusterId, ClusterName, NodeConfig, Revision, Role, Secret, SecretName};
+use windlass_spec::{ClusterId, ClusterName, NodeConfig, Revision, Role, Secret};
 use windlass_state::Prefix;
 use windlass_state::documents::{self, Admission, Standing};
 
-use super::{Certificates, Grant, JoinRequest, Proof, Refused};
+use super::{Certificates, Claim, Grant, JoinRequest, Proof, Refused};
+use crate::cloud::{Cloud, Vouched};
+use crate::control_plane::handed::Handed;
 use crate::credentials::{KUBELET, NODE_USER_PREFIX, node_profiles};
 
 pub(crate) struct Gate {
     pub cluster_id: ClusterId,
     pub state: Prefix,
-    /// The keys and secrets that this control plane was handed.
-    pub handed: Prefix,
+    pub handed: Handed,
     pub authority: Authority,
     /// The only addresses that it certifies. With a Service's, a node could pose as the API server.
     pub nodes: Ipv4Net,
+    /// It knows each machine's address, and vouches for those that it makes.
+    pub cloud: Option<Arc<dyn Cloud>>,
 }
 
 /// A node that has shown its certificate, and is still admitted.
@@ -32,12 +37,6 @@ pub(crate) struct Joined {
     keys: BTreeMap<String, String>,
 }
 
-/// Absent too if the secret was deleted since the config was made.
-pub(crate) async fn registry_logins(handed: &Prefix, config: &NodeConfig) -> Result<Option<Secret>> {
-    let Some(version) = config.secrets.get(&SecretName::DockerConfig) else { return Ok(None) };
-    Ok(handed.read(&documents::handover::secret(version)).await?)
-}
-
 fn refused(reason: &str) -> Refused {
     Refused(reason.to_owned())
 }
@@ -46,10 +45,17 @@ impl Gate {
     /// `address` is where the request came from. Of the request, only the public keys reach the certificates.
     pub async fn join(&self, request: &JoinRequest, address: Ipv4Addr, now: Timestamp) -> Result<Grant> {
         let invalid = || refused("the token is not valid for this name, or it was used already");
-        let JoinRequest { claim, proof: Proof::Token { signature } } = request else { return Err(invalid().into()) };
+        let claim = &request.claim;
         ensure!(claim.cluster_id == self.cluster_id, refused("this is another cluster"));
         // The name becomes part of a path in the store.
         claim.name.parse::<ClusterName>().map_err(|_| invalid())?;
+        let signature = match (&request.proof, &self.cloud) {
+            (Proof::Token { signature }, None) => signature,
+            (Proof::Cloud { evidence }, Some(cloud)) => {
+                return self.join_by(&**cloud, claim, evidence, address, now).await;
+            }
+            _ => return Err(invalid().into()),
+        };
         let key = documents::admission(&claim.name);
         let stored = self.state.read_versioned(&key).await?.ok_or_else(invalid)?;
         let joined = Standing::Joined { keys: claim.keys.clone(), proof: Secret::new(signature.clone()) };
@@ -67,6 +73,35 @@ impl Gate {
         // Of two requests that race, only the one whose write succeeds gets an answer.
         let spent = Admission { standing: joined, granted: Some(grant.config.revision()), ..stored.value };
         self.state.write(&key, &spent, Some(&stored.version)).await?;
+        Ok(grant)
+    }
+
+    /// A machine joins once. After that its cloud would vouch for any pod on its network too.
+    async fn join_by(
+        &self,
+        cloud: &dyn Cloud,
+        claim: &Claim,
+        evidence: &Value,
+        address: Ipv4Addr,
+        now: Timestamp,
+    ) -> Result<Grant> {
+        let Vouched { group, is_in_group } =
+            cloud.verify(&claim.name, &claim.message(), evidence).await?.map_err(Refused)?;
+        let key = documents::admission(&claim.name);
+        let (stored, version) =
+            self.state.read_versioned(&key).await?.map(|found| (found.value, found.version)).unzip();
+        let admission = stored.unwrap_or(Admission::new(&group, Role::Node, Standing::Closed));
+        ensure!(is_in_group || admission.is_spare, refused("the machine is in no group of the cluster"));
+        let standing = Standing::Joined { keys: claim.keys.clone(), proof: Secret::new(String::new()) };
+        ensure!(
+            [&Standing::Closed, &standing].contains(&&admission.standing),
+            refused("the machine has joined already")
+        );
+        let grant = self.grant(&claim.name, &group, &claim.keys, address, now).await?;
+        ensure!(grant.config.role == Role::Node, refused("the machine is no worker"));
+        let granted = grant.config.revision();
+        cloud.note_revision(&claim.name, &granted).await?;
+        self.state.write(&key, &Admission { standing, granted: Some(granted), ..admission }, version.as_ref()).await?;
         Ok(grant)
     }
 
@@ -95,10 +130,10 @@ impl Gate {
         address: Ipv4Addr,
         now: Timestamp,
     ) -> Result<Grant> {
-        let publication = self.state.require(&documents::publication()).await?;
+        let publication = documents::require_published(&self.state).await?;
         let revision = publication.groups.get(group).with_context(|| format!("group {group} has no config"))?;
         let config = self.state.require(&documents::node_config(revision)).await?;
-        let registry_logins = registry_logins(&self.handed, &config).await?;
+        let registry_logins = self.handed.registry_logins(&config).await?;
         Ok(Grant { certificates: self.certify(name, keys, address, now).await?, config, registry_logins })
     }
 
@@ -109,9 +144,18 @@ impl Gate {
         address: Ipv4Addr,
         now: Timestamp,
     ) -> Result<Certificates> {
-        ensure!(self.nodes.contains(&address), Refused(format!("{address} is not in the nodes' range {}", self.nodes)));
+        match &self.cloud {
+            Some(cloud) => ensure!(
+                cloud.address_of(name).await? == Some(address),
+                Refused(format!("{address} is not the address of {name}"))
+            ),
+            None => ensure!(
+                self.nodes.contains(&address),
+                Refused(format!("{address} is not in the nodes' range {}", self.nodes))
+            ),
+        }
         let lifetime =
-            node_lifetime(self.state.require(&documents::publication()).await?.upkeep.certificate_lifetime_seconds);
+            node_lifetime(documents::require_published(&self.state).await?.upkeep.certificate_lifetime_seconds);
         let certify = |(credential, profile): (&str, _)| {
             let certificate =
                 keys.get(credential).and_then(|key| self.authority.certify(key, &profile, now, lifetime).ok());

@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
 pub(crate) use client::{Client, Refused};
-pub(crate) use gate::{Gate, registry_logins};
+pub(crate) use gate::Gate;
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 pub(crate) use server::Server;
@@ -47,6 +47,8 @@ pub(crate) enum Proof {
     Token { signature: String },
     /// The same, signed with the kubelet key that the node was admitted with.
     Key { signature: String },
+    /// What the machine's cloud gave it for that message.
+    Cloud { evidence: serde_json::Value },
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

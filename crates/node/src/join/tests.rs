@@ -47,6 +47,7 @@ impl Rig {
         let publication = Publication {
             held: [].into(),
             held_addons: None,
+            proposal: None,
             upkeep: Default::default(),
             groups: [("nodes".into(), revision.clone())].into(),
             pins: [].into(),
@@ -76,7 +77,8 @@ impl Rig {
         Gate {
             cluster_id: cluster_id(),
             state: state.clone(),
-            handed: state.clone(),
+            handed: crate::control_plane::handed::Handed { prefix: state.clone(), kms: None },
+            cloud: None,
             authority: authority.clone(),
             nodes,
         }

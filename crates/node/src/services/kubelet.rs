@@ -45,14 +45,37 @@ pub(super) fn files(node: &Node) -> Vec<File> {
     // The control plane registers the node with all its labels. These count if kubelet has to register it again.
     let labels = node.config.node_labels.iter().filter(|(key, _)| may_set_itself(key));
     let labels: Vec<String> = labels.map(|(key, value)| format!("{key}={value}")).collect();
-    let flags = [
+    let address = node.host.address.to_string();
+    let (labels, login) = (labels.join(","), registry_login(node));
+    let mut flags = vec![
         ("config", config.path.as_str()),
         ("kubeconfig", &kubeconfig.path),
         ("hostname-override", &node.name),
-        ("node-ip", &node.host.address.to_string()),
-        ("node-labels", &labels.join(",")),
+        ("node-ip", &address),
+        ("node-labels", &labels),
     ];
-    vec![node.unit(Service::Kubelet, &flags, &[]), config, kubeconfig]
+    if let Some(file) = &login {
+        flags.extend([
+            ("image-credential-provider-config", file.path.as_str()),
+            ("image-credential-provider-bin-dir", agent().0),
+        ]);
+    }
+    [node.unit(Service::Kubelet, &flags, &[]), config, kubeconfig].into_iter().chain(login).collect()
+}
+
+/// Its folder and its name.
+fn agent() -> (&'static str, &'static str) {
+    paths::AGENT.rsplit_once('/').unwrap_or_default()
+}
+
+fn registry_login(node: &Node) -> Option<File> {
+    let registries = &node.config.settings.cloud_registries;
+    let provider = json!({
+        "name": agent().1, "args": ["node", "registry-login"], "matchImages": registries,
+        "apiVersion": crate::registry_login::VERSION, "defaultCacheDuration": "1h",
+    });
+    let settings = json!({ "apiVersion": "kubelet.config.k8s.io/v1", "kind": "CredentialProviderConfig", "providers": [provider] });
+    (!registries.is_empty()).then(|| File::new(paths::config("registry-login.json"), format!("{settings:#}\n")))
 }
 
 /// kubelet does not start with most labels of Kubernetes' own domains.

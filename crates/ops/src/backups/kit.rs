@@ -123,7 +123,10 @@ impl Session {
         let known = self.passphrase.get().cloned();
         let passphrase =
             if item.has_passphrase { Some(known.map_or_else(|| self.ui.passphrase(false), Ok)?) } else { None };
-        let text = guarded.open(item.version.as_str(), passphrase.as_ref()).context("can't open the backup's keys")?;
+        let text = guarded
+            .open_by(self.store.kms(), item.version.as_str(), passphrase.as_ref())
+            .await
+            .context("can't open the backup's keys")?;
         // A cluster that is made again keeps it.
         if let Some(passphrase) = passphrase
             && self.inventory().await?.keyring.is_none()

@@ -202,12 +202,12 @@ impl Session {
         let Some(lock) = self.stored_lock().await? else { return Ok(()) };
         let (home, outbox) =
             (self.backups_in(lock.backup_store.as_ref())?, self.provider(lock.cloud)?.site(&lock).outbox);
-        if !home.takes_files() || backups::ids(&outbox).await?.is_empty() {
+        if !home.takes_files() || home.to_string() == outbox.to_string() || backups::ids(&outbox).await?.is_empty() {
             return Ok(());
         }
         let (listed, days) = (
             self.backups().await?,
-            self.state().read(&documents::publication()).await?.map(|own| own.upkeep.backup_retention_days),
+            documents::published(&self.state()).await?.map(|own| own.upkeep.backup_retention_days),
         );
         let records: Vec<Backup> = listed.iter().map(|own| own.backup.clone()).collect();
         let expired = days.map(|days| backups::expired(&records, &lock.id, days)).unwrap_or_default();

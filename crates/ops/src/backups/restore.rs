@@ -21,6 +21,7 @@ use super::ListedBackup;
 use crate::admitting;
 use crate::drain::{CORDONED, Drain, persist, pods_on};
 use crate::instances::{InstanceStatus, list_nodes};
+use crate::preview::{Preview, Work};
 use crate::provider::{Machine, instance_id};
 use crate::roll::{resource_step, taints};
 use crate::secrets::{reads_all_of, reads_plain};
@@ -73,6 +74,11 @@ fn check_fit(backup: &Backup, cluster: &Cluster, lock: &Lock) -> Result<()> {
     Ok(())
 }
 
+fn is_too_new(machine: &Machine, restored: &KubernetesVersion) -> bool {
+    let version = machine.report.as_ref().and_then(|report| report.kubernetes_version.as_ref());
+    machine.instance.role == Role::Node && version.is_some_and(|version| version.minor() > restored.minor())
+}
+
 impl Session {
     pub async fn preview_restore(&self, id: &str) -> Result<RestorePreview> {
         let (listed, stored_lock) = (self.find_backup(id).await?, self.stored_lock().await?);
@@ -92,14 +98,9 @@ impl Session {
             &self.next_lock(&cluster, Some(lock.clone()), &*self.provider(lock.cloud)?).await?,
         )?;
         let resumes = self.state().read(&documents::restore()).await?.is_some_and(|own| own.backup == listed.backup.id);
-        let (wanted, kubernetes_version) = (cluster.instances(), cluster.kubernetes_version);
-        let machines = if recreates { Vec::new() } else { self.provider(lock.cloud)?.observe(&lock).await?.machines };
-        let ends = |machine: &Machine| {
-            let version = machine.report.as_ref().and_then(|report| report.kubernetes_version.as_ref());
-            let is_too_new = version.is_some_and(|version| version.minor() > kubernetes_version.minor());
-            (is_too_new && machine.instance.role == Role::Node)
-                || !wanted.iter().any(|own| own.name == machine.instance.name)
-        };
+        let kubernetes_version = cluster.kubernetes_version.clone();
+        let machines = if recreates { Vec::new() } else { self.provider(lock.cloud)?.machines(&lock).await? };
+        let ends = |machine: &Machine| is_too_new(machine, &kubernetes_version) || !cluster.wants(&machine.instance);
         let ended_nodes = machines.into_iter().filter(ends).map(|machine| machine.instance.name).collect();
         let control_planes = cluster.etcd_members.into_keys().collect();
         Ok(RestorePreview {
@@ -155,6 +156,7 @@ impl Session {
         let plan = self.preview(&edit).await?;
         plan.require_preflight()?;
         self.apply_plan(&plan, &edit, limit, lease).await?;
+        self.end_too_new(&plan, lease).await?;
         let waiting = |wait: &str| self.ui.doing(&format!("waiting: {wait}"));
         let started = tokio::select! {
             tidied = persist(&waiting, limit, async || self.reconcile_nodes().await) => tidied,
@@ -171,6 +173,19 @@ impl Session {
         validation
             .require()
             .context("the backup is restored, but the cluster is not ready\nhint: `windlass status` has the next move")
+    }
+
+    /// Where the cloud replaces machines, no plan has a step for those whose kubelet is newer than the restored API servers.
+    async fn end_too_new(&self, plan: &Preview, lease: &Lease) -> Result<()> {
+        let Work { provider, lock, cluster, .. } = &plan.work;
+        let machines = if provider.groups().is_some() { provider.machines(lock).await? } else { Vec::new() };
+        for machine in machines.iter().filter(|own| is_too_new(own, &cluster.kubernetes_version)) {
+            lease.confirm().await?;
+            provider
+                .execute(&resource_step(Action::Delete, instance_id(&machine.instance.name), json!({})), lock, None)
+                .await?;
+        }
+        Ok(())
     }
 
     async fn until_control_planes_fail(&self, limit: Duration) -> Result<()> {
@@ -198,7 +213,7 @@ impl Session {
             (edit.manifest.key_settings()?, Inventory { retired: Vec::new(), ..kit.inventory.clone() });
         let copy = async |item: &mut Item, store| {
             let text = self.open_kept(kit, item).await?;
-            *item = self.put_away_checked(text, Some(&item.version), store, settings.has_passphrase).await?;
+            *item = self.put_away_checked(text, Some(&item.version), store, (&settings).into()).await?;
             anyhow::Ok(())
         };
         for item in inventory.keyring.iter_mut() {

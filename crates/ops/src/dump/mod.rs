@@ -75,7 +75,7 @@ impl Session {
             .create(folder)
             .with_context(|| format!("can't make {}", folder.display()))?;
         let (provider, status) = (self.provider(lock.cloud)?, self.status().await);
-        let (machines, site) = (provider.observe(&lock).await?.machines, provider.site(&lock));
+        let (machines, site) = (provider.machines(&lock).await?, provider.site(&lock));
         write(
             &folder.join("status.json"),
             status.as_ref().map_or_else(|error| json!({ "error": format!("{error:#}") }), |status| json!(status)),
@@ -169,7 +169,7 @@ mod tests {
         let machine = |number: usize| {
             let role = if number < 3 { Role::ControlPlane } else { Role::Node };
             let instance = Instance { name: number.to_string(), group: String::new(), role, etcd_member: None };
-            Machine { instance, address: None, report: None, console: Vec::new() }
+            Machine { instance, address: None, report: None, console: Vec::new(), in_group: None }
         };
         let machines: Vec<Machine> = (0..100).map(machine).collect();
         let names = |most| {

@@ -91,7 +91,7 @@ impl Session {
     /// version written out. This only reads.
     pub async fn as_it_runs(&self) -> Result<Option<Manifest>> {
         let Some(stored) = self.stored_manifest().await? else { return Ok(None) };
-        let (lock, publication) = (self.stored_lock().await?, self.state().read(&documents::publication()).await?);
+        let (lock, publication) = (self.stored_lock().await?, documents::published(&self.state()).await?);
         let Some((lock, publication)) = lock.zip(publication) else { return Ok(Some(stored)) };
         let (configs, traits) = (Configs::new(self.state()), self.provider(lock.cloud)?.traits());
         let mut running = configs.of_pins(&publication).await?;

@@ -128,7 +128,7 @@ impl<'a> Traffic<'a> {
     }
 
     async fn hear(&self) -> Result<()> {
-        for machine in self.session.provider(self.lock.cloud)?.observe(&self.lock).await?.machines {
+        for machine in self.session.provider(self.lock.cloud)?.machines(&self.lock).await? {
             self.heard
                 .borrow_mut()
                 .extend(machine.report.map(|report| ((machine.instance.name, machine.address), report.traffic)));

@@ -1,7 +1,7 @@
 //! A roll's loop: observe, ask the planner, act.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result, anyhow};
@@ -48,6 +48,10 @@ pub(super) struct Driver<'a> {
     pub evicting: tokio::sync::Mutex<()>,
     /// What was said last of each node's wait.
     pub said: RefCell<HashMap<String, String>>,
+    /// The machines that were there at the start, or have taken another's place.
+    pub known: RefCell<HashSet<String>>,
+    /// The successors that the roster lacks, by predecessor.
+    pub arrived: RefCell<HashMap<String, String>>,
 }
 
 /// All that one round sees.
@@ -98,6 +102,7 @@ impl Driver<'_> {
                 work.handles.remove(&step);
                 roll.finished(&step, matches!(outcome, Some(Ok(()))));
                 causes.extend(outcome.and_then(Result::err));
+                changed.extend(self.arrived.borrow_mut().remove(&step.node));
                 changed.push(step.node);
             }
             if ui.is_interrupted() && failure.is_none() {
@@ -128,7 +133,8 @@ impl Driver<'_> {
                     has_acted |= !steps.is_empty();
                     steps.into_iter().for_each(|step| self.start(step, &sight, &mut work));
                     // A large cluster takes long to observe, and is spared as long again.
-                    work.beside(tokio::time::sleep(POLL.max(round.elapsed()).min(20 * POLL)), true).await;
+                    work.beside(tokio::time::sleep(self.state.pace(POLL).max(round.elapsed()).min(20 * POLL)), true)
+                        .await;
                     continue;
                 }
                 Next::Failed(wait) => (false, vec![wait]),
@@ -188,20 +194,19 @@ impl Driver<'_> {
         for name in changed.iter().filter(|name| !name.is_empty()) {
             let member = sight.roster.admissions.get(name).and_then(|known| known.member.clone());
             match self.state.read(&documents::admission(name)).await? {
-                Some(stored) => drop(sight.roster.admissions.insert(name.clone(), Admission { member, ..stored })),
-                None if self
-                    .provider
-                    .observe(self.lock)
-                    .await?
-                    .machines
-                    .iter()
-                    .any(|own| own.instance.name == *name) => {}
+                Some(stored) => drop(
+                    sight
+                        .roster
+                        .admissions
+                        .insert(name.clone(), Admission { member: member.or(stored.member.clone()), ..stored }),
+                ),
+                None if self.provider.machines(self.lock).await?.iter().any(|own| own.instance.name == *name) => {}
                 None => drop(sight.roster.admissions.remove(name)),
             }
         }
         changed.clear();
         sight.api = ApiView::new(if self.proof == Proof::Boot { None } else { list_nodes(&self.client).await.ok() });
-        sight.roster.see(self.provider.observe(self.lock).await?.machines);
+        sight.roster.see(self.provider.machines(self.lock).await?);
         for (name, admission) in &sight.roster.admissions {
             if admission.mark == Some(Mark::OnTrial)
                 && self.proof == Proof::Api

@@ -8,9 +8,11 @@ mod orders;
 mod preview;
 mod roster;
 mod steps;
+mod succession;
 mod survey;
 pub(crate) mod taints;
 
+use std::cell::RefCell;
 use std::collections::HashSet;
 use std::time::Duration;
 
@@ -43,8 +45,9 @@ const REMOVAL_PATIENCE: Duration = Duration::from_secs(300);
 
 impl Session {
     pub(crate) async fn roster(&self, lock: &Lock) -> Result<Roster> {
-        let machines = self.provider(lock.cloud)?.observe(lock).await?.machines;
-        Ok(Roster::new(documents::admissions(&self.machines_state(lock)?).await?, machines, Some(lock)))
+        let provider = self.provider(lock.cloud)?;
+        let machines = provider.machines(lock).await?;
+        Ok(Roster::new(documents::admissions(&self.machines_state(lock)?).await?, machines, Some(lock), &*provider))
     }
 
     /// Carries out a previewed roll.
@@ -53,6 +56,7 @@ impl Session {
             return Ok(());
         }
         let lock = self.lock().await?;
+        self.await_successors(&lock, options.validation_timeout, lease).await?;
         let mut roster = self.roster(&lock).await?;
         roster.requests.clone_from(&preview.requests);
         if let Some(forced) = &preview.forced {
@@ -106,7 +110,9 @@ impl Session {
         provider
             .check(&Plan { steps: vec![resource_step(Action::Replace, instance_id(""), json!({}))] }, &*self.ui)
             .await?;
-        state.discovery().put_file(&discovery::agent(&agent), &std::env::current_exe()?).await?;
+        if provider.groups().is_none() {
+            state.discovery().put_file(&discovery::agent(&agent), &std::env::current_exe()?).await?;
+        }
         self.keep_handed_over(&provider.site(lock), lock).await?;
         let proof = match options.is_cloud_only {
             false => Proof::Api,
@@ -116,6 +122,8 @@ impl Session {
         let (commander, (evicting, said)) = (Commander::new(provider, lock, state.clone(), lease), Default::default());
         let configs = Configs::new(self.state());
         let driver = Driver {
+            known: RefCell::new(roster.admissions.keys().cloned().collect()),
+            arrived: RefCell::default(),
             session: self,
             options,
             scope,

@@ -44,10 +44,10 @@ impl<'a> Commander<'a> {
         let orders = Orders { id: new_id(), withdrawn: self.withdrawn.borrow().clone(), task: task.cloned() };
         self.lease.check().await?;
         self.state.update(&documents::orders(), |_| Some(orders.clone())).await?;
-        let start = Instant::now();
+        let (start, patience) = (Instant::now(), self.state.pace(PATIENCE));
         loop {
-            sleep(POLL).await;
-            let machines = self.provider.observe(self.lock).await?.machines;
+            sleep(self.state.pace(POLL)).await;
+            let machines = self.provider.machines(self.lock).await?;
             let running = || machines.iter().filter(|own| own.instance.etcd_member.is_some() && own.address.is_some());
             let answer =
                 |machine: &Machine| machine.report.as_ref()?.answer.clone().filter(|own| own.orders == orders.id);
@@ -55,9 +55,9 @@ impl<'a> Commander<'a> {
             let is_awaited = |machine: &Machine| {
                 let report = machine.report.as_ref().filter(|report| report.revision.is_some());
                 answer(machine).is_none()
-                    && report.is_some_and(|own| own.answer.is_some() || start.elapsed() < PATIENCE / 3)
+                    && report.is_some_and(|own| own.answer.is_some() || start.elapsed() < patience / 3)
             };
-            if start.elapsed() > PATIENCE || !running().any(is_awaited) {
+            if start.elapsed() > patience || !running().any(is_awaited) {
                 let answers: HashMap<_, _> =
                     running().filter_map(|own| Some((own.instance.name.clone(), answer(own)?))).collect();
                 let before = self.unanswered_since.take();

@@ -68,8 +68,8 @@ impl Session {
         let (lock, publication, configs) = (self.lock().await?, self.publication().await?, Configs::new(self.state()));
         let (cluster, _) = self.manifest().await?.resolve(Some(&lock))?;
         let (provider, mut roster) = (self.provider(lock.cloud)?, self.roster(&lock).await?);
-        for resource in provider.observe(&lock).await?.resources.iter().filter(|resource| resource.id.kind != INSTANCE)
-        {
+        let resources = if provider.groups().is_none() { provider.observe(&lock).await?.resources } else { Vec::new() };
+        for resource in resources.iter().filter(|resource| resource.id.kind != INSTANCE) {
             if let Condition::NeedsRepair(cause) = &resource.condition {
                 bail!(
                     "{} needs repair: {cause}\nhint: run `windlass update cluster --name {} --yes` first",
@@ -141,9 +141,11 @@ impl Session {
             generations: selected.map(|(name, own)| (name.clone(), own.generation)).collect(),
         };
         let is_same = |earlier: &ForcedRoll| {
+            // A cloud's new machines have new names.
+            let is_in_groups = roster.machines.values().any(|machine| machine.in_group.is_some());
             forced.since < earlier.since + FORCE_LASTS
-                && earlier.generations.keys().eq(forced.generations.keys())
-                && earlier.generations.values().zip(forced.generations.values()).any(|(a, b)| a == b)
+                && (is_in_groups || earlier.generations.keys().eq(forced.generations.keys()))
+                && earlier.generations.iter().any(|(name, generation)| forced.generations.get(name) == Some(generation))
         };
         if let Some(earlier) = self.state().read(&documents::forced_roll()).await?.filter(is_same) {
             warnings.push(format!(
@@ -184,10 +186,23 @@ impl Session {
     /// Adds the roll that follows a plan.
     pub async fn add_roll(&self, preview: &mut Preview, options: &RollOptions) -> Result<()> {
         let work = &preview.work;
-        let mut roster = work.roster.clone();
+        let (mut roster, is_in_groups) = (work.roster.clone(), work.provider.groups().is_some());
+        if is_in_groups {
+            // The plan has done without the marks and the reports.
+            let whole = self.roster(&work.lock).await?;
+            for (name, admission) in &mut roster.admissions {
+                whole.admissions.get(name).into_iter().for_each(|own| admission.clone_from(own));
+            }
+            for (name, machine) in &mut roster.machines {
+                machine.report = whole.machines.get(name).and_then(|own| own.report.clone());
+            }
+        }
         // A worker that the plan makes while its group's config is held starts on the old one.
-        for instance in
-            work.cluster.instances().into_iter().filter(|own| work.publication.held.contains_key(&own.group))
+        for instance in work
+            .cluster
+            .instances()
+            .into_iter()
+            .filter(|own| !is_in_groups && work.publication.held.contains_key(&own.group))
         {
             if !roster.admissions.contains_key(&instance.name) || !roster.machines.contains_key(&instance.name) {
                 let granted = work.publication.groups.get(&instance.group).cloned();
@@ -196,7 +211,7 @@ impl Session {
                 roster.admissions.insert(instance.name.clone(), admission);
                 roster.machines.insert(
                     instance.name.clone(),
-                    Machine { instance, address: None, report: None, console: Vec::new() },
+                    Machine { instance, address: None, report: None, console: Vec::new(), in_group: None },
                 );
             }
         }

@@ -1,17 +1,17 @@
 //! The instances that a cluster has, by its state and its provider, and why each is stale.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use windlass_node::api::NEEDS_UPDATE;
-use windlass_plan::Change;
 use windlass_plan::roll::Mark;
+use windlass_plan::{Change, diff};
 use windlass_spec::{Instance, Lock, Revision};
 use windlass_state::documents::{Admission, Publication, Standing};
 
-use crate::provider::Machine;
+use crate::provider::{Machine, Provider};
 use crate::staleness::{Configs, StaleNode};
 
 #[derive(Clone)]
@@ -24,12 +24,23 @@ pub(crate) struct Roster {
 }
 
 impl Roster {
-    pub fn new(mut admissions: BTreeMap<String, Admission>, machines: Vec<Machine>, lock: Option<&Lock>) -> Self {
+    pub fn new(
+        mut admissions: BTreeMap<String, Admission>,
+        machines: Vec<Machine>,
+        lock: Option<&Lock>,
+        provider: &dyn Provider,
+    ) -> Self {
+        // A cloud ends machines without a word, and no other gets their names.
+        if provider.groups().is_some() {
+            let living: HashSet<&String> = machines.iter().map(|machine| &machine.instance.name).collect();
+            admissions.retain(|name, own| living.contains(name) || own.mark == Some(Mark::Leaving));
+        }
         for (name, admission) in &mut admissions {
             admission.member = admission.member.take().or_else(|| lock?.etcd_members.get(name).cloned());
         }
-        for Machine { instance, .. } in &machines {
-            let lost = Admission::new(&instance.group, instance.role, Standing::Closed);
+        for Machine { instance, in_group, .. } in &machines {
+            let is_spare = in_group.as_ref().is_some_and(|own| own.is_spare);
+            let lost = Admission { is_spare, ..Admission::new(&instance.group, instance.role, Standing::Closed) };
             admissions.entry(instance.name.clone()).or_insert(lost).member.clone_from(&instance.etcd_member);
         }
         let mut roster = Self { admissions, machines: HashMap::new(), requests: HashMap::new() };
@@ -71,7 +82,8 @@ impl Roster {
         let (admission, machine) = (self.admissions.get(name)?, self.machines.get(name));
         let pin = admission.member.as_ref().and_then(|member| publication.pins.get(member));
         let reported = machine.and_then(|machine| machine.report.as_ref()?.revision.as_ref());
-        reported.or(pin).or(machine.and(admission.granted.as_ref()))
+        let noted = machine.and_then(|machine| machine.in_group.as_ref()?.revision.as_ref());
+        reported.or(noted).or(pin).or(machine.and(admission.granted.as_ref()))
     }
 
     /// The reasons to replace an instance that are no difference between configs.
@@ -90,7 +102,10 @@ impl Roster {
                 .map(|_| "its etcd member is timed for a cluster of one"),
             (admission.mark == Some(Mark::Ending)).then_some("an earlier roll began to replace it"),
         ];
-        notes.into_iter().flatten().map(Change::note).collect()
+        let in_group = self.machines.get(name).and_then(|machine| machine.in_group.as_ref());
+        let of_machine =
+            in_group.filter(|own| !own.template.is_null()).map(|own| diff("", &own.made_with, &own.template));
+        notes.into_iter().flatten().map(Change::note).chain(of_machine.into_iter().flatten()).collect()
     }
 
     /// Those that differ from the config that their group ends up with.

@@ -60,7 +60,10 @@ impl Driver<'_> {
             Act::Terminate => self.terminate(&subject, &drain).await?,
             Act::Retire => self.end(&subject, Mark::Leaving).await?,
             Act::Forget => self.forget(&subject.instance, waiting).await?,
-            Act::Launch => self.launch(&subject, Action::Create).await?,
+            Act::Launch => match self.provider.groups() {
+                Some(groups) => return self.succeed(groups, &subject, waiting).await,
+                None => self.launch(&subject, Action::Create).await?,
+            },
             Act::Start => self.launch(&subject, Action::Update).await?,
             Act::Restart => self.restart(&subject, waiting).await?,
             Act::Confirm => self.confirm(&subject).await?,
@@ -106,7 +109,7 @@ impl Driver<'_> {
         self.commander.withdrawn.take();
         ask(Some(&restarting.request)).await?;
         let heard = async || {
-            let machines = self.provider.observe(self.lock).await?.machines;
+            let machines = self.provider.machines(self.lock).await?;
             let machine = machines.iter().find(|own| own.instance.name == *name && own.address.is_some());
             let has_begun = |machine: &Machine| {
                 machine.report.as_ref().is_some_and(|own| own.restarted.as_ref() == Some(&restarting.request.id))
@@ -148,7 +151,11 @@ impl Driver<'_> {
     async fn end(&self, subject: &Subject, mark: Mark) -> Result<()> {
         let id = instance_id(&subject.instance.name);
         self.commit(subject, mark).await?;
-        let step = resource_step(Action::Delete, id.clone(), json!({ "seenAt": subject.address }));
+        let step = resource_step(
+            Action::Delete,
+            id.clone(),
+            json!({ "seenAt": subject.address, "isLast": mark == Mark::Leaving }),
+        );
         self.provider.execute(&step, self.lock, None).await?;
         self.commander.withdrawn.borrow_mut().take_if(|own| Some(&*own) == subject.instance.etcd_member.as_ref());
         Ok(self.lease.settle(&id.to_string()).await?)

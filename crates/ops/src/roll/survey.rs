@@ -123,11 +123,12 @@ impl Survey<'_> {
             let last =
                 own.clone().filter_map(|(name, _)| name.rsplit('-').next()?.parse::<usize>().ok()).max().unwrap_or(0);
             let free = Admission { is_spare: true, ..Admission::new(&first.group, first.role, Standing::Closed) };
-            let count = if first.role == Role::Node { limits.max_surge.min(own.count()) } else { 0 };
-            for name in (1..=count).map(|number| format!("{}-{}", first.group, last + number)) {
-                if !self.roster.admissions.contains_key(&name) {
-                    scene.nodes.push(self.node(&name, &free, groups.len()).await?);
-                }
+            let count = if first.role == Role::Node { limits.max_surge.min(own.clone().count()) } else { 0 };
+            // A cloud's spares have names of its choice.
+            let room = count.saturating_sub(group.len() - own.count());
+            let names = (1..=count).map(|number| format!("{}-{}", first.group, last + number));
+            for name in names.filter(|name| !self.roster.admissions.contains_key(name)).take(room) {
+                scene.nodes.push(self.node(&name, &free, groups.len()).await?);
             }
             groups.push(first.group.clone());
             scene.groups.push(limits);

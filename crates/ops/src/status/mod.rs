@@ -140,7 +140,7 @@ impl Session {
         Ok(Status {
             cluster: self.name.clone(),
             healthy: problems.is_empty(),
-            api: lock.api_url(),
+            api: self.api_url(&lock).await?.0,
             api_answers,
             operations: self.operations(&roster, inventory.rotation).await?,
             groups: self.manifest().await?.groups().into_iter().map(group).collect(),

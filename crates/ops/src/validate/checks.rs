@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 use windlass_node::api::node_address;
 use windlass_node::{ReleaseState, Report, Stage};
-use windlass_spec::{Cluster, Role};
+use windlass_spec::{Cluster, Instance, Role};
 use windlass_state::documents::Publication;
 
 use super::Failure;
@@ -24,20 +24,8 @@ pub(super) fn machines(
     machines: &[Machine],
     silent: &[String],
 ) -> Vec<Failure> {
-    let wanted = cluster.instances();
-    let missing =
-        wanted.iter().filter(|instance| !machines.iter().any(|machine| machine.instance.name == instance.name));
-    let extra = machines
-        .iter()
-        .map(|machine| &machine.instance)
-        .filter(|instance| !wanted.iter().any(|other| other.name == instance.name));
-    let mut failures: Vec<Failure> = (missing.map(|instance| (instance, "does not exist")))
-        .chain(extra.map(|instance| (instance, "is no longer in the manifest")))
-        .map(|(instance, fault)| {
-            Failure::new("InstanceGroup", &instance.group, format!("instance {} {fault}", instance.name))
-        })
-        .collect();
-
+    let mut failures =
+        if cluster.has_cloud_groups() { of_groups(cluster, machines) } else { of_instances(cluster, machines) };
     for machine in machines {
         let name = &machine.instance.name;
         let with_console = |message| Failure { log: machine.console.clone(), ..Failure::new("Machine", name, message) };
@@ -74,6 +62,34 @@ pub(super) fn machines(
     // What keeps failing first, since other nodes mostly wait for that; and DNS last, since it needs all the rest.
     failures.sort_by_key(|failure| (failure.log.is_empty(), failure.kind == "DNS"));
     failures
+}
+
+fn of_instances(cluster: &Cluster, machines: &[Machine]) -> Vec<Failure> {
+    let wanted = cluster.instances();
+    let missing =
+        wanted.iter().filter(|instance| !machines.iter().any(|machine| machine.instance.name == instance.name));
+    let extra = machines
+        .iter()
+        .map(|machine| &machine.instance)
+        .filter(|instance| !wanted.iter().any(|other| other.name == instance.name));
+    (missing.map(|instance| (instance, "does not exist")))
+        .chain(extra.map(|instance| (instance, "is no longer in the manifest")))
+        .map(|(instance, fault)| {
+            Failure::new("InstanceGroup", &instance.group, format!("instance {} {fault}", instance.name))
+        })
+        .collect()
+}
+
+/// An autoscaler may give a group any size from its least on.
+fn of_groups(cluster: &Cluster, machines: &[Machine]) -> Vec<Failure> {
+    let short = cluster.groups.iter().filter_map(|group| {
+        let count = machines.iter().filter(|machine| machine.instance.group == group.name).count();
+        let message = format!("it has {count} of its {} machines", group.size);
+        (count < group.size as usize).then(|| Failure::new("InstanceGroup", &group.name, message))
+    });
+    let extra = machines.iter().map(|own| &own.instance).filter(|own| !cluster.wants(own));
+    let message = |own: &Instance| format!("instance {} is no longer in the manifest", own.name);
+    short.chain(extra.map(|own| Failure::new("InstanceGroup", &own.group, message(own)))).collect()
 }
 
 pub(crate) fn of_report(name: &str, report: &Report) -> Vec<Failure> {

@@ -85,12 +85,17 @@ impl Session {
         let (provider, client) = (self.provider(lock.cloud)?, self.api(&lock).await?);
         let (start, mut pulses, state) = (Instant::now(), Pulses::default(), self.machines_state(&lock)?);
         loop {
-            let machines = provider.observe(&lock).await?.machines;
-            let published = state.read(&documents::publication()).await?;
-            let mut heard = pulses.take(&machines, Instant::now());
+            let machines = provider.machines(&lock).await?;
+            let published = documents::published(&state).await?;
+            let mut heard = pulses.take(&machines, Instant::now(), state.pace(SILENCE));
             let releases = published.as_ref().and_then(|published| crate::addons::reported(&machines, published));
             heard.is_hopeless |= releases.is_some_and(|all| all.values().any(ReleaseReport::is_stuck));
             let mut failures = checks::machines(&cluster, published.as_ref(), &machines, &heard.silent);
+            if let Some(groups) = provider.groups() {
+                for failure in failures.iter_mut().filter(|failure| failure.kind == "InstanceGroup") {
+                    failure.log.extend(groups.vacancy(&lock, &failure.name).await?);
+                }
+            }
             if heard.is_current {
                 failures.splice(..0, checks::clocks(&machines, &heard.silent, Timestamp::now()));
             }
@@ -105,7 +110,9 @@ impl Session {
                 let listed = tokio::try_join!(call(nodes.list(&all)), call(pods.list(&all)));
                 match &listed {
                     Ok((nodes, pods)) => failures.extend(checks::objects(&machines, &nodes.items, &pods.items)),
-                    Err(error) => failures.push(Failure::new("API", &lock.api_url(), format!("{error:#}"))),
+                    Err(error) => {
+                        failures.push(Failure::new("API", &self.api_url(&lock).await?.0, format!("{error:#}")))
+                    }
                 }
                 if is_last || failures.is_empty() {
                     let nodes = listed.as_ref().ok().map(|(nodes, _)| nodes.items.as_slice());
@@ -128,7 +135,7 @@ impl Session {
             if let Some(first) = failures.first() {
                 self.ui.doing(&format!("waiting: {first}"));
             }
-            tokio::time::sleep(if asks_api { API_POLL } else { POLL.max(start.elapsed() / 200) }).await;
+            tokio::time::sleep(state.pace(if asks_api { API_POLL } else { POLL.max(start.elapsed() / 200) })).await;
         }
     }
 }
@@ -155,7 +162,7 @@ struct Heard {
 }
 
 impl Pulses {
-    fn take(&mut self, machines: &[Machine], now: Instant) -> Heard {
+    fn take(&mut self, machines: &[Machine], now: Instant, silence: Duration) -> Heard {
         let mut heard = Heard { is_current: true, is_hopeless: false, silent: Vec::new() };
         for Machine { instance, address, report, .. } in machines {
             if address.is_none() {
@@ -171,7 +178,7 @@ impl Pulses {
             if pulse.checked_at != checked_at {
                 (pulse.checked_at, pulse.changed, pulse.is_fresh) = (checked_at, now, true);
             }
-            if now - pulse.changed > SILENCE {
+            if now - pulse.changed > silence {
                 heard.silent.push(instance.name.clone());
             } else {
                 heard.is_current &= pulse.is_fresh;

@@ -14,6 +14,7 @@ fn healthy() -> (Cluster, Publication, Vec<Machine>) {
         address: Some([10, 0, 0, 1].into()),
         report: Some(report.clone()),
         console: vec![],
+        in_group: None,
     };
     let machines = cluster.instances().into_iter().map(machine).collect();
     (
@@ -24,6 +25,7 @@ fn healthy() -> (Cluster, Publication, Vec<Machine>) {
             addons,
             held: [].into(),
             held_addons: None,
+            proposal: None,
             upkeep: Default::default(),
         },
         machines,
@@ -89,10 +91,10 @@ fn the_ready_node_of_an_earlier_boot_does_not_count_and_only_critical_pods_do() 
 #[test]
 fn a_report_counts_once_it_changes_and_is_silent_if_it_never_does() {
     let (mut machines, mut pulses, start) = (healthy().2, Pulses::default(), Instant::now());
-    assert!(!pulses.take(&machines, start).is_current);
+    assert!(!pulses.take(&machines, start, SILENCE).is_current);
     machines[1..].iter_mut().for_each(|machine| machine.report.as_mut().unwrap().checked_at = Timestamp::MAX);
-    assert!(!pulses.take(&machines, start + SILENCE).is_current);
-    let heard = pulses.take(&machines, start + SILENCE + POLL);
+    assert!(!pulses.take(&machines, start + SILENCE, SILENCE).is_current);
+    let heard = pulses.take(&machines, start + SILENCE + POLL, SILENCE);
     assert_eq!(heard, Heard { is_current: true, is_hopeless: false, silent: vec!["control-plane-1".into()] });
 }
 
@@ -102,7 +104,7 @@ fn only_a_crash_that_goes_on_by_its_own_fault_ends_the_wait() {
         let (mut machines, mut pulses) = (healthy().2, Pulses::default());
         rounds.map(|services| {
             machines[0].report.as_mut().unwrap().services = services;
-            pulses.take(&machines, Instant::now()).is_hopeless
+            pulses.take(&machines, Instant::now(), SILENCE).is_hopeless
         })
     };
     assert_eq!(is_hopeless([vec![crashing("kubelet", 5)], vec![crashing("kubelet", 6)]]), [false, true]);

@@ -18,6 +18,8 @@ const CERTIFICATE: &str = "client-certificate-data";
 pub struct Endpoint {
     pub name: ClusterName,
     pub server: String,
+    /// The name to expect in its certificate, if that lacks the server's own.
+    pub tls_name: Option<&'static str>,
     /// The cluster authority's certificates, in PEM.
     pub authority: String,
     /// Those that it had before, by which an old entry is known as this cluster's.
@@ -128,6 +130,9 @@ pub(super) fn export(config: &mut Value, endpoint: &Endpoint, user: &User) -> bo
     if let Some(fields) = cluster.as_object_mut() {
         // kubectl refuses either of these beside the authority's data.
         fields.retain(|key, _| key != "certificate-authority" && key != "insecure-skip-tls-verify");
+    }
+    if let Some(tls_name) = endpoint.tls_name {
+        body_mut(config, "clusters", name)["tls-server-name"] = json!(tls_name);
     }
     body_mut(config, "contexts", name)["cluster"] = json!(name);
     if let Some(credential) = admin {

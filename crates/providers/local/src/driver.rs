@@ -17,7 +17,7 @@ use windlass_state::{Prefix, Store, host_name};
 use crate::layout::{BALANCER, EGRESS, Layout, NETWORK, Origin};
 use crate::model::{DISK, FOLDER};
 use crate::request::{Operation, Owner, Request, Source, Stock};
-use crate::{agent_check, image, model, observe, sudo};
+use crate::{image, model, observe, sudo};
 
 /// Below the ports that the kernel gives to outgoing connections, one of which could take it after a reboot.
 const PORTS: std::ops::Range<u16> = 20000..30000;
@@ -101,7 +101,7 @@ fn starts(plan: &Plan, kind: &str) -> usize {
 #[async_trait(?Send)]
 impl Provider for Local {
     fn traits(&self) -> MachineTraits {
-        MachineTraits { shares_kernel: true, shares_disk: true }
+        MachineTraits { shares_kernel: true, shares_disk: true, is_in_cloud: false }
     }
 
     fn api_endpoint(&self, cluster: &Cluster, lock: Option<&Lock>) -> Result<(String, u16)> {
@@ -119,7 +119,7 @@ impl Provider for Local {
     }
 
     fn check_agent(&self, program: &Path) -> Result<()> {
-        agent_check::check(program)
+        windlass_ops::check_libc(program, image::GLIBC_MINOR)
     }
 
     fn site(&self, lock: &Lock) -> Site {
@@ -142,8 +142,8 @@ impl Provider for Local {
         ResourceId::new(DISK, member)
     }
 
-    fn model(&self, cluster: &Cluster, lock: &Lock) -> Vec<Desired> {
-        model::model(cluster, lock)
+    async fn survey(&self, cluster: &Cluster, lock: &Lock, _: &str) -> Result<(Vec<Desired>, Observation)> {
+        Ok((model::model(cluster, lock), self.observe(lock).await?))
     }
 
     async fn observe(&self, lock: &Lock) -> Result<Observation> {

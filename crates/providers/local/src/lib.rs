@@ -5,7 +5,6 @@
 
 #![cfg(target_os = "linux")]
 
-mod agent_check;
 mod driver;
 mod image;
 mod layout;

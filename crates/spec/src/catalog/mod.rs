@@ -65,6 +65,9 @@ pub struct Components {
 pub struct Image {
     pub name: String,
     pub cloud: Cloud,
+    /// How its cloud names it, with `{arch}` for the architecture.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
     pub end_of_life: Date,
 }
 

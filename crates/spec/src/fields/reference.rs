@@ -33,7 +33,7 @@ pub fn field_reference() -> String {
     let mut page = String::new();
     for (name, path) in PARTS {
         let mut part = Part::default();
-        part.add(shared(name), path, true);
+        part.add(shared(name), path, true, false);
         let title = if name == "header" { "Every document" } else { name };
         page += &format!("\n## {title}\n\n| Field | Type | Meaning |\n| --- | --- | --- |\n{}", part.rows);
         if !part.obsolete.is_empty() {
@@ -58,11 +58,12 @@ pub(super) fn meaning(entry: &Entry) -> Option<String> {
 }
 
 impl Part {
-    fn add(&mut self, section: &Entry, path: &str, is_honoured: bool) {
+    fn add(&mut self, section: &Entry, path: &str, is_honoured: bool, is_for_aws: bool) {
         for entry in &section.fields {
             let path = join(path, entry.name);
-            let mut row =
-                |meaning: String| self.rows += &format!("| `{path}` | {} | {meaning} |\n", entry.kind.describe());
+            let (is_for_aws, kind) = (is_for_aws || entry.is_for_aws, entry.kind.describe());
+            let cloud = if is_for_aws { "AWS: " } else { "" };
+            let mut row = |meaning: String| self.rows += &format!("| `{path}` | {kind} | {cloud}{meaning} |\n");
             match entry.class {
                 Class::Shared(name) => row(format!("see [{name}](#{})", name.to_lowercase())),
                 Class::Obsolete(obsolete) => {
@@ -73,7 +74,7 @@ impl Part {
             }
             if matches!(entry.class, Class::Plain | Class::Unsupported) {
                 let below = if entry.kind == Type::Sections { format!("{path}[]") } else { path };
-                self.add(entry, &below, is_honoured && entry.class == Class::Plain);
+                self.add(entry, &below, is_honoured && entry.class == Class::Plain, is_for_aws);
             }
         }
     }

@@ -41,6 +41,9 @@ fn of_entry(entry: &Entry, inherited: &str) -> Value {
         (section["properties"], section["additionalProperties"]) = (Value::Object(fields.collect()), json!(false));
     }
     schema["x-windlass-class"] = json!(class);
+    if entry.is_for_aws {
+        schema["x-windlass-cloud"] = json!("aws");
+    }
     if let Some(description) = description {
         schema["description"] = json!(description);
     }

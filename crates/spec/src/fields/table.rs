@@ -13,6 +13,8 @@
 //! | `?` | is unsupported |
 //! | `@name` | has the fields of that definition |
 //! | none | has its section's class, or only groups its own fields |
+//!
+//! `aws` before the type says that only that cloud has the field.
 
 use std::collections::HashMap;
 use std::iter::Peekable;
@@ -37,6 +39,7 @@ pub(crate) struct Entry {
     pub name: &'static str,
     pub kind: Type,
     pub class: Class,
+    pub is_for_aws: bool,
     pub fields: Vec<Entry>,
 }
 
@@ -72,7 +75,7 @@ static DEFINITIONS: LazyLock<Definitions> = LazyLock::new(|| {
     let mut lines = TABLES.iter().flat_map(|table| content(table)).peekable();
     while let Some(name) = lines.next() {
         let fields = fields(&mut lines, 2, &definitions);
-        definitions.insert(name, Entry { name, kind: Type::Section, class: Class::Plain, fields });
+        definitions.insert(name, Entry { name, kind: Type::Section, class: Class::Plain, is_for_aws: false, fields });
     }
     definitions
 });
@@ -105,13 +108,14 @@ fn fields(lines: &mut Peekable<impl Iterator<Item = &'static str>>, indent: usiz
         let starts_class = |(at, _): &(usize, &str)| line[at + 1..].starts_with(['=', '-', '.', '~', '!', '?', '@']);
         let (head, class) =
             line.split_at(line.match_indices(' ').find(starts_class).map_or(line.len(), |(at, _)| at + 1));
-        let (mut words, class) = (head.split_whitespace(), parse_class(class));
+        let (mut words, class) = (head.split_whitespace().peekable(), parse_class(class));
+        let is_for_aws = words.next_if_eq(&"aws").is_some();
         let kind = words.next().and_then(Type::named).expect(CHECKED);
         let fields = match class {
             Class::Shared(name) => known[name].fields.clone(),
             _ => fields(lines, indent + 2, known),
         };
-        entries.extend(words.map(|name| Entry { name, kind, class, fields: fields.clone() }));
+        entries.extend(words.map(|name| Entry { name, kind, class, is_for_aws, fields: fields.clone() }));
     }
     entries
 }

@@ -7,12 +7,13 @@ use crate::diagnostic::{Code, Diagnostic, Diagnostics, Severity};
 use crate::fields::{self, Class, Entry, Obsolete, Type};
 use crate::yaml::join;
 
-pub(crate) fn check_fields(document: &Document, found: &mut Diagnostics) {
-    Checker { document, found }.value(document.value(), fields::document(document.kind()), Type::Section, "");
+pub(crate) fn check_fields(document: &Document, is_aws: bool, found: &mut Diagnostics) {
+    Checker { document, is_aws, found }.value(document.value(), fields::document(document.kind()), Type::Section, "");
 }
 
 struct Checker<'a> {
     document: &'a Document,
+    is_aws: bool,
     found: &'a mut Diagnostics,
 }
 
@@ -66,6 +67,9 @@ impl Checker<'_> {
                 Class::Unsupported if is_set => {
                     let hint = "remove it: Windlass can't act on it, and does not ignore it";
                     self.report(Code::Unsupported, &path, format!("{path} is not supported")).hint(hint);
+                }
+                _ if is_set && entry.is_for_aws && !self.is_aws => {
+                    self.report(Code::Unsupported, &path, format!("{path} needs cloud aws")).hint("remove it");
                 }
                 _ => {}
             }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::shape::at;
 use super::{Kind, Manifest};
-use crate::cluster::Cluster;
+use crate::cluster::{Cloud, Cluster};
 use crate::diagnostic::Diagnostics;
 use crate::lock::Lock;
 
@@ -33,12 +33,12 @@ impl Manifest {
 }
 
 fn of_cluster(cluster: &Cluster, lock: Option<&Lock>, spec: &Value) -> Vec<(&'static str, Value)> {
-    let network = &cluster.network;
+    let (network, is_local) = (&cluster.network, cluster.cloud == Cloud::Local);
     let is_rbac = spec["authorization"]["alwaysAllow"].is_null();
     vec![
         ("kubernetesVersion", json!(cluster.kubernetes_version)),
-        ("local.isolated", json!(cluster.local.isolated)),
-        ("local.apiPort", json!(lock.map(|lock| lock.api_port))),
+        ("local.isolated", json!(is_local.then_some(cluster.local.isolated))),
+        ("local.apiPort", json!(lock.filter(|_| is_local).map(|lock| lock.api_port))),
         ("networkCIDR", json!(network.nodes)),
         ("nonMasqueradeCIDR", json!(network.non_masquerade)),
         ("podCIDR", json!(network.pods)),

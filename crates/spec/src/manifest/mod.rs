@@ -1,5 +1,6 @@
 //! Manifests as the user wrote them: no defaults, and the place of every field.
 
+mod aws_shape;
 mod check;
 mod full;
 mod lint;
@@ -14,6 +15,7 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde_json::Value;
 
+pub use aws_shape::AwsShape;
 pub(crate) use check::check_fields;
 pub use lint::lint;
 pub use set::Settings;

@@ -92,7 +92,7 @@ impl Manifest {
         Self::part(cluster, Kind::SshCredential, "admin", json!({ "publicKey": key.to_string() }))
     }
 
-    fn part(cluster: &ClusterName, kind: Kind, name: &str, spec: Value) -> Result<Self, Diagnostics> {
+    pub(super) fn part(cluster: &ClusterName, kind: Kind, name: &str, spec: Value) -> Result<Self, Diagnostics> {
         let metadata = json!({ "name": name, "labels": { CLUSTER_LABEL: cluster } });
         Self::from_values(
             "flags",

@@ -4,13 +4,14 @@ use super::field::Field;
 use super::groups::Base;
 use crate::asset::AssetSource;
 use crate::catalog;
-use crate::cluster::{AssetSettings, Download};
+use crate::cluster::{AssetSettings, Cloud, Download};
 use crate::diagnostic::{Code, Diagnostics, Severity};
 use crate::lock::Lock;
 use crate::names::KubernetesVersion;
 
 pub(super) fn resolve(
     spec: &Field,
+    cloud: Option<Cloud>,
     version: &KubernetesVersion,
     lock: Option<&Lock>,
     found: &mut Diagnostics,
@@ -50,6 +51,11 @@ pub(super) fn resolve(
         settings.versions.extend(version.map(|version| (name.to_string(), version.to_string())));
     }
 
+    if cloud.is_some_and(|cloud| cloud != Cloud::Local)
+        && settings.source.replace(AssetSource::Upstream) == Some(AssetSource::Packages)
+    {
+        source.invalid(found, "those packages come with the image of local nodes").hint("remove it");
+    }
     if settings.source == Some(AssetSource::Packages) {
         for field in versions.iter().map(|(_, field)| field).chain([&repository]).filter(|field| field.is_set()) {
             field.invalid(found, "this needs source upstream").hint("remove it, or set spec.assets.source to upstream");
@@ -99,7 +105,7 @@ pub(super) fn registry(spec: &Field, bases: &mut [Base], found: &mut Diagnostics
     registry
 }
 
-fn download(section: &Field, architecture: &str, found: &mut Diagnostics) -> Option<Download> {
+pub(super) fn download(section: &Field, architecture: &str, found: &mut Diagnostics) -> Option<Download> {
     let [url, hash] = ["url", "hash"].map(|name| section.get(&format!("{name}{architecture}")));
     if !url.is_set() && !hash.is_set() {
         return None;

@@ -12,6 +12,7 @@ use crate::settings::{Containerd, NodeSettings};
 /// The fields that go into the config file which the agent writes.
 const IN_CONFIG: [&str; 5] = ["configAdditions", "registryMirrors", "sandboxImage", "selinuxEnabled", "nri"];
 const INSTALLED: [&str; 6] = ["configOverride", "logLevel", "root", "state", "version", "packages"];
+const ECR: [&str; 3] = ["*.dkr.ecr.*.amazonaws.com", "*.dkr.ecr.*.amazonaws.com.cn", "*.dkr.ecr-fips.*.amazonaws.com"];
 const OLD_PLUGIN: &str = "io.containerd.grpc.v1.cri";
 
 pub(super) fn resolve(settings: &mut NodeSettings, section: &Field, found: &mut Diagnostics) {
@@ -63,6 +64,22 @@ pub(super) fn resolve(settings: &mut NodeSettings, section: &Field, found: &mut 
         }
     }
     warn_of_overruled(containerd, section, found);
+}
+
+/// The registries that get the login for ECR. `sections` are the group's and the cluster's.
+pub(super) fn in_ecr(settings: &NodeSettings, sections: [&Field; 2], found: &mut Diagnostics) -> Vec<String> {
+    let mut registries = ECR.map(String::from).to_vec();
+    let field = sections.into_iter().map(|own| own.get("useECRCredentialsForMirrors")).find(Field::is_set);
+    let Some(field) = field.filter(|own| own.flag() == Some(true)) else { return registries };
+    if settings.containerd.registry_mirrors.is_empty() {
+        field.report(found, Code::NoEffect, format!("{} has no effect without registryMirrors", field.path));
+    }
+    for registry in settings.containerd.registry_mirrors.keys() {
+        // For kubelet a star stands for one part of a name.
+        let most_parts = if registry == "*" { 6 } else { 1 };
+        registries.extend((1..=most_parts).map(|parts| vec![registry.as_str(); parts].join(".")));
+    }
+    registries
 }
 
 fn warn_of_overruled(containerd: &Containerd, section: &Field, found: &mut Diagnostics) {

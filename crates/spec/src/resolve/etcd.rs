@@ -102,8 +102,14 @@ pub(super) fn components(settings: &mut NodeSettings, spec: &Field, found: &mut 
         let unit = match name.required(found).text().as_deref() {
             Some("main") => "etcd",
             Some("events") => "etcd-events",
-            Some(other @ ("cilium" | "leases")) => {
-                name.report(found, Code::Unsupported, format!("an etcd cluster for {other} is not supported"));
+            Some("cilium") => {
+                let message =
+                    "the etcd cluster cilium is obsolete: Cilium keeps its identities in the cluster's API".into();
+                name.report(found, Code::Obsolete, message).hint("remove it");
+                continue;
+            }
+            Some("leases") => {
+                name.report(found, Code::Unsupported, "an etcd cluster for leases is not supported".into());
                 continue;
             }
             Some(_) => {

@@ -111,6 +111,10 @@ impl<'a> Field<'a> {
         self
     }
 
+    pub fn require(&self, names: &[&str], found: &mut Diagnostics) {
+        names.iter().for_each(|name| _ = self.get(name).required(found));
+    }
+
     pub fn invalid<'d>(&self, found: &'d mut Diagnostics, cause: impl Display) -> &'d mut Diagnostic {
         self.report(found, Code::Invalid, format!("{}: {cause}", self.path)).mention_placeholder(self.value)
     }

@@ -21,6 +21,7 @@ const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
 #[derive(Clone, Copy, Default)]
 pub(super) struct Context {
     pub is_local: bool,
+    pub is_on_aws: bool,
     /// How many addresses a node has for pods, if the pod network gives each node a range.
     pub pod_addresses: Option<u64>,
     pub has_containerd_1: bool,
@@ -39,6 +40,7 @@ impl<'a> Base<'a> {
             role,
             size: 0,
             max_size: 0,
+            architecture: None,
             labels: BTreeMap::new(),
             taints: Vec::new(),
             settings: NodeSettings::default(),
@@ -72,6 +74,10 @@ fn group(document: &Document, bases: &[Base; 2], context: Context, found: &mut D
     let (root, name) = (Field::root(document), document.name());
     let spec = root.get("spec");
     root.get("metadata.name").parse_with(found, |name| check_dns_name(name, MAX_NAME));
+    if context.is_on_aws && spec.get("role").text().as_deref() == Some("Bastion") {
+        sizes(&spec, Role::ControlPlane, context, found);
+        return None;
+    }
     let role = role(spec.get("role").required(found), found);
     let base = &bases[role.unwrap_or(Role::Node) as usize];
     let mut group = Group { name: name.clone(), ..base.group.clone() };
@@ -96,6 +102,10 @@ fn group(document: &Document, bases: &[Base; 2], context: Context, found: &mut D
             .hint("set it in the Cluster");
     }
     containerd::check(&group.settings, [&runtime, &base.spec.get("containerd")], context.has_containerd_1, found);
+    if context.is_on_aws {
+        group.settings.cloud_registries =
+            containerd::in_ecr(&group.settings, [&runtime, &base.spec.get("containerd")], found);
+    }
     role.map(|_| group)
 }
 

@@ -2,7 +2,7 @@
 
 use super::field::Field;
 use crate::cluster::KeySettings;
-use crate::diagnostic::Diagnostics;
+use crate::diagnostic::{Code, Diagnostics};
 use crate::lock::Lock;
 use crate::manifest::{Kind, Manifest};
 use crate::ssh_key::SshKey;
@@ -18,7 +18,10 @@ pub(super) fn resolve(spec: &Field, found: &mut Diagnostics) -> KeySettings {
         if let Some(cloud) = cloud.as_ref().filter(|_| store.starts_with("file://")) {
             field
                 .invalid(found, format!("a control plane on {cloud} can't read a folder of yours"))
-                .hint("use a bucket, or Vault");
+                .hint("use a bucket");
+        } else if cloud.is_some() {
+            let message = format!("the control planes' copy of what is in {} stays in the state store", field.path);
+            field.report(found, Code::Risky, message).hint("keyEncryption.kms encrypts that copy too");
         }
         Some(store)
     });
@@ -36,9 +39,16 @@ pub(super) fn resolve(spec: &Field, found: &mut Diagnostics) -> KeySettings {
         section
             .get("passphrase")
             .invalid(found, cause)
-            .hint("remove it, and keep the keys in a private bucket or in Vault");
+            .hint("remove it, and keep the keys in a private bucket, or use `kms`");
     }
-    KeySettings { key_store, secret_store, has_passphrase }
+    // An alias could be pointed at another key, and the keys would be lost with the old one.
+    let parse = |arn: &str| match arn.split(':').collect::<Vec<_>>()[..] {
+        ["arn", _, "kms", _, _, key] if key.starts_with("key/") => Ok(arn.to_owned()),
+        _ => Err(format!("{arn:?} is not a key's ARN, like arn:aws:kms:REGION:ACCOUNT:key/ID")),
+    };
+    let key = section.get("kms.key");
+    let kms_key = if section.has("kms") { key.required(found).parse_with(found, parse) } else { None };
+    KeySettings { key_store, secret_store, has_passphrase, kms_key }
 }
 
 pub(super) fn parse_store(text: &str) -> Result<String, String> {

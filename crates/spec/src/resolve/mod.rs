@@ -2,6 +2,7 @@
 
 mod addons;
 mod assets;
+mod aws;
 mod component;
 mod containerd;
 mod control_plane;
@@ -21,6 +22,7 @@ use std::net::IpAddr;
 pub(crate) use addons::sections as addon_sections;
 use field::Field;
 use groups::{Base, Context};
+pub(crate) use network::NODES as DEFAULT_NODES;
 
 use crate::catalog::{self, Channel, ChannelName};
 use crate::cluster::{Cloud, Cluster, Group, KeySettings, Local, Role};
@@ -62,8 +64,12 @@ impl Manifest {
     fn check_documents(&self) -> Diagnostics {
         let (mut found, mut names) = (Diagnostics::default(), HashSet::new());
         let cluster = self.of_kind(Kind::Cluster).next().map(|cluster| cluster.name());
+        // A group may be for any cloud until its cluster says which.
+        let cloud =
+            self.of_kind(Kind::Cluster).find_map(|cluster| Field::root(cluster).get("spec.cloudProvider").text());
+        let is_aws = cloud.is_none_or(|cloud| !["local", "gce"].contains(&cloud.as_str()));
         for document in self.documents() {
-            check_fields(document, &mut found);
+            check_fields(document, is_aws, &mut found);
             let (kind, name, field) = (document.kind(), document.name(), Field::root(document).get("metadata.name"));
             if kind == Kind::Cluster && names.iter().any(|(kind, _)| *kind == Kind::Cluster) {
                 field.invalid(&mut found, "a second Cluster").hint("give one cluster at a time");
@@ -98,7 +104,10 @@ impl Manifest {
         let Some(document) = self.documents().first() else { return Vec::new() };
         let bases = [Role::ControlPlane, Role::Node]
             .map(|role| Base::new(&Field::nothing(document), role, Context::default(), found));
-        groups::resolve(self, &bases, Context::default(), found).into_iter().map(|(group, _)| group).collect()
+        groups::resolve(self, &bases, Context { is_on_aws: true, ..Context::default() }, found)
+            .into_iter()
+            .map(|(group, _)| group)
+            .collect()
     }
 
     /// The channel that the `Cluster` names, if that is usable.
@@ -155,9 +164,10 @@ fn resolve(
     };
     let version = version(&spec.get("kubernetesVersion"), default, lock, found);
     let (network, assets) =
-        (network::resolve(&spec, cloud, lock, found), assets::resolve(&spec, &version, lock, found));
+        (network::resolve(&spec, cloud, lock, found), assets::resolve(&spec, cloud, &version, lock, found));
     let context = Context {
         is_local: cloud == Some(Cloud::Local),
+        is_on_aws: cloud != Some(Cloud::Local),
         pod_addresses: network::pod_addresses(&network),
         has_containerd_1: catalog::has_containerd_1(&version, &assets),
     };
@@ -165,7 +175,15 @@ fn resolve(
     let registry = assets::registry(&spec, &mut bases, found);
     control_plane::resolve(&mut bases[0].group.settings, &spec, &network, found);
     etcd::components(&mut bases[0].group.settings, &spec, found);
-    let groups = groups::resolve(manifest, &bases, context, found);
+    let mut groups = groups::resolve(manifest, &bases, context, found);
+    let on_aws = |name| aws::resolve(manifest, name, &spec, &network, &mut groups, lock, found);
+    let aws = name.as_ref().filter(|_| cloud == Some(Cloud::Aws)).map(on_aws);
+    lock.iter().zip(cloud).for_each(|(lock, cloud)| keep(&spec.get("cloudProvider"), &cloud, &lock.cloud, found));
+    if cloud == Some(Cloud::Aws) && spec.get("local").is_set() {
+        spec.get("local").invalid(found, "the cluster is not local").hint("remove it");
+    }
+    let mut additional_sans = additional_sans(&spec.get("additionalSans"), found);
+    additional_sans.extend(aws.iter().filter_map(|aws| aws.api_name.clone().or(spec.get("masterPublicName").word())));
     let most = |(group, _): &(Group, _)| u64::from(group.max_size + group.rolling_update.max_surge.min(group.max_size));
     network::check(&spec, &network, groups.iter().map(most).sum(), context.is_local, found);
     // For another version than the running one, the pre-flight reports these.
@@ -179,7 +197,8 @@ fn resolve(
         upkeep,
         backup_store,
         local: local(&spec.get("local"), found),
-        additional_sans: additional_sans(&spec.get("additionalSans"), found),
+        additional_sans,
+        aws,
         etcd_members: etcd::members(&spec, &groups, lock, found),
         keys: keys::resolve(&spec, found),
         has_encryption_config: keys::has_encryption_config(&spec, lock, found),
@@ -197,10 +216,10 @@ fn resolve(
 
 fn cloud(field: &Field, found: &mut Diagnostics) -> Option<Cloud> {
     let name = field.required(found).text()?;
-    if name != "local" {
+    if !["local", "aws"].contains(&name.as_str()) {
         field
             .report(found, Code::Unsupported, format!("cloud {name:?} is not supported"))
-            .hint("use local")
+            .hint("use local or aws")
             .mention_placeholder(&name.as_str().into());
     }
     serde_json::from_value(name.into()).ok()

@@ -10,7 +10,7 @@ use crate::diagnostic::{Code, Diagnostics};
 use crate::lock::Lock;
 use crate::names::check_dns_name;
 
-const NODES: Ipv4Net = Ipv4Net::new_assert(std::net::Ipv4Addr::new(172, 20, 0, 0), 16);
+pub(crate) const NODES: Ipv4Net = Ipv4Net::new_assert(std::net::Ipv4Addr::new(172, 20, 0, 0), 16);
 const NON_MASQUERADE: Ipv4Net = Ipv4Net::new_assert(std::net::Ipv4Addr::new(100, 64, 0, 0), 10);
 const SERVICES: Ipv4Net = Ipv4Net::new_assert(std::net::Ipv4Addr::new(100, 64, 0, 0), 13);
 /// The fields that may give each range. All that are set must agree.
@@ -102,7 +102,7 @@ pub(super) fn check(spec: &Field, network: &Network, nodes: u64, is_local: bool,
     }
 }
 
-fn parse_range(text: &str) -> Result<Ipv4Net, String> {
+pub(super) fn parse_range(text: &str) -> Result<Ipv4Net, String> {
     let range: Ipv4Net = text.parse().map_err(|_| format!("{text:?} is not an IPv4 range such as 10.0.0.0/16"))?;
     if range != range.trunc() {
         return Err(format!("{range} has host bits set; the range is {}", range.trunc()));
@@ -113,7 +113,7 @@ fn parse_range(text: &str) -> Result<Ipv4Net, String> {
     }
 }
 
-fn overlap(a: Ipv4Net, b: Ipv4Net) -> bool {
+pub(super) fn overlap(a: Ipv4Net, b: Ipv4Net) -> bool {
     a.contains(&b) || b.contains(&a)
 }
 

@@ -17,7 +17,8 @@ pub(super) struct Bucket {
     /// Empty, or with a `/` at its end.
     root: String,
     access: Access,
-    client: OnceCell<Box<dyn ObjectStore>>,
+    /// With the region.
+    client: OnceCell<(Box<dyn ObjectStore>, Option<String>)>,
 }
 
 /// The library's own would keep a command silent for three minutes.
@@ -37,9 +38,10 @@ impl Bucket {
     }
 
     async fn open(&self, path: &str) -> Result<(&dyn ObjectStore, Path), Error> {
-        let connect =
-            async || if self.scheme == "s3" { s3::connect(&self.name, &self.access).await } else { self.google() };
-        let client = self.client.get_or_try_init(connect).await.map_err(Error::at(self.place("")))?;
+        let connect = async || {
+            if self.scheme == "s3" { s3::connect(&self.name, &self.access).await } else { Ok((self.google()?, None)) }
+        };
+        let (client, _) = self.client.get_or_try_init(connect).await.map_err(Error::at(self.place("")))?;
         Ok((client.as_ref(), Path::parse(format!("{}{path}", self.root)).map_err(Error::at(self.place(path)))?))
     }
 
@@ -119,6 +121,16 @@ impl Backend for Bucket {
                 self.found(path, result)?.map(|written| self.version(written.e_tag, written.version, path)).transpose()
             }
         }
+    }
+
+    async fn overwrite(&self, path: &str, bytes: &[u8]) -> Result<(), Error> {
+        let (client, location) = self.open(path).await?;
+        self.found(path, client.put(&location, bytes.to_vec().into()).await).map(drop)
+    }
+
+    async fn region(&self) -> Result<Option<String>, Error> {
+        self.open("").await?;
+        Ok(self.client.get().and_then(|(_, region)| region.clone()))
     }
 
     async fn remove(&self, path: &str) -> Result<(), Error> {

@@ -2,6 +2,7 @@
 
 mod bucket;
 mod folder;
+mod remembering;
 mod s3;
 mod vault;
 
@@ -12,6 +13,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 pub(crate) use folder::Folder;
+pub(crate) use remembering::Remembering;
 
 use crate::Error;
 
@@ -32,6 +34,7 @@ pub struct Access {
     pub variables: BTreeMap<String, String>,
     /// Read what a newer Windlass wrote in a format that this one knows.
     pub allow_newer: bool,
+    pub kms: Option<Arc<dyn windlass_pki::Kms>>,
 }
 
 impl Access {
@@ -59,6 +62,17 @@ pub(crate) trait Backend: Send + Sync {
 
     /// Writes in one step, if the document is still at `expected`, or still absent. `None` says that it was not.
     async fn put(&self, path: &str, bytes: &[u8], expected: Option<&Version>) -> Result<Option<Version>, Error>;
+
+    /// Writes over whatever is there. A bucket needs no right to read for that.
+    async fn overwrite(&self, path: &str, bytes: &[u8]) -> Result<(), Error> {
+        while self.put(path, bytes, self.get(path).await?.map(|(_, version)| version).as_ref()).await?.is_none() {}
+        Ok(())
+    }
+
+    /// Of an S3 bucket.
+    async fn region(&self) -> Result<Option<String>, Error> {
+        Ok(None)
+    }
 
     /// Already gone is success.
     async fn remove(&self, path: &str) -> Result<(), Error>;

@@ -20,7 +20,7 @@ use crate::Cause;
 const DEFAULT_REGION: &str = "us-east-1";
 const REFRESH_BEFORE: Duration = Duration::from_secs(120);
 
-pub(super) async fn connect(bucket: &str, access: &Access) -> Result<Box<dyn ObjectStore>, Cause> {
+pub(super) async fn connect(bucket: &str, access: &Access) -> Result<(Box<dyn ObjectStore>, Option<String>), Cause> {
     let mut builder = AmazonS3Builder::new().with_bucket_name(bucket).with_retry(retries());
     let mut endpoint = access.variable("S3_ENDPOINT").or(access.variable("AWS_ENDPOINT_URL_S3"));
     let mut region = access.variable("S3_REGION");
@@ -49,7 +49,8 @@ pub(super) async fn connect(bucket: &str, access: &Access) -> Result<Box<dyn Obj
         // A state bucket often serves clusters in other regions than its own.
         None => region = resolve_bucket_region(bucket, &ClientOptions::new()).await.ok().or(region),
     }
-    Ok(Box::new(builder.with_region(region.unwrap_or(DEFAULT_REGION.into())).build()?))
+    let region = region.unwrap_or(DEFAULT_REGION.into());
+    Ok((Box::new(builder.with_region(&region).build()?), Some(region)))
 }
 
 const NO_CREDENTIALS: &str =

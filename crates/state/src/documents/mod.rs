@@ -7,10 +7,11 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::net::Ipv4Addr;
 
+use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use windlass_pki::{Guarded, JoinToken, Keyring, Rotated};
+use windlass_pki::{Guarded, JoinToken, Rotated};
 use windlass_plan::etcd;
 use windlass_plan::roll::Mark;
 use windlass_spec::{ClusterId, Lock, NodeConfig, Revision, Role, Secret, SecretName, Upkeep};
@@ -98,6 +99,8 @@ pub struct Item {
     /// Absent if it is with the rest of the state.
     pub store: Option<String>,
     pub has_passphrase: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kms_key: Option<String>,
 }
 
 pub fn inventory() -> Key<Inventory> {
@@ -115,15 +118,19 @@ pub fn etcd(cluster: &str) -> Key<etcd::Record> {
 
 pub const ETCD_CLUSTERS: [&str; 2] = ["main", "events"];
 
-/// The control planes' own plain copies, which the operator's command puts on the machines' side of things.
+/// The control planes' own copies, which the operator's command puts on the machines' side of things. They are plain,
+/// unless a key service guards them.
 pub mod handover {
     use super::*;
 
-    pub fn keyring() -> Key<Keyring> {
+    /// The label of every guarded copy.
+    pub const LABEL: &str = "handover";
+
+    pub fn keyring() -> Key<Guarded> {
         Key::new("keyring.json")
     }
 
-    pub fn secret(version: &Revision) -> Key<Secret> {
+    pub fn secret(version: &Revision) -> Key<Guarded> {
         Key::new(format!("secrets/{version}.json"))
     }
 
@@ -167,6 +174,9 @@ pub struct Publication {
     pub held_addons: Option<HeldAddons>,
     #[serde(default, skip_serializing_if = "Upkeep::is_default")]
     pub upkeep: Upkeep,
+    /// The revision of the last proposal that was taken over.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub proposal: Option<Revision>,
 }
 
 /// The addon list that takes the place of the published one once the nodes are fit for it.
@@ -193,6 +203,44 @@ impl Publication {
 
 pub fn publication() -> Key<Publication> {
     Key::new("publication.json")
+}
+
+/// What Terraform publishes. Its files may be older than a roll, so this never moves a pin.
+pub fn proposal() -> Key<Publication> {
+    Key::new("proposal.json")
+}
+
+/// The publication that is in effect.
+pub async fn published(state: &Prefix) -> Result<Option<Publication>, Error> {
+    let keys = (publication(), proposal());
+    let (stored, proposed) = futures::try_join!(state.read(&keys.0), state.read(&keys.1))?;
+    let Some(mut proposed) = proposed else { return Ok(stored) };
+    proposed.proposal = Some(Revision::of(&proposed));
+    Ok(Some(match stored {
+        Some(stored) if stored.proposal == proposed.proposal => stored,
+        stored => {
+            proposed.pins.extend(stored.into_iter().flat_map(|stored| stored.pins));
+            proposed
+        }
+    }))
+}
+
+pub async fn require_published(state: &Prefix) -> Result<Publication, Error> {
+    published(state).await?.ok_or_else(|| Error::Missing(state.place(&publication())))
+}
+
+/// The addresses of the Terraform files that were written so far.
+pub fn terraform<T>() -> Key<T> {
+    Key::new("terraform.json")
+}
+
+/// `writer` is a node's name, after what its cloud puts in front.
+pub fn report<T>(writer: &str) -> Key<T> {
+    Key::new(format!("{writer}.json"))
+}
+
+pub async fn report_writers(reports: &Prefix) -> Result<Vec<String>, Error> {
+    reports.names_ending(".json").await
 }
 
 /// An instance's right to be a node of this cluster.
@@ -259,12 +307,14 @@ pub fn admission(instance: &str) -> Key<Admission> {
     Key::new(format!("private/admissions/{instance}.json"))
 }
 
+pub async fn admitted(state: &Prefix) -> Result<Vec<String>, Error> {
+    state.below("private/admissions").names_ending(".json").await
+}
+
 pub async fn admissions(state: &Prefix) -> Result<BTreeMap<String, Admission>, Error> {
-    let mut admissions = BTreeMap::new();
-    for name in state.below("private/admissions").list().await?.iter().filter_map(|name| name.strip_suffix(".json")) {
-        admissions.extend(state.read(&admission(name)).await?.map(|admission| (name.to_owned(), admission)));
-    }
-    Ok(admissions)
+    let read = async |name: String| Ok::<_, Error>(state.read(&admission(&name)).await?.map(|own| (name, own)));
+    let all: Vec<_> = stream::iter(admitted(state).await?).map(read).buffered(32).try_collect().await?;
+    Ok(all.into_iter().flatten().collect())
 }
 
 /// What a command asks of the control planes. Each answers in its report whenever `id` is another.

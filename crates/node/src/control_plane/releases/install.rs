@@ -114,7 +114,8 @@ impl Installer {
             "--server-side=true",
             "--force-conflicts",
         ]);
-        arguments.extend(release.on_host_network.iter().flat_map(|name| ["--post-renderer-args", name]));
+        let wishes = crate::postrender::wishes(release);
+        arguments.extend(["--post-renderer-args", &wishes]);
         arguments.extend(waits.then_some("--wait=watcher"));
         self.run(&release.namespace, &arguments, &release.values.to_string()).await
     }

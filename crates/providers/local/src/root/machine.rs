@@ -151,12 +151,13 @@ fn provision(
         },
         None => Identity::Token { file: TOKEN.into() },
     };
-    let (name, report) = (&instance.name, Path::new(REPORT).join("report.json"));
+    let name = &instance.name;
     let boot = Boot {
         cluster_id: layout.id.clone(),
         name: name.clone(),
         discovery: DISCOVERY.into(),
-        report,
+        reports: REPORT.into(),
+        cloud: None,
         dumps: DUMPS.into(),
         identity,
     };

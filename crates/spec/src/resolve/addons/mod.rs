@@ -121,6 +121,6 @@ pub(super) fn resolve(
         spec: normal,
         enabled,
         registry,
-        account: String::new(),
+        id: String::new(),
     }
 }

@@ -1,0 +1,176 @@
+//! The flags for AWS, and for Terraform.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::{ArgAction, Args};
+use ipnet::Ipv4Net;
+use serde_json::{Value, json};
+use windlass_spec::AwsShape;
+
+#[derive(Debug, Args)]
+pub struct TargetFlags {
+    /// With terraform, write files and call no cloud
+    #[arg(long, value_parser = ["direct", "terraform"], default_value = "direct")]
+    target: String,
+    /// The folder for those files [default: out/terraform]
+    #[arg(long, value_name = "FOLDER")]
+    pub out: Option<PathBuf>,
+}
+
+impl TargetFlags {
+    pub fn is_terraform(&self) -> Result<bool> {
+        ensure!(self.target == "terraform" || self.out.is_none(), "--out needs --target terraform");
+        Ok(self.target == "terraform")
+    }
+}
+
+#[derive(Debug, Args, Default, PartialEq)]
+#[command(next_help_heading = "AWS")]
+pub struct AwsFlags {
+    /// The zones, each of which gets a subnet and a group of workers
+    #[arg(long, value_delimiter = ',')]
+    zones: Vec<String>,
+    /// Those of the control planes [default: all of them, in turn]
+    #[arg(long, alias = "master-zones", value_name = "ZONES", value_delimiter = ',')]
+    control_plane_zones: Vec<String>,
+    /// With private, machines have no public address and go out through NAT [default: public]
+    #[arg(short, long, value_parser = ["public", "private"])]
+    topology: Option<String>,
+    /// Add a bastion
+    #[arg(long)]
+    bastion: bool,
+    /// The kind of Route 53 zone for the API's name [default: none, or public with --dns-zone]
+    #[arg(long, value_parser = ["public", "private", "none"], ignore_case = true)]
+    dns: Option<String>,
+    /// That zone's name or id
+    #[arg(long, value_name = "ZONE")]
+    dns_zone: Option<String>,
+    /// The API's name
+    #[arg(long, alias = "master-public-name", value_name = "NAME")]
+    api_public_name: Option<String>,
+    /// [default: public]
+    #[arg(long, value_parser = ["public", "internal"], ignore_case = true)]
+    api_loadbalancer_type: Option<String>,
+    /// The ARN of a certificate for the API's balancer
+    #[arg(long, value_name = "ARN")]
+    api_ssl_certificate: Option<String>,
+    /// Who may reach the API [default: everybody]
+    #[arg(long, value_name = "CIDRS", value_delimiter = ',')]
+    admin_access: Vec<String>,
+    /// Who may reach SSH [default: the same]
+    #[arg(long, value_name = "CIDRS", value_delimiter = ',')]
+    ssh_access: Vec<String>,
+    /// A VPC to borrow
+    #[arg(long, alias = "vpc", value_name = "ID")]
+    network_id: Option<String>,
+    /// Subnets to borrow, in the order of --zones
+    #[arg(long, value_name = "IDS", value_delimiter = ',')]
+    subnets: Vec<String>,
+    /// Likewise, for balancers and NAT
+    #[arg(long, value_name = "IDS", value_delimiter = ',')]
+    utility_subnets: Vec<String>,
+    /// Leave out the tags by which Services' balancers find subnets
+    #[arg(long)]
+    disable_subnet_tags: bool,
+    /// Tags for every resource
+    #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',', value_parser = pair)]
+    cloud_labels: Vec<(String, String)>,
+    /// A public s3:// place for the issuer's keys, so that service accounts can have roles
+    #[arg(long, value_name = "STORE")]
+    discovery_store: Option<String>,
+    /// Whether machines in public subnets get public addresses [default: true]
+    #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    associate_public_ip: Option<bool>,
+    /// The image of all nodes
+    #[arg(long)]
+    image: Option<String>,
+    /// That of the control planes
+    #[arg(long, alias = "master-image", value_name = "IMAGE")]
+    control_plane_image: Option<String>,
+    /// That of the workers
+    #[arg(long, value_name = "IMAGE")]
+    node_image: Option<String>,
+    /// The control planes' machine type [default: t3.medium]
+    #[arg(long, alias = "master-size", value_name = "TYPE")]
+    control_plane_size: Option<String>,
+    /// The workers' [default: t3.medium]
+    #[arg(long, value_name = "TYPE")]
+    node_size: Option<String>,
+    /// The size of a control plane's root disk
+    #[arg(long, alias = "master-volume-size", value_name = "GIB")]
+    control_plane_volume_size: Option<u32>,
+    /// That of a worker's
+    #[arg(long, value_name = "GIB")]
+    node_volume_size: Option<u32>,
+    /// More security groups for the control planes
+    #[arg(long, alias = "master-security-groups", value_name = "IDS", value_delimiter = ',')]
+    control_plane_security_groups: Option<Vec<String>>,
+    /// More for the workers
+    #[arg(long, value_name = "IDS", value_delimiter = ',')]
+    node_security_groups: Option<Vec<String>>,
+}
+
+fn pair(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("write KEY=VALUE")
+}
+
+fn capitalised(word: &str) -> String {
+    word[..1].to_uppercase() + &word[1..].to_lowercase()
+}
+
+impl AwsFlags {
+    pub fn shape(&self, network: Option<Ipv4Net>) -> AwsShape {
+        let dns = self.dns.as_deref().or(self.dns_zone.as_ref().map(|_| "public"));
+        let labels: Value = self.cloud_labels.iter().cloned().collect();
+        let cluster = [
+            ("topology.dns.type", json!(dns.map(capitalised))),
+            ("dnsZone", json!(self.dns_zone)),
+            ("masterPublicName", json!(self.api_public_name)),
+            ("api.loadBalancer.type", json!(self.api_loadbalancer_type.as_deref().map(capitalised))),
+            ("api.loadBalancer.sslCertificate", json!(self.api_ssl_certificate)),
+            ("networkID", json!(self.network_id)),
+            ("DisableSubnetTags", json!(self.disable_subnet_tags.then_some(true))),
+            ("cloudLabels", json!((!self.cloud_labels.is_empty()).then_some(labels))),
+            (
+                "serviceAccountIssuerDiscovery",
+                json!(
+                    self.discovery_store
+                        .as_ref()
+                        .map(|own| json!({ "discoveryStore": own, "enableAWSOIDCProvider": true }))
+                ),
+            ),
+        ];
+        let group = |image: &Option<String>, size: &Option<String>, disk: Option<u32>, groups: &Option<Vec<String>>| {
+            BTreeMap::from([
+                ("image", json!(image.as_ref().or(self.image.as_ref()))),
+                ("machineType", json!(size)),
+                ("rootVolumeSize", json!(disk)),
+                ("additionalSecurityGroups", json!(groups)),
+                ("associatePublicIp", json!(self.associate_public_ip)),
+            ])
+        };
+        AwsShape {
+            zones: self.zones.clone(),
+            control_plane_zones: self.control_plane_zones.clone(),
+            is_private: self.topology.as_deref() == Some("private"),
+            has_bastion: self.bastion,
+            network,
+            subnets: self.subnets.clone(),
+            utility_subnets: self.utility_subnets.clone(),
+            admin_access: self.admin_access.clone(),
+            ssh_access: self.ssh_access.clone(),
+            fields: [
+                cluster.into(),
+                group(
+                    &self.control_plane_image,
+                    &self.control_plane_size,
+                    self.control_plane_volume_size,
+                    &self.control_plane_security_groups,
+                ),
+                group(&self.node_image, &self.node_size, self.node_volume_size, &self.node_security_groups),
+            ],
+        }
+    }
+}

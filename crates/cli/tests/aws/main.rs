@@ -1,0 +1,25 @@
+//! Promises about AWS, shown on moto. `scripts/test --all` runs these as root, one at a time.
+
+#![cfg(all(target_os = "linux", feature = "aws"))]
+
+mod machines;
+mod resources;
+mod shapes;
+mod terraform;
+
+use windlass_testkit::aws::Aws;
+
+fn account(name: &str) -> Aws {
+    Aws::start(env!("CARGO_BIN_EXE_windlass"), name)
+}
+
+#[track_caller]
+fn assert_settled(aws: &Aws) {
+    assert_eq!(aws.rig.windlass("update cluster").ok(), "No changes.\n");
+}
+
+#[track_caller]
+fn assert_same(before: &serde_json::Value, after: &serde_json::Value) {
+    let changes = windlass_plan::diff("", before, after);
+    assert!(changes.is_empty(), "{}", changes.iter().map(|own| format!("{own}\n")).collect::<String>());
+}

@@ -1,0 +1,190 @@
+use std::process::Stdio;
+
+use serde_json::Value;
+use windlass_testkit::aws::Aws;
+use windlass_testkit::eventually;
+
+use crate::{account, assert_same, assert_settled, shapes};
+
+/// The id of the first whose tag `Name` starts so.
+fn named(aws: &Aws, kind: &str, id: &str, name: &str) -> String {
+    let is_it = |own: &Value| {
+        [own, &own["tags"]].iter().any(|tags| tags["Name"].as_str().is_some_and(|own| own.starts_with(name)))
+    };
+    aws.account()[kind]
+        .as_object()
+        .unwrap()
+        .iter()
+        .find(|(own, tags)| own.starts_with(id) && is_it(tags))
+        .unwrap()
+        .0
+        .clone()
+}
+
+/// Kills the command once it has made this many calls.
+fn kill_after(aws: &Aws, calls: usize, words: &str) {
+    let most = aws.front().calls.len() + calls;
+    aws.front().stalls_after = Some(most);
+    let mut command = aws.rig.bare(&format!("--name {} {words}", aws.rig.name));
+    let mut child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    eventually(|| (aws.front().calls.len() > most).then_some(()).ok_or("it has not come so far"));
+    windlass_testkit::host::kill(&mut child, false);
+    aws.front().stalls_after = None;
+    aws.rig.windlass("unlock --yes").ok();
+}
+
+fn drift(aws: &Aws) {
+    let (name, group) = (&aws.rig.name, named(aws, "securityGroups", "sg-", "masters"));
+    let rule = aws.call(
+        "ec2 DescribeSecurityGroupRules Filter.1.Name=tag:Name Filter.1.Value.1=masters*masters*",
+        "securityGroupRuleId",
+    );
+    aws.call(&format!("ec2 RevokeSecurityGroupIngress GroupId={group} SecurityGroupRuleId.1={rule}"), "");
+    aws.call(
+        &format!(
+            "ec2 DeleteRoute RouteTableId={} DestinationCidrBlock=0.0.0.0/0",
+            named(aws, "routeTables", "rtb-", name)
+        ),
+        "",
+    );
+    aws.call(&format!("iam DeleteRolePolicy RoleName=masters.{name} PolicyName=windlass"), "");
+    aws.call(&format!("autoscaling UpdateAutoScalingGroup AutoScalingGroupName=cp.masters.{name} MaxSize=9"), "");
+    aws.call(&format!("ec2 CreateTags ResourceId.1={group} Tag.1.Key=Name Tag.1.Value=other"), "");
+    let plan = aws.rig.windlass("update cluster").ok();
+    for part in [
+        "rule masters to masters all",
+        "routes.0.0.0.0/0: (none)",
+        "policies.windlass",
+        "max_size: 9 -> 1",
+        "tags.Name: other",
+    ] {
+        assert!(plan.contains(part), "{part}: {plan}");
+    }
+}
+
+/// Applies, repairs and deletes: once in peace, and once after a kill and with failing calls.
+fn live_through(shape: fn(&Aws)) {
+    let aws = account("shape.example.test");
+    aws.make_zone("example.test");
+    shape(&aws);
+    let (before, manifest) = (aws.account(), aws.rig.windlass("get -o yaml").ok());
+    for is_rough in [false, true] {
+        if is_rough {
+            std::fs::write(aws.rig.path("cluster.yaml"), &manifest).unwrap();
+            aws.rig.windlass("create -f cluster.yaml").ok();
+            kill_after(&aws, 95, "update cluster --yes");
+            assert!(aws.account() != before && aws.account()["groups"] == before["groups"]);
+            aws.front().fails_one_in = Some(5);
+        }
+        aws.rig.windlass("update cluster --yes").ok();
+        assert_settled(&aws);
+        drift(&aws);
+        aws.rig.windlass("update cluster --yes").ok();
+        assert_settled(&aws);
+        aws.rig.windlass("delete cluster --yes").ok();
+        aws.front().fails_one_in = None;
+        assert_same(&before, &aws.account());
+    }
+}
+
+#[test]
+#[ignore = "needs root: run scripts/test --all"]
+fn a_public_network_is_applied_repaired_and_deleted_whatever_fails() {
+    live_through(shapes::public);
+}
+
+#[test]
+#[ignore = "needs root: run scripts/test --all"]
+fn a_private_network_is_applied_repaired_and_deleted_whatever_fails() {
+    live_through(shapes::private);
+}
+
+#[test]
+#[ignore = "needs root: run scripts/test --all"]
+fn a_borrowed_network_is_applied_repaired_and_deleted_whatever_fails() {
+    live_through(shapes::borrowed);
+}
+
+#[test]
+#[ignore = "needs root: run scripts/test --all"]
+fn only_what_is_provably_the_clusters_is_changed_or_deleted() {
+    let aws = account("own.example.test");
+    let (rig, name) = (&aws.rig, &aws.rig.name);
+    aws.make_zone("example.test");
+    let before = aws.account();
+    shapes::public(&aws);
+    aws.call(&format!("iam CreateRole RoleName=nodes.{name} AssumeRolePolicyDocument={{}}"), "");
+    rig.windlass("update cluster --yes").fails_with(&["role nodes.own.example.test exists but does not belong"]);
+    aws.call(&format!("iam DeleteRole RoleName=nodes.{name}"), "");
+    assert_same(&before, &aws.account());
+    rig.windlass("update cluster --yes").ok();
+
+    // An autoscaler's size stays, a dropped range is revoked, and only a change of the machines makes them stale.
+    aws.call(&format!("autoscaling SetDesiredCapacity AutoScalingGroupName=nodes.{name} DesiredCapacity=3"), "");
+    rig.windlass("edit ig nodes --set spec.maxSize=4").ok();
+    rig.windlass("edit cluster --unset spec.sshAccess").ok();
+    let plan = rig.windlass("update cluster --yes -o json").json();
+    assert!(
+        plan["staleNodes"].as_array().unwrap().is_empty() && !aws.account().to_string().contains("198.51.100"),
+        "{plan}"
+    );
+    assert_eq!(aws.account()["groups"][format!("nodes.{name}")]["desired"], 3);
+    rig.windlass("edit ig nodes --set spec.machineType=t3.large").ok();
+    assert!(rig.windlass("update cluster --yes").ok().contains("spec.machineType: t3.medium -> t3.large"));
+    let instances = rig.windlass("get instances -o json").json();
+    assert_eq!(instances.as_array().unwrap().iter().filter(|own| own["needsUpdate"] == true).count(), 3);
+    rig.windlass("edit ig nodes --set spec.machineType=t4g.large --set spec.image=ami-0a1").ok();
+    rig.windlass("update cluster --yes").fails_with(&["ami-0a1 is for x86_64, and t4g.large is arm64"]);
+    rig.windlass("edit ig nodes --unset spec.image").ok();
+    rig.windlass("update cluster --yes").fails_with(&["spec.assets.agents.urlArm64"]);
+
+    // What the controllers made goes. What only has the cluster's name, and somebody's peering, do not.
+    let (vpc, subnet, nodes) = (
+        named(&aws, "ec2", "vpc-", name),
+        named(&aws, "ec2", "subnet-", "a."),
+        named(&aws, "securityGroups", "sg-", "nodes"),
+    );
+    let id = aws.account()["ec2"][&vpc]["windlass/cluster-id"].as_str().unwrap().to_owned();
+    let tag = |kind: &str, key: &str, value: &str| {
+        format!(
+            "TagSpecification.1.ResourceType={kind} TagSpecification.1.Tag.1.Key=KubernetesCluster TagSpecification.1.Tag.1.Value={name} TagSpecification.1.Tag.2.Key={key} TagSpecification.1.Tag.2.Value={value}"
+        )
+    };
+    let owned = format!("kubernetes.io/cluster/{name}");
+    let group = aws.call(
+        &format!(
+            "ec2 CreateSecurityGroup VpcId={vpc} GroupName=k8s-elb GroupDescription=a {}",
+            tag("security-group", &owned, "owned")
+        ),
+        "groupId",
+    );
+    aws.call(&format!("ec2 AuthorizeSecurityGroupIngress GroupId={nodes} IpPermissions.1.IpProtocol=-1 IpPermissions.1.Groups.1.GroupId={group}"), "");
+    let listener =
+        "Listeners.member.1.Protocol=tcp Listeners.member.1.LoadBalancerPort=80 Listeners.member.1.InstancePort=80";
+    let places = format!(
+        "Subnets.member.1={subnet} SecurityGroups.member.1={group} Tags.member.1.Key={owned} Tags.member.1.Value=owned"
+    );
+    aws.call(&format!("elb CreateLoadBalancer LoadBalancerName=service {listener} {places}"), "");
+    let disk = |id: &str| {
+        aws.call(
+            &format!("ec2 CreateVolume AvailabilityZone=us-east-1a Size=1 {}", tag("volume", "windlass/made-by", id)),
+            "volumeId",
+        )
+    };
+    let (claimed, theirs, other) =
+        (disk(&id), disk("another"), aws.call("ec2 CreateVpc CidrBlock=10.7.0.0/16", "vpcId"));
+    let peering =
+        aws.call(&format!("ec2 CreateVpcPeeringConnection VpcId={other} PeerVpcId={vpc}"), "vpcPeeringConnectionId");
+    let preview = rig.windlass("delete cluster").ok();
+    assert!(
+        [&claimed, &group, "classic-balancer service"].iter().all(|own| preview.contains(own))
+            && !preview.contains(&theirs),
+        "{preview}"
+    );
+    rig.windlass("delete cluster --yes").fails_with(&["can't delete vpc", &peering]);
+    aws.call(&format!("ec2 DeleteVpcPeeringConnection VpcPeeringConnectionId={peering}"), "");
+    rig.windlass("delete cluster --yes").ok();
+    aws.call(&format!("ec2 DeleteVpc VpcId={other}"), "");
+    aws.call(&format!("ec2 DeleteVolume VolumeId={theirs}"), "");
+    assert_same(&before, &aws.account());
+}

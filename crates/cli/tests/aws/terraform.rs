@@ -1,0 +1,49 @@
+use std::fs;
+
+use windlass_testkit::aws::Aws;
+use windlass_testkit::{Outcome, tofu};
+
+use crate::{account, assert_settled, shapes};
+
+fn write(aws: &Aws) -> String {
+    let earlier = aws.front().calls.len();
+    aws.rig.windlass("update cluster --target terraform --out out").ok();
+    assert_eq!(aws.front().calls[earlier..].iter().find(|call| !call.starts_with("s3:")), None);
+    fs::read_to_string(aws.rig.path("out/kubernetes.tf")).unwrap()
+}
+
+fn run(aws: &Aws, words: &str) -> Outcome {
+    tofu::run(aws.rig.command("env"), &aws.rig.path("out"), words)
+}
+
+#[test]
+#[ignore = "needs root: run scripts/test --all"]
+fn terraform_builds_what_the_direct_target_builds_and_a_new_address_destroys_nothing() {
+    tofu::install();
+    let aws = account("1.example.test");
+    aws.make_zone("example.test");
+    shapes::private(&aws);
+    let settings = "--set spec.target.terraform.filesProviderExtraConfig=s3_use_path_style=true";
+    aws.rig.windlass(&format!("edit cluster {settings}")).ok();
+    let text = write(&aws);
+    assert!(text == write(&aws) && !text.contains("PRIVATE KEY"));
+    let is_published = || aws.request("s3", "GET", "/state/windlass/1.example.test/proposal.json", &[], "").is_ok();
+    assert!(!is_published());
+    run(&aws, "fmt -check -diff").ok();
+    run(&aws, "init").ok();
+    run(&aws, "apply -auto-approve -parallelism=30").ok();
+    assert!(is_published());
+    assert_settled(&aws);
+
+    let before = aws.account();
+    aws.rig.windlass("edit cluster --set spec.subnets[3].name=renamed").ok();
+    assert!(write(&aws).contains("from = aws_subnet.utility-b-1-example-test\n"));
+    let plan = run(&aws, "apply -auto-approve -refresh=false").ok();
+    assert!(
+        plan.contains("moved from aws_subnet.utility-b") && plan.contains("0 added") && plan.contains("0 destroyed"),
+        "{plan}"
+    );
+    assert!(aws.account()["ec2"].as_object().unwrap().keys().eq(before["ec2"].as_object().unwrap().keys()));
+    assert_settled(&aws);
+    run(&aws, "plan -destroy -refresh=false").fails_with(&["prevent_destroy"]);
+}

@@ -1,0 +1,37 @@
+//! The keys and secrets that a control plane was handed.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use windlass_pki::{Guarded, Keyring, Kms};
+use windlass_spec::{NodeConfig, Revision, Secret, SecretName};
+use windlass_state::Prefix;
+use windlass_state::documents::handover;
+
+#[derive(Clone)]
+pub(crate) struct Handed {
+    pub prefix: Prefix,
+    pub kms: Option<Arc<dyn Kms>>,
+}
+
+impl Handed {
+    async fn open(&self, guarded: Guarded) -> Result<Secret> {
+        Ok(guarded.open_by(self.kms.as_deref(), handover::LABEL, None).await?)
+    }
+
+    pub async fn keyring(&self) -> Result<Keyring> {
+        let text = self.open(self.prefix.require(&handover::keyring()).await?).await?;
+        Ok(windlass_state::decode("the keyring", text.expose().as_bytes())?)
+    }
+
+    pub async fn secret(&self, version: &Revision) -> Result<Secret> {
+        self.open(self.prefix.require(&handover::secret(version)).await?).await
+    }
+
+    /// Absent too if the secret was deleted since the config was made.
+    pub async fn registry_logins(&self, config: &NodeConfig) -> Result<Option<Secret>> {
+        let Some(version) = config.secrets.get(&SecretName::DockerConfig) else { return Ok(None) };
+        let Some(guarded) = self.prefix.read(&handover::secret(version)).await? else { return Ok(None) };
+        self.open(guarded).await.map(Some)
+    }
+}

@@ -1,0 +1,27 @@
+//! References in properties, to what only the cloud can name: `«subnet a»` for its id, or `«balancer api#dns_name»`.
+
+use std::fmt::Display;
+
+use serde_json::Value;
+
+pub fn reference(to: impl Display) -> String {
+    format!("«{to}»")
+}
+
+/// Each piece of plain text, with the reference that follows it.
+pub fn pieces(text: &str) -> impl Iterator<Item = (&str, Option<&str>)> {
+    text.split_inclusive('»').map(|piece| match piece.strip_suffix('»').and_then(|piece| piece.rsplit_once('«')) {
+        Some((plain, target)) => (plain, Some(target)),
+        None => (piece, None),
+    })
+}
+
+/// Calls `change` on every text in a value, keys aside.
+pub fn each_text(value: &mut Value, change: &mut impl FnMut(&mut String)) {
+    match value {
+        Value::String(text) => change(text),
+        Value::Array(items) => items.iter_mut().for_each(|item| each_text(item, change)),
+        Value::Object(entries) => entries.values_mut().for_each(|item| each_text(item, change)),
+        _ => {}
+    }
+}

@@ -1,0 +1,141 @@
+//! The roles of machines and of service accounts.
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+use windlass_addons::{Addon, role_name, shortened};
+use windlass_plan::ResourceId;
+use windlass_spec::Role;
+use windlass_spec::aws::Fleet;
+
+use super::{Model, plural};
+use crate::properties::{Read, policy, tidy};
+use crate::resources::iam::{ISSUER, PROFILE, ROLE};
+
+/// IAM's limit for all of a role's inline policies, white space aside.
+const MOST_CHARACTERS: usize = 10_240;
+const AUDIENCE: &str = "amazonaws.com";
+
+fn document(statements: Vec<Value>) -> Value {
+    if statements.is_empty() {
+        Value::Null
+    } else {
+        policy(json!({ "Version": "2012-10-17", "Statement": statements }))
+    }
+}
+
+fn statements(text: &Value) -> Vec<Value> {
+    text.as_str().and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+}
+
+impl Model<'_> {
+    fn machine_role(&self, role: Option<Role>) -> String {
+        shortened(&self.named(plural(role)), 64)
+    }
+
+    /// Its name, and the resource if it is ours.
+    pub(super) fn profile(&self, fleet: &Fleet) -> (String, Option<ResourceId>) {
+        match fleet.spec["iam"]["profile"].as_str().and_then(|arn| arn.rsplit('/').next()) {
+            Some(name) => (name.into(), None),
+            None => (self.machine_role(fleet.role), Some(ResourceId::new(PROFILE, self.machine_role(fleet.role)))),
+        }
+    }
+
+    pub(super) fn identity(&mut self) -> Result<()> {
+        let addons = windlass_addons::addons(self.cluster, self.cluster.kubernetes_version.minor());
+        for role in [Some(Role::ControlPlane), Some(Role::Node), None] {
+            if self.aws.groups.iter().any(|fleet| fleet.role == role && fleet.spec["iam"]["profile"].is_null()) {
+                self.of_machines(role, &addons)?;
+            }
+        }
+        let Some(issuer) = self.aws.issuer.as_ref().filter(|issuer| issuer.has_provider) else { return Ok(()) };
+        let more = self.spec["serviceAccountIssuerDiscovery"].texts("additionalAudiences");
+        let properties = json!({ "url": issuer.url, "client_id_list": ([vec![AUDIENCE.into()], more].concat()) });
+        let name = issuer.url.trim_start_matches("https://");
+        self.add(
+            ResourceId::new(ISSUER, name),
+            self.cluster.name.as_str(),
+            properties,
+            "IAM trusts the service accounts",
+        );
+        for Addon { release, needs, .. } in &addons {
+            if let Some(role) = &release.role {
+                let own = self.addon_statements(needs.permissions.iter());
+                self.of_account(name, &release.namespace, &role.account, own, Vec::new())?;
+            }
+        }
+        for account in self.spec["iam"].items("serviceAccountExternalPermissions") {
+            let (own, attached) = (statements(&account["aws"]["inlinePolicy"]), account["aws"].texts("policyARNs"));
+            self.of_account(name, account.word("namespace"), account.word("name"), own, attached)?;
+        }
+        Ok(())
+    }
+
+    fn of_machines(&mut self, role: Option<Role>, addons: &[Addon]) -> Result<()> {
+        let keys: &[&str] = match role {
+            Some(Role::ControlPlane) => &["control-plane", "master"],
+            Some(Role::Node) => &["node"],
+            None => &["bastion"],
+        };
+        let needed =
+            addons.iter().filter(|addon| addon.release.role.is_none()).flat_map(|addon| &addon.needs.permissions);
+        let mut own = self.addon_statements(needed.filter(|permission| Some(permission.role) == role));
+        own.extend(role.into_iter().flat_map(|role| self.agent_statements(role)));
+        let more = keys.iter().flat_map(|key| statements(&self.spec["additionalPolicies"][key])).collect();
+        let attached = keys.iter().flat_map(|key| self.spec["externalPolicies"].texts(key)).collect();
+        let service = format!("ec2.{}", self.aws.place.partition().1);
+        let trust = json!({ "Effect": "Allow", "Principal": { "Service": service }, "Action": "sts:AssumeRole" });
+        let name = self.machine_role(role);
+        self.role(&name, trust, json!({ "windlass": document(own), "additional": document(more) }), attached, None)?;
+        let profile = self.add(
+            ResourceId::new(PROFILE, &name),
+            &name,
+            json!({ "name": name, "role": name }),
+            "it gives machines their role",
+        );
+        profile.needs.push(ResourceId::new(ROLE, &name));
+        Ok(())
+    }
+
+    fn of_account(
+        &mut self,
+        issuer: &str,
+        namespace: &str,
+        account: &str,
+        own: Vec<Value>,
+        attached: Vec<String>,
+    ) -> Result<()> {
+        let subject = format!("system:serviceaccount:{namespace}:{account}");
+        let test = if subject.contains('*') { "StringLike" } else { "StringEquals" };
+        let trust = json!({
+            "Effect": "Allow",
+            "Principal": { "Federated": self.arn("iam", &format!(":{}:oidc-provider/{issuer}", self.facts.account)) },
+            "Action": "sts:AssumeRoleWithWebIdentity",
+            "Condition": { test: { format!("{issuer}:sub"): subject } },
+        });
+        let name = role_name(&self.cluster.name, namespace, account);
+        self.role(&name, trust, json!({ "windlass": document(own) }), attached, Some(ResourceId::new(ISSUER, issuer)))
+    }
+
+    fn role(
+        &mut self,
+        name: &str,
+        trust: Value,
+        mut policies: Value,
+        attached: Vec<String>,
+        needs: Option<ResourceId>,
+    ) -> Result<()> {
+        tidy(&mut policies);
+        let size: usize = policies.as_object().into_iter().flatten().map(|(_, own)| own.to_string().len()).sum();
+        ensure!(
+            size <= MOST_CHARACTERS,
+            "the policies of role {name} have {size} characters, and IAM takes {MOST_CHARACTERS}\n\
+             hint: move statements to externalPolicies, or set spec.iam.useServiceAccountExternalPermissions"
+        );
+        let properties = json!({
+            "name": name, "assume_role_policy": document(vec![trust]), "permissions_boundary": self.spec["iam"]["permissionsBoundary"],
+            "policies": policies, "attached": attached,
+        });
+        self.add(ResourceId::new(ROLE, name), name, properties, "what its holders may do").needs.extend(needs);
+        Ok(())
+    }
+}

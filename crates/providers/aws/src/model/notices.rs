@@ -1,0 +1,43 @@
+//! The queue from which the termination handler learns of machines that are about to end.
+
+use serde_json::json;
+use windlass_addons::shortened;
+use windlass_plan::ResourceId;
+
+use super::Model;
+use crate::properties::policy;
+use crate::resources::notices::{EVENT_RULE, QUEUE};
+
+const EVENTS: [(&str, &str, &str); 5] = [
+    ("ASGLifecycle", "aws.autoscaling", "EC2 Instance-terminate Lifecycle Action"),
+    ("SpotInterruption", "aws.ec2", "EC2 Spot Instance Interruption Warning"),
+    ("InstanceStateChange", "aws.ec2", "EC2 Instance State-change Notification"),
+    ("InstanceScheduledChange", "aws.health", "AWS Health Event"),
+    ("RebalanceRecommendation", "aws.ec2", "EC2 Instance Rebalance Recommendation"),
+];
+
+impl Model<'_> {
+    pub(super) fn notices(&mut self) {
+        let Some(queue) = self.needs.queue.clone() else { return };
+        let place = format!("{}:{}", self.aws.place.region, self.facts.account);
+        let (arn, id) = (self.arn("sqs", &format!("{place}:{queue}")), ResourceId::new(QUEUE, &queue));
+        let statement = json!({
+            "Effect": "Allow", "Principal": { "Service": "events.amazonaws.com" }, "Action": "sqs:SendMessage", "Resource": arn,
+            "Condition": { "ArnLike": { "aws:SourceArn": self.arn("events", &format!("{place}:rule/*")) } },
+        });
+        let properties = json!({ "name": queue, "message_retention_seconds": 300, "policy": policy(json!({ "Version": "2012-10-17", "Statement": [statement] })) });
+        self.add(id.clone(), &queue, properties, "the termination handler reads it");
+        let drains_early = self.spec["nodeTerminationHandler"]["enableRebalanceDraining"] == true;
+        for (name, source, kind) in &EVENTS[..4 + usize::from(drains_early)] {
+            let mut pattern = json!({ "source": [source], "detail-type": [kind] });
+            if *source == "aws.health" {
+                pattern["detail"] = json!({ "service": ["EC2"], "eventTypeCategory": ["scheduledChange"] });
+            }
+            let title = format!("{}-{name}", shortened(self.cluster.name.as_str(), 40));
+            let properties = json!({ "name": title, "event_pattern": pattern, "target": arn });
+            self.add(ResourceId::new(EVENT_RULE, name), &title, properties, "it fills the handler's queue")
+                .needs
+                .push(id.clone());
+        }
+    }
+}

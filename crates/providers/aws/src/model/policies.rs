@@ -1,0 +1,101 @@
+//! What each role may do.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::{Value, json};
+use windlass_addons::{Permission, Scope};
+use windlass_spec::Role;
+
+use super::Model;
+use crate::properties::Read;
+use crate::tags;
+
+const REGISTRY: &str =
+    "ecr:GetAuthorizationToken ecr:BatchCheckLayerAvailability ecr:GetDownloadUrlForLayer ecr:BatchGetImage";
+
+fn allow(actions: &str, resources: impl serde::Serialize) -> Value {
+    json!({ "Effect": "Allow", "Action": actions.split(' ').collect::<Vec<_>>(), "Resource": resources })
+}
+
+impl Model<'_> {
+    fn object(&self, place: &str, name: &str) -> String {
+        self.arn("s3", &format!("::{}/{name}", place.trim_start_matches("s3://")))
+    }
+
+    fn bucket(&self, place: &str) -> String {
+        self.arn("s3", &format!("::{}", place.split('/').nth(2).unwrap_or_default()))
+    }
+
+    /// What the agent does. Without the right to list, S3 would call a missing document forbidden.
+    pub(super) fn agent_statements(&self, role: Role) -> Vec<Value> {
+        let places = self.places;
+        let mut statements = match role {
+            Role::Node => vec![
+                allow("s3:GetObject", self.object(&places.discovery, "*")),
+                allow(
+                    "s3:PutObject",
+                    [self.object(&places.reports, "${aws:userid}.json"), self.object(&places.dumps, "*")],
+                ),
+                allow("s3:ListBucket", self.bucket(&places.state)),
+            ],
+            Role::ControlPlane => self.control_plane_statements(),
+        };
+        statements.extend((self.spec["iam"]["allowContainerRegistry"] == true).then(|| allow(REGISTRY, "*")));
+        statements
+    }
+
+    fn control_plane_statements(&self) -> Vec<Value> {
+        let (places, own) =
+            (self.places, json!({ "StringEquals": { format!("aws:ResourceTag/{}", tags::ID): self.lock.id } }));
+        let written = ["etcd/*", "private/admissions/*", "discovery/control-planes.json", "reports/*", "dumps/*"];
+        let written =
+            written.iter().map(|name| self.object(&places.state, name)).chain([self.object(&places.backups, "*")]);
+        let mut statements = vec![
+            allow("s3:GetObject", [&places.state, &places.backups].map(|place| self.object(place, "*"))),
+            allow("s3:PutObject s3:DeleteObject", written.collect::<Vec<_>>()),
+            allow("s3:ListBucket", [&places.state, &places.backups].map(|place| self.bucket(place))),
+            allow("ec2:DescribeInstances ec2:DescribeVolumes iam:GetInstanceProfile", "*"),
+            json!({ "Effect": "Allow", "Action": ["ec2:AttachVolume", "ec2:CreateTags"], "Resource": "*", "Condition": own }),
+        ];
+        statements.extend(self.cluster.keys.kms_key.iter().map(|key| allow("kms:Decrypt", key)));
+        let members = self.spec.items("etcdClusters").iter().flat_map(|cluster| cluster.items("etcdMembers"));
+        let keys: BTreeSet<String> = members.filter_map(|member| member.text("kmsKeyId")).collect();
+        let of_disks = "kms:CreateGrant kms:Decrypt kms:DescribeKey kms:GenerateDataKeyWithoutPlaintext";
+        statements.extend((!keys.is_empty()).then(|| allow(of_disks, keys)));
+        statements.extend(self.aws.issuer.iter().map(|issuer| allow("s3:PutObject", self.object(&issuer.store, "*"))));
+        if let Some(name) = self.aws.api_name.as_ref().filter(|_| self.aws.balancer.is_none()) {
+            let zone = self.arn("route53", &format!("::hostedzone/{}", self.facts.zone));
+            let only = json!({ "ForAllValues:StringEquals": { "route53:ChangeResourceRecordSetsNormalizedRecordNames": name } });
+            statements.push(json!({ "Effect": "Allow", "Action": "route53:ChangeResourceRecordSets", "Resource": zone, "Condition": only }));
+            statements.push(allow("route53:ListResourceRecordSets", zone));
+        }
+        statements
+    }
+
+    pub(super) fn addon_statements<'a>(&self, permissions: impl Iterator<Item = &'a Permission>) -> Vec<Value> {
+        let mut actions = BTreeMap::<(String, String), Vec<&str>>::new();
+        let condition =
+            |key: &str| json!({ "StringEquals": { format!("aws:{key}/{}", tags::CLUSTER): self.cluster.name } });
+        for Permission { action, scope, .. } in permissions {
+            let service = action.split(':').next().unwrap_or_default();
+            let (resource, mut condition) = match scope {
+                Scope::Any => ("*".into(), Value::Null),
+                Scope::Owned => ("*".into(), condition("ResourceTag")),
+                Scope::Creating => ("*".into(), condition("RequestTag")),
+                Scope::Resource(name) if ["s3", "route53"].contains(&service) => {
+                    (self.arn(service, &format!("::{name}")), Value::Null)
+                }
+                Scope::Resource(name) => {
+                    (self.arn(service, &format!("{}:*:{name}", self.aws.place.region)), Value::Null)
+                }
+            };
+            // Otherwise the role could give the cluster's tag to anything, and then own it.
+            if *scope == Scope::Creating && (action.ends_with(":CreateTags") || action.ends_with(":AddTags")) {
+                condition["Null"] = json!({ format!("{service}:CreateAction"): "false" });
+            }
+            actions.entry((resource, condition.to_string())).or_default().push(action);
+        }
+        let statement = |((resource, condition), actions): ((String, String), Vec<&str>)| json!({ "Effect": "Allow", "Action": actions, "Resource": resource, "Condition": condition.parse::<Value>().ok() });
+        actions.into_iter().map(statement).collect()
+    }
+}

@@ -1,0 +1,209 @@
+//! Subnets and route tables.
+
+use anyhow::Result;
+use async_trait::async_trait;
+use serde_json::{Value, json};
+use windlass_plan::reference::reference;
+use windlass_terraform::Block;
+
+use super::{Found, Kind, Owner, Scope, differs, id, made_without, part, shaped};
+use crate::api::{Fault, fault, filter, if_found, tags_for};
+use crate::properties::Read;
+use crate::{instances, tags};
+
+pub(crate) const SUBNET: &str = "subnet";
+pub(crate) const ROUTE_TABLE: &str = "route-table";
+
+/// Terraform's name for a route's target, which is an id or a reference.
+fn target_key(target: &str) -> &'static str {
+    match target.trim_start_matches('«').split('-').next() {
+        Some("nat") => "nat_gateway_id",
+        Some("tgw") => "transit_gateway_id",
+        Some("pcx") => "vpc_peering_connection_id",
+        Some("eni") => "network_interface_id",
+        _ => "gateway_id",
+    }
+}
+
+/// Only the routes that its tags name are ours. The cloud controller and the operator may add others.
+pub(crate) struct RouteTable;
+
+#[async_trait(?Send)]
+impl Kind for RouteTable {
+    fn name(&self) -> &'static str {
+        ROUTE_TABLE
+    }
+
+    fn fixed(&self) -> &'static [&'static str] {
+        &["vpc_id"]
+    }
+
+    fn is_referred_to(&self) -> bool {
+        true
+    }
+
+    fn terraform(&self, block: Block, _: &Owner) -> Vec<Block> {
+        let routes = tags::pairs(&block.body["routes"]).map(|(range, target)| {
+            let body = json!({ "route_table_id": reference(&block.identity), "destination_cidr_block": range, target_key(target): target });
+            part(&block, "aws_route", &format!("to-{range}"), body)
+        });
+        [shaped(&block, "aws_route_table", &["routes"], json!({}))].into_iter().chain(routes).collect()
+    }
+
+    /// With the subnets, since only a table says which of them it has.
+    async fn observe(&self, scope: &Scope) -> Result<Vec<Found>> {
+        let ec2 = &scope.api.ec2;
+        let (tables, subnets) =
+            tokio::try_join!(async { all!(ec2.describe_route_tables().filters(scope.filter())) }, async {
+                all!(ec2.describe_subnets().filters(scope.filter()))
+            },)?;
+        let mut found = Vec::new();
+        for table in &tables {
+            let tags = tags_of!(table.tags());
+            let ours = table.routes().iter().filter_map(|route| {
+                let range = route
+                    .destination_cidr_block()
+                    .filter(|range| tags.get(format!("{}{range}", tags::ROUTE)).is_some())?;
+                let targets = [
+                    &route.nat_gateway_id,
+                    &route.transit_gateway_id,
+                    &route.vpc_peering_connection_id,
+                    &route.network_interface_id,
+                    &route.gateway_id,
+                ];
+                Some((range, targets.into_iter().flatten().next()?.as_str()))
+            });
+            found.push((ROUTE_TABLE, json!({ "id": table.route_table_id, "vpc_id": table.vpc_id, "routes": ours.collect::<Value>(), "tags": tags })));
+        }
+        for own in subnets {
+            let table =
+                tables.iter().find(|table| table.associations().iter().any(|link| link.subnet_id == own.subnet_id));
+            let properties = json!({
+                "id": own.subnet_id, "vpc_id": own.vpc_id, "cidr_block": own.cidr_block, "availability_zone": own.availability_zone,
+                "route_table": table.and_then(|table| table.route_table_id()), "tags": tags_of!(own.tags()),
+            });
+            found.push((SUBNET, properties));
+        }
+        Ok(found)
+    }
+
+    async fn create(&self, scope: &Scope, want: &Value) -> Result<Value> {
+        let request = scope
+            .api
+            .ec2
+            .create_route_table()
+            .vpc_id(want.word("vpc_id"))
+            .tag_specifications(tags_for("route-table", want));
+        made_without(send!(request)?.route_table.and_then(|own| own.route_table_id), want, &["routes"])
+    }
+
+    async fn update(&self, scope: &Scope, want: &Value, have: &Value) -> Result<()> {
+        let ec2 = &scope.api.ec2;
+        // A route goes before its tag and comes after it, so that none of ours is ever without one.
+        for (range, _) in tags::pairs(&have["routes"]).filter(|(range, _)| want["routes"].get(range).is_none()) {
+            if_found(send!(ec2.delete_route().route_table_id(id(have)).destination_cidr_block(range)))?;
+        }
+        scope.api.retag(want, have).await?;
+        for (range, target) in tags::pairs(&want["routes"]).filter(|(range, target)| have["routes"][range] != *target) {
+            let via = |key: &str| (target_key(target) == key).then(|| target.to_owned());
+            macro_rules! route {
+                ($request:expr) => {
+                    send!(
+                        $request
+                            .route_table_id(id(have))
+                            .destination_cidr_block(range)
+                            .set_gateway_id(via("gateway_id"))
+                            .set_nat_gateway_id(via("nat_gateway_id"))
+                            .set_transit_gateway_id(via("transit_gateway_id"))
+                            .set_vpc_peering_connection_id(via("vpc_peering_connection_id"))
+                            .set_network_interface_id(via("network_interface_id"))
+                    )
+                    .map(drop)
+                };
+            }
+            match route!(ec2.create_route()) {
+                Err(error) if fault(&error) == Fault::Exists => route!(ec2.replace_route())?,
+                result => result?,
+            }
+        }
+        Ok(())
+    }
+
+    async fn delete(&self, scope: &Scope, have: &Value) -> Result<()> {
+        let ec2 = &scope.api.ec2;
+        // Of a subnet of ours that has gone over to `External`. Somebody else's subnet keeps the table.
+        let is_ours = |subnet: &str| scope.known.borrow().values().any(|own| own["id"] == subnet);
+        for table in all!(ec2.describe_route_tables().route_table_ids(id(have)))? {
+            for link in table.associations().iter().filter(|link| link.subnet_id().is_some_and(is_ours)) {
+                if_found(send!(
+                    ec2.disassociate_route_table().set_association_id(link.route_table_association_id.clone())
+                ))?;
+            }
+        }
+        send!(ec2.delete_route_table().route_table_id(id(have))).map(drop)
+    }
+
+    async fn blockers(&self, scope: &Scope, have: &Value) -> Result<Vec<String>> {
+        let tables = all!(scope.api.ec2.describe_route_tables().route_table_ids(id(have)))?;
+        Ok(tables.iter().flat_map(|own| own.associations()).filter_map(|link| link.subnet_id.clone()).collect())
+    }
+}
+
+pub(crate) struct Subnet;
+
+#[async_trait(?Send)]
+impl Kind for Subnet {
+    fn name(&self) -> &'static str {
+        SUBNET
+    }
+
+    fn fixed(&self) -> &'static [&'static str] {
+        &["vpc_id", "availability_zone"]
+    }
+
+    fn is_referred_to(&self) -> bool {
+        true
+    }
+
+    fn terraform(&self, block: Block, _: &Owner) -> Vec<Block> {
+        let link = block.body.text("route_table").map(|table| {
+            part(
+                &block,
+                "aws_route_table_association",
+                "",
+                json!({ "subnet_id": reference(&block.identity), "route_table_id": table }),
+            )
+        });
+        [shaped(&block, "aws_subnet", &["route_table"], json!({}))].into_iter().chain(link).collect()
+    }
+
+    async fn create(&self, scope: &Scope, want: &Value) -> Result<Value> {
+        let request = scope.api.ec2.create_subnet().vpc_id(want.word("vpc_id")).cidr_block(want.word("cidr_block"));
+        let request =
+            request.availability_zone(want.word("availability_zone")).tag_specifications(tags_for("subnet", want));
+        made_without(send!(request)?.subnet.and_then(|own| own.subnet_id), want, &["route_table"])
+    }
+
+    async fn update(&self, scope: &Scope, want: &Value, have: &Value) -> Result<()> {
+        if let Some(table) = want.text("route_table").filter(|_| differs(want, have, &["route_table"])) {
+            let ec2 = &scope.api.ec2;
+            let tables = all!(ec2.describe_route_tables().filters(filter("association.subnet-id", id(have))))?;
+            let link = tables.iter().flat_map(|own| own.associations()).find(|link| link.subnet_id() == Some(id(have)));
+            match link.and_then(|link| link.route_table_association_id()) {
+                Some(link) => {
+                    drop(send!(ec2.replace_route_table_association().association_id(link).route_table_id(table))?)
+                }
+                None => drop(send!(ec2.associate_route_table().subnet_id(id(have)).route_table_id(table))?),
+            }
+        }
+        scope.api.retag(want, have).await
+    }
+
+    async fn delete(&self, scope: &Scope, have: &Value) -> Result<()> {
+        send!(scope.api.ec2.delete_subnet().subnet_id(id(have))).map(drop)
+    }
+
+    async fn blockers(&self, scope: &Scope, have: &Value) -> Result<Vec<String>> {
+        instances::users(scope, filter("subnet-id", id(have))).await
+    }
+}

@@ -1,0 +1,133 @@
+//! The manifest of a new cluster on AWS, from the flags of `create cluster`.
+
+use std::collections::BTreeMap;
+
+use ipnet::Ipv4Net;
+use serde_json::{Value, json};
+
+use super::shape::{Shape, set};
+use super::{Kind, Manifest};
+use crate::diagnostic::{Code, Diagnostic, Diagnostics};
+use crate::names::ClusterName;
+
+const WORLD: [&str; 2] = ["0.0.0.0/0", "::/0"];
+/// The network is cut into eighths: one for each zone's machines, and the first for all utility subnets.
+const MOST_ZONES: usize = 7;
+
+#[derive(Debug, Clone, Default)]
+pub struct AwsShape {
+    pub zones: Vec<String>,
+    pub control_plane_zones: Vec<String>,
+    pub is_private: bool,
+    pub has_bastion: bool,
+    pub network: Option<Ipv4Net>,
+    /// Ids of subnets to borrow, one for each zone.
+    pub subnets: Vec<String>,
+    pub utility_subnets: Vec<String>,
+    pub admin_access: Vec<String>,
+    pub ssh_access: Vec<String>,
+    /// By dotted path: for the `Cluster`, the control planes and the workers.
+    pub fields: [BTreeMap<&'static str, Value>; 3],
+}
+
+impl AwsShape {
+    pub fn generate(&self, name: &ClusterName, shape: &Shape) -> Result<Manifest, Diagnostics> {
+        self.check()?;
+        let or = |list: &[String], other: Value| if list.is_empty() { other } else { json!(list) };
+        let api_access = or(&self.admin_access, json!(WORLD));
+        let zones = if self.control_plane_zones.is_empty() { &self.zones } else { &self.control_plane_zones };
+        let count = shape.control_plane_count.map_or(self.control_plane_zones.len().max(1), |count| count as usize);
+        let mut groups = Vec::new();
+        for (index, zone) in zones.iter().cycle().take(count.min(8)).enumerate() {
+            let number = if count > zones.len() { format!("-{}", index / zones.len() + 1) } else { String::new() };
+            let spec = json!({ "role": "ControlPlane", "machineType": "t3.medium", "minSize": 1, "maxSize": 1, "subnets": [zone] });
+            groups.push((format!("control-plane-{zone}{number}"), with(spec, &self.fields[1])));
+        }
+        let member = |(name, _): &(String, _)| json!({ "name": name.trim_start_matches("control-plane-"), "instanceGroup": name });
+        let spec = json!({
+            "cloudProvider": "aws",
+            "kubernetesVersion": shape.kubernetes_version,
+            "networkCIDR": self.range(),
+            "subnets": self.subnets(),
+            "topology": { "dns": { "type": "None" } },
+            "api": { "loadBalancer": { "type": "Public" } },
+            "sshAccess": or(&self.ssh_access, api_access.clone()),
+            "kubernetesApiAccess": api_access,
+            "etcdClusters": [{ "name": "main", "etcdMembers": groups.iter().map(member).collect::<Vec<_>>() }],
+        });
+        let workers = shape.node_count.map_or(self.zones.len(), |count| count as usize);
+        for (index, zone) in self.zones.iter().enumerate() {
+            let size = (workers + self.zones.len() - 1 - index) / self.zones.len();
+            let spec = json!({ "role": "Node", "machineType": "t3.medium", "minSize": size, "maxSize": size, "subnets": [zone] });
+            groups.push((format!("nodes-{zone}"), with(spec, &self.fields[2])));
+        }
+        groups.extend(
+            self.has_bastion
+                .then(|| ("bastions".into(), json!({ "role": "Bastion", "minSize": 1, "subnets": self.zones }))),
+        );
+        let cluster = json!({ "apiVersion": "windlass/v1", "kind": Kind::Cluster, "metadata": { "name": name }, "spec": with(spec, &self.fields[0]) });
+        let mut manifest = Manifest::from_values("flags", &[cluster])?;
+        for (group, spec) in groups {
+            manifest.append(Manifest::part(name, Kind::InstanceGroup, &group, spec)?);
+        }
+        Ok(manifest)
+    }
+
+    fn check(&self) -> Result<(), Diagnostics> {
+        let fits = |ids: &Vec<String>| ids.is_empty() || ids.len() == self.zones.len();
+        let faults = [
+            (self.zones.is_empty(), "--zones is required, as in --zones us-east-1a,us-east-1b"),
+            (self.zones.len() > MOST_ZONES, "--zones takes at most 7 zones"),
+            (
+                !self.control_plane_zones.iter().all(|zone| self.zones.contains(zone)),
+                "--control-plane-zones must be among --zones",
+            ),
+            (
+                !fits(&self.subnets) || !fits(&self.utility_subnets),
+                "--subnets and --utility-subnets take one id for each of --zones, in their order",
+            ),
+            (
+                !self.is_private && (self.has_bastion || !self.utility_subnets.is_empty()),
+                "--bastion and --utility-subnets need --topology private",
+            ),
+            (self.range().prefix_len() > 22, "--network-cidr must be a /22 or larger"),
+        ];
+        faults
+            .iter()
+            .find(|(is_so, _)| *is_so)
+            .map_or(Ok(()), |(_, message)| Err(Diagnostic::new(Code::Invalid, *message).into()))
+    }
+
+    fn range(&self) -> Ipv4Net {
+        self.network.unwrap_or(crate::resolve::DEFAULT_NODES)
+    }
+
+    fn subnets(&self) -> Vec<Value> {
+        let eighths = |range: Ipv4Net| range.subnets(range.prefix_len() + 3).into_iter().flatten().collect::<Vec<_>>();
+        let parts = eighths(self.range());
+        let of_kind = |kind: &str, prefix: &str, ranges: &[Ipv4Net], ids: &[String]| -> Vec<Value> {
+            let one = |(index, zone): (usize, &String)| {
+                let mut subnet = json!({ "name": format!("{prefix}{zone}"), "type": kind, "zone": zone });
+                match ids.get(index) {
+                    Some(id) => subnet["id"] = json!(id),
+                    None => subnet["cidr"] = json!(ranges[index]),
+                }
+                subnet
+            };
+            self.zones.iter().enumerate().map(one).collect()
+        };
+        let mut subnets = of_kind(if self.is_private { "Private" } else { "Public" }, "", &parts[1..], &self.subnets);
+        if self.is_private {
+            subnets.extend(of_kind("Utility", "utility-", &eighths(parts[0]), &self.utility_subnets));
+        }
+        subnets
+    }
+}
+
+fn with(mut spec: Value, fields: &BTreeMap<&str, Value>) -> Value {
+    for (path, value) in fields.iter().filter(|(_, value)| !value.is_null()) {
+        set(&mut spec, path, value.clone());
+    }
+    spec.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+    spec
+}

@@ -1,0 +1,87 @@
+//! A store of which each document is read once, for as long as a preview takes.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use async_trait::async_trait;
+
+use super::{Backend, Version};
+use crate::Error;
+
+type Documents = HashMap<String, Option<(Vec<u8>, Version)>>;
+
+pub(crate) struct Remembering {
+    pub inner: Arc<dyn Backend>,
+    /// Absent while every read goes to the store.
+    pub known: Mutex<Option<Documents>>,
+}
+
+impl Remembering {
+    pub fn known(&self) -> MutexGuard<'_, Option<Documents>> {
+        self.known.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn forget(&self, path: &str) {
+        self.known().as_mut().map(|known| known.remove(path));
+    }
+}
+
+#[async_trait]
+impl Backend for Remembering {
+    fn place(&self, path: &str) -> String {
+        self.inner.place(path)
+    }
+
+    fn on_this_host(&self, path: &str) -> Option<PathBuf> {
+        self.inner.on_this_host(path)
+    }
+
+    fn takes_files(&self) -> bool {
+        self.inner.takes_files()
+    }
+
+    async fn get(&self, path: &str) -> Result<Option<(Vec<u8>, Version)>, Error> {
+        if let Some(known) = self.known().as_ref().and_then(|known| known.get(path)) {
+            return Ok(known.clone());
+        }
+        let found = self.inner.get(path).await?;
+        // The lease is renewed meanwhile, and must always be read anew.
+        if let Some(known) = self.known().as_mut().filter(|_| !path.ends_with(crate::documents::LEASE)) {
+            known.insert(path.into(), found.clone());
+        }
+        Ok(found)
+    }
+
+    async fn put(&self, path: &str, bytes: &[u8], expected: Option<&Version>) -> Result<Option<Version>, Error> {
+        self.forget(path);
+        self.inner.put(path, bytes, expected).await
+    }
+
+    async fn overwrite(&self, path: &str, bytes: &[u8]) -> Result<(), Error> {
+        self.forget(path);
+        self.inner.overwrite(path, bytes).await
+    }
+
+    async fn region(&self) -> Result<Option<String>, Error> {
+        self.inner.region().await
+    }
+
+    async fn remove(&self, path: &str) -> Result<(), Error> {
+        self.forget(path);
+        self.inner.remove(path).await
+    }
+
+    async fn remove_if(&self, path: &str, expected: &Version) -> Result<bool, Error> {
+        self.forget(path);
+        self.inner.remove_if(path, expected).await
+    }
+
+    async fn list(&self, folder: &str) -> Result<Vec<String>, Error> {
+        self.inner.list(folder).await
+    }
+
+    async fn remove_folder(&self, folder: &str) -> Result<(), Error> {
+        self.inner.remove_folder(folder).await
+    }
+}

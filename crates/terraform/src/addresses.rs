@@ -1,0 +1,66 @@
+//! Each resource's address, and those that it has had.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use serde::{Deserialize, Serialize};
+use windlass_spec::Revision;
+
+use crate::Block;
+
+/// By identity. Nothing is forgotten, since nobody knows which of the earlier files was applied last.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Addresses(BTreeMap<String, Entry>);
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Entry {
+    /// The present one is last.
+    addresses: Vec<String>,
+    is_present: bool,
+    is_kept: bool,
+}
+
+fn address(kind: &str, label: &str) -> String {
+    let name: String = label.chars().map(|c| if c.is_ascii_alphanumeric() || c == '_' { c } else { '-' }).collect();
+    format!("{kind}.{}{name}", if name.starts_with(char::is_alphabetic) { "" } else { "_" })
+}
+
+impl Addresses {
+    pub(crate) fn assign(&mut self, blocks: &[&Block], borrowed: &[(&str, String)]) {
+        let mut owners: HashMap<String, String> = HashMap::new();
+        let borrowed: HashSet<String> = borrowed.iter().map(|(kind, label)| address(kind, label)).collect();
+        for (identity, entry) in &mut self.0 {
+            entry.is_present = false;
+            entry.is_kept |= entry.addresses.iter().any(|own| borrowed.contains(own));
+            owners.extend(entry.addresses.iter().map(|address| (address.clone(), identity.clone())));
+        }
+        for block in blocks {
+            let mut own = address(&block.kind, &block.label);
+            if *owners.entry(own.clone()).or_insert(block.identity.clone()) != block.identity {
+                own = format!("{own}-{:.6}", Revision::of(&block.identity));
+            }
+            let entry = self.0.entry(block.identity.clone()).or_default();
+            // Only a resource can be moved, and only within its type.
+            entry.addresses.retain(|other| {
+                *other != own
+                    && other.rsplit_once('.').is_some_and(|(kind, _)| kind == block.kind && !kind.contains('.'))
+            });
+            entry.addresses.push(own);
+            (entry.is_present, entry.is_kept) = (true, block.is_precious);
+        }
+    }
+
+    pub(crate) fn of(&self, identity: &str) -> &str {
+        self.0.get(identity).and_then(|entry| entry.addresses.last()).map_or("", String::as_str)
+    }
+
+    /// As chains, since two moves to one address are ambiguous.
+    pub(crate) fn moves(&self) -> impl Iterator<Item = (&String, &String)> {
+        let present = self.0.values().filter(|entry| entry.is_present);
+        present.flat_map(|entry| entry.addresses.iter().zip(&entry.addresses[1..]))
+    }
+
+    pub(crate) fn released(&self) -> impl Iterator<Item = &String> {
+        self.0.values().filter(|entry| entry.is_kept && !entry.is_present).flat_map(|entry| &entry.addresses)
+    }
+}

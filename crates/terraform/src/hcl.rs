@@ -1,0 +1,109 @@
+//! Writing HCL as `tofu fmt` would leave it. The library for it can't line up the equals signs.
+
+use std::collections::HashMap;
+
+use serde_json::Value;
+use windlass_plan::reference::{pieces, reference};
+
+pub(crate) const EXPRESSION: &str = "=";
+
+pub(crate) struct Writer<'a> {
+    pub text: String,
+    /// Addresses by identity.
+    pub known: &'a HashMap<&'a str, &'a str>,
+}
+
+fn is_mapping(value: &Value) -> bool {
+    value.is_object() && value.get(EXPRESSION).is_none()
+}
+
+fn is_nothing(value: &Value) -> bool {
+    value.is_null() || value.as_array().is_some_and(Vec::is_empty)
+}
+
+fn escape(text: &str) -> String {
+    let one = |(at, c): (usize, char)| match c {
+        '"' | '\\' => format!("\\{c}"),
+        '\n' => "\\n".into(),
+        '$' | '%' if text[at + 1..].starts_with('{') => format!("{c}{c}"),
+        // Before an escaped sign, it would be taken for the escape.
+        '$' | '%' if text[at..].trim_start_matches(c).starts_with('{') => format!("${{\"{c}\"}}"),
+        c if c.is_control() => format!("\\u{:04x}", c as u32),
+        c => c.into(),
+    };
+    text.char_indices().map(one).collect()
+}
+
+impl Writer<'_> {
+    pub fn block(&mut self, head: &str, body: &Value) {
+        self.text.push('\n');
+        self.nested(head, body, "");
+    }
+
+    fn nested(&mut self, head: &str, body: &Value, indent: &str) {
+        let entries = body.as_object().into_iter().flatten().filter(|(_, value)| !is_nothing(value));
+        let is_block =
+            |(key, value): &(&String, &Value)| !key.ends_with('=') && (is_mapping(value) || is_mapping(&value[0]));
+        let (blocks, attributes): (Vec<_>, Vec<_>) = entries.partition(is_block);
+        let inner = format!("{indent}  ");
+        self.text += &format!("{indent}{head} {{\n");
+        self.attributes(
+            attributes.into_iter().map(|(key, value)| (key.trim_end_matches('=').to_owned(), value)).collect(),
+            &inner,
+        );
+        for (key, value) in blocks {
+            for item in value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice) {
+                self.nested(key, item, &inner);
+            }
+        }
+        self.text += &format!("{indent}}}\n");
+    }
+
+    /// Those of one line come first, since one of several ends the run that is lined up.
+    fn attributes(&mut self, all: Vec<(String, &Value)>, indent: &str) {
+        let (mappings, lines): (Vec<_>, Vec<_>) = all.into_iter().partition(|(_, value)| is_mapping(value));
+        let width = lines.iter().map(|(key, _)| key.chars().count()).max().unwrap_or(0);
+        for (key, value) in lines {
+            self.text += &format!("{indent}{key:width$} = {}\n", self.value(value));
+        }
+        for (key, value) in mappings {
+            let entries = value.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+            self.text += &format!("{indent}{key} = {{\n");
+            self.attributes(
+                entries.map(|(key, value)| (format!("\"{}\"", escape(key)), value)).collect(),
+                &format!("{indent}  "),
+            );
+            self.text += &format!("{indent}}}\n");
+        }
+    }
+
+    fn value(&self, value: &Value) -> String {
+        match value {
+            Value::String(text) => self.template(text),
+            Value::Array(items) => {
+                format!("[{}]", items.iter().map(|item| self.value(item)).collect::<Vec<_>>().join(", "))
+            }
+            _ => value[EXPRESSION].as_str().map_or_else(|| value.to_string(), str::to_owned),
+        }
+    }
+
+    fn template(&self, text: &str) -> String {
+        let follow = |target: &str| {
+            let (identity, attribute) = target.rsplit_once('#').unwrap_or((target, "id"));
+            Some(format!("{}.{attribute}", self.known.get(identity)?))
+        };
+        let mut written = String::new();
+        for (plain, target) in pieces(text) {
+            match target.and_then(follow) {
+                Some(expression) if target.map(reference).as_deref() == Some(text) => return expression,
+                Some(expression) => {
+                    let plain = escape(plain);
+                    written += &plain.strip_suffix('$').map_or(plain.clone(), |start| format!("{start}${{\"$\"}}"));
+                    written += &format!("${{{expression}}}");
+                }
+                None => written += &escape(&format!("{plain}{}", target.map(reference).unwrap_or_default())),
+            }
+        }
+        format!("\"{written}\"")
+    }
+}

@@ -1,0 +1,145 @@
+//! From resources to Terraform's language. Everything here is pure.
+
+mod addresses;
+mod hcl;
+
+use std::collections::HashMap;
+
+pub use addresses::Addresses;
+use serde_json::{Value, json};
+
+/// A resource or a data source.
+#[derive(Debug, Clone, Default)]
+pub struct Block {
+    /// What references call it. It stays the same for as long as the cloud's resource does.
+    pub identity: String,
+    /// Such as `aws_vpc`, or `data.aws_ami`.
+    pub kind: String,
+    /// Its address is made from this.
+    pub label: String,
+    /// A mapping is a nested block, and so is each mapping in a list, unless its key ends in `=`. Nulls are left out.
+    pub body: Value,
+    /// Identities, besides those that its body refers to.
+    pub needs: Vec<String>,
+    /// Terraform must never destroy it, not even once it has left the module.
+    pub is_precious: bool,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Module {
+    /// Each provider's name, source and versions.
+    pub required: Vec<[&'static str; 3]>,
+    /// Each configuration, under its provider's name.
+    pub providers: Vec<(&'static str, Value)>,
+    pub blocks: Vec<Block>,
+    pub outputs: Vec<(&'static str, Value)>,
+    /// Labels and kinds of what is now borrowed. If the module made one before, it lets go of it.
+    pub borrowed: Vec<(&'static str, String)>,
+}
+
+/// A value that is written as it is, such as a name in `ignore_changes`.
+pub fn expression(text: &str) -> Value {
+    json!({ hcl::EXPRESSION: text })
+}
+
+impl Module {
+    /// The text of one file. `addresses` holds those of earlier texts, and gets this one's.
+    pub fn render(&self, addresses: &mut Addresses) -> String {
+        let mut blocks: Vec<&Block> = self.blocks.iter().collect();
+        blocks.sort_by_key(|block| (&block.kind, &block.label, &block.identity));
+        addresses.assign(&blocks, &self.borrowed);
+        let known: HashMap<&str, &str> =
+            blocks.iter().map(|own| (own.identity.as_str(), addresses.of(&own.identity))).collect();
+        let mut file = hcl::Writer {
+            text: "# Written by Windlass. Change the manifest, and not this file.\n".into(),
+            known: &known,
+        };
+
+        let required = self
+            .required
+            .iter()
+            .map(|[name, source, version]| (format!("{name}="), json!({ "source": source, "version": version })));
+        // The first that has `removed` blocks with a `lifecycle`, in Terraform and in OpenTofu alike.
+        file.block(
+            "terraform",
+            &json!({ "required_version": ">= 1.10", "required_providers": Value::Object(required.collect()) }),
+        );
+        for (name, body) in &self.providers {
+            file.block(&format!("provider \"{name}\""), body);
+        }
+        for block in &blocks {
+            let mut body = block.body.clone();
+            let needs = block.needs.iter().filter_map(|need| known.get(need.as_str()));
+            let needs: std::collections::BTreeSet<_> = needs.collect();
+            body["depends_on"] = needs.into_iter().map(|address| expression(address)).collect();
+            if block.is_precious {
+                body["lifecycle"]["prevent_destroy"] = json!(true);
+            }
+            let label = known[block.identity.as_str()].rsplit('.').next().unwrap_or_default();
+            let (word, kind) =
+                block.kind.strip_prefix("data.").map_or(("resource", &*block.kind), |kind| ("data", kind));
+            file.block(&format!("{word} \"{kind}\" \"{label}\""), &body);
+        }
+        for (from, to) in addresses.moves() {
+            file.block("moved", &json!({ "from": expression(from), "to": expression(to) }));
+        }
+        for from in addresses.released() {
+            file.block("removed", &json!({ "from": expression(from), "lifecycle": { "destroy": false } }));
+        }
+        for (name, value) in &self.outputs {
+            file.block(&format!("output \"{name}\""), &json!({ "value=": value }));
+        }
+        file.text
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn block(identity: &str, label: &str, body: Value) -> Block {
+        Block { identity: identity.into(), kind: "thing".into(), label: label.into(), body, ..Block::default() }
+    }
+
+    fn render(blocks: Vec<Block>, addresses: &mut Addresses) -> String {
+        Module { blocks, ..Module::default() }.render(addresses)
+    }
+
+    #[test]
+    fn any_text_reads_back_as_it_was_and_only_known_references_are_followed() {
+        let texts = ["${a} %{if} $${b} %%{c}", "\"\\\n\t\u{1}é", "«nothing» »", "$", "$$"];
+        let body = json!({ "texts": texts, "tags=": { "${a}": "«a»", "b": "$«a#arn»{" } });
+        let text = render(vec![block("a", "1.a", json!({})), block("b", "b", body)], &mut Addresses::default());
+        let (mut context, parsed) = (::hcl::eval::Context::new(), ::hcl::parse(&text).unwrap());
+        context.declare_var("thing", ::hcl::to_value(json!({ "_1-a": { "id": "I", "arn": "R" } })).unwrap());
+        let read: Value = ::hcl::from_body(::hcl::eval::Evaluate::evaluate(&parsed, &context).unwrap()).unwrap();
+        let own = &read["resource"]["thing"]["b"];
+        assert_eq!((&own["texts"], &own["tags"]), (&json!(texts), &json!({ "${a}": "I", "b": "$R{" })), "{text}");
+    }
+
+    #[test]
+    fn a_new_label_is_a_move_and_no_address_ever_passes_to_another_resource() {
+        let mut addresses = Addresses::default();
+        let mut with = |labels: [&str; 2]| {
+            render(vec![block("a", labels[0], json!({})), block("b", labels[1], json!({}))], &mut addresses)
+        };
+        assert!(!with(["x", "y"]).contains("moved"));
+        assert!(with(["z", "y"]).contains("moved {\n  from = thing.x\n  to   = thing.z\n}"));
+        let text = with(["x", "z"]);
+        assert!(
+            text.contains("from = thing.z\n  to   = thing.x\n") && text.contains("from = thing.y\n  to   = thing.z-"),
+            "{text}"
+        );
+        assert_eq!((text.matches("moved").count(), &text), (2, &with(["x", "z"])));
+    }
+
+    #[test]
+    fn what_is_precious_is_released_and_the_rest_is_left_to_be_destroyed() {
+        let mut addresses = Addresses::default();
+        let both = vec![Block { is_precious: true, ..block("a", "a", json!({})) }, block("b", "b", json!({}))];
+        assert_eq!(render(both.clone(), &mut addresses).matches("prevent_destroy = true").count(), 1);
+        let text = render(Vec::new(), &mut addresses);
+        assert!(text.contains("removed {\n  from = thing.a\n") && !text.contains("thing.b"), "{text}");
+        assert!(!render(both, &mut addresses).contains("removed"));
+    }
+}

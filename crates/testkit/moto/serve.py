@@ -1,0 +1,387 @@
+"""moto, corrected where it differs from AWS in a way that would hide a fault or invent one.
+
+usage: serve.py PORT ADDRESS, where ADDRESS is that of every balancer. `/rig` tells the rig what the account holds.
+"""
+
+import io
+import json
+import logging
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable
+from typing import Any
+from urllib.parse import parse_qs
+
+from moto.autoscaling import autoscaling_backends
+from moto.autoscaling import models as scaling
+from moto.autoscaling.responses import AutoScalingResponse
+from moto.core.responses import ActionResult
+from moto.ec2 import ec2_backends
+from moto.ec2.exceptions import EC2ClientError
+from moto.ec2.models import EC2Backend
+from moto.ec2.models.instances import Instance
+from moto.ec2.models.launch_templates import LaunchTemplate
+from moto.ec2.models.nat_gateways import NatGateway
+from moto.ec2.models.security_groups import SecurityGroupRule
+from moto.ec2.responses.launch_templates import LaunchTemplates
+from moto.ec2.utils import parse_user_data
+from moto.elb import elb_backends
+from moto.elbv2 import elbv2_backends
+from moto.elbv2 import models as balancing
+from moto.elbv2.exceptions import ELBClientError
+from moto.events import events_backends
+from moto.iam import iam_backends
+from moto.iam.exceptions import NotFoundException
+from moto.iam.models import IAMBackend
+from moto.iam.responses import IamResponse
+from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
+from moto.route53 import route53_backends
+from moto.sqs import sqs_backends
+from werkzeug.serving import run_simple
+from werkzeug.wrappers import Request, Response
+
+ACCOUNT, REGION = "123456789012", "us-east-1"
+PORT, ADDRESS = int(sys.argv[1]), sys.argv[2]
+EC2 = ec2_backends[ACCOUNT][REGION]
+SCALING = autoscaling_backends[ACCOUNT][REGION]
+BALANCING = elbv2_backends[ACCOUNT][REGION]
+IAM = iam_backends[ACCOUNT]["aws"]
+Patch = Callable[..., Any]
+
+
+def around(owner: type, name: str) -> Callable[[Patch], None]:
+    """Puts a function in a method's place. It gets the original first."""
+
+    def install(patch: Patch) -> None:
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *arguments, **named: patch(original, *arguments, **named))
+
+    return install
+
+
+def living() -> list[Any]:
+    return [own for own in EC2.all_instances() if own.state != "terminated"]
+
+
+def subnets() -> list[Any]:
+    return [own for zone in EC2.subnets.values() for own in zone.values()]
+
+
+def groups() -> list[Any]:
+    return [own for vpc in EC2.groups.values() for own in vpc.values()]
+
+
+def gateways() -> list[Any]:
+    return [own for own in EC2.nat_gateways.values() if own.state != "deleted"]
+
+
+def refuse(code: str, is_so: object, what: str) -> None:
+    if is_so:
+        raise EC2ClientError(code, f"{what} has dependencies, or is not allowed")
+
+
+# Launch templates.
+
+
+@around(LaunchTemplate, "create_version")
+def _(original: Patch, self: Any, data: dict[str, Any], description: str) -> Any:
+    if type(data.get("UserData")) is str:
+        data["UserData"] = parse_user_data(data["UserData"])
+    refuse("InvalidUserData.Malformed", len(str(data.get("UserData") or "")) > 21848, "so much user data")
+    data["TagSpecifications"] = [own for own in data.get("TagSpecifications", []) if own["ResourceType"] != "launch-template"]
+    return original(self, data, description)
+
+
+for listing in ("describe_launch_templates", "describe_launch_template_versions"):
+
+    @around(LaunchTemplates, listing)
+    def _(original: Patch, self: Any) -> ActionResult:
+        size, start = self._get_int_param("MaxResults", 200), int(self._get_param("NextToken", 0))
+        self._get_int_param = lambda name, default=None: 10**6 if name == "MaxResults" else default
+        for template in self.ec2_backend.launch_templates.values():
+            template.tags = template.get_tags()
+        ((key, items),) = original(self).result.items()
+        return ActionResult({key: items[start : start + size], "NextToken": str(start + size) if items[start + size :] else None})
+
+
+# Instances follow their template, and a group's are spread over its subnets.
+
+
+@around(EC2Backend, "run_instances")
+def _(original: Patch, self: Any, image: str, count: int, user_data: Any, names: list[str], **named: Any) -> Any:
+    if not named.get("launch_template"):
+        return original(self, image, count, user_data, names, **named)
+    version = self._get_template_from_args({**named["launch_template"], "Version": "$Latest"})
+    interface = (named.pop("nics", None) or [{}])[0]
+    named["subnet_id"] = named.get("subnet_id") or interface.get("SubnetId")
+    named["placement"] = self.get_subnet(named["subnet_id"]).availability_zone
+    named["security_group_ids"] = version.data["NetworkInterfaces"][0]["Groups"]
+    named["associate_public_ip"] = version.data["NetworkInterfaces"][0].get("AssociatePublicIpAddress")
+    named["tags"] = {"instance": {**version.instance_tags, **named.get("tags", {}).get("instance", {})}}
+    named["block_device_mappings"] = version.data["BlockDeviceMappings"]
+    named["launch_template"] = {**named["launch_template"], "Version": "$Latest"}
+    reservation = original(self, version.image_id, count, version.user_data, [], **named)
+    for instance in reservation.instances:
+        self.associate_iam_instance_profile(instance.id, version.data["IamInstanceProfile"]["Name"])
+    return reservation
+
+
+@around(scaling.FakeAutoScalingGroup, "replace_autoscaling_group_instances")
+def _(original: Patch, self: Any, count: int, tags: dict[str, str]) -> None:
+    whole = self.vpc_zone_identifier
+    for _ in range(count):
+        places = whole.split(",")
+        self.vpc_zone_identifier = places[len(self.instance_states) % len(places)]
+        original(self, 1, dict(tags))
+    self.vpc_zone_identifier = whole
+
+
+for action in ("create_auto_scaling_group", "update_auto_scaling_group"):
+
+    @around(AutoScalingResponse, action)
+    def _(original: Patch, self: Any) -> Any:
+        name, given = self._get_param("AutoScalingGroupName"), self._get_params()
+        before = getattr(SCALING.autoscaling_groups.get(name), "mixed_instances_policy", None)
+        answer, group = original(self), SCALING.autoscaling_groups[name]
+        if "LaunchTemplate" not in given and "MixedInstancesPolicy" not in given:
+            group.mixed_instances_policy = before
+        group.capacity_rebalance = given.get("CapacityRebalance", group.capacity_rebalance)
+        if "MaxInstanceLifetime" in given:
+            vars(group)["max_instance_lifetime"] = given["MaxInstanceLifetime"]
+        return answer
+
+
+@around(scaling.AutoScalingBackend, "terminate_instance")
+def _(original: Patch, self: Any, name: str, should_decrement: bool) -> Any:
+    group = next((own for own in self.autoscaling_groups.values() for state in own.instance_states if state.instance.id == name), None)
+    if group is None or (should_decrement and group.desired_capacity <= group.min_size):
+        raise scaling.ValidationError("Instance Id not found" if group is None else "The group's min size would be violated")
+    return original(self, name, should_decrement)
+
+
+@around(scaling.AutoScalingBackend, "update_attached_elbs")
+def _(original: Patch, self: Any, name: str) -> None:
+    original(self, name)
+    self.update_attached_target_groups(name)
+
+
+@around(Instance, "terminate")
+def _(original: Patch, self: Any) -> Any:
+    BALANCING.notify_terminate_instances([self.id])
+    return original(self)
+
+
+@around(scaling.FakeAutoScalingGroup, "__getattribute__")
+def _(original: Patch, self: Any, name: str) -> Any:
+    return None if name == "launch_template" and self.mixed_instances_policy else original(self, name)
+
+
+@around(SecurityGroupRule, "__init__")
+def _(original: Patch, self: Any, backend: Any, protocol: str, group: str, first: Any, last: Any, *rest: Any, **named: Any) -> None:
+    original(self, backend, protocol, group, -1 if first is None else first, -1 if last is None else last, *rest, **named)
+
+
+@around(balancing.FakeListener, "__getattribute__")
+def _(original: Patch, self: Any, name: str) -> Any:
+    return None if name == "ssl_policy" and self.protocol == "TCP" else original(self, name)
+
+
+@around(EC2Backend, "delete_nat_gateway")
+def _(original: Patch, self: Any, name: str) -> Any:
+    held = [one.get("allocationId") for own in gateways() if own.id == name for one in own.address_set]
+    for address in self.addresses:
+        if address.allocation_id in held and address.association_id:
+            self.disassociate_address(association_id=address.association_id)
+    if held:
+        self.enis.pop(self.nat_gateways[name].address_set[0].get("networkInterfaceId"), None)
+    return original(self, name)
+
+
+# What moto lacks.
+
+
+def list_instance_profile_tags(self: Any) -> ActionResult:
+    return ActionResult({"Tags": IAM.get_instance_profile(self._get_param("InstanceProfileName")).tags, "IsTruncated": False})
+
+
+IamResponse.list_instance_profile_tags = list_instance_profile_tags  # type: ignore[attr-defined]
+
+
+# What AWS refuses.
+
+
+@around(EC2Backend, "delete_subnet")
+def _(original: Patch, self: Any, name: str) -> Any:
+    balanced = [subnet.id for own in BALANCING.load_balancers.values() for subnet in own.subnets]
+    classic = [subnet for own in elb_backends[ACCOUNT][REGION].load_balancers.values() for subnet in own.subnets]
+    refuse("DependencyViolation", name in [own.subnet_id for own in living() + gateways()] + balanced + classic, name)
+    for table in self.route_tables.values():
+        table._associations = {key: own for key, own in table._associations.items() if own != name}
+    return original(self, name)
+
+
+@around(EC2Backend, "delete_security_group")
+def _(original: Patch, self: Any, name: str | None = None, group_id: str | None = None) -> Any:
+    balancers: list[Any] = [*BALANCING.load_balancers.values(), *elb_backends[ACCOUNT][REGION].load_balancers.values()]
+    used = [group.id for own in living() for group in own.security_groups]
+    used += [group for own in balancers for group in own.security_groups]
+    used += [rule.source_group.get("GroupId") for own in groups() if own.id != group_id for rule in own.ingress_rules]
+    refuse("DependencyViolation", group_id in used, str(group_id))
+    return original(self, name, group_id)
+
+
+@around(EC2Backend, "delete_vpc")
+def _(original: Patch, self: Any, name: str) -> Any:
+    inside = [own.vpc_id for own in subnets()] + [own.vpc_id for own in groups() if own.name != "default"]
+    inside += [own.vpc.id for own in self.internet_gateways.values() if own.vpc]
+    inside += [vpc.id for own in self.vpc_pcxs.values() if own._status.code != "deleted" for vpc in (own.vpc, own.peer_vpc)]
+    refuse("DependencyViolation", name in inside, name)
+    for own in [own for own in self.network_acls.values() if own.vpc_id == name]:
+        del self.network_acls[own.id]
+    answer = original(self, name)
+    self.groups.pop(name, None)
+    return answer
+
+
+@around(EC2Backend, "detach_internet_gateway")
+def _(original: Patch, self: Any, name: str, vpc: str) -> Any:
+    public = [own for own in living() if own.public_ip] + gateways()
+    refuse("DependencyViolation", any(own.vpc_id == vpc for own in public), name)
+    return original(self, name, vpc)
+
+
+@around(EC2Backend, "release_address")
+def _(original: Patch, self: Any, address: str | None = None, allocation_id: str | None = None) -> Any:
+    held = [one.get("allocationId") for own in gateways() for one in own.address_set]
+    refuse("InvalidIPAddress.InUse", allocation_id in held, str(allocation_id))
+    return original(self, address, allocation_id)
+
+
+@around(EC2Backend, "attach_volume")
+def _(original: Patch, self: Any, volume: str, instance: str, *rest: Any, **named: Any) -> Any:
+    refuse("VolumeInUse", self.get_volume(volume).attachment, volume)
+    zones = self.get_volume(volume).zone.name, self.get_instance(instance).availability_zone
+    refuse("InvalidVolume.ZoneMismatch", zones[0] != zones[1], volume)
+    return original(self, volume, instance, *rest, **named)
+
+
+@around(balancing.ELBv2Backend, "create_load_balancer")
+def _(original: Patch, self: Any, name: str, *rest: Any, **named: Any) -> Any:
+    if len(name) > 32:
+        raise ELBClientError("ValidationError", "The name is longer than 32 characters")
+    same = [own for own in self.load_balancers.values() if own.name == name]
+    balancer = same[0] if same else original(self, name, *rest, **named)
+    balancer.dns_name = ADDRESS if name.startswith("api") else balancer.dns_name
+    return balancer
+
+
+@around(scaling.AutoScalingBackend, "create_auto_scaling_group")
+def _(original: Patch, self: Any, **named: Any) -> Any:
+    if named["name"] in self.autoscaling_groups:
+        raise scaling.ValidationError("AutoScalingGroup by this name already exists")
+    return original(self, **named)
+
+
+@around(balancing.ELBv2Backend, "create_listener")
+def _(original: Patch, self: Any, **named: Any) -> Any:
+    listeners = self.describe_load_balancers([named["load_balancer_arn"]], None)[0].listeners.values()
+    return next((own for own in listeners if str(own.port) == str(named["port"])), None) or original(self, **named)
+
+
+@around(EC2Backend, "associate_vpc_cidr_block")
+def _(original: Patch, self: Any, vpc: str, block: str, *rest: Any, **named: Any) -> Any:
+    refuse("CidrConflict", block in [own["cidr_block"] for own in self.get_vpc(vpc).get_cidr_block_association_set()], block)
+    return original(self, vpc, block, *rest, **named)
+
+
+@around(IAMBackend, "remove_role_from_instance_profile")
+def _(original: Patch, self: Any, profile: str, role: str) -> None:
+    if not self.get_instance_profile(profile).roles:
+        raise NotFoundException(f"The role {role} is not in the profile")
+    original(self, profile, role)
+
+
+@around(EC2Backend, "describe_nat_gateways")
+def _(original: Patch, self: Any, filters: dict[str, list[str]], names: list[str] | None) -> list[NatGateway]:
+    def has(own: NatGateway, key: str, values: list[str]) -> bool:
+        return any(tag["key"] == key[4:] and tag["value"] in values for tag in own.get_tags())
+
+    tagged = {key: values for key, values in (filters or {}).items() if key.startswith("tag:")}
+    return [own for own in original(self, filters, names) if all(has(own, *one) for one in tagged.items())]
+
+
+# The account, for the rig.
+
+
+def tags(name: str) -> dict[str, str]:
+    return dict(EC2.tags.get(name, {}))
+
+
+def instance(own: Any) -> dict[str, Any]:
+    link = EC2.iam_instance_profile_associations.get(own.id)
+    role = link.iam_instance_profile.roles[0] if link and link.iam_instance_profile.roles else None
+    return {
+        "address": own.private_ip_address,
+        "userData": own.user_data and str(own.user_data),
+        "role": role and {"name": role.name, "id": role.id, "policies": [json.loads(text) for text in role.policies.values()]},
+        "tags": tags(own.id),
+    }
+
+
+def account() -> dict[str, Any]:
+    def rules(own: Any) -> list[str]:
+        return sorted(repr((rule.ip_protocol, rule.from_port, rule.ip_range, rule.source_group)) for rule in own.ingress_rules)
+
+    records = [own for zone in route53_backends[ACCOUNT]["aws"].zones.values() for own in zone.rrsets]
+    plain = [*EC2.vpcs, *EC2.internet_gateways, *(own.id for own in subnets() + gateways()), *(own.id for own in EC2.key_pairs.values())]
+    plain += [*EC2.launch_templates, *(own.allocation_id for own in EC2.addresses), *EC2.enis]
+    return {
+        "instances": {own.id: instance(own) for own in living()},
+        "volumes": {
+            name: {"instance": own.attachment and own.attachment.instance.id, "device": own.attachment and own.attachment.device, "tags": tags(name)}
+            for name, own in EC2.volumes.items()
+        },
+        "ec2": {name: tags(name) for name in plain},
+        "securityGroups": {own.id: {"name": own.name, "rules": rules(own), "tags": tags(own.id)} for own in groups()},
+        "routeTables": {name: {"routes": sorted(own._routes), "subnets": sorted(own._associations.values()), "tags": tags(name)} for name, own in EC2.route_tables.items()},
+        "groups": {name: {"desired": own.desired_capacity, "targetGroups": own.target_group_arns} for name, own in SCALING.autoscaling_groups.items()},
+        "balancers": sorted([*BALANCING.load_balancers, *elb_backends[ACCOUNT][REGION].load_balancers]),
+        "targetGroups": {name: sorted(own.targets) for name, own in BALANCING.target_groups.items()},
+        "iam": sorted([own.arn for own in IAM.roles.values()] + [*IAM.instance_profiles, *IAM.open_id_providers]),
+        "records": {f"{own.name} {own.type}": own.records or own.alias_target for own in records},
+        "queues": sorted(sqs_backends[ACCOUNT][REGION].queues),
+        "rules": sorted(events_backends[ACCOUNT][REGION].event_buses["default"].rules),
+    }
+
+
+MOTO, TURN = DomainDispatcherApplication(create_backend_app), threading.Lock()
+ANSWERS: dict[str, Response] = {}
+
+
+def ask(environ: dict[str, Any]) -> Response:
+    """A crash is answered as a refusal, since clients would try a 500 again for minutes."""
+    try:
+        return Response.from_app(MOTO, environ, buffered=True)
+    except (AttributeError, LookupError, NotImplementedError, TypeError, ValueError):
+        traceback.print_exc(limit=-3)
+        return Response("<Response><Errors><Error><Code>MotoCrashed</Code></Error></Errors></Response>", 400)
+
+
+def serve(environ: dict[str, Any], start: Any) -> Iterable[bytes]:
+    """One request at a time, since moto's tables have no locks. One with a known token gets its first answer."""
+    request = Request(environ)
+    body = request.get_data()
+    environ["wsgi.input"] = io.BytesIO(body)
+    token = parse_qs(body.decode()).get("ClientToken", [""])[0] if body.startswith(b"Action=") else ""
+    with TURN:
+        if request.path == "/rig":
+            return Response(json.dumps(account(), default=str))(environ, start)
+        answer = ANSWERS.get(token) or ask(environ)
+        if token and answer.status_code == 200:
+            ANSWERS[token] = answer
+    return answer(environ, start)
+
+
+logging.getLogger("werkzeug").setLevel(logging.ERROR)
+run_simple("127.0.0.1", PORT, serve, threaded=True)

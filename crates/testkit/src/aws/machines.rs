@@ -1,0 +1,106 @@
+//! Gives each instance that moto launches a real machine, each attached volume a loop device, and the balancer a port.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::process::Command;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rustix::fs::{CWD, FileType, Mode, mknodat};
+use serde_json::Value;
+use tokio::net::{TcpListener, TcpStream};
+use windlass_node::{HEALTH_PORT, PUBLIC_PORT};
+
+use super::hosts::Hosts;
+use crate::run;
+
+const DISK_BYTES: u64 = 2 << 30;
+
+pub(super) struct Machines {
+    pub hosts: Arc<Hosts>,
+    pub running: HashSet<String>,
+    /// By volume.
+    pub devices: HashMap<String, String>,
+    /// The addresses behind the balancer.
+    pub targets: Arc<Mutex<Vec<String>>>,
+}
+
+impl Machines {
+    pub fn follow(&mut self, account: &Value) {
+        let (instances, text) = (&account["instances"], |value: &Value| value.as_str().unwrap_or_default().to_owned());
+        // First, so that two machines never have one disk.
+        self.running.extract_if(|name| instances[name].is_null()).for_each(|name| self.hosts.end(&name));
+        for (name, own) in
+            instances.as_object().into_iter().flatten().filter(|(name, _)| self.running.insert((*name).clone()))
+        {
+            let user_data = BASE64_STANDARD.decode(text(&own["userData"])).expect("Base64");
+            self.hosts.boot(name, text(&own["address"]).parse().expect("an address"), &user_data);
+        }
+        let volumes = account["volumes"].as_object().into_iter().flatten();
+        for (name, own) in volumes.filter(|(_, own)| {
+            self.running.contains(&text(&own["instance"])) && text(&own["device"]).starts_with("/dev/xvd")
+        }) {
+            let node = self
+                .hosts
+                .process(&format!("node-{}", text(&own["instance"])))
+                .join(format!("root{}", text(&own["device"])));
+            if !node.exists() && own["tags"]["windlass/etcd-member"].is_string() {
+                let device = self.devices.entry(name.clone()).or_insert_with(|| {
+                    File::create(self.hosts.disk_file(name))
+                        .and_then(|file| file.set_len(DISK_BYTES))
+                        .expect("the disk");
+                    run(Command::new("losetup").args(["--find", "--show"]).arg(self.hosts.disk_file(name)), "")
+                        .ok()
+                        .trim()
+                        .into()
+                });
+                mknodat(
+                    CWD,
+                    &node,
+                    FileType::BlockDevice,
+                    Mode::RWXU,
+                    std::fs::metadata(device).expect("the device").rdev(),
+                )
+                .expect("its node");
+            }
+        }
+        let behind = account["targetGroups"]
+            .as_object()
+            .into_iter()
+            .flatten()
+            .flat_map(|(_, own)| own.as_array().into_iter().flatten());
+        *self.targets.lock().expect("the targets") =
+            behind.map(|name| text(&instances[text(name)]["address"])).filter(|own| !own.is_empty()).collect();
+    }
+}
+
+impl Drop for Machines {
+    fn drop(&mut self) {
+        self.running.iter().for_each(|name| self.hosts.end(name));
+        self.devices.values().for_each(|device| drop(run(Command::new("losetup").args(["--detach", device]), "")));
+    }
+}
+
+/// Passes each connection to a target whose health port answers.
+pub(super) async fn balance(listener: TcpListener, targets: Arc<Mutex<Vec<String>>>) {
+    while let Ok((mut client, _)) = listener.accept().await {
+        let targets = targets.lock().expect("the targets").clone();
+        tokio::spawn(async move {
+            for target in targets {
+                if let Ok(Ok(_)) =
+                    tokio::time::timeout(Duration::from_secs(1), TcpStream::connect((&*target, HEALTH_PORT))).await
+                {
+                    return tokio::io::copy_bidirectional(
+                        &mut client,
+                        &mut TcpStream::connect((&*target, PUBLIC_PORT)).await?,
+                    )
+                    .await
+                    .map(drop);
+                }
+            }
+            Ok(())
+        });
+    }
+}

@@ -1,0 +1,219 @@
+//! An account of AWS, on moto, in a network with no way out. The calling thread is in that network until the rig ends.
+
+mod front;
+mod hosts;
+mod machines;
+mod permissions;
+pub mod stand_in;
+
+use std::fs::{self, File};
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, MutexGuard};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+pub use front::Front;
+use hosts::Hosts;
+use machines::Machines;
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+use windlass_spec::{Cloud, catalog};
+
+use crate::{Outcome, Rig, block_on, eventually, run};
+
+pub const ACCOUNT: &str = "123456789012";
+pub const REGION: &str = "us-east-1";
+/// That of a default cluster's VPC, whose first address is the rig's.
+const NETWORK: &str = "172.20.0.0/16";
+pub const ADDRESS: &str = "172.20.0.1";
+pub const FRONT: &str = "172.20.0.1:4566";
+const MOTO: &str = "127.0.0.1:5000";
+
+pub struct Aws {
+    /// Its commands reach this account, and keep their state in its bucket `state`.
+    pub rig: Rig,
+    front: front::Shared,
+    hosts: Arc<Hosts>,
+    moto: Child,
+    is_ending: Arc<AtomicBool>,
+    threads: Vec<JoinHandle<()>>,
+    outside: File,
+}
+
+fn enter(network: &File) {
+    move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network)).expect("the network");
+}
+
+fn client() -> reqwest::Client {
+    reqwest::Client::builder().no_proxy().build().expect("a client")
+}
+
+fn account() -> Value {
+    block_on(front::account(&client())).expect("the account")
+}
+
+impl Aws {
+    pub fn start(program: impl AsRef<Path>, name: &str) -> Self {
+        let variables = [
+            ("AWS_ENDPOINT_URL", &*format!("http://{FRONT}")),
+            ("AWS_ACCESS_KEY_ID", "tester"),
+            ("AWS_SECRET_ACCESS_KEY", "tester"),
+            ("AWS_REGION", REGION),
+            ("WINDLASS_STATE_STORE", "s3://state"),
+            ("no_proxy", "*"),
+        ];
+        let rig = variables.iter().fold(Rig::new(&program, name), |rig, (name, value)| rig.with(name, value));
+        let (hosts, outside) =
+            (Arc::new(Hosts::start(program.as_ref())), File::open("/proc/thread-self/ns/net").expect("our network"));
+        enter(&File::open(hosts.process("network").join("ns/net")).expect("the rig's network"));
+        run(Command::new("ip").args(["link", "set", "lo", "up"]), "").ok();
+
+        let source = catalog::images()
+            .iter()
+            .find(|image| image.cloud == Cloud::Aws)
+            .and_then(|own| own.source.as_ref()?.split_once('/'));
+        let image = |(id, architecture, word): (&str, &str, &str)| {
+            let (owner, name) = source.expect("the catalog's image");
+            json!({
+                "ami_id": id, "name": name.replace("{arch}", word), "owner_id": owner, "architecture": architecture, "public": true, "state": "available",
+                "description": "", "image_type": "machine", "platform": null, "root_device_name": "/dev/sda1", "root_device_type": "ebs", "sriov": "simple",
+                "virtualization_type": "hvm", "hypervisor": "xen", "image_location": "",
+            })
+        };
+        let images = [("ami-0a1", "x86_64", "amd64"), ("ami-0a2", "arm64", "arm64")].map(image);
+        fs::write(rig.path("images.json"), json!(images).to_string()).expect("the images");
+        let mut moto = rig.command(crate::cache().root().join("moto/bin/python"));
+        moto.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/moto/serve.py"))
+            .args([MOTO.rsplit(':').next().expect("a port"), ADDRESS]);
+        moto.env("MOTO_AMIS_PATH", rig.path("images.json"))
+            .env_remove("AWS_ENDPOINT_URL")
+            .stdin(Stdio::null())
+            .stdout(Stdio::null());
+        let moto = moto.spawn().expect("moto, which scripts/test installs");
+        let mut aws =
+            Self { rig, front: Arc::default(), hosts, moto, is_ending: Arc::default(), threads: Vec::new(), outside };
+        let front = aws.front.clone();
+        aws.serve(FRONT, move |listener| front::serve(listener, front));
+        eventually(|| aws.request("s3", "PUT", "/state", &[], ""));
+        aws
+    }
+
+    fn serve<F: Future>(&mut self, address: &str, work: impl FnOnce(TcpListener) -> F + Send + 'static) {
+        let (listener, is_ending) = (std::net::TcpListener::bind(address).expect("the port"), self.is_ending.clone());
+        listener.set_nonblocking(true).expect("the port");
+        let until_end = async move {
+            while !is_ending.load(Ordering::SeqCst) {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+        };
+        self.threads.push(std::thread::spawn(move || {
+            block_on(async { tokio::select! { _ = work(TcpListener::from_std(listener).expect("the port")) => {}, () = until_end => {} } })
+        }));
+    }
+
+    /// From now on, every instance is a real machine.
+    pub fn run_machines(&mut self) {
+        let mut machines =
+            Machines { hosts: self.hosts.clone(), running: [].into(), devices: [].into(), targets: Arc::default() };
+        let (targets, is_ending) = (machines.targets.clone(), self.is_ending.clone());
+        self.serve(&format!("{ADDRESS}:443"), move |listener| machines::balance(listener, targets));
+        self.threads.push(std::thread::spawn(move || {
+            while !is_ending.load(Ordering::SeqCst) {
+                machines.follow(&account());
+                std::thread::sleep(Duration::from_millis(300));
+            }
+        }));
+    }
+
+    pub fn front(&self) -> MutexGuard<'_, Front> {
+        front::lock(&self.front)
+    }
+
+    /// All that the account holds, but for its buckets and keys.
+    pub fn account(&self) -> Value {
+        account()
+    }
+
+    /// Runs a shell script on an instance's machine.
+    pub fn on(&self, instance: &str, script: &str) -> Outcome {
+        self.hosts.on(instance, script)
+    }
+
+    /// As somebody else would, past the front.
+    pub fn request(
+        &self,
+        service: &str,
+        method: &str,
+        path: &str,
+        headers: &[(&str, &str)],
+        body: &str,
+    ) -> Result<String, String> {
+        let signature = format!(
+            "AWS4-HMAC-SHA256 Credential=other/20260101/{REGION}/{service}/aws4_request, SignedHeaders=host, Signature=0"
+        );
+        let request = client()
+            .request(method.parse().expect("a method"), format!("http://{MOTO}{path}"))
+            .header("authorization", signature);
+        let request =
+            headers.iter().fold(request, |request, (name, value)| request.header(*name, *value)).body(body.to_owned());
+        block_on(async {
+            let answer = request.send().await.map_err(|error| error.to_string())?;
+            let (status, text) = (answer.status(), answer.text().await.unwrap_or_default());
+            if status.is_success() { Ok(text) } else { Err(text) }
+        })
+    }
+
+    /// `words` are `service Action Key=value...`. Returns the first `field` of the answer.
+    #[track_caller]
+    pub fn call(&self, words: &str, field: &str) -> String {
+        let mut words = words.split_whitespace();
+        let (service, action) = words.next().zip(words.next()).expect("a service and an action");
+        let version = if service == "elb" {
+            "2012-06-01"
+        } else if service == "elbv2" {
+            "2015-12-01"
+        } else {
+            "2016-11-15"
+        };
+        let mut body = url::form_urlencoded::Serializer::new(format!("Action={action}&Version={version}"));
+        body.extend_pairs(words.filter_map(|word| word.split_once('=')));
+        let (service, form) = (
+            if service.starts_with("elb") { "elasticloadbalancing" } else { service },
+            ("content-type", "application/x-www-form-urlencoded"),
+        );
+        let answer = self.request(service, "POST", "/", &[form], &body.finish()).expect("the call");
+        answer.split_once(&format!("<{field}>")).and_then(|(_, rest)| rest.split('<').next()).unwrap_or_default().into()
+    }
+
+    /// Returns its id.
+    pub fn make_zone(&self, name: &str) -> String {
+        let body = format!(
+            "<CreateHostedZoneRequest><Name>{name}</Name><CallerReference>{name}</CallerReference></CreateHostedZoneRequest>"
+        );
+        let answer = self
+            .request("route53", "POST", "/2013-04-01/hostedzone", &[("content-type", "text/xml")], &body)
+            .expect("the zone");
+        answer.split_once("/hostedzone/").and_then(|(_, rest)| rest.split('<').next()).expect("its id").into()
+    }
+
+    /// Returns its ARN.
+    pub fn make_key(&self) -> String {
+        let headers = [("x-amz-target", "TrentService.CreateKey"), ("content-type", "application/x-amz-json-1.1")];
+        let answer: Value =
+            serde_json::from_str(&self.request("kms", "POST", "/", &headers, "{}").expect("the key")).expect("JSON");
+        answer["KeyMetadata"]["Arn"].as_str().expect("its ARN").into()
+    }
+}
+
+impl Drop for Aws {
+    fn drop(&mut self) {
+        self.is_ending.store(true, Ordering::SeqCst);
+        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+        crate::host::kill(&mut self.moto, false);
+        enter(&self.outside);
+    }
+}

@@ -1,0 +1,61 @@
+//! `bench aws`: what a plan of an applied cluster costs, against moto.
+
+use std::path::Path;
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use wait4::Wait4;
+use windlass_testkit::aws::Aws;
+
+use crate::median;
+
+const CLUSTER: &str = "--cloud aws --zones us-east-1a,us-east-1b,us-east-1c --control-plane-count 3 --topology private --networking calico";
+const DELAY: Duration = Duration::from_millis(50);
+/// The workers' groups, and the calls of kOps 1.37.0-alpha.1 for a plan and for Terraform output.
+const BASELINE: [(usize, usize, usize); 2] = [(3, 299, 97), (50, 957, 473)];
+
+/// The calls, and the medians of the wall time and of the command's own processor time.
+fn measure(aws: &Aws, words: &str, runs: u32) -> Result<(usize, f64, f64)> {
+    let (mut walls, mut processors) = (Vec::new(), Vec::new());
+    for _ in 0..runs {
+        aws.front().calls.clear();
+        let (mut command, start) = (aws.rig.bare(&format!("--name {} {words}", aws.rig.name)), Instant::now());
+        let ended = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?.wait4()?;
+        ensure!(ended.status.success(), "`{words}` has failed, or found changes");
+        walls.push(start.elapsed().as_secs_f64());
+        processors.push((ended.rusage.utime + ended.rusage.stime).as_secs_f64());
+    }
+    Ok((aws.front().calls.len(), median(walls), median(processors)))
+}
+
+pub fn run(windlass: &Path, runs: u32) -> Result<()> {
+    let aws = Aws::start(windlass, "bench.example.test");
+    aws.make_zone("example.test");
+    aws.rig.windlass(&format!("create cluster {CLUSTER} --dns public")).ok();
+    let mut count = BASELINE[0].0;
+    for (groups, of_plan, of_terraform) in BASELINE {
+        for number in std::mem::replace(&mut count, groups)..groups {
+            aws.rig.windlass(&format!("create ig more-{number} --set spec.minSize=1")).ok();
+        }
+        aws.rig.windlass("update cluster --yes").ok();
+        aws.front().delay = DELAY;
+        let plan = "update cluster --detailed-exitcode";
+        let (calls, wall, processor) = measure(&aws, plan, runs)?;
+        aws.front().rounds = Some(0);
+        measure(&aws, plan, 1)?;
+        let rounds = aws.front().rounds.take().unwrap_or_default();
+        let ratio = of_plan as f64 / calls as f64;
+        println!(
+            "{groups} groups, plan: {calls} calls ({ratio:.1} times fewer than kOps) in {rounds} rounds, {processor:.2} s of processor, {wall:.1} s"
+        );
+        measure(&aws, "update cluster --target terraform", 1)?;
+        let (calls, wall, processor) = measure(&aws, "update cluster --target terraform", runs)?;
+        let ratio = of_terraform as f64 / calls as f64;
+        println!(
+            "{groups} groups, Terraform: {calls} calls ({ratio:.1} times fewer than kOps), {processor:.2} s of processor, {wall:.1} s"
+        );
+        aws.front().delay = Duration::ZERO;
+    }
+    Ok(())
+}

@@ -1,0 +1,42 @@
+//! `dist`: static programs, which run as the agent on any Linux image.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+/// Rust's name, and that of `spec.assets.agents`.
+const ARCHITECTURES: [(&str, &str); 2] = [("x86_64", "Amd64"), ("aarch64", "Arm64")];
+
+fn has_target(target: &str) -> bool {
+    let printed = Command::new("rustc").args(["--print", "target-libdir", "--target", target]).output();
+    printed.is_ok_and(|own| Path::new(String::from_utf8_lossy(&own.stdout).trim()).is_dir())
+}
+
+/// With musl if Rust has it here, and else with a static glibc.
+pub fn run(folder: &Path) -> Result<()> {
+    std::fs::create_dir_all(folder).with_context(|| format!("can't make {}", folder.display()))?;
+    let mut built = 0;
+    for (architecture, key) in ARCHITECTURES {
+        let targets = ["musl", "gnu"].map(|libc| format!("{architecture}-unknown-linux-{libc}"));
+        let Some(target) = targets.iter().find(|target| has_target(target)) else {
+            eprintln!(
+                "{key} is NOT BUILT: run `rustup target add {}`, and give Cargo a linker and a C compiler for it",
+                targets[0]
+            );
+            continue;
+        };
+        let program = crate::build_with(&[
+            "--target",
+            target,
+            "--config",
+            &format!("target.{target}.rustflags=['-Ctarget-feature=+crt-static']"),
+        ])?;
+        let file = folder.join(format!("windlass-linux-{}", key.to_lowercase()));
+        std::fs::copy(program, &file).with_context(|| format!("can't write {}", file.display()))?;
+        println!("{}: hash{key} {}", file.display(), windlass_assets::sha256_of_file(&file)?);
+        built += 1;
+    }
+    ensure!(built > 0, "Rust has no Linux target here");
+    Ok(())
+}
