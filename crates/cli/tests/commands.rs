@@ -126,7 +126,7 @@ fn bad_input_is_named_and_stores_nothing() {
         ("delete instance nodes-1 --yes", "name the cluster"),
         ("rehearse dev", "there is no cluster dev"),
         ("get versions --channel beta", "is not stable, alpha, none or the path of a file"),
-        ("update cluster --target terraform", "review changes with --save-plan"),
+        ("update cluster dev --target terraform", "there is no cluster dev"),
         ("update cluster --plan /dev/null", "is not a plan from --save-plan"),
         ("create secret ciliumpassword -f -", "the secrets are dockerconfig and encryptionconfig"),
         ("create secret dockerconfig -f - --name dev", "there is no cluster dev"),
@@ -139,6 +139,9 @@ fn bad_input_is_named_and_stores_nothing() {
         assert_eq!(home.windlass(words).fails_with(&[message]).code, Some(1));
         assert!(home.files("").is_empty(), "{words}");
     }
+    let home = home();
+    home.windlass("create cluster dev --cloud local").ok();
+    home.windlass("update cluster dev --target terraform").fails_with(&["review changes with --save-plan"]);
 }
 
 #[test]
