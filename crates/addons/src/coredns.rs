@@ -9,14 +9,21 @@ const NODES_PER_REPLICA: u32 = 16;
 
 /// Above 1023, which needs no privilege, unless the Corefile is the operator's.
 fn port(cluster: &Cluster) -> u16 {
-    if cluster.addons.spec["kubeDNS"]["externalCoreFile"].is_string() { 53 } else { 1053 }
+    if cluster.addons.spec["kubeDNS"]["externalCoreFile"].is_string() {
+        53
+    } else {
+        1053
+    }
 }
 
 pub(crate) fn objects(cluster: &Cluster, image: &str) -> Vec<Value> {
     let object = |api_version: &str, kind: &str, name: &str, body: Value| {
         let metadata = json!({ "name": name, "namespace": "kube-system", "labels": labels() });
         let mut object = json!({ "apiVersion": api_version, "kind": kind, "metadata": metadata });
-        body.as_object().into_iter().flatten().for_each(|(key, value)| object[key] = value.clone());
+        body.as_object()
+            .into_iter()
+            .flatten()
+            .for_each(|(key, value)| object[key] = value.clone());
         object
     };
     let role = json!({
@@ -28,7 +35,8 @@ pub(crate) fn objects(cluster: &Cluster, image: &str) -> Vec<Value> {
             { "apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": ["list", "watch"] },
         ],
     });
-    let account = json!({ "kind": "ServiceAccount", "name": "coredns", "namespace": "kube-system" });
+    let account =
+        json!({ "kind": "ServiceAccount", "name": "coredns", "namespace": "kube-system" });
     let service = json!({
         "clusterIP": cluster.network.dns_service(),
         "selector": labels(),
@@ -47,10 +55,25 @@ pub(crate) fn objects(cluster: &Cluster, image: &str) -> Vec<Value> {
         role,
         crate::binding("system:coredns", "system:coredns", account),
         object("v1", "ServiceAccount", "coredns", json!({})),
-        object("v1", "ConfigMap", "coredns", json!({ "data": { "Corefile": corefile(cluster) } })),
+        object(
+            "v1",
+            "ConfigMap",
+            "coredns",
+            json!({ "data": { "Corefile": corefile(cluster) } }),
+        ),
         object("v1", "Service", "kube-dns", json!({ "spec": service })),
-        object("apps/v1", "Deployment", "coredns", json!({ "spec": deployment(cluster, image) })),
-        object("policy/v1", "PodDisruptionBudget", "coredns", json!({ "spec": budget })),
+        object(
+            "apps/v1",
+            "Deployment",
+            "coredns",
+            json!({ "spec": deployment(cluster, image) }),
+        ),
+        object(
+            "policy/v1",
+            "PodDisruptionBudget",
+            "coredns",
+            json!({ "spec": budget }),
+        ),
     ]
 }
 
@@ -59,16 +82,33 @@ fn labels() -> Value {
 }
 
 fn corefile(cluster: &Cluster) -> String {
-    let (section, domain, port) = (&cluster.addons.spec["kubeDNS"], &cluster.network.dns_domain, port(cluster));
+    let (section, domain, port) = (
+        &cluster.addons.spec["kubeDNS"],
+        &cluster.network.dns_domain,
+        port(cluster),
+    );
     if let Some(whole) = section["externalCoreFile"].as_str() {
         return whole.into();
     }
-    let servers =
-        |list: &Value| items(list).map(text).reduce(|a, b| format!("{a} {b}")).unwrap_or("/etc/resolv.conf".into());
-    let stub =
-        |(zone, list)| format!("{zone}:{port} {{\n    errors\n    cache 30\n    forward . {}\n}}\n", servers(list));
+    let servers = |list: &Value| {
+        items(list)
+            .map(text)
+            .reduce(|a, b| format!("{a} {b}"))
+            .unwrap_or("/etc/resolv.conf".into())
+    };
+    let stub = |(zone, list)| {
+        format!(
+            "{zone}:{port} {{\n    errors\n    cache 30\n    forward . {}\n}}\n",
+            servers(list)
+        )
+    };
     let (stubs, outside): (String, _) = (
-        section["stubDomains"].as_object().into_iter().flatten().map(stub).collect(),
+        section["stubDomains"]
+            .as_object()
+            .into_iter()
+            .flatten()
+            .map(stub)
+            .collect(),
         servers(&section["upstreamNameservers"]),
     );
     format!(
@@ -98,11 +138,22 @@ fn placement(cluster: &Cluster) -> (u32, Vec<&Taint>) {
     let is_plain = |group: &&Group| !group.taints.iter().any(Taint::repels) && group.size > 0;
     let mut hosts: Vec<&Group> = cluster.groups.iter().filter(is_plain).collect();
     if hosts.is_empty() {
-        hosts = cluster.groups.iter().filter(|group| group.role == Role::ControlPlane).collect();
+        hosts = cluster
+            .groups
+            .iter()
+            .filter(|group| group.role == Role::ControlPlane)
+            .collect();
     }
-    let taints = hosts.iter().flat_map(|group| &group.taints).filter(|taint| taint.repels());
+    let taints = hosts
+        .iter()
+        .flat_map(|group| &group.taints)
+        .filter(|taint| taint.repels());
     (
-        hosts.iter().map(|group| group.size).sum::<u32>().min(most_nodes(cluster).div_ceil(NODES_PER_REPLICA).max(2)),
+        hosts
+            .iter()
+            .map(|group| group.size)
+            .sum::<u32>()
+            .min(most_nodes(cluster).div_ceil(NODES_PER_REPLICA).max(2)),
         taints.collect(),
     )
 }
@@ -110,15 +161,26 @@ fn placement(cluster: &Cluster) -> (u32, Vec<&Taint>) {
 fn deployment(cluster: &Cluster, image: &str) -> Value {
     let (replicas, taints) = placement(cluster);
     let section = &cluster.addons.spec["kubeDNS"];
-    let tolerations = taints.iter().map(|taint| json!({ "key": taint.key, "operator": "Exists" }));
-    let tolerations: Vec<Value> = tolerations.chain(items(&section["tolerations"]).cloned()).collect();
+    let tolerations = taints
+        .iter()
+        .map(|taint| json!({ "key": taint.key, "operator": "Exists" }));
+    let tolerations: Vec<Value> = tolerations
+        .chain(items(&section["tolerations"]).cloned())
+        .collect();
     // CoreDNS holds every Service and endpoint, and a hundred nodes have a few thousand.
     let memory = 70 + 10 * (most_nodes(cluster).saturating_sub(1) / 100);
-    let given = |field: &str, default: String| section[field].as_str().map_or(default, str::to_owned);
-    let (cpu, request) = (given("cpuRequest", "100m".into()), given("memoryRequest", format!("{memory}Mi")));
-    let least = windlass_spec::parse_amount(&request).map_or(0, |bytes| (bytes / 1048576.0).ceil() as u32);
+    let given =
+        |field: &str, default: String| section[field].as_str().map_or(default, str::to_owned);
+    let (cpu, request) = (
+        given("cpuRequest", "100m".into()),
+        given("memoryRequest", format!("{memory}Mi")),
+    );
+    let least =
+        windlass_spec::parse_amount(&request).map_or(0, |bytes| (bytes / 1048576.0).ceil() as u32);
     let limit = given("memoryLimit", format!("{}Mi", least.max(memory) + 100));
-    let (image, pull) = section["coreDNSImage"].as_str().map_or((image, "Never"), |own| (own, "IfNotPresent"));
+    let (image, pull) = section["coreDNSImage"]
+        .as_str()
+        .map_or((image, "Never"), |own| (own, "IfNotPresent"));
     let apart = json!({ "labelSelector": { "matchLabels": labels() }, "topologyKey": "kubernetes.io/hostname" });
     let mut spec = json!({ "replicas": replicas,
         "selector": { "matchLabels": labels() },
@@ -183,17 +245,31 @@ mod tests {
 
     #[test]
     fn dns_runs_on_workers_while_there_are_any() {
-        for (control_planes, workers, replicas, tolerations) in
-            [(1, 5, 2, 0), (3, 157, 10, 0), (3, 1, 1, 0), (1, 0, 1, 1), (3, 0, 2, 1)]
-        {
-            let shape =
-                Shape { control_plane_count: Some(control_planes), node_count: Some(workers), ..Shape::default() };
-            let (cluster, _) = shape.generate(&"dev".parse().unwrap(), "local").unwrap().resolve(None).unwrap();
+        for (control_planes, workers, replicas, tolerations) in [
+            (1, 5, 2, 0),
+            (3, 157, 10, 0),
+            (3, 1, 1, 0),
+            (1, 0, 1, 1),
+            (3, 0, 2, 1),
+        ] {
+            let shape = Shape {
+                control_plane_count: Some(control_planes),
+                node_count: Some(workers),
+                ..Shape::default()
+            };
+            let (cluster, _) = shape
+                .generate(&"dev".parse().unwrap(), "local")
+                .unwrap()
+                .resolve(None)
+                .unwrap();
             let written = deployment(&cluster, "image");
             let spec: DeploymentSpec = serde_json::from_value(written.clone()).unwrap();
             assert_eq!(json!(spec), written, "a field is not in the API's type");
             assert_eq!(spec.replicas, Some(replicas));
-            assert_eq!(spec.template.spec.unwrap().tolerations.unwrap().len(), tolerations);
+            assert_eq!(
+                spec.template.spec.unwrap().tolerations.unwrap().len(),
+                tolerations
+            );
         }
     }
 }

@@ -13,15 +13,17 @@ pub(crate) const RESOURCES: &str = "cpuRequest=resources.requests.cpu memoryRequ
 /// Mappings are joined, and anything else is replaced. A null stays, since it tells Helm to drop the chart's default.
 pub fn merge(target: &mut Value, patch: Value) {
     match (target, patch) {
-        (Value::Object(target), Value::Object(patch)) => {
-            patch.into_iter().for_each(|(key, value)| merge(target.entry(key).or_insert(Value::Null), value))
-        }
+        (Value::Object(target), Value::Object(patch)) => patch
+            .into_iter()
+            .for_each(|(key, value)| merge(target.entry(key).or_insert(Value::Null), value)),
         (target, patch) => *target = patch,
     }
 }
 
 pub(crate) fn at<'a>(value: &'a Value, path: &str) -> &'a Value {
-    path.split('.').filter(|key| !key.is_empty()).fold(value, |value, key| &value[key])
+    path.split('.')
+        .filter(|key| !key.is_empty())
+        .fold(value, |value, key| &value[key])
 }
 
 pub(crate) fn items(value: &Value) -> impl Iterator<Item = &Value> {
@@ -33,9 +35,11 @@ pub(crate) fn text(value: &Value) -> String {
     match value {
         Value::String(text) => text.clone(),
         Value::Array(items) => items.iter().map(text).collect::<Vec<_>>().join(","),
-        Value::Object(entries) => {
-            entries.iter().map(|(key, value)| format!("{key}={}", text(value))).collect::<Vec<_>>().join(",")
-        }
+        Value::Object(entries) => entries
+            .iter()
+            .map(|(key, value)| format!("{key}={}", text(value)))
+            .collect::<Vec<_>>()
+            .join(","),
         other => other.to_string(),
     }
 }
@@ -43,7 +47,10 @@ pub(crate) fn text(value: &Value) -> String {
 /// The repository, and the tag with any digest after it.
 pub(crate) fn split_image(image: &str) -> (&str, String) {
     let (name, digest) = image.split_at(image.find('@').unwrap_or(image.len()));
-    let (repository, tag) = name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((name, "latest"));
+    let (repository, tag) = name
+        .rsplit_once(':')
+        .filter(|(_, tag)| !tag.contains('/'))
+        .unwrap_or((name, "latest"));
     (repository, format!("{tag}{digest}"))
 }
 
@@ -88,13 +95,19 @@ impl<'a> Draft<'a> {
     /// A null sets nothing.
     pub fn set(&mut self, path: &str, value: impl serde::Serialize) {
         if !json!(value).is_null() {
-            self.add(path.rsplit('.').fold(json!(value), |value, key| json!({ key: value })));
+            self.add(
+                path.rsplit('.')
+                    .fold(json!(value), |value, key| json!({ key: value })),
+            );
         }
     }
 
     /// Copies the fields that are set. Each word is `field=path`, or a name that both have; the paths are below `prefix`.
     pub fn take(&mut self, prefix: &str, words: &str) {
-        for (field, path) in words.split_whitespace().map(|word| word.split_once('=').unwrap_or((word, word))) {
+        for (field, path) in words
+            .split_whitespace()
+            .map(|word| word.split_once('=').unwrap_or((word, word)))
+        {
             self.set(&format!("{prefix}{path}"), at(self.section, field));
         }
     }
@@ -118,15 +131,26 @@ impl<'a> Draft<'a> {
 
     /// Of every taint that keeps pods off a control plane.
     pub fn tolerations(&self) -> Value {
-        let control_planes = self.cluster.groups.iter().filter(|group| group.role == Role::ControlPlane);
-        let keys: std::collections::BTreeSet<&String> =
-            control_planes.flat_map(|group| &group.taints).map(|taint| &taint.key).collect();
-        keys.into_iter().map(|key| json!({ "key": key, "operator": "Exists" })).collect()
+        let control_planes = self
+            .cluster
+            .groups
+            .iter()
+            .filter(|group| group.role == Role::ControlPlane);
+        let keys: std::collections::BTreeSet<&String> = control_planes
+            .flat_map(|group| &group.taints)
+            .map(|taint| &taint.key)
+            .collect();
+        keys.into_iter()
+            .map(|key| json!({ "key": key, "operator": "Exists" }))
+            .collect()
     }
 
     /// Only they have the cloud permissions of controllers.
     pub fn pin_to_control_planes(&mut self, prefix: &str) {
-        self.set(&format!("{prefix}nodeSelector"), json!({ CONTROL_PLANE: "" }));
+        self.set(
+            &format!("{prefix}nodeSelector"),
+            json!({ CONTROL_PLANE: "" }),
+        );
         self.set(&format!("{prefix}tolerations"), self.tolerations());
     }
 
@@ -135,28 +159,39 @@ impl<'a> Draft<'a> {
         for word in words.split_whitespace() {
             let (start, rest) = word.split_once('{').unwrap_or((word, "}"));
             let (middles, end) = rest.split_once('}').unwrap_or_default();
-            for action in middles
-                .split(',')
-                .map(|middle| format!("{start}{middle}{end}").replace("elb:", "elasticloadbalancing:"))
-            {
-                self.needs.permissions.extend(roles.iter().map(|&role| Permission {
-                    role,
-                    action: action.clone(),
-                    scope: scope.clone(),
-                }));
+            for action in middles.split(',').map(|middle| {
+                format!("{start}{middle}{end}").replace("elb:", "elasticloadbalancing:")
+            }) {
+                self.needs
+                    .permissions
+                    .extend(roles.iter().map(|&role| Permission {
+                        role,
+                        action: action.clone(),
+                        scope: scope.clone(),
+                    }));
             }
         }
     }
 
     pub fn flag(&mut self, unit: &'static str, flag: &'static str, value: impl ToString) {
-        self.needs.flags.insert((unit, None, flag, value.to_string()));
+        self.needs
+            .flags
+            .insert((unit, None, flag, value.to_string()));
     }
 
     pub fn region(&self) -> String {
-        self.cluster.aws.iter().map(|aws| aws.place.region.as_str()).collect()
+        self.cluster
+            .aws
+            .iter()
+            .map(|aws| aws.place.region.as_str())
+            .collect()
     }
 
     pub fn partition(&self) -> (&'static str, &'static str) {
-        self.cluster.aws.as_ref().map(|aws| aws.place.partition()).unwrap_or_default()
+        self.cluster
+            .aws
+            .as_ref()
+            .map(|aws| aws.place.partition())
+            .unwrap_or_default()
     }
 }

@@ -33,7 +33,10 @@ pub fn role_path(cluster: &ClusterName) -> String {
 
 /// The IAM role of a service account.
 pub fn role_name(cluster: &ClusterName, namespace: &str, account: &str) -> String {
-    shortened(&format!("{account}.{namespace}.sa.{cluster}").replace('*', "wildcard"), 64)
+    shortened(
+        &format!("{account}.{namespace}.sa.{cluster}").replace('*', "wildcard"),
+        64,
+    )
 }
 
 /// The user as which the API server calls kubelets.
@@ -48,7 +51,11 @@ pub fn image_name(asset: &str) -> String {
 /// The objects, in the order in which to apply them.
 pub fn core_objects(cluster: &Cluster) -> Vec<Value> {
     let api_server = json!({ "apiGroup": "rbac.authorization.k8s.io", "kind": "User", "name": KUBELET_CLIENT_USER });
-    let mut objects = vec![binding("windlass:kubelet-api-admin", "system:kubelet-api-admin", api_server)];
+    let mut objects = vec![binding(
+        "windlass:kubelet-api-admin",
+        "system:kubelet-api-admin",
+        api_server,
+    )];
     objects.extend(coredns::objects(cluster, &image_name("coredns")));
     objects
 }

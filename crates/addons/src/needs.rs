@@ -60,13 +60,15 @@ pub enum Scope {
 }
 
 /// What EC2 asks of KMS for a role that creates or attaches a volume under a customer managed key.
-pub const VOLUME_KEY_ACTIONS: &str =
-    "kms:CreateGrant kms:Decrypt kms:DescribeKey kms:GenerateDataKeyWithoutPlaintext kms:ReEncryptFrom kms:ReEncryptTo";
+pub const VOLUME_KEY_ACTIONS: &str = "kms:CreateGrant kms:Decrypt kms:DescribeKey kms:GenerateDataKeyWithoutPlaintext kms:ReEncryptFrom kms:ReEncryptTo";
 
 /// Of all the cluster's addons together.
 pub fn needs(cluster: &Cluster) -> Needs {
     let mut all = Needs::default();
-    for own in crate::addons(cluster, cluster.kubernetes_version.minor()).into_iter().map(|addon| addon.needs) {
+    for own in crate::addons(cluster, cluster.kubernetes_version.minor())
+        .into_iter()
+        .map(|addon| addon.needs)
+    {
         let Needs {
             permissions,
             ports,
@@ -85,7 +87,9 @@ pub fn needs(cluster: &Cluster) -> Needs {
         all.kernel_modules.extend(kernel_modules);
         all.flags.extend(flags);
         all.files.extend(files);
-        group_tags.into_iter().for_each(|(group, tags)| all.group_tags.entry(group).or_default().extend(tags));
+        group_tags
+            .into_iter()
+            .for_each(|(group, tags)| all.group_tags.entry(group).or_default().extend(tags));
         all.queue = all.queue.or(queue);
         all.replaces_kube_proxy |= replaces_kube_proxy;
         all.adds_to_containerd |= adds_to_containerd;
@@ -105,16 +109,30 @@ pub fn meet_needs_of_nodes(cluster: &mut Cluster) {
             .filter(|name| !settings.packages.contains(name) && !settings.containerd.is_of_image)
             .collect();
         settings.packages.extend(missing);
-        settings.kernel_modules = needs.kernel_modules.iter().map(|name| name.to_string()).collect();
+        settings.kernel_modules = needs
+            .kernel_modules
+            .iter()
+            .map(|name| name.to_string())
+            .collect();
         for (unit, only, flag, value) in &needs.flags {
-            if (is_control_plane || *unit == "kubelet") && only.as_ref().is_none_or(|name| *name == group.name) {
-                settings.component_mut(unit).flags.entry(flag.to_string()).or_insert(json!(value));
+            if (is_control_plane || *unit == "kubelet")
+                && only.as_ref().is_none_or(|name| *name == group.name)
+            {
+                settings
+                    .component_mut(unit)
+                    .flags
+                    .entry(flag.to_string())
+                    .or_insert(json!(value));
             }
         }
         for (path, text) in needs.files.iter().filter(|_| is_control_plane) {
             settings.file_assets.insert(
                 path.to_string(),
-                FileAsset { content: text.as_str().into(), is_base64: false, mode: "0600".into() },
+                FileAsset {
+                    content: text.as_str().into(),
+                    is_base64: false,
+                    mode: "0600".into(),
+                },
             );
         }
         if needs.replaces_kube_proxy {

@@ -50,26 +50,48 @@ pub enum Chart {
 
 impl Chart {
     pub fn version(&self) -> Option<&str> {
-        if let Self::Published { version, .. } = self { Some(version) } else { None }
+        if let Self::Published { version, .. } = self {
+            Some(version)
+        } else {
+            None
+        }
     }
 
     /// Where a mirror of files has it.
     pub fn mirror_path(&self) -> Option<String> {
-        let Self::Published { repository, name, version, .. } = self else { return None };
-        let place = repository.split_once("://")?.1.trim_end_matches('/').replace(':', "-");
+        let Self::Published {
+            repository,
+            name,
+            version,
+            ..
+        } = self
+        else {
+            return None;
+        };
+        let place = repository
+            .split_once("://")?
+            .1
+            .trim_end_matches('/')
+            .replace(':', "-");
         Some(format!("charts/{place}/{name}-{version}.tgz"))
     }
 
     /// A chart that installs these objects as they are.
     pub(crate) fn of_objects(objects: &[Value]) -> Self {
         let text = |are_definitions: bool| {
-            let own = objects.iter().filter(|object| (object["kind"] == "CustomResourceDefinition") == are_definitions);
-            own.map(|object| format!("---\n{object}\n")).collect::<String>()
+            let own = objects
+                .iter()
+                .filter(|object| (object["kind"] == "CustomResourceDefinition") == are_definitions);
+            own.map(|object| format!("---\n{object}\n"))
+                .collect::<String>()
         };
         let files = [
             ("crds/all.yaml", text(true)),
             ("objects.yaml", text(false)),
-            ("templates/all.yaml", r#"{{ .Files.Get "objects.yaml" }}"#.into()),
+            (
+                "templates/all.yaml",
+                r#"{{ .Files.Get "objects.yaml" }}"#.into(),
+            ),
         ];
         Self::Own {
             files: files
@@ -84,7 +106,9 @@ impl Chart {
 impl std::fmt::Display for Chart {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
-            Self::Published { repository, name, .. } => write!(f, "{}/{name}", repository.trim_end_matches('/')),
+            Self::Published {
+                repository, name, ..
+            } => write!(f, "{}/{name}", repository.trim_end_matches('/')),
             Self::Own { .. } => write!(f, "stored ({:.8})", Revision::of(self)),
         }
     }
@@ -114,8 +138,9 @@ impl Release {
 
     /// The Kubernetes objects and the releases of a stored list.
     pub fn split(list: Vec<Value>) -> Result<(Vec<Value>, Vec<Self>), serde_json::Error> {
-        let (releases, objects): (Vec<Value>, Vec<Value>) =
-            list.into_iter().partition(|item| item["apiVersion"] == API_VERSION);
+        let (releases, objects): (Vec<Value>, Vec<Value>) = list
+            .into_iter()
+            .partition(|item| item["apiVersion"] == API_VERSION);
         Ok((
             objects,
             releases

@@ -37,14 +37,19 @@ impl Cache {
     }
 
     /// Downloads an agent that the manifest names, unless the cache has it.
-    pub async fn fetch_agent(&self, agent: &Download, progress: &dyn Progress) -> Result<PathBuf, Error> {
+    pub async fn fetch_agent(
+        &self,
+        agent: &Download,
+        progress: &dyn Progress,
+    ) -> Result<PathBuf, Error> {
         let file = self.root().join("agents").join(&agent.sha256);
         let is_intact = || sha256_of_file(&file).is_ok_and(|found| found == agent.sha256);
         if !is_intact() {
             self.require_online(&agent.url)?;
             let _turn = Self::wait_for_turn(&file).await.map_err(Error::io(&file))?;
             if !is_intact() {
-                self.download(&agent.url, &agent.sha256, &file, progress).await?;
+                self.download(&agent.url, &agent.sha256, &file, progress)
+                    .await?;
             }
         }
         Ok(file)
@@ -55,9 +60,19 @@ impl Cache {
 fn noted_checksum(program: &Path, folder: &Path) -> io::Result<String> {
     let found = fs::metadata(program)?;
     // Unlike the time of modification, nobody can set the time of change back.
-    let identity = format!("{} {} {} {}.{} ", found.dev(), found.ino(), found.len(), found.ctime(), found.ctime_nsec());
+    let identity = format!(
+        "{} {} {} {}.{} ",
+        found.dev(),
+        found.ino(),
+        found.len(),
+        found.ctime(),
+        found.ctime_nsec()
+    );
     let note = fs::read_to_string(folder.join(NOTE)).unwrap_or_default();
-    if let Some(sum) = note.strip_prefix(&identity).filter(|sum| sum.len() == 64 && hex::decode(sum).is_ok()) {
+    if let Some(sum) = note
+        .strip_prefix(&identity)
+        .filter(|sum| sum.len() == 64 && hex::decode(sum).is_ok())
+    {
         return Ok(sum.into());
     }
     let sum = sha256_of_file(program)?;
@@ -76,7 +91,8 @@ mod tests {
     #[test]
     fn a_note_counts_only_for_the_very_file_and_only_when_whole() {
         let folder = tempfile::tempdir().unwrap();
-        let [program, other, note] = ["program", "other", NOTE].map(|name| folder.path().join(name));
+        let [program, other, note] =
+            ["program", "other", NOTE].map(|name| folder.path().join(name));
         let sum = || noted_checksum(&program, folder.path()).unwrap();
         fs::write(&program, "one").unwrap();
         assert_eq!(sum(), sha256("one"));
@@ -88,7 +104,10 @@ mod tests {
         assert_eq!(sum(), sha256("noted"));
 
         fs::write(&other, "two").unwrap();
-        fs::File::open(&other).unwrap().set_modified(program.metadata().unwrap().modified().unwrap()).unwrap();
+        fs::File::open(&other)
+            .unwrap()
+            .set_modified(program.metadata().unwrap().modified().unwrap())
+            .unwrap();
         fs::rename(&other, &program).unwrap();
         assert_eq!(sum(), sha256("two"));
 

@@ -25,28 +25,59 @@ pub struct Loadable {
 /// Copies a Docker or OCI archive, gzipped or not, into `scratch`. An image without a name is named after the file.
 pub fn prepare_archive(path: &Path, scratch: &Path) -> Result<Loadable, Error> {
     let mut input = BufReader::new(File::open(path).map_err(Error::io(path))?);
-    let is_gzip = input.fill_buf().map_err(Error::io(path))?.starts_with(&[0x1f, 0x8b]);
-    let input: Box<dyn Read> =
-        if is_gzip { Box::new(flate2::bufread::MultiGzDecoder::new(input)) } else { Box::new(input) };
+    let is_gzip = input
+        .fill_buf()
+        .map_err(Error::io(path))?
+        .starts_with(&[0x1f, 0x8b]);
+    let input: Box<dyn Read> = if is_gzip {
+        Box::new(flate2::bufread::MultiGzDecoder::new(input))
+    } else {
+        Box::new(input)
+    };
     std::fs::create_dir_all(scratch).map_err(Error::io(scratch))?;
     let file = NamedTempFile::new_in(scratch).map_err(Error::io(scratch))?;
-    let file_name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    let file_name = path
+        .file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .to_lowercase();
 
     let mut out = Hashing::new(BufWriter::with_capacity(1 << 17, file.as_file()));
-    let names = match rewrite(input, &mut out, file_name.split('.').next().unwrap_or_default()) {
-        Err(source) if source.raw_os_error().is_some() => return Err(Error::Io { path: scratch.into(), source }),
+    let names = match rewrite(
+        input,
+        &mut out,
+        file_name.split('.').next().unwrap_or_default(),
+    ) {
+        Err(source) if source.raw_os_error().is_some() => {
+            return Err(Error::Io {
+                path: scratch.into(),
+                source,
+            });
+        }
         // The tar reader's messages quote the bytes that it took for a header.
-        Err(error) if error.kind() != io::ErrorKind::InvalidInput => Err("it is cut short, or not a tar file".into()),
+        Err(error) if error.kind() != io::ErrorKind::InvalidInput => {
+            Err("it is cut short, or not a tar file".into())
+        }
         result => result.map_err(|error| error.to_string()),
     };
-    let names = names.map_err(|cause| Error::NotImage { path: path.into(), cause })?;
+    let names = names.map_err(|cause| Error::NotImage {
+        path: path.into(),
+        cause,
+    })?;
     let sha256 = out.finish().0;
-    Ok(Loadable { file, sha256, names: names.into_iter().collect() })
+    Ok(Loadable {
+        file,
+        sha256,
+        names: names.into_iter().collect(),
+    })
 }
 
 /// The name under which containerd knows an image, with its registry and its tag.
 pub fn full_image_name(written: &str) -> Option<String> {
-    written.parse::<Reference>().ok().map(|reference| reference.whole())
+    written
+        .parse::<Reference>()
+        .ok()
+        .map(|reference| reference.whole())
 }
 
 fn invalid(cause: impl Into<String>) -> io::Error {
@@ -58,12 +89,20 @@ fn rewrite(input: impl Read, out: impl Write, default_name: &str) -> io::Result<
     let (mut oci, mut docker, mut files) = (None, None, HashSet::new());
     for entry in tar::Archive::new(input).entries()? {
         let mut entry = entry?;
-        let path = entry.path()?.to_string_lossy().trim_start_matches("./").to_owned();
+        let path = entry
+            .path()?
+            .to_string_lossy()
+            .trim_start_matches("./")
+            .to_owned();
         let mut header = entry.header().clone();
         if path == "index.json" || path == "manifest.json" {
-            let list: Value =
-                serde_json::from_reader(entry.take(MAX_INDEX)).map_err(|_| invalid(format!("{path} is not JSON")))?;
-            *if path == "index.json" { &mut oci } else { &mut docker } = Some(list);
+            let list: Value = serde_json::from_reader(entry.take(MAX_INDEX))
+                .map_err(|_| invalid(format!("{path} is not JSON")))?;
+            *if path == "index.json" {
+                &mut oci
+            } else {
+                &mut docker
+            } = Some(list);
         } else if let Some(target) = entry.link_name()? {
             copy.append_link(&mut header, &path, target)?;
         } else if header.entry_type().is_file() {
@@ -77,7 +116,8 @@ fn rewrite(input: impl Read, out: impl Write, default_name: &str) -> io::Result<
     let mut names = BTreeSet::new();
     let mut name = |written: Option<&str>| -> io::Result<Value> {
         let written = written.unwrap_or(default_name);
-        let name = full_image_name(written).ok_or_else(|| invalid(format!("{written:?} is not an image name")))?;
+        let name = full_image_name(written)
+            .ok_or_else(|| invalid(format!("{written:?} is not an image name")))?;
         names.insert(name.clone());
         Ok(json!(name))
     };
@@ -88,30 +128,75 @@ fn rewrite(input: impl Read, out: impl Write, default_name: &str) -> io::Result<
     };
     // Of an archive that has both lists, containerd reads the OCI one.
     if let Some(mut index) = oci.filter(|_| files.contains("oci-layout")) {
-        for image in index.get_mut("manifests").and_then(Value::as_array_mut).into_iter().flatten() {
-            require(&format!("blobs/{}", image["digest"].as_str().unwrap_or_default().replace(':', "/")))?;
-            let mut annotations = image["annotations"].as_object().cloned().unwrap_or_default();
-            let written = |key: &str| annotations.get(key).and_then(Value::as_str).map(str::to_owned);
+        for image in index
+            .get_mut("manifests")
+            .and_then(Value::as_array_mut)
+            .into_iter()
+            .flatten()
+        {
+            require(&format!(
+                "blobs/{}",
+                image["digest"]
+                    .as_str()
+                    .unwrap_or_default()
+                    .replace(':', "/")
+            ))?;
+            let mut annotations = image["annotations"]
+                .as_object()
+                .cloned()
+                .unwrap_or_default();
+            let written = |key: &str| {
+                annotations
+                    .get(key)
+                    .and_then(Value::as_str)
+                    .map(str::to_owned)
+            };
             // The OCI name is often a bare tag.
-            let tagged = written("org.opencontainers.image.ref.name")
-                .map(|tag| if tag.contains([':', '/']) { tag } else { format!("{default_name}:{tag}") });
-            annotations.insert(NAME_ANNOTATION.into(), name(written(NAME_ANNOTATION).or(tagged).as_deref())?);
+            let tagged = written("org.opencontainers.image.ref.name").map(|tag| {
+                if tag.contains([':', '/']) {
+                    tag
+                } else {
+                    format!("{default_name}:{tag}")
+                }
+            });
+            annotations.insert(
+                NAME_ANNOTATION.into(),
+                name(written(NAME_ANNOTATION).or(tagged).as_deref())?,
+            );
             image["annotations"] = annotations.into();
         }
         append(&mut copy, "index.json", &index.to_string())?;
     } else if let Some(mut list) = docker {
         for image in list.as_array_mut().into_iter().flatten() {
-            let parts = image["Layers"].as_array().into_iter().flatten().chain([&image["Config"]]);
-            parts.map(|part| part.as_str().unwrap_or_default()).try_for_each(require)?;
-            let tags: Vec<&str> =
-                image["RepoTags"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
-            let tags = if tags.is_empty() { vec![None] } else { tags.into_iter().map(Some).collect() };
+            let parts = image["Layers"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .chain([&image["Config"]]);
+            parts
+                .map(|part| part.as_str().unwrap_or_default())
+                .try_for_each(require)?;
+            let tags: Vec<&str> = image["RepoTags"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter_map(Value::as_str)
+                .collect();
+            let tags = if tags.is_empty() {
+                vec![None]
+            } else {
+                tags.into_iter().map(Some).collect()
+            };
             image["RepoTags"] = tags.into_iter().map(&mut name).collect::<io::Result<_>>()?;
         }
         append(&mut copy, "manifest.json", &list.to_string())?;
     }
     copy.into_inner()?.flush()?;
-    if names.is_empty() { Err(invalid("it lists no image in index.json or manifest.json")) } else { Ok(names) }
+    if names.is_empty() {
+        Err(invalid("it lists no image in index.json or manifest.json"))
+    } else {
+        Ok(names)
+    }
 }
 
 #[cfg(test)]
@@ -121,33 +206,74 @@ mod tests {
     fn names(files: &[(&str, &str)]) -> Result<Vec<String>, String> {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("App.tar.gz");
-        let gzip = flate2::write::GzEncoder::new(File::create(&path).unwrap(), flate2::Compression::fast());
+        let gzip = flate2::write::GzEncoder::new(
+            File::create(&path).unwrap(),
+            flate2::Compression::fast(),
+        );
         let mut archive = tar::Builder::new(gzip);
-        files.iter().for_each(|(path, text)| append(&mut archive, path, text).unwrap());
+        files
+            .iter()
+            .for_each(|(path, text)| append(&mut archive, path, text).unwrap());
         archive.into_inner().unwrap().finish().unwrap();
-        let names = prepare_archive(&path, folder.path()).map_err(|error| error.to_string())?.names;
-        Ok(names.iter().map(|name| name.split_once('/').unwrap().1.to_owned()).collect())
+        let names = prepare_archive(&path, folder.path())
+            .map_err(|error| error.to_string())?
+            .names;
+        Ok(names
+            .iter()
+            .map(|name| name.split_once('/').unwrap().1.to_owned())
+            .collect())
     }
 
     #[test]
     fn images_get_the_names_that_pods_use() {
         let oci = |annotations: Value| {
-            let index = json!({ "manifests": [{ "digest": "sha256:1", "annotations": annotations }] }).to_string();
-            names(&[("oci-layout", ""), ("blobs/sha256/1", ""), ("./index.json", &index)]).unwrap()
+            let index =
+                json!({ "manifests": [{ "digest": "sha256:1", "annotations": annotations }] })
+                    .to_string();
+            names(&[
+                ("oci-layout", ""),
+                ("blobs/sha256/1", ""),
+                ("./index.json", &index),
+            ])
+            .unwrap()
         };
-        assert_eq!(oci(json!({ "org.opencontainers.image.ref.name": "web:v1" })), ["library/web:v1"]);
-        assert_eq!(oci(json!({ "org.opencontainers.image.ref.name": "v2" })), ["library/app:v2"]);
-        assert_eq!(oci(json!({ NAME_ANNOTATION: "example.test/team/web:v3" })), ["team/web:v3"]);
+        assert_eq!(
+            oci(json!({ "org.opencontainers.image.ref.name": "web:v1" })),
+            ["library/web:v1"]
+        );
+        assert_eq!(
+            oci(json!({ "org.opencontainers.image.ref.name": "v2" })),
+            ["library/app:v2"]
+        );
+        assert_eq!(
+            oci(json!({ NAME_ANNOTATION: "example.test/team/web:v3" })),
+            ["team/web:v3"]
+        );
         assert_eq!(oci(Value::Null), ["library/app:latest"]);
         let docker = r#"[{"Config": "c.json", "Layers": [], "RepoTags": ["a:1", "team/b:2"]}]"#;
-        assert_eq!(names(&[("c.json", ""), ("manifest.json", docker)]).unwrap(), ["library/a:1", "team/b:2"]);
+        assert_eq!(
+            names(&[("c.json", ""), ("manifest.json", docker)]).unwrap(),
+            ["library/a:1", "team/b:2"]
+        );
     }
 
     #[test]
     fn other_archives_are_refused_with_the_cause() {
-        assert!(names(&[("notes.txt", "")]).unwrap_err().contains("lists no image"));
-        assert!(names(&[("manifest.json", r#"[{"Config": "c.json"}]"#)]).unwrap_err().contains("lacks \"c.json\""));
-        assert!(names(&[("manifest.json", "[7]")]).unwrap_err().contains("lacks"));
+        assert!(
+            names(&[("notes.txt", "")])
+                .unwrap_err()
+                .contains("lists no image")
+        );
+        assert!(
+            names(&[("manifest.json", r#"[{"Config": "c.json"}]"#)])
+                .unwrap_err()
+                .contains("lacks \"c.json\"")
+        );
+        assert!(
+            names(&[("manifest.json", "[7]")])
+                .unwrap_err()
+                .contains("lacks")
+        );
         assert!(names(&[("./", ""), ("manifest.json", "[7]")]).is_err());
     }
 }

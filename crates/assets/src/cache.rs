@@ -42,12 +42,19 @@ pub struct Cache {
 impl Cache {
     /// An `offline` cache downloads nothing.
     pub fn new(root: PathBuf, offline: bool) -> Self {
-        Self { root, offline, chosen_agent: None }
+        Self {
+            root,
+            offline,
+            chosen_agent: None,
+        }
     }
 
     /// Nodes get this binary as their agent, in place of the running one.
     pub fn with_agent(self, file: Option<PathBuf>) -> Self {
-        Self { chosen_agent: file, ..self }
+        Self {
+            chosen_agent: file,
+            ..self
+        }
     }
 
     pub fn chosen_agent(&self) -> Option<&Path> {
@@ -60,7 +67,14 @@ impl Cache {
 
     /// Fails, naming `what` is missing, if the cache must not download.
     pub fn require_online(&self, what: &str) -> Result<(), Error> {
-        if self.offline { Err(Error::Offline { what: what.into(), cache: self.root.clone() }) } else { Ok(()) }
+        if self.offline {
+            Err(Error::Offline {
+                what: what.into(),
+                cache: self.root.clone(),
+            })
+        } else {
+            Ok(())
+        }
     }
 
     /// The folder of an asset's programs, whether or not they are there.
@@ -69,7 +83,9 @@ impl Cache {
             (Origin::System { folder }, _) => folder.into(),
             (_, sum) => {
                 let sum = sum.as_deref().unwrap_or("unpinned");
-                self.root.join("programs").join(format!("{}-{}-{sum:.16}", asset.name, asset.version))
+                self.root
+                    .join("programs")
+                    .join(format!("{}-{}-{sum:.16}", asset.name, asset.version))
             }
         }
     }
@@ -80,16 +96,30 @@ impl Cache {
             return Ok(asset.clone());
         };
         let sha256 = match self.offline {
-            true => fs::read_to_string(self.checksum_path(url)).ok().filter(|sum| sum.len() == 64),
+            true => fs::read_to_string(self.checksum_path(url))
+                .ok()
+                .filter(|sum| sum.len() == 64),
             false => Some(download::checksum(url, checksum_url).await?),
         };
-        Ok(Asset { sha256, ..asset.clone() })
+        Ok(Asset {
+            sha256,
+            ..asset.clone()
+        })
     }
 
     /// Downloads a release file as its publisher has it, and checks it.
-    pub async fn download(&self, url: &str, sha256: &str, to: &Path, progress: &dyn Progress) -> Result<(), Error> {
+    pub async fn download(
+        &self,
+        url: &str,
+        sha256: &str,
+        to: &Path,
+        progress: &dyn Progress,
+    ) -> Result<(), Error> {
         self.require_online(url)?;
-        download::file(url, sha256, to, &|done, total| progress.downloading(url, done, total)).await?;
+        download::file(url, sha256, to, &|done, total| {
+            progress.downloading(url, done, total)
+        })
+        .await?;
         progress.downloaded(url);
         Ok(())
     }
@@ -112,7 +142,9 @@ impl Cache {
         self.require_online(&what)?;
 
         let staging = folder.with_added_extension("partial");
-        let _turn = Self::wait_for_turn(&folder).await.map_err(Error::io(&folder))?;
+        let _turn = Self::wait_for_turn(&folder)
+            .await
+            .map_err(Error::io(&folder))?;
         if is_intact(&folder, &asset.programs) {
             return Ok(folder);
         }
@@ -125,10 +157,15 @@ impl Cache {
             })
             .await?;
             let (staging, folder, url) = (staging.clone(), folder.clone(), url.clone());
-            let installed =
-                tokio::task::spawn_blocking(move || install(&staging, &url, &asset.programs, &folder)).await;
+            let installed = tokio::task::spawn_blocking(move || {
+                install(&staging, &url, &asset.programs, &folder)
+            })
+            .await;
             let installed = installed.unwrap_or_else(|error| Err(io::Error::other(error)));
-            installed.map_err(|error| Error::Unpack { what: what.clone(), cause: error.to_string() })
+            installed.map_err(|error| Error::Unpack {
+                what: what.clone(),
+                cause: error.to_string(),
+            })
         }
         .await;
         let _ = fs::remove_dir_all(&staging);
@@ -136,7 +173,8 @@ impl Cache {
         progress.downloaded(&what);
 
         let remembered = self.checksum_path(&url);
-        let written = fs::create_dir_all(self.root.join("checksums")).and_then(|()| fs::write(&remembered, sum));
+        let written = fs::create_dir_all(self.root.join("checksums"))
+            .and_then(|()| fs::write(&remembered, sum));
         written.map(|()| folder).map_err(Error::io(remembered))
     }
 
@@ -144,8 +182,9 @@ impl Cache {
     pub fn files(&self, asset: &Asset) -> Result<Vec<(String, String)>, Error> {
         let path = self.folder(asset).join(RECEIPT);
         let bytes = fs::read(&path).map_err(Error::io(&path))?;
-        let receipts: BTreeMap<String, Receipt> =
-            serde_json::from_slice(&bytes).map_err(io::Error::from).map_err(Error::io(&path))?;
+        let receipts: BTreeMap<String, Receipt> = serde_json::from_slice(&bytes)
+            .map_err(io::Error::from)
+            .map_err(Error::io(&path))?;
         Ok(receipts
             .into_iter()
             .map(|(name, own)| (name, own.sha256))
@@ -170,7 +209,11 @@ fn install(staging: &Path, url: &str, programs: &[String], folder: &Path) -> io:
         let (path, found) = (staging.join(program), fs::metadata(staging.join(program))?);
         receipts.insert(
             program,
-            Receipt { sha256: sha256_of_file(&path)?, length: found.len(), modified: found.modified()? },
+            Receipt {
+                sha256: sha256_of_file(&path)?,
+                length: found.len(),
+                modified: found.modified()?,
+            },
         );
     }
     fs::write(staging.join(RECEIPT), serde_json::to_vec(&receipts)?)?;
@@ -180,12 +223,17 @@ fn install(staging: &Path, url: &str, programs: &[String], folder: &Path) -> io:
 
 /// A program is hashed again only if it was touched: hashing all of them would take longer than booting a node.
 fn is_intact(folder: &Path, programs: &[String]) -> bool {
-    let receipts: BTreeMap<String, Receipt> =
-        fs::read(folder.join(RECEIPT)).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
+    let receipts: BTreeMap<String, Receipt> = fs::read(folder.join(RECEIPT))
+        .ok()
+        .and_then(|bytes| serde_json::from_slice(&bytes).ok())
+        .unwrap_or_default();
     programs.iter().all(|program| {
         let path = folder.join(program);
-        let (Some(receipt), Ok(found)) = (receipts.get(program), fs::metadata(&path)) else { return false };
-        let is_untouched = found.len() == receipt.length && found.modified().is_ok_and(|time| time == receipt.modified);
+        let (Some(receipt), Ok(found)) = (receipts.get(program), fs::metadata(&path)) else {
+            return false;
+        };
+        let is_untouched = found.len() == receipt.length
+            && found.modified().is_ok_and(|time| time == receipt.modified);
         is_untouched || sha256_of_file(&path).is_ok_and(|sum| sum == receipt.sha256)
     })
 }

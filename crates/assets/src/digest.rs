@@ -13,7 +13,10 @@ pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
 
 pub fn sha256_of_file(path: &Path) -> io::Result<String> {
     let mut hashing = Hashing::new(io::sink());
-    io::copy(&mut io::BufReader::with_capacity(1 << 17, File::open(path)?), &mut hashing)?;
+    io::copy(
+        &mut io::BufReader::with_capacity(1 << 17, File::open(path)?),
+        &mut hashing,
+    )?;
     Ok(hashing.finish().0)
 }
 
@@ -26,7 +29,11 @@ pub(crate) struct Hashing<W> {
 
 impl<W> Hashing<W> {
     pub fn new(inner: W) -> Self {
-        Self { inner, hasher: Context::new(&SHA256), length: 0 }
+        Self {
+            inner,
+            hasher: Context::new(&SHA256),
+            length: 0,
+        }
     }
 
     /// The checksum and the length.

@@ -15,23 +15,40 @@ use crate::digest::Hashing;
 const ATTEMPTS: u32 = 3;
 
 pub(crate) fn conda_url(file: &str) -> String {
-    let channel = Channel::from_name("conda-forge", &ChannelConfig::default_with_root_dir(PathBuf::from("/")));
+    let channel = Channel::from_name(
+        "conda-forge",
+        &ChannelConfig::default_with_root_dir(PathBuf::from("/")),
+    );
     format!("{}{file}", channel.platform_url(Subdir::Linux64))
 }
 
 /// The checksum of the file at `url`, from the publisher's list at `checksum_url`.
 pub(crate) async fn checksum(url: &str, checksum_url: &str) -> Result<String, Error> {
-    let text = retry(async || get(checksum_url).await?.text().await.map_err(failed(checksum_url))).await?;
+    let text = retry(async || {
+        get(checksum_url)
+            .await?
+            .text()
+            .await
+            .map_err(failed(checksum_url))
+    })
+    .await?;
     let file = url.rsplit('/').next().unwrap_or(url);
-    find_checksum(&text, file).ok_or_else(|| Error::NoChecksum { url: checksum_url.into(), file: file.into() })
+    find_checksum(&text, file).ok_or_else(|| Error::NoChecksum {
+        url: checksum_url.into(),
+        file: file.into(),
+    })
 }
 
 /// Publishers write a bare checksum, or lines of checksum and name, some of them inside a PGP signature.
 fn find_checksum(text: &str, file: &str) -> Option<String> {
     text.lines().find_map(|line| {
         let mut words = line.split_whitespace();
-        let sum = words.next().filter(|sum| sum.len() == 64 && sum.bytes().all(|byte| byte.is_ascii_hexdigit()))?;
-        let is_ours = words.next().is_none_or(|name| name.rsplit(['/', '*']).next() == Some(file));
+        let sum = words
+            .next()
+            .filter(|sum| sum.len() == 64 && sum.bytes().all(|byte| byte.is_ascii_hexdigit()))?;
+        let is_ours = words
+            .next()
+            .is_none_or(|name| name.rsplit(['/', '*']).next() == Some(file));
         is_ours.then(|| sum.to_ascii_lowercase())
     })
 }
@@ -55,7 +72,15 @@ pub(crate) async fn file(
         Ok(file.finish().0)
     })
     .await?;
-    if found == expected { Ok(()) } else { Err(Error::Corrupt { url: url.into(), expected: expected.into(), found }) }
+    if found == expected {
+        Ok(())
+    } else {
+        Err(Error::Corrupt {
+            url: url.into(),
+            expected: expected.into(),
+            found,
+        })
+    }
 }
 
 async fn get(url: &str) -> Result<Response, Error> {
@@ -63,8 +88,11 @@ async fn get(url: &str) -> Result<Response, Error> {
     let client = match CLIENT.get() {
         Some(client) => client,
         None => {
-            let builder = Client::builder().user_agent(concat!("windlass/", env!("CARGO_PKG_VERSION")));
-            let builder = builder.connect_timeout(Duration::from_secs(10)).read_timeout(Duration::from_secs(60));
+            let builder =
+                Client::builder().user_agent(concat!("windlass/", env!("CARGO_PKG_VERSION")));
+            let builder = builder
+                .connect_timeout(Duration::from_secs(10))
+                .read_timeout(Duration::from_secs(60));
             let client = builder.build().map_err(failed(url))?;
             CLIENT.get_or_init(|| client)
         }
@@ -80,7 +108,9 @@ async fn get(url: &str) -> Result<Response, Error> {
 async fn retry<T>(attempt: impl AsyncFn() -> Result<T, Error>) -> Result<T, Error> {
     for number in 1..ATTEMPTS {
         match attempt().await {
-            Err(Error::Download { .. }) => tokio::time::sleep(Duration::from_millis(250) * number).await,
+            Err(Error::Download { .. }) => {
+                tokio::time::sleep(Duration::from_millis(250) * number).await
+            }
             result => return result,
         }
     }
@@ -88,7 +118,10 @@ async fn retry<T>(attempt: impl AsyncFn() -> Result<T, Error>) -> Result<T, Erro
 }
 
 fn failed(url: &str) -> impl Fn(reqwest::Error) -> Error {
-    move |error| Error::Download { url: url.into(), source: error.without_url().into() }
+    move |error| Error::Download {
+        url: url.into(),
+        source: error.without_url().into(),
+    }
 }
 
 #[cfg(test)]
@@ -102,11 +135,20 @@ mod tests {
             ours.clone(),
             format!("{}  runc.amd64\n", ours.to_uppercase()),
             format!("{other}  runc.amd64.asc\r\n{ours} *out/runc.amd64\r\n"),
-            format!("-----BEGIN PGP SIGNED MESSAGE-----\nHash: SHA256\n\n{other}  runc.arm64\n{ours}  runc.amd64\n"),
+            format!(
+                "-----BEGIN PGP SIGNED MESSAGE-----\nHash: SHA256\n\n{other}  runc.arm64\n{ours}  runc.amd64\n"
+            ),
         ];
         for text in formats {
-            assert_eq!(find_checksum(&text, "runc.amd64"), Some(ours.clone()), "{text}");
+            assert_eq!(
+                find_checksum(&text, "runc.amd64"),
+                Some(ours.clone()),
+                "{text}"
+            );
         }
-        assert_eq!(find_checksum(&format!("<html>\n{other}  runc.arm64"), "runc.amd64"), None);
+        assert_eq!(
+            find_checksum(&format!("<html>\n{other}  runc.arm64"), "runc.amd64"),
+            None
+        );
     }
 }

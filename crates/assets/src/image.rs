@@ -20,17 +20,27 @@ pub fn write_image(
     architecture: Architecture,
     out: impl Write,
 ) -> io::Result<()> {
-    let inside = entrypoint.first().ok_or(io::ErrorKind::InvalidInput)?.trim_start_matches('/');
+    let inside = entrypoint
+        .first()
+        .ok_or(io::ErrorKind::InvalidInput)?
+        .trim_start_matches('/');
     let mut hashing = Hashing::new(io::sink());
     io::copy(&mut layer(program, inside)?, &mut hashing)?;
     let (layer_sum, layer_length) = hashing.finish();
     let descriptor = |kind: &str, sum: &str, length: u64| json!({ "mediaType": format!("application/vnd.oci.image.{kind}"), "digest": format!("sha256:{sum}"), "size": length });
 
     let mut archive = tar::Builder::new(out);
-    archive.append(&header(&format!("blobs/sha256/{layer_sum}"), layer_length)?, layer(program, inside)?)?;
+    archive.append(
+        &header(&format!("blobs/sha256/{layer_sum}"), layer_length)?,
+        layer(program, inside)?,
+    )?;
     let mut add_blob = |kind: &str, value: Value| -> io::Result<Value> {
         let text = value.to_string();
-        append(&mut archive, &format!("blobs/sha256/{}", sha256(&text)), &text)?;
+        append(
+            &mut archive,
+            &format!("blobs/sha256/{}", sha256(&text)),
+            &text,
+        )?;
         Ok(descriptor(kind, &sha256(&text), text.len() as u64))
     };
     let config = json!({
@@ -47,8 +57,16 @@ pub fn write_image(
     });
     let mut entry = add_blob("manifest.v1+json", manifest)?;
     entry["annotations"] = json!({ NAME_ANNOTATION: name });
-    append(&mut archive, "index.json", &json!({ "schemaVersion": 2, "manifests": [entry] }).to_string())?;
-    append(&mut archive, "oci-layout", r#"{"imageLayoutVersion":"1.0.0"}"#)?;
+    append(
+        &mut archive,
+        "index.json",
+        &json!({ "schemaVersion": 2, "manifests": [entry] }).to_string(),
+    )?;
+    append(
+        &mut archive,
+        "oci-layout",
+        r#"{"imageLayoutVersion":"1.0.0"}"#,
+    )?;
     archive.into_inner()?.flush()
 }
 
@@ -57,11 +75,17 @@ fn layer(program: &Path, inside: &str) -> io::Result<impl Read> {
     let file = File::open(program)?;
     let length = file.metadata()?.len();
     let padding = io::repeat(0).take(length.next_multiple_of(BLOCK) - length + 2 * BLOCK);
-    let stream = io::Cursor::new(*header(inside, length)?.as_bytes()).chain(file).chain(padding);
+    let stream = io::Cursor::new(*header(inside, length)?.as_bytes())
+        .chain(file)
+        .chain(padding);
     Ok(BufReader::with_capacity(1 << 17, stream))
 }
 
-pub(crate) fn append(archive: &mut tar::Builder<impl Write>, path: &str, text: &str) -> io::Result<()> {
+pub(crate) fn append(
+    archive: &mut tar::Builder<impl Write>,
+    path: &str,
+    text: &str,
+) -> io::Result<()> {
     archive.append(&header(path, text.len() as u64)?, text.as_bytes())
 }
 

@@ -22,9 +22,15 @@ pub use registry::Registry;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("can't use {}", path.display())]
-    Io { path: PathBuf, source: std::io::Error },
+    Io {
+        path: PathBuf,
+        source: std::io::Error,
+    },
     #[error("can't download {url}")]
-    Download { url: String, source: Box<dyn std::error::Error + Send + Sync> },
+    Download {
+        url: String,
+        source: Box<dyn std::error::Error + Send + Sync>,
+    },
     #[error("{url} does not exist\nhint: check the version and, if you use one, the mirror")]
     NotFound { url: String },
     #[error("{url} gives no SHA-256 checksum for {file}")]
@@ -33,7 +39,11 @@ pub enum Error {
         "the download of {url} is corrupt: its SHA-256 checksum is {found}, and it should be {expected}\n\
          hint: nothing was kept; run the command again, and check the mirror or proxy if it fails again"
     )]
-    Corrupt { url: String, expected: String, found: String },
+    Corrupt {
+        url: String,
+        expected: String,
+        found: String,
+    },
     #[error("can't copy the image {image}: {cause}")]
     Image { image: String, cause: String },
     #[error("can't unpack {what}: {cause}")]
@@ -49,6 +59,9 @@ pub enum Error {
 
 impl Error {
     fn io(path: impl Into<PathBuf>) -> impl FnOnce(std::io::Error) -> Self {
-        |source| Self::Io { path: path.into(), source }
+        |source| Self::Io {
+            path: path.into(),
+            source,
+        }
     }
 }

@@ -45,17 +45,20 @@ const ALIGNMENT: u64 = 0x1_0000;
 
 /// A static ELF executable with one segment. It ignores its arguments.
 pub fn arm64_pause_program() -> Vec<u8> {
-    let code: Vec<u8> = INSTRUCTIONS.iter().flat_map(|instruction| instruction.to_le_bytes()).collect();
+    let code: Vec<u8> = INSTRUCTIONS
+        .iter()
+        .flat_map(|instruction| instruction.to_le_bytes())
+        .collect();
     let code_offset = u64::from(FILE_HEADER_SIZE + PROGRAM_HEADER_SIZE);
     let file_size = code_offset + code.len() as u64;
     let file_header: [&[u8]; 11] = [
-        b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0",    // 64 bits, little-endian
-        &2u16.to_le_bytes(),                         // ET_EXEC
-        &183u16.to_le_bytes(),                       // EM_AARCH64
-        &1u32.to_le_bytes(),                         // EV_CURRENT
+        b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0", // 64 bits, little-endian
+        &2u16.to_le_bytes(),                      // ET_EXEC
+        &183u16.to_le_bytes(),                    // EM_AARCH64
+        &1u32.to_le_bytes(),                      // EV_CURRENT
         &(LOAD_ADDRESS + code_offset).to_le_bytes(), // the entry point
-        &u64::from(FILE_HEADER_SIZE).to_le_bytes(),  // the offset of the program header
-        &[0; 12],                                    // no section headers, and no flags
+        &u64::from(FILE_HEADER_SIZE).to_le_bytes(), // the offset of the program header
+        &[0; 12],                                 // no section headers, and no flags
         &FILE_HEADER_SIZE.to_le_bytes(),
         &PROGRAM_HEADER_SIZE.to_le_bytes(),
         &1u16.to_le_bytes(), // the number of program headers

@@ -33,12 +33,24 @@ impl Registry {
     pub fn new(url: &str, logins: Value) -> Self {
         let (scheme, rest) = url.split_once("://").unwrap_or(("https", url));
         let (host, path) = rest.split_once('/').unwrap_or((rest, ""));
-        let prefix = path.split('/').filter(|part| !part.is_empty()).map(|part| format!("{part}/")).collect();
-        Self { host: host.into(), prefix, is_plain: scheme == "http", logins }
+        let prefix = path
+            .split('/')
+            .filter(|part| !part.is_empty())
+            .map(|part| format!("{part}/"))
+            .collect();
+        Self {
+            host: host.into(),
+            prefix,
+            is_plain: scheme == "http",
+            logins,
+        }
     }
 
     fn target(&self, source: &Reference) -> Reference {
-        let (host, repository) = (self.host.clone(), format!("{}{}", self.prefix, source.repository()));
+        let (host, repository) = (
+            self.host.clone(),
+            format!("{}{}", self.prefix, source.repository()),
+        );
         match (source.tag(), source.digest()) {
             (None, Some(digest)) => Reference::with_digest(host, repository, digest.into()),
             (tag, _) => Reference::with_tag(host, repository, tag.unwrap_or("latest").into()),
@@ -51,14 +63,24 @@ impl Registry {
 
     fn login(&self, image: &Reference) -> RegistryAuth {
         let is_its = |(key, _): &(&String, &Value)| {
-            let host = key.rsplit("://").next().and_then(|rest| rest.split('/').next());
+            let host = key
+                .rsplit("://")
+                .next()
+                .and_then(|rest| rest.split('/').next());
             host == Some(image.registry()) || host == Some(image.resolve_registry())
         };
-        let entry = self.logins["auths"].as_object().into_iter().flatten().find(is_its);
-        let text =
-            entry.and_then(|(_, entry)| String::from_utf8(BASE64_STANDARD.decode(entry["auth"].as_str()?).ok()?).ok());
+        let entry = self.logins["auths"]
+            .as_object()
+            .into_iter()
+            .flatten()
+            .find(is_its);
+        let text = entry.and_then(|(_, entry)| {
+            String::from_utf8(BASE64_STANDARD.decode(entry["auth"].as_str()?).ok()?).ok()
+        });
         let pair = text.as_ref().and_then(|text| text.split_once(':'));
-        pair.map_or(RegistryAuth::Anonymous, |(user, password)| RegistryAuth::Basic(user.into(), password.into()))
+        pair.map_or(RegistryAuth::Anonymous, |(user, password)| {
+            RegistryAuth::Basic(user.into(), password.into())
+        })
     }
 
     /// Returns false if the mirror had it already.
@@ -66,15 +88,31 @@ impl Registry {
         let copy = async {
             let source: Reference = image.parse()?;
             // As for containerd, a registry on loopback needs no TLS.
-            let is_loopback = ["127.0.0.1:", "localhost:"].iter().any(|host| source.registry().starts_with(host));
-            let plain = [self.is_plain.then(|| self.host.clone()), is_loopback.then(|| source.registry().to_owned())];
+            let is_loopback = ["127.0.0.1:", "localhost:"]
+                .iter()
+                .any(|host| source.registry().starts_with(host));
+            let plain = [
+                self.is_plain.then(|| self.host.clone()),
+                is_loopback.then(|| source.registry().to_owned()),
+            ];
             let protocol = ClientProtocol::HttpsExcept(plain.into_iter().flatten().collect());
-            let client = Client::try_from(ClientConfig { protocol, use_monolithic_push: true, ..Default::default() })?;
-            self.copy_manifest(&client, &source, &self.target(&source), 0).await
+            let client = Client::try_from(ClientConfig {
+                protocol,
+                use_monolithic_push: true,
+                ..Default::default()
+            })?;
+            self.copy_manifest(&client, &source, &self.target(&source), 0)
+                .await
         };
         copy.await.map_err(|error| {
             let causes = std::iter::successors(Some(&*error), |error| error.source());
-            Error::Image { image: image.into(), cause: causes.map(ToString::to_string).collect::<Vec<_>>().join(": ") }
+            Error::Image {
+                image: image.into(),
+                cause: causes
+                    .map(ToString::to_string)
+                    .collect::<Vec<_>>()
+                    .join(": "),
+            }
         })
     }
 
@@ -86,28 +124,52 @@ impl Registry {
         target: &Reference,
         depth: u8,
     ) -> Result<bool, Failure> {
-        let (bytes, digest) = client.pull_manifest_raw(source, &self.login(source), &MANIFESTS).await?;
-        if client.fetch_manifest_digest(target, &self.login(target)).await.is_ok_and(|found| found == digest) {
+        let (bytes, digest) = client
+            .pull_manifest_raw(source, &self.login(source), &MANIFESTS)
+            .await?;
+        if client
+            .fetch_manifest_digest(target, &self.login(target))
+            .await
+            .is_ok_and(|found| found == digest)
+        {
             return Ok(false);
         }
-        client.auth(target, &self.login(target), RegistryOperation::Push).await?;
+        client
+            .auth(target, &self.login(target), RegistryOperation::Push)
+            .await?;
         let manifest: Value = serde_json::from_slice(&bytes)?;
         let items = |key: &str| manifest[key].as_array().into_iter().flatten();
-        for digest in items("manifests").filter_map(|own| own["digest"].as_str()).filter(|_| depth < 3) {
+        for digest in items("manifests")
+            .filter_map(|own| own["digest"].as_str())
+            .filter(|_| depth < 3)
+        {
             let [from, to] = [source, target].map(|image| image.clone_with_digest(digest.into()));
             Box::pin(self.copy_manifest(client, &from, &to, depth + 1)).await?;
         }
         // A layer with URLs of its own, such as Windows' base, is in no registry.
-        for blob in items("layers").chain([&manifest["config"]]).filter(|blob| blob["urls"].is_null()) {
+        for blob in items("layers")
+            .chain([&manifest["config"]])
+            .filter(|blob| blob["urls"].is_null())
+        {
             if let Some(digest) = blob["digest"].as_str()
                 && !client.blob_exists(target, digest).await?
             {
-                let stream = client.pull_blob_stream(source, digest).await?.stream.map_err(Into::into);
-                client.push_blob_stream(target, stream, digest, blob["size"].as_u64()).await?;
+                let stream = client
+                    .pull_blob_stream(source, digest)
+                    .await?
+                    .stream
+                    .map_err(Into::into);
+                client
+                    .push_blob_stream(target, stream, digest, blob["size"].as_u64())
+                    .await?;
             }
         }
-        let kind = manifest["mediaType"].as_str().unwrap_or(MANIFESTS[usize::from(manifest["manifests"].is_null())]);
-        client.push_manifest_raw(target, bytes, kind.parse()?).await?;
+        let kind = manifest["mediaType"]
+            .as_str()
+            .unwrap_or(MANIFESTS[usize::from(manifest["manifests"].is_null())]);
+        client
+            .push_manifest_raw(target, bytes, kind.parse()?)
+            .await?;
         Ok(true)
     }
 }

@@ -18,7 +18,8 @@ use crate::terminal::Terminal;
 
 const QUICK_START: &str = "local";
 #[cfg(not(feature = "aws"))]
-const WITHOUT_AWS: &str = "this Windlass was built without AWS\nhint: build it without --no-default-features";
+const WITHOUT_AWS: &str =
+    "this Windlass was built without AWS\nhint: build it without --no-default-features";
 const STORE_VARIABLES: [&str; 2] = ["WINDLASS_STATE_STORE", "KOPS_STATE_STORE"];
 
 pub struct Environment {
@@ -40,7 +41,10 @@ fn home() -> Result<PathBuf> {
 
 /// Our folder under one of the XDG base directories.
 fn standard_folder(name: &str, below_home: &str) -> Result<PathBuf> {
-    match variable(name).map(PathBuf::from).filter(|folder| folder.is_absolute()) {
+    match variable(name)
+        .map(PathBuf::from)
+        .filter(|folder| folder.is_absolute())
+    {
         Some(folder) => Ok(folder.join("windlass")),
         None => Ok(home()?.join(below_home).join("windlass")),
     }
@@ -50,23 +54,32 @@ fn standard_folder(name: &str, below_home: &str) -> Result<PathBuf> {
 fn refuse_borrowed_home() -> Result<()> {
     use std::os::unix::fs::MetadataExt;
     let owner = |path: PathBuf| std::fs::metadata(path).ok().map(|found| found.uid());
-    let invoker = variable("SUDO_UID").and_then(|user| user.parse().ok()).filter(|user| *user != 0);
+    let invoker = variable("SUDO_UID")
+        .and_then(|user| user.parse().ok())
+        .filter(|user| *user != 0);
     ensure!(
-        invoker.is_none() || home().ok().and_then(owner) != invoker || !rustix::process::geteuid().is_root(),
+        invoker.is_none()
+            || home().ok().and_then(owner) != invoker
+            || !rustix::process::geteuid().is_root(),
         "Windlass runs as root, with another user's home folder\nhint: run it without sudo, which it calls when it must"
     );
     Ok(())
 }
 
 fn default_store() -> Result<String> {
-    Ok(standard_folder("XDG_DATA_HOME", ".local/share")?.join("state").to_string_lossy().into_owned())
+    Ok(standard_folder("XDG_DATA_HOME", ".local/share")?
+        .join("state")
+        .to_string_lossy()
+        .into_owned())
 }
 
 fn kubeconfigs() -> Result<Kubeconfigs> {
     let listed = std::env::var_os("KUBECONFIG").unwrap_or_default();
     let mut paths = std::env::split_paths(&listed).filter(|path| !path.as_os_str().is_empty());
     Ok(Kubeconfigs::new(
-        paths.next().map_or_else(|| home().map(|home| home.join(".kube/config")), Ok)?,
+        paths
+            .next()
+            .map_or_else(|| home().map(|home| home.join(".kube/config")), Ok)?,
         paths.collect(),
     ))
 }
@@ -74,47 +87,79 @@ fn kubeconfigs() -> Result<Kubeconfigs> {
 fn provider(cloud: Cloud, session: &Session) -> Result<Box<dyn Provider>> {
     match cloud {
         #[cfg(target_os = "linux")]
-        Cloud::Local => Ok(Box::new(windlass_local::Local::new(&session.name, &session.store, &session.cache))),
+        Cloud::Local => Ok(Box::new(windlass_local::Local::new(
+            &session.name,
+            &session.store,
+            &session.cache,
+        ))),
         Cloud::Metal => {
             let local = provider(Cloud::Local, session).ok();
-            Ok(Box::new(windlass_metal::Metal::new(&session.name, &session.store, &session.cache, local)))
+            Ok(Box::new(windlass_metal::Metal::new(
+                &session.name,
+                &session.store,
+                &session.cache,
+                local,
+            )))
         }
         #[cfg(feature = "aws")]
-        Cloud::Aws => {
-            Ok(Box::new(windlass_aws::Aws::new(&session.name, &session.store, provider(Cloud::Local, session).ok())))
-        }
+        Cloud::Aws => Ok(Box::new(windlass_aws::Aws::new(
+            &session.name,
+            &session.store,
+            provider(Cloud::Local, session).ok(),
+        ))),
         #[cfg(not(feature = "aws"))]
         Cloud::Aws => bail!(WITHOUT_AWS),
-        Cloud::Gce => Ok(Box::new(windlass_gce::Gce::new(session, provider(Cloud::Local, session).ok()))),
+        Cloud::Gce => Ok(Box::new(windlass_gce::Gce::new(
+            session,
+            provider(Cloud::Local, session).ok(),
+        ))),
         Cloud::Eks | Cloud::Gke | Cloud::Aks => {
             let managed = windlass_managed::Managed::new(session);
             #[cfg(feature = "aws")]
-            let managed = managed.with_aws(Box::new(windlass_aws::Aws::new(&session.name, &session.store, None)));
+            let managed = managed.with_aws(Box::new(windlass_aws::Aws::new(
+                &session.name,
+                &session.store,
+                None,
+            )));
             Ok(Box::new(managed))
         }
         #[cfg(not(target_os = "linux"))]
-        Cloud::Local => bail!("cluster {} is local, and local clusters need a Linux host", session.name),
+        Cloud::Local => bail!(
+            "cluster {} is local, and local clusters need a Linux host",
+            session.name
+        ),
     }
 }
 
 /// An EC2 instance has no region in its environment, and must look for its buckets in its own partition.
 pub fn access_of_machine(boot: &Boot, mut access: Access) -> Access {
-    let settings = boot.cloud.as_ref().filter(|settings| settings["name"] == "aws");
+    let settings = boot
+        .cloud
+        .as_ref()
+        .filter(|settings| settings["name"] == "aws");
     if let Some(region) = settings.and_then(|settings| settings["region"].as_str()) {
-        access.variables.entry("AWS_REGION".into()).or_insert(region.into());
+        access
+            .variables
+            .entry("AWS_REGION".into())
+            .or_insert(region.into());
     }
     access
 }
 
 /// The cloud of the machine that this agent runs on.
-pub async fn cloud_of(boot: &Boot, access: &Access) -> Result<Option<Arc<dyn windlass_node::Cloud>>> {
+pub async fn cloud_of(
+    boot: &Boot,
+    access: &Access,
+) -> Result<Option<Arc<dyn windlass_node::Cloud>>> {
     match &boot.cloud {
         None => Ok(None),
-        Some(settings) if settings["name"] == "gce" => {
-            Ok(Some(Arc::new(windlass_gce::Machine::connect(&boot.cluster_id, settings, access).await?)))
-        }
+        Some(settings) if settings["name"] == "gce" => Ok(Some(Arc::new(
+            windlass_gce::Machine::connect(&boot.cluster_id, settings, access).await?,
+        ))),
         #[cfg(feature = "aws")]
-        Some(settings) => Ok(Some(Arc::new(windlass_aws::Machine::connect(&boot.cluster_id, settings).await?))),
+        Some(settings) => Ok(Some(Arc::new(
+            windlass_aws::Machine::connect(&boot.cluster_id, settings).await?,
+        ))),
         #[cfg(not(feature = "aws"))]
         Some(_) => bail!(WITHOUT_AWS),
     }
@@ -148,31 +193,47 @@ impl Kms for KeyServices {
 
 impl Environment {
     pub fn access(&self) -> Access {
-        let variables =
-            std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+        let variables = std::env::vars_os()
+            .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
         // Google's own libraries honour this variable too.
-        let may_ask_google_metadata = variable("NO_GCE_CHECK").is_none_or(|value| !value.eq_ignore_ascii_case("true"));
+        let may_ask_google_metadata =
+            variable("NO_GCE_CHECK").is_none_or(|value| !value.eq_ignore_ascii_case("true"));
         let access = Access {
             variables: variables.collect(),
             allow_newer: self.allow_newer,
             kms: None,
             may_ask_google_metadata,
         };
-        Access { kms: Some(Arc::new(KeyServices(windlass_gce::Kms(access.clone())))), ..access }
+        Access {
+            kms: Some(Arc::new(KeyServices(windlass_gce::Kms(access.clone())))),
+            ..access
+        }
     }
 
     fn author(&self) -> Author {
-        let user = ["WINDLASS_AUTHOR", "SUDO_USER", "USER", "LOGNAME"].into_iter().find_map(variable);
+        let user = ["WINDLASS_AUTHOR", "SUDO_USER", "USER", "LOGNAME"]
+            .into_iter()
+            .find_map(variable);
         let user = user.unwrap_or_else(|| format!("uid-{}", rustix::process::getuid().as_raw()));
         Author {
-            who: if user.contains('@') { user } else { format!("{user}@{}", host_name()) },
+            who: if user.contains('@') {
+                user
+            } else {
+                format!("{user}@{}", host_name())
+            },
             command: self.words.clone(),
         }
     }
 
     pub fn store(&self) -> Result<Store> {
-        let chosen = self.state.clone().or(STORE_VARIABLES.into_iter().find_map(variable));
-        Ok(Store::open(&chosen.map_or_else(default_store, Ok)?, self.access())?)
+        let chosen = self
+            .state
+            .clone()
+            .or(STORE_VARIABLES.into_iter().find_map(variable));
+        Ok(Store::open(
+            &chosen.map_or_else(default_store, Ok)?,
+            self.access(),
+        )?)
     }
 
     /// The cluster that the command names: by `given`, which is its argument or its manifest's, or by `--name`.
@@ -186,52 +247,85 @@ impl Environment {
     }
 
     pub fn chosen_name(&self, given: Option<ClusterName>) -> Result<Option<ClusterName>> {
-        let from_environment =
-            || variable("KOPS_CLUSTER_NAME").map(|name| name.parse().context("KOPS_CLUSTER_NAME is not usable"));
-        self.explicit_name(given)?.map(Ok).or_else(from_environment).transpose()
+        let from_environment = || {
+            variable("KOPS_CLUSTER_NAME")
+                .map(|name| name.parse().context("KOPS_CLUSTER_NAME is not usable"))
+        };
+        self.explicit_name(given)?
+            .map(Ok)
+            .or_else(from_environment)
+            .transpose()
     }
 
     pub fn session(&self, given: Option<ClusterName>) -> Result<Session> {
-        self.open(self.chosen_name(given)?.map_or_else(|| QUICK_START.parse(), Ok)?, self.store()?)
+        self.open(
+            self.chosen_name(given)?
+                .map_or_else(|| QUICK_START.parse(), Ok)?,
+            self.store()?,
+        )
     }
 
     /// For a command that must never act on a cluster by default.
     pub fn named_session(&self, given: Option<ClusterName>) -> Result<Session> {
-        self.open(self.chosen_name(given)?.context("name the cluster\nhint: add --name NAME")?, self.store()?)
+        self.open(
+            self.chosen_name(given)?
+                .context("name the cluster\nhint: add --name NAME")?,
+            self.store()?,
+        )
     }
 
     /// The quick start's cluster. No variable leads it elsewhere, so it can't reach production.
     pub fn quick_start(&self) -> Result<Session> {
         self.open(
             QUICK_START.parse()?,
-            Store::open(&self.state.clone().map_or_else(default_store, Ok)?, self.access())?,
+            Store::open(
+                &self.state.clone().map_or_else(default_store, Ok)?,
+                self.access(),
+            )?,
         )
     }
 
     /// The variable that leads other commands to another store than the quick start's.
     pub fn store_variable(&self) -> Option<&'static str> {
-        STORE_VARIABLES.into_iter().find(|name| self.state.is_none() && variable(name).is_some())
+        STORE_VARIABLES
+            .into_iter()
+            .find(|name| self.state.is_none() && variable(name).is_some())
     }
 
     fn open(&self, name: ClusterName, store: Store) -> Result<Session> {
-        let default = STORE_VARIABLES.into_iter().find_map(variable).map_or_else(default_store, Ok);
-        let default = default.ok().and_then(|location| Store::open(&location, Access::default()).ok());
+        let default = STORE_VARIABLES
+            .into_iter()
+            .find_map(variable)
+            .map_or_else(default_store, Ok);
+        let default = default
+            .ok()
+            .and_then(|location| Store::open(&location, Access::default()).ok());
         let is_default = default.is_some_and(|default| default.to_string() == store.to_string());
         // The flag may hold options that the store's name leaves out.
         let state = (!is_default).then(|| self.state.clone().unwrap_or_else(|| store.to_string()));
-        self.terminal.suggest_for(ClusterFlags { name: Some(name.to_string()), state });
+        self.terminal.suggest_for(ClusterFlags {
+            name: Some(name.to_string()),
+            state,
+        });
         self.open_quietly(name, store)
     }
 
     fn open_quietly(&self, name: ClusterName, store: Store) -> Result<Session> {
         refuse_borrowed_home()?;
-        let cache = variable("WINDLASS_CACHE")
-            .map_or_else(|| standard_folder("XDG_CACHE_HOME", ".cache"), |folder| Ok(std::path::absolute(folder)?))?;
-        let offline = variable("WINDLASS_OFFLINE").is_some_and(|value| value != "0" && value != "false");
+        let cache = variable("WINDLASS_CACHE").map_or_else(
+            || standard_folder("XDG_CACHE_HOME", ".cache"),
+            |folder| Ok(std::path::absolute(folder)?),
+        )?;
+        let offline =
+            variable("WINDLASS_OFFLINE").is_some_and(|value| value != "0" && value != "false");
         Ok(Session::new(
             store,
             name,
-            Cache::new(cache, offline).with_agent(variable("WINDLASS_AGENT").map(std::path::absolute).transpose()?),
+            Cache::new(cache, offline).with_agent(
+                variable("WINDLASS_AGENT")
+                    .map(std::path::absolute)
+                    .transpose()?,
+            ),
             kubeconfigs()?,
             self.terminal.clone(),
             provider,
@@ -241,15 +335,26 @@ impl Environment {
 
     /// The cluster and the store that a saved plan was made for. Only flags can say otherwise.
     pub fn session_of(&self, saved: &SavedPlan, given: Option<ClusterName>) -> Result<Session> {
-        let named = self.explicit_name(given)?.filter(|name| *name != saved.cluster);
-        ensure!(named.is_none(), "the saved plan is for cluster {}", saved.cluster);
-        self.open(saved.cluster.clone(), Store::open(self.state.as_ref().unwrap_or(&saved.store), self.access())?)
+        let named = self
+            .explicit_name(given)?
+            .filter(|name| *name != saved.cluster);
+        ensure!(
+            named.is_none(),
+            "the saved plan is for cluster {}",
+            saved.cluster
+        );
+        self.open(
+            saved.cluster.clone(),
+            Store::open(self.state.as_ref().unwrap_or(&saved.store), self.access())?,
+        )
     }
 
     /// A session for a cluster's twin, and the folder that holds the twin's store and kubeconfig.
     pub fn twin_of(&self, original: &Session) -> Result<(Session, PathBuf)> {
         let id = windlass_spec::Revision::of(&(original.store.to_string(), &original.name));
-        let folder = standard_folder("XDG_DATA_HOME", ".local/share")?.join("rehearsals").join(id.as_str());
+        let folder = standard_folder("XDG_DATA_HOME", ".local/share")?
+            .join("rehearsals")
+            .join(id.as_str());
         // With no variables, so that it has no credential for any other store.
         let store = Store::open(&folder.join("state").to_string_lossy(), Access::default())?;
         let mut twin = self.open_quietly(original.name.clone(), store)?;
@@ -259,7 +364,10 @@ impl Environment {
 
     /// Says which cluster and store a command is about to work on.
     pub fn announce(&self, session: Session) -> Session {
-        self.terminal.say(&format!("Cluster {}, in store {}", session.name, session.store));
+        self.terminal.say(&format!(
+            "Cluster {}, in store {}",
+            session.name, session.store
+        ));
         session
     }
 }

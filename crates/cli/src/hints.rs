@@ -4,8 +4,15 @@ use std::borrow::Cow;
 
 const OPENING: &str = "`windlass ";
 /// These commands are about no one cluster.
-const WITHOUT_CLUSTER: [&str; 7] =
-    ["get clusters", "get versions", "local ", "metal discard", "lint", "schema", "toolbox template"];
+const WITHOUT_CLUSTER: [&str; 7] = [
+    "get clusters",
+    "get versions",
+    "local ",
+    "metal discard",
+    "lint",
+    "schema",
+    "toolbox template",
+];
 
 /// The flags by which another command reaches the cluster that this one works on.
 #[derive(Debug, Clone, Default)]
@@ -38,15 +45,16 @@ impl ClusterFlags {
         if has("--help") || has("--plan") || (has_no_cluster && !ours.starts_with("get clusters")) {
             return command.into();
         }
-        if let Some(name) = self
-            .name
-            .as_ref()
-            .filter(|name| !has_no_cluster && !has("--name") && !ours.contains(&format!("cluster {name} ")))
-        {
+        if let Some(name) = self.name.as_ref().filter(|name| {
+            !has_no_cluster && !has("--name") && !ours.contains(&format!("cluster {name} "))
+        }) {
             completed += &format!(" --name {name}");
         }
         if let Some(state) = self.state.as_ref().filter(|_| !has("--state")) {
-            completed += &format!(" --state {}", shlex::try_quote(state).unwrap_or(Cow::Borrowed(state)));
+            completed += &format!(
+                " --state {}",
+                shlex::try_quote(state).unwrap_or(Cow::Borrowed(state))
+            );
         }
         completed + theirs
     }
@@ -58,17 +66,35 @@ mod tests {
 
     #[test]
     fn a_suggested_command_names_the_cluster_and_its_store() {
-        let flags = ClusterFlags { name: Some("dev".into()), state: Some("/srv/my state".into()) };
+        let flags = ClusterFlags {
+            name: Some("dev".into()),
+            state: Some("/srv/my state".into()),
+        };
         for (printed, wanted) in [
-            ("run `windlass up --yes`.", "run `windlass up --yes --name dev --state '/srv/my state'`."),
-            ("`windlass up --name a --state b`", "`windlass up --name a --state b`"),
-            ("`windlass exec n -- df --name`", "`windlass exec n --name dev --state '/srv/my state' -- df --name`"),
-            ("`windlass delete cluster dev --yes`", "`windlass delete cluster dev --yes --state '/srv/my state'`"),
+            (
+                "run `windlass up --yes`.",
+                "run `windlass up --yes --name dev --state '/srv/my state'`.",
+            ),
+            (
+                "`windlass up --name a --state b`",
+                "`windlass up --name a --state b`",
+            ),
+            (
+                "`windlass exec n -- df --name`",
+                "`windlass exec n --name dev --state '/srv/my state' -- df --name`",
+            ),
+            (
+                "`windlass delete cluster dev --yes`",
+                "`windlass delete cluster dev --yes --state '/srv/my state'`",
+            ),
             (
                 "`windlass get clusters`, `kubectl get pods`",
                 "`windlass get clusters --state '/srv/my state'`, `kubectl get pods`",
             ),
-            ("`windlass get versions` or `windlass up --plan p`", "`windlass get versions` or `windlass up --plan p`"),
+            (
+                "`windlass get versions` or `windlass up --plan p`",
+                "`windlass get versions` or `windlass up --plan p`",
+            ),
             ("an unclosed `windlass up", "an unclosed `windlass up"),
         ] {
             assert_eq!(flags.complete(printed), wanted);

@@ -12,20 +12,34 @@ pub type Contents = (String, Vec<u8>);
 
 /// Reads a file, or standard input for `-`. Of one that is too large it reads just enough to tell.
 pub fn read(path: &Path) -> Result<Contents> {
-    let (name, mut bytes) =
-        (if path == "-" { "standard input".into() } else { path.display().to_string() }, Vec::new());
+    let (name, mut bytes) = (
+        if path == "-" {
+            "standard input".into()
+        } else {
+            path.display().to_string()
+        },
+        Vec::new(),
+    );
     let reader: std::io::Result<Box<dyn Read>> = if path == "-" {
         Ok(Box::new(std::io::stdin()))
     } else {
         File::open(at_home(path)).map(|file| Box::new(file) as _)
     };
-    let read = reader.and_then(|reader| reader.take(Manifest::MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
-    read.with_context(|| format!("can't read {name}")).map(|_| (name, bytes))
+    let read = reader.and_then(|reader| {
+        reader
+            .take(Manifest::MAX_BYTES as u64 + 1)
+            .read_to_end(&mut bytes)
+    });
+    read.with_context(|| format!("can't read {name}"))
+        .map(|_| (name, bytes))
 }
 
 /// The shell leaves a `~` alone after `=` or a comma.
 fn at_home(path: &Path) -> PathBuf {
-    path.strip_prefix("~").ok().zip(std::env::home_dir()).map_or(path.to_owned(), |(rest, home)| home.join(rest))
+    path.strip_prefix("~")
+        .ok()
+        .zip(std::env::home_dir())
+        .map_or(path.to_owned(), |(rest, home)| home.join(rest))
 }
 
 /// Each file, and in each folder the files that `is_wanted`, in the order of their paths.
@@ -34,8 +48,17 @@ pub fn read_all(paths: &[PathBuf], is_wanted: fn(&Path) -> bool) -> Result<Vec<C
     for path in paths {
         let mut found = paths_in(path)?;
         found.retain(|file| file == path || is_wanted(file));
-        ensure!(!found.is_empty(), "the folder {} holds no file to read", path.display());
-        files.extend(found.iter().map(|file| read(file)).collect::<Result<Vec<_>>>()?);
+        ensure!(
+            !found.is_empty(),
+            "the folder {} holds no file to read",
+            path.display()
+        );
+        files.extend(
+            found
+                .iter()
+                .map(|file| read(file))
+                .collect::<Result<Vec<_>>>()?,
+        );
     }
     Ok(files)
 }
@@ -46,14 +69,19 @@ pub fn paths_in(path: &Path) -> Result<Vec<PathBuf>> {
     if !at_home(path).is_dir() {
         return Ok(vec![path.to_owned()]);
     }
-    walk(&at_home(path), &mut found).with_context(|| format!("can't read {}", path.display())).map(|()| found)
+    walk(&at_home(path), &mut found)
+        .with_context(|| format!("can't read {}", path.display()))
+        .map(|()| found)
 }
 
 /// Passes over hidden entries, such as `.git`, and links to folders, which may go in circles.
 fn walk(folder: &Path, found: &mut Vec<PathBuf>) -> std::io::Result<()> {
     let mut entries = fs::read_dir(folder)?.collect::<Result<Vec<_>, _>>()?;
     entries.sort_by_key(fs::DirEntry::file_name);
-    for entry in entries.iter().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b".")) {
+    for entry in entries
+        .iter()
+        .filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."))
+    {
         if entry.file_type()?.is_dir() {
             walk(&entry.path(), found)?;
         } else if entry.path().is_file() {
@@ -64,7 +92,11 @@ fn walk(folder: &Path, found: &mut Vec<PathBuf>) -> std::io::Result<()> {
 }
 
 pub fn is_manifest(path: &Path) -> bool {
-    path.extension().is_some_and(|end| ["yaml", "yml", "json"].iter().any(|known| end.eq_ignore_ascii_case(known)))
+    path.extension().is_some_and(|end| {
+        ["yaml", "yml", "json"]
+            .iter()
+            .any(|known| end.eq_ignore_ascii_case(known))
+    })
 }
 
 pub fn manifest_files(paths: &[PathBuf]) -> Result<Vec<Contents>> {
@@ -77,8 +109,12 @@ pub fn manifests(paths: &[PathBuf]) -> Result<Manifest> {
 
 /// A file's name, and its text.
 pub fn text((name, bytes): Contents) -> Result<(String, String)> {
-    ensure!(bytes.len() <= Manifest::MAX_BYTES, "{name} is larger than 32 MiB");
-    let text = windlass_spec::decode(&bytes).with_context(|| format!("{name} is not UTF-8 or UTF-16 text"))?;
+    ensure!(
+        bytes.len() <= Manifest::MAX_BYTES,
+        "{name} is larger than 32 MiB"
+    );
+    let text = windlass_spec::decode(&bytes)
+        .with_context(|| format!("{name} is not UTF-8 or UTF-16 text"))?;
     Ok((name, text))
 }
 
@@ -87,7 +123,7 @@ pub fn passphrase(path: &Path) -> Result<String> {
     let name = path.display();
     let bytes = fs::read(path).with_context(|| format!("can't read the passphrase in {name}"))?;
     // UTF-8 is taken byte for byte, with any byte order mark: keys may already be encrypted with exactly those bytes.
-    let text =
-        String::from_utf8(bytes).or_else(|error| text((name.to_string(), error.into_bytes())).map(|(_, text)| text))?;
+    let text = String::from_utf8(bytes)
+        .or_else(|error| text((name.to_string(), error.into_bytes())).map(|(_, text)| text))?;
     Ok(text.trim_end_matches(['\r', '\n']).to_owned())
 }

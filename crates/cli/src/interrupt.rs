@@ -30,7 +30,8 @@ impl Interrupt {
         }
         // A handler stays for the life of the process, so it must also do what the default would.
         for kind in [SignalKind::interrupt(), SignalKind::terminate()] {
-            let (Ok(mut signals), catchers, has_come) = (signal(kind), self.catchers.clone(), self.has_come.clone())
+            let (Ok(mut signals), catchers, has_come) =
+                (signal(kind), self.catchers.clone(), self.has_come.clone())
             else {
                 continue;
             };
@@ -39,8 +40,10 @@ impl Interrupt {
                     if catchers.load(SeqCst) == 0 || has_come.swap(true, SeqCst) {
                         std::process::exit(128 + kind.as_raw_value());
                     }
-                    let _ =
-                        writeln!(std::io::stderr(), "\nStopping at a safe point. Press Ctrl-C again to stop at once.");
+                    let _ = writeln!(
+                        std::io::stderr(),
+                        "\nStopping at a safe point. Press Ctrl-C again to stop at once."
+                    );
                 }
             });
         }

@@ -18,7 +18,9 @@ use crate::args::Cli;
 use crate::terminal::Terminal;
 
 fn main() -> ExitCode {
-    let parsed = Cli::command().try_get_matches().and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, matches)));
+    let parsed = Cli::command()
+        .try_get_matches()
+        .and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, matches)));
     let (cli, matches) = match parsed {
         Ok(parsed) => parsed,
         Err(error) => {
@@ -33,7 +35,9 @@ fn main() -> ExitCode {
     let words = std::iter::successors(matches.subcommand(), |(_, matches)| matches.subcommand());
     let words = words.map(|(word, _)| word).collect::<Vec<_>>().join(" ");
     let terminal = Rc::new(Terminal::new());
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build();
     let result = runtime.map_err(Into::into).and_then(|runtime| {
         let result = runtime.block_on(commands::run(cli, words, terminal.clone()));
         // After a failure, nothing that is still unpacking or waiting for a lock is worth waiting for.

@@ -35,7 +35,9 @@ pub struct Terminal {
 }
 
 fn style(template: &str) -> ProgressStyle {
-    ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("=> ")
+    ProgressStyle::with_template(template)
+        .unwrap_or_else(|_| ProgressStyle::default_bar())
+        .progress_chars("=> ")
 }
 
 impl Terminal {
@@ -80,19 +82,25 @@ impl Terminal {
     }
 
     fn spinner(&self) -> ProgressBar {
-        let spinner = self.bars.add(ProgressBar::new_spinner().with_style(style("{spinner} {elapsed:>3} {wide_msg}")));
+        let spinner = self
+            .bars
+            .add(ProgressBar::new_spinner().with_style(style("{spinner} {elapsed:>3} {wide_msg}")));
         spinner.enable_steady_tick(Duration::from_millis(120));
         spinner
     }
 
     /// Ends the line that shows the current activity.
     pub fn settle(&self) {
-        self.activity.take().iter().for_each(ProgressBar::finish_and_clear);
+        self.activity
+            .take()
+            .iter()
+            .for_each(ProgressBar::finish_and_clear);
     }
 
     pub fn say(&self, text: &str) {
         self.settle();
-        self.bars.suspend(|| drop(writeln!(std::io::stderr(), "{}", self.complete(text))));
+        self.bars
+            .suspend(|| drop(writeln!(std::io::stderr(), "{}", self.complete(text))));
     }
 }
 
@@ -102,7 +110,8 @@ impl Progress for Terminal {
             self.say(&format!("downloading {what}"));
         }
         let new = || {
-            let bar = ProgressBar::no_length().with_style(style("{prefix:32} [{bar:30}] {bytes}/{total_bytes}"));
+            let bar = ProgressBar::no_length()
+                .with_style(style("{prefix:32} [{bar:30}] {bytes}/{total_bytes}"));
             self.bars.add(bar.with_prefix(what.to_owned()))
         };
         let mut downloads = self.downloads.borrow_mut();
@@ -112,7 +121,11 @@ impl Progress for Terminal {
     }
 
     fn downloaded(&self, what: &str) {
-        self.downloads.borrow_mut().remove(what).iter().for_each(ProgressBar::finish_and_clear);
+        self.downloads
+            .borrow_mut()
+            .remove(what)
+            .iter()
+            .for_each(ProgressBar::finish_and_clear);
         self.say(&format!("verified {what}"));
     }
 }
@@ -124,7 +137,10 @@ impl Ui for Terminal {
 
     fn doing(&self, activity: &str) {
         if !self.bars.is_hidden() {
-            self.activity.borrow_mut().get_or_insert_with(|| self.spinner()).set_message(activity.to_owned());
+            self.activity
+                .borrow_mut()
+                .get_or_insert_with(|| self.spinner())
+                .set_message(activity.to_owned());
         } else if self.logged.get().elapsed() >= LOG_EVERY {
             self.logged.set(Instant::now());
             self.say(activity);
@@ -133,26 +149,44 @@ impl Ui for Terminal {
 
     fn event(&self, event: &Event) {
         if self.streams_events.get() {
-            return self.bars.suspend(|| drop(output::print(&serde_json::json!(event).to_string())));
+            return self
+                .bars
+                .suspend(|| drop(output::print(&serde_json::json!(event).to_string())));
         }
-        let (node, mut nodes) = (event.node.clone().unwrap_or("cluster".into()), self.nodes.borrow_mut());
+        let (node, mut nodes) = (
+            event.node.clone().unwrap_or("cluster".into()),
+            self.nodes.borrow_mut(),
+        );
         let line = match (event.kind, event.seconds) {
             (EventKind::Waiting, _) => format!("{node}: waiting: {}", event.message),
-            (_, Some(seconds)) if seconds >= 0.5 => format!("{node}: {} ({seconds:.1}s)", event.message),
+            (_, Some(seconds)) if seconds >= 0.5 => {
+                format!("{node}: {} ({seconds:.1}s)", event.message)
+            }
             _ => format!("{node}: {}", event.message),
         };
         match event.kind {
             EventKind::Started | EventKind::Waiting if !self.bars.is_hidden() => {
-                let (bar, step) = nodes.entry(node).or_insert_with(|| (self.spinner(), String::new()));
+                let (bar, step) = nodes
+                    .entry(node)
+                    .or_insert_with(|| (self.spinner(), String::new()));
                 if event.kind == EventKind::Started {
                     step.clone_from(&line);
                     bar.reset_elapsed();
                 }
                 let is_in_step = event.kind == EventKind::Waiting && event.step.is_some();
-                return bar.set_message(if is_in_step { format!("{step}: {}", event.message) } else { line });
+                return bar.set_message(if is_in_step {
+                    format!("{step}: {}", event.message)
+                } else {
+                    line
+                });
             }
-            EventKind::Stopping | EventKind::Done => nodes.drain().for_each(|(_, (bar, _))| bar.finish_and_clear()),
-            _ => nodes.remove(&node).iter().for_each(|(bar, _)| bar.finish_and_clear()),
+            EventKind::Stopping | EventKind::Done => nodes
+                .drain()
+                .for_each(|(_, (bar, _))| bar.finish_and_clear()),
+            _ => nodes
+                .remove(&node)
+                .iter()
+                .for_each(|(bar, _)| bar.finish_and_clear()),
         }
         self.say(&line);
     }
@@ -166,12 +200,19 @@ impl Ui for Terminal {
     }
 
     fn passphrase(&self, is_new: bool) -> Result<Secret> {
-        let passphrase = match (variable("WINDLASS_PASSPHRASE"), variable("WINDLASS_PASSPHRASE_FILE")) {
+        let passphrase = match (
+            variable("WINDLASS_PASSPHRASE"),
+            variable("WINDLASS_PASSPHRASE_FILE"),
+        ) {
             (Some(passphrase), _) => passphrase,
             (None, Some(file)) => crate::input::passphrase(file.as_ref())?,
             (None, None) => {
-                let hint = "hint: set WINDLASS_PASSPHRASE or WINDLASS_PASSPHRASE_FILE, or use a terminal";
-                ensure!(std::io::stdin().is_terminal(), "the cluster's keys need a passphrase\n{hint}");
+                let hint =
+                    "hint: set WINDLASS_PASSPHRASE or WINDLASS_PASSPHRASE_FILE, or use a terminal";
+                ensure!(
+                    std::io::stdin().is_terminal(),
+                    "the cluster's keys need a passphrase\n{hint}"
+                );
                 self.settle();
                 let typed = rpassword::prompt_password(if is_new {
                     "New passphrase for the cluster's keys: "

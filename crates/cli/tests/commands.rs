@@ -10,7 +10,12 @@ fn home() -> Home {
 }
 
 fn example(name: &str) -> String {
-    fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples").join(name)).unwrap()
+    fs::read_to_string(
+        Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join("../../examples")
+            .join(name),
+    )
+    .unwrap()
 }
 
 #[test]
@@ -23,9 +28,16 @@ fn the_quick_start_ignores_the_variables_and_only_plans_without_yes() {
         ("KOPS_CLUSTER_NAME", "production"),
     ]);
     let output = run(&mut up, "");
-    let first = format!("Cluster local, in store {}/.local/share/windlass/state\n", home.path("").display());
+    let first = format!(
+        "Cluster local, in store {}/.local/share/windlass/state\n",
+        home.path("").display()
+    );
     assert!(output.stderr.starts_with(&first), "{output:?}");
-    let plan: Vec<&str> = output.stdout.lines().filter(|line| !line.contains(" agent ")).collect();
+    let plan: Vec<&str> = output
+        .stdout
+        .lines()
+        .filter(|line| !line.contains(" agent "))
+        .collect();
     insta::assert_snapshot!(plan.join("\n"));
     assert!(home.files("").is_empty());
 }
@@ -34,50 +46,102 @@ fn the_quick_start_ignores_the_variables_and_only_plans_without_yes() {
 fn named_commands_use_the_variables_in_their_order() {
     let home = home();
     let first_line = |words: &str, variables: &[(&str, &str)]| {
-        run(home.command(words).envs(variables.iter().copied()), "").stderr.lines().next().unwrap().to_owned()
+        run(home.command(words).envs(variables.iter().copied()), "")
+            .stderr
+            .lines()
+            .next()
+            .unwrap()
+            .to_owned()
     };
     let kops = [("KOPS_STATE_STORE", "/kops"), ("KOPS_CLUSTER_NAME", "a")];
-    assert_eq!(first_line("update cluster", &kops), "Cluster a, in store /kops");
     assert_eq!(
-        first_line("update cluster b", &[kops[0], ("WINDLASS_STATE_STORE", "file:///own")]),
+        first_line("update cluster", &kops),
+        "Cluster a, in store /kops"
+    );
+    assert_eq!(
+        first_line(
+            "update cluster b",
+            &[kops[0], ("WINDLASS_STATE_STORE", "file:///own")]
+        ),
         "Cluster b, in store /own"
     );
-    assert_eq!(first_line("update cluster --name c --state /flag", &kops), "Cluster c, in store /flag");
+    assert_eq!(
+        first_line("update cluster --name c --state /flag", &kops),
+        "Cluster c, in store /flag"
+    );
 }
 
 #[test]
 fn every_example_plans_or_if_that_would_reach_for_hosts_lints() {
-    let examples = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples")).unwrap();
+    let examples =
+        fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples")).unwrap();
     let plan = |entry: std::io::Result<fs::DirEntry>| {
         let path = entry.unwrap().path();
-        let is_local = fs::read_to_string(&path).unwrap().contains("cloudProvider: local");
-        run(home().command(if is_local { "up -f" } else { "lint -f" }).arg(path), "").ok()
+        let is_local = fs::read_to_string(&path)
+            .unwrap()
+            .contains("cloudProvider: local");
+        run(
+            home()
+                .command(if is_local { "up -f" } else { "lint -f" })
+                .arg(path),
+            "",
+        )
+        .ok()
     };
-    assert_eq!(examples.map(plan).filter(|plan| plan.contains("create  instance")).count(), 4);
+    assert_eq!(
+        examples
+            .map(plan)
+            .filter(|plan| plan.contains("create  instance"))
+            .count(),
+        4
+    );
 }
 
 #[test]
 fn ssh_stays_closed_unless_a_key_or_a_range_is_given() {
     let home = home();
-    home.write("key.pub", "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEB\n");
+    home.write(
+        "key.pub",
+        "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEB\n",
+    );
     let cases = [
         ("", ""),
         ("--admin-access 0.0.0.0/0", ""),
         ("--admin-access 192.0.2.0/24", "192.0.2.0/24"),
-        ("--admin-access 192.0.2.0/24 --ssh-access 198.51.100.0/24", "198.51.100.0/24"),
+        (
+            "--admin-access 192.0.2.0/24 --ssh-access 198.51.100.0/24",
+            "198.51.100.0/24",
+        ),
         ("--ssh-public-key key.pub", "0.0.0.0/0 ::/0"),
-        ("--ssh-public-key key.pub --admin-access 192.0.2.0/24", "192.0.2.0/24"),
+        (
+            "--ssh-public-key key.pub --admin-access 192.0.2.0/24",
+            "192.0.2.0/24",
+        ),
     ];
-    for cloud in ["aws --zones us-east-1a", "gce --project p --zones us-east1-b"] {
+    for cloud in [
+        "aws --zones us-east-1a",
+        "gce --project p --zones us-east1-b",
+    ] {
         for (flags, expected) in cases {
-            let documents =
-                home.windlass(&format!("create cluster a --cloud {cloud} {flags} --dry-run -o json")).json();
-            let ranges = documents[0]["spec"]["sshAccess"].as_array().into_iter().flatten();
+            let documents = home
+                .windlass(&format!(
+                    "create cluster a --cloud {cloud} {flags} --dry-run -o json"
+                ))
+                .json();
+            let ranges = documents[0]["spec"]["sshAccess"]
+                .as_array()
+                .into_iter()
+                .flatten();
             assert_eq!(documents[0]["kind"], "Cluster");
-            assert_eq!(Vec::from_iter(ranges.flat_map(|range| range.as_str())).join(" "), expected, "{cloud} {flags}");
+            assert_eq!(
+                Vec::from_iter(ranges.flat_map(|range| range.as_str())).join(" "),
+                expected,
+                "{cloud} {flags}"
+            );
         }
     }
-    let bastion = home.windlass("create cluster a --cloud aws --zones us-east-1a -t private --bastion --dry-run");
+    let bastion = home
+        .windlass("create cluster a --cloud aws --zones us-east-1a -t private --bastion --dry-run");
     assert!(bastion.stderr.contains("SSH is closed"), "{bastion:?}");
 }
 
@@ -85,8 +149,13 @@ fn ssh_stays_closed_unless_a_key_or_a_range_is_given() {
 fn doctor_writes_nothing_and_says_that_a_local_cluster_has_no_account() {
     let home = home();
     home.write("cluster.yaml", example("groups.yaml"));
-    assert!(home.windlass("doctor -f cluster.yaml").ok().contains("no cloud account"));
-    home.windlass("doctor absent").fails_with(&["there is no cluster absent"]);
+    assert!(
+        home.windlass("doctor -f cluster.yaml")
+            .ok()
+            .contains("no cloud account")
+    );
+    home.windlass("doctor absent")
+        .fails_with(&["there is no cluster absent"]);
     assert!(home.files(".local").is_empty());
 }
 
@@ -94,25 +163,43 @@ fn doctor_writes_nothing_and_says_that_a_local_cluster_has_no_account() {
 fn create_replace_and_edit_store_at_once() {
     let home = home();
     let manifest = example("groups.yaml");
-    run(&mut home.command("replace -f -"), &manifest).fails_with(&["Cluster dev does not exist", "--force"]);
+    run(&mut home.command("replace -f -"), &manifest)
+        .fails_with(&["Cluster dev does not exist", "--force"]);
     run(&mut home.command("create -f -"), &manifest).ok();
     run(&mut home.command("create -f -"), &manifest).fails_with(&["Cluster dev exists already"]);
     let stored = home.windlass("get ig --name dev -o yaml").ok();
     run(&mut home.command("replace -f -"), &stored).ok();
     assert_eq!(home.windlass("get ig --name dev -o yaml").ok(), stored);
 
-    let edit =
-        |script: &str| run(home.command("edit ig nodes --name dev").env("EDITOR", format!("sed -i '{script}'")), "");
+    let edit = |script: &str| {
+        run(
+            home.command("edit ig nodes --name dev")
+                .env("EDITOR", format!("sed -i '{script}'")),
+            "",
+        )
+    };
     edit("s/minSize: 2/minSize: 4/").ok();
-    let refusal = edit("s/minSize/minsize/").fails_with(&["did you mean minSize?", "nothing was stored"]).stderr;
-    let kept = refusal.split("your edit is in ").nth(1).unwrap().split(';').next().unwrap();
+    let refusal = edit("s/minSize/minsize/")
+        .fails_with(&["did you mean minSize?", "nothing was stored"])
+        .stderr;
+    let kept = refusal
+        .split("your edit is in ")
+        .nth(1)
+        .unwrap()
+        .split(';')
+        .next()
+        .unwrap();
     assert!(fs::read_to_string(kept).unwrap().contains("minsize: 4"));
     insta::assert_snapshot!(home.windlass("get ig --name dev").ok());
 
     assert_eq!(home.windlass("get instances dev -o json").ok(), "[]\n");
-    home.windlass("validate cluster dev").fails_with(&["stored, but not applied"]);
+    home.windlass("validate cluster dev")
+        .fails_with(&["stored, but not applied"]);
     home.windlass("delete cluster dev").ok();
-    assert_eq!(home.windlass("get clusters -o json").json()[0]["metadata"]["name"], "dev");
+    assert_eq!(
+        home.windlass("get clusters -o json").json()[0]["metadata"]["name"],
+        "dev"
+    );
     home.windlass("delete cluster dev --yes").ok();
     assert_eq!(home.windlass("get clusters -o json").ok(), "[]\n");
 }
@@ -124,22 +211,36 @@ fn a_cluster_and_its_groups_can_be_created_one_file_at_a_time() {
     let documents: Vec<&str> = manifest.split("---\n").collect();
     run(&mut home.command("create -f -"), documents[1]).fails_with(&["there is no cluster dev"]);
     run(&mut home.command("create -f -"), documents[0]).ok();
-    home.windlass("update cluster dev").fails_with(&["no control plane"]);
-    documents[1..].iter().for_each(|document| drop(run(&mut home.command("create -f -"), document).ok()));
-    assert!(home.windlass("update cluster dev").ok().contains("instance batch-1"));
+    home.windlass("update cluster dev")
+        .fails_with(&["no control plane"]);
+    documents[1..]
+        .iter()
+        .for_each(|document| drop(run(&mut home.command("create -f -"), document).ok()));
+    assert!(
+        home.windlass("update cluster dev")
+            .ok()
+            .contains("instance batch-1")
+    );
 }
 
 #[test]
 fn create_cluster_stores_and_plans() {
     let home = home();
-    assert!(home.windlass("create cluster dev --cloud local --node-count 3").ok().contains("instance nodes-3"));
+    assert!(
+        home.windlass("create cluster dev --cloud local --node-count 3")
+            .ok()
+            .contains("instance nodes-3")
+    );
     assert!(home.windlass("get clusters").ok().contains("dev   local"));
 }
 
 #[test]
 fn bad_input_is_named_and_stores_nothing() {
     let cases = [
-        ("up --kubernetes-version 1.99.0 --yes", "unknown Kubernetes version 1.99.0: the supported minors are 1.32"),
+        (
+            "up --kubernetes-version 1.99.0 --yes",
+            "unknown Kubernetes version 1.99.0: the supported minors are 1.32",
+        ),
         ("up --kubernetes-version 1.34 --yes", "no patch number"),
         ("up --control-plane-count 2 --yes", "odd number"),
         ("up --name Dev --yes", "not a DNS name"),
@@ -150,24 +251,69 @@ fn bad_input_is_named_and_stores_nothing() {
         ("up -f - --yes", "standard input holds no document"),
         ("up --name dev --state ftp://bucket --yes", "is not a store"),
         ("create cluster dev --cloud moon", "invalid value 'moon'"),
-        ("update cluster a --name b --yes", "given cluster a, but --name says b"),
+        (
+            "update cluster a --name b --yes",
+            "given cluster a, but --name says b",
+        ),
         ("validate cluster --wait soon", "90s, 2m"),
-        ("export kubeconfig --name dev --admin", "there is no cluster dev"),
-        ("create cluster dev --cloud local --set spec.kubelet.maxpods=1", "did you mean maxPods?"),
-        ("create cluster dev --cloud local --networking weave", "spec.networking.weave is obsolete"),
-        ("create cluster dev --cloud local --zones us-east-1a", "are not for --cloud local"),
-        ("create cluster dev --cloud local --node-size m5.large", "are not for --cloud local"),
-        ("rolling-update cluster dev --yes", "there is no cluster dev"),
-        ("rolling-update cluster --interactive", "roll one group with --instance-group"),
-        ("rolling-update cluster --instance-group-roles apiserver", "no group has such a role"),
-        ("upgrade cluster dev --ignore-findings version", "use removed-setting"),
+        (
+            "export kubeconfig --name dev --admin",
+            "there is no cluster dev",
+        ),
+        (
+            "create cluster dev --cloud local --set spec.kubelet.maxpods=1",
+            "did you mean maxPods?",
+        ),
+        (
+            "create cluster dev --cloud local --networking weave",
+            "spec.networking.weave is obsolete",
+        ),
+        (
+            "create cluster dev --cloud local --zones us-east-1a",
+            "are not for --cloud local",
+        ),
+        (
+            "create cluster dev --cloud local --node-size m5.large",
+            "are not for --cloud local",
+        ),
+        (
+            "rolling-update cluster dev --yes",
+            "there is no cluster dev",
+        ),
+        (
+            "rolling-update cluster --interactive",
+            "roll one group with --instance-group",
+        ),
+        (
+            "rolling-update cluster --instance-group-roles apiserver",
+            "no group has such a role",
+        ),
+        (
+            "upgrade cluster dev --ignore-findings version",
+            "use removed-setting",
+        ),
         ("delete instance nodes-1 --yes", "name the cluster"),
         ("rehearse dev", "there is no cluster dev"),
-        ("get versions --channel beta", "is not stable, alpha, none or the path of a file"),
-        ("update cluster dev --target terraform", "there is no cluster dev"),
-        ("update cluster --plan /dev/null", "is not a plan from --save-plan"),
-        ("create secret ciliumpassword -f -", "the secrets are dockerconfig and encryptionconfig"),
-        ("create secret dockerconfig -f - --name dev", "there is no cluster dev"),
+        (
+            "get versions --channel beta",
+            "is not stable, alpha, none or the path of a file",
+        ),
+        (
+            "update cluster dev --target terraform",
+            "there is no cluster dev",
+        ),
+        (
+            "update cluster --plan /dev/null",
+            "is not a plan from --save-plan",
+        ),
+        (
+            "create secret ciliumpassword -f -",
+            "the secrets are dockerconfig and encryptionconfig",
+        ),
+        (
+            "create secret dockerconfig -f - --name dev",
+            "there is no cluster dev",
+        ),
         ("history dev", "there is no cluster dev"),
         ("delete cluster --yes", "name the cluster"),
         ("delete cluster dev --yes", "there is no cluster dev"),
@@ -179,14 +325,16 @@ fn bad_input_is_named_and_stores_nothing() {
     }
     let home = home();
     home.windlass("create cluster dev --cloud local").ok();
-    home.windlass("update cluster dev --target terraform").fails_with(&["review changes with --save-plan"]);
+    home.windlass("update cluster dev --target terraform")
+        .fails_with(&["review changes with --save-plan"]);
 }
 
 #[test]
 fn offline_any_patch_of_a_known_minor_plans_with_warnings() {
     let output = home().windlass("up --kubernetes-version 1.35.0-rc.1");
     assert!(
-        output.stderr.contains("not tested") && output.stderr.contains("kubelet 1.35.0-rc.1 is unpinned"),
+        output.stderr.contains("not tested")
+            && output.stderr.contains("kubelet 1.35.0-rc.1 is unpinned"),
         "{output:?}"
     );
     output.ok();
@@ -196,21 +344,40 @@ fn offline_any_patch_of_a_known_minor_plans_with_warnings() {
 fn deleting_a_cluster_spares_the_secrets_that_a_namesake_keeps_in_its_store() {
     let home = home();
     let shared = home.path("shared");
-    home.windlass("create cluster prod --cloud local --state shared").ok();
-    home.windlass(&format!("create cluster prod --cloud local --set spec.secretStore={}", shared.display())).ok();
-    run(&mut home.command("create secret dockerconfig -f - --name prod"), r#"{"auths": {}}"#).ok();
-    home.windlass("delete cluster prod --state shared --yes").ok();
-    assert!(home.windlass("get secrets dockerconfig --name prod -o plaintext").ok().contains("auths"));
+    home.windlass("create cluster prod --cloud local --state shared")
+        .ok();
+    home.windlass(&format!(
+        "create cluster prod --cloud local --set spec.secretStore={}",
+        shared.display()
+    ))
+    .ok();
+    run(
+        &mut home.command("create secret dockerconfig -f - --name prod"),
+        r#"{"auths": {}}"#,
+    )
+    .ok();
+    home.windlass("delete cluster prod --state shared --yes")
+        .ok();
+    assert!(
+        home.windlass("get secrets dockerconfig --name prod -o plaintext")
+            .ok()
+            .contains("auths")
+    );
 }
 
 #[test]
 fn a_damaged_cluster_does_not_hide_the_others() {
     let home = home();
     for name in ["bad", "good"] {
-        home.windlass(&format!("create cluster {name} --cloud local --state store")).ok();
+        home.windlass(&format!(
+            "create cluster {name} --cloud local --state store"
+        ))
+        .ok();
     }
     fs::write(home.path("store/windlass/bad/manifest.json"), "{").unwrap();
-    let listed = home.windlass("get clusters --state store").fails_with(&["bad/manifest.json is damaged"]);
+    let listed = home
+        .windlass("get clusters --state store")
+        .fails_with(&["bad/manifest.json is damaged"]);
     assert!(listed.stdout.contains("good"), "{listed:?}");
 }
 
@@ -224,14 +391,31 @@ fn a_channel_file_gives_the_first_version_and_each_upgrade() {
         - {range: '>=1.32.0', recommendedVersion: 1.32.3}";
     home.write("channel.yaml", channel);
     let path = home.path("channel.yaml").display().to_string();
-    assert_eq!(home.windlass(&format!("get versions --channel {path} -o json")).json()["default"], "1.32.3");
-    assert_eq!(home.windlass("get versions -o json").json()["minors"][0]["tested"], true);
+    assert_eq!(
+        home.windlass(&format!("get versions --channel {path} -o json"))
+            .json()["default"],
+        "1.32.3"
+    );
+    assert_eq!(
+        home.windlass("get versions -o json").json()["minors"][0]["tested"],
+        true
+    );
 
-    home.windlass(&format!("create cluster dev --cloud local --set spec.channel={path}")).ok();
-    home.windlass("upgrade cluster dev --kubernetes-version 1.33.1 --yes").fails_with(&["requires Kubernetes 1.33.2"]);
-    let version = || home.windlass("get cluster dev -o json").json()[0]["spec"]["kubernetesVersion"].clone();
-    assert!(home.windlass("upgrade cluster dev --kubernetes-version 1.33").ok().contains("-> 1.33.4"));
+    home.windlass(&format!(
+        "create cluster dev --cloud local --set spec.channel={path}"
+    ))
+    .ok();
+    home.windlass("upgrade cluster dev --kubernetes-version 1.33.1 --yes")
+        .fails_with(&["requires Kubernetes 1.33.2"]);
+    let version =
+        || home.windlass("get cluster dev -o json").json()[0]["spec"]["kubernetesVersion"].clone();
+    assert!(
+        home.windlass("upgrade cluster dev --kubernetes-version 1.33")
+            .ok()
+            .contains("-> 1.33.4")
+    );
     assert_ne!(version(), "1.33.4");
-    home.windlass("upgrade cluster dev --kubernetes-version 1.33 --yes").ok();
+    home.windlass("upgrade cluster dev --kubernetes-version 1.33 --yes")
+        .ok();
     assert_eq!(version(), "1.33.4");
 }

@@ -21,12 +21,25 @@ fn google_cloud_storage() {
     let store = TestStore::gcs();
     suite(&store);
     let home = home(&store);
-    home.windlass("get clusters --state gs://other").fails_with(&["there is no bucket other"]);
+    home.windlass("get clusters --state gs://other")
+        .fails_with(&["there is no bucket other"]);
     home.windlass("create cluster reviewed --cloud local").ok();
-    home.write("new.yaml", home.windlass("get all reviewed -o yaml").ok().replace("minSize: 2", "minSize: 3"));
+    home.write(
+        "new.yaml",
+        home.windlass("get all reviewed -o yaml")
+            .ok()
+            .replace("minSize: 2", "minSize: 3"),
+    );
     store.set_read_only(true);
-    assert_eq!(home.windlass("up -f new.yaml --detailed-exitcode --save-plan plan.json").code, Some(2));
-    home.windlass("replace -f new.yaml").fails_with(&["gs://state/team/windlass/reviewed/lease.json", "AccessDenied"]);
+    assert_eq!(
+        home.windlass("up -f new.yaml --detailed-exitcode --save-plan plan.json")
+            .code,
+        Some(2)
+    );
+    home.windlass("replace -f new.yaml").fails_with(&[
+        "gs://state/team/windlass/reviewed/lease.json",
+        "AccessDenied",
+    ]);
 }
 
 /// No variable moves Google's service for impersonation, so a proxy on loopback sees the call and lets nothing through.
@@ -34,10 +47,15 @@ fn google_cloud_storage() {
 fn a_google_store_logs_in_by_impersonation_or_says_how_to_log_in() {
     let proxy = TcpListener::bind("127.0.0.1:0").unwrap();
     let mut home = Home::new(env!("CARGO_BIN_EXE_windlass"));
-    home.variables.push(("https_proxy".into(), format!("http://{}", proxy.local_addr().unwrap())));
+    home.variables.push((
+        "https_proxy".into(),
+        format!("http://{}", proxy.local_addr().unwrap()),
+    ));
     let list = "get clusters --state gs://state";
-    home.windlass(list)
-        .fails_with(&["there are no Google credentials", "hint: run `gcloud auth application-default login`"]);
+    home.windlass(list).fails_with(&[
+        "there are no Google credentials",
+        "hint: run `gcloud auth application-default login`",
+    ]);
 
     let mut command = home.command(list);
     command
@@ -45,9 +63,14 @@ fn a_google_store_logs_in_by_impersonation_or_says_how_to_log_in() {
         .env("GOOGLE_IMPERSONATE_SERVICE_ACCOUNT", "deployer@example.com");
     let mut child = command.stderr(Stdio::null()).spawn().unwrap();
     let mut request = String::new();
-    BufReader::new(proxy.accept().unwrap().0).read_line(&mut request).unwrap();
+    BufReader::new(proxy.accept().unwrap().0)
+        .read_line(&mut request)
+        .unwrap();
     windlass_testkit::host::kill(&mut child, false);
-    assert!(request.starts_with("CONNECT iamcredentials.googleapis.com:443 "), "{request}");
+    assert!(
+        request.starts_with("CONNECT iamcredentials.googleapis.com:443 "),
+        "{request}"
+    );
 }
 
 #[test]
@@ -55,17 +78,37 @@ fn a_google_store_logs_in_by_impersonation_or_says_how_to_log_in() {
 fn minio() {
     let store = TestStore::minio();
     suite(&store);
-    home(&store).windlass("create cluster found --cloud local").ok();
+    home(&store)
+        .windlass("create cluster found --cloud local")
+        .ok();
 
     let (mut home, endpoint) = (home(&store), &store.variables[0].1);
     home.variables.retain(|(name, _)| !name.starts_with("S3_"));
-    home.write(".aws/config", format!("[profile team]\nregion = eu-west-1\nendpoint_url = {endpoint}\n"));
-    home.write(".aws/credentials", "[team]\naws_access_key_id = tester\naws_secret_access_key = tester-secret\n");
-    let list = |variables: &[(&str, &str)]| run(home.command("get clusters").envs(variables.iter().copied()), "");
-    let keys = |secret| {
-        list(&[("AWS_ENDPOINT_URL", endpoint), ("AWS_ACCESS_KEY_ID", "tester"), ("AWS_SECRET_ACCESS_KEY", secret)])
+    home.write(
+        ".aws/config",
+        format!("[profile team]\nregion = eu-west-1\nendpoint_url = {endpoint}\n"),
+    );
+    home.write(
+        ".aws/credentials",
+        "[team]\naws_access_key_id = tester\naws_secret_access_key = tester-secret\n",
+    );
+    let list = |variables: &[(&str, &str)]| {
+        run(
+            home.command("get clusters").envs(variables.iter().copied()),
+            "",
+        )
     };
-    assert!(list(&[("AWS_PROFILE", "team")]).ok().contains("found") && keys("tester-secret").ok().contains("found"));
+    let keys = |secret| {
+        list(&[
+            ("AWS_ENDPOINT_URL", endpoint),
+            ("AWS_ACCESS_KEY_ID", "tester"),
+            ("AWS_SECRET_ACCESS_KEY", secret),
+        ])
+    };
+    assert!(
+        list(&[("AWS_PROFILE", "team")]).ok().contains("found")
+            && keys("tester-secret").ok().contains("found")
+    );
     keys("wrong").fails_with(&["s3://state/team", "SignatureDoesNotMatch"]);
     list(&[("AWS_ENDPOINT_URL", endpoint)]).fails_with(&["no AWS credentials"]);
 }
@@ -76,8 +119,13 @@ fn vault() {
     let store = TestStore::vault();
     suite(&store);
     let home = home(&store);
-    run(home.command("get clusters").env("VAULT_TOKEN", "wrong"), "").fails_with(&["Vault refuses the token"]);
-    home.windlass(&format!("get clusters --state {}", store.location.replace("secret", "other"))).fails_with(&["404"]);
+    run(home.command("get clusters").env("VAULT_TOKEN", "wrong"), "")
+        .fails_with(&["Vault refuses the token"]);
+    home.windlass(&format!(
+        "get clusters --state {}",
+        store.location.replace("secret", "other")
+    ))
+    .fails_with(&["404"]);
 }
 
 #[test]
@@ -98,26 +146,60 @@ fn a_full_disk_leaves_the_old_state_or_the_new() {
             umount disk
         done"#;
     let mut command = std::process::Command::new("unshare");
-    command.args(["--mount", "sh", "-euc", script, env!("CARGO_BIN_EXE_windlass")]).env("HOME", home.path(""));
-    let output = run(command.env("WINDLASS_OFFLINE", "1").current_dir(home.path("")), "").ok();
+    command
+        .args([
+            "--mount",
+            "sh",
+            "-euc",
+            script,
+            env!("CARGO_BIN_EXE_windlass"),
+        ])
+        .env("HOME", home.path(""));
+    let output = run(
+        command
+            .env("WINDLASS_OFFLINE", "1")
+            .current_dir(home.path("")),
+        "",
+    )
+    .ok();
     let mut outcomes: Vec<&str> = output.lines().collect();
     outcomes.dedup();
-    assert_eq!(outcomes, ["No space left: nodes Node 2 2, 1", "stored: nodes Node 7 7, 2"]);
+    assert_eq!(
+        outcomes,
+        [
+            "No space left: nodes Node 2 2, 1",
+            "stored: nodes Node 7 7, 2"
+        ]
+    );
 }
 
 fn home(store: &TestStore) -> Home {
     let mut home = Home::new(env!("CARGO_BIN_EXE_windlass"));
-    home.variables = [store.variables.clone(), vec![("KOPS_STATE_STORE".into(), store.location.clone())]].concat();
+    home.variables = [
+        store.variables.clone(),
+        vec![("KOPS_STATE_STORE".into(), store.location.clone())],
+    ]
+    .concat();
     home
 }
 
 fn open(store: &TestStore) -> Store {
-    Store::open(&store.location, Access { variables: store.variables.iter().cloned().collect(), ..Access::default() })
-        .unwrap()
+    Store::open(
+        &store.location,
+        Access {
+            variables: store.variables.iter().cloned().collect(),
+            ..Access::default()
+        },
+    )
+    .unwrap()
 }
 
 fn block_on<T>(work: impl Future<Output = T>) -> T {
-    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(work)
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap()
+        .block_on(work)
 }
 
 fn name(text: &str) -> ClusterName {
@@ -125,7 +207,10 @@ fn name(text: &str) -> ClusterName {
 }
 
 fn author(who: &str) -> Author {
-    Author { who: who.into(), command: "test".into() }
+    Author {
+        who: who.into(),
+        command: "test".into(),
+    }
 }
 
 /// Any document that is a list.
@@ -141,14 +226,24 @@ fn suite(store: &TestStore) {
     home.windlass("create cluster dev --cloud local").ok();
     racing_commands_lose_no_update(&home);
     a_killed_command_leaves_the_old_state_or_the_new(&home);
-    block_on(a_second_writer_is_told_who_holds_the_lease(&open(store), &home));
+    block_on(a_second_writer_is_told_who_holds_the_lease(
+        &open(store),
+        &home,
+    ));
     block_on(a_lease_is_ended_while_its_holder_renews_it(&open(store)));
     block_on(a_holder_that_slept_is_fenced_off(store));
     home.windlass("delete cluster dev --yes").ok();
     assert_eq!(home.windlass("get clusters -o json").ok(), "[]\n");
     // Anything that was left would be in the way.
     home.windlass("create cluster dev --cloud local").ok();
-    assert_eq!(home.windlass("history dev -o json").json().as_array().unwrap().len(), 1);
+    assert_eq!(
+        home.windlass("history dev -o json")
+            .json()
+            .as_array()
+            .unwrap()
+            .len(),
+        1
+    );
 }
 
 async fn a_write_needs_the_version_that_was_read(store: &Store) {
@@ -156,8 +251,14 @@ async fn a_write_needs_the_version_that_was_read(store: &Store) {
     let is_conflict = |written: Result<_, Error>| matches!(written, Err(Error::Conflict(_)));
     let first = state.write(&key, &vec![json!(1)], None).await.unwrap();
     assert!(is_conflict(state.write(&key, &vec![], None).await));
-    let second = state.write(&key, &vec![json!(1)], Some(&first)).await.unwrap();
-    assert!(is_conflict(state.write(&key, &vec![], Some(&first)).await), "the same data must not be the same version");
+    let second = state
+        .write(&key, &vec![json!(1)], Some(&first))
+        .await
+        .unwrap();
+    assert!(
+        is_conflict(state.write(&key, &vec![], Some(&first)).await),
+        "the same data must not be the same version"
+    );
     assert!(
         state
             .read_versioned(&key)
@@ -165,9 +266,17 @@ async fn a_write_needs_the_version_that_was_read(store: &Store) {
             .unwrap()
             .is_some_and(|found| found.version == second && found.value == [json!(1)])
     );
-    assert!(matches!(store.lease(&name("versions"), &author("a"), Term::LONG).await, Err(Error::Occupied { .. })));
+    assert!(matches!(
+        store
+            .lease(&name("versions"), &author("a"), Term::LONG)
+            .await,
+        Err(Error::Occupied { .. })
+    ));
     state.remove(&key).await.unwrap();
-    assert!(is_conflict(state.write(&key, &vec![], Some(&second)).await) && state.read(&key).await.unwrap().is_none());
+    assert!(
+        is_conflict(state.write(&key, &vec![], Some(&second)).await)
+            && state.read(&key).await.unwrap().is_none()
+    );
 }
 
 async fn a_large_file_arrives_whole_or_is_refused(store: &Store) {
@@ -183,13 +292,20 @@ async fn a_large_file_arrives_whole_or_is_refused(store: &Store) {
         backups.get_file(&key, &home.path("copy")).await.unwrap();
         assert!(std::fs::read(home.path("copy")).unwrap() == contents);
         backups.remove(&key).await.unwrap();
-        assert!(matches!(backups.get_file(&key, &home.path("copy")).await, Err(Error::Missing(_))));
+        assert!(matches!(
+            backups.get_file(&key, &home.path("copy")).await,
+            Err(Error::Missing(_))
+        ));
     }
 }
 
 fn racing_writes_lose_no_update(store: &TestStore) {
     // Writers that race make the same next value, so only the condition can tell them apart.
-    let count = |list: Option<Vec<Value>>| Some(vec![json!(list.map_or(0, |list| list[0].as_u64().unwrap()) + 1)]);
+    let count = |list: Option<Vec<Value>>| {
+        Some(vec![json!(
+            list.map_or(0, |list| list[0].as_u64().unwrap()) + 1
+        )])
+    };
     let five_times = async || {
         let state = open(store).cluster(&name("race"));
         for _ in 0..5 {
@@ -197,7 +313,10 @@ fn racing_writes_lose_no_update(store: &TestStore) {
         }
     };
     std::thread::scope(|scope| (0..8).for_each(|_| drop(scope.spawn(|| block_on(five_times())))));
-    assert_eq!(block_on(open(store).cluster(&name("race")).require(&list())).unwrap(), [json!(40)]);
+    assert_eq!(
+        block_on(open(store).cluster(&name("race")).require(&list())).unwrap(),
+        [json!(40)]
+    );
 }
 
 fn labels(home: &Home) -> serde_json::Map<String, Value> {
@@ -208,14 +327,28 @@ fn labels(home: &Home) -> serde_json::Map<String, Value> {
 }
 
 fn label(home: &Home, key: &str) -> std::process::Command {
-    home.command(&format!("edit ig nodes --name dev --set spec.nodeLabels={key}=x"))
+    home.command(&format!(
+        "edit ig nodes --name dev --set spec.nodeLabels={key}=x"
+    ))
 }
 
 fn racing_commands_lose_no_update(home: &Home) {
     std::thread::scope(|scope| {
-        (0..8).for_each(|number| drop(scope.spawn(move || run(&mut label(home, &format!("racer{number}")), "").ok())))
+        (0..8).for_each(|number| {
+            drop(scope.spawn(move || run(&mut label(home, &format!("racer{number}")), "").ok()))
+        })
     });
-    assert_eq!((labels(home).len(), home.windlass("history dev -o json").json().as_array().unwrap().len()), (8, 9));
+    assert_eq!(
+        (
+            labels(home).len(),
+            home.windlass("history dev -o json")
+                .json()
+                .as_array()
+                .unwrap()
+                .len()
+        ),
+        (8, 9)
+    );
 }
 
 fn a_killed_command_leaves_the_old_state_or_the_new(home: &Home) {
@@ -229,7 +362,10 @@ fn a_killed_command_leaves_the_old_state_or_the_new(home: &Home) {
         windlass_testkit::host::kill(&mut child, false);
         // Nobody waits for a dead holder, and this write comes after any that was still on its way.
         let free = home.windlass("unlock dev");
-        assert!(free.code == Some(0) && !free.stderr.contains("--yes"), "{free:?}");
+        assert!(
+            free.code == Some(0) && !free.stderr.contains("--yes"),
+            "{free:?}"
+        );
         run(&mut label(home, &format!("after{point}")), "").ok();
         known.insert(format!("after{point}"), json!("x"));
         let now = labels(home);
@@ -237,25 +373,41 @@ fn a_killed_command_leaves_the_old_state_or_the_new(home: &Home) {
         assert_eq!(now, known);
     }
     let history = home.windlass("history dev -o json").json();
-    let numbers: Vec<u64> =
-        history.as_array().unwrap().iter().map(|entry| entry["revision"].as_u64().unwrap()).collect();
+    let numbers: Vec<u64> = history
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|entry| entry["revision"].as_u64().unwrap())
+        .collect();
     assert_eq!(numbers, (1..=known.len() as u64 + 1).collect::<Vec<_>>());
 }
 
 async fn a_second_writer_is_told_who_holds_the_lease(store: &Store, home: &Home) {
-    let lease = store.lease(&name("dev"), &author("ada@desk"), Term::LONG).await.unwrap();
-    run(&mut label(home, "second"), "").fails_with(&["held by ada@desk since 20", "windlass unlock"]);
+    let lease = store
+        .lease(&name("dev"), &author("ada@desk"), Term::LONG)
+        .await
+        .unwrap();
+    run(&mut label(home, "second"), "")
+        .fails_with(&["held by ada@desk since 20", "windlass unlock"]);
     home.windlass("update cluster dev").ok();
-    assert!(home.windlass("unlock dev").stderr.contains("Add --yes") && lease.confirm().await.is_ok());
+    assert!(
+        home.windlass("unlock dev").stderr.contains("Add --yes") && lease.confirm().await.is_ok()
+    );
     home.windlass("unlock dev --yes").ok();
     run(&mut label(home, "second"), "").ok();
-    assert!(matches!(lease.intend("instance a").await, Err(Error::LeaseLost)));
+    assert!(matches!(
+        lease.intend("instance a").await,
+        Err(Error::LeaseLost)
+    ));
 }
 
 async fn a_lease_is_ended_while_its_holder_renews_it(store: &Store) {
     let state = store.cluster(&name("dev"));
     for _ in 0..5 {
-        let lease = store.lease(&name("dev"), &author("busy"), Term::LONG).await.unwrap();
+        let lease = store
+            .lease(&name("dev"), &author("busy"), Term::LONG)
+            .await
+            .unwrap();
         let renew = async {
             let mut pause = Duration::ZERO;
             while lease.intend("a step").await.is_ok() && lease.settle("a step").await.is_ok() {
@@ -263,32 +415,55 @@ async fn a_lease_is_ended_while_its_holder_renews_it(store: &Store) {
                 pause += Duration::from_millis(2);
             }
         };
-        tokio::join!(renew, async { assert!(state.unlock(true).await.unwrap().unwrap().1) });
+        tokio::join!(renew, async {
+            assert!(state.unlock(true).await.unwrap().unwrap().1)
+        });
         assert_eq!(state.holder().await.unwrap(), None);
     }
-    let last = store.lease(&name("dev"), &author("next"), Term::LONG).await.unwrap();
+    let last = store
+        .lease(&name("dev"), &author("next"), Term::LONG)
+        .await
+        .unwrap();
     last.settle("a step").await.unwrap();
     last.release().await.unwrap();
 }
 
 async fn a_holder_that_slept_is_fenced_off(place: &TestStore) {
     let store = open(place);
-    let (dev, term) = (name("dev"), Term { length: Duration::from_millis(200), is_brief: false });
+    let (dev, term) = (
+        name("dev"),
+        Term {
+            length: Duration::from_millis(200),
+            is_brief: false,
+        },
+    );
     let sleeper = store.lease(&dev, &author("laptop"), term).await.unwrap();
     sleeper.intend("instance a").await.unwrap();
     // This stops the renewals too, as a closed lid does.
     std::thread::sleep(term.length);
     let other = open(place);
     let take_over = async || {
-        let lease = other.lease(&dev, &author("desk"), Term::LONG).await.unwrap();
+        let lease = other
+            .lease(&dev, &author("desk"), Term::LONG)
+            .await
+            .unwrap();
         let inherited = lease.inherited().to_vec();
         lease.release().await.map(|()| inherited).unwrap()
     };
-    assert_eq!(std::thread::scope(|scope| scope.spawn(|| block_on(take_over())).join().unwrap()), ["instance a"]);
-    assert!(matches!(sleeper.intend("instance b").await, Err(Error::LeaseLost)));
+    assert_eq!(
+        std::thread::scope(|scope| scope.spawn(|| block_on(take_over())).join().unwrap()),
+        ["instance a"]
+    );
+    assert!(matches!(
+        sleeper.intend("instance b").await,
+        Err(Error::LeaseLost)
+    ));
 
     // An intent passes on until somebody settles it.
-    let next = store.lease(&dev, &author("desk"), Term::LONG).await.unwrap();
+    let next = store
+        .lease(&dev, &author("desk"), Term::LONG)
+        .await
+        .unwrap();
     assert_eq!(next.inherited(), ["instance a"]);
     next.settle("instance a").await.unwrap();
     next.release().await.unwrap();
@@ -299,5 +474,7 @@ fn a_cluster_of_kops_is_refused() {
     let store = TestStore::folder();
     std::fs::create_dir(format!("{}/dev", store.location)).unwrap();
     std::fs::write(format!("{}/dev/config", store.location), "kind: Cluster").unwrap();
-    home(&store).windlass("create cluster dev --cloud local").fails_with(&["kOps manages this cluster"]);
+    home(&store)
+        .windlass("create cluster dev --cloud local")
+        .fails_with(&["kOps manages this cluster"]);
 }

@@ -30,23 +30,36 @@ pub fn client_of(
 ) -> Result<kube::Client> {
     let mut config = config(server, authority)?;
     config.tls_server_name = tls_name.map(str::to_owned);
-    config.auth_info.client_certificate_data = Some(BASE64_STANDARD.encode(&credential.certificate));
+    config.auth_info.client_certificate_data =
+        Some(BASE64_STANDARD.encode(&credential.certificate));
     config.auth_info.client_key_data = Some(BASE64_STANDARD.encode(credential.key.expose()).into());
     Ok(config.try_into()?)
 }
 
 /// As [`client`], with the credential that a kubeconfig's `exec` would get.
-pub fn client_through(server: &str, authority: &str, exec: &serde_json::Value) -> Result<kube::Client> {
+pub fn client_through(
+    server: &str,
+    authority: &str,
+    exec: &serde_json::Value,
+) -> Result<kube::Client> {
     let mut config = config(server, authority)?;
-    config.auth_info.exec =
-        Some(kube::config::ExecConfig { provide_cluster_info: false, ..serde_json::from_value(exec.clone())? });
-    let (program, hint) = (&exec["command"], exec["installHint"].as_str().unwrap_or_default());
-    config.try_into().map_err(|error| anyhow!("{program} gives no credential: {error}\nhint: {hint}, and log in"))
+    config.auth_info.exec = Some(kube::config::ExecConfig {
+        provide_cluster_info: false,
+        ..serde_json::from_value(exec.clone())?
+    });
+    let (program, hint) = (
+        &exec["command"],
+        exec["installHint"].as_str().unwrap_or_default(),
+    );
+    config.try_into().map_err(|error| {
+        anyhow!("{program} gives no credential: {error}\nhint: {hint}, and log in")
+    })
 }
 
 fn config(server: &str, authority: &str) -> Result<kube::Config> {
     let mut config = kube::Config::new(server.parse()?);
-    let roots = CertificateDer::pem_slice_iter(authority.as_bytes()).map(|root| root.map(|root| root.to_vec()));
+    let roots = CertificateDer::pem_slice_iter(authority.as_bytes())
+        .map(|root| root.map(|root| root.to_vec()));
     config.root_cert = Some(roots.collect::<Result<_, _>>()?);
     config.connect_timeout = Some(Duration::from_secs(5));
     config.default_retry = false;
@@ -59,15 +72,32 @@ pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T
 }
 
 /// As [`call`], for a request that may take longer.
-pub async fn call_within<T>(limit: Duration, request: impl Future<Output = kube::Result<T>>) -> Result<T> {
+pub async fn call_within<T>(
+    limit: Duration,
+    request: impl Future<Output = kube::Result<T>>,
+) -> Result<T> {
     match tokio::time::timeout(limit, request).await {
         Ok(Ok(value)) => Ok(value),
         Ok(Err(kube::Error::Api(status))) => {
-            let causes = status.details.iter().flat_map(|details| &details.causes).map(|cause| cause.message.as_str());
-            let message = std::iter::once(status.message.trim()).chain(causes).collect::<Vec<_>>().join(" ");
-            Err(Refusal { code: status.code, message }.into())
+            let causes = status
+                .details
+                .iter()
+                .flat_map(|details| &details.causes)
+                .map(|cause| cause.message.as_str());
+            let message = std::iter::once(status.message.trim())
+                .chain(causes)
+                .collect::<Vec<_>>()
+                .join(" ");
+            Err(Refusal {
+                code: status.code,
+                message,
+            }
+            .into())
         }
-        Ok(Err(error)) => Err(anyhow!("the API does not answer: {}", anyhow::Error::from(error).root_cause())),
+        Ok(Err(error)) => Err(anyhow!(
+            "the API does not answer: {}",
+            anyhow::Error::from(error).root_cause()
+        )),
         Err(_) => Err(anyhow!("the API does not answer in time")),
     }
 }
@@ -119,5 +149,8 @@ impl std::error::Error for Refusal {}
 /// The address that a node's kubelet reports.
 pub fn node_address(node: &k8s_openapi::api::core::v1::Node) -> Option<std::net::Ipv4Addr> {
     let addresses = node.status.as_ref()?.addresses.as_ref()?;
-    addresses.iter().filter(|address| address.type_ == "InternalIP").find_map(|address| address.address.parse().ok())
+    addresses
+        .iter()
+        .filter(|address| address.type_ == "InternalIP")
+        .find_map(|address| address.address.parse().ok())
 }

@@ -41,10 +41,20 @@ pub struct InPlace {
 
 /// How the machine gets its certificates and its config.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(tag = "type", rename_all = "camelCase", rename_all_fields = "camelCase")]
+#[serde(
+    tag = "type",
+    rename_all = "camelCase",
+    rename_all_fields = "camelCase"
+)]
 pub enum Identity {
     /// It can read the cluster's state, has been handed the cluster's `keys`, and runs an etcd member from `disk`.
-    ControlPlane { state: String, keys: String, member: String, disk: PathBuf, backups: String },
+    ControlPlane {
+        state: String,
+        keys: String,
+        member: String,
+        disk: PathBuf,
+        backups: String,
+    },
     /// It joins with the one-time token in this file.
     Token { file: PathBuf },
     /// It joins with its cloud's word for who it is.

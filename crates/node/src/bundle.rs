@@ -57,33 +57,63 @@ pub(crate) async fn upload(
         format!("{value:#}\n")
     };
     let output = async |words: &[&str]| {
-        redact::text(&run(words[0], &words[1..]).await.unwrap_or_else(|error| format!("{error:#}\n")))
+        redact::text(
+            &run(words[0], &words[1..])
+                .await
+                .unwrap_or_else(|error| format!("{error:#}\n")),
+        )
     };
 
     add("report.json", document(json!(report)))?;
     add("config.json", document(json!(config)))?;
-    let hooks = config.iter().flat_map(|config| config.settings.hooks.keys().map(String::as_str));
+    let hooks = config
+        .iter()
+        .flat_map(|config| config.settings.hooks.keys().map(String::as_str));
     for unit in UNITS.split_whitespace().chain(hooks) {
-        let journal = output(&["journalctl", "--quiet", "--output=short-iso-precise", LINES, "--unit", unit]).await;
+        let journal = output(&[
+            "journalctl",
+            "--quiet",
+            "--output=short-iso-precise",
+            LINES,
+            "--unit",
+            unit,
+        ])
+        .await;
         if !journal.is_empty() {
             add(&format!("journals/{unit}.log"), journal)?;
         }
     }
-    add("journals/warnings.log", output(&["journalctl", "--quiet", "--priority=warning", LINES]).await)?;
-    let units = UNITS.split_whitespace().map(|unit| format!("{}/{unit}.service", paths::UNITS));
+    add(
+        "journals/warnings.log",
+        output(&["journalctl", "--quiet", "--priority=warning", LINES]).await,
+    )?;
+    let units = UNITS
+        .split_whitespace()
+        .map(|unit| format!("{}/{unit}.service", paths::UNITS));
     for path in units.chain(FILES.map(String::from)) {
         if let Ok(text) = fs::read_to_string(&path) {
-            let lines = text.lines().filter(|line| !line.starts_with("Environment=")).map(|line| format!("{line}\n"));
-            add(&format!("files{path}"), redact::text(&lines.collect::<String>()))?;
+            let lines = text
+                .lines()
+                .filter(|line| !line.starts_with("Environment="))
+                .map(|line| format!("{line}\n"));
+            add(
+                &format!("files{path}"),
+                redact::text(&lines.collect::<String>()),
+            )?;
         }
     }
     for (name, command) in COMMANDS {
-        add(&format!("system/{name}.txt"), output(&command.split(' ').collect::<Vec<_>>()).await)?;
+        add(
+            &format!("system/{name}.txt"),
+            output(&command.split(' ').collect::<Vec<_>>()).await,
+        )?;
     }
     let mut bundle = archive.into_inner()?.finish()?;
     if let Some(cloud) = cloud {
         bundle = cloud.sign_bundle(dump, bundle).await?;
     }
     let name = cloud.map_or(node.into(), Cloud::dump_name);
-    Ok(dumps.put_bytes(&requests::bundle(dump, &name), &bundle).await?)
+    Ok(dumps
+        .put_bytes(&requests::bundle(dump, &name), &bundle)
+        .await?)
 }

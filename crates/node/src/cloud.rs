@@ -56,7 +56,12 @@ pub trait Cloud: Send + Sync {
     async fn prove(&self, message: &str) -> Result<Value>;
 
     /// The inner error says why the proof is refused.
-    async fn verify(&self, machine: &str, message: &str, proof: &Value) -> Result<Result<Vouched, String>>;
+    async fn verify(
+        &self,
+        machine: &str,
+        message: &str,
+        proof: &Value,
+    ) -> Result<Result<Vouched, String>>;
 
     /// Absent unless it is a running machine of the cluster.
     async fn address_of(&self, machine: &str) -> Result<Option<Ipv4Addr>>;

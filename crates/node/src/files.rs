@@ -16,7 +16,10 @@ pub(crate) struct File {
 
 impl File {
     pub fn new(path: impl Into<String>, text: impl ToString) -> Self {
-        Self { path: path.into(), text: text.to_string() }
+        Self {
+            path: path.into(),
+            text: text.to_string(),
+        }
     }
 
     /// Returns whether the contents changed.
@@ -27,7 +30,8 @@ impl File {
 
 pub(crate) fn write(path: &Path, bytes: &[u8], mode: u32) -> Result<bool> {
     let replace = || -> std::io::Result<bool> {
-        if fs::read(path).is_ok_and(|found| found == bytes) && fs::metadata(path)?.permissions().mode() & 0o7777 == mode
+        if fs::read(path).is_ok_and(|found| found == bytes)
+            && fs::metadata(path)?.permissions().mode() & 0o7777 == mode
         {
             return Ok(false);
         }
@@ -35,7 +39,8 @@ pub(crate) fn write(path: &Path, bytes: &[u8], mode: u32) -> Result<bool> {
         fs::create_dir_all(folder)?;
         let mut file = tempfile::NamedTempFile::new_in(folder)?;
         file.write_all(bytes)?;
-        file.as_file().set_permissions(Permissions::from_mode(mode))?;
+        file.as_file()
+            .set_permissions(Permissions::from_mode(mode))?;
         file.persist(path)?;
         Ok(true)
     };
@@ -45,7 +50,8 @@ pub(crate) fn write(path: &Path, bytes: &[u8], mode: u32) -> Result<bool> {
 /// Writes a 0600 file that survives a crash.
 pub(crate) fn keep(path: impl AsRef<Path>, bytes: &[u8]) -> Result<()> {
     let path = path.as_ref();
-    windlass_state::write_atomically(path, bytes).with_context(|| format!("can't write {}", path.display()))
+    windlass_state::write_atomically(path, bytes)
+        .with_context(|| format!("can't write {}", path.display()))
 }
 
 pub(crate) fn read(path: impl AsRef<Path>) -> Result<String> {
@@ -55,14 +61,26 @@ pub(crate) fn read(path: impl AsRef<Path>) -> Result<String> {
 
 /// Reads a document with a format version.
 pub(crate) fn read_document<T: serde::de::DeserializeOwned>(path: impl AsRef<Path>) -> Result<T> {
-    Ok(windlass_state::decode(path.as_ref().display(), read(&path)?.as_bytes())?)
+    Ok(windlass_state::decode(
+        path.as_ref().display(),
+        read(&path)?.as_bytes(),
+    )?)
 }
 
 /// Where it is, so that the file keeps its owner, its mode and its label.
 pub(crate) fn remove_lines(path: &str, is_ours: impl Fn(&str) -> bool) -> Result<()> {
-    let Ok(text) = fs::read_to_string(path) else { return Ok(()) };
-    let kept: String = text.split_inclusive('\n').filter(|line| !is_ours(line.trim_end_matches('\n'))).collect();
-    if kept == text { Ok(()) } else { fs::write(path, kept).with_context(|| format!("can't write {path}")) }
+    let Ok(text) = fs::read_to_string(path) else {
+        return Ok(());
+    };
+    let kept: String = text
+        .split_inclusive('\n')
+        .filter(|line| !is_ours(line.trim_end_matches('\n')))
+        .collect();
+    if kept == text {
+        Ok(())
+    } else {
+        fs::write(path, kept).with_context(|| format!("can't write {path}"))
+    }
 }
 
 pub(crate) fn link(target: &Path, path: &Path) -> Result<()> {

@@ -33,13 +33,21 @@ pub(crate) fn local_discovery() -> Prefix {
 
 /// Runs a worker's forwarder.
 pub async fn run_forwarder() -> Result<()> {
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, API_PORT)).await.context("can't listen for API requests")?;
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, API_PORT))
+        .await
+        .context("can't listen for API requests")?;
     forward(listener, &local_discovery()).await
 }
 
 /// Passes each connection to an API server that `discovery` lists, a ready one if there is any.
 pub async fn forward(listener: TcpListener, discovery: &Prefix) -> Result<()> {
-    let client_for = |bundle: &str| anyhow::Ok(https_client(bundle, None)?.timeout(Duration::from_secs(2)).build()?);
+    let client_for = |bundle: &str| {
+        anyhow::Ok(
+            https_client(bundle, None)?
+                .timeout(Duration::from_secs(2))
+                .build()?,
+        )
+    };
     let mut bundle = discovery.require(&discovery::trust()).await?.bundle;
     let mut client = client_for(&bundle)?;
     let (ready, turn) = (RefCell::new(Vec::new()), Cell::new(0));
@@ -47,7 +55,12 @@ pub async fn forward(listener: TcpListener, discovery: &Prefix) -> Result<()> {
     // The last list stays in use while there is none to read, so that the API outlives the state.
     let listed = async || -> Vec<SocketAddr> {
         if let Ok(Some(members)) = discovery.read(&discovery::control_planes()).await {
-            known.replace(members.into_values().map(|address| SocketAddr::from((address, API_PORT))).collect());
+            known.replace(
+                members
+                    .into_values()
+                    .map(|address| SocketAddr::from((address, API_PORT)))
+                    .collect(),
+            );
         }
         known.borrow().clone()
     };
@@ -63,15 +76,33 @@ pub async fn forward(listener: TcpListener, discovery: &Prefix) -> Result<()> {
             let probe = async |server: SocketAddr| {
                 let response = client.get(format!("https://{server}/readyz")).send().await;
                 // A server that takes no anonymous request can only be known to answer.
-                let response = response.ok().filter(|response| matches!(response.status().as_u16(), 200 | 401))?;
+                let response = response
+                    .ok()
+                    .filter(|response| matches!(response.status().as_u16(), 200 | 401))?;
                 response.bytes().await.ok().map(|_| server)
             };
             let servers = listed().await;
-            ready.replace(join_all(servers.iter().copied().map(probe)).await.into_iter().flatten().collect());
+            ready.replace(
+                join_all(servers.iter().copied().map(probe))
+                    .await
+                    .into_iter()
+                    .flatten()
+                    .collect(),
+            );
             ready_at.retain(|server, _| servers.contains(server));
-            ready_at.extend(ready.borrow().iter().map(|server| (*server, Instant::now())));
-            let is_sick = |(_, at): &(_, &Instant)| at.elapsed() > SHUN_AFTER && !ready.borrow().is_empty();
-            let sick: Vec<SocketAddr> = ready_at.iter().filter(is_sick).map(|(server, _)| *server).collect();
+            ready_at.extend(
+                ready
+                    .borrow()
+                    .iter()
+                    .map(|server| (*server, Instant::now())),
+            );
+            let is_sick =
+                |(_, at): &(_, &Instant)| at.elapsed() > SHUN_AFTER && !ready.borrow().is_empty();
+            let sick: Vec<SocketAddr> = ready_at
+                .iter()
+                .filter(is_sick)
+                .map(|(server, _)| *server)
+                .collect();
             if !sick.is_empty() || !shunned.borrow().is_empty() {
                 shunned.send_replace(sick);
             }
@@ -99,16 +130,26 @@ pub async fn forward(listener: TcpListener, discovery: &Prefix) -> Result<()> {
 
 /// The ready servers in turn, and then the others: one that came up since the last check is better than none.
 fn in_order(listed: Vec<SocketAddr>, ready: &[SocketAddr], turn: usize) -> Vec<SocketAddr> {
-    let (mut first, rest): (Vec<_>, Vec<_>) = listed.into_iter().partition(|server| ready.contains(server));
+    let (mut first, rest): (Vec<_>, Vec<_>) = listed
+        .into_iter()
+        .partition(|server| ready.contains(server));
     let offset = turn % first.len().max(1);
     first.rotate_left(offset);
     [first, rest].concat()
 }
 
-async fn relay(mut client: TcpStream, servers: Vec<SocketAddr>, mut shunned: watch::Receiver<Vec<SocketAddr>>) {
+async fn relay(
+    mut client: TcpStream,
+    servers: Vec<SocketAddr>,
+    mut shunned: watch::Receiver<Vec<SocketAddr>>,
+) {
     for address in servers {
         if let Ok(Ok(mut server)) = timeout(CONNECT_LIMIT, TcpStream::connect(address)).await {
-            let _ = (client.set_nodelay(true), server.set_nodelay(true), notice_death(&server));
+            let _ = (
+                client.set_nodelay(true),
+                server.set_nodelay(true),
+                notice_death(&server),
+            );
             tokio::select! {
                 _ = tokio::io::copy_bidirectional(&mut client, &mut server) => {}
                 Ok(()) = async { shunned.wait_for(|sick| sick.contains(&address)).await.map(drop) } => {}
@@ -123,8 +164,11 @@ pub(crate) fn notice_death(stream: &TcpStream) -> std::io::Result<()> {
     let socket = SockRef::from(stream);
     #[cfg(target_os = "linux")]
     socket.set_tcp_user_timeout(Some(Duration::from_secs(8)))?;
-    socket
-        .set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(3)).with_interval(Duration::from_secs(2)))
+    socket.set_tcp_keepalive(
+        &TcpKeepalive::new()
+            .with_time(Duration::from_secs(3))
+            .with_interval(Duration::from_secs(2)),
+    )
 }
 
 #[cfg(test)]
@@ -144,10 +188,20 @@ mod tests {
     #[tokio::test]
     async fn a_connection_passes_over_a_dead_server_and_is_cut_from_a_sick_one() {
         let listen = async || TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (front, live, dead) = (listen().await, listen().await, listen().await.local_addr().unwrap());
-        let mut caller = TcpStream::connect(front.local_addr().unwrap()).await.unwrap();
+        let (front, live, dead) = (
+            listen().await,
+            listen().await,
+            listen().await.local_addr().unwrap(),
+        );
+        let mut caller = TcpStream::connect(front.local_addr().unwrap())
+            .await
+            .unwrap();
         let (address, shunned) = (live.local_addr().unwrap(), watch::Sender::new(vec![dead]));
-        tokio::spawn(relay(front.accept().await.unwrap().0, vec![dead, address], shunned.subscribe()));
+        tokio::spawn(relay(
+            front.accept().await.unwrap().0,
+            vec![dead, address],
+            shunned.subscribe(),
+        ));
         let mut server = live.accept().await.unwrap().0;
         server.write_u8(7).await.unwrap();
         assert_eq!(caller.read_u8().await.unwrap(), 7);

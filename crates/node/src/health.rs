@@ -35,21 +35,38 @@ const GRACE: Duration = Duration::from_secs(10);
 /// On a control plane it has the agent's credential, since the manifest may forbid anonymous requests.
 pub(crate) fn client() -> Result<reqwest::Client> {
     let credential = credentials::read(certificates::AGENT).ok();
-    Ok(https_client(&files::read(paths::certificate("ca"))?, credential.as_ref())?
-        .timeout(Duration::from_secs(3))
-        .build()?)
+    Ok(
+        https_client(&files::read(paths::certificate("ca"))?, credential.as_ref())?
+            .timeout(Duration::from_secs(3))
+            .build()?,
+    )
 }
 
 pub(crate) async fn probe(client: &reqwest::Client, service: Service) -> Result<()> {
-    let Some(url) = service.health_url() else { return Ok(()) };
+    let Some(url) = service.health_url() else {
+        return Ok(());
+    };
     let response = match client.get(url).send().await {
         Ok(response) => response,
-        Err(error) => bail!("{} does not answer: {}", service.name(), anyhow::Error::from(error).root_cause()),
+        Err(error) => bail!(
+            "{} does not answer: {}",
+            service.name(),
+            anyhow::Error::from(error).root_cause()
+        ),
     };
     let (status, body) = (response.status(), response.text().await.unwrap_or_default());
     // Kubernetes lists every check, and marks those that failed.
-    let failed: Vec<&str> = body.lines().filter(|line| !line.starts_with("[+]")).take(3).collect();
-    ensure!(status.is_success(), "{} is not healthy: {}", service.name(), failed.join("; "));
+    let failed: Vec<&str> = body
+        .lines()
+        .filter(|line| !line.starts_with("[+]"))
+        .take(3)
+        .collect();
+    ensure!(
+        status.is_success(),
+        "{} is not healthy: {}",
+        service.name(),
+        failed.join("; ")
+    );
     Ok(())
 }
 
@@ -73,11 +90,17 @@ pub(crate) async fn keep_reporting(
         loop {
             let _ = unwritten.changed().await;
             let report = unwritten.borrow_and_update().clone();
-            let is_news = Report { checked_at: last.checked_at, ..report.clone() } != last;
+            let is_news = Report {
+                checked_at: last.checked_at,
+                ..report.clone()
+            } != last;
             let outcome = match reports.folder() {
-                Some(folder) => {
-                    files::write(&folder.join("report.json"), &windlass_state::encode(&report), 0o644).map(drop)
-                }
+                Some(folder) => files::write(
+                    &folder.join("report.json"),
+                    &windlass_state::encode(&report),
+                    0o644,
+                )
+                .map(drop),
                 None if !is_news && written.elapsed() < reports.pace(AT_REST) => continue,
                 None => upload(reports, cloud, &report).await,
             };
@@ -93,16 +116,22 @@ pub(crate) async fn keep_reporting(
         loop {
             status.answered.notified().await;
             let last = newest.borrow().clone();
-            write(Report { answer: status.report().answer, ..last });
+            write(Report {
+                answer: status.report().answer,
+                ..last
+            });
         }
     };
     tokio::select! { never = store => never, never = answer => never, never = keep_checking(status, network, &write) => never }
 }
 
 async fn upload(reports: &Prefix, cloud: Option<&dyn Cloud>, report: &Report) -> Result<()> {
-    let cloud = cloud.context("only a machine in a cloud has a name to report under in a bucket")?;
+    let cloud =
+        cloud.context("only a machine in a cloud has a name to report under in a bucket")?;
     let signed = cloud.sign_report(serde_json::to_value(report)?).await?;
-    Ok(reports.overwrite(&documents::report(cloud.report_name()), &signed).await?)
+    Ok(reports
+        .overwrite(&documents::report(cloud.report_name()), &signed)
+        .await?)
 }
 
 async fn keep_checking(status: &Status, network: &OnceCell<Network>, write: &dyn Fn(Report)) -> ! {
@@ -115,7 +144,11 @@ async fn keep_checking(status: &Status, network: &OnceCell<Network>, write: &dyn
         let started = status.started();
         // Not before a service has started, and with that the certificates are this boot's.
         http = http.or_else(|| client().ok().filter(|_| !started.is_empty()));
-        let services = async { check_services(http.as_ref()?, &started, &mut histories).await.into() };
+        let services = async {
+            check_services(http.as_ref()?, &started, &mut histories)
+                .await
+                .into()
+        };
         let dns = async { check_dns(network.get().filter(|_| is_running)?).await.err() };
         let (services, dns): (Option<Vec<ServiceReport>>, _) = tokio::join!(services, dns);
         let mut services = services.unwrap_or_default();
@@ -126,7 +159,8 @@ async fn keep_checking(status: &Status, network: &OnceCell<Network>, write: &dyn
         let full = full_disks(status.disks.borrow().iter());
         let is_eager = is_running && (!is_healthy || dns.is_some()) && start.elapsed() < EAGER_FOR;
         status.edit(|report| {
-            report.was_healthy = report.was_healthy || (is_healthy && files::keep(&marker, b"").is_ok());
+            report.was_healthy =
+                report.was_healthy || (is_healthy && files::keep(&marker, b"").is_ok());
             (report.checked_at, report.services, report.full_disks) = (checked_at, services, full);
             report.dns_problem = dns.map(|error| format!("{error:#}"));
         });
@@ -134,7 +168,11 @@ async fn keep_checking(status: &Status, network: &OnceCell<Network>, write: &dyn
         let report = status.report();
         if is_running || report.stage != Stage::Running {
             write(report);
-            let _ = timeout(if is_eager { EAGER } else { AT_REST }, status.changed.notified()).await;
+            let _ = timeout(
+                if is_eager { EAGER } else { AT_REST },
+                status.changed.notified(),
+            )
+            .await;
         }
     }
 }
@@ -142,10 +180,15 @@ async fn keep_checking(status: &Status, network: &OnceCell<Network>, write: &dyn
 fn full_disks<'a>(more: impl Iterator<Item = &'a String>) -> Vec<String> {
     let is_full = |folder: &&str| {
         rustix::fs::statvfs(*folder).is_ok_and(|disk| {
-            disk.f_bavail.saturating_mul(disk.f_frsize) < LEAST_ROOM || (disk.f_files > 0 && disk.f_favail == 0)
+            disk.f_bavail.saturating_mul(disk.f_frsize) < LEAST_ROOM
+                || (disk.f_files > 0 && disk.f_favail == 0)
         })
     };
-    more.map(String::as_str).chain(DISKS).filter(is_full).map(str::to_owned).collect()
+    more.map(String::as_str)
+        .chain(DISKS)
+        .filter(is_full)
+        .map(str::to_owned)
+        .collect()
 }
 
 async fn check_services(
@@ -154,61 +197,107 @@ async fn check_services(
     histories: &mut HashMap<Service, History>,
 ) -> Vec<ServiceReport> {
     let names: Vec<&str> = services.iter().map(|service| service.name()).collect();
-    let (units, probes) =
-        tokio::join!(systemd::states(&names), join_all(services.iter().map(|service| probe(client, *service))));
+    let (units, probes) = tokio::join!(
+        systemd::states(&names),
+        join_all(services.iter().map(|service| probe(client, *service)))
+    );
     let mut reports = Vec::new();
     for (index, (service, probe)) in services.iter().zip(probes).enumerate() {
-        let unit = units.iter().flatten().nth(index).cloned().unwrap_or_default();
+        let unit = units
+            .iter()
+            .flatten()
+            .nth(index)
+            .cloned()
+            .unwrap_or_default();
         let is_running = unit.state == "running";
         let problem = match (&units, unit.state.as_str()) {
             (Err(error), _) => Some(format!("{error:#}")),
             (_, "running") => probe.err().map(|error| error.to_string()),
             (_, "dead") => Some(format!("{} is stopped", service.name())),
-            (_, state) if state.starts_with("auto-restart") => Some(format!("{} exited", service.name())),
+            (_, state) if state.starts_with("auto-restart") => {
+                Some(format!("{} exited", service.name()))
+            }
             (_, state) => Some(format!("{} is in state {state}", service.name())),
         };
-        let now = History { restarts: unit.restarts, healthy_at: Instant::now() };
+        let now = History {
+            restarts: unit.restarts,
+            healthy_at: Instant::now(),
+        };
         let history = histories.entry(*service).or_insert(History { ..now });
         if problem.is_none() {
             *history = now;
         }
         let exits = unit.restarts.saturating_sub(history.restarts);
-        let wants_log = problem.is_some() && (!is_running || exits > 0 || history.healthy_at.elapsed() > GRACE);
-        let log = if wants_log { logs::last_lines(service.name()).await } else { Vec::new() };
-        reports.push(ServiceReport { name: service.name().into(), problem, exits, is_given_up: false, log });
+        let wants_log =
+            problem.is_some() && (!is_running || exits > 0 || history.healthy_at.elapsed() > GRACE);
+        let log = if wants_log {
+            logs::last_lines(service.name()).await
+        } else {
+            Vec::new()
+        };
+        reports.push(ServiceReport {
+            name: service.name().into(),
+            problem,
+            exits,
+            is_given_up: false,
+            log,
+        });
     }
     reports
 }
 
 /// A hook may end, or run for ever. It must only not fail.
 async fn check_hooks(units: &[String]) -> Vec<ServiceReport> {
-    let states = systemd::states(&units.iter().map(String::as_str).collect::<Vec<_>>()).await.unwrap_or_default();
+    let states = systemd::states(&units.iter().map(String::as_str).collect::<Vec<_>>())
+        .await
+        .unwrap_or_default();
     let mut reports = Vec::new();
     for (name, unit) in units.iter().zip(states) {
         let is_given_up = unit.state == "failed";
         let problem = (is_given_up || (unit.state.starts_with("auto-restart") && unit.has_failed))
             .then(|| format!("hook {name} failed"));
-        let log = if problem.is_some() { logs::last_lines(name).await } else { Vec::new() };
-        reports.push(ServiceReport { name: name.clone(), problem, exits: 0, is_given_up, log });
+        let log = if problem.is_some() {
+            logs::last_lines(name).await
+        } else {
+            Vec::new()
+        };
+        reports.push(ServiceReport {
+            name: name.clone(),
+            problem,
+            exits: 0,
+            is_given_up,
+            log,
+        });
     }
     reports
 }
 
 /// Asks cluster DNS for the API's Service, through kube-proxy and the pod network, as a pod would.
 async fn check_dns(network: &Network) -> Result<()> {
-    let (server, name) = (network.dns_service(), format!("kubernetes.default.svc.{}", network.dns_domain));
+    let (server, name) = (
+        network.dns_service(),
+        format!("kubernetes.default.svc.{}", network.dns_domain),
+    );
     // An id, the flag for recursion, and one question.
     let mut query = vec![0x77, 0x6c, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0];
-    name.split('.').for_each(|label| query.extend([&[label.len() as u8], label.as_bytes()].concat()));
+    name.split('.')
+        .for_each(|label| query.extend([&[label.len() as u8], label.as_bytes()].concat()));
     query.extend([0, 0, 1, 0, 1]);
     for limit in [300, 700, 2000] {
         // A new socket each time, so that kube-proxy chooses an endpoint again.
         let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).await?;
         socket.connect((server, 53)).await?;
         let mut answer = [0; 512];
-        let exchange = async { socket.send(&query).await.and(socket.recv(&mut answer).await) };
+        let exchange = async {
+            socket
+                .send(&query)
+                .await
+                .and(socket.recv(&mut answer).await)
+        };
         match timeout(Duration::from_millis(limit), exchange).await {
-            Ok(Ok(length)) if answer[..length].ends_with(&network.api_service().octets()) => return Ok(()),
+            Ok(Ok(length)) if answer[..length].ends_with(&network.api_service().octets()) => {
+                return Ok(());
+            }
             Ok(Ok(_)) => bail!("DNS at {server} does not know {name}"),
             Ok(Err(error)) => bail!("DNS at {server} does not answer: {error}"),
             Err(_) => {}

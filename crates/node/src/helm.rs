@@ -28,12 +28,22 @@ impl Helm {
         for name in ["CACHE_HOME", "CONFIG_HOME", "DATA_HOME", "PLUGINS"] {
             command.env(format!("HELM_{name}"), self.home.join(name.to_lowercase()));
         }
-        command.envs(self.logins.iter().map(|file| ("HELM_REGISTRY_CONFIG", file))).env("KUBECONFIG", "/dev/null");
-        let mut child =
-            command.stdin(Stdio::piped()).spawn().with_context(|| format!("can't run {}", self.program.display()))?;
+        command
+            .envs(
+                self.logins
+                    .iter()
+                    .map(|file| ("HELM_REGISTRY_CONFIG", file)),
+            )
+            .env("KUBECONFIG", "/dev/null");
+        let mut child = command
+            .stdin(Stdio::piped())
+            .spawn()
+            .with_context(|| format!("can't run {}", self.program.display()))?;
         let mut stdin = child.stdin.take().context("no pipe to helm")?;
-        let (_, output) =
-            tokio::join!(async move { stdin.write_all(input.as_bytes()).await }, child.wait_with_output());
+        let (_, output) = tokio::join!(
+            async move { stdin.write_all(input.as_bytes()).await },
+            child.wait_with_output()
+        );
         let output = output?;
         if !output.status.success() {
             let said = String::from_utf8_lossy(&output.stderr);
@@ -43,7 +53,10 @@ impl Helm {
                 .split_whitespace()
                 .collect::<Vec<_>>()
                 .join(" ");
-            bail!("{}", crate::redact::text(&said[..said.floor_char_boundary(MESSAGE_LENGTH)]));
+            bail!(
+                "{}",
+                crate::redact::text(&said[..said.floor_char_boundary(MESSAGE_LENGTH)])
+            );
         }
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }
@@ -51,7 +64,11 @@ impl Helm {
     /// Where the chart is kept, once it has been fetched.
     pub fn path_of(&self, chart: &Chart) -> PathBuf {
         let name = Revision::of(&(chart.to_string(), chart.version()));
-        self.home.join("charts").join(if chart.version().is_some() { format!("{name}.tgz") } else { name.to_string() })
+        self.home.join("charts").join(if chart.version().is_some() {
+            format!("{name}.tgz")
+        } else {
+            name.to_string()
+        })
     }
 
     pub async fn fetch(&self, chart: &Chart) -> Result<PathBuf> {
@@ -59,51 +76,96 @@ impl Helm {
         if path.exists() {
             return Ok(path);
         }
-        fs::create_dir_all(self.home.join("charts")).with_context(|| format!("can't make {}", self.home.display()))?;
+        fs::create_dir_all(self.home.join("charts"))
+            .with_context(|| format!("can't make {}", self.home.display()))?;
         let staging = tempfile::tempdir_in(self.home.join("charts"))?;
         match chart {
             Chart::Own { files } => {
-                let about = json!({ "apiVersion": "v2", "name": "windlass", "version": "1.0.0" }).to_string();
-                for (name, text) in
-                    files.iter().map(|(name, text)| (name.as_str(), text)).chain([("Chart.yaml", &about)])
+                let about = json!({ "apiVersion": "v2", "name": "windlass", "version": "1.0.0" })
+                    .to_string();
+                for (name, text) in files
+                    .iter()
+                    .map(|(name, text)| (name.as_str(), text))
+                    .chain([("Chart.yaml", &about)])
                 {
                     crate::files::keep(staging.path().join("chart").join(name), text.as_bytes())?;
                 }
             }
-            Chart::Published { repository, name, version, mirror } => {
+            Chart::Published {
+                repository,
+                name,
+                version,
+                mirror,
+            } => {
                 let (whole, folder) = (chart.to_string(), staging.path().display().to_string());
                 let source = match mirror {
                     Some(url) => vec![url.as_str()],
                     None if repository.starts_with("oci://") => vec![&whole, "--version", version],
                     None => vec![name.as_str(), "--repo", repository, "--version", version],
                 };
-                let pull = self.run(&[&["pull", "--destination", &folder], &source[..]].concat(), "").await;
+                let pull = self
+                    .run(
+                        &[&["pull", "--destination", &folder], &source[..]].concat(),
+                        "",
+                    )
+                    .await;
                 pull.with_context(|| {
-                    format!("can't download the chart {} {version}", mirror.as_ref().unwrap_or(&whole))
+                    format!(
+                        "can't download the chart {} {version}",
+                        mirror.as_ref().unwrap_or(&whole)
+                    )
                 })?;
             }
         }
-        let fetched = fs::read_dir(staging.path())?.next().context("helm fetched no file")??.path();
+        let fetched = fs::read_dir(staging.path())?
+            .next()
+            .context("helm fetched no file")??
+            .path();
         fs::File::open(&fetched)?.sync_all()?;
         // Another may have fetched it meanwhile.
-        fs::rename(fetched, &path).or_else(|error| if path.exists() { Ok(()) } else { Err(error) })?;
+        fs::rename(fetched, &path)
+            .or_else(|error| if path.exists() { Ok(()) } else { Err(error) })?;
         Ok(path)
     }
 
-    pub(crate) async fn template(&self, release: &Release, chart: &Path, version: &str) -> Result<String> {
+    pub(crate) async fn template(
+        &self,
+        release: &Release,
+        chart: &Path,
+        version: &str,
+    ) -> Result<String> {
         let chart = chart.display().to_string();
-        let own = ["template", &release.name, &chart, "--namespace", &release.namespace, "--kube-version", version];
-        self.run(&[&own[..], &["--include-crds", "--skip-tests", "--values=-"]].concat(), &release.values.to_string())
-            .await
+        let own = [
+            "template",
+            &release.name,
+            &chart,
+            "--namespace",
+            &release.namespace,
+            "--kube-version",
+            version,
+        ];
+        self.run(
+            &[&own[..], &["--include-crds", "--skip-tests", "--values=-"]].concat(),
+            &release.values.to_string(),
+        )
+        .await
     }
 
     /// All that the release would install, without a cluster.
-    pub async fn render(&self, release: &Release, chart: &Path, version: &KubernetesVersion) -> Result<Vec<Value>> {
+    pub async fn render(
+        &self,
+        release: &Release,
+        chart: &Path,
+        version: &KubernetesVersion,
+    ) -> Result<Vec<Value>> {
         let text = postrender(
             &self.template(release, chart, &version.to_string()).await?,
             &crate::postrender::wishes(release),
         )?;
-        Ok(documents(&text).map(yaml::documents).collect::<Result<Vec<_>, _>>()?.concat())
+        Ok(documents(&text)
+            .map(yaml::documents)
+            .collect::<Result<Vec<_>, _>>()?
+            .concat())
     }
 
     /// Installs the plugin that pipes each release through `windlass node postrender`.
@@ -113,6 +175,9 @@ impl Helm {
             "apiVersion": "v1", "type": "postrenderer/v1", "name": "windlass", "version": "1.0.0",
             "runtime": "subprocess", "runtimeConfig": { "platformCommand": command },
         });
-        crate::files::keep(self.home.join("plugins/windlass/plugin.yaml"), plugin.to_string().as_bytes())
+        crate::files::keep(
+            self.home.join("plugins/windlass/plugin.yaml"),
+            plugin.to_string().as_bytes(),
+        )
     }
 }

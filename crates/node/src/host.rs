@@ -16,7 +16,11 @@ const RESOLVED_UPSTREAMS: &str = "/run/systemd/resolve/resolv.conf";
 
 /// The architecture that this program was built for.
 pub fn architecture() -> Architecture {
-    if cfg!(target_arch = "aarch64") { Architecture::Arm64 } else { Architecture::Amd64 }
+    if cfg!(target_arch = "aarch64") {
+        Architecture::Arm64
+    } else {
+        Architecture::Amd64
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -67,14 +71,23 @@ impl Host {
     /// Without an `address`, it takes that of the default route's link.
     pub async fn detect(address: Option<Ipv4Addr>) -> Result<Self> {
         let ip = async |arguments: &[&str]| -> Result<Value> {
-            Ok(serde_json::from_str(&process::run("ip", &[&["-json", "-4"], arguments].concat()).await?)?)
+            Ok(serde_json::from_str(
+                &process::run("ip", &[&["-json", "-4"], arguments].concat()).await?,
+            )?)
         };
         let links = match address {
             Some(address) => ip(&["address", "show", "to", &address.to_string()]).await?,
             None => {
                 let routes = ip(&["route", "show", "default"]).await?;
-                ip(&["address", "show", "dev", routes[0]["dev"].as_str().context("the machine has no default route")?])
-                    .await?
+                ip(&[
+                    "address",
+                    "show",
+                    "dev",
+                    routes[0]["dev"]
+                        .as_str()
+                        .context("the machine has no default route")?,
+                ])
+                .await?
             }
         };
         let mut found = links.as_array().into_iter().flatten().flat_map(|link| {
@@ -95,32 +108,45 @@ impl Host {
         let kubelet_config = files::read(paths::config("kubelet.json")).unwrap_or_default();
         Ok(Self {
             address: address.parse()?,
-            interface: link["ifname"].as_str().context("the machine's network interface has no name")?.into(),
-            memory_bytes: total_memory(&files::read("/proc/meminfo")?).context("/proc/meminfo has no MemTotal")?,
+            interface: link["ifname"]
+                .as_str()
+                .context("the machine's network interface has no name")?
+                .into(),
+            memory_bytes: total_memory(&files::read("/proc/meminfo")?)
+                .context("/proc/meminfo has no MemTotal")?,
             is_container: Path::new(CONTAINER_MARK).exists(),
-            has_run_without_reserved_memory: !kubelet_config.is_empty() && !kubelet_config.contains("kubeReserved"),
+            has_run_without_reserved_memory: !kubelet_config.is_empty()
+                && !kubelet_config.contains("kubeReserved"),
             mtu: link["mtu"].as_u64().unwrap_or(1500),
             cgroups: CgroupVersion::detect(&mounts).context("no cgroups are mounted")?,
             can_measure_disk: can_measure_disk(&mounts, |device| Path::new(device).exists()),
             can_lower_oom_score: capabilities & (1 << CAP_SYS_RESOURCE) != 0,
-            resolver: if Path::new(RESOLVED_UPSTREAMS).exists() { RESOLVED_UPSTREAMS } else { "/etc/resolv.conf" },
+            resolver: if Path::new(RESOLVED_UPSTREAMS).exists() {
+                RESOLVED_UPSTREAMS
+            } else {
+                "/etc/resolv.conf"
+            },
         })
     }
 }
 
 fn total_memory(meminfo: &str) -> Option<u64> {
-    let amount = meminfo.lines().find_map(|line| line.strip_prefix("MemTotal:"))?;
+    let amount = meminfo
+        .lines()
+        .find_map(|line| line.strip_prefix("MemTotal:"))?;
     let kibibytes: u64 = amount.split_whitespace().next()?.parse().ok()?;
     Some(kibibytes * 1024)
 }
 
 /// On Btrfs and ZFS, kubelet needs the device to do so, and a container has none. It would not start.
 fn can_measure_disk(mounts: &str, exists: impl Fn(&str) -> bool) -> bool {
-    !mounts.lines().any(|line| match line.split(' ').collect::<Vec<_>>()[..] {
-        [device, "/var/lib/kubelet", "btrfs", ..] => !exists(device),
-        [_, "/var/lib/kubelet", "zfs", ..] => !exists("/dev/zfs"),
-        _ => false,
-    })
+    !mounts
+        .lines()
+        .any(|line| match line.split(' ').collect::<Vec<_>>()[..] {
+            [device, "/var/lib/kubelet", "btrfs", ..] => !exists(device),
+            [_, "/var/lib/kubelet", "zfs", ..] => !exists("/dev/zfs"),
+            _ => false,
+        })
 }
 
 #[cfg(test)]
@@ -130,7 +156,10 @@ mod tests {
     #[test]
     fn a_btrfs_disk_is_measured_only_through_its_device() {
         let mounts = |kind| format!("/dev/vda3 /var/lib/kubelet {kind} rw 0 0\n");
-        assert!(can_measure_disk(&mounts("ext4"), |_| false) && can_measure_disk(&mounts("btrfs"), |_| true));
+        assert!(
+            can_measure_disk(&mounts("ext4"), |_| false)
+                && can_measure_disk(&mounts("btrfs"), |_| true)
+        );
         assert!(!can_measure_disk(&mounts("btrfs"), |_| false));
     }
 
@@ -141,6 +170,9 @@ mod tests {
                       cgroup2 /sys/fs/cgroup/unified cgroup2 rw 0 0\n";
         assert_eq!(CgroupVersion::detect(v2), Some(CgroupVersion::V2));
         assert_eq!(CgroupVersion::detect(hybrid), Some(CgroupVersion::V1));
-        assert_eq!(CgroupVersion::detect(&format!("{v2}sysfs /sys sysfs rw 0 0\n")), None);
+        assert_eq!(
+            CgroupVersion::detect(&format!("{v2}sysfs /sys sysfs rw 0 0\n")),
+            None
+        );
     }
 }

@@ -16,7 +16,8 @@ use crate::status::Status;
 use crate::{files, paths, process};
 
 /// The assets that become images, with their entry points. `catatonit -P` sleeps and reaps, as `pause` does.
-const BUILT_IN: [(&str, &[&str]); 2] = [("catatonit", &["/pause", "-P"]), ("coredns", &["/coredns"])];
+const BUILT_IN: [(&str, &[&str]); 2] =
+    [("catatonit", &["/pause", "-P"]), ("coredns", &["/coredns"])];
 
 pub(crate) fn pause_image() -> String {
     image_name("catatonit")
@@ -28,7 +29,11 @@ pub(crate) fn is_optional(asset: &str, architecture: Architecture) -> bool {
 }
 
 /// The agent's pause program, if it must take the place of the asset's `program`.
-fn substitute(asset: &str, program: &Path, architecture: Architecture) -> std::io::Result<Option<NamedTempFile>> {
+fn substitute(
+    asset: &str,
+    program: &Path,
+    architecture: Architecture,
+) -> std::io::Result<Option<NamedTempFile>> {
     if !is_optional(asset, architecture) || program.exists() {
         return Ok(None);
     }
@@ -46,18 +51,36 @@ fn command(node: &Node, arguments: &[&str]) -> tokio::process::Command {
 }
 
 async fn ctr(node: &Node, arguments: &[&str]) -> Result<String> {
-    process::finish("ctr", command(node, arguments).spawn().context("can't run ctr")?).await
+    process::finish(
+        "ctr",
+        command(node, arguments).spawn().context("can't run ctr")?,
+    )
+    .await
 }
 
 /// `ctr` is the command line up to these words.
 pub(crate) async fn run_ctr(ctr: &[String], words: &[&str]) -> Result<String> {
     let (program, flags) = ctr.split_first().context("containerd was never started")?;
-    process::run(program, &flags.iter().map(String::as_str).chain(words.iter().copied()).collect::<Vec<_>>()).await
+    process::run(
+        program,
+        &flags
+            .iter()
+            .map(String::as_str)
+            .chain(words.iter().copied())
+            .collect::<Vec<_>>(),
+    )
+    .await
 }
 
 /// The names of all tasks, containers or images.
 pub(crate) async fn listed(ctr: &[String], kind: &str) -> Result<Vec<String>> {
-    Ok(run_ctr(ctr, &["--connect-timeout=3s", kind, "list", "--quiet"]).await?.lines().map(str::to_owned).collect())
+    Ok(
+        run_ctr(ctr, &["--connect-timeout=3s", kind, "list", "--quiet"])
+            .await?
+            .lines()
+            .map(str::to_owned)
+            .collect(),
+    )
 }
 
 /// A containerd that is not running has none.
@@ -70,7 +93,9 @@ pub(crate) async fn end_containers(node: &Node) {
 
 /// No registry has these images, so kubelet must never collect them.
 async fn pin(node: &Node, name: &str) -> Result<()> {
-    ctr(node, &["label", name, "io.cri-containerd.pinned=pinned"]).await.map(drop)
+    ctr(node, &["label", name, "io.cri-containerd.pinned=pinned"])
+        .await
+        .map(drop)
 }
 
 pub(crate) async fn load_built_in(node: &Node) -> Result<()> {
@@ -82,7 +107,9 @@ pub(crate) async fn load_built_in(node: &Node) -> Result<()> {
         let written = tokio::task::spawn_blocking(move || {
             let out = BufWriter::with_capacity(1 << 16, writer);
             let substitute = substitute(asset, &program, crate::architecture())?;
-            let program = substitute.as_ref().map_or(program.as_path(), NamedTempFile::path);
+            let program = substitute
+                .as_ref()
+                .map_or(program.as_path(), NamedTempFile::path);
             windlass_assets::write_image(&image, program, entrypoint, crate::architecture(), out)
         });
         let imported = process::finish("ctr", import.context("can't run ctr")?).await;
@@ -94,14 +121,26 @@ pub(crate) async fn load_built_in(node: &Node) -> Result<()> {
         .with_context(|| format!("can't load {name}"))?;
         pin(node, &name).await
     };
-    let has_program = |asset: &str| node.config.assets.contains_key(asset) || is_optional(asset, crate::architecture());
-    futures::future::try_join_all(BUILT_IN.into_iter().filter(|(asset, _)| has_program(asset)).map(load))
-        .await
-        .map(drop)
+    let has_program = |asset: &str| {
+        node.config.assets.contains_key(asset) || is_optional(asset, crate::architecture())
+    };
+    futures::future::try_join_all(
+        BUILT_IN
+            .into_iter()
+            .filter(|(asset, _)| has_program(asset))
+            .map(load),
+    )
+    .await
+    .map(drop)
 }
 
 /// Loads those of the operator's images that are new to this node. One that fails does not hold up the others.
-pub(crate) async fn load_listed(node: &Node, status: &Status, discovery: &Prefix, images: &[Image]) {
+pub(crate) async fn load_listed(
+    node: &Node,
+    status: &Status,
+    discovery: &Prefix,
+    images: &[Image],
+) {
     let record = paths::data("images.json");
     let mut loaded: BTreeSet<u64> = files::read_document(&record).unwrap_or_default();
     let mut failures = BTreeMap::new();
@@ -111,7 +150,9 @@ pub(crate) async fn load_listed(node: &Node, status: &Status, discovery: &Prefix
         }
         let load = async {
             let spare = NamedTempFile::new_in("/var/tmp")?;
-            let archive = discovery.fetch_file(&discovery::image(&image.sha256), spare.path()).await?;
+            let archive = discovery
+                .fetch_file(&discovery::image(&image.sha256), spare.path())
+                .await?;
             ctr(node, &["import", &archive.to_string_lossy()]).await?;
             futures::future::try_join_all(image.names.iter().map(|name| pin(node, name))).await?;
             // Later ones are loaded again, since this one may have taken their names.
@@ -120,7 +161,10 @@ pub(crate) async fn load_listed(node: &Node, status: &Status, discovery: &Prefix
             files::keep(&record, &windlass_state::encode(&loaded))
         };
         if let Err(error) = load.await {
-            failures.insert(image.sequence, format!("can't load {}: {error:#}", image.names.join(", ")));
+            failures.insert(
+                image.sequence,
+                format!("can't load {}: {error:#}", image.names.join(", ")),
+            );
         }
     }
     loaded.retain(|sequence| images.iter().any(|image| image.sequence == *sequence));
@@ -137,11 +181,28 @@ mod tests {
     #[test]
     fn an_arm64_machine_without_catatonit_gets_the_agents_pause_program() {
         let missing = Path::new("/nonexistent/catatonit");
-        let file = substitute("catatonit", missing, Architecture::Arm64).unwrap().unwrap();
-        assert_eq!(std::fs::read(file.path()).unwrap(), windlass_assets::arm64_pause_program());
+        let file = substitute("catatonit", missing, Architecture::Arm64)
+            .unwrap()
+            .unwrap();
+        assert_eq!(
+            std::fs::read(file.path()).unwrap(),
+            windlass_assets::arm64_pause_program()
+        );
 
-        assert!(substitute("catatonit", file.path(), Architecture::Arm64).unwrap().is_none());
-        assert!(substitute("catatonit", missing, Architecture::Amd64).unwrap().is_none());
-        assert!(substitute("coredns", missing, Architecture::Arm64).unwrap().is_none());
+        assert!(
+            substitute("catatonit", file.path(), Architecture::Arm64)
+                .unwrap()
+                .is_none()
+        );
+        assert!(
+            substitute("catatonit", missing, Architecture::Amd64)
+                .unwrap()
+                .is_none()
+        );
+        assert!(
+            substitute("coredns", missing, Architecture::Arm64)
+                .unwrap()
+                .is_none()
+        );
     }
 }

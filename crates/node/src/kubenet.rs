@@ -33,8 +33,8 @@ pub(crate) async fn apply(node: &Node, routes: &BTreeMap<String, Route>) -> Resu
     }
     if let Some(own) = routes.get(&node.name) {
         let config = cni_config(own.pods, node.host.mtu);
-        let has_moved =
-            crate::files::read(&config.path).is_ok_and(|found| !found.contains(&format!("\"{}\"", own.pods)));
+        let has_moved = crate::files::read(&config.path)
+            .is_ok_and(|found| !found.contains(&format!("\"{}\"", own.pods)));
         config.write()?;
         // After a restore the node can have another range, and kubelet makes a pod anew only once it has ended.
         if has_moved {
@@ -44,10 +44,17 @@ pub(crate) async fn apply(node: &Node, routes: &BTreeMap<String, Route>) -> Resu
     if node.config.is_in_cloud {
         return Ok(());
     }
-    let present = run("ip", &["-json", "-4", "route", "show", "protocol", PROTOCOL]).await?;
+    let present = run(
+        "ip",
+        &["-json", "-4", "route", "show", "protocol", PROTOCOL],
+    )
+    .await?;
     let present: Vec<Value> = serde_json::from_str(&present)?;
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-    let present = present.iter().map(|route| (text(&route["dst"]), text(&route["gateway"]))).collect();
+    let present = present
+        .iter()
+        .map(|route| (text(&route["dst"]), text(&route["gateway"])))
+        .collect();
     let commands = commands(&node.name, routes, present);
     if !commands.is_empty() {
         run_with_input("ip", &["-force", "-batch", "-"], &commands).await?;
@@ -56,15 +63,26 @@ pub(crate) async fn apply(node: &Node, routes: &BTreeMap<String, Route>) -> Resu
 }
 
 /// What takes the `present` routes, gateway by range, to the wanted ones.
-fn commands(own: &str, routes: &BTreeMap<String, Route>, mut present: BTreeMap<String, String>) -> String {
+fn commands(
+    own: &str,
+    routes: &BTreeMap<String, Route>,
+    mut present: BTreeMap<String, String>,
+) -> String {
     let mut commands = String::new();
     let others = routes.iter().filter(|(name, _)| *name != own);
-    for (range, gateway) in others.filter_map(|(_, route)| Some((route.pods.to_string(), route.address?.to_string()))) {
+    for (range, gateway) in
+        others.filter_map(|(_, route)| Some((route.pods.to_string(), route.address?.to_string())))
+    {
         if present.remove(&range).as_ref() != Some(&gateway) {
-            let _ = writeln!(commands, "route replace {range} via {gateway} protocol {PROTOCOL}");
+            let _ = writeln!(
+                commands,
+                "route replace {range} via {gateway} protocol {PROTOCOL}"
+            );
         }
     }
-    present.keys().for_each(|range| commands += &format!("route delete {range} protocol {PROTOCOL}\n"));
+    present
+        .keys()
+        .for_each(|range| commands += &format!("route delete {range} protocol {PROTOCOL}\n"));
     commands
 }
 
@@ -81,7 +99,10 @@ fn cni_config(pods: Ipv4Net, mtu: u64) -> File {
         json!({ "type": "portmap", "capabilities": { "portMappings": true } }),
     ];
     let config = json!({ "cniVersion": "1.0.0", "name": "kubenet", "plugins": plugins });
-    File::new("/etc/cni/net.d/10-kubenet.conflist", format!("{config:#}\n"))
+    File::new(
+        "/etc/cni/net.d/10-kubenet.conflist",
+        format!("{config:#}\n"),
+    )
 }
 
 #[cfg(test)]
@@ -102,10 +123,20 @@ mod tests {
             ("moved", route(2, Some(7))),
             ("new", route(3, None)),
         ];
-        let present = [("10.1.1.0/24", "10.0.0.1"), ("10.1.2.0/24", "10.0.0.2"), ("10.1.4.0/24", "10.0.0.4")];
+        let present = [
+            ("10.1.1.0/24", "10.0.0.1"),
+            ("10.1.2.0/24", "10.0.0.2"),
+            ("10.1.4.0/24", "10.0.0.4"),
+        ];
         let routes = routes.map(|(name, route)| (name.to_owned(), route)).into();
         assert_eq!(
-            commands("own", &routes, present.map(|(range, gateway)| (range.into(), gateway.into())).into()),
+            commands(
+                "own",
+                &routes,
+                present
+                    .map(|(range, gateway)| (range.into(), gateway.into()))
+                    .into()
+            ),
             "route replace 10.1.2.0/24 via 10.0.0.7 protocol 119\nroute delete 10.1.4.0/24 protocol 119\n"
         );
     }

@@ -52,8 +52,8 @@ pub use postrender::postrender;
 pub use proxy_chains::delete_emptied_chains;
 pub use registry_login::registry_login;
 pub use report::{
-    AgentReport, Answer, Failure, MemberReport, MemberStatus, ReleaseReport, ReleaseState, Report, ServiceReport,
-    Stage, Traffic,
+    AgentReport, Answer, Failure, MemberReport, MemberStatus, ReleaseReport, ReleaseState, Report,
+    ServiceReport, Stage, Traffic,
 };
 pub use services::{API_PORT, agent_unit};
 pub use smoke::{SMOKE_PORT, run_smoke_server};

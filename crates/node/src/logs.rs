@@ -9,8 +9,14 @@ const SHOWN: usize = 12;
 const LINE_LENGTH: usize = 500;
 
 pub(crate) async fn last_lines(unit: &str) -> Vec<String> {
-    let output = run("journalctl", &["--unit", unit, "--lines", READ, "--output=cat", "--quiet"]).await;
-    telling(&crate::redact::text(&output.unwrap_or_else(|error| format!("{error:#}"))))
+    let output = run(
+        "journalctl",
+        &["--unit", unit, "--lines", READ, "--output=cat", "--quiet"],
+    )
+    .await;
+    telling(&crate::redact::text(
+        &output.unwrap_or_else(|error| format!("{error:#}")),
+    ))
 }
 
 /// Each once, and without those that only inform.
@@ -18,15 +24,28 @@ fn telling(text: &str) -> Vec<String> {
     let mut lines: Vec<String> = Vec::new();
     for line in text.lines().rev() {
         let entry: Value = serde_json::from_str(line).unwrap_or_default();
-        let line = match (entry["level"].as_str(), entry["msg"].as_str(), entry["error"].as_str()) {
+        let line = match (
+            entry["level"].as_str(),
+            entry["msg"].as_str(),
+            entry["error"].as_str(),
+        ) {
             (Some("info" | "debug"), ..) => continue,
             (_, Some(message), Some(error)) => format!("{message}: {error}"),
             (_, Some(message), None) => message.into(),
-            _ if line.starts_with('I') && line.get(1..5).is_some_and(|date| date.parse::<u16>().is_ok()) => continue,
+            _ if line.starts_with('I')
+                && line
+                    .get(1..5)
+                    .is_some_and(|date| date.parse::<u16>().is_ok()) =>
+            {
+                continue;
+            }
             _ => line.into(),
         };
         let line = &line[..line.floor_char_boundary(LINE_LENGTH)];
-        if lines.len() < SHOWN && !line.trim().is_empty() && !lines.iter().any(|later| later == line) {
+        if lines.len() < SHOWN
+            && !line.trim().is_empty()
+            && !lines.iter().any(|later| later == line)
+        {
             lines.insert(0, line.into());
         }
     }

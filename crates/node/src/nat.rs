@@ -8,19 +8,38 @@ use crate::process::{run, run_with_input};
 /// Replaces one chain's rules at once. `hook` is as nftables names it.
 async fn keep(name: &str, hook: &str, nftables: String, iptables: Vec<String>) -> Result<()> {
     if run("nft", &["--version"]).await.is_ok() {
-        let priority = if hook == "prerouting" { "dstnat" } else { "srcnat" };
-        let chain = format!("chain {hook} {{\ntype nat hook {hook} priority {priority} + 5\n{nftables}\n}}");
-        let rules = format!("table ip {name}\ndelete table ip {name}\ntable ip {name} {{\n{chain}\n}}\n");
-        return run_with_input("nft", &["--file", "-"], &rules).await.map(drop);
+        let priority = if hook == "prerouting" {
+            "dstnat"
+        } else {
+            "srcnat"
+        };
+        let chain = format!(
+            "chain {hook} {{\ntype nat hook {hook} priority {priority} + 5\n{nftables}\n}}"
+        );
+        let rules =
+            format!("table ip {name}\ndelete table ip {name}\ntable ip {name} {{\n{chain}\n}}\n");
+        return run_with_input("nft", &["--file", "-"], &rules)
+            .await
+            .map(drop);
     }
     let (chain, hook) = (name.to_uppercase(), hook.to_uppercase());
-    let is_hooked = run("iptables", &["--wait", "-t", "nat", "-C", &hook, "-j", &chain]).await.is_ok();
+    let is_hooked = run(
+        "iptables",
+        &["--wait", "-t", "nat", "-C", &hook, "-j", &chain],
+    )
+    .await
+    .is_ok();
     let rules = iptables
         .iter()
         .map(|rule| format!("-A {chain} {rule}\n"))
         .chain((!is_hooked).then(|| format!("-A {hook} -j {chain}\n")));
-    let text = format!("*nat\n:{chain} - [0:0]\n{}COMMIT\n", rules.collect::<String>());
-    run_with_input("iptables-restore", &["--wait", "--noflush"], &text).await.map(drop)
+    let text = format!(
+        "*nat\n:{chain} - [0:0]\n{}COMMIT\n",
+        rules.collect::<String>()
+    );
+    run_with_input("iptables-restore", &["--wait", "--noflush"], &text)
+        .await
+        .map(drop)
 }
 
 pub(crate) async fn masquerade(pods: Ipv4Net, exempt: Ipv4Net) -> Result<()> {
@@ -29,17 +48,24 @@ pub(crate) async fn masquerade(pods: Ipv4Net, exempt: Ipv4Net) -> Result<()> {
         "windlass",
         "postrouting",
         nftables,
-        vec![format!("-d {pods} -j RETURN"), format!("-s {pods} ! -d {exempt} -j MASQUERADE")],
+        vec![
+            format!("-d {pods} -j RETURN"),
+            format!("-s {pods} ! -d {exempt} -j MASQUERADE"),
+        ],
     )
     .await
 }
 
 /// Of every address that the machine has.
 pub(crate) async fn redirect(ports: &[u16], to: u16) -> Result<()> {
-    let listed = ports.iter().map(u16::to_string).collect::<Vec<_>>().join(", ");
-    let iptables = ports
+    let listed = ports
         .iter()
-        .map(|port| format!("-p tcp --dport {port} -m addrtype --dst-type LOCAL -j REDIRECT --to-ports {to}"));
+        .map(u16::to_string)
+        .collect::<Vec<_>>()
+        .join(", ");
+    let iptables = ports.iter().map(|port| {
+        format!("-p tcp --dport {port} -m addrtype --dst-type LOCAL -j REDIRECT --to-ports {to}")
+    });
     keep(
         "windlass-api",
         "prerouting",

@@ -16,8 +16,12 @@ pub const DATA: &str = "/var/lib/windlass";
 pub const ASSIGNMENT: &str = "/var/lib/windlass/assignment.json";
 pub const GOOD_ASSIGNMENT: &str = "/var/lib/windlass/good.json";
 /// Its copy of the state, its keys, its backups and its etcd disk, which outlive its node.
-pub const HANDED: [&str; 4] =
-    ["/var/lib/windlass/state", "/var/lib/windlass/keys", "/var/lib/windlass/backups", "/var/lib/windlass/etcd"];
+pub const HANDED: [&str; 4] = [
+    "/var/lib/windlass/state",
+    "/var/lib/windlass/keys",
+    "/var/lib/windlass/backups",
+    "/var/lib/windlass/etcd",
+];
 /// The operator's own variables for the agent.
 pub const VARIABLES: &str = "/etc/default/windlass";
 
@@ -34,7 +38,9 @@ pub(crate) const REGISTRY_LOGINS: &str = "/var/lib/kubelet/config.json";
 
 /// The name of the unit that a file is, if it is one.
 pub(crate) fn unit_at(path: &str) -> Option<&str> {
-    path.strip_prefix(UNITS)?.strip_prefix('/').filter(|name| !name.contains('/'))
+    path.strip_prefix(UNITS)?
+        .strip_prefix('/')
+        .filter(|name| !name.contains('/'))
 }
 
 /// A value for `PATH` that finds the node's programs before the machine's.

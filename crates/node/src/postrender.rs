@@ -7,7 +7,12 @@ use windlass_addons::{Release, ServiceRole};
 use windlass_spec::yaml;
 
 /// Deleting one of these deletes data, or other objects that hold some.
-const KEPT: [&str; 4] = ["CustomResourceDefinition", "PersistentVolumeClaim", "PersistentVolume", "Namespace"];
+const KEPT: [&str; 4] = [
+    "CustomResourceDefinition",
+    "PersistentVolumeClaim",
+    "PersistentVolume",
+    "Namespace",
+];
 
 pub(crate) fn documents(text: &str) -> impl Iterator<Item = &str> {
     text.strip_prefix("---\n").unwrap_or(text).split("\n---\n")
@@ -24,14 +29,26 @@ pub fn postrender(rendered: &str, wishes: &str) -> Result<String> {
     let (on_host_network, role): (Vec<String>, Option<ServiceRole>) =
         serde_json::from_slice(&BASE64_STANDARD.decode(wishes)?)?;
     let one = |document: &str| {
-        let names = on_host_network.iter().chain(role.iter().map(|role| &role.account)).map(String::as_str);
+        let names = on_host_network
+            .iter()
+            .chain(role.iter().map(|role| &role.account))
+            .map(String::as_str);
         let may_change = names.chain(KEPT).any(|word| document.contains(word));
-        let mut objects = if may_change { yaml::documents(document)? } else { Vec::new() };
+        let mut objects = if may_change {
+            yaml::documents(document)?
+        } else {
+            Vec::new()
+        };
         let changed = objects.iter_mut().fold(false, |changed, object| {
-            change(object, &on_host_network) | role.as_ref().is_some_and(|role| take_role(object, role)) | changed
+            change(object, &on_host_network)
+                | role.as_ref().is_some_and(|role| take_role(object, role))
+                | changed
         });
         anyhow::Ok(if changed {
-            objects.iter().map(|object| format!("---\n{object}\n")).collect()
+            objects
+                .iter()
+                .map(|object| format!("---\n{object}\n"))
+                .collect()
         } else {
             format!("---\n{document}\n")
         })
@@ -43,19 +60,29 @@ pub fn postrender(rendered: &str, wishes: &str) -> Result<String> {
 fn take_role(object: &mut Value, role: &ServiceRole) -> bool {
     const FOLDER: &str = "/var/run/secrets/amazonaws.com";
     let pod = object.pointer_mut("/spec/template/spec");
-    let Some(pod) = pod.filter(|pod| pod["serviceAccountName"] == role.account) else { return false };
-    let append = |list: &mut Value, items: Value| {
-        *list = [list.take(), items].iter().filter_map(Value::as_array).flatten().cloned().collect()
+    let Some(pod) = pod.filter(|pod| pod["serviceAccountName"] == role.account) else {
+        return false;
     };
-    let token =
-        json!({ "serviceAccountToken": { "audience": "amazonaws.com", "expirationSeconds": 86400, "path": "token" } });
+    let append = |list: &mut Value, items: Value| {
+        *list = [list.take(), items]
+            .iter()
+            .filter_map(Value::as_array)
+            .flatten()
+            .cloned()
+            .collect()
+    };
+    let token = json!({ "serviceAccountToken": { "audience": "amazonaws.com", "expirationSeconds": 86400, "path": "token" } });
     append(
         &mut pod["volumes"],
         json!([{ "name": "role-token", "projected": { "defaultMode": 0o644, "sources": [token] } }]),
     );
     for container in pod["containers"].as_array_mut().into_iter().flatten() {
-        let file = json!({ "name": "AWS_WEB_IDENTITY_TOKEN_FILE", "value": format!("{FOLDER}/token") });
-        append(&mut container["env"], json!([{ "name": "AWS_ROLE_ARN", "value": role.arn }, file]));
+        let file =
+            json!({ "name": "AWS_WEB_IDENTITY_TOKEN_FILE", "value": format!("{FOLDER}/token") });
+        append(
+            &mut container["env"],
+            json!([{ "name": "AWS_ROLE_ARN", "value": role.arn }, file]),
+        );
         append(
             &mut container["volumeMounts"],
             json!([{ "name": "role-token", "mountPath": FOLDER, "readOnly": true }]),
@@ -67,11 +94,19 @@ fn take_role(object: &mut Value, role: &ServiceRole) -> bool {
 /// Returns whether it did.
 fn change(object: &mut Value, on_host_network: &[String]) -> bool {
     if let Some(items) = object.get_mut("items").and_then(Value::as_array_mut) {
-        return items.iter_mut().fold(false, |changed, item| change(item, on_host_network) | changed);
+        return items.iter_mut().fold(false, |changed, item| {
+            change(item, on_host_network) | changed
+        });
     }
     let patch = match object["kind"].as_str().unwrap_or_default() {
-        kind if KEPT.contains(&kind) => json!({ "metadata": { "annotations": { "helm.sh/resource-policy": "keep" } } }),
-        "Deployment" if on_host_network.iter().any(|name| object["metadata"]["name"] == *name) => {
+        kind if KEPT.contains(&kind) => {
+            json!({ "metadata": { "annotations": { "helm.sh/resource-policy": "keep" } } })
+        }
+        "Deployment"
+            if on_host_network
+                .iter()
+                .any(|name| object["metadata"]["name"] == *name) =>
+        {
             // A second pod on the node would find its ports taken.
             let strategy = json!({ "type": "RollingUpdate", "rollingUpdate": { "maxSurge": 0, "maxUnavailable": 1 } });
             json!({ "spec": { "strategy": strategy, "template": { "spec": { "hostNetwork": true, "dnsPolicy": "Default" } } } })
@@ -94,14 +129,23 @@ mod tests {
             "kind: PersistentVolumeClaim\n---\n{other}\n---\n{list}\n---\nkind: Deployment\nmetadata: {{name: dns}}\n\
              spec: {{template: {{spec: {{serviceAccountName: own, containers: [{{env: [{{name: A}}]}}]}}}}}}"
         );
-        let changed =
-            postrender(&text, &BASE64_STANDARD.encode(r#"[["dns"], {"account": "own", "arn": "R"}]"#)).unwrap();
+        let changed = postrender(
+            &text,
+            &BASE64_STANDARD.encode(r#"[["dns"], {"account": "own", "arn": "R"}]"#),
+        )
+        .unwrap();
         let objects = yaml::documents(&changed).unwrap();
         assert!(
             changed.contains(other)
-                && objects.iter().map(|own| own.to_string().contains("keep")).eq([true, false, true, false])
+                && objects
+                    .iter()
+                    .map(|own| own.to_string().contains("keep"))
+                    .eq([true, false, true, false])
         );
         assert_eq!(objects[3]["spec"]["template"]["spec"]["hostNetwork"], true);
-        assert_eq!(objects[3]["spec"]["template"]["spec"]["containers"][0]["env"][1]["value"], "R");
+        assert_eq!(
+            objects[3]["spec"]["template"]["spec"]["containers"][0]["env"][1]["value"],
+            "R"
+        );
     }
 }

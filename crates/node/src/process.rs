@@ -15,9 +15,15 @@ pub(crate) async fn run(program: &str, arguments: &[&str]) -> Result<String> {
     run_with_input(program, arguments, "").await
 }
 
-pub(crate) async fn run_with_input(program: &str, arguments: &[&str], input: &str) -> Result<String> {
-    let mut child =
-        command(program, arguments).stdin(Stdio::piped()).spawn().context(format!("can't run {program}"))?;
+pub(crate) async fn run_with_input(
+    program: &str,
+    arguments: &[&str],
+    input: &str,
+) -> Result<String> {
+    let mut child = command(program, arguments)
+        .stdin(Stdio::piped())
+        .spawn()
+        .context(format!("can't run {program}"))?;
     let mut stdin = child.stdin.take().context("no pipe to the program")?;
     // If the program ends early, its own message says more than the broken pipe.
     let feed = async move { drop(stdin.write_all(input.as_bytes()).await) };
@@ -27,15 +33,26 @@ pub(crate) async fn run_with_input(program: &str, arguments: &[&str], input: &st
 
 pub(crate) fn command(program: &str, arguments: &[&str]) -> Command {
     let mut command = Command::new(program);
-    command.args(arguments).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+    command
+        .args(arguments)
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .kill_on_drop(true);
     command
 }
 
 pub(crate) async fn finish(program: &str, child: tokio::process::Child) -> Result<String> {
     let waited = tokio::time::timeout(LIMIT, child.wait_with_output()).await;
-    let Output { status, stdout, stderr } = waited.with_context(|| format!("{program} does not finish"))??;
+    let Output {
+        status,
+        stdout,
+        stderr,
+    } = waited.with_context(|| format!("{program} does not finish"))??;
     if !status.success() {
-        bail!("{program} failed ({status}): {}", String::from_utf8_lossy(&stderr).trim());
+        bail!(
+            "{program} failed ({status}): {}",
+            String::from_utf8_lossy(&stderr).trim()
+        );
     }
     Ok(String::from_utf8_lossy(&stdout).into_owned())
 }

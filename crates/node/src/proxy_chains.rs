@@ -12,17 +12,29 @@ use crate::process::{run, run_with_input};
 
 pub async fn delete_emptied_chains() -> Result<()> {
     // There is no table before the first start, or in another mode.
-    let Ok(table) = run("nft", &["--json", "list", "table", "ip", "kube-proxy"]).await else { return Ok(()) };
-    run_with_input("nft", &["--file", "-"], &commands(&serde_json::from_str(&table)?)).await.map(drop)
+    let Ok(table) = run("nft", &["--json", "list", "table", "ip", "kube-proxy"]).await else {
+        return Ok(());
+    };
+    run_with_input(
+        "nft",
+        &["--file", "-"],
+        &commands(&serde_json::from_str(&table)?),
+    )
+    .await
+    .map(drop)
 }
 
 /// The chains of Services that are gone are emptied too, so nothing leads to these.
 fn commands(table: &Value) -> String {
     let items = || table["nftables"].as_array().into_iter().flatten();
-    let filled: HashSet<&str> = items().filter_map(|item| item["rule"]["chain"].as_str()).collect();
+    let filled: HashSet<&str> = items()
+        .filter_map(|item| item["rule"]["chain"].as_str())
+        .collect();
     let chains = items().filter_map(|item| item["chain"]["name"].as_str());
     let emptied = chains.filter(|name| name.starts_with("endpoint-") && !filled.contains(name));
-    emptied.map(|name| format!("delete chain ip kube-proxy {name}\n")).collect()
+    emptied
+        .map(|name| format!("delete chain ip kube-proxy {name}\n"))
+        .collect()
 }
 
 #[cfg(test)]
@@ -32,8 +44,10 @@ mod tests {
     #[test]
     fn only_the_empty_chain_of_an_endpoint_goes() {
         let chain = |name| json!({ "chain": { "name": name } });
-        let items =
-            json!([chain("endpoint-a"), chain("endpoint-b"), chain("services"), { "rule": { "chain": "endpoint-a" } }]);
-        assert_eq!(super::commands(&json!({ "nftables": items })), "delete chain ip kube-proxy endpoint-b\n");
+        let items = json!([chain("endpoint-a"), chain("endpoint-b"), chain("services"), { "rule": { "chain": "endpoint-a" } }]);
+        assert_eq!(
+            super::commands(&json!({ "nftables": items })),
+            "delete chain ip kube-proxy endpoint-b\n"
+        );
     }
 }

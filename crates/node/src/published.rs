@@ -35,7 +35,11 @@ pub(crate) struct Summary {
 
 impl PublishedConfig {
     pub async fn read(state: &Prefix, revision: &Revision) -> Result<Self> {
-        Ok(Self(state.require(&documents::node_config_as_published(revision)).await?))
+        Ok(Self(
+            state
+                .require(&documents::node_config_as_published(revision))
+                .await?,
+        ))
     }
 
     pub fn revision(&self) -> Revision {

@@ -24,22 +24,30 @@ static PATTERNS: LazyLock<[Regex; 5]> = LazyLock::new(|| {
 /// Without private keys, tokens, logins in URLs, and the values of names that sound secret.
 pub fn text(text: &str) -> String {
     let replacement = format!("${{1}}{REDACTED}");
-    PATTERNS.iter().fold(text.to_owned(), |text, pattern| pattern.replace_all(&text, &replacement).into_owned())
+    PATTERNS.iter().fold(text.to_owned(), |text, pattern| {
+        pattern.replace_all(&text, &replacement).into_owned()
+    })
 }
 
 /// As [`text`], and without all that an operator may have put a secret in: a Secret's data, variables, files and hooks.
 pub fn document(value: &mut Value) {
     let is_secret = value["kind"] == "Secret";
-    let is_variable = value.as_object().is_some_and(|entries| entries.len() == 2 && entries.contains_key("name"));
+    let is_variable = value
+        .as_object()
+        .is_some_and(|entries| entries.len() == 2 && entries.contains_key("name"));
     match value {
         Value::String(own) => *own = text(own),
         Value::Array(items) => {
             let mut follows_flag = false;
             for item in items {
-                let is_flag = item
-                    .as_str()
-                    .is_some_and(|word| word.starts_with('-') && !word.contains('=') && sounds_secret(word));
-                if std::mem::replace(&mut follows_flag, is_flag) { blank(item) } else { document(item) }
+                let is_flag = item.as_str().is_some_and(|word| {
+                    word.starts_with('-') && !word.contains('=') && sounds_secret(word)
+                });
+                if std::mem::replace(&mut follows_flag, is_flag) {
+                    blank(item)
+                } else {
+                    document(item)
+                }
             }
         }
         Value::Object(entries) => {
@@ -48,16 +56,24 @@ pub fn document(value: &mut Value) {
             for (key, value) in entries {
                 let is_private = match key.as_str() {
                     "data" | "stringData" | "metadata" if is_secret => {
-                        blank(if key == "metadata" { &mut value["annotations"] } else { value });
+                        blank(if key == "metadata" {
+                            &mut value["annotations"]
+                        } else {
+                            value
+                        });
                         false
                     }
                     "value" => is_variable,
                     "values" => value.is_object(),
-                    "content" | "output" | "webhookURL" | "execContainer" | "environment" | "manifest"
-                    | "rawManifest" | "configOverride" | "binaryData" => true,
+                    "content" | "output" | "webhookURL" | "execContainer" | "environment"
+                    | "manifest" | "rawManifest" | "configOverride" | "binaryData" => true,
                     _ => value.is_string() && sounds_secret(key),
                 };
-                if is_private { blank(value) } else { document(value) }
+                if is_private {
+                    blank(value)
+                } else {
+                    document(value)
+                }
             }
         }
         _ => {}
@@ -97,7 +113,10 @@ mod tests {
             "before password = 'hunter2' after",
         ];
         for line in lines.map(text) {
-            assert!(!line.contains("hunter2") && line.starts_with("before") && line.ends_with("after"), "{line}");
+            assert!(
+                !line.contains("hunter2") && line.starts_with("before") && line.ends_with("after"),
+                "{line}"
+            );
         }
         let harmless = "--tls-private-key-file=/etc/a.key failed to get secret \"web\"";
         assert_eq!(text(harmless), harmless);
@@ -108,6 +127,10 @@ mod tests {
         { "args": ["--password", "hunter2"], "execContainer": { "command": ["hunter2"] } },
                 ]);
         document(&mut object);
-        assert!(!object.to_string().contains("hunter2") && object.to_string().matches("kept").count() == 4, "{object}");
+        assert!(
+            !object.to_string().contains("hunter2")
+                && object.to_string().matches("kept").count() == 4,
+            "{object}"
+        );
     }
 }

@@ -9,7 +9,10 @@ pub(crate) const VERSION: &str = "credentialprovider.kubelet.k8s.io/v1";
 
 pub async fn registry_login(request: &str, cloud: &dyn Cloud) -> Result<String> {
     let request: Value = serde_json::from_str(request).context("kubelet's request is not JSON")?;
-    let registry = request["image"].as_str().and_then(|own| own.split('/').next()).context("kubelet names no image")?;
+    let registry = request["image"]
+        .as_str()
+        .and_then(|own| own.split('/').next())
+        .context("kubelet names no image")?;
     let (user, password) = cloud.registry_login(registry).await?;
     let logins = json!({ registry: { "username": user, "password": password } });
     let answer = json!({ "apiVersion": VERSION, "kind": "CredentialProviderResponse", "cacheKeyType": "Registry", "auth": logins });

@@ -157,13 +157,25 @@ impl fmt::Display for ReleaseState {
 }
 
 impl ReleaseReport {
-    pub(crate) fn new(release: &windlass_addons::Release, state: ReleaseState, since: Timestamp) -> Self {
-        Self { revision: release.revision(), state, message: None, failures: 0, since, after: release.after.clone() }
+    pub(crate) fn new(
+        release: &windlass_addons::Release,
+        state: ReleaseState,
+        since: Timestamp,
+    ) -> Self {
+        Self {
+            revision: release.revision(),
+            state,
+            message: None,
+            failures: 0,
+            since,
+            after: release.after.clone(),
+        }
     }
 
     /// Whether waiting will not help.
     pub fn is_stuck(&self) -> bool {
-        matches!(self.state, ReleaseState::RolledBack | ReleaseState::Foreign) || self.failures >= PATIENCE
+        matches!(self.state, ReleaseState::RolledBack | ReleaseState::Foreign)
+            || self.failures >= PATIENCE
     }
 }
 
@@ -232,11 +244,17 @@ impl Failure {
 impl Report {
     /// The services that keep exiting through a fault of their own, not because etcd or the API server is down.
     pub fn crashing(&self) -> impl Iterator<Item = &ServiceReport> {
-        let failing = || self.services.iter().filter(|service| service.problem.is_some());
+        let failing = || {
+            self.services
+                .iter()
+                .filter(|service| service.problem.is_some())
+        };
         let base = ["etcd", "etcd-events", "kube-apiserver"]
             .into_iter()
             .find(|name| failing().any(|service| service.name == *name));
-        failing().filter(move |service| service.exits >= PATIENCE && base.is_none_or(|base| service.name == base))
+        failing().filter(move |service| {
+            service.exits >= PATIENCE && base.is_none_or(|base| service.name == base)
+        })
     }
 
     /// The agent of Windlass 0.1.0 can't parse an order to maintain etcd, and passes over it without an answer. It
@@ -246,7 +264,9 @@ impl Report {
     }
 
     pub fn has_healthy(&self, service: &str) -> bool {
-        self.services.iter().any(|own| own.name == service && own.problem.is_none())
+        self.services
+            .iter()
+            .any(|own| own.name == service && own.problem.is_none())
     }
 
     pub fn has_given_up(&self) -> bool {

@@ -29,7 +29,11 @@ pub(crate) fn note(units: impl IntoIterator<Item = impl Into<String>>) -> Result
 pub(crate) async fn carry_out() -> Result<()> {
     let units = pending();
     if !units.is_empty() {
-        systemd::systemctl("try-restart", &units.iter().map(String::as_str).collect::<Vec<_>>()).await?;
+        systemd::systemctl(
+            "try-restart",
+            &units.iter().map(String::as_str).collect::<Vec<_>>(),
+        )
+        .await?;
         std::fs::remove_file(PENDING)?;
     }
     Ok(())
@@ -44,5 +48,8 @@ pub(crate) fn accept(request: &Restart) -> Result<()> {
     if request.takes_keys {
         let _ = std::fs::remove_file(KEYS_IN_USE);
     }
-    files::keep(paths::data("restarted.json"), &windlass_state::encode(&request.id))
+    files::keep(
+        paths::data("restarted.json"),
+        &windlass_state::encode(&request.id),
+    )
 }

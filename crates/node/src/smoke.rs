@@ -20,16 +20,34 @@ pub async fn run_smoke_server() -> Result<()> {
 
 async fn answer(stream: TcpStream) -> Result<()> {
     let (mut stream, mut head) = (BufReader::new(stream), String::new());
-    while !head.ends_with("\r\n\r\n") && head.len() < 8192 && stream.read_line(&mut head).await? > 0 {}
-    let body = match head.split(' ').nth(1).unwrap_or_default().trim_start_matches('/') {
-        "" => format!("ok {}", rustix::system::uname().nodename().to_string_lossy()),
+    while !head.ends_with("\r\n\r\n") && head.len() < 8192 && stream.read_line(&mut head).await? > 0
+    {
+    }
+    let body = match head
+        .split(' ')
+        .nth(1)
+        .unwrap_or_default()
+        .trim_start_matches('/')
+    {
+        "" => format!(
+            "ok {}",
+            rustix::system::uname().nodename().to_string_lossy()
+        ),
         target => timeout(LIMIT, ask(target))
             .await
             .context("no answer in time")
             .flatten()
             .unwrap_or_else(|error| format!("{error:#}")),
     };
-    Ok(stream.write_all(format!("HTTP/1.0 200 OK\r\nContent-Length: {}\r\n\r\n{body}", body.len()).as_bytes()).await?)
+    Ok(stream
+        .write_all(
+            format!(
+                "HTTP/1.0 200 OK\r\nContent-Length: {}\r\n\r\n{body}",
+                body.len()
+            )
+            .as_bytes(),
+        )
+        .await?)
 }
 
 async fn ask(target: &str) -> Result<String> {
@@ -37,5 +55,8 @@ async fn ask(target: &str) -> Result<String> {
     stream.write_all(b"GET / HTTP/1.0\r\n\r\n").await?;
     stream.take(1024).read_to_string(&mut answer).await?;
     // Only another of its kind is passed on, so that the pod is no way into anything else.
-    answer.split_once("\r\n\r\nok ").map(|(_, name)| format!("ok {name}")).context("something else answered")
+    answer
+        .split_once("\r\n\r\nok ")
+        .map(|(_, name)| format!("ok {name}"))
+        .context("something else answered")
 }

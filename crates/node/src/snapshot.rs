@@ -18,21 +18,52 @@ const SCRATCH: &str = "http://127.0.0.1:2379";
 
 /// The program beside `etcd` that reads snapshots.
 fn tool(etcd: &Path) -> Result<String> {
-    let etcd = std::fs::canonicalize(etcd).with_context(|| format!("can't find {}", etcd.display()))?;
+    let etcd =
+        std::fs::canonicalize(etcd).with_context(|| format!("can't find {}", etcd.display()))?;
     let newer = etcd.with_file_name("etcdutl");
-    Ok(if newer.exists() { newer } else { etcd.with_file_name("etcdctl") }.display().to_string())
+    Ok(if newer.exists() {
+        newer
+    } else {
+        etcd.with_file_name("etcdctl")
+    }
+    .display()
+    .to_string())
 }
 
 /// Raises the revision above all that a watcher can have seen, and marks the older ones compacted, so that every
 /// watcher lists again. `flags` name the member and its folder.
-pub(crate) async fn restore(etcd: &Path, snapshot: &Path, epoch: u32, flags: &[String]) -> Result<()> {
+pub(crate) async fn restore(
+    etcd: &Path,
+    snapshot: &Path,
+    epoch: u32,
+    flags: &[String],
+) -> Result<()> {
     let (tool, snapshot) = (tool(etcd)?, snapshot.display().to_string());
-    let status: Value =
-        serde_json::from_str(&run(&tool, &["snapshot", "status", "--write-out=json", &snapshot]).await?)?;
-    let revision = status["revision"].as_u64().context("the snapshot has no revision")?;
-    let bump = format!("--bump-revision={}", (u64::from(epoch) * REVISIONS_PER_EPOCH).saturating_sub(revision).max(1));
+    let status: Value = serde_json::from_str(
+        &run(
+            &tool,
+            &["snapshot", "status", "--write-out=json", &snapshot],
+        )
+        .await?,
+    )?;
+    let revision = status["revision"]
+        .as_u64()
+        .context("the snapshot has no revision")?;
+    let bump = format!(
+        "--bump-revision={}",
+        (u64::from(epoch) * REVISIONS_PER_EPOCH)
+            .saturating_sub(revision)
+            .max(1)
+    );
     let own = ["snapshot", "restore", &snapshot, &bump, "--mark-compacted"];
-    run(&tool, &own.into_iter().chain(flags.iter().map(String::as_str)).collect::<Vec<_>>()).await.map(drop)
+    run(
+        &tool,
+        &own.into_iter()
+            .chain(flags.iter().map(String::as_str))
+            .collect::<Vec<_>>(),
+    )
+    .await
+    .map(drop)
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,20 +82,41 @@ pub struct Contents {
 /// mounts a folder of a disk there, since the database is as large as the snapshot.
 pub async fn examine_snapshot(etcd: PathBuf, snapshot: PathBuf) -> Result<Contents> {
     let data = "--data-dir=/run/scratch/etcd";
-    run(&tool(&etcd)?, &["snapshot", "restore", &snapshot.display().to_string(), data]).await?;
+    run(
+        &tool(&etcd)?,
+        &["snapshot", "restore", &snapshot.display().to_string(), data],
+    )
+    .await?;
     let urls = ["listen", "advertise"].map(|verb| format!("--{verb}-client-urls={SCRATCH}"));
     let mut command = process::command(
         &etcd.display().to_string(),
-        &[data, &urls[0], &urls[1], "--listen-peer-urls=http://127.0.0.1:2380"],
+        &[
+            data,
+            &urls[0],
+            &urls[1],
+            "--listen-peer-urls=http://127.0.0.1:2380",
+        ],
     );
-    let mut server = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().context("can't start etcd")?;
+    let mut server = command
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .spawn()
+        .context("can't start etcd")?;
 
-    let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(Duration::from_secs(30)).build()?;
+    let http = reqwest::Client::builder()
+        .no_proxy()
+        .tls_certs_only([])
+        .timeout(Duration::from_secs(30))
+        .build()?;
     let range = async |from: &[u8], folder: &str, limit: u32| -> Result<Value> {
-        let [key, end] =
-            [from, format!("{}0", folder.trim_end_matches('/')).as_bytes()].map(|text| BASE64_STANDARD.encode(text));
-        let request =
-            http.post(format!("{SCRATCH}/v3/kv/range")).json(&json!({ "key": key, "range_end": end, "limit": limit }));
+        let [key, end] = [
+            from,
+            format!("{}0", folder.trim_end_matches('/')).as_bytes(),
+        ]
+        .map(|text| BASE64_STANDARD.encode(text));
+        let request = http
+            .post(format!("{SCRATCH}/v3/kv/range"))
+            .json(&json!({ "key": key, "range_end": end, "limit": limit }));
         Ok(request.send().await?.error_for_status()?.json().await?)
     };
     let start = Instant::now();
@@ -76,30 +128,47 @@ pub async fn examine_snapshot(etcd: PathBuf, snapshot: PathBuf) -> Result<Conten
             answer => break answer.context("etcd does not serve the restored data")?,
         }
     };
-    let objects = all["count"].as_str().and_then(|count| count.parse().ok()).unwrap_or(0);
+    let objects = all["count"]
+        .as_str()
+        .and_then(|count| count.parse().ok())
+        .unwrap_or(0);
     ensure!(objects > 0, "it holds no Kubernetes object");
 
-    let (mut contents, folder) =
-        (Contents { objects, secrets: 0, key_names: BTreeSet::new(), volumes: Vec::new() }, "/registry/secrets/");
-    let (mut from, decode) =
-        (folder.as_bytes().to_vec(), |text: &Value| BASE64_STANDARD.decode(text.as_str().unwrap_or_default()));
+    let (mut contents, folder) = (
+        Contents {
+            objects,
+            secrets: 0,
+            key_names: BTreeSet::new(),
+            volumes: Vec::new(),
+        },
+        "/registry/secrets/",
+    );
+    let (mut from, decode) = (folder.as_bytes().to_vec(), |text: &Value| {
+        BASE64_STANDARD.decode(text.as_str().unwrap_or_default())
+    });
     while let Some(page) = range(&from, folder, 50).await?["kvs"].as_array() {
         for entry in page {
             let value = decode(&entry["value"])?;
-            let name =
-                value.strip_prefix(b"k8s:enc:secretbox:v1:").and_then(|rest| rest.split(|byte| *byte == b':').next());
+            let name = value
+                .strip_prefix(b"k8s:enc:secretbox:v1:")
+                .and_then(|rest| rest.split(|byte| *byte == b':').next());
             contents.key_names.extend(
                 name.map(|name| String::from_utf8_lossy(name).into_owned())
                     .filter(|name| name.starts_with("windlass-")),
             );
-            (from, contents.secrets) = ([decode(&entry["key"])?, vec![0]].concat(), contents.secrets + 1);
+            (from, contents.secrets) = (
+                [decode(&entry["key"])?, vec![0]].concat(),
+                contents.secrets + 1,
+            );
         }
     }
     let folder = "/registry/persistentvolumes/";
     from = folder.as_bytes().to_vec();
     while let Some(page) = range(&from, folder, 500).await?["kvs"].as_array() {
         for entry in page {
-            contents.volumes.extend(crate::snapshot_volumes::decode(&decode(&entry["value"])?));
+            contents
+                .volumes
+                .extend(crate::snapshot_volumes::decode(&decode(&entry["value"])?));
             from = [decode(&entry["key"])?, vec![0]].concat();
         }
     }

@@ -116,5 +116,7 @@ struct Requirement {
 
 /// The volume as the API would give it in JSON. Absent if it is encrypted or damaged, which must not stop a restore.
 pub(crate) fn decode(stored: &[u8]) -> Option<Value> {
-    Some(json!(Envelope::decode(stored.strip_prefix(MAGIC)?).ok()?.volume?))
+    Some(json!(
+        Envelope::decode(stored.strip_prefix(MAGIC)?).ok()?.volume?
+    ))
 }

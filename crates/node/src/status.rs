@@ -61,7 +61,9 @@ impl Status {
     }
 
     pub fn add_hooks(&self, units: &[&str]) {
-        self.hooks.borrow_mut().extend(units.iter().map(|&unit| unit.to_owned()));
+        self.hooks
+            .borrow_mut()
+            .extend(units.iter().map(|&unit| unit.to_owned()));
     }
 
     pub fn enter(&self, stage: Stage) {
@@ -79,7 +81,12 @@ impl Status {
                 Err(error) => {
                     attempts += 1;
                     eprintln!("stage {stage} failed: {error:#}");
-                    self.announce(|report| report.failure = Some(Failure { message: format!("{error:#}"), attempts }));
+                    self.announce(|report| {
+                        report.failure = Some(Failure {
+                            message: format!("{error:#}"),
+                            attempts,
+                        })
+                    });
                     tokio::time::sleep(Duration::from_secs(attempts.min(30).into())).await;
                 }
             }
@@ -96,9 +103,9 @@ impl Status {
                     return value;
                 }
                 // An attempt that has come as far as waiting has left the last one's failure behind.
-                Err(reason) => {
-                    self.edit(|report| (report.failure, report.waiting) = (None, Some(format!("{reason:#}"))))
-                }
+                Err(reason) => self.edit(|report| {
+                    (report.failure, report.waiting) = (None, Some(format!("{reason:#}")))
+                }),
             }
             tokio::time::sleep(pause_since(start)).await;
         }

@@ -12,17 +12,27 @@ pub(crate) fn unit(description: &str, command: &[String], settings: &[&str]) -> 
         "[Unit]\nDescription={description}\nStartLimitIntervalSec=0\n\n\
          [Service]\nExecStart={}\nRestart=always\nRestartSec=1\n{}",
         command_line(command),
-        settings.iter().map(|setting| format!("{setting}\n")).collect::<String>(),
+        settings
+            .iter()
+            .map(|setting| format!("{setting}\n"))
+            .collect::<String>(),
     )
 }
 
 pub(crate) fn command_line(command: &[String]) -> String {
-    command.iter().map(|argument| quote(argument)).collect::<Vec<_>>().join(" \\\n  ")
+    command
+        .iter()
+        .map(|argument| quote(argument))
+        .collect::<Vec<_>>()
+        .join(" \\\n  ")
 }
 
 /// Here a `$` means nothing.
 pub(crate) fn environment(name: &str, value: &str) -> String {
-    format!("Environment={}", quote(&format!("{name}={value}")).replace("$$", "$"))
+    format!(
+        "Environment={}",
+        quote(&format!("{name}={value}")).replace("$$", "$")
+    )
 }
 
 /// systemd splits at spaces, and expands `%` and `$` even inside quotes.
@@ -54,13 +64,29 @@ pub(crate) async fn states(units: &[&str]) -> Result<Vec<UnitState>> {
     if units.is_empty() {
         return Ok(Vec::new());
     }
-    let output = run("systemctl", &[&["show", "--property=SubState,NRestarts,Result"], units].concat()).await?;
+    let output = run(
+        "systemctl",
+        &[&["show", "--property=SubState,NRestarts,Result"], units].concat(),
+    )
+    .await?;
     let parse = |block: &str| {
-        let properties: HashMap<&str, &str> = block.lines().filter_map(|line| line.split_once('=')).collect();
+        let properties: HashMap<&str, &str> = block
+            .lines()
+            .filter_map(|line| line.split_once('='))
+            .collect();
         UnitState {
-            state: properties.get("SubState").copied().unwrap_or("unknown").to_owned(),
-            restarts: properties.get("NRestarts").and_then(|count| count.parse().ok()).unwrap_or(0),
-            has_failed: properties.get("Result").is_some_and(|result| *result != "success"),
+            state: properties
+                .get("SubState")
+                .copied()
+                .unwrap_or("unknown")
+                .to_owned(),
+            restarts: properties
+                .get("NRestarts")
+                .and_then(|count| count.parse().ok())
+                .unwrap_or(0),
+            has_failed: properties
+                .get("Result")
+                .is_some_and(|result| *result != "success"),
         }
     };
     Ok(output.split("\n\n").map(parse).collect())
@@ -73,6 +99,9 @@ mod tests {
     #[test]
     fn arguments_are_protected_from_systemd() {
         assert_eq!(quote("--a=b c"), r#""--a=b c""#);
-        assert_eq!(quote("<10% of $HOME \"x\" \\\n"), r#""<10%% of $$HOME \"x\" \\\x0a""#);
+        assert_eq!(
+            quote("<10% of $HOME \"x\" \\\n"),
+            r#""<10%% of $$HOME \"x\" \\\x0a""#
+        );
     }
 }

@@ -36,14 +36,21 @@ pub(crate) async fn keep_probing(status: &Status, mut view: Receiver<View>) -> !
         sleep(EVERY).await;
     }
     loop {
-        let probes = view.wait_for(|view| !view.probes.is_empty()).await.map(|view| view.probes.clone());
+        let probes = view
+            .wait_for(|view| !view.probes.is_empty())
+            .await
+            .map(|view| view.probes.clone());
         for probe in probes.unwrap_or_default() {
-            let outcome = timeout(LIMIT, request(&probe)).await.context("no answer in time").flatten();
+            let outcome = timeout(LIMIT, request(&probe))
+                .await
+                .context("no answer in time")
+                .flatten();
             status.edit(|report| {
                 let traffic = report.traffic.entry(probe.name).or_default();
                 traffic.sent += 1;
                 if let Err(error) = outcome {
-                    (traffic.failed, traffic.last_failure) = (traffic.failed + 1, Some(error.to_string()));
+                    (traffic.failed, traffic.last_failure) =
+                        (traffic.failed + 1, Some(error.to_string()));
                 }
             });
             sleep(EVERY).await;
@@ -55,10 +62,16 @@ pub(crate) async fn keep_probing(status: &Status, mut view: Receiver<View>) -> !
 async fn request(probe: &Probe) -> Result<()> {
     let mut stream = TcpStream::connect(probe.address).await?;
     if probe.is_http {
-        stream.write_all(format!("GET / HTTP/1.0\r\nHost: {}\r\n\r\n", probe.address).as_bytes()).await?;
+        stream
+            .write_all(format!("GET / HTTP/1.0\r\nHost: {}\r\n\r\n", probe.address).as_bytes())
+            .await?;
         let mut start = [0; "HTTP/1.0 200".len()];
         stream.read_exact(&mut start).await?;
-        ensure!(start[9] != b'5', "it answered {}", String::from_utf8_lossy(&start));
+        ensure!(
+            start[9] != b'5',
+            "it answered {}",
+            String::from_utf8_lossy(&start)
+        );
     }
     Ok(())
 }

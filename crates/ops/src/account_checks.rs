@@ -55,19 +55,38 @@ pub struct AccountCheck {
 
 impl AccountCheck {
     pub fn passed(subject: Subject, finding: impl Into<String>) -> Self {
-        Self { subject, outcome: Outcome::Passed, finding: finding.into(), fix: None }
+        Self {
+            subject,
+            outcome: Outcome::Passed,
+            finding: finding.into(),
+            fix: None,
+        }
     }
 
     pub fn failed(subject: Subject, finding: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { subject, outcome: Outcome::Failed, finding: finding.into(), fix: Some(fix.into()) }
+        Self {
+            subject,
+            outcome: Outcome::Failed,
+            finding: finding.into(),
+            fix: Some(fix.into()),
+        }
     }
 
     pub fn unknown(subject: Subject, finding: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { subject, outcome: Outcome::Unknown, finding: finding.into(), fix: Some(fix.into()) }
+        Self {
+            subject,
+            outcome: Outcome::Unknown,
+            finding: finding.into(),
+            fix: Some(fix.into()),
+        }
     }
 
     fn describe(&self) -> String {
-        let fix = self.fix.as_ref().map(|fix| format!("\n  fix: {fix}")).unwrap_or_default();
+        let fix = self
+            .fix
+            .as_ref()
+            .map(|fix| format!("\n  fix: {fix}"))
+            .unwrap_or_default();
         format!("{}: {}{fix}", self.subject, self.finding)
     }
 }
@@ -94,7 +113,11 @@ impl Session {
                     &error,
                     "create the bucket and give your credentials access to it, or name another one with --state",
                 ));
-                checks.push(AccountCheck::failed(Subject::Bucket, format!("the state can't be read: {cause}"), fix));
+                checks.push(AccountCheck::failed(
+                    Subject::Bucket,
+                    format!("the state can't be read: {cause}"),
+                    fix,
+                ));
                 (given.clone(), None)
             }
         };
@@ -109,8 +132,13 @@ impl Session {
         // The checks need no release files, so this lock pins none.
         let lock = Lock::new(
             &cluster,
-            stored_lock.as_ref().map_or_else(|| ClusterId::from_random(windlass_pki::random()), |lock| lock.id.clone()),
-            stored_lock.as_ref().map_or(windlass_node::architecture(), |lock| lock.architecture),
+            stored_lock.as_ref().map_or_else(
+                || ClusterId::from_random(windlass_pki::random()),
+                |lock| lock.id.clone(),
+            ),
+            stored_lock
+                .as_ref()
+                .map_or(windlass_node::architecture(), |lock| lock.architecture),
             Vec::new(),
             provider.api_endpoint(&cluster, stored_lock.as_ref())?,
         );
@@ -121,7 +149,16 @@ impl Session {
 
     /// Stops a cluster's first apply if the account can't hold the cluster, so that it is never left half made.
     pub async fn require_usable_account(&self, preview: &Preview) -> Result<()> {
-        let Work { stored_lock: None, provider, cluster, lock, .. } = &preview.work else { return Ok(()) };
+        let Work {
+            stored_lock: None,
+            provider,
+            cluster,
+            lock,
+            ..
+        } = &preview.work
+        else {
+            return Ok(());
+        };
         let mut failures = Vec::new();
         for check in provider.check_account(cluster, lock).await {
             match check.outcome {

@@ -17,13 +17,24 @@ pub(crate) enum Admitter {
 }
 
 /// Admits a new machine under this name, and no earlier one any longer.
-pub(crate) async fn admit(state: &Prefix, instance: &Instance, by: Admitter) -> Result<Option<JoinToken>> {
+pub(crate) async fn admit(
+    state: &Prefix,
+    instance: &Instance,
+    by: Admitter,
+) -> Result<Option<JoinToken>> {
     let token = (instance.role == Role::Node).then(JoinToken::generate);
-    let invited = |token| Standing::Invited { token, until: Timestamp::now() + TOKEN_LIFETIME };
+    let invited = |token| Standing::Invited {
+        token,
+        until: Timestamp::now() + TOKEN_LIFETIME,
+    };
     let new = Admission {
         member: instance.etcd_member.clone(),
         is_spare: by == Admitter::Roll { is_spare: true },
-        ..Admission::new(&instance.group, instance.role, token.clone().map_or(Standing::Closed, invited))
+        ..Admission::new(
+            &instance.group,
+            instance.role,
+            token.clone().map_or(Standing::Closed, invited),
+        )
     };
     let admission = |earlier: Option<Admission>| {
         let earlier = earlier.unwrap_or(new.clone());
@@ -32,19 +43,32 @@ pub(crate) async fn admit(state: &Prefix, instance: &Instance, by: Admitter) -> 
             Some(Mark::Leaving) => Some(Mark::Leaving),
             _ => Some(Mark::OnTrial),
         };
-        Some(Admission { cordoned: earlier.cordoned, generation: earlier.generation + 1, mark, ..new.clone() })
+        Some(Admission {
+            cordoned: earlier.cordoned,
+            generation: earlier.generation + 1,
+            mark,
+            ..new.clone()
+        })
     };
-    state.update(&documents::admission(&instance.name), admission).await?;
+    state
+        .update(&documents::admission(&instance.name), admission)
+        .await?;
     Ok(token)
 }
 
-pub(crate) async fn change(state: &Prefix, instance: &str, change: impl Fn(&mut Admission)) -> Result<()> {
+pub(crate) async fn change(
+    state: &Prefix,
+    instance: &str,
+    change: impl Fn(&mut Admission),
+) -> Result<()> {
     let changed = |before: Option<Admission>| {
         let mut after = before.clone()?;
         change(&mut after);
         (Some(&after) != before.as_ref()).then_some(after)
     };
-    Ok(state.update(&documents::admission(instance), changed).await?)
+    Ok(state
+        .update(&documents::admission(instance), changed)
+        .await?)
 }
 
 /// A machine that stopped before it joined still has its token.

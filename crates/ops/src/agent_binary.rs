@@ -50,14 +50,26 @@ impl AgentBinary {
             _ => return Ok(Self::Other("built for neither amd64 nor arm64")),
         };
         let mut text = |name| -> Result<String> {
-            let Some(section) = elf.section_header_by_name(name)?.copied() else { return Ok(String::new()) };
+            let Some(section) = elf.section_header_by_name(name)?.copied() else {
+                return Ok(String::new());
+            };
             Ok(String::from_utf8_lossy(elf.section_data(&section)?.0).into_owned())
         };
         let loader = text(".interp")?.trim_end_matches('\0').to_owned();
         // The dynamic string table holds the symbol versions that the binary needs.
-        let minor = |name: &str| name.strip_prefix("GLIBC_2.")?.split('.').next()?.parse::<u32>().ok();
+        let minor = |name: &str| {
+            name.strip_prefix("GLIBC_2.")?
+                .split('.')
+                .next()?
+                .parse::<u32>()
+                .ok()
+        };
         let glibc = text(".dynstr")?.split('\0').filter_map(minor).max();
-        Ok(Self::Linux { architecture, loader, glibc })
+        Ok(Self::Linux {
+            architecture,
+            loader,
+            glibc,
+        })
     }
 
     pub fn needed_glibc(&self) -> Option<u32> {
@@ -71,15 +83,18 @@ impl AgentBinary {
     pub fn fault_on(&self, machine: Architecture, machine_glibc: Option<u32>) -> Option<String> {
         match self {
             Self::Other(what) => Some(format!("is {what}")),
-            Self::Linux { architecture, .. } if *architecture != machine => {
-                Some(format!("is built for {architecture}, and not for {machine}"))
-            }
-            Self::Linux { loader, .. } if !loader.is_empty() && !GLIBC_LOADERS.contains(&loader.as_str()) => {
+            Self::Linux { architecture, .. } if *architecture != machine => Some(format!(
+                "is built for {architecture}, and not for {machine}"
+            )),
+            Self::Linux { loader, .. }
+                if !loader.is_empty() && !GLIBC_LOADERS.contains(&loader.as_str()) =>
+            {
                 Some(format!("needs the loader {loader}, which nodes lack"))
             }
             Self::Linux { glibc, .. } => {
                 let (needed, present) = glibc.zip(machine_glibc)?;
-                (needed > present).then(|| format!("needs glibc 2.{needed}, and the system has 2.{present}"))
+                (needed > present)
+                    .then(|| format!("needs glibc 2.{needed}, and the system has 2.{present}"))
             }
         }
     }
@@ -97,25 +112,48 @@ mod tests {
 
     #[test]
     fn the_format_and_the_architecture_come_from_the_file() {
-        let fault = |bytes: &[u8], machine| read(bytes).fault_on(machine, Some(17)).unwrap_or_default();
+        let fault =
+            |bytes: &[u8], machine| read(bytes).fault_on(machine, Some(17)).unwrap_or_default();
         let static_arm64 = windlass_assets::arm64_pause_program();
         assert_eq!(fault(&static_arm64, Architecture::Arm64), "");
-        assert_eq!(fault(&static_arm64, Architecture::Amd64), "is built for arm64, and not for amd64");
-        assert_eq!(fault(b"\xcf\xfa\xed\xfe\x0c\0\0\x01", Architecture::Arm64), "is a macOS binary");
-        for damaged in [&b""[..], &b"<html>Not found</html>"[..], &static_arm64[..30]] {
-            assert_eq!(fault(damaged, Architecture::Arm64), "is not a Linux executable");
+        assert_eq!(
+            fault(&static_arm64, Architecture::Amd64),
+            "is built for arm64, and not for amd64"
+        );
+        assert_eq!(
+            fault(b"\xcf\xfa\xed\xfe\x0c\0\0\x01", Architecture::Arm64),
+            "is a macOS binary"
+        );
+        for damaged in [
+            &b""[..],
+            &b"<html>Not found</html>"[..],
+            &static_arm64[..30],
+        ] {
+            assert_eq!(
+                fault(damaged, Architecture::Arm64),
+                "is not a Linux executable"
+            );
         }
     }
 
     #[test]
     fn a_newer_or_other_c_library_is_refused() {
         let fault = |loader: &str, glibc, machine_glibc| {
-            let binary = AgentBinary::Linux { architecture: Architecture::Amd64, loader: loader.into(), glibc };
-            binary.fault_on(Architecture::Amd64, machine_glibc).unwrap_or_default()
+            let binary = AgentBinary::Linux {
+                architecture: Architecture::Amd64,
+                loader: loader.into(),
+                glibc,
+            };
+            binary
+                .fault_on(Architecture::Amd64, machine_glibc)
+                .unwrap_or_default()
         };
         assert_eq!(fault(GLIBC_LOADERS[0], Some(39), Some(39)), "");
         assert_eq!(fault(GLIBC_LOADERS[0], Some(39), None), "");
-        assert_eq!(fault(GLIBC_LOADERS[0], Some(39), Some(35)), "needs glibc 2.39, and the system has 2.35");
+        assert_eq!(
+            fault(GLIBC_LOADERS[0], Some(39), Some(35)),
+            "needs glibc 2.39, and the system has 2.35"
+        );
         assert!(fault("/lib/ld-musl-x86_64.so.1", None, None).contains("ld-musl"));
     }
 }

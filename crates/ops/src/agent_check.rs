@@ -16,8 +16,13 @@ const COMMON_GLIBC: u32 = 34;
 
 /// The architectures whose nodes run the command's agent, because `spec.assets.agents` names none for them.
 pub(crate) fn unpinned_architectures(cluster: &Cluster, lock: &Lock) -> BTreeSet<Architecture> {
-    let architectures = cluster.groups.iter().map(|group| group.architecture.unwrap_or(lock.architecture));
-    architectures.filter(|architecture| cluster.pinned_agent(*architecture).is_none()).collect()
+    let architectures = cluster
+        .groups
+        .iter()
+        .map(|group| group.architecture.unwrap_or(lock.architecture));
+    architectures
+        .filter(|architecture| cluster.pinned_agent(*architecture).is_none())
+        .collect()
 }
 
 fn build_command(architecture: Architecture) -> String {
@@ -51,7 +56,11 @@ fn hint_for_manifest(architecture: Architecture) -> String {
 pub fn check_libc(program: &Path, glibc: u32) -> Result<()> {
     let architecture = windlass_node::architecture();
     match AgentBinary::read(program)?.fault_on(architecture, Some(glibc)) {
-        Some(fault) => bail!("the agent {} {fault}\n{}", program.display(), hint_for_variable(architecture)),
+        Some(fault) => bail!(
+            "the agent {} {fault}\n{}",
+            program.display(),
+            hint_for_variable(architecture)
+        ),
         None => Ok(()),
     }
 }
@@ -72,7 +81,12 @@ pub struct Agents {
 }
 
 impl Agents {
-    pub async fn read(cluster: &Cluster, lock: &Lock, cache: &Cache, progress: &dyn Progress) -> Result<Self> {
+    pub async fn read(
+        cluster: &Cluster,
+        lock: &Lock,
+        cache: &Cache,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
         let mut agents = Self::default();
         let unpinned = unpinned_architectures(cluster, lock);
         for &architecture in &unpinned {
@@ -87,21 +101,44 @@ impl Agents {
                     && (*other == lock.architecture || binary.fault_on(*other, None).is_none())
                     && binary.fault_on(architecture, None).is_some()
             });
-            let hint = if is_for_another { hint_for_manifest(architecture) } else { hint_for_variable(architecture) };
-            agents.readable.insert(architecture, Agent { name, binary, hint });
+            let hint = if is_for_another {
+                hint_for_manifest(architecture)
+            } else {
+                hint_for_variable(architecture)
+            };
+            agents
+                .readable
+                .insert(architecture, Agent { name, binary, hint });
         }
         for architecture in [Architecture::Amd64, Architecture::Arm64] {
-            let is_used =
-                cluster.groups.iter().any(|group| group.architecture.unwrap_or(lock.architecture) == architecture);
-            let Some(pinned) = cluster.pinned_agent(architecture).filter(|_| is_used) else { continue };
-            let name = format!("the agent in spec.assets.agents.url{}", architecture.field_suffix());
+            let is_used = cluster
+                .groups
+                .iter()
+                .any(|group| group.architecture.unwrap_or(lock.architecture) == architecture);
+            let Some(pinned) = cluster.pinned_agent(architecture).filter(|_| is_used) else {
+                continue;
+            };
+            let name = format!(
+                "the agent in spec.assets.agents.url{}",
+                architecture.field_suffix()
+            );
             match cache.fetch_agent(pinned, progress).await {
                 Ok(file) => {
                     let binary = AgentBinary::read(&file)?;
-                    agents.readable.insert(architecture, Agent { name, binary, hint: hint_for_manifest(architecture) });
+                    agents.readable.insert(
+                        architecture,
+                        Agent {
+                            name,
+                            binary,
+                            hint: hint_for_manifest(architecture),
+                        },
+                    );
                 }
                 Err(error @ (Error::Download { .. } | Error::Offline { .. })) => {
-                    agents.warnings.push(format!("{name} was not checked: {}", crate::first_line(&error.into())));
+                    agents.warnings.push(format!(
+                        "{name} was not checked: {}",
+                        crate::first_line(&error.into())
+                    ));
                 }
                 Err(error) => return Err(error).with_context(|| format!("{name} is unusable")),
             }
@@ -113,16 +150,28 @@ impl Agents {
     pub fn fault(&self, lock: &Lock, group: &Group, glibc: Option<u32>) -> Option<String> {
         let architecture = group.architecture.unwrap_or(lock.architecture);
         let of_agent = self.readable.get(&architecture).and_then(|agent| {
-            Some(format!("{} {}\n{}", agent.name, agent.binary.fault_on(architecture, glibc)?, agent.hint))
+            Some(format!(
+                "{} {}\n{}",
+                agent.name,
+                agent.binary.fault_on(architecture, glibc)?,
+                agent.hint
+            ))
         });
-        let of_containerd = glibc.and_then(|glibc| catalog::containerd_glibc_fault(lock, group, glibc));
-        of_agent.into_iter().chain(of_containerd).reduce(|first, second| format!("{first}\n{second}"))
+        let of_containerd =
+            glibc.and_then(|glibc| catalog::containerd_glibc_fault(lock, group, glibc));
+        of_agent
+            .into_iter()
+            .chain(of_containerd)
+            .reduce(|first, second| format!("{first}\n{second}"))
     }
 
     /// For an image whose glibc is unknown.
     fn risk(&self, architecture: Architecture, image: &str) -> Option<String> {
         let agent = self.readable.get(&architecture)?;
-        let needed = agent.binary.needed_glibc().filter(|needed| *needed > COMMON_GLIBC)?;
+        let needed = agent
+            .binary
+            .needed_glibc()
+            .filter(|needed| *needed > COMMON_GLIBC)?;
         Some(format!(
             "{} needs glibc 2.{needed}, and the glibc of the image {image} is unknown\n{}",
             agent.name, agent.hint
@@ -143,22 +192,29 @@ impl Session {
         let mut warnings = BTreeSet::from_iter(agents.warnings.iter().cloned());
         let mut glibc_by_image = BTreeMap::new();
         for group in &cluster.groups {
-            let Some(image) = cluster.image_of(&group.name) else { continue };
+            let Some(image) = cluster.image_of(&group.name) else {
+                continue;
+            };
             let glibc = match glibc_by_image.get(image) {
                 Some(known) => *known,
                 None => match catalog::glibc_of_image(image) {
-                    None if asks_cloud => {
-                        provider.image_name(lock, image).await?.and_then(|name| catalog::glibc_of_image(&name))
-                    }
+                    None if asks_cloud => provider
+                        .image_name(lock, image)
+                        .await?
+                        .and_then(|name| catalog::glibc_of_image(&name)),
                     glibc => glibc,
                 },
             };
             glibc_by_image.insert(image, glibc);
             if let Some(fault) = agents.fault(lock, group, glibc) {
-                bail!("the machines of group {} would not start on the image {image}: {fault}", group.name);
+                bail!(
+                    "the machines of group {} would not start on the image {image}: {fault}",
+                    group.name
+                );
             }
             if glibc.is_none() {
-                warnings.extend(agents.risk(group.architecture.unwrap_or(lock.architecture), image));
+                warnings
+                    .extend(agents.risk(group.architecture.unwrap_or(lock.architecture), image));
             }
         }
         for warning in warnings {
@@ -185,31 +241,57 @@ mod tests {
             let sum = windlass_assets::sha256(bytes);
             std::fs::create_dir(folder.path().join("agents")).unwrap();
             std::fs::write(folder.path().join("agents").join(&sum), bytes).unwrap();
-            assets = format!("assets: {{agents: {{urlArm64: 'https://agents.test/a', hashArm64: '{sum}'}}}}");
+            assets = format!(
+                "assets: {{agents: {{urlArm64: 'https://agents.test/a', hashArm64: '{sum}'}}}}"
+            );
         }
         let chosen = chosen.map(|bytes| {
             std::fs::write(folder.path().join("chosen"), bytes).unwrap();
             folder.path().join("chosen")
         });
         let document = |kind: &str, name: &str, spec: &str| {
-            format!("apiVersion: windlass/v1\nkind: {kind}\nmetadata: {{name: {name}}}\nspec: {{{spec}}}\n")
+            format!(
+                "apiVersion: windlass/v1\nkind: {kind}\nmetadata: {{name: {name}}}\nspec: {{{spec}}}\n"
+            )
         };
         let text = [
             document(
                 "Cluster",
                 "dev",
-                &format!("cloudProvider: gce, project: p, subnets: [{{name: a, region: us-east1}}], {assets}"),
+                &format!(
+                    "cloudProvider: gce, project: p, subnets: [{{name: a, region: us-east1}}], {assets}"
+                ),
             ),
             document("InstanceGroup", "control-plane", "role: ControlPlane"),
             document("InstanceGroup", "nodes", &format!("role: Node, {workers}")),
         ];
-        let (cluster, _) = Manifest::parse("a", text.join("---\n").as_bytes()).unwrap().resolve(None).unwrap();
-        let files = catalog::assets(&cluster.kubernetes_version, &cluster.assets, Architecture::Amd64).unwrap();
-        let lock = Lock::new(&cluster, ClusterId::from_random([1; 8]), Architecture::Amd64, files, Default::default());
+        let (cluster, _) = Manifest::parse("a", text.join("---\n").as_bytes())
+            .unwrap()
+            .resolve(None)
+            .unwrap();
+        let files = catalog::assets(
+            &cluster.kubernetes_version,
+            &cluster.assets,
+            Architecture::Amd64,
+        )
+        .unwrap();
+        let lock = Lock::new(
+            &cluster,
+            ClusterId::from_random([1; 8]),
+            Architecture::Amd64,
+            files,
+            Default::default(),
+        );
         let cache = Cache::new(folder.path().into(), true).with_agent(chosen);
-        let agents = Agents::read(&cluster, &lock, &cache, &Silent).await.unwrap();
+        let agents = Agents::read(&cluster, &lock, &cache, &Silent)
+            .await
+            .unwrap();
         let glibc = catalog::glibc_of_image(cluster.image_of("nodes").unwrap());
-        let group = cluster.groups.iter().find(|group| group.name == "nodes").unwrap();
+        let group = cluster
+            .groups
+            .iter()
+            .find(|group| group.name == "nodes")
+            .unwrap();
         agents.fault(&lock, group, glibc).unwrap_or_default()
     }
 
@@ -220,22 +302,46 @@ mod tests {
 
     #[tokio::test]
     async fn a_macos_binary_is_refused_with_the_command_that_gives_the_right_one() {
-        let command = "`cargo xtask dist && export WINDLASS_AGENT=\"$PWD/dist/windlass-linux-amd64\"`";
-        assert_has(&fault("", Some(MACH_O), None).await, &["is a macOS binary", command]);
+        let command =
+            "`cargo xtask dist && export WINDLASS_AGENT=\"$PWD/dist/windlass-linux-amd64\"`";
+        assert_has(
+            &fault("", Some(MACH_O), None).await,
+            &["is a macOS binary", command],
+        );
     }
 
     #[tokio::test]
     async fn the_groups_image_decides_the_glibc_for_the_agent_and_for_containerd() {
-        assert_eq!(fault("", Some(&std::fs::read("/usr/bin/true").unwrap()), None).await, "");
+        assert_eq!(
+            fault("", Some(&std::fs::read("/usr/bin/true").unwrap()), None).await,
+            ""
+        );
         let on_rocky_8 = fault("image: rocky-linux-cloud/family/rocky-linux-8", None, None).await;
-        assert_has(&on_rocky_8, &["this Windlass", "the system has 2.28", "/containerd-static-", "packages.urlAmd64"]);
+        assert_has(
+            &on_rocky_8,
+            &[
+                "this Windlass",
+                "the system has 2.28",
+                "/containerd-static-",
+                "packages.urlAmd64",
+            ],
+        );
     }
 
     #[tokio::test]
     async fn a_second_architecture_needs_a_pinned_agent_which_is_checked_too() {
         let arm64 = "machineType: t2a-standard-2";
-        assert_has(&fault(arm64, None, None).await, &["not for arm64", "--platform linux/arm64", "agents.urlArm64"]);
-        assert_has(&fault(arm64, None, Some(MACH_O)).await, &["agents.urlArm64 is a macOS binary"]);
-        assert_eq!(fault(arm64, None, Some(&windlass_assets::arm64_pause_program())).await, "");
+        assert_has(
+            &fault(arm64, None, None).await,
+            &["not for arm64", "--platform linux/arm64", "agents.urlArm64"],
+        );
+        assert_has(
+            &fault(arm64, None, Some(MACH_O)).await,
+            &["agents.urlArm64 is a macOS binary"],
+        );
+        assert_eq!(
+            fault(arm64, None, Some(&windlass_assets::arm64_pause_program())).await,
+            ""
+        );
     }
 }

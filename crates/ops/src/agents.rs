@@ -37,28 +37,53 @@ pub struct AgentVersion {
 pub(crate) fn versions<'a>(machines: impl Iterator<Item = &'a Machine>) -> Vec<AgentVersion> {
     let mut nodes = BTreeMap::<_, BTreeSet<String>>::new();
     for machine in machines {
-        let Some(report) = &machine.report else { continue };
+        let Some(report) = &machine.report else {
+            continue;
+        };
         let build = match &report.agent {
             Some(agent) => (agent.version.clone(), agent.sha256.clone()),
             None => (FIRST_RELEASE.into(), None),
         };
-        nodes.entry(build).or_default().insert(machine.instance.name.clone());
+        nodes
+            .entry(build)
+            .or_default()
+            .insert(machine.instance.name.clone());
     }
     nodes
         .into_iter()
-        .map(|((version, sha256), nodes)| AgentVersion { version, sha256, nodes: Vec::from_iter(nodes) })
+        .map(|((version, sha256), nodes)| AgentVersion {
+            version,
+            sha256,
+            nodes: Vec::from_iter(nodes),
+        })
         .collect()
 }
 
 /// The agent for each architecture: the one in `spec.assets.agents`, or else the command's, whose checksum is `sha256`.
-pub(crate) fn wanted_builds(cluster: &Cluster, lock: &Lock, sha256: &str) -> BTreeMap<Architecture, AgentBuild> {
+pub(crate) fn wanted_builds(
+    cluster: &Cluster,
+    lock: &Lock,
+    sha256: &str,
+) -> BTreeMap<Architecture, AgentBuild> {
     let mut builds = BTreeMap::new();
     for architecture in unpinned_architectures(cluster, lock) {
-        builds.insert(architecture, AgentBuild { sha256: sha256.into(), url: None });
+        builds.insert(
+            architecture,
+            AgentBuild {
+                sha256: sha256.into(),
+                url: None,
+            },
+        );
     }
     for architecture in [Architecture::Amd64, Architecture::Arm64] {
         if let Some(Download { url, sha256 }) = cluster.pinned_agent(architecture) {
-            builds.insert(architecture, AgentBuild { sha256: sha256.clone(), url: Some(url.clone()) });
+            builds.insert(
+                architecture,
+                AgentBuild {
+                    sha256: sha256.clone(),
+                    url: Some(url.clone()),
+                },
+            );
         }
     }
     builds
@@ -66,38 +91,74 @@ pub(crate) fn wanted_builds(cluster: &Cluster, lock: &Lock, sha256: &str) -> BTr
 
 /// `None` while the agent has yet to say which binary it is.
 fn is_current(report: &Report, wanted: &BTreeMap<Architecture, AgentBuild>) -> Option<bool> {
-    let Some(agent) = &report.agent else { return Some(false) };
+    let Some(agent) = &report.agent else {
+        return Some(false);
+    };
     let sha256 = agent.sha256.as_ref()?;
-    Some(wanted.get(&agent.architecture).is_none_or(|build| build.sha256 == *sha256))
+    Some(
+        wanted
+            .get(&agent.architecture)
+            .is_none_or(|build| build.sha256 == *sha256),
+    )
 }
 
 /// The running instances that the plan keeps, and whose agent is another binary. Control planes come first.
-pub(crate) fn outdated(roster: &Roster, wanted: &BTreeMap<Architecture, AgentBuild>) -> Vec<Instance> {
-    let machines = roster.in_order().into_iter().filter_map(|(name, _)| roster.machines.get(name));
-    let is_outdated =
-        |machine: &&Machine| machine.report.as_ref().is_some_and(|report| is_current(report, wanted) == Some(false));
-    machines.filter(is_outdated).map(|machine| machine.instance.clone()).collect()
+pub(crate) fn outdated(
+    roster: &Roster,
+    wanted: &BTreeMap<Architecture, AgentBuild>,
+) -> Vec<Instance> {
+    let machines = roster
+        .in_order()
+        .into_iter()
+        .filter_map(|(name, _)| roster.machines.get(name));
+    let is_outdated = |machine: &&Machine| {
+        machine
+            .report
+            .as_ref()
+            .is_some_and(|report| is_current(report, wanted) == Some(false))
+    };
+    machines
+        .filter(is_outdated)
+        .map(|machine| machine.instance.clone())
+        .collect()
 }
 
 /// The resource whose repair is the step `agents`.
 pub(crate) fn resource(cluster: &ClusterName, outdated: &[Instance]) -> (Desired, Observed) {
     let id = ResourceId::new(AGENTS, cluster);
-    let names: Vec<&str> = outdated.iter().map(|instance| instance.name.as_str()).collect();
-    let reason = format!("the agent of {} is another Windlass, and is replaced in place", names.join(", "));
+    let names: Vec<&str> = outdated
+        .iter()
+        .map(|instance| instance.name.as_str())
+        .collect();
+    let reason = format!(
+        "the agent of {} is another Windlass, and is replaced in place",
+        names.join(", ")
+    );
     let observed = Observed::new(id.clone(), json!({})).condition(Condition::NeedsRepair(reason));
-    (Desired::new(id, json!({}), "the agents of the running nodes"), observed)
+    (
+        Desired::new(id, json!({}), "the agents of the running nodes"),
+        observed,
+    )
 }
 
 impl Session {
     /// One control plane at a time, so that an agent which does not work stops at the first.
     pub(crate) async fn update_agents(&self, work: &Work) -> Result<()> {
         let wanted = wanted_builds(&work.cluster, &work.lock, &work.agent);
-        let (control_planes, workers): (Vec<_>, Vec<_>) =
-            outdated(&work.roster, &wanted).into_iter().partition(|instance| instance.role == Role::ControlPlane);
-        for batch in control_planes.chunks(1).chain(workers.chunks(WORKERS_AT_ONCE)) {
+        let (control_planes, workers): (Vec<_>, Vec<_>) = outdated(&work.roster, &wanted)
+            .into_iter()
+            .partition(|instance| instance.role == Role::ControlPlane);
+        for batch in control_planes
+            .chunks(1)
+            .chain(workers.chunks(WORKERS_AT_ONCE))
+        {
             let update = async |instance: &Instance| {
-                let step = resource_step(Action::Update, instance_id(&instance.name), json!(instance));
-                let updated = work.provider.execute(&step, &work.lock, Some(&Launch::new(&work.agent))).await;
+                let step =
+                    resource_step(Action::Update, instance_id(&instance.name), json!(instance));
+                let updated = work
+                    .provider
+                    .execute(&step, &work.lock, Some(&Launch::new(&work.agent)))
+                    .await;
                 updated.with_context(|| format!("can't replace the agent of {}", instance.name))
             };
             try_join_all(batch.iter().map(update)).await?;
@@ -117,17 +178,27 @@ async fn require_started(
 ) -> Result<()> {
     let machines = work.provider.machines(&work.lock).await?;
     for name in instances.iter().map(|instance| &instance.name) {
-        let before = work.roster.machines.get(name).and_then(|machine| machine.report.as_ref());
+        let before = work
+            .roster
+            .machines
+            .get(name)
+            .and_then(|machine| machine.report.as_ref());
         let was_running = before.is_some_and(|report| report.stage == Stage::Running);
-        let report =
-            machines.iter().find(|machine| machine.instance.name == *name).and_then(|found| found.report.as_ref());
+        let report = machines
+            .iter()
+            .find(|machine| machine.instance.name == *name)
+            .and_then(|found| found.report.as_ref());
         let report = report.filter(|report| is_current(report, wanted) == Some(true));
-        let report = report.with_context(|| format!("the new agent of {name} has not reported yet"))?;
+        let report =
+            report.with_context(|| format!("the new agent of {name} has not reported yet"))?;
         anyhow::ensure!(
             !was_running || report.stage > Stage::Services,
             "the new agent of {name} is in stage {}: {}",
             report.stage,
-            report.failure.as_ref().map_or("it has not failed", |failure| &failure.message)
+            report
+                .failure
+                .as_ref()
+                .map_or("it has not failed", |failure| &failure.message)
         );
     }
     Ok(())

@@ -11,9 +11,12 @@ use crate::manifests::Edit;
 use crate::session::Session;
 
 pub fn read_channel(name: &ChannelName, cloud: Cloud) -> Result<Channel> {
-    let ChannelName::File(path) = name else { return Ok(Channel::built_in(name, cloud)) };
+    let ChannelName::File(path) = name else {
+        return Ok(Channel::built_in(name, cloud));
+    };
     let bytes = std::fs::read(path).with_context(|| format!("can't read the channel {path}"))?;
-    let text = windlass_spec::decode(&bytes).with_context(|| format!("{path} is not UTF-8 or UTF-16 text"))?;
+    let text = windlass_spec::decode(&bytes)
+        .with_context(|| format!("{path} is not UTF-8 or UTF-16 text"))?;
     Channel::parse(&text).with_context(|| format!("{path} is not a channel file"))
 }
 
@@ -29,8 +32,14 @@ impl FromStr for Target {
     type Err = InvalidValue;
 
     fn from_str(text: &str) -> Result<Self, InvalidValue> {
-        let minor = text.trim_start_matches('v').strip_prefix("1.").and_then(|minor| minor.parse().ok());
-        minor.map_or_else(|| text.parse().map(Self::Exact), |minor| Ok(Self::Minor(minor)))
+        let minor = text
+            .trim_start_matches('v')
+            .strip_prefix("1.")
+            .and_then(|minor| minor.parse().ok());
+        minor.map_or_else(
+            || text.parse().map(Self::Exact),
+            |minor| Ok(Self::Minor(minor)),
+        )
     }
 }
 
@@ -47,7 +56,11 @@ impl Target {
 
 /// Fails if the channel wants an image that this cloud's machines can't have.
 fn check_image(channel: &Channel, cloud: Cloud, version: &KubernetesVersion) -> Result<()> {
-    let is_known = |name: &str| catalog::images().iter().any(|image| image.cloud == cloud && image.name == name);
+    let is_known = |name: &str| {
+        catalog::images()
+            .iter()
+            .any(|image| image.cloud == cloud && image.name == name)
+    };
     match channel.image(&cloud.to_string(), version, windlass_node::architecture()) {
         Some(name) if !is_known(name) && cloud == Cloud::Local => {
             bail!(
@@ -60,7 +73,11 @@ fn check_image(channel: &Channel, cloud: Cloud, version: &KubernetesVersion) -> 
 
 impl Session {
     /// The channel's file, if a new cluster must take its version from one.
-    pub(crate) fn channel_of_new(&self, manifest: &Manifest, is_new: bool) -> Result<Option<Channel>> {
+    pub(crate) fn channel_of_new(
+        &self,
+        manifest: &Manifest,
+        is_new: bool,
+    ) -> Result<Option<Channel>> {
         let name = manifest.channel();
         if !is_new || !matches!(name, ChannelName::File(_)) {
             return Ok(None);
@@ -69,7 +86,9 @@ impl Session {
         if let Ok((cluster, _)) = manifest.resolve_in(None, Some(&channel)) {
             check_image(&channel, cluster.cloud, &cluster.kubernetes_version)?;
             if let Some(least) = channel.required_above(&cluster.kubernetes_version) {
-                bail!("the channel requires Kubernetes {least} or newer\nhint: change spec.kubernetesVersion");
+                bail!(
+                    "the channel requires Kubernetes {least} or newer\nhint: change spec.kubernetesVersion"
+                );
             }
         }
         Ok(Some(channel))
@@ -80,10 +99,14 @@ impl Session {
         let (name, lock) = (edit.manifest.channel(), self.stored_lock().await?);
         let channel = read_channel(&name, edit.manifest.cloud())?;
         let (cluster, _) = edit.manifest.resolve_in(lock.as_ref(), Some(&channel))?;
-        let running = lock.map_or(cluster.kubernetes_version.clone(), |lock| lock.kubernetes_version);
+        let running = lock.map_or(cluster.kubernetes_version.clone(), |lock| {
+            lock.kubernetes_version
+        });
         let next = running.minor() + 1;
         let version = match target {
-            Some(Target::Minor(minor)) if cluster.managed.is_some() => KubernetesVersion::first_of(*minor),
+            Some(Target::Minor(minor)) if cluster.managed.is_some() => {
+                KubernetesVersion::first_of(*minor)
+            }
             Some(target) => target.version(&edit.manifest)?,
             None if cluster.is_portable || cluster.managed.is_some() => {
                 let has_next = if cluster.is_portable {
@@ -97,10 +120,17 @@ impl Session {
                 } else {
                     channel.patch(minor)
                 };
-                newer.into_iter().chain([cluster.kubernetes_version.clone()]).max().unwrap_or(running)
+                newer
+                    .into_iter()
+                    .chain([cluster.kubernetes_version.clone()])
+                    .max()
+                    .unwrap_or(running)
             }
             None => {
-                ensure!(name != ChannelName::None, "channel none recommends nothing\nhint: add --kubernetes-version");
+                ensure!(
+                    name != ChannelName::None,
+                    "channel none recommends nothing\nhint: add --kubernetes-version"
+                );
                 // From what runs, so that the command can be repeated before the change is applied.
                 channel
                     .upgrade_from(&running)
@@ -112,12 +142,18 @@ impl Session {
         };
         check_image(&channel, cluster.cloud, &version)?;
         if let Some(least) = channel.required_above(&version) {
-            return Err(anyhow!("the channel requires Kubernetes {least} or newer\nhint: choose that version"));
+            return Err(anyhow!(
+                "the channel requires Kubernetes {least} or newer\nhint: choose that version"
+            ));
         }
         if version != cluster.kubernetes_version && cluster.is_portable && target.is_none() {
             edit.portable = Some(version);
         } else if version != cluster.kubernetes_version {
-            edit.manifest = Shape { kubernetes_version: Some(version), ..Shape::default() }.apply(&edit.manifest)?;
+            edit.manifest = Shape {
+                kubernetes_version: Some(version),
+                ..Shape::default()
+            }
+            .apply(&edit.manifest)?;
         }
         Ok(())
     }
@@ -125,7 +161,12 @@ impl Session {
     /// Stores what an upgrade has made of `portable`. Nothing else in the lock changes until the next apply.
     pub async fn move_portable(&self, edit: &Edit, lease: &Lease) -> Result<()> {
         lease.confirm().await?;
-        let moved = |lock: Option<Lock>| Some(Lock { portable: Some(edit.portable.clone()?), ..lock? });
+        let moved = |lock: Option<Lock>| {
+            Some(Lock {
+                portable: Some(edit.portable.clone()?),
+                ..lock?
+            })
+        };
         Ok(self.state().update(&documents::lock(), moved).await?)
     }
 }

@@ -8,11 +8,22 @@ use windlass_state::Prefix;
 ///
 /// A history that can't be read gives none. A tag then stays that could have been removed, which does no harm.
 pub async fn cloud_labels_in_history(state: &Prefix) -> BTreeSet<(String, String)> {
-    let revisions = state.history().await.map(|history| history.revisions).unwrap_or_default();
+    let revisions = state
+        .history()
+        .await
+        .map(|history| history.revisions)
+        .unwrap_or_default();
     let documents = revisions.iter().flat_map(|revision| &revision.documents);
     documents
         .filter_map(|document| document["spec"]["cloudLabels"].as_object())
         .flatten()
-        .map(|(key, value)| (key.clone(), value.as_str().map_or_else(|| value.to_string(), str::to_owned)))
+        .map(|(key, value)| {
+            (
+                key.clone(),
+                value
+                    .as_str()
+                    .map_or_else(|| value.to_string(), str::to_owned),
+            )
+        })
         .collect()
 }

@@ -73,9 +73,16 @@ pub(crate) struct Drain<'a> {
 
 impl Drain<'_> {
     /// Cordons and empties the node. Drains that run side by side share `turn`, so that each sees the others' evictions.
-    pub async fn run(&self, rules: DrainRules, turn: &Mutex<()>, waiting: Waiting<'_>) -> Result<()> {
+    pub async fn run(
+        &self,
+        rules: DrainRules,
+        turn: &Mutex<()>,
+        waiting: Waiting<'_>,
+    ) -> Result<()> {
         let mut progress = Progress::default();
-        let mut guard = rules.checks_admission.then(|| EvictionGuard::new(self.client));
+        let mut guard = rules
+            .checks_admission
+            .then(|| EvictionGuard::new(self.client));
         // The inner error is one that is not tried again.
         let attempt = async || {
             let outcome = self.round(rules, turn, &mut progress, guard.as_mut()).await;
@@ -105,7 +112,9 @@ impl Drain<'_> {
         progress: &mut Progress,
         mut guard: Option<&mut EvictionGuard<'_>>,
     ) -> Result<()> {
-        let Some(node) = call_if_found(Api::<Node>::all(self.client.clone()).get(self.node)).await? else {
+        let Some(node) =
+            call_if_found(Api::<Node>::all(self.client.clone()).get(self.node)).await?
+        else {
             return Ok(());
         };
         let has_kubelet = !rules.is_cut_off && crate::validate::not_ready(&node).is_none();
@@ -114,29 +123,49 @@ impl Drain<'_> {
             self.set_unschedulable(true).await?;
         }
         let present = pods_on(self.client, self.node).await?;
-        let first = progress.first.get_or_insert_with(|| present.iter().map(Pod::uid).collect());
+        let first = progress
+            .first
+            .get_or_insert_with(|| present.iter().map(Pod::uid).collect());
         // One that tolerates the cordon may come straight back, and would be evicted for ever.
         let is_ours = |pod: &&Pod| must_move(pod) && first.contains(&pod.uid());
-        let (terminating, mut due): (Vec<&Pod>, Vec<&Pod>) =
-            present.iter().filter(is_ours).partition(|pod| pod.metadata.deletion_timestamp.is_some());
+        let (terminating, mut due): (Vec<&Pod>, Vec<&Pod>) = present
+            .iter()
+            .filter(is_ours)
+            .partition(|pod| pod.metadata.deletion_timestamp.is_some());
         // Without a kubelet, nobody would ever confirm that they have ended.
-        let mut blockers: Vec<String> = terminating.into_iter().filter(|_| has_kubelet).map(why_still_there).collect();
+        let mut blockers: Vec<String> = terminating
+            .into_iter()
+            .filter(|_| has_kubelet)
+            .map(why_still_there)
+            .collect();
         if let Some(guard) = &mut guard {
             guard.refresh().await?;
             // Only until the first eviction, since a webhook's pod that this drain evicts may need the new machine.
             let checks_daemons = rules.replaces_daemons && !progress.has_begun;
-            let daemons: Vec<&Pod> = present.iter().filter(|pod| checks_daemons && !must_move(pod)).collect();
+            let daemons: Vec<&Pod> = present
+                .iter()
+                .filter(|pod| checks_daemons && !must_move(pod))
+                .collect();
             due = guard.choose(&due, &daemons, !blockers.is_empty()).await?;
             progress.has_begun = true;
         }
         for pod in due {
             let _turn = turn.lock().await;
-            let pods = Api::<Pod>::namespaced(self.client.clone(), &pod.namespace().unwrap_or_default());
+            let pods =
+                Api::<Pod>::namespaced(self.client.clone(), &pod.namespace().unwrap_or_default());
             let courtesy = COURTESY.min(rules.timeout / 2);
             if is_last_ready(&pods, pod).await?
-                && progress.kept.entry(pod_name(pod)).or_insert(Instant::now()).elapsed() < courtesy
+                && progress
+                    .kept
+                    .entry(pod_name(pod))
+                    .or_insert(Instant::now())
+                    .elapsed()
+                    < courtesy
             {
-                blockers.push(format!("pod {} is the last of its workload that is ready", pod_name(pod)));
+                blockers.push(format!(
+                    "pod {} is the last of its workload that is ready",
+                    pod_name(pod)
+                ));
             } else if let Some(guard) = &mut guard
                 && let Some(objection) = guard.before_eviction(pod).await?
             {
@@ -163,16 +192,23 @@ impl Drain<'_> {
     }
 
     pub async fn mark(&self, cordoned: bool) -> Result<()> {
-        admitting::change(self.state, self.node, |admission| admission.cordoned = cordoned).await
+        admitting::change(self.state, self.node, |admission| {
+            admission.cordoned = cordoned
+        })
+        .await
     }
 
     pub async fn set_unschedulable(&self, unschedulable: bool) -> Result<()> {
         let patch = Patch::Merge(
             json!({ "metadata": { "annotations": { CORDONED: unschedulable.then_some("") } }, "spec": { "unschedulable": unschedulable } }),
         );
-        call_if_found(Api::<Node>::all(self.client.clone()).patch(self.node, &PatchParams::default(), &patch))
-            .await
-            .map(drop)
+        call_if_found(Api::<Node>::all(self.client.clone()).patch(
+            self.node,
+            &PatchParams::default(),
+            &patch,
+        ))
+        .await
+        .map(drop)
     }
 }
 
@@ -190,7 +226,13 @@ pub(crate) fn pod_name(pod: &Pod) -> String {
 pub(crate) fn finalizers(pod: &Pod) -> Option<String> {
     let mut names: Vec<&str> = pod.finalizers().iter().map(String::as_str).collect();
     names.retain(|name| has_ended(pod) || *name != "batch.kubernetes.io/job-tracking");
-    (!names.is_empty()).then(|| format!("finalizer{} {}", if names.len() == 1 { "" } else { "s" }, names.join(", ")))
+    (!names.is_empty()).then(|| {
+        format!(
+            "finalizer{} {}",
+            if names.len() == 1 { "" } else { "s" },
+            names.join(", ")
+        )
+    })
 }
 
 /// Why a pod that is being deleted still exists.
@@ -211,27 +253,45 @@ pub(crate) async fn evict(client: &kube::Client, pod: &Pod) -> String {
 }
 
 pub(crate) fn controller(pod: &Pod) -> Option<&OwnerReference> {
-    pod.owner_references().iter().find(|owner| owner.controller == Some(true))
+    pod.owner_references()
+        .iter()
+        .find(|owner| owner.controller == Some(true))
 }
 
 pub(crate) fn is_ready(pod: &Pod) -> bool {
-    let mut conditions = pod.status.iter().flat_map(|status| &status.conditions).flatten();
-    pod.metadata.deletion_timestamp.is_none() && conditions.any(|own| own.type_ == "Ready" && own.status == "True")
+    let mut conditions = pod
+        .status
+        .iter()
+        .flat_map(|status| &status.conditions)
+        .flatten();
+    pod.metadata.deletion_timestamp.is_none()
+        && conditions.any(|own| own.type_ == "Ready" && own.status == "True")
 }
 
 /// Whether the pod's workload has more replicas, and none of them is ready.
 async fn is_last_ready(pods: &Api<Pod>, pod: &Pod) -> Result<bool> {
-    let label = REVISION_LABELS.iter().find_map(|label| Some(format!("{label}={}", pod.labels().get(*label)?)));
-    let Some((label, owner)) = label.zip(controller(pod)).filter(|_| is_ready(pod)) else { return Ok(false) };
+    let label = REVISION_LABELS
+        .iter()
+        .find_map(|label| Some(format!("{label}={}", pod.labels().get(*label)?)));
+    let Some((label, owner)) = label.zip(controller(pod)).filter(|_| is_ready(pod)) else {
+        return Ok(false);
+    };
     let is_replica = |other: &Pod| {
-        other.uid() != pod.uid() && !has_ended(other) && controller(other).is_some_and(|its| its.uid == owner.uid)
+        other.uid() != pod.uid()
+            && !has_ended(other)
+            && controller(other).is_some_and(|its| its.uid == owner.uid)
     };
     let others = list_where(pods, ListParams::default().labels(&label), is_replica).await?;
     Ok(!others.is_empty() && !others.iter().any(is_ready))
 }
 
 pub(crate) fn has_ended(pod: &Pod) -> bool {
-    matches!(pod.status.as_ref().and_then(|status| status.phase.as_deref()), Some("Succeeded" | "Failed"))
+    matches!(
+        pod.status
+            .as_ref()
+            .and_then(|status| status.phase.as_deref()),
+        Some("Succeeded" | "Failed")
+    )
 }
 
 /// A DaemonSet's pods would come straight back, and a static pod's mirror can't be evicted.

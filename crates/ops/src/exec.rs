@@ -20,11 +20,26 @@ impl Session {
         let lock = self.lock().await?;
         let provider = self.provider(lock.cloud)?;
         let machines = provider.machines(&lock).await?;
-        let machine = machines.iter().find(|machine| machine.instance.name == node).with_context(|| {
-            let names: Vec<&str> = machines.iter().map(|machine| machine.instance.name.as_str()).collect();
-            format!("cluster {} has no node {node:?}\nhint: its nodes are: {}", self.name, names.join(", "))
-        })?;
-        let stopped = || format!("{node} is stopped\nhint: `windlass up --name {} --yes` starts it", self.name);
+        let machine = machines
+            .iter()
+            .find(|machine| machine.instance.name == node)
+            .with_context(|| {
+                let names: Vec<&str> = machines
+                    .iter()
+                    .map(|machine| machine.instance.name.as_str())
+                    .collect();
+                format!(
+                    "cluster {} has no node {node:?}\nhint: its nodes are: {}",
+                    self.name,
+                    names.join(", ")
+                )
+            })?;
+        let stopped = || {
+            format!(
+                "{node} is stopped\nhint: `windlass up --name {} --yes` starts it",
+                self.name
+            )
+        };
         machine.address.with_context(stopped)?;
 
         let command = match command {
@@ -36,7 +51,10 @@ impl Session {
         };
         match provider.shell() {
             Some(shell) => shell.exec(&lock, node, &command).await,
-            None => self.exec_through_agent(&*provider, &lock, node, &command).await,
+            None => {
+                self.exec_through_agent(&*provider, &lock, node, &command)
+                    .await
+            }
         }
     }
 
@@ -47,7 +65,11 @@ impl Session {
         node: &str,
         command: &[String],
     ) -> Result<u8> {
-        let open = |stream: BorrowedFd<'_>| anyhow::Ok(Box::new(File::from_std(stream.try_clone_to_owned()?.into())));
+        let open = |stream: BorrowedFd<'_>| {
+            anyhow::Ok(Box::new(File::from_std(
+                stream.try_clone_to_owned()?.into(),
+            )))
+        };
         let streams = ExecStreams {
             stdin: open(std::io::stdin().as_fd())?,
             stdout: open(std::io::stdout().as_fd())?,
@@ -59,7 +81,9 @@ impl Session {
             node,
             is_interrupted: &|| self.ui.is_interrupted(),
         };
-        let verify = async |id: &Revision, greeting: &[u8]| provider.verify_bundle(lock, id, node, greeting).await;
+        let verify = async |id: &Revision, greeting: &[u8]| {
+            provider.verify_bundle(lock, id, node, greeting).await
+        };
         self.ui.catch_interrupt(true);
         let code = client.run(command, streams, verify).await;
         self.ui.catch_interrupt(false);

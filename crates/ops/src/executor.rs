@@ -23,11 +23,16 @@ impl Session {
         lease: &Lease,
         run: impl AsyncFn(&Step) -> Result<()>,
     ) -> Result<()> {
-        let (plan, batches) = crate::batches::gather(plan, |id| engine.is_some_and(|engine| engine.has(id)));
+        let (plan, batches) =
+            crate::batches::gather(plan, |id| engine.is_some_and(|engine| engine.has(id)));
         let is_inherited = |step: &Step| lease.inherited().contains(&step.resource.to_string());
         for step in plan.steps.iter().filter(|step| is_inherited(step)) {
-            let Step { resource, action, .. } = step;
-            self.ui.warn(&format!("An earlier command left {resource} unfinished. This one will {action} it first."));
+            let Step {
+                resource, action, ..
+            } = step;
+            self.ui.warn(&format!(
+                "An earlier command left {resource} unfinished. This one will {action} it first."
+            ));
         }
         let plan = put_first(&plan, is_inherited);
         let fenced = async |step: &Step| {
@@ -40,7 +45,9 @@ impl Session {
             let batch = engine.zip(batches.get(&step.resource));
             match batch {
                 Some((engine, steps)) => engine.run(steps, lease).await?,
-                None => run(step).await.with_context(|| format!("can't {} {resource}", step.action))?,
+                None => run(step)
+                    .await
+                    .with_context(|| format!("can't {} {resource}", step.action))?,
             }
             if step.destructive || is_inherited(step) {
                 lease.settle(&resource).await?;
@@ -57,7 +64,11 @@ impl Session {
 /// Drops the inherited intents that a whole plan has no step for.
 pub(crate) async fn settle_finished(plan: &Plan, lease: &Lease) -> Result<()> {
     for resource in lease.inherited() {
-        if !plan.steps.iter().any(|step| step.resource.to_string() == *resource) {
+        if !plan
+            .steps
+            .iter()
+            .any(|step| step.resource.to_string() == *resource)
+        {
             lease.settle(resource).await?;
         }
     }
@@ -66,15 +77,29 @@ pub(crate) async fn settle_finished(plan: &Plan, lease: &Lease) -> Result<()> {
 
 /// Makes every destructive step wait for the urgent ones, unless they wait for it.
 fn put_first(plan: &Plan, is_urgent: impl Fn(&Step) -> bool) -> Plan {
-    let urgent: Vec<_> = plan.steps.iter().filter(|step| is_urgent(step)).map(|step| &step.resource).collect();
+    let urgent: Vec<_> = plan
+        .steps
+        .iter()
+        .filter(|step| is_urgent(step))
+        .map(|step| &step.resource)
+        .collect();
     let (mut needed, mut pending) = (HashSet::new(), urgent.clone());
     while let Some(id) = pending.pop() {
         if needed.insert(id) {
-            pending.extend(plan.steps.iter().filter(|step| step.resource == *id).flat_map(|step| &step.after));
+            pending.extend(
+                plan.steps
+                    .iter()
+                    .filter(|step| step.resource == *id)
+                    .flat_map(|step| &step.after),
+            );
         }
     }
     let mut ordered = plan.clone();
-    for step in ordered.steps.iter_mut().filter(|step| step.destructive && !needed.contains(&step.resource)) {
+    for step in ordered
+        .steps
+        .iter_mut()
+        .filter(|step| step.destructive && !needed.contains(&step.resource))
+    {
         step.after.extend(urgent.iter().copied().cloned());
     }
     ordered.steps.sort_by_key(|step| !is_urgent(step));
@@ -87,9 +112,16 @@ async fn execute(plan: &Plan, run: impl AsyncFn(&Step) -> Result<()>) -> Result<
     let (mut done, mut running, mut outcome) = (HashSet::new(), FuturesUnordered::new(), Ok(()));
     let start = async |step| (step, run(step).await);
     loop {
-        let room = if outcome.is_ok() { CONCURRENCY - running.len() } else { 0 };
+        let room = if outcome.is_ok() {
+            CONCURRENCY - running.len()
+        } else {
+            0
+        };
         running.extend(
-            pending.extract_if(.., |step| step.after.iter().all(|id| done.contains(id))).take(room).map(&start),
+            pending
+                .extract_if(.., |step| step.after.iter().all(|id| done.contains(id)))
+                .take(room)
+                .map(&start),
         );
         match running.next().await {
             Some((step, Ok(()))) => drop(done.insert(&step.resource)),
@@ -98,7 +130,10 @@ async fn execute(plan: &Plan, run: impl AsyncFn(&Step) -> Result<()>) -> Result<
         }
     }
     outcome?;
-    ensure!(pending.is_empty(), "the plan has steps that wait for each other");
+    ensure!(
+        pending.is_empty(),
+        "the plan has steps that wait for each other"
+    );
     Ok(())
 }
 
@@ -114,14 +149,27 @@ mod tests {
     async fn nothing_else_is_destroyed_before_an_unfinished_step_and_what_it_waits_for() {
         let id = |name| ResourceId::new("thing", name);
         let thing = |name| Observed::new(id(name), serde_json::json!({}));
-        let plan = plan(&[], &[thing("another"), thing("half gone"), thing("on it").needs([id("half gone")])]).unwrap();
+        let plan = plan(
+            &[],
+            &[
+                thing("another"),
+                thing("half gone"),
+                thing("on it").needs([id("half gone")]),
+            ],
+        )
+        .unwrap();
         let started = RefCell::new(Vec::new());
         let run = async |step: &Step| {
             started.borrow_mut().push(step.resource.name.clone());
             tokio::task::yield_now().await;
             Ok(())
         };
-        execute(&put_first(&plan, |step| step.resource.name == "half gone"), run).await.unwrap();
+        execute(
+            &put_first(&plan, |step| step.resource.name == "half gone"),
+            run,
+        )
+        .await
+        .unwrap();
         assert_eq!(started.into_inner(), ["on it", "half gone", "another"]);
     }
 
@@ -129,7 +177,15 @@ mod tests {
     async fn a_failure_lets_running_steps_finish_and_starts_no_more() {
         let id = |name| ResourceId::new("thing", name);
         let thing = |name| Desired::new(id(name), serde_json::json!({}), "");
-        let plan = plan(&[thing("slow"), thing("bad"), thing("later").needs([id("slow")])], &[]).unwrap();
+        let plan = plan(
+            &[
+                thing("slow"),
+                thing("bad"),
+                thing("later").needs([id("slow")]),
+            ],
+            &[],
+        )
+        .unwrap();
         let finished = RefCell::new(Vec::new());
         let run = async |step: &Step| {
             ensure!(step.resource.name != "bad", "broken");
@@ -137,7 +193,10 @@ mod tests {
             finished.borrow_mut().push(step.resource.name.clone());
             Ok(())
         };
-        assert_eq!(format!("{:#}", execute(&plan, run).await.unwrap_err()), "broken");
+        assert_eq!(
+            format!("{:#}", execute(&plan, run).await.unwrap_err()),
+            "broken"
+        );
         assert_eq!(finished.into_inner(), ["slow"]);
     }
 }

@@ -16,17 +16,31 @@ pub(crate) struct Request {
 pub(crate) type Reply = (u16, Value);
 
 pub(crate) fn list(items: impl IntoIterator<Item = Value>) -> Reply {
-    (200, json!({ "metadata": {}, "items": Vec::from_iter(items) }))
+    (
+        200,
+        json!({ "metadata": {}, "items": Vec::from_iter(items) }),
+    )
 }
 
 pub(crate) fn failure(code: u16, message: &str) -> Reply {
-    (code, json!({ "kind": "Status", "apiVersion": "v1", "status": "Failure", "code": code, "message": message }))
+    (
+        code,
+        json!({ "kind": "Status", "apiVersion": "v1", "status": "Failure", "code": code, "message": message }),
+    )
 }
 
 fn read(stream: &TcpStream) -> Option<Request> {
     let mut reader = BufReader::new(stream);
-    let head: Vec<String> = reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-    let header = |name: &str| head.iter().find_map(|line| Some(line.strip_prefix(name)?.trim().to_owned()));
+    let head: Vec<String> = reader
+        .by_ref()
+        .lines()
+        .map_while(Result::ok)
+        .take_while(|line| !line.is_empty())
+        .collect();
+    let header = |name: &str| {
+        head.iter()
+            .find_map(|line| Some(line.strip_prefix(name)?.trim().to_owned()))
+    };
     let mut body = vec![0; header("content-length:").map_or(0, |length| length.parse().unwrap())];
     reader.read_exact(&mut body).ok()?;
     let mut words = head.first()?.split(' ');
@@ -47,7 +61,9 @@ pub(crate) fn serve(mut answer: impl FnMut(&Request) -> Reply + Send + 'static) 
     let url = format!("http://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {
         for mut stream in listener.incoming().flatten() {
-            let Some(request) = read(&stream) else { continue };
+            let Some(request) = read(&stream) else {
+                continue;
+            };
             let (code, body) = answer(&request);
             let body = body.to_string();
             let _ = write!(

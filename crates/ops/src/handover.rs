@@ -24,9 +24,20 @@ impl Session {
         publication: Option<&Publication>,
     ) -> Result<Revision> {
         let inventory = self.inventory().await?;
-        let secrets: Vec<_> = inventory.items().map(|item| (&item.version, &item.kms_key)).collect();
-        let epoch = self.state().read(&documents::etcd(ETCD_CLUSTERS[0])).await?.map_or(1, |record| record.epoch);
-        Ok(Revision::of(&(secrets, epoch, site.copy.as_ref().map(|_| (lock, publication)))))
+        let secrets: Vec<_> = inventory
+            .items()
+            .map(|item| (&item.version, &item.kms_key))
+            .collect();
+        let epoch = self
+            .state()
+            .read(&documents::etcd(ETCD_CLUSTERS[0]))
+            .await?
+            .map_or(1, |record| record.epoch);
+        Ok(Revision::of(&(
+            secrets,
+            epoch,
+            site.copy.as_ref().map(|_| (lock, publication)),
+        )))
     }
 
     pub(crate) fn observed_handover(&self, is_current: bool) -> Observed {
@@ -40,7 +51,13 @@ impl Session {
 
     /// Does the step `handover`, unless it is done.
     pub(crate) async fn keep_handed_over(&self, site: &Site, lock: &Lock) -> Result<()> {
-        let wanted = self.receipt(site, lock, documents::published(&self.state()).await?.as_ref()).await?;
+        let wanted = self
+            .receipt(
+                site,
+                lock,
+                documents::published(&self.state()).await?.as_ref(),
+            )
+            .await?;
         if site.keys.read(&handover::receipt()).await?.as_ref() == Some(&wanted) {
             self.has_changed_machines.set(true);
             return self.save_checkpoint(site, lock).await.map(drop);
@@ -50,32 +67,55 @@ impl Session {
         // Before the keys, so that no machine ever runs with a key that its checkpoint lacks.
         self.save_checkpoint(site, lock).await?;
         let keyring = self.keyring().await?;
-        let trust = discovery::Trust { cluster_id: lock.id.clone(), bundle: keyring.bundle() };
+        let trust = discovery::Trust {
+            cluster_id: lock.id.clone(),
+            bundle: keyring.bundle(),
+        };
         self.state()
             .discovery()
-            .update(&discovery::trust(), |found| (found.as_ref() != Some(&trust)).then(|| trust.clone()))
+            .update(&discovery::trust(), |found| {
+                (found.as_ref() != Some(&trust)).then(|| trust.clone())
+            })
             .await?;
         let inventory = self.inventory().await?;
-        let kms_key = inventory.keyring.as_ref().and_then(|item| item.kms_key.as_deref());
-        let guarded = self.seal_unattended(crate::keys::text_of(&keyring)?, handover::LABEL, kms_key).await?;
+        let kms_key = inventory
+            .keyring
+            .as_ref()
+            .and_then(|item| item.kms_key.as_deref());
+        let guarded = self
+            .seal_unattended(crate::keys::text_of(&keyring)?, handover::LABEL, kms_key)
+            .await?;
         site.keys.overwrite(&handover::keyring(), &guarded).await?;
-        let record = self.state().require(&documents::etcd(ETCD_CLUSTERS[0])).await?;
+        let record = self
+            .state()
+            .require(&documents::etcd(ETCD_CLUSTERS[0]))
+            .await?;
         if let Some(id) = record.backup.filter(|_| record.phase != Phase::Initialized) {
             self.copy_backup(&id, &site.backups).await?;
         }
         let present = handover::secret_versions(&site.keys).await?;
         let secrets = || inventory.secrets.values().flatten();
         for item in secrets() {
-            let guarded = self.seal_unattended(self.open(item).await?, handover::LABEL, kms_key).await?;
-            site.keys.overwrite(&handover::secret(&item.version), &guarded).await?;
+            let guarded = self
+                .seal_unattended(self.open(item).await?, handover::LABEL, kms_key)
+                .await?;
+            site.keys
+                .overwrite(&handover::secret(&item.version), &guarded)
+                .await?;
         }
-        for deleted in present.iter().filter(|version| !secrets().any(|item| item.version == **version)) {
+        for deleted in present
+            .iter()
+            .filter(|version| !secrets().any(|item| item.version == **version))
+        {
             site.keys.remove(&handover::secret(deleted)).await?;
         }
         if let Some(copy) = &site.copy {
             copy_state(&self.state(), copy).await?;
         }
-        Ok(site.keys.update(&handover::receipt(), |_| Some(wanted.clone())).await?)
+        Ok(site
+            .keys
+            .update(&handover::receipt(), |_| Some(wanted.clone()))
+            .await?)
     }
 }
 
@@ -83,12 +123,21 @@ async fn copy_state(state: &Prefix, copy: &Prefix) -> Result<()> {
     for key in ETCD_CLUSTERS.map(documents::etcd) {
         let record = state.require(&key).await?;
         copy.update(&key, |found: Option<Record>| {
-            found.is_none_or(|own| own.epoch < record.epoch).then(|| record.clone())
+            found
+                .is_none_or(|own| own.epoch < record.epoch)
+                .then(|| record.clone())
         })
         .await?;
         // From here on the machines keep the record. If their copy is ever lost, the next must not start an empty etcd.
         if record.phase != Phase::Initialized {
-            state.update(&key, |_| Some(Record { phase: Phase::Initialized, ..record.clone() })).await?;
+            state
+                .update(&key, |_| {
+                    Some(Record {
+                        phase: Phase::Initialized,
+                        ..record.clone()
+                    })
+                })
+                .await?;
         }
     }
     copy_document(&state.discovery(), &copy.discovery(), &discovery::trust()).await?;
@@ -100,7 +149,9 @@ async fn copy_state(state: &Prefix, copy: &Prefix) -> Result<()> {
         }
     }
     copy_document(state, copy, &documents::addons(&publication.addons)).await?;
-    Ok(copy.update(&documents::publication(), |_| Some(publication.clone())).await?)
+    Ok(copy
+        .update(&documents::publication(), |_| Some(publication.clone()))
+        .await?)
 }
 
 async fn copy_document<T: Serialize + DeserializeOwned + Clone>(

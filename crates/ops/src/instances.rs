@@ -55,17 +55,28 @@ impl InstanceSummary {
     /// `nodes` is absent if the API does not answer.
     pub(crate) fn new(machine: &Machine, nodes: Option<&[Node]>) -> Self {
         // The Node of an earlier boot says Ready for most of a minute.
-        let is_its = |node: &&Node| node.name_any() == machine.instance.name && node_address(node) == machine.address;
+        let is_its = |node: &&Node| {
+            node.name_any() == machine.instance.name && node_address(node) == machine.address
+        };
         let status = match (&machine.report, nodes) {
             _ if machine.address.is_none() => InstanceStatus::Stopped,
             _ if machine.is_terminating() => InstanceStatus::Terminating,
             _ if machine.out_of_reach.is_some() => InstanceStatus::Unknown,
             (Some(report), _) if report.is_stuck() => InstanceStatus::Failed,
-            (report, _) if report.as_ref().is_none_or(|report| report.stage != Stage::Running) => {
+            (report, _)
+                if report
+                    .as_ref()
+                    .is_none_or(|report| report.stage != Stage::Running) =>
+            {
                 InstanceStatus::Starting
             }
             (_, None) => InstanceStatus::Unknown,
-            (_, Some(nodes)) if nodes.iter().find(is_its).is_some_and(|node| not_ready(node).is_none()) => {
+            (_, Some(nodes))
+                if nodes
+                    .iter()
+                    .find(is_its)
+                    .is_some_and(|node| not_ready(node).is_none()) =>
+            {
                 InstanceStatus::Ready
             }
             _ => InstanceStatus::NotReady,
@@ -75,7 +86,10 @@ impl InstanceSummary {
             group: machine.instance.group.clone(),
             role: machine.instance.role,
             address: machine.address,
-            version: machine.report.as_ref().and_then(|report| report.kubernetes_version.clone()),
+            version: machine
+                .report
+                .as_ref()
+                .and_then(|report| report.kubernetes_version.clone()),
             status,
         }
     }
@@ -93,18 +107,26 @@ pub struct ListedInstance {
 
 impl Session {
     pub async fn instances(&self) -> Result<Vec<ListedInstance>> {
-        let Some(lock) = self.stored_lock().await? else { return self.manifest().await.map(|_| Vec::new()) };
+        let Some(lock) = self.stored_lock().await? else {
+            return self.manifest().await.map(|_| Vec::new());
+        };
         if lock.cloud.is_managed() {
             let listed = |node| ListedInstance {
                 summary: crate::managed::summary(node),
                 needs_update: false,
                 reasons: Vec::new(),
             };
-            return Ok(list_nodes(&self.api(&lock).await?).await?.iter().map(listed).collect());
+            return Ok(list_nodes(&self.api(&lock).await?)
+                .await?
+                .iter()
+                .map(listed)
+                .collect());
         }
         let provider = self.provider(lock.cloud)?;
         let machines = provider.machines(&lock).await?;
-        let nodes = async { list_nodes(&self.api(&lock).await?).await }.await.ok();
+        let nodes = async { list_nodes(&self.api(&lock).await?).await }
+            .await
+            .ok();
         let mut roster = Roster::new(
             documents::admissions(&self.machines_state(&lock)?).await?,
             machines.clone(),
@@ -113,10 +135,17 @@ impl Session {
         );
         roster.note_requests(nodes.as_deref().unwrap_or_default());
         let stale = match documents::published(&self.state()).await? {
-            Some(publication) => roster.stale_nodes(&publication, &Configs::new(self.state())).await?,
+            Some(publication) => {
+                roster
+                    .stale_nodes(&publication, &Configs::new(self.state()))
+                    .await?
+            }
             None => Vec::new(),
         };
-        let mut stale: HashMap<_, _> = stale.into_iter().map(|node| (node.name, node.reasons)).collect();
+        let mut stale: HashMap<_, _> = stale
+            .into_iter()
+            .map(|node| (node.name, node.reasons))
+            .collect();
         let listed = |machine: &Machine| {
             let reasons = stale.remove(&machine.instance.name).unwrap_or_default();
             ListedInstance {
@@ -134,6 +163,8 @@ pub(crate) async fn list_nodes(client: &kube::Client) -> Result<Vec<Node>> {
 }
 
 /// In pages, so that no single call takes long.
-pub(crate) async fn list_all<T: Clone + DeserializeOwned + fmt::Debug>(api: &kube::Api<T>) -> Result<Vec<T>> {
+pub(crate) async fn list_all<T: Clone + DeserializeOwned + fmt::Debug>(
+    api: &kube::Api<T>,
+) -> Result<Vec<T>> {
     list_where(api, Default::default(), |_| true).await
 }

@@ -26,13 +26,19 @@ pub(crate) struct Guard<'a> {
 
 impl<'a> From<&'a KeySettings> for Guard<'a> {
     fn from(settings: &'a KeySettings) -> Self {
-        Self { has_passphrase: settings.has_passphrase, kms_key: settings.kms_key.as_deref() }
+        Self {
+            has_passphrase: settings.has_passphrase,
+            kms_key: settings.kms_key.as_deref(),
+        }
     }
 }
 
 impl<'a> From<&'a Item> for Guard<'a> {
     fn from(item: &'a Item) -> Self {
-        Self { has_passphrase: item.has_passphrase, kms_key: item.kms_key.as_deref() }
+        Self {
+            has_passphrase: item.has_passphrase,
+            kms_key: item.kms_key.as_deref(),
+        }
     }
 }
 
@@ -41,7 +47,9 @@ pub(crate) fn properties(store: Option<&String>, guard: Guard) -> serde_json::Va
 }
 
 pub(crate) fn text_of(keyring: &Keyring) -> Result<Secret> {
-    Ok(Secret::new(String::from_utf8(windlass_state::encode(keyring))?))
+    Ok(Secret::new(String::from_utf8(windlass_state::encode(
+        keyring,
+    ))?))
 }
 
 fn is_kept_as(item: &Item, store: &Option<String>, settings: &KeySettings) -> bool {
@@ -50,7 +58,11 @@ fn is_kept_as(item: &Item, store: &Option<String>, settings: &KeySettings) -> bo
 
 impl Session {
     pub(crate) async fn inventory(&self) -> Result<Inventory> {
-        Ok(self.state().read(&documents::inventory()).await?.unwrap_or_default())
+        Ok(self
+            .state()
+            .read(&documents::inventory())
+            .await?
+            .unwrap_or_default())
     }
 
     /// A copy that `change` puts to use must still be pending. Otherwise another command has begun to remove it.
@@ -61,12 +73,22 @@ impl Session {
             let mut inventory = before.clone();
             change(&mut inventory);
             let in_use: Vec<Item> = inventory.items().cloned().collect();
-            is_overtaken = in_use.iter().any(|new| !before.items().chain(&before.pending).any(|item| item == new));
+            is_overtaken = in_use.iter().any(|new| {
+                !before
+                    .items()
+                    .chain(&before.pending)
+                    .any(|item| item == new)
+            });
             inventory.pending.retain(|item| !in_use.contains(item));
             (!is_overtaken).then_some(inventory)
         };
-        self.state().update(&documents::inventory(), changed).await?;
-        ensure!(!is_overtaken, "another command has changed the cluster's keys meanwhile\nhint: run the command again");
+        self.state()
+            .update(&documents::inventory(), changed)
+            .await?;
+        ensure!(
+            !is_overtaken,
+            "another command has changed the cluster's keys meanwhile\nhint: run the command again"
+        );
         Ok(())
     }
 
@@ -92,7 +114,10 @@ impl Session {
     }
 
     async fn open_with(&self, item: &Item, passphrase: Option<&Secret>) -> Result<Secret> {
-        let guarded = self.home_of(item)?.require(&documents::private(item)).await?;
+        let guarded = self
+            .home_of(item)?
+            .require(&documents::private(item))
+            .await?;
         guarded
             .open_by(self.store.kms(), item.version.as_str(), passphrase)
             .await
@@ -100,13 +125,36 @@ impl Session {
     }
 
     pub(crate) async fn open(&self, item: &Item) -> Result<Secret> {
-        self.open_with(item, if item.has_passphrase { Some(self.passphrase().await?) } else { None }).await
+        self.open_with(
+            item,
+            if item.has_passphrase {
+                Some(self.passphrase().await?)
+            } else {
+                None
+            },
+        )
+        .await
     }
 
     /// So that a machine can open it.
-    pub(crate) async fn seal_unattended(&self, text: Secret, label: &str, kms_key: Option<&str>) -> Result<Guarded> {
-        let Some(key) = kms_key else { return Ok(Guarded::None { text }) };
-        Ok(Guarded::seal_by(self.store.kms().context("this Windlass was built without KMS")?, key, text, label).await?)
+    pub(crate) async fn seal_unattended(
+        &self,
+        text: Secret,
+        label: &str,
+        kms_key: Option<&str>,
+    ) -> Result<Guarded> {
+        let Some(key) = kms_key else {
+            return Ok(Guarded::None { text });
+        };
+        Ok(Guarded::seal_by(
+            self.store
+                .kms()
+                .context("this Windlass was built without KMS")?,
+            key,
+            text,
+            label,
+        )
+        .await?)
     }
 
     /// Writes a copy that is only pending yet. Without a `version`, it is a new document.
@@ -127,14 +175,19 @@ impl Session {
         };
         let guarded = match guard.has_passphrase {
             true => Guarded::seal(text, item.version.as_str(), Some(self.passphrase().await?))?,
-            false => self.seal_unattended(text, item.version.as_str(), guard.kms_key).await?,
+            false => {
+                self.seal_unattended(text, item.version.as_str(), guard.kms_key)
+                    .await?
+            }
         };
         let home = self.home_of(&item)?;
-        self.change_inventory(|inventory| inventory.pending.push(item.clone())).await?;
+        self.change_inventory(|inventory| inventory.pending.push(item.clone()))
+            .await?;
         if let Err(error) = home.write(&documents::private(&item), &guarded, None).await {
             // A store that refuses the write would refuse the removal too, and every later apply would fail on it.
             let _ = self.remove_item(&item).await;
-            self.change_inventory(|inventory| inventory.pending.retain(|pending| *pending != item)).await?;
+            self.change_inventory(|inventory| inventory.pending.retain(|pending| *pending != item))
+                .await?;
             return Err(error.into());
         }
         Ok(item)
@@ -144,8 +197,11 @@ impl Session {
         if let Some(keyring) = self.keyring.borrow().clone() {
             return Ok(keyring);
         }
-        let Some(item) = self.inventory().await?.keyring else { return Err(self.not_applied().await) };
-        let keyring = windlass_state::decode("the keyring", self.open(&item).await?.expose().as_bytes())?;
+        let Some(item) = self.inventory().await?.keyring else {
+            return Err(self.not_applied().await);
+        };
+        let keyring =
+            windlass_state::decode("the keyring", self.open(&item).await?.expose().as_bytes())?;
         Ok(self.keyring.borrow_mut().insert(keyring).clone())
     }
 
@@ -174,16 +230,27 @@ impl Session {
         change: impl Fn(&mut Inventory),
     ) -> Result<()> {
         let new = match self.inventory().await?.keyring {
-            Some(old) => self.put_away_checked(text_of(keyring)?, None, &old.store, (&old).into()).await?,
+            Some(old) => {
+                self.put_away_checked(text_of(keyring)?, None, &old.store, (&old).into())
+                    .await?
+            }
             None => {
                 let settings = self.manifest().await?.key_settings()?;
-                self.put_away_checked(text_of(keyring)?, None, &settings.key_store, (&settings).into()).await?
+                self.put_away_checked(
+                    text_of(keyring)?,
+                    None,
+                    &settings.key_store,
+                    (&settings).into(),
+                )
+                .await?
             }
         };
         lease.confirm().await?;
         self.change_inventory(|inventory| {
             inventory.authority = Some(keyring.bundle());
-            inventory.retired.extend(inventory.keyring.replace(new.clone()));
+            inventory
+                .retired
+                .extend(inventory.keyring.replace(new.clone()));
             change(inventory);
         })
         .await?;
@@ -199,16 +266,30 @@ impl Session {
         is_published: bool,
     ) -> Result<Option<Observed>> {
         let state = self.state();
-        let has_all = inventory.keyring.is_some() && state.read(&documents::etcd(ETCD_CLUSTERS[0])).await?.is_some();
+        let has_all = inventory.keyring.is_some()
+            && state
+                .read(&documents::etcd(ETCD_CLUSTERS[0]))
+                .await?
+                .is_some();
         ensure!(
             has_all || !is_published,
             "the keys or the etcd record of a cluster that has run are missing from {state}\nhint: `windlass state recover --yes` puts them back"
         );
         let has_trust = state.discovery().read(&discovery::trust()).await?.is_some();
-        let Some(keyring) = inventory.keyring.as_ref().filter(|_| has_all && has_trust) else { return Ok(None) };
-        let keys = Observed::new(ResourceId::new(KEYS, &self.name), properties(keyring.store.as_ref(), keyring.into()));
+        let Some(keyring) = inventory.keyring.as_ref().filter(|_| has_all && has_trust) else {
+            return Ok(None);
+        };
+        let keys = Observed::new(
+            ResourceId::new(KEYS, &self.name),
+            properties(keyring.store.as_ref(), keyring.into()),
+        );
         Ok(Some(
-            if !inventory.secrets.values().flatten().all(|item| is_kept_as(item, &settings.secret_store, settings)) {
+            if !inventory
+                .secrets
+                .values()
+                .flatten()
+                .all(|item| is_kept_as(item, &settings.secret_store, settings))
+            {
                 keys.condition(Condition::NeedsRepair(
                     "the secrets are not kept as secretStore and keyEncryption say".into(),
                 ))
@@ -226,11 +307,25 @@ impl Session {
         if inventory.keyring.is_none() {
             for cluster in ETCD_CLUSTERS {
                 state
-                    .create_once(&documents::etcd(cluster), &Record { epoch: 1, phase: Phase::Unclaimed, backup: None })
+                    .create_once(
+                        &documents::etcd(cluster),
+                        &Record {
+                            epoch: 1,
+                            phase: Phase::Unclaimed,
+                            backup: None,
+                        },
+                    )
                     .await?;
             }
             let keyring = Keyring::generate(Timestamp::now())?;
-            let item = self.put_away_checked(text_of(&keyring)?, None, &settings.key_store, settings.into()).await?;
+            let item = self
+                .put_away_checked(
+                    text_of(&keyring)?,
+                    None,
+                    &settings.key_store,
+                    settings.into(),
+                )
+                .await?;
             self.change_inventory(|inventory| {
                 if inventory.keyring.is_none() {
                     inventory.keyring = Some(item.clone());
@@ -239,16 +334,35 @@ impl Session {
             })
             .await?;
         }
-        let secrets = inventory.secrets.values().flatten().map(|item| (item, &settings.secret_store));
-        for (old, store) in inventory.keyring.iter().map(|item| (item, &settings.key_store)).chain(secrets) {
+        let secrets = inventory
+            .secrets
+            .values()
+            .flatten()
+            .map(|item| (item, &settings.secret_store));
+        for (old, store) in inventory
+            .keyring
+            .iter()
+            .map(|item| (item, &settings.key_store))
+            .chain(secrets)
+        {
             if !is_kept_as(old, store, settings) {
                 self.move_item(old, store, settings.into()).await?;
             }
         }
-        let bundle = self.inventory().await?.authority.context("the inventory has no authority")?;
+        let bundle = self
+            .inventory()
+            .await?
+            .authority
+            .context("the inventory has no authority")?;
         state
             .discovery()
-            .create_once(&discovery::trust(), &discovery::Trust { cluster_id: lock.id.clone(), bundle })
+            .create_once(
+                &discovery::trust(),
+                &discovery::Trust {
+                    cluster_id: lock.id.clone(),
+                    bundle,
+                },
+            )
             .await?;
         self.remove_retired().await
     }
@@ -265,19 +379,30 @@ impl Session {
         let read = self.open(&new).await;
         if !read.as_ref().is_ok_and(|read| *read == text) {
             let _ = self.remove_item(&new).await;
-            self.change_inventory(|inventory| inventory.pending.retain(|pending| *pending != new)).await?;
+            self.change_inventory(|inventory| inventory.pending.retain(|pending| *pending != new))
+                .await?;
         }
-        ensure!(read? == text, "the new copy of a key reads back differently");
+        ensure!(
+            read? == text,
+            "the new copy of a key reads back differently"
+        );
         Ok(new)
     }
 
     async fn move_item(&self, old: &Item, store: &Option<String>, guard: Guard<'_>) -> Result<()> {
-        let new = self.put_away_checked(self.open(old).await?, Some(&old.version), store, guard).await?;
+        let new = self
+            .put_away_checked(self.open(old).await?, Some(&old.version), store, guard)
+            .await?;
         self.change_inventory(|inventory| {
-            let items = inventory.keyring.iter_mut().chain(inventory.secrets.values_mut().flatten());
-            inventory
-                .retired
-                .extend(items.filter(|item| *item == old).map(|item| std::mem::replace(item, new.clone())));
+            let items = inventory
+                .keyring
+                .iter_mut()
+                .chain(inventory.secrets.values_mut().flatten());
+            inventory.retired.extend(
+                items
+                    .filter(|item| *item == old)
+                    .map(|item| std::mem::replace(item, new.clone())),
+            );
         })
         .await
     }
@@ -285,7 +410,8 @@ impl Session {
     pub(crate) async fn remove_retired(&self) -> Result<()> {
         let mut inventory = self.inventory().await?;
         if !inventory.pending.is_empty() {
-            self.change_inventory(|inventory| inventory.retired.append(&mut inventory.pending)).await?;
+            self.change_inventory(|inventory| inventory.retired.append(&mut inventory.pending))
+                .await?;
             inventory = self.inventory().await?;
         }
         let retired = inventory.retired;
@@ -295,12 +421,16 @@ impl Session {
         }
         for item in retired {
             self.remove_item(&item).await?;
-            self.change_inventory(|inventory| inventory.retired.retain(|other| *other != item)).await?;
+            self.change_inventory(|inventory| inventory.retired.retain(|other| *other != item))
+                .await?;
         }
         Ok(())
     }
 
     pub(crate) async fn remove_item(&self, item: &Item) -> Result<()> {
-        Ok(self.home_of(item)?.remove(&documents::private(item)).await?)
+        Ok(self
+            .home_of(item)?
+            .remove(&documents::private(item))
+            .await?)
     }
 }

@@ -26,9 +26,17 @@ pub enum Credentials {
 
 impl Session {
     /// Fails if the export would, so that a command can fail before it changes anything.
-    pub async fn check_export(&self, credentials: &Credentials, preview: Option<&Preview>) -> Result<()> {
+    pub async fn check_export(
+        &self,
+        credentials: &Credentials,
+        preview: Option<&Preview>,
+    ) -> Result<()> {
         let mut authority = self.inventory().await?.all_authorities();
-        if let Some(lock) = self.stored_lock().await?.filter(|lock| lock.cloud.is_managed()) {
+        if let Some(lock) = self
+            .stored_lock()
+            .await?
+            .filter(|lock| lock.cloud.is_managed())
+        {
             // After an interrupted apply, a new provider would have OpenTofu repeat the search that the preview has made.
             let control_plane = match preview {
                 Some(preview) => preview.work.provider.control_plane(&lock).await?,
@@ -36,9 +44,15 @@ impl Session {
             };
             authority = control_plane.map(|control_plane| control_plane.authority);
         }
-        let user = if let Credentials::User(user) = credentials { Some(user.as_str()) } else { None };
+        let user = if let Credentials::User(user) = credentials {
+            Some(user.as_str())
+        } else {
+            None
+        };
         let makes_admin = !matches!(credentials, Credentials::Untouched | Credentials::User(_));
-        Ok(self.kubeconfigs.check(&self.name, authority.as_deref(), user, makes_admin)?)
+        Ok(self
+            .kubeconfigs
+            .check(&self.name, authority.as_deref(), user, makes_admin)?)
     }
 
     pub async fn admin(&self, lifetime: SignedDuration) -> Result<Credential> {
@@ -48,7 +62,12 @@ impl Session {
     pub async fn export(&self, credentials: &Credentials) -> Result<Exported> {
         let lock = self.applied_lock().await?;
         if lock.cloud.is_managed() {
-            let ControlPlane { server, authority, plugin, .. } = self.control_plane(&lock).await?;
+            let ControlPlane {
+                server,
+                authority,
+                plugin,
+                ..
+            } = self.control_plane(&lock).await?;
             if matches!(credentials, Credentials::Admin(_) | Credentials::Plugin) {
                 self.ui.warn(&format!(
                     "warning: Windlass has no keys of this cluster, so {} gives the credentials",
@@ -60,27 +79,49 @@ impl Session {
             } else {
                 User::OfCloud(plugin)
             };
-            let endpoint =
-                Endpoint { name: self.name.clone(), server, tls_name: None, authority, former: String::new() };
+            let endpoint = Endpoint {
+                name: self.name.clone(),
+                server,
+                tls_name: None,
+                authority,
+                former: String::new(),
+            };
             return Ok(self.kubeconfigs.export(&endpoint, &user)?);
         }
-        let Inventory { authority: Some(authority), former_authorities: former, .. } = self.inventory().await? else {
+        let Inventory {
+            authority: Some(authority),
+            former_authorities: former,
+            ..
+        } = self.inventory().await?
+        else {
             return Err(self.not_applied().await);
         };
         let user = match credentials {
             Credentials::Untouched => User::Untouched,
             Credentials::User(name) => User::Named(name.clone()),
             Credentials::Admin(lifetime) => User::Admin(self.admin(*lifetime).await?),
-            Credentials::AdminIfNeeded(lifetime) => User::AdminIfNeeded(self.admin(*lifetime).await?, Timestamp::now()),
+            Credentials::AdminIfNeeded(lifetime) => {
+                User::AdminIfNeeded(self.admin(*lifetime).await?, Timestamp::now())
+            }
             Credentials::Plugin => {
-                let flags =
-                    [format!("--name={}", self.name), format!("--state={}", self.store), format!("--id={}", lock.id)];
+                let flags = [
+                    format!("--name={}", self.name),
+                    format!("--state={}", self.store),
+                    format!("--id={}", lock.id),
+                ];
                 User::Plugin([&["helpers".into(), "kubectl-auth".into()], &flags[..]].concat())
             }
         };
         let (server, tls_name) = self.api_url(&lock).await?;
-        Ok(self
-            .kubeconfigs
-            .export(&Endpoint { name: self.name.clone(), server, tls_name, authority, former }, &user)?)
+        Ok(self.kubeconfigs.export(
+            &Endpoint {
+                name: self.name.clone(),
+                server,
+                tls_name,
+                authority,
+                former,
+            },
+            &user,
+        )?)
     }
 }

@@ -68,14 +68,15 @@ pub use manifests::{Edit, HistoryEntry, Storing};
 pub use mirror::ListedAsset;
 pub use preview::Preview;
 pub use provider::{
-    Bastion, ControlPlane, Engine, Groups, Hosts, INSTANCE, InGroup, Launch, Machine, Observation, Provider, Shell,
-    Site, Unproven, Volume, instance_id, instance_resource, site_in_store, with_reports,
+    Bastion, ControlPlane, Engine, Groups, Hosts, INSTANCE, InGroup, Launch, Machine, Observation,
+    Provider, Shell, Site, Unproven, Volume, instance_id, instance_resource, site_in_store,
+    with_reports,
 };
 pub use recovery::RecoveryPreview;
 pub use rehearsal::{Rehearsal, Script, Workloads};
 pub use roll::{
-    DrainOptions, Event, EventKind, GroupRole, InPlace, NodeVolume, Obstacle, Restarting, RollOptions, RollPreview,
-    Selection, Turn, VolumeCheck,
+    DrainOptions, Event, EventKind, GroupRole, InPlace, NodeVolume, Obstacle, Restarting,
+    RollOptions, RollPreview, Selection, Turn, VolumeCheck,
 };
 pub use rotation::RotationPreview;
 pub use saved_plan::SavedPlan;
@@ -88,7 +89,9 @@ pub use versions::{Recommendations, Versions};
 pub use volumes::PERSISTENT_VOLUME;
 
 fn today() -> jiff::civil::Date {
-    jiff::Timestamp::now().to_zoned(jiff::tz::TimeZone::UTC).date()
+    jiff::Timestamp::now()
+        .to_zoned(jiff::tz::TimeZone::UTC)
+        .date()
 }
 
 /// Without its causes and hints.

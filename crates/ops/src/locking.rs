@@ -3,7 +3,8 @@
 use anyhow::{Context, Result};
 use futures::future::try_join_all;
 use windlass_spec::{
-    Architecture, Asset, AssetSettings, Cloud, Cluster, ClusterId, KubernetesVersion, Lock, Origin, catalog,
+    Architecture, Asset, AssetSettings, Cloud, Cluster, ClusterId, KubernetesVersion, Lock, Origin,
+    catalog,
 };
 
 use crate::provider::Provider;
@@ -17,8 +18,13 @@ impl Session {
         provider: &dyn Provider,
     ) -> Result<Lock> {
         let endpoint = provider.api_endpoint(cluster, stored.as_ref())?;
-        let (version, host) = (&cluster.kubernetes_version, stored.as_ref().and_then(|lock| lock.host.clone()));
-        if stored.as_ref().is_none_or(|lock| lock.kubernetes_version != *version)
+        let (version, host) = (
+            &cluster.kubernetes_version,
+            stored.as_ref().and_then(|lock| lock.host.clone()),
+        );
+        if stored
+            .as_ref()
+            .is_none_or(|lock| lock.kubernetes_version != *version)
             && !catalog::is_tested(version)
             && cluster.managed.is_none()
         {
@@ -48,18 +54,34 @@ impl Session {
                 format!("can't find the release files for Kubernetes {version}\nhint: {hint}")
             })
         };
-        let (assets, other_assets) =
-            tokio::try_join!(pinned(Some(architecture)), pinned(of_groups().find(|own| *own != architecture)))?;
-        for asset in assets.iter().filter(|asset| asset.is_downloaded() && asset.sha256.is_none()) {
+        let (assets, other_assets) = tokio::try_join!(
+            pinned(Some(architecture)),
+            pinned(of_groups().find(|own| *own != architecture))
+        )?;
+        for asset in assets
+            .iter()
+            .filter(|asset| asset.is_downloaded() && asset.sha256.is_none())
+        {
             self.ui.warn(&format!(
                 "warning: {} {} is unpinned: its checksum can't be read offline",
                 asset.name, asset.version
             ));
         }
-        let dns_owner = stored.as_ref().map_or(Some(format!("windlass-{id}")), |lock| lock.dns_owner.clone());
-        let lock = Lock { other_assets, dns_owner, ..Lock::new(cluster, id, architecture, assets, endpoint) };
+        let dns_owner = stored
+            .as_ref()
+            .map_or(Some(format!("windlass-{id}")), |lock| {
+                lock.dns_owner.clone()
+            });
+        let lock = Lock {
+            other_assets,
+            dns_owner,
+            ..Lock::new(cluster, id, architecture, assets, endpoint)
+        };
         let is_here = provider.site(&lock).copy.is_some() && provider.hosts().is_none();
-        Ok(Lock { host: host.or(is_here.then(windlass_state::host_name)), ..lock })
+        Ok(Lock {
+            host: host.or(is_here.then(windlass_state::host_name)),
+            ..lock
+        })
     }
 }
 
@@ -78,12 +100,18 @@ pub(crate) fn next_assets(
         return Ok(locked);
     }
     let is_same_minor = lock.kubernetes_version.line() == version.line();
-    let before = catalog::assets(&lock.kubernetes_version, &settings, architecture).unwrap_or_default();
+    let before =
+        catalog::assets(&lock.kubernetes_version, &settings, architecture).unwrap_or_default();
     let choose = |asset: Asset| match locked.iter().find(|old| old.name == asset.name) {
-        Some(old) if before.contains(&asset) && (is_same_minor || old.version == asset.version) => old.clone(),
+        Some(old) if before.contains(&asset) && (is_same_minor || old.version == asset.version) => {
+            old.clone()
+        }
         _ => asset,
     };
-    Ok(catalog::assets(version, wanted, architecture)?.into_iter().map(choose).collect())
+    Ok(catalog::assets(version, wanted, architecture)?
+        .into_iter()
+        .map(choose)
+        .collect())
 }
 
 /// The manifest's settings, with the version of each component that the lock keeps at another than the catalog's.
@@ -93,10 +121,19 @@ pub(crate) fn locked_settings(
     cluster: &Cluster,
 ) -> Result<AssetSettings> {
     let mut settings = cluster.assets.clone();
-    let Some(lock) = lock else { return Ok(settings) };
+    let Some(lock) = lock else {
+        return Ok(settings);
+    };
     let current = catalog::assets(&cluster.kubernetes_version, &settings, architecture)?;
-    for kept in next_assets(lock, architecture, &cluster.kubernetes_version, &cluster.assets)? {
-        let differs = current.iter().any(|asset| asset.name == kept.name && asset.version != kept.version);
+    for kept in next_assets(
+        lock,
+        architecture,
+        &cluster.kubernetes_version,
+        &cluster.assets,
+    )? {
+        let differs = current
+            .iter()
+            .any(|asset| asset.name == kept.name && asset.version != kept.version);
         if differs && matches!(kept.origin, Origin::Release { .. }) {
             settings.versions.insert(kept.name, kept.version);
         }
@@ -106,7 +143,9 @@ pub(crate) fn locked_settings(
 
 /// The same files, with the same checksums, at a mirror's new address.
 fn follow_mirror(assets: &mut [Asset], settings: &mut AssetSettings, wanted: &AssetSettings) {
-    let (Some(from), Some(to)) = (&mut settings.file_repository, &wanted.file_repository) else { return };
+    let (Some(from), Some(to)) = (&mut settings.file_repository, &wanted.file_repository) else {
+        return;
+    };
     for asset in assets {
         if let Origin::Release { url, checksum_url } = &mut asset.origin {
             for url in [url, checksum_url] {
@@ -126,14 +165,30 @@ mod tests {
 
     /// A cluster on 1.34.3 with the components that an older catalog gave it.
     fn older_cluster() -> (Cluster, Lock) {
-        let manifest = Shape::default().generate(&"dev".parse().unwrap(), "local").unwrap();
+        let manifest = Shape::default()
+            .generate(&"dev".parse().unwrap(), "local")
+            .unwrap();
         let (mut cluster, _) = manifest.resolve(None).unwrap();
         cluster.kubernetes_version = "1.34.3".parse().unwrap();
         cluster.assets.source = Some(AssetSource::Upstream);
-        let versions = [("containerd".into(), "2.1.5".into()), ("helm".into(), "4.1.0".into())].into();
-        let older = AssetSettings { versions, ..cluster.assets.clone() };
-        let assets = catalog::assets(&cluster.kubernetes_version, &older, Architecture::Amd64).unwrap();
-        let lock = Lock::new(&cluster, ClusterId::from_random([1; 8]), Architecture::Amd64, assets, Default::default());
+        let versions = [
+            ("containerd".into(), "2.1.5".into()),
+            ("helm".into(), "4.1.0".into()),
+        ]
+        .into();
+        let older = AssetSettings {
+            versions,
+            ..cluster.assets.clone()
+        };
+        let assets =
+            catalog::assets(&cluster.kubernetes_version, &older, Architecture::Amd64).unwrap();
+        let lock = Lock::new(
+            &cluster,
+            ClusterId::from_random([1; 8]),
+            Architecture::Amd64,
+            assets,
+            Default::default(),
+        );
         (cluster, lock)
     }
 
@@ -141,18 +196,32 @@ mod tests {
     fn locked_components_stay_until_the_minor_changes() {
         let (cluster, lock) = older_cluster();
         let at = |version: &str| {
-            next_assets(&lock, Architecture::Amd64, &version.parse().unwrap(), &cluster.assets).unwrap()
+            next_assets(
+                &lock,
+                Architecture::Amd64,
+                &version.parse().unwrap(),
+                &cluster.assets,
+            )
+            .unwrap()
         };
         assert_eq!(at("1.34.3"), lock.assets);
         assert_eq!(Components::of(&at("1.34.13")).containerd, "2.1.5");
-        let of_next_minor = &catalog::minor(&"1.35.11".parse().unwrap()).unwrap().components;
-        assert_eq!(Components::of(&at("1.35.11")).containerd, of_next_minor.containerd);
+        let of_next_minor = &catalog::minor(&"1.35.11".parse().unwrap())
+            .unwrap()
+            .components;
+        assert_eq!(
+            Components::of(&at("1.35.11")).containerd,
+            of_next_minor.containerd
+        );
     }
 
     #[test]
     fn a_mirror_is_filled_with_the_locked_components() {
         let (cluster, lock) = older_cluster();
         let settings = locked_settings(Some(&lock), Architecture::Amd64, &cluster).unwrap();
-        assert_eq!(catalog::assets(&cluster.kubernetes_version, &settings, Architecture::Amd64).unwrap(), lock.assets);
+        assert_eq!(
+            catalog::assets(&cluster.kubernetes_version, &settings, Architecture::Amd64).unwrap(),
+            lock.assets
+        );
     }
 }

@@ -41,24 +41,47 @@ pub(crate) fn refuse(lock: &Lock) -> Result<()> {
 
 pub(crate) fn summary(node: &Node) -> InstanceSummary {
     // Each cloud adds a build of its own after a dash.
-    let kubelet =
-        node.status.as_ref().and_then(|status| status.node_info.as_ref()?.kubelet_version.split(['-', '+']).next());
+    let kubelet = node.status.as_ref().and_then(|status| {
+        status
+            .node_info
+            .as_ref()?
+            .kubelet_version
+            .split(['-', '+'])
+            .next()
+    });
     InstanceSummary {
         name: node.name_any(),
         group: node.labels().get(GROUP_LABEL).cloned().unwrap_or_default(),
         role: Role::Node,
         address: node_address(node),
         version: kubelet.and_then(|text| text.parse().ok()),
-        status: if not_ready(node).is_none() { InstanceStatus::Ready } else { InstanceStatus::NotReady },
+        status: if not_ready(node).is_none() {
+            InstanceStatus::Ready
+        } else {
+            InstanceStatus::NotReady
+        },
     }
 }
 
-fn failures(cluster: &Cluster, version: &KubernetesVersion, nodes: &[Node], pods: &[Pod]) -> Vec<Failure> {
+fn failures(
+    cluster: &Cluster,
+    version: &KubernetesVersion,
+    nodes: &[Node],
+    pods: &[Pod],
+) -> Vec<Failure> {
     let summaries: Vec<InstanceSummary> = nodes.iter().map(summary).collect();
     let short = cluster.groups.iter().filter_map(|group| {
-        let count = summaries.iter().filter(|own| own.group == group.name).count();
-        (count < group.size as usize)
-            .then(|| Failure::new("InstanceGroup", &group.name, format!("it has {count} of its {} nodes", group.size)))
+        let count = summaries
+            .iter()
+            .filter(|own| own.group == group.name)
+            .count();
+        (count < group.size as usize).then(|| {
+            Failure::new(
+                "InstanceGroup",
+                &group.name,
+                format!("it has {count} of its {} nodes", group.size),
+            )
+        })
     });
     let unwell = nodes.iter().zip(&summaries).filter_map(|(node, own)| {
         let behind = own
@@ -69,7 +92,9 @@ fn failures(cluster: &Cluster, version: &KubernetesVersion, nodes: &[Node], pods
         Some(Failure::new(
             "Node",
             &own.name,
-            not_ready(node).map(|cause| format!("the node is not Ready: {cause}")).or(behind)?,
+            not_ready(node)
+                .map(|cause| format!("the node is not Ready: {cause}"))
+                .or(behind)?,
         ))
     });
     let cordoned = nodes.iter().filter(|node| pools::has_our_cordon(node)).map(|node| {
@@ -81,13 +106,21 @@ fn failures(cluster: &Cluster, version: &KubernetesVersion, nodes: &[Node], pods
         );
         Failure::new("Node", &node.name_any(), message)
     });
-    short.chain(unwell).chain(cordoned).chain(pods.iter().filter_map(of_pod)).collect()
+    short
+        .chain(unwell)
+        .chain(cordoned)
+        .chain(pods.iter().filter_map(of_pod))
+        .collect()
 }
 
 /// A cloud drops the connections from other addresses, which looks just like an API that is down.
 fn explain_api_error(cluster: &Cluster, error: &anyhow::Error) -> String {
-    let ranges: Vec<String> =
-        cluster.managed.iter().flat_map(|managed| &managed.api_access).map(ToString::to_string).collect();
+    let ranges: Vec<String> = cluster
+        .managed
+        .iter()
+        .flat_map(|managed| &managed.api_access)
+        .map(ToString::to_string)
+        .collect();
     if ranges.is_empty() || status_code(error).is_some() {
         return format!("{error:#}");
     }
@@ -106,20 +139,30 @@ fn addons_left_behind(cluster: &Cluster) -> Option<Finding> {
     if fields.is_empty() {
         return None;
     }
-    let settings: String = fields.iter().map(|field| format!(" --set {field}=true")).collect();
+    let settings: String = fields
+        .iter()
+        .map(|field| format!(" --set {field}=true"))
+        .collect();
     let fix = format!(
         "have EKS take them over, which resets changes made to them by hand: `windlass edit cluster --name {}{settings}`; \
          write false for one that you upgrade yourself",
         cluster.name
     );
-    Some(Finding::new(Check::Addons, format!("these add-ons would not be upgraded: {}", fields.join(", ")), fix))
+    Some(Finding::new(
+        Check::Addons,
+        format!("these add-ons would not be upgraded: {}", fields.join(", ")),
+        fix,
+    ))
 }
 
 impl Session {
     pub(crate) async fn control_plane(&self, lock: &Lock) -> Result<ControlPlane> {
         let found = self.provider(lock.cloud)?.control_plane(lock).await?;
         found.with_context(|| {
-            format!("cluster {} has no control plane yet\nhint: run `windlass up --name {0} --yes`", self.name)
+            format!(
+                "cluster {} has no control plane yet\nhint: run `windlass up --name {0} --yes`",
+                self.name
+            )
         })
     }
 
@@ -131,13 +174,24 @@ impl Session {
         surveys: bool,
     ) -> Result<Preview> {
         let (provider, stored_lock) = (self.provider(cluster.cloud)?, self.stored_lock().await?);
-        let lock = self.next_lock(&cluster, stored_lock.clone().or(drawn.cloned()), &*provider).await?;
+        let lock = self
+            .next_lock(&cluster, stored_lock.clone().or(drawn.cloned()), &*provider)
+            .await?;
         let (version, mut findings) = (&cluster.kubernetes_version, Vec::new());
         // The API is asked only about a version that no apply has begun on, so that nothing it says can strand one halfway.
-        let is_new = stored_lock.as_ref().is_some_and(|stored| stored.kubernetes_version != *version);
-        let (desired, observation) =
-            if surveys { provider.survey(&cluster, &lock, "").await? } else { Default::default() };
-        if let Some(running) = if surveys || is_new { provider.control_plane(&lock).await? } else { None } {
+        let is_new = stored_lock
+            .as_ref()
+            .is_some_and(|stored| stored.kubernetes_version != *version);
+        let (desired, observation) = if surveys {
+            provider.survey(&cluster, &lock, "").await?
+        } else {
+            Default::default()
+        };
+        if let Some(running) = if surveys || is_new {
+            provider.control_plane(&lock).await?
+        } else {
+            None
+        } {
             findings.extend(upgrade::kubernetes(&running.version, version));
             if is_new && findings.is_empty() {
                 findings = self.ask_api(&lock, &running.version, version, 1).await.0;
@@ -184,16 +238,37 @@ impl Session {
         })
     }
 
-    pub(crate) async fn validate_managed(&self, cluster: &Cluster, lock: &Lock, limit: Duration) -> Result<Validation> {
-        let (ControlPlane { server, authority, plugin, .. }, start) = (self.control_plane(lock).await?, Instant::now());
+    pub(crate) async fn validate_managed(
+        &self,
+        cluster: &Cluster,
+        lock: &Lock,
+        limit: Duration,
+    ) -> Result<Validation> {
+        let (
+            ControlPlane {
+                server,
+                authority,
+                plugin,
+                ..
+            },
+            start,
+        ) = (self.control_plane(lock).await?, Instant::now());
         let client = windlass_node::api::client_through(&server, &authority, &plugin)?;
         loop {
             let pods = kube::Api::all(client.clone());
             let (nodes, failures) = match tokio::try_join!(list_nodes(&client), list_all(&pods)) {
-                Ok((nodes, pods)) => {
-                    (nodes.iter().map(summary).collect(), failures(cluster, &lock.kubernetes_version, &nodes, &pods))
-                }
-                Err(error) => (Vec::new(), vec![Failure::new("API", &server, explain_api_error(cluster, &error))]),
+                Ok((nodes, pods)) => (
+                    nodes.iter().map(summary).collect(),
+                    failures(cluster, &lock.kubernetes_version, &nodes, &pods),
+                ),
+                Err(error) => (
+                    Vec::new(),
+                    vec![Failure::new(
+                        "API",
+                        &server,
+                        explain_api_error(cluster, &error),
+                    )],
+                ),
             };
             match failures.first().filter(|_| start.elapsed() < limit) {
                 Some(first) => self.ui.doing(&format!("waiting: {first}")),

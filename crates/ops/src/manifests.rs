@@ -47,25 +47,42 @@ impl Edit {
     }
 
     pub fn is_change(&self) -> bool {
-        self.stored().is_none_or(|stored| stored.documents != self.manifest.values())
+        self.stored()
+            .is_none_or(|stored| stored.documents != self.manifest.values())
     }
 
     pub fn changes(&self) -> Vec<Change> {
-        changes(self.stored().map_or(&[], |stored| &stored.documents), &self.manifest.values())
+        changes(
+            self.stored().map_or(&[], |stored| &stored.documents),
+            &self.manifest.values(),
+        )
     }
 }
 
 /// A document that comes or goes is one change.
 pub(crate) fn changes(from: &[Value], to: &[Value]) -> Vec<Change> {
     let (from, to) = (by_name(from), by_name(to));
-    let added = to.as_object().into_iter().flatten().filter(|(name, _)| from.get(name).is_none());
+    let added = to
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(name, _)| from.get(name).is_none());
     let of_document = |(name, _): (&String, _)| match (&from[name], &to[name]) {
         (from, to) if from.is_null() || to.is_null() => {
-            vec![Change { path: name.clone(), from: from["spec"].clone(), to: to["spec"].clone() }]
+            vec![Change {
+                path: name.clone(),
+                from: from["spec"].clone(),
+                to: to["spec"].clone(),
+            }]
         }
         (from, to) => diff_documents(name, from, to),
     };
-    from.as_object().into_iter().flatten().chain(added).flat_map(of_document).collect()
+    from.as_object()
+        .into_iter()
+        .flatten()
+        .chain(added)
+        .flat_map(of_document)
+        .collect()
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -82,7 +99,10 @@ impl Session {
     /// The stored manifest, empty if there is none, to be changed and then given to [`Session::store`].
     pub async fn edit(&self) -> Result<Edit> {
         let base = self.read_manifest().await?;
-        let manifest = base.as_ref().map(|stored| self.read_stored(&stored.value.documents)).transpose()?;
+        let manifest = base
+            .as_ref()
+            .map(|stored| self.read_stored(&stored.value.documents))
+            .transpose()?;
         Ok(Edit {
             manifest: manifest.unwrap_or_default(),
             portable: None,
@@ -94,9 +114,16 @@ impl Session {
 
     /// As [`Session::edit`]. If the stored manifest is lost, this starts from the newest revision in the history.
     pub async fn edit_or_repair(&self) -> Result<Edit> {
-        let Err(loss) = self.read_manifest_or_loss().await? else { return self.edit().await };
+        let Err(loss) = self.read_manifest_or_loss().await? else {
+            return self.edit().await;
+        };
         self.ui.warn(&format!("warning: {loss}"));
-        let manifest = self.known_revisions().await?.pop().map(|last| self.read_stored(&last.documents)).transpose()?;
+        let manifest = self
+            .known_revisions()
+            .await?
+            .pop()
+            .map(|last| self.read_stored(&last.documents))
+            .transpose()?;
         Ok(Edit {
             manifest: manifest.unwrap_or_default(),
             portable: None,
@@ -108,7 +135,9 @@ impl Session {
 
     /// As [`Session::edit`], for a cluster that must exist.
     pub async fn edit_existing(&self) -> Result<Edit> {
-        Some(self.edit().await?).filter(|edit| !edit.is_new()).ok_or_else(|| self.not_found())
+        Some(self.edit().await?)
+            .filter(|edit| !edit.is_new())
+            .ok_or_else(|| self.not_found())
     }
 
     /// The stored manifest, to be replaced by an earlier revision.
@@ -117,38 +146,76 @@ impl Session {
         if edit.is_new() && !edit.is_repair {
             return Err(self.not_found());
         }
-        let earlier = self.known_revisions().await?.into_iter().find(|stored| stored.revision == revision);
+        let earlier = self
+            .known_revisions()
+            .await?
+            .into_iter()
+            .find(|stored| stored.revision == revision);
         let earlier = earlier.with_context(|| {
-            format!("cluster {} has no revision {revision}\nhint: `windlass history` lists them", self.name)
+            format!(
+                "cluster {} has no revision {revision}\nhint: `windlass history` lists them",
+                self.name
+            )
         })?;
-        Ok(Edit { manifest: Manifest::from_values(&format!("revision {revision}"), &earlier.documents)?, ..edit })
+        Ok(Edit {
+            manifest: Manifest::from_values(&format!("revision {revision}"), &earlier.documents)?,
+            ..edit
+        })
     }
 
     /// Oldest first.
     pub async fn history(&self) -> Result<Vec<HistoryEntry>> {
         let (mut entries, mut before) = (Vec::new(), Vec::new());
-        for StoredManifest { revision, author, when, documents } in self.known_revisions().await? {
-            entries.push(HistoryEntry { revision, author, when, changes: changes(&before, &documents) });
+        for StoredManifest {
+            revision,
+            author,
+            when,
+            documents,
+        } in self.known_revisions().await?
+        {
+            entries.push(HistoryEntry {
+                revision,
+                author,
+                when,
+                changes: changes(&before, &documents),
+            });
             before = documents;
         }
         if entries.is_empty() {
-            return Err(self.manifest().await.err().unwrap_or_else(|| self.not_found()));
+            return Err(self
+                .manifest()
+                .await
+                .err()
+                .unwrap_or_else(|| self.not_found()));
         }
         Ok(entries)
     }
 
     /// Puts `documents` in place of those with the same kind and name.
     pub fn overlay(&self, edit: &mut Edit, documents: &Manifest, storing: Storing) -> Result<()> {
-        if edit.manifest.documents().is_empty() && documents.of_kind(Kind::Cluster).next().is_none() {
+        if edit.manifest.documents().is_empty() && documents.of_kind(Kind::Cluster).next().is_none()
+        {
             return Err(self.not_found());
         }
         let new = documents.without(&edit.manifest);
-        match (storing, new.documents().first(), documents.without(&new).documents().first()) {
+        match (
+            storing,
+            new.documents().first(),
+            documents.without(&new).documents().first(),
+        ) {
             (Storing::New, _, Some(old)) => {
-                bail!("{} {} exists already\nhint: change it with `replace -f` or `edit`", old.kind(), old.name())
+                bail!(
+                    "{} {} exists already\nhint: change it with `replace -f` or `edit`",
+                    old.kind(),
+                    old.name()
+                )
             }
             (Storing::Existing, Some(new), _) if !edit.is_repair => {
-                bail!("{} {} does not exist\nhint: add --force, or use `create -f`", new.kind(), new.name())
+                bail!(
+                    "{} {} does not exist\nhint: add --force, or use `create -f`",
+                    new.kind(),
+                    new.name()
+                )
             }
             _ => {}
         }
@@ -159,7 +226,10 @@ impl Session {
     /// Checks the manifest, and shows its warnings.
     pub async fn check(&self, edit: &Edit) -> Result<()> {
         let warnings = edit.manifest.check(self.stored_lock().await?.as_ref())?;
-        warnings.0.iter().for_each(|warning| self.ui.warn(&warning.to_string()));
+        warnings
+            .0
+            .iter()
+            .for_each(|warning| self.ui.warn(&warning.to_string()));
         Ok(())
     }
 
@@ -176,7 +246,10 @@ impl Session {
             if edit.is_repair {
                 self.state().set_damaged_manifest_aside().await?;
             }
-            let revision = self.state().revise(edit.base.as_ref(), edit.manifest.values(), &self.author).await?;
+            let revision = self
+                .state()
+                .revise(edit.base.as_ref(), edit.manifest.values(), &self.author)
+                .await?;
             edit.stored_as.set(Some(revision));
         }
         Ok(())

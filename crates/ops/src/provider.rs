@@ -11,7 +11,8 @@ use windlass_node::{Assignment, Contents, Report};
 use windlass_pki::JoinToken;
 use windlass_plan::{Desired, Observed, Plan, ResourceId, Step};
 use windlass_spec::{
-    Asset, Cluster, ClusterName, Instance, KubernetesVersion, Lock, MachineTraits, NodeConfig, Revision,
+    Asset, Cluster, ClusterName, Instance, KubernetesVersion, Lock, MachineTraits, NodeConfig,
+    Revision,
 };
 use windlass_state::{Lease, Prefix, Store, documents};
 use windlass_terraform::Module;
@@ -27,7 +28,11 @@ pub fn instance_id(name: &str) -> ResourceId {
 }
 
 pub fn instance_resource(instance: &Instance) -> Desired {
-    Desired::new(instance_id(&instance.name), json!(instance), format!("group {} calls for it", instance.group))
+    Desired::new(
+        instance_id(&instance.name),
+        json!(instance),
+        format!("group {} calls for it", instance.group),
+    )
 }
 
 #[derive(Debug, Clone, Default)]
@@ -77,11 +82,20 @@ pub struct Machine {
 
 impl Machine {
     pub fn stopped(instance: Instance) -> Self {
-        Self { instance, address: None, report: None, console: Vec::new(), in_group: None, out_of_reach: None }
+        Self {
+            instance,
+            address: None,
+            report: None,
+            console: Vec::new(),
+            in_group: None,
+            out_of_reach: None,
+        }
     }
 
     pub fn is_terminating(&self) -> bool {
-        self.in_group.as_ref().is_some_and(|in_group| in_group.is_terminating)
+        self.in_group
+            .as_ref()
+            .is_some_and(|in_group| in_group.is_terminating)
     }
 }
 
@@ -137,7 +151,13 @@ pub trait Groups {
 #[async_trait(?Send)]
 pub trait Hosts {
     /// Gives an instance's machine the programs of a config, and changes nothing that runs. It fails if that is out of reach.
-    async fn stage(&self, lock: &Lock, instance: &str, config: &NodeConfig, ui: &dyn Ui) -> Result<()>;
+    async fn stage(
+        &self,
+        lock: &Lock,
+        instance: &str,
+        config: &NodeConfig,
+        ui: &dyn Ui,
+    ) -> Result<()>;
 
     /// Has its agent start over with an assignment that is staged.
     async fn assign(&self, lock: &Lock, instance: &str, assignment: &Assignment) -> Result<()>;
@@ -190,7 +210,11 @@ pub struct Launch {
 
 impl Launch {
     pub(crate) fn new(agent: &str) -> Self {
-        Self { agent: agent.into(), token: None, assignment: None }
+        Self {
+            agent: agent.into(),
+            token: None,
+            assignment: None,
+        }
     }
 }
 
@@ -218,10 +242,22 @@ impl Site {
 
 /// Where the machines of a cloud find the cluster, all in its own store.
 pub fn site_in_store(store: &Store, name: &ClusterName, lock: &Lock) -> Site {
-    let (state, other) = (store.cluster(name), lock.backup_store.as_ref().and_then(|own| store.open_other(own).ok()));
+    let (state, other) = (
+        store.cluster(name),
+        lock.backup_store
+            .as_ref()
+            .and_then(|own| store.open_other(own).ok()),
+    );
     let backups = other.as_ref().unwrap_or(store).backups_of(name);
     let (keys, dumps) = (state.below("private/handover"), state.below("dumps"));
-    Site { copy: None, keys, outbox: backups.clone(), backups, dumps, resource: ResourceId::new("store", name) }
+    Site {
+        copy: None,
+        keys,
+        outbox: backups.clone(),
+        backups,
+        dumps,
+        resource: ResourceId::new("store", name),
+    }
 }
 
 /// Adds what each has written there. `writer` gives a machine's name among the reports, and `console` a way to see its boot.
@@ -234,17 +270,27 @@ pub async fn with_reports(
     let with_report = async |machine: Machine| {
         let Some(writer) = writer(&machine.instance.name) else {
             return Ok(Machine {
-                console: vec![format!("`{}` shows its boot", console(&machine.instance.name))],
+                console: vec![format!(
+                    "`{}` shows its boot",
+                    console(&machine.instance.name)
+                )],
                 ..machine
             });
         };
         // A node writes it, so one that is damaged must not keep the others from being seen.
         match reports.read(&documents::report(&writer)).await {
             Err(error @ windlass_state::Error::Unusable { .. }) => Err(anyhow::Error::from(error)),
-            report => Ok(Machine { report: report.ok().flatten(), ..machine }),
+            report => Ok(Machine {
+                report: report.ok().flatten(),
+                ..machine
+            }),
         }
     };
-    stream::iter(machines).map(with_report).buffered(32).try_collect().await
+    stream::iter(machines)
+        .map(with_report)
+        .buffered(32)
+        .try_collect()
+        .await
 }
 
 #[async_trait(?Send)]
@@ -303,10 +349,21 @@ pub trait Provider {
 
     /// The resources that the cluster needs, and what exists. `agent` is this program's checksum. The machines need have
     /// no reports, if they are in groups.
-    async fn survey(&self, cluster: &Cluster, lock: &Lock, agent: &str) -> Result<(Vec<Desired>, Observation)>;
+    async fn survey(
+        &self,
+        cluster: &Cluster,
+        lock: &Lock,
+        agent: &str,
+    ) -> Result<(Vec<Desired>, Observation)>;
 
     /// The same resources for Terraform, with no call to the cloud. Writing `proposal` into the store publishes them.
-    async fn terraform(&self, cluster: &Cluster, _lock: &Lock, _agent: &str, _proposal: &str) -> Result<Module> {
+    async fn terraform(
+        &self,
+        cluster: &Cluster,
+        _lock: &Lock,
+        _agent: &str,
+        _proposal: &str,
+    ) -> Result<Module> {
         bail!(
             "{} clusters have no Terraform target\nhint: review changes with --save-plan FILE and -o json",
             cluster.cloud
@@ -328,11 +385,21 @@ pub trait Provider {
 
     /// Deletes one of those, once the cluster's machines are gone. It is safe to repeat.
     async fn delete_volume(&self, lock: &Lock, volume: &Volume) -> Result<()> {
-        bail!("{} clusters have no cloud disks, so {} can't be deleted", lock.cloud, volume.id)
+        bail!(
+            "{} clusters have no cloud disks, so {} can't be deleted",
+            lock.cloud,
+            volume.id
+        )
     }
 
     /// The inner error says why an upload is not that node's part of the dump. Most stores let only the node write under its name.
-    async fn verify_bundle(&self, _lock: &Lock, _dump: &Revision, _node: &str, _upload: &[u8]) -> Result<Result<()>> {
+    async fn verify_bundle(
+        &self,
+        _lock: &Lock,
+        _dump: &Revision,
+        _node: &str,
+        _upload: &[u8],
+    ) -> Result<Result<()>> {
         Ok(Ok(()))
     }
 
@@ -343,7 +410,12 @@ pub trait Provider {
 
     /// Runs before the first step of a cluster's deletion. It gives the cluster's id to those of the plan's resources,
     /// and of its proven `volumes`, for which the evidence would go with the cluster.
-    async fn record_ownership(&self, _lock: &Lock, _plan: &Plan, _volumes: &[Volume]) -> Result<()> {
+    async fn record_ownership(
+        &self,
+        _lock: &Lock,
+        _plan: &Plan,
+        _volumes: &[Volume],
+    ) -> Result<()> {
         Ok(())
     }
 
@@ -363,7 +435,12 @@ pub trait Provider {
     async fn execute(&self, step: &Step, lock: &Lock, launch: Option<&Launch>) -> Result<()>;
 
     /// Restores a snapshot into a scratch etcd that can reach nothing, and reads it. It needs no cluster.
-    async fn examine_snapshot(&self, etcd: &Asset, snapshot: &std::path::Path, ui: &dyn Ui) -> Result<Contents>;
+    async fn examine_snapshot(
+        &self,
+        etcd: &Asset,
+        snapshot: &std::path::Path,
+        ui: &dyn Ui,
+    ) -> Result<Contents>;
 }
 
 /// The checksum of the agent for the nodes that `spec.assets.agents` names none for.

@@ -33,8 +33,13 @@ pub struct SavedPlan {
 impl SavedPlan {
     /// Fails if the preview, once its forecast and its roll are added, destroys a volume that this plan did not show.
     pub fn require_reviewed_volumes(&self, preview: &Preview) -> Result<()> {
-        match preview.node_volumes().find(|found| !self.node_volumes.contains(&found.volume)) {
-            Some(new) => bail!("the saved plan is stale: now {new}\nhint: nothing was changed; make the plan again"),
+        match preview
+            .node_volumes()
+            .find(|found| !self.node_volumes.contains(&found.volume))
+        {
+            Some(new) => bail!(
+                "the saved plan is stale: now {new}\nhint: nothing was changed; make the plan again"
+            ),
             None => Ok(()),
         }
     }
@@ -48,23 +53,35 @@ impl Session {
             stored_manifest: Revision::of(&edit.stored()),
             stored_lock: Revision::of(&preview.work.stored_lock),
             manifest: edit.manifest.values(),
-            lock: Lock { host: None, ..preview.work.lock.clone() },
+            lock: Lock {
+                host: None,
+                ..preview.work.lock.clone()
+            },
             steps: preview.plan.steps.iter().map(|step| json!(step)).collect(),
             stale_nodes: json!(preview.stale_nodes),
             rolls: preview.roll.is_some(),
-            node_volumes: preview.node_volumes().map(|found| found.volume.clone()).collect(),
+            node_volumes: preview
+                .node_volumes()
+                .map(|found| found.volume.clone())
+                .collect(),
         }
     }
 
     /// Plans again from the saved manifest, and fails unless that gives the saved plan.
     pub async fn restore_plan(&self, saved: &SavedPlan) -> Result<(Edit, Preview)> {
-        let stale =
-            |cause: String| bail!("the saved plan is stale: {cause}\nhint: nothing was changed; make the plan again");
+        let stale = |cause: String| {
+            bail!(
+                "the saved plan is stale: {cause}\nhint: nothing was changed; make the plan again"
+            )
+        };
         let mut edit = self.edit().await?;
         if Revision::of(&edit.stored()) != saved.stored_manifest {
             return stale(match edit.stored() {
                 Some(now) => {
-                    format!("{} stored revision {} of the manifest at {:.0}", now.author.who, now.revision, now.when)
+                    format!(
+                        "{} stored revision {} of the manifest at {:.0}",
+                        now.author.who, now.revision, now.when
+                    )
                 }
                 None => format!("there is no cluster {} in {}", self.name, self.store),
             });
@@ -77,10 +94,19 @@ impl Session {
         let now = self.save_plan(&edit, &preview);
         let first_of = |steps: &[Value], others: &[Value]| {
             let step = steps.iter().find(|step| !others.contains(step))?;
-            Some(["action", "kind", "name"].map(|part| step[part].as_str().unwrap_or_default()).join(" "))
+            Some(
+                ["action", "kind", "name"]
+                    .map(|part| step[part].as_str().unwrap_or_default())
+                    .join(" "),
+            )
         };
-        match (first_of(&now.steps, &saved.steps), first_of(&saved.steps, &now.steps)) {
-            (Some(new), Some(old)) if new == old => stale(format!("the step \"{new}\" would now do something else")),
+        match (
+            first_of(&now.steps, &saved.steps),
+            first_of(&saved.steps, &now.steps),
+        ) {
+            (Some(new), Some(old)) if new == old => {
+                stale(format!("the step \"{new}\" would now do something else"))
+            }
             (Some(new), _) => stale(format!("the cluster now needs the step \"{new}\"")),
             (_, Some(old)) => stale(format!("the step \"{old}\" is no longer needed")),
             _ if (&now.lock, &now.stale_nodes) != (&saved.lock, &saved.stale_nodes) => {

@@ -16,7 +16,11 @@ impl Session {
     pub async fn secret(&self, name: SecretName) -> Result<Secret> {
         let inventory = self.inventory().await?;
         self.open(
-            inventory.secrets.get(&name).and_then(|versions| versions.last()).with_context(|| self.no_secret(name))?,
+            inventory
+                .secrets
+                .get(&name)
+                .and_then(|versions| versions.last())
+                .with_context(|| self.no_secret(name))?,
         )
         .await
     }
@@ -25,11 +29,20 @@ impl Session {
         format!("cluster {} has no secret {name}", self.name)
     }
 
-    pub async fn put_secret(&self, name: SecretName, text: Secret, replace: bool, lease: &Lease) -> Result<()> {
+    pub async fn put_secret(
+        &self,
+        name: SecretName,
+        text: Secret,
+        replace: bool,
+        lease: &Lease,
+    ) -> Result<()> {
         let settings = self.manifest().await?.key_settings()?;
         read(name, &text)?;
         if self.inventory().await?.secrets.contains_key(&name) {
-            ensure!(replace, "the secret {name} exists already\nhint: add --force to replace it");
+            ensure!(
+                replace,
+                "the secret {name} exists already\nhint: add --force to replace it"
+            );
             let old = self.secret(name).await?;
             if old == text {
                 return Ok(());
@@ -38,15 +51,30 @@ impl Session {
                 self.ui.warn("warning: this drops a key, and whatever etcd still holds under it will be unreadable");
             }
         }
-        let item = self.put_away(text, None, &settings.secret_store, (&settings).into()).await?;
+        let item = self
+            .put_away(text, None, &settings.secret_store, (&settings).into())
+            .await?;
         lease.confirm().await?;
-        self.change_inventory(|inventory| inventory.secrets.entry(name).or_default().push(item.clone())).await
+        self.change_inventory(|inventory| {
+            inventory
+                .secrets
+                .entry(name)
+                .or_default()
+                .push(item.clone())
+        })
+        .await
     }
 
     /// Fails if the secret is not there, or must stay.
     pub async fn check_secret_removal(&self, name: SecretName) -> Result<()> {
-        ensure!(self.secret_names().await?.contains(&name), self.no_secret(name));
-        let is_in_use = self.stored_lock().await?.is_some_and(|lock| lock.has_encryption_config);
+        ensure!(
+            self.secret_names().await?.contains(&name),
+            self.no_secret(name)
+        );
+        let is_in_use = self
+            .stored_lock()
+            .await?
+            .is_some_and(|lock| lock.has_encryption_config);
         if name == SecretName::EncryptionConfig && is_in_use {
             bail!(
                 "etcd's contents are encrypted with the keys in {name}\nhint: store its successor with `create secret {name} --force -f`"
@@ -59,7 +87,9 @@ impl Session {
         self.check_secret_removal(name).await?;
         lease.confirm().await?;
         self.change_inventory(|inventory| {
-            inventory.retired.extend(inventory.secrets.remove(&name).unwrap_or_default())
+            inventory
+                .retired
+                .extend(inventory.secrets.remove(&name).unwrap_or_default())
         })
         .await?;
         self.remove_retired().await
@@ -69,16 +99,26 @@ impl Session {
 /// No message quotes the text.
 fn read(name: SecretName, text: &Secret) -> Result<Value> {
     if name == SecretName::DockerConfig {
-        let config = serde_json::from_str::<Value>(text.expose()).ok().filter(Value::is_object);
-        return config.context("this is not a Docker config\nhint: give a JSON file like ~/.docker/config.json");
+        let config = serde_json::from_str::<Value>(text.expose())
+            .ok()
+            .filter(Value::is_object);
+        return config.context(
+            "this is not a Docker config\nhint: give a JSON file like ~/.docker/config.json",
+        );
     }
-    let config: Value = windlass_spec::yaml::from_str(text.expose()).ok().context("this is not YAML")?;
+    let config: Value = windlass_spec::yaml::from_str(text.expose())
+        .ok()
+        .context("this is not YAML")?;
     let is_rule = |rule: &Value| {
-        ["resources", "providers"].iter().all(|list| rule[list].as_array().is_some_and(|items| !items.is_empty()))
+        ["resources", "providers"]
+            .iter()
+            .all(|list| rule[list].as_array().is_some_and(|items| !items.is_empty()))
     };
     ensure!(
         config["kind"] == "EncryptionConfiguration"
-            && config["resources"].as_array().is_some_and(|rules| rules.iter().all(is_rule)),
+            && config["resources"]
+                .as_array()
+                .is_some_and(|rules| rules.iter().all(is_rule)),
         "this is not an EncryptionConfiguration whose rules each have resources and providers"
     );
     Ok(config)
@@ -86,12 +126,18 @@ fn read(name: SecretName, text: &Secret) -> Result<Value> {
 
 /// Whether one `EncryptionConfiguration` reads all that another does.
 pub(crate) fn reads_all_of(one: &Secret, other: &Secret) -> Result<bool> {
-    Ok(covers(&read(SecretName::EncryptionConfig, one)?, &read(SecretName::EncryptionConfig, other)?))
+    Ok(covers(
+        &read(SecretName::EncryptionConfig, one)?,
+        &read(SecretName::EncryptionConfig, other)?,
+    ))
 }
 
 /// Whether it reads what a cluster without one has written.
 pub(crate) fn reads_plain(config: &Secret) -> Result<bool> {
-    Ok(covers(&read(SecretName::EncryptionConfig, config)?, &Value::Null))
+    Ok(covers(
+        &read(SecretName::EncryptionConfig, config)?,
+        &Value::Null,
+    ))
 }
 
 fn items(value: &Value) -> impl Iterator<Item = &Value> {
@@ -99,23 +145,43 @@ fn items(value: &Value) -> impl Iterator<Item = &Value> {
 }
 
 fn covers(one: &Value, other: &Value) -> bool {
-    let rules = [one, other].into_iter().flat_map(|config| items(&config["resources"]));
-    let mut resources = rules.flat_map(|rule| items(&rule["resources"])).filter_map(Value::as_str);
-    resources.all(|resource| readers(other, resource).iter().all(|reader| readers(one, resource).contains(reader)))
+    let rules = [one, other]
+        .into_iter()
+        .flat_map(|config| items(&config["resources"]));
+    let mut resources = rules
+        .flat_map(|rule| items(&rule["resources"]))
+        .filter_map(Value::as_str);
+    resources.all(|resource| {
+        readers(other, resource)
+            .iter()
+            .all(|reader| readers(one, resource).contains(reader))
+    })
 }
 
 /// The keys and key services of a resource's rule, and null for `identity`. The cluster's own key is not among them.
 fn readers<'a>(config: &'a Value, resource: &str) -> Vec<&'a Value> {
-    let wildcard = format!("*.{}", resource.split_once('.').map_or("", |(_, group)| group));
-    let is_its =
-        |rule: &&Value| items(&rule["resources"]).any(|name| name == resource || *name == wildcard || name == "*.*");
-    let Some(rule) = items(&config["resources"]).find(is_its) else {
-        return if resource == "secrets" { Vec::new() } else { vec![&Value::Null] };
+    let wildcard = format!(
+        "*.{}",
+        resource.split_once('.').map_or("", |(_, group)| group)
+    );
+    let is_its = |rule: &&Value| {
+        items(&rule["resources"]).any(|name| name == resource || *name == wildcard || name == "*.*")
     };
-    let providers = items(&rule["providers"]).filter_map(Value::as_object).flatten();
+    let Some(rule) = items(&config["resources"]).find(is_its) else {
+        return if resource == "secrets" {
+            Vec::new()
+        } else {
+            vec![&Value::Null]
+        };
+    };
+    let providers = items(&rule["providers"])
+        .filter_map(Value::as_object)
+        .flatten();
     providers
         .flat_map(|(kind, body)| {
-            items(&body["keys"]).chain(body.get("name")).chain((kind == "identity").then_some(&Value::Null))
+            items(&body["keys"])
+                .chain(body.get("name"))
+                .chain((kind == "identity").then_some(&Value::Null))
         })
         .collect()
 }
@@ -129,9 +195,19 @@ mod tests {
     #[test]
     fn a_config_reads_less_without_a_key_a_resource_or_identity() {
         let config = |resource: &str, providers: &[&Value]| json!({ "resources": [{ "resources": [resource], "providers": providers }] });
-        let (key, plain) = (&json!({ "aescbc": { "keys": [{ "name": "a" }] } }), &json!({ "identity": {} }));
-        let (both, only_key) = (config("configmaps", &[key, plain]), config("configmaps", &[key]));
-        assert!(covers(&both, &only_key) && covers(&both, &Value::Null) && covers(&config("*.", &[key, plain]), &both));
+        let (key, plain) = (
+            &json!({ "aescbc": { "keys": [{ "name": "a" }] } }),
+            &json!({ "identity": {} }),
+        );
+        let (both, only_key) = (
+            config("configmaps", &[key, plain]),
+            config("configmaps", &[key]),
+        );
+        assert!(
+            covers(&both, &only_key)
+                && covers(&both, &Value::Null)
+                && covers(&config("*.", &[key, plain]), &both)
+        );
         assert!(
             !covers(&only_key, &both)
                 && !covers(&only_key, &Value::Null)

@@ -77,7 +77,11 @@ impl Session {
 
     /// Does `work` as the cluster's only writer. Unless that only stores a document, the state must be as new as the
     /// cluster, and the control planes get a checkpoint of it afterwards.
-    pub async fn leased<T>(&self, term: Term, work: impl AsyncFnOnce(&Lease) -> Result<T>) -> Result<T> {
+    pub async fn leased<T>(
+        &self,
+        term: Term,
+        work: impl AsyncFnOnce(&Lease) -> Result<T>,
+    ) -> Result<T> {
         let guarded = async |lease: &Lease| {
             if term.is_brief {
                 return work(lease).await;
@@ -90,7 +94,9 @@ impl Session {
                 && (result.is_ok() || self.has_changed_machines.get())
                 && let Err(error) = self.finish_with_checkpoint().await
             {
-                self.ui.warn(&format!("warning: the control planes' checkpoint of the state is behind: {error:#}"));
+                self.ui.warn(&format!(
+                    "warning: the control planes' checkpoint of the state is behind: {error:#}"
+                ));
             }
             result
         };
@@ -98,22 +104,36 @@ impl Session {
     }
 
     /// As [`Session::leased`], for the commands that repair or discard a state which may be older than its cluster.
-    pub async fn leased_as_it_is<T>(&self, term: Term, work: impl AsyncFnOnce(&Lease) -> Result<T>) -> Result<T> {
+    pub async fn leased_as_it_is<T>(
+        &self,
+        term: Term,
+        work: impl AsyncFnOnce(&Lease) -> Result<T>,
+    ) -> Result<T> {
         let lease = self.store.lease(&self.name, &self.author, term).await?;
         let mut result = work(&lease).await;
         // Another command may have undone the last steps.
-        if result.is_ok() && !term.is_brief && matches!(lease.confirm().await, Err(windlass_state::Error::LeaseLost)) {
+        if result.is_ok()
+            && !term.is_brief
+            && matches!(lease.confirm().await, Err(windlass_state::Error::LeaseLost))
+        {
             result = Err(windlass_state::Error::LeaseLost.into());
         }
         if let Err(error) = lease.release().await {
-            self.ui.warn(&format!("warning: the lease could not be given back, and will expire: {:#}", anyhow!(error)));
+            self.ui.warn(&format!(
+                "warning: the lease could not be given back, and will expire: {:#}",
+                anyhow!(error)
+            ));
         }
         result
     }
 
     /// The state as the machines see it, with all that they write.
     pub(crate) fn machines_state(&self, lock: &Lock) -> Result<Prefix> {
-        Ok(self.provider(lock.cloud)?.site(lock).copy.unwrap_or(self.state()))
+        Ok(self
+            .provider(lock.cloud)?
+            .site(lock)
+            .copy
+            .unwrap_or(self.state()))
     }
 
     pub fn state(&self) -> Prefix {
@@ -125,15 +145,23 @@ impl Session {
     }
 
     pub async fn stored_manifest(&self) -> Result<Option<Manifest>> {
-        self.read_manifest().await?.map(|stored| self.read_stored(&stored.value.documents)).transpose()
+        self.read_manifest()
+            .await?
+            .map(|stored| self.read_stored(&stored.value.documents))
+            .transpose()
     }
 
     pub(crate) fn read_stored(&self, values: &[serde_json::Value]) -> Result<Manifest> {
-        Ok(Manifest::from_values(&format!("stored manifest of {}", self.name), values)?)
+        Ok(Manifest::from_values(
+            &format!("stored manifest of {}", self.name),
+            values,
+        )?)
     }
 
     pub async fn manifest(&self) -> Result<Manifest> {
-        self.stored_manifest().await?.ok_or_else(|| self.not_found())
+        self.stored_manifest()
+            .await?
+            .ok_or_else(|| self.not_found())
     }
 
     pub(crate) fn not_found(&self) -> anyhow::Error {
@@ -153,9 +181,10 @@ impl Session {
     pub(crate) async fn keep_lock_copy(&self, lock: &Lock) -> Result<()> {
         let changed = |found: Option<Lock>| (found.as_ref() != Some(lock)).then(|| lock.clone());
         match self.state().update(&documents::lock_copy(), changed).await {
-            Err(windlass_state::Error::Damaged { .. }) => {
-                Ok(self.state().overwrite(&documents::lock_copy(), lock).await?)
-            }
+            Err(windlass_state::Error::Damaged { .. }) => Ok(self
+                .state()
+                .overwrite(&documents::lock_copy(), lock)
+                .await?),
             updated => Ok(updated?),
         }
     }
@@ -169,13 +198,18 @@ impl Session {
 
     /// For a command that needs the machines' agents.
     pub(crate) async fn lock(&self) -> Result<Lock> {
-        self.applied_lock().await.and_then(|lock| crate::managed::refuse(&lock).map(|()| lock))
+        self.applied_lock()
+            .await
+            .and_then(|lock| crate::managed::refuse(&lock).map(|()| lock))
     }
 
     pub(crate) async fn not_applied(&self) -> anyhow::Error {
         let name = &self.name;
-        let error =
-            || anyhow!("cluster {name} is stored, but not applied\nhint: run `windlass up --name {name} --yes`");
+        let error = || {
+            anyhow!(
+                "cluster {name} is stored, but not applied\nhint: run `windlass up --name {name} --yes`"
+            )
+        };
         self.manifest().await.err().unwrap_or_else(error)
     }
 
@@ -188,7 +222,10 @@ impl Session {
         let keyring = self.keyring().await?;
         let credential = admin(&keyring, SignedDuration::from_hours(24))?;
         let (url, tls_name) = match self.provider(lock.cloud)?.hosts() {
-            Some(hosts) => (format!("https://127.0.0.1:{}", hosts.api_port(lock).await?), Some("kubernetes")),
+            Some(hosts) => (
+                format!("https://127.0.0.1:{}", hosts.api_port(lock).await?),
+                Some("kubernetes"),
+            ),
             None => self.api_url(lock).await?,
         };
         windlass_node::api::client_of(&url, tls_name, &keyring.bundle(), &credential)
@@ -197,10 +234,17 @@ impl Session {
     /// With the name to expect in its certificate, which can't have one that the cloud chooses.
     pub(crate) async fn api_url(&self, lock: &Lock) -> Result<(String, Option<&'static str>)> {
         let host = self.provider(lock.cloud)?.find_api_host(lock).await?;
-        Ok((format!("https://{host}:{}", lock.api_port), lock.api_host.is_empty().then_some("kubernetes")))
+        Ok((
+            format!("https://{host}:{}", lock.api_port),
+            lock.api_host.is_empty().then_some("kubernetes"),
+        ))
     }
 }
 
 pub(crate) fn admin(keyring: &Keyring, lifetime: SignedDuration) -> Result<Credential> {
-    Ok(keyring.cluster.issue(&Profile::client(ADMIN_USER, Some("system:masters")), Timestamp::now(), lifetime)?)
+    Ok(keyring.cluster.issue(
+        &Profile::client(ADMIN_USER, Some("system:masters")),
+        Timestamp::now(),
+        lifetime,
+    )?)
 }

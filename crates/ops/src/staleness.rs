@@ -29,12 +29,19 @@ pub(crate) struct Configs {
 
 impl Configs {
     pub fn new(state: Prefix) -> Self {
-        Self { state, known: RefCell::default(), differences: RefCell::default() }
+        Self {
+            state,
+            known: RefCell::default(),
+            differences: RefCell::default(),
+        }
     }
 
     pub fn add(&self, config: NodeConfig) -> Revision {
         let revision = config.revision();
-        self.known.borrow_mut().entry(revision.clone()).or_insert(config.into());
+        self.known
+            .borrow_mut()
+            .entry(revision.clone())
+            .or_insert(config.into());
         revision
     }
 
@@ -48,14 +55,21 @@ impl Configs {
             ),
             config => Rc::new(config?),
         };
-        self.known.borrow_mut().insert(revision.clone(), config.clone());
+        self.known
+            .borrow_mut()
+            .insert(revision.clone(), config.clone());
         Ok(config)
     }
 
     pub async fn changes(&self, from: &Revision, to: &Revision) -> Result<Vec<Change>> {
         let key = (from.clone(), to.clone());
         if from == to || self.differences.borrow().contains_key(&key) {
-            return Ok(self.differences.borrow().get(&key).cloned().unwrap_or_default());
+            return Ok(self
+                .differences
+                .borrow()
+                .get(&key)
+                .cloned()
+                .unwrap_or_default());
         }
         let changes = by_field(&*self.get(from).await?, &*self.get(to).await?);
         self.differences.borrow_mut().insert(key, changes.clone());
@@ -63,21 +77,41 @@ impl Configs {
     }
 
     /// What publishing changes, by property. A change that not every group has is under `groups.<name>`.
-    pub async fn describe(&self, old: &Publication, new: &Publication, addons: &[Value]) -> Result<Vec<Change>> {
+    pub async fn describe(
+        &self,
+        old: &Publication,
+        new: &Publication,
+        addons: &[Value],
+    ) -> Result<Vec<Change>> {
         let (mut changes, mut kept) = (Vec::new(), Vec::new());
-        for name in old.groups.keys().chain(new.groups.keys().filter(|name| !old.groups.contains_key(*name))) {
+        for name in old.groups.keys().chain(
+            new.groups
+                .keys()
+                .filter(|name| !old.groups.contains_key(*name)),
+        ) {
             match (old.target(name), new.target(name)) {
                 (Some(from), Some(to)) => kept.push((name, self.changes(from, to).await?)),
-                (from, to) => changes.push(Change { path: format!("groups.{name}"), from: json!(from), to: json!(to) }),
+                (from, to) => changes.push(Change {
+                    path: format!("groups.{name}"),
+                    from: json!(from),
+                    to: json!(to),
+                }),
             }
         }
         let is_common = |change: &Change| kept.iter().all(|(_, changes)| changes.contains(change));
-        let common: Vec<Change> =
-            kept.iter().take(1).flat_map(|(_, changes)| changes).filter(|change| is_common(change)).cloned().collect();
+        let common: Vec<Change> = kept
+            .iter()
+            .take(1)
+            .flat_map(|(_, changes)| changes)
+            .filter(|change| is_common(change))
+            .cloned()
+            .collect();
         for (name, own) in &kept {
             let own = own.iter().filter(|change| !common.contains(change));
-            changes
-                .extend(own.map(|change| Change { path: format!("groups.{name}.{}", change.path), ..change.clone() }));
+            changes.extend(own.map(|change| Change {
+                path: format!("groups.{name}.{}", change.path),
+                ..change.clone()
+            }));
         }
         changes.splice(..0, common);
         changes.extend(diff("", &json!(old.upkeep), &json!(new.upkeep)));
@@ -88,16 +122,22 @@ impl Configs {
         }
         changes.extend(diff("pins", &json!(old.pins), &json!(new.pins)));
         changes.extend(match (old.held.is_empty(), new.held.is_empty()) {
-            (true, false) => {
-                Some(Change::note("new workers keep the old version until the control planes have rolled"))
-            }
+            (true, false) => Some(Change::note(
+                "new workers keep the old version until the control planes have rolled",
+            )),
             (false, true) => Some(Change::note("new workers get their groups' configs again")),
             _ => None,
         });
-        let [from, to] = [old, new].map(|own| own.held_addons.as_ref().map_or(&own.addons, |held| &held.revision));
+        let [from, to] = [old, new].map(|own| {
+            own.held_addons
+                .as_ref()
+                .map_or(&own.addons, |held| &held.revision)
+        });
         if from != to {
-            changes
-                .extend(crate::addons::changes(self.state.require(&documents::addons(from)).await?, addons.to_vec())?);
+            changes.extend(crate::addons::changes(
+                self.state.require(&documents::addons(from)).await?,
+                addons.to_vec(),
+            )?);
         }
         if old.held_addons != new.held_addons {
             changes.push(Change::note(match &new.held_addons {
@@ -129,18 +169,44 @@ fn by_field(from: &NodeConfig, to: &NodeConfig) -> Vec<Change> {
         false => (json!(from.kubelet()), json!(to.kubelet())),
     };
     let changes = diff_documents("", &old, &new).into_iter();
-    changes.map(|change| Change { path: to.field_of(&change.path), ..change }).collect()
+    changes
+        .map(|change| Change {
+            path: to.field_of(&change.path),
+            ..change
+        })
+        .collect()
 }
 
 /// Kubernetes objects, or a manifest's documents, under `Kind/name`.
 pub(crate) fn by_name(objects: &[Value]) -> Value {
-    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    let text = |value: &Value| {
+        value
+            .as_str()
+            .map_or_else(|| value.to_string(), str::to_owned)
+    };
     let fingerprint = |object: &Value| {
-        Some(object["spec"]["publicKey"].as_str()?.parse::<windlass_spec::SshKey>().ok()?.fingerprint())
+        Some(
+            object["spec"]["publicKey"]
+                .as_str()?
+                .parse::<windlass_spec::SshKey>()
+                .ok()?
+                .fingerprint(),
+        )
     };
     let name = |object: &Value| {
         let name = &object["metadata"]["name"];
-        format!("{}/{}", text(&object["kind"]), fingerprint(object).filter(|_| name.is_null()).unwrap_or(text(name)))
+        format!(
+            "{}/{}",
+            text(&object["kind"]),
+            fingerprint(object)
+                .filter(|_| name.is_null())
+                .unwrap_or(text(name))
+        )
     };
-    Value::Object(objects.iter().map(|object| (name(object), object.clone())).collect())
+    Value::Object(
+        objects
+            .iter()
+            .map(|object| (name(object), object.clone()))
+            .collect(),
+    )
 }

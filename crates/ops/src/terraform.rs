@@ -12,12 +12,20 @@ use crate::session::Session;
 impl Session {
     /// The preview has only the steps on the state.
     pub async fn preview_for_terraform(&self) -> Result<Preview> {
-        self.preview_from(&self.edit_existing().await?, None, false).await
+        self.preview_from(&self.edit_existing().await?, None, false)
+            .await
     }
 
     /// Returns the text of the one file.
     pub async fn terraform(&self, mut preview: Preview, lease: &Lease) -> Result<String> {
-        let Work { provider, cluster, lock, agent, publication, .. } = &preview.work;
+        let Work {
+            provider,
+            cluster,
+            lock,
+            agent,
+            publication,
+            ..
+        } = &preview.work;
         let (state, key) = (self.state(), documents::terraform::<Addresses>());
         let (published, known) = tokio::try_join!(documents::published(&state), state.read(&key))?;
         for member in published.iter().flat_map(|own| own.pins.keys()) {
@@ -27,18 +35,40 @@ impl Session {
                  hint: put its group back, and remove it with `delete instancegroup`"
             );
         }
-        let proposal =
-            String::from_utf8(windlass_state::encode(&Publication { proposal: None, ..publication.clone() }))?;
+        let proposal = String::from_utf8(windlass_state::encode(&Publication {
+            proposal: None,
+            ..publication.clone()
+        }))?;
         let mut addresses = known.clone().unwrap_or_default();
         let module = provider.terraform(cluster, lock, agent, &proposal).await?;
         let text = module.render(&mut addresses);
 
-        let publishes = preview.plan.steps.extract_if(.., |step| step.resource.kind == CONFIG).count() > 0;
-        preview.plan.steps.iter_mut().for_each(|step| step.after.retain(|other| other.kind != CONFIG));
-        self.apply(&preview, &self.edit_existing().await?, DrainOptions::default(), lease).await?;
+        let publishes = preview
+            .plan
+            .steps
+            .extract_if(.., |step| step.resource.kind == CONFIG)
+            .count()
+            > 0;
+        preview
+            .plan
+            .steps
+            .iter_mut()
+            .for_each(|step| step.after.retain(|other| other.kind != CONFIG));
+        self.apply(
+            &preview,
+            &self.edit_existing().await?,
+            DrainOptions::default(),
+            lease,
+        )
+        .await?;
         if publishes {
             self.store_addons(&preview.work).await?;
-            self.store_configs(&preview.work.publication, published.as_ref(), &preview.work.configs).await?;
+            self.store_configs(
+                &preview.work.publication,
+                published.as_ref(),
+                &preview.work.configs,
+            )
+            .await?;
         }
         if let Some(engine) = preview.work.provider.engine() {
             engine.hand_out(module, lease).await?;

@@ -90,13 +90,18 @@ impl Recommendations {
             ListedMinor {
                 minor: format!("1.{}", minor.minor),
                 tested: minor.tested,
-                components: Components::of(&assets(recommended.as_ref().unwrap_or(&minor.newest_patch))),
+                components: Components::of(&assets(
+                    recommended.as_ref().unwrap_or(&minor.newest_patch),
+                )),
                 recommended,
                 end_of_life: minor.end_of_life,
                 support: Support::on(crate::today(), minor.end_of_life),
             }
         };
-        Self { default: channel.default_version(), minors: catalog::minors().iter().map(listed).collect() }
+        Self {
+            default: channel.default_version(),
+            minors: catalog::minors().iter().map(listed).collect(),
+        }
     }
 
     fn for_new_cluster(channel: &Channel, settings: &AssetSettings) -> Self {
@@ -108,11 +113,21 @@ impl Recommendations {
 
 impl Versions {
     pub fn for_new_clusters(channel: &ChannelName) -> Result<Self> {
-        let upstream = AssetSettings { source: Some(AssetSource::Upstream), ..AssetSettings::default() };
+        let upstream = AssetSettings {
+            source: Some(AssetSource::Upstream),
+            ..AssetSettings::default()
+        };
         // AWS, GCE and SSH hosts all get the same.
-        let production = Recommendations::for_new_cluster(&read_channel(channel, Cloud::Aws)?, &upstream);
-        let local = Recommendations::for_new_cluster(&read_channel(channel, Cloud::Local)?, &AssetSettings::default());
-        Ok(Self { local: Some(local), ..Self::with(production) })
+        let production =
+            Recommendations::for_new_cluster(&read_channel(channel, Cloud::Aws)?, &upstream);
+        let local = Recommendations::for_new_cluster(
+            &read_channel(channel, Cloud::Local)?,
+            &AssetSettings::default(),
+        );
+        Ok(Self {
+            local: Some(local),
+            ..Self::with(production)
+        })
     }
 
     fn with(recommendations: Recommendations) -> Self {
@@ -166,6 +181,10 @@ impl Session {
             components: Components::of(&lock.assets),
             kubernetes: lock.kubernetes_version,
         });
-        Ok(Versions { cluster: Some(self.name.clone()), locked, ..Versions::with(recommendations) })
+        Ok(Versions {
+            cluster: Some(self.name.clone()),
+            locked,
+            ..Versions::with(recommendations)
+        })
     }
 }

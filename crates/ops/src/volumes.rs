@@ -49,7 +49,10 @@ impl Session {
                 }
                 volumes => volumes?,
             };
-            found.extend(volumes.into_iter().map(|volume| ClusterVolume { volume, lock: lock.clone() }));
+            found.extend(volumes.into_iter().map(|volume| ClusterVolume {
+                volume,
+                lock: lock.clone(),
+            }));
         }
         // A disk without a cluster's id looks like one of every cluster of this name.
         found.sort_by_key(|found| (found.volume.id.clone(), !found.volume.is_proven));
@@ -58,8 +61,14 @@ impl Session {
     }
 
     /// With a cluster of this name running again, `--delete-volumes` could be meant for either one's disks.
-    pub(crate) fn require_one_meaning(&self, current: &Lock, volumes: &[ClusterVolume]) -> Result<()> {
-        let has_earlier = volumes.iter().any(|found| found.volume.is_proven && found.lock.id != current.id);
+    pub(crate) fn require_one_meaning(
+        &self,
+        current: &Lock,
+        volumes: &[ClusterVolume],
+    ) -> Result<()> {
+        let has_earlier = volumes
+            .iter()
+            .any(|found| found.volume.is_proven && found.lock.id != current.id);
         anyhow::ensure!(
             !has_earlier,
             "nothing was deleted: a deleted cluster {0} has left disks, and another cluster {0} exists now\n\
@@ -75,8 +84,11 @@ impl Session {
     pub(crate) async fn record_remaining_volumes(&self, deleted: Option<&Lock>) -> Result<()> {
         let records = self.store.volumes_of(&self.name);
         let remaining = self.find_volumes(deleted).await?;
-        let has_volumes =
-            |lock: &Lock| remaining.iter().any(|found| found.volume.is_proven && found.lock.id == lock.id);
+        let has_volumes = |lock: &Lock| {
+            remaining
+                .iter()
+                .any(|found| found.volume.is_proven && found.lock.id == lock.id)
+        };
         if let Some(lock) = deleted.filter(|lock| has_volumes(lock)) {
             records.create_once(&volumes::lock(&lock.id), lock).await?;
         }

@@ -2,8 +2,8 @@
 
 use jiff::{SignedDuration, Timestamp};
 use rcgen::{
-    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
-    KeyUsagePurpose, SerialNumber, SubjectPublicKeyInfo,
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
+    Issuer, KeyUsagePurpose, SerialNumber, SubjectPublicKeyInfo,
 };
 use serde::{Deserialize, Serialize};
 
@@ -43,11 +43,21 @@ pub struct Profile {
 
 impl Profile {
     pub fn client(user: &str, group: Option<&str>) -> Self {
-        Self { common_name: user.into(), organization: group.map(Into::into), usage: Usage::Client, names: Vec::new() }
+        Self {
+            common_name: user.into(),
+            organization: group.map(Into::into),
+            usage: Usage::Client,
+            names: Vec::new(),
+        }
     }
 
     pub fn server(common_name: &str, names: Vec<String>) -> Self {
-        Self { common_name: common_name.into(), organization: None, usage: Usage::Server, names }
+        Self {
+            common_name: common_name.into(),
+            organization: None,
+            usage: Usage::Server,
+            names,
+        }
     }
 }
 
@@ -63,7 +73,10 @@ impl Authority {
         let mut params = params(&Profile::client(name, None), now, AUTHORITY_LIFETIME)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        Ok(Self { certificate: params.self_signed(&key.pair()?)?.pem(), key })
+        Ok(Self {
+            certificate: params.self_signed(&key.pair()?)?.pem(),
+            key,
+        })
     }
 
     pub fn key(&self) -> &PrivateKey {
@@ -85,22 +98,42 @@ impl Authority {
         params.extended_key_usages = match profile.usage {
             Usage::Client => vec![ExtendedKeyUsagePurpose::ClientAuth],
             Usage::Server => vec![ExtendedKeyUsagePurpose::ServerAuth],
-            Usage::Peer => vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth],
+            Usage::Peer => vec![
+                ExtendedKeyUsagePurpose::ServerAuth,
+                ExtendedKeyUsagePurpose::ClientAuth,
+            ],
         };
         let issuer = Issuer::from_ca_cert_pem(&self.certificate, self.key.pair()?)?;
-        Ok(params.signed_by(&SubjectPublicKeyInfo::from_pem(public_key)?, &issuer)?.pem())
+        Ok(params
+            .signed_by(&SubjectPublicKeyInfo::from_pem(public_key)?, &issuer)?
+            .pem())
     }
 
     /// Makes a key and certifies it.
-    pub fn issue(&self, profile: &Profile, now: Timestamp, lifetime: SignedDuration) -> Result<Credential, Error> {
+    pub fn issue(
+        &self,
+        profile: &Profile,
+        now: Timestamp,
+        lifetime: SignedDuration,
+    ) -> Result<Credential, Error> {
         let key = PrivateKey::generate()?;
-        Ok(Credential { certificate: self.certify(&key.public()?, profile, now, lifetime)?, key })
+        Ok(Credential {
+            certificate: self.certify(&key.public()?, profile, now, lifetime)?,
+            key,
+        })
     }
 }
 
-fn params(profile: &Profile, now: Timestamp, lifetime: SignedDuration) -> Result<CertificateParams, Error> {
+fn params(
+    profile: &Profile,
+    now: Timestamp,
+    lifetime: SignedDuration,
+) -> Result<CertificateParams, Error> {
     let time = |offset: SignedDuration| {
-        let second = now.checked_add(offset).map_err(|_| Error::Lifetime)?.as_second();
+        let second = now
+            .checked_add(offset)
+            .map_err(|_| Error::Lifetime)?
+            .as_second();
         time::OffsetDateTime::from_unix_timestamp(second).map_err(|_| Error::Lifetime)
     };
     let mut params = CertificateParams::new(profile.names.clone())?;
@@ -110,9 +143,13 @@ fn params(profile: &Profile, now: Timestamp, lifetime: SignedDuration) -> Result
     params.serial_number = Some(SerialNumber::from_slice(&random::<16>()));
     params.distinguished_name = DistinguishedName::new();
     if let Some(organization) = &profile.organization {
-        params.distinguished_name.push(DnType::OrganizationName, organization);
+        params
+            .distinguished_name
+            .push(DnType::OrganizationName, organization);
     }
-    params.distinguished_name.push(DnType::CommonName, &profile.common_name);
+    params
+        .distinguished_name
+        .push(DnType::CommonName, &profile.common_name);
     Ok(params)
 }
 
@@ -126,11 +163,21 @@ mod tests {
         let now = Timestamp::from_second(1_800_000_000).unwrap();
         let authority = Authority::generate("test", now).unwrap();
         let days = |_| {
-            let credential = authority.issue(&Profile::client("node", None), now, node_lifetime(None)).unwrap();
-            Facts::from_pem(&credential.certificate).unwrap().validity.lifetime().as_secs() / DAY
+            let credential = authority
+                .issue(&Profile::client("node", None), now, node_lifetime(None))
+                .unwrap();
+            Facts::from_pem(&credential.certificate)
+                .unwrap()
+                .validity
+                .lifetime()
+                .as_secs()
+                / DAY
         };
         let days: std::collections::BTreeSet<i64> = (0..200).map(days).collect();
-        assert!(days.iter().all(|days| (455..485).contains(days)) && days.len() > 15, "{days:?}");
+        assert!(
+            days.iter().all(|days| (455..485).contains(days)) && days.len() > 15,
+            "{days:?}"
+        );
     }
 
     #[test]
@@ -138,11 +185,19 @@ mod tests {
         let now = Timestamp::from_second(1_800_000_000).unwrap();
         let profile = Profile::server("node", vec!["node".into(), "10.0.0.1".into()]);
         let hours = SignedDuration::from_hours;
-        let credential = Authority::generate("test", now).unwrap().issue(&profile, now, hours(90)).unwrap();
+        let credential = Authority::generate("test", now)
+            .unwrap()
+            .issue(&profile, now, hours(90))
+            .unwrap();
         let facts = Facts::from_pem(&credential.certificate).unwrap();
         assert!(!facts.validity.is_due(now + hours(59)) && facts.validity.is_due(now + hours(61)));
-        assert!(!facts.validity.is_ending(now + hours(67)) && facts.validity.is_ending(now + hours(68)));
+        assert!(
+            !facts.validity.is_ending(now + hours(67)) && facts.validity.is_ending(now + hours(68))
+        );
         assert!(facts.is_for(&credential.key.public().unwrap()));
-        assert_eq!(facts.addresses, ["10.0.0.1".parse::<std::net::IpAddr>().unwrap()]);
+        assert_eq!(
+            facts.addresses,
+            ["10.0.0.1".parse::<std::net::IpAddr>().unwrap()]
+        );
     }
 }

@@ -22,7 +22,9 @@ pub struct PrivateKey(Secret);
 impl PrivateKey {
     /// An ECDSA P-256 key.
     pub fn generate() -> Result<Self, Error> {
-        Ok(Self::from_pem(KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?.serialize_pem()))
+        Ok(Self::from_pem(
+            KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?.serialize_pem(),
+        ))
     }
 
     pub fn from_pem(pem: String) -> Self {
@@ -71,21 +73,30 @@ impl Facts {
     }
 
     pub fn from_der(der: &[u8]) -> Result<Self, Error> {
-        let (_, certificate) = x509_parser::parse_x509_certificate(der).map_err(|_| Error::NotCertificate)?;
-        let time =
-            |time: x509_parser::time::ASN1Time| Timestamp::from_second(time.timestamp()).map_err(|_| Error::Lifetime);
+        let (_, certificate) =
+            x509_parser::parse_x509_certificate(der).map_err(|_| Error::NotCertificate)?;
+        let time = |time: x509_parser::time::ASN1Time| {
+            Timestamp::from_second(time.timestamp()).map_err(|_| Error::Lifetime)
+        };
         let names = certificate.subject_alternative_name().ok().flatten();
         let address = |name: &GeneralName| match name {
             GeneralName::IPAddress(bytes) => <[u8; 4]>::try_from(*bytes).ok().map(IpAddr::from),
             _ => None,
         };
         let common_name = |name: &X509Name| {
-            name.iter_common_name().find_map(|name| name.as_str().ok()).unwrap_or_default().to_owned()
+            name.iter_common_name()
+                .find_map(|name| name.as_str().ok())
+                .unwrap_or_default()
+                .to_owned()
         };
         Ok(Self {
             common_name: common_name(certificate.subject()),
             issuer: common_name(certificate.issuer()),
-            addresses: names.iter().flat_map(|names| &names.value.general_names).filter_map(address).collect(),
+            addresses: names
+                .iter()
+                .flat_map(|names| &names.value.general_names)
+                .filter_map(address)
+                .collect(),
             validity: Validity {
                 not_before: time(certificate.validity().not_before)?,
                 not_after: time(certificate.validity().not_after)?,
@@ -124,19 +135,26 @@ impl Validity {
 
     /// Whether it should have been renewed by now: with a quarter of its life left, or half a year of a long one.
     pub fn is_ending(&self, now: Timestamp) -> bool {
-        self.not_after.duration_since(now) < (self.lifetime() / 4).min(SignedDuration::from_hours(180 * 24))
+        self.not_after.duration_since(now)
+            < (self.lifetime() / 4).min(SignedDuration::from_hours(180 * 24))
     }
 }
 
 /// Whether `signature` is what [`PrivateKey::sign`] gives for this message, with the key of this public one.
 pub fn is_signed(public_key_pem: &str, message: &str, signature: &str) -> bool {
-    pem_contents(public_key_pem).zip(BASE64_STANDARD.decode(signature).ok()).is_some_and(|(key, signature)| {
-        UnparsedPublicKey::new(&ECDSA_P256_SHA256_ASN1, key).verify(message.as_bytes(), &signature).is_ok()
-    })
+    pem_contents(public_key_pem)
+        .zip(BASE64_STANDARD.decode(signature).ok())
+        .is_some_and(|(key, signature)| {
+            UnparsedPublicKey::new(&ECDSA_P256_SHA256_ASN1, key)
+                .verify(message.as_bytes(), &signature)
+                .is_ok()
+        })
 }
 
 fn pem_contents(pem: &str) -> Option<Vec<u8>> {
-    x509_parser::pem::parse_x509_pem(pem.as_bytes()).ok().map(|(_, pem)| pem.contents)
+    x509_parser::pem::parse_x509_pem(pem.as_bytes())
+        .ok()
+        .map(|(_, pem)| pem.contents)
 }
 
 #[cfg(test)]
@@ -148,6 +166,9 @@ mod tests {
         let [own, other] = [(); 2].map(|()| PrivateKey::generate().unwrap());
         let (public, signature) = (own.public().unwrap(), own.sign("a").unwrap());
         assert!(is_signed(&public, "a", &signature));
-        assert!(!is_signed(&public, "b", &signature) && !is_signed(&other.public().unwrap(), "a", &signature));
+        assert!(
+            !is_signed(&public, "b", &signature)
+                && !is_signed(&other.public().unwrap(), "a", &signature)
+        );
     }
 }

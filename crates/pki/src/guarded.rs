@@ -9,7 +9,11 @@ use windlass_spec::Secret;
 use crate::{Error, random};
 
 /// RFC 9106's choice for machines that can't spare 2 GiB.
-const COST: Cost = Cost { memory_kib: 64 << 10, passes: 3, lanes: 4 };
+const COST: Cost = Cost {
+    memory_kib: 64 << 10,
+    passes: 3,
+    lanes: 4,
+};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "encryption", rename_all = "camelCase")]
@@ -51,24 +55,58 @@ pub struct Cost {
 impl Guarded {
     /// `label` is bound to the ciphertext, so that one document can't be passed off as another.
     pub fn seal(text: Secret, label: &str, passphrase: Option<&Secret>) -> Result<Self, Error> {
-        let Some(passphrase) = passphrase else { return Ok(Self::None { text }) };
+        let Some(passphrase) = passphrase else {
+            return Ok(Self::None { text });
+        };
         let salt = random::<16>();
-        let (nonce, ciphertext) = encrypt(&key(passphrase, &salt, COST)?, &text, label).ok_or(Error::KeyDerivation)?;
-        Ok(Self::Passphrase { argon2id: COST, salt: hex::encode(salt), nonce, ciphertext })
+        let (nonce, ciphertext) =
+            encrypt(&key(passphrase, &salt, COST)?, &text, label).ok_or(Error::KeyDerivation)?;
+        Ok(Self::Passphrase {
+            argon2id: COST,
+            salt: hex::encode(salt),
+            nonce,
+            ciphertext,
+        })
     }
 
-    pub async fn seal_by(kms: &dyn Kms, key: &str, text: Secret, label: &str) -> Result<Self, Error> {
+    pub async fn seal_by(
+        kms: &dyn Kms,
+        key: &str,
+        text: Secret,
+        label: &str,
+    ) -> Result<Self, Error> {
         let own = random::<32>();
-        let wrapped = BASE64_STANDARD.encode(kms.wrap(key, &own).await.map_err(|cause| Error::Kms(key.into(), cause))?);
+        let wrapped = BASE64_STANDARD.encode(
+            kms.wrap(key, &own)
+                .await
+                .map_err(|cause| Error::Kms(key.into(), cause))?,
+        );
         let (nonce, ciphertext) = encrypt(&own, &text, label).ok_or(Error::KeyDerivation)?;
-        Ok(Self::Kms { key: key.into(), wrapped, nonce, ciphertext })
+        Ok(Self::Kms {
+            key: key.into(),
+            wrapped,
+            nonce,
+            ciphertext,
+        })
     }
 
     pub fn open(&self, label: &str, passphrase: Option<&Secret>) -> Result<Secret, Error> {
         match (self, passphrase) {
             (Self::None { text }, None) => Ok(text.clone()),
-            (Self::Passphrase { argon2id, salt, nonce, ciphertext }, Some(passphrase)) => {
-                let key = key(passphrase, &hex::decode(salt).map_err(|_| Error::KeyDerivation)?, *argon2id)?;
+            (
+                Self::Passphrase {
+                    argon2id,
+                    salt,
+                    nonce,
+                    ciphertext,
+                },
+                Some(passphrase),
+            ) => {
+                let key = key(
+                    passphrase,
+                    &hex::decode(salt).map_err(|_| Error::KeyDerivation)?,
+                    *argon2id,
+                )?;
                 decrypt(&key, nonce, ciphertext, label).ok_or(Error::WrongPassphrase)
             }
             // Whoever can write the store, and lacks the passphrase, must not be able to put plain keys in.
@@ -83,7 +121,16 @@ impl Guarded {
         label: &str,
         passphrase: Option<&Secret>,
     ) -> Result<Secret, Error> {
-        let (Self::Kms { key, wrapped, nonce, ciphertext }, None) = (self, passphrase) else {
+        let (
+            Self::Kms {
+                key,
+                wrapped,
+                nonce,
+                ciphertext,
+            },
+            None,
+        ) = (self, passphrase)
+        else {
             return self.open(label, passphrase);
         };
         let failed = |cause: &str| Error::Kms(key.clone(), cause.into());
@@ -100,15 +147,28 @@ impl Guarded {
 fn encrypt(key: &[u8], text: &Secret, label: &str) -> Option<(String, String)> {
     let (nonce, mut bytes) = (random(), text.expose().as_bytes().to_vec());
     let key = LessSafeKey::new(UnboundKey::new(&AES_256_GCM, key).ok()?);
-    key.seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::from(label), &mut bytes).ok()?;
+    key.seal_in_place_append_tag(
+        Nonce::assume_unique_for_key(nonce),
+        Aad::from(label),
+        &mut bytes,
+    )
+    .ok()?;
     Some((hex::encode(nonce), BASE64_STANDARD.encode(bytes)))
 }
 
 fn decrypt(key: &[u8], nonce: &str, ciphertext: &str, label: &str) -> Option<Secret> {
-    let (key, mut bytes) =
-        (LessSafeKey::new(UnboundKey::new(&AES_256_GCM, key).ok()?), BASE64_STANDARD.decode(ciphertext).ok()?);
+    let (key, mut bytes) = (
+        LessSafeKey::new(UnboundKey::new(&AES_256_GCM, key).ok()?),
+        BASE64_STANDARD.decode(ciphertext).ok()?,
+    );
     let nonce = Nonce::try_assume_unique_for_key(&hex::decode(nonce).ok()?).ok()?;
-    String::from_utf8(key.open_in_place(nonce, Aad::from(label), &mut bytes).ok()?.to_vec()).ok().map(Secret::new)
+    String::from_utf8(
+        key.open_in_place(nonce, Aad::from(label), &mut bytes)
+            .ok()?
+            .to_vec(),
+    )
+    .ok()
+    .map(Secret::new)
 }
 
 fn key(passphrase: &Secret, salt: &[u8], cost: Cost) -> Result<[u8; 32], Error> {
@@ -116,8 +176,14 @@ fn key(passphrase: &Secret, salt: &[u8], cost: Cost) -> Result<[u8; 32], Error> 
         .ok()
         .filter(|_| cost.memory_kib <= 4 << 20 && cost.passes <= 64);
     let mut key = [0; 32];
-    let argon2 = Argon2::new(Algorithm::Argon2id, Version::V0x13, params.ok_or(Error::KeyDerivation)?);
-    argon2.hash_password_into(passphrase.expose().as_bytes(), salt, &mut key).map_err(|_| Error::KeyDerivation)?;
+    let argon2 = Argon2::new(
+        Algorithm::Argon2id,
+        Version::V0x13,
+        params.ok_or(Error::KeyDerivation)?,
+    );
+    argon2
+        .hash_password_into(passphrase.expose().as_bytes(), salt, &mut key)
+        .map_err(|_| Error::KeyDerivation)?;
     Ok(key)
 }
 
@@ -130,9 +196,19 @@ mod tests {
         let secret = |text: &str| Secret::new(text.into());
         let sealed = Guarded::seal(secret("the key"), "a", Some(&secret("right"))).unwrap();
         assert!(!serde_json::to_string(&sealed).unwrap().contains("the key"));
-        assert_eq!(sealed.open("a", Some(&secret("right"))).unwrap(), secret("the key"));
-        for (label, passphrase) in [("a", Some(secret("wrong"))), ("b", Some(secret("right"))), ("a", None)] {
-            assert!(matches!(sealed.open(label, passphrase.as_ref()), Err(Error::WrongPassphrase)));
+        assert_eq!(
+            sealed.open("a", Some(&secret("right"))).unwrap(),
+            secret("the key")
+        );
+        for (label, passphrase) in [
+            ("a", Some(secret("wrong"))),
+            ("b", Some(secret("right"))),
+            ("a", None),
+        ] {
+            assert!(matches!(
+                sealed.open(label, passphrase.as_ref()),
+                Err(Error::WrongPassphrase)
+            ));
         }
     }
 }

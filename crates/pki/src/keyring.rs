@@ -75,7 +75,9 @@ fn new_secret() -> Secret {
 }
 
 fn new_service_account() -> Result<PrivateKey, Error> {
-    Ok(PrivateKey::from_pem(KeyPair::generate_rsa_for(&PKCS_RSA_SHA256, RsaKeySize::_2048)?.serialize_pem()))
+    Ok(PrivateKey::from_pem(
+        KeyPair::generate_rsa_for(&PKCS_RSA_SHA256, RsaKeySize::_2048)?.serialize_pem(),
+    ))
 }
 
 fn new_authorities(suffix: &str, now: Timestamp) -> Result<[Authority; 3], Error> {
@@ -102,7 +104,11 @@ impl Keyring {
 
     /// The certificates to trust for the cluster, etcd and the front proxy, each with the one that signs first.
     pub fn bundles(&self) -> [String; 3] {
-        let other = |index: usize| self.other_authorities.as_ref().map_or("", |others| &others[index].certificate);
+        let other = |index: usize| {
+            self.other_authorities
+                .as_ref()
+                .map_or("", |others| &others[index].certificate)
+        };
         let own = [&self.cluster, &self.etcd, &self.front_proxy];
         std::array::from_fn(|index| format!("{}{}", own[index].certificate, other(index)))
     }
@@ -114,12 +120,19 @@ impl Keyring {
 
     /// The public keys whose tokens are accepted, in PEM.
     pub fn token_verifiers(&self) -> Result<String, Error> {
-        [&self.service_account].into_iter().chain(&self.other_service_account).map(PrivateKey::public).collect()
+        [&self.service_account]
+            .into_iter()
+            .chain(&self.other_service_account)
+            .map(PrivateKey::public)
+            .collect()
     }
 
     /// The first encrypts.
     pub fn encryption_keys(&self) -> Vec<EncryptionKey> {
-        let first = EncryptionKey { name: self.encryption_name.clone(), secret: self.encryption.clone() };
+        let first = EncryptionKey {
+            name: self.encryption_name.clone(),
+            secret: self.encryption.clone(),
+        };
         [first].into_iter().chain(self.readers.clone()).collect()
     }
 
@@ -129,29 +142,45 @@ impl Keyring {
     }
 
     pub fn find_encryption_key(&self, fingerprint: &Revision) -> Option<EncryptionKey> {
-        self.all_encryption_keys().into_iter().find(|key| key.fingerprint() == *fingerprint)
+        self.all_encryption_keys()
+            .into_iter()
+            .find(|key| key.fingerprint() == *fingerprint)
     }
 
     /// Adds the encryption keys that only `other` has. API servers decrypt with them, since etcd may hold their data.
     pub fn keep_encryption_keys_of(&mut self, other: &Self) {
         let known = self.all_encryption_keys();
-        other.all_encryption_keys().into_iter().filter(|key| !known.contains(key)).for_each(|key| self.read_with(key));
+        other
+            .all_encryption_keys()
+            .into_iter()
+            .filter(|key| !known.contains(key))
+            .for_each(|key| self.read_with(key));
     }
 
     pub(crate) fn ca_certificates(&self) -> Vec<&str> {
         let other = self.other_authorities.as_ref().map(|[cluster, ..]| cluster);
-        [&self.cluster].into_iter().chain(other).map(|ca| ca.certificate.as_str()).collect()
+        [&self.cluster]
+            .into_iter()
+            .chain(other)
+            .map(|ca| ca.certificate.as_str())
+            .collect()
     }
 
     pub(crate) fn service_account_fingerprints(&self) -> BTreeSet<Revision> {
-        let keys = [&self.service_account].into_iter().chain(&self.other_service_account);
-        keys.map(|key| Revision::of(&("service-account key", key))).collect()
+        let keys = [&self.service_account]
+            .into_iter()
+            .chain(&self.other_service_account);
+        keys.map(|key| Revision::of(&("service-account key", key)))
+            .collect()
     }
 
     /// The signing key of which it has two, because a rotation is under way.
     pub fn rotating(&self) -> Option<Rotated> {
         let ca = self.other_authorities.as_ref().map(|_| Rotated::Ca);
-        ca.or(self.other_service_account.as_ref().map(|_| Rotated::ServiceAccountKey))
+        ca.or(self
+            .other_service_account
+            .as_ref()
+            .map(|_| Rotated::ServiceAccountKey))
     }
 
     /// Has API servers decrypt with this key too, until the next rotation.
@@ -164,22 +193,37 @@ impl Keyring {
     pub fn trust_next(&mut self, what: Rotated, now: Timestamp) -> Result<(), Error> {
         let suffix = Revision::from_random(random());
         match what {
-            Rotated::Ca => self.other_authorities = Some(new_authorities(&format!("-{suffix}"), now)?),
-            Rotated::ServiceAccountKey => self.other_service_account = Some(new_service_account()?),
-            Rotated::EncryptionKey => {
-                self.readers.insert(0, EncryptionKey { name: format!("windlass-{suffix}"), secret: new_secret() })
+            Rotated::Ca => {
+                self.other_authorities = Some(new_authorities(&format!("-{suffix}"), now)?)
             }
+            Rotated::ServiceAccountKey => self.other_service_account = Some(new_service_account()?),
+            Rotated::EncryptionKey => self.readers.insert(
+                0,
+                EncryptionKey {
+                    name: format!("windlass-{suffix}"),
+                    secret: new_secret(),
+                },
+            ),
         }
         Ok(())
     }
 
     pub fn switch(&mut self, what: Rotated) {
-        match (what, &mut self.other_authorities, &mut self.other_service_account, self.readers.first_mut()) {
+        match (
+            what,
+            &mut self.other_authorities,
+            &mut self.other_service_account,
+            self.readers.first_mut(),
+        ) {
             (Rotated::Ca, Some(others), ..) => {
                 let own = [&mut self.cluster, &mut self.etcd, &mut self.front_proxy];
-                own.into_iter().zip(others).for_each(|(own, other)| mem::swap(own, other));
+                own.into_iter()
+                    .zip(others)
+                    .for_each(|(own, other)| mem::swap(own, other));
             }
-            (Rotated::ServiceAccountKey, _, Some(other), _) => mem::swap(&mut self.service_account, other),
+            (Rotated::ServiceAccountKey, _, Some(other), _) => {
+                mem::swap(&mut self.service_account, other)
+            }
             (Rotated::EncryptionKey, .., Some(other)) => {
                 mem::swap(&mut self.encryption, &mut other.secret);
                 mem::swap(&mut self.encryption_name, &mut other.name);
@@ -203,7 +247,11 @@ mod tests {
 
     #[test]
     fn each_stage_accepts_what_the_stages_beside_it_make() {
-        for what in [Rotated::Ca, Rotated::ServiceAccountKey, Rotated::EncryptionKey] {
+        for what in [
+            Rotated::Ca,
+            Rotated::ServiceAccountKey,
+            Rotated::EncryptionKey,
+        ] {
             let mut keyring = Keyring::generate(Timestamp::now()).unwrap();
             let mut stages = vec![keyring.clone()];
             keyring.trust_next(what, Timestamp::now()).unwrap();
@@ -215,13 +263,28 @@ mod tests {
 
             let accepts = |one: &Keyring, other: &Keyring| {
                 let signers = [&other.cluster, &other.etcd, &other.front_proxy];
-                one.bundles().iter().zip(signers).all(|(bundle, signer)| bundle.contains(&signer.certificate))
-                    && one.token_verifiers().unwrap().contains(&other.service_account.public().unwrap())
+                one.bundles()
+                    .iter()
+                    .zip(signers)
+                    .all(|(bundle, signer)| bundle.contains(&signer.certificate))
+                    && one
+                        .token_verifiers()
+                        .unwrap()
+                        .contains(&other.service_account.public().unwrap())
                     && one.encryption_keys().contains(&other.encryption_keys()[0])
             };
-            assert!(stages.array_windows().all(|[a, b]| accepts(a, b) && accepts(b, a)), "{what}");
+            assert!(
+                stages
+                    .array_windows()
+                    .all(|[a, b]| accepts(a, b) && accepts(b, a)),
+                "{what}"
+            );
             assert!(!accepts(&keyring, &stages[0]), "{what}");
-            assert!(keyring.find_encryption_key(&stages[0].encryption_keys()[0].fingerprint()).is_some());
+            assert!(
+                keyring
+                    .find_encryption_key(&stages[0].encryption_keys()[0].fingerprint())
+                    .is_some()
+            );
         }
     }
 }

@@ -19,11 +19,14 @@ impl DroppedKeys {
     /// Records the signing keys that `old` has and `new` lacks.
     pub fn record(&mut self, old: &Keyring, new: &Keyring) {
         for certificate in old.ca_certificates() {
-            if !new.ca_certificates().contains(&certificate) && !self.ca_certificates.contains(certificate) {
+            if !new.ca_certificates().contains(&certificate)
+                && !self.ca_certificates.contains(certificate)
+            {
                 self.ca_certificates.push_str(certificate);
             }
         }
-        self.service_account_keys.extend(&old.service_account_fingerprints() - &new.service_account_fingerprints());
+        self.service_account_keys
+            .extend(&old.service_account_fingerprints() - &new.service_account_fingerprints());
     }
 }
 
@@ -31,18 +34,27 @@ impl Keyring {
     /// The kinds of key that would be lost if this keyring were written over `copy`.
     pub fn would_lose(&self, copy: &Keyring, dropped: &DroppedKeys) -> Vec<Rotated> {
         let knows_ca = |certificate: &&str| {
-            self.ca_certificates().contains(certificate) || dropped.ca_certificates.contains(certificate)
+            self.ca_certificates().contains(certificate)
+                || dropped.ca_certificates.contains(certificate)
         };
-        let service_account_keys = &self.service_account_fingerprints() | &dropped.service_account_keys;
+        let service_account_keys =
+            &self.service_account_fingerprints() | &dropped.service_account_keys;
         let encryption_keys = self.all_encryption_keys();
         let mut lost = Vec::new();
         if !copy.ca_certificates().iter().all(knows_ca) {
             lost.push(Rotated::Ca);
         }
-        if !copy.service_account_fingerprints().is_subset(&service_account_keys) {
+        if !copy
+            .service_account_fingerprints()
+            .is_subset(&service_account_keys)
+        {
             lost.push(Rotated::ServiceAccountKey);
         }
-        if !copy.all_encryption_keys().iter().all(|key| encryption_keys.contains(key)) {
+        if !copy
+            .all_encryption_keys()
+            .iter()
+            .all(|key| encryption_keys.contains(key))
+        {
             lost.push(Rotated::EncryptionKey);
         }
         lost
@@ -55,10 +67,17 @@ mod tests {
 
     use super::*;
 
-    const KINDS: [Rotated; 3] = [Rotated::Ca, Rotated::ServiceAccountKey, Rotated::EncryptionKey];
+    const KINDS: [Rotated; 3] = [
+        Rotated::Ca,
+        Rotated::ServiceAccountKey,
+        Rotated::EncryptionKey,
+    ];
 
     /// Every state that a cluster has had, through rotations of these kinds.
-    fn states(first: &(Keyring, DroppedKeys), rotations: &[Rotated]) -> Vec<(Keyring, DroppedKeys)> {
+    fn states(
+        first: &(Keyring, DroppedKeys),
+        rotations: &[Rotated],
+    ) -> Vec<(Keyring, DroppedKeys)> {
         let mut states = vec![first.clone()];
         for kind in rotations {
             for stage in 0..3 {
@@ -77,7 +96,10 @@ mod tests {
     }
 
     fn first_state() -> (Keyring, DroppedKeys) {
-        (Keyring::generate(Timestamp::now()).unwrap(), DroppedKeys::default())
+        (
+            Keyring::generate(Timestamp::now()).unwrap(),
+            DroppedKeys::default(),
+        )
     }
 
     #[test]
@@ -94,13 +116,21 @@ mod tests {
     #[test]
     fn no_order_of_old_new_and_forked_states_takes_a_key_from_a_copy() {
         let mut random = fastrand::Rng::with_seed(14);
-        let mut kinds = |count: usize| (0..count).map(|_| KINDS[random.usize(..3)]).collect::<Vec<_>>();
+        let mut kinds = |count: usize| {
+            (0..count)
+                .map(|_| KINDS[random.usize(..3)])
+                .collect::<Vec<_>>()
+        };
         let line = states(&first_state(), &[&KINDS[..], &kinds(4)].concat());
         // Somebody has gone on from an older state.
         let fork = states(&line[3], &kinds(3));
         for (position, (newer, dropped)) in line.iter().enumerate() {
             for (older, _) in &line[..=position] {
-                assert_eq!(newer.would_lose(older, dropped), [], "a later state must be able to replace an earlier");
+                assert_eq!(
+                    newer.would_lose(older, dropped),
+                    [],
+                    "a later state must be able to replace an earlier"
+                );
             }
         }
 
@@ -117,13 +147,22 @@ mod tests {
                 }
                 written += 1;
                 let signer = &copy.cluster.certificate;
-                assert!(keyring.bundle().contains(signer) || dropped.ca_certificates.contains(signer));
+                assert!(
+                    keyring.bundle().contains(signer) || dropped.ca_certificates.contains(signer)
+                );
                 copy = keyring;
                 ever_held.extend(copy.all_encryption_keys());
-                assert!(ever_held.iter().all(|key| copy.find_encryption_key(&key.fingerprint()).is_some()));
+                assert!(
+                    ever_held
+                        .iter()
+                        .all(|key| copy.find_encryption_key(&key.fingerprint()).is_some())
+                );
             }
         }
-        assert!(written > 100 && refused > 100, "{written} were written and {refused} refused");
+        assert!(
+            written > 100 && refused > 100,
+            "{written} were written and {refused} refused"
+        );
     }
 
     #[test]
@@ -137,7 +176,13 @@ mod tests {
                 merged.keep_encryption_keys_of(copy);
                 dropped.record(copy, &merged);
                 assert_eq!(merged.encryption_keys()[0], base.encryption_keys()[0]);
-                assert_eq!([merged.would_lose(copy, &dropped), merged.would_lose(base, &dropped)], [[], []]);
+                assert_eq!(
+                    [
+                        merged.would_lose(copy, &dropped),
+                        merged.would_lose(base, &dropped)
+                    ],
+                    [[], []]
+                );
             }
         }
     }

@@ -24,7 +24,8 @@ impl JoinToken {
     }
 
     pub fn has_signed(&self, message: &str, signature: &str) -> bool {
-        hex::decode(signature).is_ok_and(|tag| hmac::verify(&self.key(), message.as_bytes(), &tag).is_ok())
+        hex::decode(signature)
+            .is_ok_and(|tag| hmac::verify(&self.key(), message.as_bytes(), &tag).is_ok())
     }
 
     fn key(&self) -> hmac::Key {

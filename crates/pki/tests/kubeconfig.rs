@@ -20,7 +20,13 @@ users: [{name: sso, user: {exec: {command: login, args: ['--port', '8000', 'yes'
 fn cluster(name: &str) -> (Endpoint, Credential) {
     let now = Timestamp::now();
     let authority = Authority::generate("test", now).unwrap();
-    let admin = authority.issue(&Profile::client(ADMIN_USER, None), now, SignedDuration::from_hours(90)).unwrap();
+    let admin = authority
+        .issue(
+            &Profile::client(ADMIN_USER, None),
+            now,
+            SignedDuration::from_hours(90),
+        )
+        .unwrap();
     let server = "https://127.0.0.1:20000".into();
     (
         Endpoint {
@@ -50,7 +56,10 @@ fn a_chosen_user_a_namespace_and_the_current_context_stay() {
     let (_folder, path, files) = scratch(THEIRS);
     let before = read(&path);
     let (endpoint, admin) = cluster("dev");
-    for user in [User::Untouched, User::AdminIfNeeded(admin.clone(), Timestamp::now())] {
+    for user in [
+        User::Untouched,
+        User::AdminIfNeeded(admin.clone(), Timestamp::now()),
+    ] {
         files.export(&endpoint, &user).unwrap();
         let after = read(&path);
         for key in ["current-context", "preferences", "contexts", "users"] {
@@ -67,14 +76,34 @@ fn export_then_remove_leaves_the_other_entries() {
     let (_folder, path, files) = scratch(THEIRS);
     let mut expected = read(&path);
     let (endpoint, admin) = cluster("new");
-    assert!(files.export(&endpoint, &User::Admin(admin)).unwrap().is_current);
-    assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
+    assert!(
+        files
+            .export(&endpoint, &User::Admin(admin))
+            .unwrap()
+            .is_current
+    );
+    assert_eq!(
+        fs::metadata(&path).unwrap().permissions().mode() & 0o777,
+        0o600
+    );
 
-    assert!(files.remove(&endpoint.name, "the authority of another cluster with this name").is_empty());
+    assert!(
+        files
+            .remove(
+                &endpoint.name,
+                "the authority of another cluster with this name"
+            )
+            .is_empty()
+    );
     assert_eq!(read(&path)["current-context"], "new");
     let broken = path.with_added_extension("broken");
     fs::write(&broken, "[").unwrap();
-    assert_eq!(Kubeconfigs::new(broken, vec![path.clone()]).remove(&endpoint.name, &endpoint.authority).len(), 1);
+    assert_eq!(
+        Kubeconfigs::new(broken, vec![path.clone()])
+            .remove(&endpoint.name, &endpoint.authority)
+            .len(),
+        1
+    );
     expected["current-context"] = "".into();
     assert_eq!(read(&path), expected);
 }
@@ -83,11 +112,23 @@ fn export_then_remove_leaves_the_other_entries() {
 fn an_admin_is_renewed_only_when_it_is_due() {
     let (_folder, path, files) = scratch("");
     let ((endpoint, first), (_, second)) = (cluster("dev"), cluster("dev"));
-    files.export(&endpoint, &User::AdminIfNeeded(first, Timestamp::now())).unwrap();
+    files
+        .export(&endpoint, &User::AdminIfNeeded(first, Timestamp::now()))
+        .unwrap();
     let before = read(&path);
-    files.export(&endpoint, &User::AdminIfNeeded(second.clone(), Timestamp::now())).unwrap();
+    files
+        .export(
+            &endpoint,
+            &User::AdminIfNeeded(second.clone(), Timestamp::now()),
+        )
+        .unwrap();
     assert_eq!(read(&path), before);
-    files.export(&endpoint, &User::AdminIfNeeded(second, Timestamp::now() + SignedDuration::from_hours(80))).unwrap();
+    files
+        .export(
+            &endpoint,
+            &User::AdminIfNeeded(second, Timestamp::now() + SignedDuration::from_hours(80)),
+        )
+        .unwrap();
     assert_ne!(read(&path), before);
 }
 
@@ -97,17 +138,48 @@ fn refusals_leave_the_file_as_it_was() {
     let k3s = "{clusters: [{name: dev, cluster: {server: 'https://127.0.0.1:6443'}}],
                 contexts: [{name: dev, context: {cluster: dev, user: dev}}], users: [{name: dev, user: {token: t}}]}";
     let cases = [
-        (k3s, "dev", User::Untouched, "another cluster, at https://127.0.0.1:6443"),
-        ("contexts: [{name: dev, context: {cluster: prod}}]", "dev", User::Untouched, "for another cluster, \"prod\""),
-        (THEIRS, "sso", User::Admin(cluster("sso").1), "a user \"sso\" that Windlass did not make"),
-        (THEIRS, "prod", User::Untouched, "another cluster, at https://prod.test"),
+        (
+            k3s,
+            "dev",
+            User::Untouched,
+            "another cluster, at https://127.0.0.1:6443",
+        ),
+        (
+            "contexts: [{name: dev, context: {cluster: prod}}]",
+            "dev",
+            User::Untouched,
+            "for another cluster, \"prod\"",
+        ),
+        (
+            THEIRS,
+            "sso",
+            User::Admin(cluster("sso").1),
+            "a user \"sso\" that Windlass did not make",
+        ),
+        (
+            THEIRS,
+            "prod",
+            User::Untouched,
+            "another cluster, at https://prod.test",
+        ),
         (THEIRS, "dev", named, "no user \"nobody\""),
-        ("users: [{client-key-data: SECRET\n", "dev", User::Untouched, "is not a kubeconfig"),
+        (
+            "users: [{client-key-data: SECRET\n",
+            "dev",
+            User::Untouched,
+            "is not a kubeconfig",
+        ),
     ];
     for (text, name, user, message) in cases {
         let (_folder, path, files) = scratch(text);
-        let error = files.export(&cluster(name).0, &user).unwrap_err().to_string();
-        assert!(error.contains(message) && !error.contains("SECRET"), "{error}");
+        let error = files
+            .export(&cluster(name).0, &user)
+            .unwrap_err()
+            .to_string();
+        assert!(
+            error.contains(message) && !error.contains("SECRET"),
+            "{error}"
+        );
         assert_eq!(fs::read_to_string(path).unwrap(), text);
     }
 }
@@ -118,7 +190,9 @@ fn entries_go_to_the_listed_file_that_has_them_and_through_links() {
     let (first, link) = (folder.path().join("first"), folder.path().join("link"));
     fs::write(&first, "# empty\n").unwrap();
     symlink(&theirs, &link).unwrap();
-    Kubeconfigs::new(first.clone(), vec![link.clone()]).export(&cluster("dev").0, &User::Untouched).unwrap();
+    Kubeconfigs::new(first.clone(), vec![link.clone()])
+        .export(&cluster("dev").0, &User::Untouched)
+        .unwrap();
     assert_eq!(fs::read_to_string(first).unwrap(), "# empty\n");
     assert!(link.is_symlink() && read(&theirs)["clusters"][1]["name"] == "dev");
 }
@@ -138,7 +212,10 @@ fn racing_writers_lose_nothing_even_after_one_was_killed() {
 }
 
 fn utf16(text: &str, to_bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
-    format!("\u{feff}{text}").encode_utf16().flat_map(to_bytes).collect()
+    format!("\u{feff}{text}")
+        .encode_utf16()
+        .flat_map(to_bytes)
+        .collect()
 }
 
 /// The text of a kubeconfig after the cluster `new` was exported into it, and its first document.
@@ -166,11 +243,19 @@ fn every_form_that_kubectl_reads_keeps_its_entries() {
         expected.to_string(),
         format!("{expected:#}").replace("  ", "\t"),
     ];
-    let from_powershell = [u16::to_le_bytes, u16::to_be_bytes].map(|order| utf16(&THEIRS.replace('\n', "\r\n"), order));
-    for contents in texts.map(String::into_bytes).into_iter().chain(from_powershell) {
+    let from_powershell = [u16::to_le_bytes, u16::to_be_bytes]
+        .map(|order| utf16(&THEIRS.replace('\n', "\r\n"), order));
+    for contents in texts
+        .map(String::into_bytes)
+        .into_iter()
+        .chain(from_powershell)
+    {
         let (text, mut config) = after_export(&contents);
         for list in ["clusters", "contexts", "users"] {
-            assert_eq!(config[list].as_array_mut().unwrap().pop().unwrap()["name"], "new");
+            assert_eq!(
+                config[list].as_array_mut().unwrap().pop().unwrap()["name"],
+                "new"
+            );
         }
         config["current-context"] = "prod".into();
         assert_eq!(config, expected, "{text}");
@@ -179,7 +264,17 @@ fn every_form_that_kubectl_reads_keeps_its_entries() {
 
 #[test]
 fn every_form_of_an_empty_kubeconfig_gets_the_entries() {
-    for text in ["", "\n", "\u{feff}", "---\n", "---\n---\n", "null\n", "{}", "# Empty.", "clusters: null\nusers:\n"] {
+    for text in [
+        "",
+        "\n",
+        "\u{feff}",
+        "---\n",
+        "---\n---\n",
+        "null\n",
+        "{}",
+        "# Empty.",
+        "clusters: null\nusers:\n",
+    ] {
         let (_, config) = after_export(text);
         assert_eq!(config["clusters"][0]["name"], "new", "{text:?}");
         assert_eq!(config["users"][0]["name"], "new", "{text:?}");
@@ -188,14 +283,23 @@ fn every_form_of_an_empty_kubeconfig_gets_the_entries() {
 
 #[test]
 fn what_kubectl_ignores_outlasts_a_rewrite() {
-    for later in ["---\nusers: [{name: new, user: {token: KEPT}}]  # Spare.\n", "--- [{ not YAML\n"] {
+    for later in [
+        "---\nusers: [{name: new, user: {token: KEPT}}]  # Spare.\n",
+        "--- [{ not YAML\n",
+    ] {
         let (text, config) = after_export(format!("{THEIRS}{later}"));
         assert!(text.ends_with(later), "{text}");
         assert_eq!(config["users"][1]["name"], "new");
     }
 
-    let (text, config) = after_export(format!("users: [{{name: hidden, user: {{token: KEPT}}}}]{THEIRS}"));
-    assert!(text.lines().any(|line| line.starts_with('#') && line.contains("token: KEPT")), "{text}");
+    let (text, config) = after_export(format!(
+        "users: [{{name: hidden, user: {{token: KEPT}}}}]{THEIRS}"
+    ));
+    assert!(
+        text.lines()
+            .any(|line| line.starts_with('#') && line.contains("token: KEPT")),
+        "{text}"
+    );
     assert_eq!(config["users"][0]["name"], "sso");
 }
 
@@ -204,7 +308,9 @@ fn comments_stay_with_their_entries() {
     let (_folder, path, files) = scratch("# My clusters.\nkind: Config\n");
     let (endpoint, admin) = cluster("new");
     files.export(&endpoint, &User::Admin(admin)).unwrap();
-    let exported = fs::read_to_string(&path).unwrap().replace("current-context: new\n", "");
+    let exported = fs::read_to_string(&path)
+        .unwrap()
+        .replace("current-context: new\n", "");
     let theirs = "# Ask before use.\n- name: root\n  user:\n    # token: OLD\n    token: NEW # From May.\n# The end.\n";
     fs::write(&path, exported + theirs).unwrap();
     assert!(files.remove(&endpoint.name, &endpoint.authority).is_empty());
@@ -269,7 +375,10 @@ fn values_mean_the_same_to_kubectl_after_a_rewrite() {
 fn bytes_that_are_not_text_are_refused_rather_than_replaced() {
     let contents = b"users: [{name: a, user: {password: caf\xe9}}]";
     let (_folder, path, files) = scratch(contents);
-    let error = files.export(&cluster("dev").0, &User::Untouched).unwrap_err().to_string();
+    let error = files
+        .export(&cluster("dev").0, &User::Untouched)
+        .unwrap_err()
+        .to_string();
     assert!(error.contains("is not UTF-8 or UTF-16 text"), "{error}");
     assert_eq!(fs::read(path).unwrap(), contents);
 }

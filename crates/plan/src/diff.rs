@@ -19,7 +19,11 @@ pub struct Change {
 impl Change {
     /// A reason that is no difference between two values.
     pub fn note(text: &str) -> Self {
-        Self { path: text.into(), from: Value::Null, to: Value::Null }
+        Self {
+            path: text.into(),
+            from: Value::Null,
+            to: Value::Null,
+        }
     }
 }
 
@@ -31,30 +35,50 @@ impl fmt::Display for Change {
         let show = |value: &Value| {
             let text = match value {
                 Value::Null => "(none)".to_owned(),
-                Value::String(text) if !text.is_empty() && !text.contains(char::is_control) => text.clone(),
+                Value::String(text) if !text.is_empty() && !text.contains(char::is_control) => {
+                    text.clone()
+                }
                 _ => value.to_string(),
             };
             if text.len() > SHOWN {
-                format!("{}... ({} bytes)", &text[..text.floor_char_boundary(SHOWN)], text.len())
+                format!(
+                    "{}... ({} bytes)",
+                    &text[..text.floor_char_boundary(SHOWN)],
+                    text.len()
+                )
             } else {
                 text
             }
         };
-        if let Some((from, to)) =
-            self.from.as_str().zip(self.to.as_str()).filter(|(from, to)| from.contains('\n') && to.contains('\n'))
+        if let Some((from, to)) = self
+            .from
+            .as_str()
+            .zip(self.to.as_str())
+            .filter(|(from, to)| from.contains('\n') && to.contains('\n'))
         {
             let difference = similar::TextDiff::from_lines(from, to);
-            let mut lines = difference.iter_all_changes().filter(|line| line.tag() != similar::ChangeTag::Equal);
+            let mut lines = difference
+                .iter_all_changes()
+                .filter(|line| line.tag() != similar::ChangeTag::Equal);
             write!(f, "{}:", self.path)?;
-            return lines.try_for_each(|line| write!(f, "\n  {} {}", line.tag(), line.value().trim_end()));
+            return lines
+                .try_for_each(|line| write!(f, "\n  {} {}", line.tag(), line.value().trim_end()));
         }
-        write!(f, "{}: {} -> {}", self.path, show(&self.from), show(&self.to))
+        write!(
+            f,
+            "{}: {} -> {}",
+            self.path,
+            show(&self.from),
+            show(&self.to)
+        )
     }
 }
 
 /// Every property that differs, under `path`. Null, absent and an empty mapping are the same.
 pub fn diff(path: &str, from: &Value, to: &Value) -> Vec<Change> {
-    let is_nothing = |value: &Value| value.is_null() || value.as_object().is_some_and(|entries| entries.is_empty());
+    let is_nothing = |value: &Value| {
+        value.is_null() || value.as_object().is_some_and(|entries| entries.is_empty())
+    };
     let mut changes = diff_documents(path, from, to);
     changes.retain(|change| !is_nothing(&change.from) || !is_nothing(&change.to));
     changes
@@ -63,21 +87,41 @@ pub fn diff(path: &str, from: &Value, to: &Value) -> Vec<Change> {
 /// As [`diff`], for documents in which an empty section, such as `rbac: {}`, says something.
 pub fn diff_documents(path: &str, from: &Value, to: &Value) -> Vec<Change> {
     let is_object = |value: &Value| value.is_object() || value.is_null();
-    let whole = || vec![Change { path: path.to_owned(), from: from.clone(), to: to.clone() }];
+    let whole = || {
+        vec![Change {
+            path: path.to_owned(),
+            from: from.clone(),
+            to: to.clone(),
+        }]
+    };
     let parts: Vec<Change> = match (from, to) {
         _ if from == to => return Vec::new(),
-        (Value::Array(old), Value::Array(new)) if old.iter().chain(new).all(Value::is_object) => {
-            (0..old.len().max(new.len()))
-                .flat_map(|index| diff_documents(&format!("{path}[{index}]"), &from[index], &to[index]))
-                .collect()
-        }
+        (Value::Array(old), Value::Array(new)) if old.iter().chain(new).all(Value::is_object) => (0
+            ..old.len().max(new.len()))
+            .flat_map(|index| diff_documents(&format!("{path}[{index}]"), &from[index], &to[index]))
+            .collect(),
         _ if is_object(from) && is_object(to) => {
-            let keys: BTreeSet<&String> =
-                [from, to].into_iter().filter_map(Value::as_object).flat_map(|map| map.keys()).collect();
-            let below = |key: &String| if path.is_empty() { key.clone() } else { format!("{path}.{key}") };
-            keys.into_iter().flat_map(|key| diff_documents(&below(key), &from[key], &to[key])).collect()
+            let keys: BTreeSet<&String> = [from, to]
+                .into_iter()
+                .filter_map(Value::as_object)
+                .flat_map(|map| map.keys())
+                .collect();
+            let below = |key: &String| {
+                if path.is_empty() {
+                    key.clone()
+                } else {
+                    format!("{path}.{key}")
+                }
+            };
+            keys.into_iter()
+                .flat_map(|key| diff_documents(&below(key), &from[key], &to[key]))
+                .collect()
         }
         _ => return whole(),
     };
-    if parts.is_empty() && (from.is_null() || to.is_null()) { whole() } else { parts }
+    if parts.is_empty() && (from.is_null() || to.is_null()) {
+        whole()
+    } else {
+        parts
+    }
 }

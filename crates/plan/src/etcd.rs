@@ -72,33 +72,69 @@ impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::NoRecord => write!(f, "the state store has no record of the etcd cluster"),
-            Self::AnotherInitializes { member } => write!(f, "member {member} is initialising etcd"),
-            Self::ForeignDisk => write!(f, "the etcd disk holds the data of another member or cluster"),
-            Self::OtherEpoch { disk, state } => write!(f, "the etcd disk is of epoch {disk}, and the state of {state}"),
-            Self::StateIsOlder => write!(f, "the etcd disk holds data, but the state says that it never started"),
+            Self::AnotherInitializes { member } => {
+                write!(f, "member {member} is initialising etcd")
+            }
+            Self::ForeignDisk => write!(
+                f,
+                "the etcd disk holds the data of another member or cluster"
+            ),
+            Self::OtherEpoch { disk, state } => write!(
+                f,
+                "the etcd disk is of epoch {disk}, and the state of {state}"
+            ),
+            Self::StateIsOlder => write!(
+                f,
+                "the etcd disk holds data, but the state says that it never started"
+            ),
             Self::OnlyDiskLost => {
-                write!(f, "the only etcd disk is blank, and an empty cluster must not replace the real one")
+                write!(
+                    f,
+                    "the only etcd disk is blank, and an empty cluster must not replace the real one"
+                )
             }
         }
     }
 }
 
 /// How `member`, one of `members` in all, starts.
-pub fn next_start(cluster_id: &str, member: &str, members: usize, record: Option<&Record>, disk: &Disk) -> Start {
-    let Some(record) = record else { return Start::Wait(Reason::NoRecord) };
-    let is_claimer = matches!(&record.phase, Phase::Claimed { member: claimer } if claimer == member);
+pub fn next_start(
+    cluster_id: &str,
+    member: &str,
+    members: usize,
+    record: Option<&Record>,
+    disk: &Disk,
+) -> Start {
+    let Some(record) = record else {
+        return Start::Wait(Reason::NoRecord);
+    };
+    let is_claimer =
+        matches!(&record.phase, Phase::Claimed { member: claimer } if claimer == member);
     // What a restore has superseded is set aside.
-    let is_old = |stamp: &Stamp| stamp.cluster_id == cluster_id && stamp.member == member && stamp.epoch < record.epoch;
-    let disk = if matches!(disk, Disk::Data(Some(stamp)) if is_old(stamp)) { &Disk::Blank } else { disk };
+    let is_old = |stamp: &Stamp| {
+        stamp.cluster_id == cluster_id && stamp.member == member && stamp.epoch < record.epoch
+    };
+    let disk = if matches!(disk, Disk::Data(Some(stamp)) if is_old(stamp)) {
+        &Disk::Blank
+    } else {
+        disk
+    };
     match (disk, &record.phase) {
         (Disk::Blank, Phase::Unclaimed) => Start::Claim,
         (Disk::Blank, Phase::Claimed { .. }) if is_claimer => Start::Initialize,
-        (Disk::Blank, Phase::Claimed { member }) => Start::Wait(Reason::AnotherInitializes { member: member.clone() }),
+        (Disk::Blank, Phase::Claimed { member }) => Start::Wait(Reason::AnotherInitializes {
+            member: member.clone(),
+        }),
         (Disk::Blank, Phase::Initialized) if members == 1 => Start::Refuse(Reason::OnlyDiskLost),
         (Disk::Blank, Phase::Initialized) => Start::Join,
-        (Disk::Data(Some(stamp)), phase) if stamp.cluster_id == cluster_id && stamp.member == member => {
+        (Disk::Data(Some(stamp)), phase)
+            if stamp.cluster_id == cluster_id && stamp.member == member =>
+        {
             if stamp.epoch != record.epoch {
-                Start::Refuse(Reason::OtherEpoch { disk: stamp.epoch, state: record.epoch })
+                Start::Refuse(Reason::OtherEpoch {
+                    disk: stamp.epoch,
+                    state: record.epoch,
+                })
             } else if is_claimer && !stamp.has_served {
                 // A crash in the very first start can leave a log without members, from which etcd never starts.
                 Start::Initialize
@@ -118,36 +154,105 @@ mod tests {
 
     #[test]
     fn only_the_claimer_of_a_new_cluster_initialises() {
-        let claimed = |member: &str| Phase::Claimed { member: member.into() };
-        let data = |id: &str, member: &str, epoch| {
-            Disk::Data(Some(Stamp { cluster_id: id.into(), member: member.into(), epoch, has_served: true }))
+        let claimed = |member: &str| Phase::Claimed {
+            member: member.into(),
         };
-        let unborn =
-            || Disk::Data(Some(Stamp { cluster_id: "id".into(), member: "a".into(), epoch: 2, has_served: false }));
+        let data = |id: &str, member: &str, epoch| {
+            Disk::Data(Some(Stamp {
+                cluster_id: id.into(),
+                member: member.into(),
+                epoch,
+                has_served: true,
+            }))
+        };
+        let unborn = || {
+            Disk::Data(Some(Stamp {
+                cluster_id: "id".into(),
+                member: "a".into(),
+                epoch: 2,
+                has_served: false,
+            }))
+        };
         let cases = [
             (Disk::Blank, Phase::Unclaimed, 3, Start::Claim),
             (Disk::Blank, claimed("a"), 3, Start::Initialize),
-            (Disk::Blank, claimed("b"), 3, Start::Wait(Reason::AnotherInitializes { member: "b".into() })),
+            (
+                Disk::Blank,
+                claimed("b"),
+                3,
+                Start::Wait(Reason::AnotherInitializes { member: "b".into() }),
+            ),
             (Disk::Blank, Phase::Initialized, 3, Start::Join),
-            (Disk::Blank, Phase::Initialized, 1, Start::Refuse(Reason::OnlyDiskLost)),
+            (
+                Disk::Blank,
+                Phase::Initialized,
+                1,
+                Start::Refuse(Reason::OnlyDiskLost),
+            ),
             (unborn(), claimed("a"), 3, Start::Initialize),
             (unborn(), Phase::Initialized, 3, Start::Resume),
             (data("id", "a", 2), claimed("a"), 3, Start::Resume),
             (data("id", "a", 2), Phase::Initialized, 3, Start::Resume),
-            (data("id", "a", 2), Phase::Unclaimed, 3, Start::Refuse(Reason::StateIsOlder)),
-            (data("id", "a", 2), claimed("b"), 3, Start::Refuse(Reason::StateIsOlder)),
+            (
+                data("id", "a", 2),
+                Phase::Unclaimed,
+                3,
+                Start::Refuse(Reason::StateIsOlder),
+            ),
+            (
+                data("id", "a", 2),
+                claimed("b"),
+                3,
+                Start::Refuse(Reason::StateIsOlder),
+            ),
             (data("id", "a", 1), Phase::Unclaimed, 3, Start::Claim),
             (data("id", "a", 1), Phase::Initialized, 3, Start::Join),
-            (data("id", "a", 1), Phase::Initialized, 1, Start::Refuse(Reason::OnlyDiskLost)),
-            (data("id", "a", 3), Phase::Initialized, 3, Start::Refuse(Reason::OtherEpoch { disk: 3, state: 2 })),
-            (data("other", "a", 2), Phase::Initialized, 3, Start::Refuse(Reason::ForeignDisk)),
-            (data("id", "b", 2), Phase::Initialized, 3, Start::Refuse(Reason::ForeignDisk)),
-            (Disk::Data(None), Phase::Initialized, 3, Start::Refuse(Reason::ForeignDisk)),
+            (
+                data("id", "a", 1),
+                Phase::Initialized,
+                1,
+                Start::Refuse(Reason::OnlyDiskLost),
+            ),
+            (
+                data("id", "a", 3),
+                Phase::Initialized,
+                3,
+                Start::Refuse(Reason::OtherEpoch { disk: 3, state: 2 }),
+            ),
+            (
+                data("other", "a", 2),
+                Phase::Initialized,
+                3,
+                Start::Refuse(Reason::ForeignDisk),
+            ),
+            (
+                data("id", "b", 2),
+                Phase::Initialized,
+                3,
+                Start::Refuse(Reason::ForeignDisk),
+            ),
+            (
+                Disk::Data(None),
+                Phase::Initialized,
+                3,
+                Start::Refuse(Reason::ForeignDisk),
+            ),
         ];
         for (disk, phase, members, expected) in cases {
-            let record = Record { epoch: 2, phase, backup: None };
-            assert_eq!(next_start("id", "a", members, Some(&record), &disk), expected, "{disk:?} {record:?}");
-            assert_eq!(next_start("id", "a", members, None, &disk), Start::Wait(Reason::NoRecord));
+            let record = Record {
+                epoch: 2,
+                phase,
+                backup: None,
+            };
+            assert_eq!(
+                next_start("id", "a", members, Some(&record), &disk),
+                expected,
+                "{disk:?} {record:?}"
+            );
+            assert_eq!(
+                next_start("id", "a", members, None, &disk),
+                Start::Wait(Reason::NoRecord)
+            );
         }
     }
 }

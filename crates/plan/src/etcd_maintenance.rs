@@ -21,7 +21,11 @@ pub enum Maintenance {
 
 /// What is known of one member's data.
 #[derive(Debug, Clone, PartialEq, Eq, Default, Serialize, Deserialize)]
-#[serde(tag = "name", rename_all = "camelCase", rename_all_fields = "camelCase")]
+#[serde(
+    tag = "name",
+    rename_all = "camelCase",
+    rename_all_fields = "camelCase"
+)]
 pub enum Integrity {
     /// It serves linearizable reads.
     Sound,
@@ -58,7 +62,12 @@ pub enum Repair {
 /// Of 3 members, two must be sound, or agree on the hash under the alarm. Of 5 it takes three, so two can be replaced.
 /// An only member has nothing to be compared with or filled from.
 pub fn plan_repair(members: &BTreeMap<String, Integrity>) -> Repair {
-    let count = |wanted: &Integrity| members.values().filter(|integrity| *integrity == wanted).count();
+    let count = |wanted: &Integrity| {
+        members
+            .values()
+            .filter(|integrity| *integrity == wanted)
+            .count()
+    };
     let hashes = || members.values().filter_map(Integrity::hash);
     let agreeing = |hash: &str| hashes().filter(|other| *other == hash).count();
     let common_hash = hashes().max_by_key(|hash| agreeing(hash));
@@ -69,7 +78,9 @@ pub fn plan_repair(members: &BTreeMap<String, Integrity>) -> Repair {
     let all_agree = hashes().all(|hash| Some(hash) == common_hash);
     let is_corrupt = |integrity: &Integrity| match integrity {
         Integrity::Unreadable => true,
-        Integrity::Alarmed { hash, is_named } => Some(hash.as_str()) != common_hash || (all_agree && *is_named),
+        Integrity::Alarmed { hash, is_named } => {
+            Some(hash.as_str()) != common_hash || (all_agree && *is_named)
+        }
         Integrity::Sound | Integrity::Unknown => false,
     };
     // Under the alarm, a member that still seems sound has not heard of it, and has not been compared yet.
@@ -77,14 +88,22 @@ pub fn plan_repair(members: &BTreeMap<String, Integrity>) -> Repair {
         Some(_) => integrity.hash().is_some() && !is_corrupt(integrity),
         None => **integrity == Integrity::Sound,
     };
-    let corrupt: Vec<String> =
-        members.iter().filter(|(_, integrity)| is_corrupt(integrity)).map(|(name, _)| name.clone()).collect();
+    let corrupt: Vec<String> = members
+        .iter()
+        .filter(|(_, integrity)| is_corrupt(integrity))
+        .map(|(name, _)| name.clone())
+        .collect();
     let majority = (members.len() / 2 + 1).max(2);
     let healthy = members.values().filter(is_healthy).count();
     if healthy >= majority {
-        Repair::Replace { members: corrupt, clears_alarm: common_hash.is_some() }
+        Repair::Replace {
+            members: corrupt,
+            clears_alarm: common_hash.is_some(),
+        }
     } else {
-        Repair::NoMajority { may_recover: members.len() - corrupt.len() >= majority }
+        Repair::NoMajority {
+            may_recover: members.len() - corrupt.len() >= majority,
+        }
     }
 }
 
@@ -126,7 +145,9 @@ impl DatabaseSize {
     /// acceptable only to keep the alarm NOSPACE away.
     pub fn is_worth_defragmenting(&self, voters: usize) -> bool {
         let free = self.bytes.saturating_sub(self.bytes_in_use);
-        let nears_quota = self.quota.is_some_and(|quota| self.bytes >= quota / 10 * 7 && free >= quota / 10);
+        let nears_quota = self
+            .quota
+            .is_some_and(|quota| self.bytes >= quota / 10 * 7 && free >= quota / 10);
         nears_quota || (voters > 1 && free >= WORTHWHILE_BYTES && free >= self.bytes / 2)
     }
 }
@@ -147,10 +168,19 @@ mod tests {
             'S' => Integrity::Sound,
             'U' => Integrity::Unreadable,
             '?' => Integrity::Unknown,
-            'N' => Integrity::Alarmed { hash: "1".into(), is_named: true },
-            digit => Integrity::Alarmed { hash: String::from(digit), is_named: false },
+            'N' => Integrity::Alarmed {
+                hash: "1".into(),
+                is_named: true,
+            },
+            digit => Integrity::Alarmed {
+                hash: String::from(digit),
+                is_named: false,
+            },
         };
-        ('a'..).map(String::from).zip(letters.chars().map(integrity)).collect()
+        ('a'..)
+            .map(String::from)
+            .zip(letters.chars().map(integrity))
+            .collect()
     }
 
     #[test]
@@ -184,10 +214,19 @@ mod tests {
 
     #[test]
     fn the_alarm_is_cleared_only_once_every_voter_has_been_compared() {
-        for (letters, expected) in
-            [("111", true), ("11", true), ("11?", false), ("112", false), ("11N", false), ("1", false)]
-        {
-            assert_eq!(all_hold_the_same_data(&members(letters)), expected, "{letters}");
+        for (letters, expected) in [
+            ("111", true),
+            ("11", true),
+            ("11?", false),
+            ("112", false),
+            ("11N", false),
+            ("1", false),
+        ] {
+            assert_eq!(
+                all_hold_the_same_data(&members(letters)),
+                expected,
+                "{letters}"
+            );
         }
     }
 
@@ -202,13 +241,30 @@ mod tests {
             (1900, 1850, [false, false]),
         ];
         for (file, in_use, expected) in cases {
-            let size = DatabaseSize { bytes: file << 20, bytes_in_use: in_use << 20, quota: Some(2 << 30) };
-            assert_eq!([1, 3].map(|voters| size.is_worth_defragmenting(voters)), expected, "{size:?}");
+            let size = DatabaseSize {
+                bytes: file << 20,
+                bytes_in_use: in_use << 20,
+                quota: Some(2 << 30),
+            };
+            assert_eq!(
+                [1, 3].map(|voters| size.is_worth_defragmenting(voters)),
+                expected,
+                "{size:?}"
+            );
         }
-        for (voters, others, expected) in
-            [(1, 0, true), (2, 1, false), (3, 2, true), (3, 1, false), (5, 3, true), (5, 2, false)]
-        {
-            assert_eq!(may_block_a_member(voters, others), expected, "{others} of {voters}");
+        for (voters, others, expected) in [
+            (1, 0, true),
+            (2, 1, false),
+            (3, 2, true),
+            (3, 1, false),
+            (5, 3, true),
+            (5, 2, false),
+        ] {
+            assert_eq!(
+                may_block_a_member(voters, others),
+                expected,
+                "{others} of {voters}"
+            );
         }
     }
 }

@@ -10,9 +10,14 @@ pub fn reference(to: impl Display) -> String {
 
 /// Each piece of plain text, with the reference that follows it.
 pub fn pieces(text: &str) -> impl Iterator<Item = (&str, Option<&str>)> {
-    text.split_inclusive('»').map(|piece| match piece.strip_suffix('»').and_then(|piece| piece.rsplit_once('«')) {
-        Some((plain, target)) => (plain, Some(target)),
-        None => (piece, None),
+    text.split_inclusive('»').map(|piece| {
+        match piece
+            .strip_suffix('»')
+            .and_then(|piece| piece.rsplit_once('«'))
+        {
+            Some((plain, target)) => (plain, Some(target)),
+            None => (piece, None),
+        }
     })
 }
 
@@ -21,7 +26,9 @@ pub fn each_text(value: &mut Value, change: &mut impl FnMut(&mut String)) {
     match value {
         Value::String(text) => change(text),
         Value::Array(items) => items.iter_mut().for_each(|item| each_text(item, change)),
-        Value::Object(entries) => entries.values_mut().for_each(|item| each_text(item, change)),
+        Value::Object(entries) => entries
+            .values_mut()
+            .for_each(|item| each_text(item, change)),
         _ => {}
     }
 }

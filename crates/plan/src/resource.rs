@@ -13,7 +13,10 @@ pub struct ResourceId {
 
 impl ResourceId {
     pub fn new(kind: &'static str, name: impl fmt::Display) -> Self {
-        Self { kind, name: name.to_string() }
+        Self {
+            kind,
+            name: name.to_string(),
+        }
     }
 }
 
@@ -36,7 +39,12 @@ pub struct Desired {
 
 impl Desired {
     pub fn new(id: ResourceId, properties: Value, purpose: impl Into<String>) -> Self {
-        Self { id, properties, needs: Vec::new(), purpose: purpose.into() }
+        Self {
+            id,
+            properties,
+            needs: Vec::new(),
+            purpose: purpose.into(),
+        }
     }
 
     pub fn needs(mut self, needs: impl IntoIterator<Item = ResourceId>) -> Self {
@@ -56,7 +64,12 @@ pub struct Observed {
 
 impl Observed {
     pub fn new(id: ResourceId, properties: Value) -> Self {
-        Self { id, properties, needs: Vec::new(), condition: Condition::Sound }
+        Self {
+            id,
+            properties,
+            needs: Vec::new(),
+            condition: Condition::Sound,
+        }
     }
 
     pub fn needs(mut self, needs: impl IntoIterator<Item = ResourceId>) -> Self {

@@ -44,12 +44,20 @@ pub struct Entry {
 
 /// How long the cluster had run at its last backup.
 pub fn running_seconds(backups: &[Entry]) -> u64 {
-    backups.iter().filter_map(|backup| Some(backup.position?.running_seconds)).max().unwrap_or(0)
+    backups
+        .iter()
+        .filter_map(|backup| Some(backup.position?.running_seconds))
+        .max()
+        .unwrap_or(0)
 }
 
 /// The position of a backup that is taken `seconds_since_last` after the last of `backups` appeared.
 pub fn next_position(backups: &[Entry], revision: u64, seconds_since_last: u64) -> Position {
-    let known_date = |backup: &Entry| backup.position.map_or(Some(backup.date), |position| position.follows_date);
+    let known_date = |backup: &Entry| {
+        backup
+            .position
+            .map_or(Some(backup.date), |position| position.follows_date)
+    };
     Position {
         revision,
         running_seconds: running_seconds(backups).saturating_add(seconds_since_last),
@@ -62,9 +70,18 @@ pub fn next_position(backups: &[Entry], revision: u64, seconds_since_last: u64) 
 /// A new SSH host may take a backup before it has copied the others' records, and so count from zero. Its backup then
 /// inherits the values of the one before it.
 fn positioned(backups: &[Entry]) -> Vec<(usize, Position)> {
-    let mut sorted: Vec<(usize, Position)> =
-        backups.iter().enumerate().filter_map(|(index, backup)| Some((index, backup.position?))).collect();
-    sorted.sort_by_key(|(index, position)| (backups[*index].epoch, position.revision, position.running_seconds));
+    let mut sorted: Vec<(usize, Position)> = backups
+        .iter()
+        .enumerate()
+        .filter_map(|(index, backup)| Some((index, backup.position?)))
+        .collect();
+    sorted.sort_by_key(|(index, position)| {
+        (
+            backups[*index].epoch,
+            position.revision,
+            position.running_seconds,
+        )
+    });
     for later in 1..sorted.len() {
         let previous = sorted[later - 1].1;
         let position = &mut sorted[later].1;
@@ -91,8 +108,15 @@ pub fn order(backups: &[Entry], now: i64) -> Vec<usize> {
         let believable_date = Some(backup.date).filter(|_| !is_in_future(backup, now));
         let position = positions[*index];
         let among_dated = position.map_or(believable_date, |position| position.follows_date);
-        let among_positioned = position.map(|position| (position.revision, position.running_seconds));
-        (backup.epoch, among_dated, among_positioned, believable_date, backup.date)
+        let among_positioned =
+            position.map(|position| (position.revision, position.running_seconds));
+        (
+            backup.epoch,
+            among_dated,
+            among_positioned,
+            believable_date,
+            backup.date,
+        )
     });
     indices
 }
@@ -102,21 +126,34 @@ pub fn order(backups: &[Entry], now: i64) -> Vec<usize> {
 /// Those are the ones in the future or before the oldest backup, and the fewest others without which the dates rise with
 /// the order.
 pub fn misdated(ordered: &[Entry], now: i64) -> Vec<usize> {
-    let oldest_date = ordered.iter().find(|backup| !is_in_future(backup, now)).map_or(now, |backup| backup.date);
-    let is_impossible = |backup: &Entry| is_in_future(backup, now) || backup.date + CLOCK_TOLERANCE < oldest_date;
+    let oldest_date = ordered
+        .iter()
+        .find(|backup| !is_in_future(backup, now))
+        .map_or(now, |backup| backup.date);
+    let is_impossible =
+        |backup: &Entry| is_in_future(backup, now) || backup.date + CLOCK_TOLERANCE < oldest_date;
     // For each backup, the length of the longest run of rising dates that ends with it, and the one before it in that run.
     let mut runs: Vec<(usize, Option<usize>)> = Vec::new();
     for (index, backup) in ordered.iter().enumerate() {
-        let may_precede =
-            |earlier: &usize| runs[*earlier].0 > 0 && ordered[*earlier].date <= backup.date + CLOCK_TOLERANCE;
-        let previous = (0..index).filter(may_precede).max_by_key(|earlier| runs[*earlier].0);
-        let length = if is_impossible(backup) { 0 } else { 1 + previous.map_or(0, |earlier| runs[earlier].0) };
+        let may_precede = |earlier: &usize| {
+            runs[*earlier].0 > 0 && ordered[*earlier].date <= backup.date + CLOCK_TOLERANCE
+        };
+        let previous = (0..index)
+            .filter(may_precede)
+            .max_by_key(|earlier| runs[*earlier].0);
+        let length = if is_impossible(backup) {
+            0
+        } else {
+            1 + previous.map_or(0, |earlier| runs[earlier].0)
+        };
         runs.push((length, previous));
     }
     let ends = (0..ordered.len()).filter(|index| runs[*index].0 > 0);
     let last = ends.max_by_key(|index| (runs[*index].0, ordered[*index].date));
     let believable: HashSet<usize> = std::iter::successors(last, |index| runs[*index].1).collect();
-    (0..ordered.len()).filter(|index| !believable.contains(index)).collect()
+    (0..ordered.len())
+        .filter(|index| !believable.contains(index))
+        .collect()
 }
 
 /// The indices of the backups that have passed their retention of `days`.
@@ -126,7 +163,9 @@ pub fn misdated(ordered: &[Entry], now: i64) -> Vec<usize> {
 pub fn expired(backups: &[Entry], days: u32) -> Vec<usize> {
     let retention = u64::from(days) * DAY;
     let positioned = positioned(backups);
-    let Some((reference_index, reference)) = positioned.iter().rev().nth(1) else { return Vec::new() };
+    let Some((reference_index, reference)) = positioned.iter().rev().nth(1) else {
+        return Vec::new();
+    };
     let age = |running_seconds: u64| reference.running_seconds.saturating_sub(running_seconds);
 
     let mut expired = Vec::new();
@@ -136,17 +175,27 @@ pub fn expired(backups: &[Entry], days: u32) -> Vec<usize> {
         let period = if age <= DAY { HOUR } else { DAY };
         // Many backups can inherit one time, as after the backup of a member that was far behind. Their own times keep
         // them apart.
-        let recorded = backups[*index].position.map_or(0, |recorded| recorded.running_seconds);
+        let recorded = backups[*index]
+            .position
+            .map_or(0, |recorded| recorded.running_seconds);
         let is_thinned_out = backups[*index].is_scheduled
             && age > HOUR
-            && !filled_periods.insert((period, position.running_seconds / period, recorded / period));
+            && !filled_periods.insert((
+                period,
+                position.running_seconds / period,
+                recorded / period,
+            ));
         if age > retention || is_thinned_out {
             expired.push(*index);
         }
     }
     // The date of a backup without a position may be wrong. So it also stays until the cluster has run for the whole
     // retention since it began to record positions.
-    for (index, backup) in backups.iter().enumerate().filter(|(_, backup)| backup.position.is_none()) {
+    for (index, backup) in backups
+        .iter()
+        .enumerate()
+        .filter(|(_, backup)| backup.position.is_none())
+    {
         let date = backup.restored_date.unwrap_or(backup.date);
         if age(0) > retention && backups[*reference_index].date.abs_diff(date) > retention {
             expired.push(index);
@@ -154,8 +203,12 @@ pub fn expired(backups: &[Entry], days: u32) -> Vec<usize> {
     }
     // The retention of a restored backup starts again with the first backup after the restore began.
     let is_held = |restored_after: u64| {
-        let mut times = positioned.iter().map(|(_, position)| position.running_seconds);
-        times.find(|time| *time > restored_after).is_none_or(|first| age(first) <= retention)
+        let mut times = positioned
+            .iter()
+            .map(|(_, position)| position.running_seconds);
+        times
+            .find(|time| *time > restored_after)
+            .is_none_or(|first| age(first) <= retention)
     };
     expired.retain(|index| !backups[*index].restored_after.is_some_and(is_held));
     expired.sort_unstable();

@@ -11,6 +11,11 @@ pub fn holds_workers<'a>(
 }
 
 /// Whether a control plane that moves to `target` must keep its older kubelet, and so move again after the `others`.
-pub fn holds_kubelet<'a>(target: &KubernetesVersion, others: impl IntoIterator<Item = &'a KubernetesVersion>) -> bool {
-    others.into_iter().any(|version| version.minor() < target.minor())
+pub fn holds_kubelet<'a>(
+    target: &KubernetesVersion,
+    others: impl IntoIterator<Item = &'a KubernetesVersion>,
+) -> bool {
+    others
+        .into_iter()
+        .any(|version| version.minor() < target.minor())
 }

@@ -52,22 +52,34 @@ pub struct Conflict {
 
 /// Deletions wait for all other steps, so that what replaces a resource is there before it goes.
 pub fn plan(desired: &[Desired], observed: &[Observed]) -> Result<Plan, Conflict> {
-    let wanted: HashMap<&ResourceId, &Desired> = desired.iter().map(|resource| (&resource.id, resource)).collect();
+    let wanted: HashMap<&ResourceId, &Desired> = desired
+        .iter()
+        .map(|resource| (&resource.id, resource))
+        .collect();
     let mut ours = HashMap::new();
     for resource in observed {
         match &resource.condition {
             Condition::Foreign(detail) if wanted.contains_key(&resource.id) => {
-                return Err(Conflict { resource: resource.id.clone(), detail: detail.clone() });
+                return Err(Conflict {
+                    resource: resource.id.clone(),
+                    detail: detail.clone(),
+                });
             }
             Condition::Foreign(_) => {}
             _ => drop(ours.insert(&resource.id, resource)),
         }
     }
 
-    let mut steps: Vec<Step> = desired.iter().filter_map(|want| converge(want, ours.get(&want.id).copied())).collect();
+    let mut steps: Vec<Step> = desired
+        .iter()
+        .filter_map(|want| converge(want, ours.get(&want.id).copied()))
+        .collect();
     let changing: HashSet<ResourceId> = steps.iter().map(|step| step.resource.clone()).collect();
     for step in &mut steps {
-        step.after = all_needs(&step.resource, &wanted).filter(|id| changing.contains(id)).cloned().collect();
+        step.after = all_needs(&step.resource, &wanted)
+            .filter(|id| changing.contains(id))
+            .cloned()
+            .collect();
     }
 
     let is_doomed = |resource: &&Observed| {
@@ -75,16 +87,30 @@ pub fn plan(desired: &[Desired], observed: &[Observed]) -> Result<Plan, Conflict
     };
     let mut users = HashMap::<&ResourceId, Vec<ResourceId>>::new();
     for resource in observed.iter().filter(is_doomed) {
-        resource.needs.iter().for_each(|need| users.entry(need).or_default().push(resource.id.clone()));
+        resource
+            .needs
+            .iter()
+            .for_each(|need| users.entry(need).or_default().push(resource.id.clone()));
     }
-    steps.extend(observed.iter().rev().filter(is_doomed).map(|resource| Step {
-        action: Action::Delete,
-        resource: resource.id.clone(),
-        reason: if desired.is_empty() { "the cluster is being deleted" } else { "no longer in the manifest" }.into(),
-        destructive: true,
-        changes: Vec::new(),
-        properties: resource.properties.clone(),
-        after: changing.iter().cloned().chain(users.remove(&resource.id).unwrap_or_default()).collect(),
+    steps.extend(observed.iter().rev().filter(is_doomed).map(|resource| {
+        Step {
+            action: Action::Delete,
+            resource: resource.id.clone(),
+            reason: if desired.is_empty() {
+                "the cluster is being deleted"
+            } else {
+                "no longer in the manifest"
+            }
+            .into(),
+            destructive: true,
+            changes: Vec::new(),
+            properties: resource.properties.clone(),
+            after: changing
+                .iter()
+                .cloned()
+                .chain(users.remove(&resource.id).unwrap_or_default())
+                .collect(),
+        }
     }));
     Ok(Plan { steps })
 }
@@ -102,9 +128,13 @@ fn converge(want: &Desired, have: Option<&Observed>) -> Option<Step> {
             after: BTreeSet::new(),
         })
     };
-    let Some(have) = have else { return step(Action::Create, &want.purpose, Vec::new()) };
+    let Some(have) = have else {
+        return step(Action::Create, &want.purpose, Vec::new());
+    };
     let managed = want.properties.as_object().into_iter().flatten();
-    let changes: Vec<Change> = managed.flat_map(|(key, value)| diff(key, &have.properties[key], value)).collect();
+    let changes: Vec<Change> = managed
+        .flat_map(|(key, value)| diff(key, &have.properties[key], value))
+        .collect();
     match &have.condition {
         Condition::NeedsReplacing(reason) => step(Action::Replace, reason, changes),
         Condition::NeedsRepair(reason) => step(Action::Update, reason, changes),
@@ -114,7 +144,10 @@ fn converge(want: &Desired, have: Option<&Observed>) -> Option<Step> {
 }
 
 /// What a resource needs, directly or through others.
-fn all_needs<'a>(id: &ResourceId, wanted: &HashMap<&ResourceId, &'a Desired>) -> impl Iterator<Item = &'a ResourceId> {
+fn all_needs<'a>(
+    id: &ResourceId,
+    wanted: &HashMap<&ResourceId, &'a Desired>,
+) -> impl Iterator<Item = &'a ResourceId> {
     let needs_of = |id: &ResourceId| wanted.get(id).map_or(&[][..], |resource| &resource.needs);
     let mut seen = HashSet::new();
     let mut pending: Vec<&ResourceId> = needs_of(id).iter().collect();
@@ -147,47 +180,87 @@ mod tests {
     fn outline(desired: &[Desired], observed: &[Observed]) -> Vec<String> {
         let line = |step: &Step| {
             let after: Vec<_> = step.after.iter().map(|id| id.name.as_str()).collect();
-            format!("{:?} {} after [{}]", step.action, step.resource.name, after.join(" "))
+            format!(
+                "{:?} {} after [{}]",
+                step.action,
+                step.resource.name,
+                after.join(" ")
+            )
         };
-        plan(desired, observed).unwrap().steps.iter().map(line).collect()
+        plan(desired, observed)
+            .unwrap()
+            .steps
+            .iter()
+            .map(line)
+            .collect()
     }
 
     #[test]
     fn unmanaged_absent_and_set_are_three_things() {
         let observed = [have("a", json!({"size": 1}))];
         assert!(outline(&[want("a", json!({}))], &observed).is_empty());
-        assert!(outline(&[want("a", json!({"size": 1, "tags": {}, "port": null}))], &observed).is_empty());
-        let steps = plan(&[want("a", json!({"size": null}))], &observed).unwrap().steps;
+        assert!(
+            outline(
+                &[want("a", json!({"size": 1, "tags": {}, "port": null}))],
+                &observed
+            )
+            .is_empty()
+        );
+        let steps = plan(&[want("a", json!({"size": null}))], &observed)
+            .unwrap()
+            .steps;
         assert_eq!(steps[0].changes[0].to_string(), "size: 1 -> (none)");
     }
 
     #[test]
     fn a_step_waits_for_what_it_needs_through_unchanged_resources() {
-        let desired =
-            [want("a", json!({})), want("b", json!({})).needs([id("a")]), want("c", json!({})).needs([id("b")])];
-        assert_eq!(outline(&desired, &[have("b", json!({}))]), ["Create a after []", "Create c after [a]"]);
+        let desired = [
+            want("a", json!({})),
+            want("b", json!({})).needs([id("a")]),
+            want("c", json!({})).needs([id("b")]),
+        ];
+        assert_eq!(
+            outline(&desired, &[have("b", json!({}))]),
+            ["Create a after []", "Create c after [a]"]
+        );
     }
 
     #[test]
     fn deletions_come_last_and_users_go_first() {
-        let observed = [have("disk", json!({})), have("old", json!({})).needs([id("disk")])];
+        let observed = [
+            have("disk", json!({})),
+            have("old", json!({})).needs([id("disk")]),
+        ];
         assert_eq!(
             outline(&[want("new", json!({}))], &observed),
-            ["Create new after []", "Delete old after [new]", "Delete disk after [new old]"]
+            [
+                "Create new after []",
+                "Delete old after [new]",
+                "Delete disk after [new old]"
+            ]
         );
     }
 
     #[test]
     fn a_foreign_resource_is_a_conflict_and_is_never_deleted() {
         let foreign = [have("a", json!({})).condition(Condition::Foreign("made by hand".into()))];
-        assert!(plan(&[want("a", json!({}))], &foreign).unwrap_err().to_string().contains("made by hand"));
+        assert!(
+            plan(&[want("a", json!({}))], &foreign)
+                .unwrap_err()
+                .to_string()
+                .contains("made by hand")
+        );
         assert!(outline(&[], &foreign).is_empty());
     }
 
     #[test]
     fn a_broken_resource_gets_a_step_with_its_reason() {
-        let stopped = have("a", json!({})).condition(Condition::NeedsRepair("it is stopped".into()));
+        let stopped =
+            have("a", json!({})).condition(Condition::NeedsRepair("it is stopped".into()));
         let steps = plan(&[want("a", json!({}))], &[stopped]).unwrap().steps;
-        assert_eq!((steps[0].action, steps[0].reason.as_str()), (Action::Update, "it is stopped"));
+        assert_eq!(
+            (steps[0].action, steps[0].reason.as_str()),
+            (Action::Update, "it is stopped")
+        );
     }
 }

@@ -46,7 +46,9 @@ impl FromStr for Check {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let check = serde_json::from_value::<Self>(text.into()).ok().filter(|check| check.can_be_ignored());
+        let check = serde_json::from_value::<Self>(text.into())
+            .ok()
+            .filter(|check| check.can_be_ignored());
         check.ok_or("use removed-setting, removed-api, containerd, cgroups, budget, certificates, addons or api")
     }
 }
@@ -63,7 +65,12 @@ pub struct Finding {
 
 impl Finding {
     pub fn new(check: Check, message: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { check, required: true, message: message.into(), fix: fix.into() }
+        Self {
+            check,
+            required: true,
+            message: message.into(),
+            fix: fix.into(),
+        }
     }
 
     pub fn required_if(self, required: bool) -> Self {
@@ -93,29 +100,57 @@ pub struct Upgrade<'a> {
 impl Upgrade<'_> {
     /// Empty unless a control plane would get another version of something.
     pub fn findings(&self) -> Vec<Finding> {
-        let Some(target) = self.targets.iter().find(|config| config.role == Role::ControlPlane) else {
+        let Some(target) = self
+            .targets
+            .iter()
+            .find(|config| config.role == Role::ControlPlane)
+        else {
             return Vec::new();
         };
         let mut found = BTreeSet::new();
         for pin in &self.pins {
-            found.extend(kubernetes(&pin.kubernetes_version, &target.kubernetes_version));
-            found.extend(pin.release_of("etcd").zip(target.release_of("etcd")).and_then(|(from, to)| etcd(&from, &to)));
+            found.extend(kubernetes(
+                &pin.kubernetes_version,
+                &target.kubernetes_version,
+            ));
+            found.extend(
+                pin.release_of("etcd")
+                    .zip(target.release_of("etcd"))
+                    .and_then(|(from, to)| etcd(&from, &to)),
+            );
             if has_events(pin) && !has_events(target) {
-                let message = "the etcd cluster events would lose its quorum while API servers still use it";
-                found.insert(Finding::new(Check::Etcd, message, "keep it in spec.etcdClusters"));
+                let message =
+                    "the etcd cluster events would lose its quorum while API servers still use it";
+                found.insert(Finding::new(
+                    Check::Etcd,
+                    message,
+                    "keep it in spec.etcdClusters",
+                ));
             }
             if self.changes_members && changes_version(pin, target) {
                 let message = "the set of control planes would change while their version does";
-                found.insert(Finding::new(Check::Version, message, "finish one of the two changes first"));
+                found.insert(Finding::new(
+                    Check::Version,
+                    message,
+                    "finish one of the two changes first",
+                ));
             }
         }
-        let differs = |pin: &&NodeConfig| pin.release_of("containerd") != target.release_of("containerd");
-        let is_new = self.pins.iter().any(|pin| pin.kubernetes_version != target.kubernetes_version);
+        let differs =
+            |pin: &&NodeConfig| pin.release_of("containerd") != target.release_of("containerd");
+        let is_new = self
+            .pins
+            .iter()
+            .any(|pin| pin.kubernetes_version != target.kubernetes_version);
         if is_new || self.pins.iter().any(differs) {
-            self.targets.iter().for_each(|config| found.extend(self.containerd(config)));
+            self.targets
+                .iter()
+                .for_each(|config| found.extend(self.containerd(config)));
         }
         if is_new {
-            self.targets.iter().for_each(|config| found.extend(self.of_group(config)));
+            self.targets
+                .iter()
+                .for_each(|config| found.extend(self.of_group(config)));
         }
         found.into_iter().collect()
     }
@@ -129,22 +164,42 @@ impl Upgrade<'_> {
         let removals = catalog::removals(&config.settings, version).into_iter();
         let mut found: Vec<Finding> = removals
             .map(|removal| {
-                Finding::new(Check::RemovedSetting, format!("{}: {}", removal.field, removal.message), removal.fix)
+                Finding::new(
+                    Check::RemovedSetting,
+                    format!("{}: {}", removal.field, removal.message),
+                    removal.fix,
+                )
             })
             .collect();
 
-        let oldest = self.nodes_of(config).filter_map(|node| node.kubelet.as_ref()).min();
-        if let Some(kubelet) = oldest.filter(|kubelet| kubelet.minor() + KUBELET_SKEW < version.minor()) {
-            let message =
-                format!("group {group} runs kubelet {kubelet}, more than {KUBELET_SKEW} minors behind {version}");
-            found.push(Finding::new(Check::Version, message, "roll that group first"));
+        let oldest = self
+            .nodes_of(config)
+            .filter_map(|node| node.kubelet.as_ref())
+            .min();
+        if let Some(kubelet) =
+            oldest.filter(|kubelet| kubelet.minor() + KUBELET_SKEW < version.minor())
+        {
+            let message = format!(
+                "group {group} runs kubelet {kubelet}, more than {KUBELET_SKEW} minors behind {version}"
+            );
+            found.push(Finding::new(
+                Check::Version,
+                message,
+                "roll that group first",
+            ));
         }
 
-        let allows_v1 =
-            config.settings.components.get("kubelet").and_then(|own| own.flag("fail-cgroupv1")) == Some("false");
+        let allows_v1 = config
+            .settings
+            .components
+            .get("kubelet")
+            .and_then(|own| own.flag("fail-cgroupv1"))
+            == Some("false");
         let refuses_v1 = catalog::refuses_cgroup_v1(version);
         if refuses_v1 && !allows_v1 && self.nodes_of(config).any(|node| node.has_cgroup_v1) {
-            let message = format!("group {group} runs on cgroup v1, which kubelet {version} refuses by default");
+            let message = format!(
+                "group {group} runs on cgroup v1, which kubelet {version} refuses by default"
+            );
             let fix = "move its machines to cgroup v2, or accept v1 with spec.kubelet.extraArgs.fail-cgroupv1: false";
             found.push(Finding::new(Check::Cgroups, message, fix));
         }
@@ -154,17 +209,35 @@ impl Upgrade<'_> {
     fn containerd(&self, config: &NodeConfig) -> Option<Finding> {
         let (version, containerd) = (&config.kubernetes_version, &config.settings.containerd);
         let is_own = containerd.skip_install || containerd.is_of_image;
-        let running = || self.nodes_of(config).filter_map(|node| node.containerd.clone()).min();
-        let release = if is_own { running() } else { config.release_of("containerd") }?;
+        let running = || {
+            self.nodes_of(config)
+                .filter_map(|node| node.containerd.clone())
+                .min()
+        };
+        let release = if is_own {
+            running()
+        } else {
+            config.release_of("containerd")
+        }?;
         let recommended = &catalog::minor(version).ok()?.containerd;
-        let least =
-            recommended.iter().find(|least| least.line() >= release.line()).filter(|least| **least > release)?;
+        let least = recommended
+            .iter()
+            .find(|least| least.line() >= release.line())
+            .filter(|least| **least > release)?;
         let fix = match is_own {
-            true => format!("install containerd {least} or newer on the machines of group {}", config.group),
+            true => format!(
+                "install containerd {least} or newer on the machines of group {}",
+                config.group
+            ),
             false => format!("set spec.containerd.version to {least} or newer"),
         };
-        let message = format!("containerd {release} is older than containerd recommends for Kubernetes {version}");
-        Some(Finding::new(Check::Containerd, message, fix).required_if(release.line() < recommended[0].line()))
+        let message = format!(
+            "containerd {release} is older than containerd recommends for Kubernetes {version}"
+        );
+        Some(
+            Finding::new(Check::Containerd, message, fix)
+                .required_if(release.line() < recommended[0].line()),
+        )
     }
 }
 
@@ -173,12 +246,14 @@ fn has_events(config: &NodeConfig) -> bool {
 }
 
 fn changes_version(from: &NodeConfig, to: &NodeConfig) -> bool {
-    from.kubernetes_version != to.kubernetes_version || from.release_of("etcd") != to.release_of("etcd")
+    from.kubernetes_version != to.kubernetes_version
+        || from.release_of("etcd") != to.release_of("etcd")
 }
 
 /// Whether a backup must come before this change of a control plane.
 pub fn is_risky(from: &NodeConfig, to: &NodeConfig) -> bool {
-    let encryption = |config: &NodeConfig| config.secrets.get(&SecretName::EncryptionConfig).cloned();
+    let encryption =
+        |config: &NodeConfig| config.secrets.get(&SecretName::EncryptionConfig).cloned();
     changes_version(from, to) || encryption(from) != encryption(to)
 }
 
@@ -186,16 +261,23 @@ pub fn is_risky(from: &NodeConfig, to: &NodeConfig) -> bool {
 pub fn kubernetes(from: &KubernetesVersion, to: &KubernetesVersion) -> Option<Finding> {
     let next = from.minor() + 1;
     if to.minor() < from.minor() {
-        let message = format!("a control plane has run {from}, and what it has stored may be unreadable to {to}");
+        let message = format!(
+            "a control plane has run {from}, and what it has stored may be unreadable to {to}"
+        );
         Some(Finding::new(
             Check::Version,
             message,
             format!("keep spec.kubernetesVersion at 1.{} or above", from.minor()),
         ))
     } else if to.minor() > next {
-        let fix =
-            format!("go there first: `windlass upgrade cluster --kubernetes-version 1.{next} --yes`, and reconcile");
-        Some(Finding::new(Check::Version, format!("from {from} to {to} skips 1.{next}"), fix))
+        let fix = format!(
+            "go there first: `windlass upgrade cluster --kubernetes-version 1.{next} --yes`, and reconcile"
+        );
+        Some(Finding::new(
+            Check::Version,
+            format!("from {from} to {to} skips 1.{next}"),
+            fix,
+        ))
     } else {
         None
     }
@@ -203,23 +285,34 @@ pub fn kubernetes(from: &KubernetesVersion, to: &KubernetesVersion) -> Option<Fi
 
 fn etcd(from: &KubernetesVersion, to: &KubernetesVersion) -> Option<Finding> {
     let ((major, minor), field) = (from.line(), "the version of each of spec.etcdClusters");
-    let least = catalog::etcd_step_from(from).filter(|least| *least > from && to.line() > from.line());
+    let least =
+        catalog::etcd_step_from(from).filter(|least| *least > from && to.line() > from.line());
     let (message, fix) = match least {
-        _ if to.line() < from.line() => {
-            (format!("etcd {to} can't read the data of {from}"), format!("set {field} to {from} or newer"))
-        }
+        _ if to.line() < from.line() => (
+            format!("etcd {to} can't read the data of {from}"),
+            format!("set {field} to {from} or newer"),
+        ),
         Some(least) => (
             format!("etcd {from} must be {least} or a later patch before it moves on to {to}"),
             format!("set {field} to {least}, and reconcile; then go on"),
         ),
         None if to.line() > (major, minor + 1) => (
             format!("etcd moves one minor at a time, and {from} to {to} is more"),
-            format!("set {field} to the newest {major}.{}, and reconcile; then go on", minor + 1),
+            format!(
+                "set {field} to the newest {major}.{}, and reconcile; then go on",
+                minor + 1
+            ),
         ),
         None => {
-            let least = catalog::etcd_for_production(to).filter(|least| *least > to && from != to)?;
-            let message = format!("Kubernetes recommends etcd {least} or newer for production, and this is {to}");
-            return Some(Finding::new(Check::Etcd, message, format!("set {field} to {least}")).required_if(false));
+            let least =
+                catalog::etcd_for_production(to).filter(|least| *least > to && from != to)?;
+            let message = format!(
+                "Kubernetes recommends etcd {least} or newer for production, and this is {to}"
+            );
+            return Some(
+                Finding::new(Check::Etcd, message, format!("set {field} to {least}"))
+                    .required_if(false),
+            );
         }
     };
     Some(Finding::new(Check::Etcd, message, fix))
@@ -232,14 +325,42 @@ mod tests {
     use super::*;
 
     fn configs(settings: &str) -> Vec<NodeConfig> {
-        let manifest = Shape::default().generate(&"dev".parse().unwrap(), "local").unwrap();
-        let set = settings.split_whitespace().map(|item| format!("spec.{item}"));
-        let set = std::iter::once("spec.etcdClusters[0].name=main".into()).chain(set).collect();
-        let (cluster, _) =
-            Settings { set, unset: vec![] }.apply(&manifest, Kind::Cluster).unwrap().resolve(None).unwrap();
-        let assets = catalog::assets(&cluster.kubernetes_version, &cluster.assets, Architecture::Amd64).unwrap();
-        let lock = Lock::new(&cluster, ClusterId::from_random([1; 8]), Architecture::Amd64, assets, Default::default());
-        let config = |group| NodeConfig::new(&cluster, group, &lock, MachineTraits::default(), &Default::default());
+        let manifest = Shape::default()
+            .generate(&"dev".parse().unwrap(), "local")
+            .unwrap();
+        let set = settings
+            .split_whitespace()
+            .map(|item| format!("spec.{item}"));
+        let set = std::iter::once("spec.etcdClusters[0].name=main".into())
+            .chain(set)
+            .collect();
+        let (cluster, _) = Settings { set, unset: vec![] }
+            .apply(&manifest, Kind::Cluster)
+            .unwrap()
+            .resolve(None)
+            .unwrap();
+        let assets = catalog::assets(
+            &cluster.kubernetes_version,
+            &cluster.assets,
+            Architecture::Amd64,
+        )
+        .unwrap();
+        let lock = Lock::new(
+            &cluster,
+            ClusterId::from_random([1; 8]),
+            Architecture::Amd64,
+            assets,
+            Default::default(),
+        );
+        let config = |group| {
+            NodeConfig::new(
+                &cluster,
+                group,
+                &lock,
+                MachineTraits::default(),
+                &Default::default(),
+            )
+        };
         cluster.groups.iter().map(config).collect()
     }
 
@@ -255,16 +376,36 @@ mod tests {
             ("1.33.9", "1.34.9", ""),
             ("1.34.9", "1.34.3", "can't read the data"),
             ("1.33.9 etcdClusters[0].version=3.4.16", "1.33.9", ""),
-            ("1.33.9 etcdClusters[0].version=3.4.16", "1.34.9", "one minor at a time"),
-            ("1.33.4 etcdClusters[1].name=events", "1.33.4", "events would lose"),
+            (
+                "1.33.9 etcdClusters[0].version=3.4.16",
+                "1.34.9",
+                "one minor at a time",
+            ),
+            (
+                "1.33.4 etcdClusters[1].name=events",
+                "1.33.4",
+                "events would lose",
+            ),
             (
                 "1.32.3",
                 "1.33.4 kubelet.featureGates=AppArmor=true",
                 "spec.kubelet.featureGates: there is no feature gate",
             ),
-            ("1.32.3", "1.33.4 kubeAPIServer.featureGates=SidecarContainers=false", "locked to true"),
-            ("1.32.3", "1.33.4 kubeAPIServer.featureGates=SidecarContainers=true", ""),
-            ("1.33.4", "1.34.3 kubelet.extraArgs.register-schedulable=true", "no flag --register-schedulable"),
+            (
+                "1.32.3",
+                "1.33.4 kubeAPIServer.featureGates=SidecarContainers=false",
+                "locked to true",
+            ),
+            (
+                "1.32.3",
+                "1.33.4 kubeAPIServer.featureGates=SidecarContainers=true",
+                "",
+            ),
+            (
+                "1.33.4",
+                "1.34.3 kubelet.extraArgs.register-schedulable=true",
+                "no flag --register-schedulable",
+            ),
             (
                 "1.36.1",
                 &format!("1.37.0 {v1} kubeAPIServer.enableAdmissionPlugins=PodGroupWorkloadExists"),
@@ -272,31 +413,70 @@ mod tests {
             ),
             ("1.34.9", "1.35.1", "cgroup v1"),
             ("1.34.9", &format!("1.35.1 {v1}"), ""),
-            ("1.35.1", &format!("1.36.1 {v1} containerd.version=1.7.30"), "containerd 1.7.30 is older"),
+            (
+                "1.35.1",
+                &format!("1.36.1 {v1} containerd.version=1.7.30"),
+                "containerd 1.7.30 is older",
+            ),
         ];
-        let nodes = [NodeFacts { group: "nodes".into(), has_cgroup_v1: true, ..NodeFacts::default() }];
+        let nodes = [NodeFacts {
+            group: "nodes".into(),
+            has_cgroup_v1: true,
+            ..NodeFacts::default()
+        }];
         for (from, to, expected) in cases {
-            let [before, after] = [from, to].map(|text| configs(&format!("kubernetesVersion={text}")));
+            let [before, after] =
+                [from, to].map(|text| configs(&format!("kubernetesVersion={text}")));
             let upgrade = Upgrade {
                 pins: vec![&before[0]],
                 targets: after.iter().collect(),
                 changes_members: false,
                 nodes: &nodes,
             };
-            let required: Vec<String> =
-                upgrade.findings().into_iter().filter(|found| found.required).map(|found| found.message).collect();
-            assert_eq!(required.len(), usize::from(!expected.is_empty()), "{from} to {to}: {required:?}");
-            assert!(required.concat().contains(expected), "{from} to {to}: {required:?}");
+            let required: Vec<String> = upgrade
+                .findings()
+                .into_iter()
+                .filter(|found| found.required)
+                .map(|found| found.message)
+                .collect();
+            assert_eq!(
+                required.len(),
+                usize::from(!expected.is_empty()),
+                "{from} to {to}: {required:?}"
+            );
+            assert!(
+                required.concat().contains(expected),
+                "{from} to {to}: {required:?}"
+            );
         }
     }
 
     #[test]
     fn old_kubelets_and_new_members_hold_an_upgrade_up() {
-        let [before, after] = ["1.35.1", "1.36.1"].map(|version| configs(&format!("kubernetesVersion={version}")));
-        let nodes = [NodeFacts { group: "nodes".into(), kubelet: "1.32.3".parse().ok(), ..NodeFacts::default() }];
-        let upgrade =
-            Upgrade { pins: vec![&before[0]], targets: after.iter().collect(), changes_members: true, nodes: &nodes };
-        let fixes: Vec<String> = upgrade.findings().into_iter().map(|found| found.fix).collect();
-        assert_eq!(fixes, ["roll that group first", "finish one of the two changes first"]);
+        let [before, after] =
+            ["1.35.1", "1.36.1"].map(|version| configs(&format!("kubernetesVersion={version}")));
+        let nodes = [NodeFacts {
+            group: "nodes".into(),
+            kubelet: "1.32.3".parse().ok(),
+            ..NodeFacts::default()
+        }];
+        let upgrade = Upgrade {
+            pins: vec![&before[0]],
+            targets: after.iter().collect(),
+            changes_members: true,
+            nodes: &nodes,
+        };
+        let fixes: Vec<String> = upgrade
+            .findings()
+            .into_iter()
+            .map(|found| found.fix)
+            .collect();
+        assert_eq!(
+            fixes,
+            [
+                "roll that group first",
+                "finish one of the two changes first"
+            ]
+        );
     }
 }

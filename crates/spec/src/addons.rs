@@ -29,7 +29,9 @@ impl Addons {
 
     /// The values that an item of `spec.addons` gives a release.
     pub fn values_of(&self, release: &str) -> &Value {
-        self.items.get(release).map_or(&Value::Null, |item| &item.values)
+        self.items
+            .get(release)
+            .map_or(&Value::Null, |item| &item.values)
     }
 
     /// Whether Cilium, if it is the pod network, serves Services and host ports with eBPF.

@@ -23,7 +23,9 @@ impl FromStr for AssetSource {
         match text {
             "packages" => Ok(Self::Packages),
             "upstream" => Ok(Self::Upstream),
-            _ => Err(InvalidValue(format!("{text:?} is not packages or upstream"))),
+            _ => Err(InvalidValue(format!(
+                "{text:?} is not packages or upstream"
+            ))),
         }
     }
 }
@@ -47,7 +49,11 @@ impl Architecture {
 
 impl fmt::Display for Architecture {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Amd64 { "amd64" } else { "arm64" })
+        f.write_str(if *self == Self::Amd64 {
+            "amd64"
+        } else {
+            "arm64"
+        })
     }
 }
 
@@ -66,7 +72,11 @@ pub struct Asset {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(tag = "type", rename_all = "camelCase", rename_all_fields = "camelCase")]
+#[serde(
+    tag = "type",
+    rename_all = "camelCase",
+    rename_all_fields = "camelCase"
+)]
 pub enum Origin {
     /// A program or a gzipped tar archive.
     Release { url: String, checksum_url: String },

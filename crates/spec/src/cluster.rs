@@ -61,7 +61,11 @@ pub struct Upkeep {
 
 impl Default for Upkeep {
     fn default() -> Self {
-        Self { backup_interval_seconds: 900, backup_retention_days: 90, certificate_lifetime_seconds: None }
+        Self {
+            backup_interval_seconds: 900,
+            backup_retention_days: 90,
+            certificate_lifetime_seconds: None,
+        }
     }
 }
 
@@ -142,10 +146,18 @@ impl Network {
 
     /// Fails if no node may have this address.
     pub fn admits(&self, address: Ipv4Addr) -> Result<(), String> {
-        let taken = [("podCIDR", self.pods), ("serviceClusterIPRange", self.services)];
-        match taken.into_iter().find(|(_, range)| range.contains(&address)) {
+        let taken = [
+            ("podCIDR", self.pods),
+            ("serviceClusterIPRange", self.services),
+        ];
+        match taken
+            .into_iter()
+            .find(|(_, range)| range.contains(&address))
+        {
             Some((field, range)) => Err(format!("{address} is inside {field} {range}")),
-            None if !self.nodes.contains(&address) => Err(format!("{address} is outside networkCIDR {}", self.nodes)),
+            None if !self.nodes.contains(&address) => {
+                Err(format!("{address} is outside networkCIDR {}", self.nodes))
+            }
             None => Ok(()),
         }
     }
@@ -156,7 +168,11 @@ impl Network {
     }
 
     fn service_address(&self, offset: u32) -> Ipv4Addr {
-        self.services.network().to_bits().wrapping_add(offset).into()
+        self.services
+            .network()
+            .to_bits()
+            .wrapping_add(offset)
+            .into()
     }
 }
 
@@ -207,7 +223,11 @@ pub struct RollingUpdate {
 
 impl Default for RollingUpdate {
     fn default() -> Self {
-        Self { max_surge: 0, max_unavailable: 1, drain_and_terminate: true }
+        Self {
+            max_surge: 0,
+            max_unavailable: 1,
+            drain_and_terminate: true,
+        }
     }
 }
 
@@ -250,7 +270,9 @@ impl FromStr for Role {
         match text {
             "ControlPlane" | "Master" => Ok(Self::ControlPlane),
             "Node" => Ok(Self::Node),
-            _ => Err(InvalidValue(format!("{text:?} is not ControlPlane, Master or Node"))),
+            _ => Err(InvalidValue(format!(
+                "{text:?} is not ControlPlane, Master or Node"
+            ))),
         }
     }
 }
@@ -273,20 +295,30 @@ pub struct Instance {
 
 impl Group {
     pub(crate) fn instance_names(&self) -> impl Iterator<Item = String> {
-        let numbered = (1..=self.size).filter(|_| self.hosts.is_none()).map(|number| format!("{}-{number}", self.name));
+        let numbered = (1..=self.size)
+            .filter(|_| self.hosts.is_none())
+            .map(|number| format!("{}-{number}", self.name));
         numbered.chain(self.hosts.iter().flatten().map(|host| host.name.clone()))
     }
 }
 
 impl Cluster {
     pub fn place(&self) -> Option<&Place> {
-        let others = self.gce.iter().map(|own| &own.place).chain(self.managed.iter().map(|own| &own.place));
+        let others = self
+            .gce
+            .iter()
+            .map(|own| &own.place)
+            .chain(self.managed.iter().map(|own| &own.place));
         self.aws.iter().map(|own| &own.place).chain(others).next()
     }
 
     /// Those that its groups run, where they can be told from the catalog's.
     pub fn images(&self) -> Vec<&str> {
-        self.gce.iter().flat_map(|gce| &gce.groups).map(|own| own.image.as_str()).collect()
+        self.gce
+            .iter()
+            .flat_map(|gce| &gce.groups)
+            .map(|own| own.image.as_str())
+            .collect()
     }
 
     /// Whether the cloud keeps each group at its size, under names of its choice.
@@ -297,12 +329,19 @@ impl Cluster {
     /// The names of the groups of bastions. They are no nodes, so `groups` does not have them.
     pub fn bastion_groups(&self) -> Vec<&str> {
         let fleets = self.aws.iter().flat_map(|aws| &aws.groups);
-        fleets.filter(|fleet| fleet.role.is_none()).map(|fleet| fleet.name.as_str()).collect()
+        fleets
+            .filter(|fleet| fleet.role.is_none())
+            .map(|fleet| fleet.name.as_str())
+            .collect()
     }
 
     pub fn wants(&self, instance: &Instance) -> bool {
-        let is_its = |group: &Group| self.has_cloud_groups() || group.instance_names().any(|own| own == instance.name);
-        self.groups.iter().any(|group| group.name == instance.group && is_its(group))
+        let is_its = |group: &Group| {
+            self.has_cloud_groups() || group.instance_names().any(|own| own == instance.name)
+        };
+        self.groups
+            .iter()
+            .any(|group| group.name == instance.group && is_its(group))
     }
 
     /// The instances that the groups call for, control planes first.

@@ -45,17 +45,33 @@ pub(crate) struct Source {
 
 impl Source {
     pub fn new(name: &str, text: String) -> Arc<Self> {
-        let ends = text.match_indices(['\r', '\n']).filter(|(at, _)| !text[*at..].starts_with("\r\n"));
-        let line_starts = std::iter::once(0).chain(ends.map(|(at, _)| at + 1)).collect();
-        Arc::new(Self { name: name.into(), text, line_starts })
+        let ends = text
+            .match_indices(['\r', '\n'])
+            .filter(|(at, _)| !text[*at..].starts_with("\r\n"));
+        let line_starts = std::iter::once(0)
+            .chain(ends.map(|(at, _)| at + 1))
+            .collect();
+        Arc::new(Self {
+            name: name.into(),
+            text,
+            line_starts,
+        })
     }
 
     /// The number of the line that holds a byte, counted from 1, and where that line is, without its end.
     pub fn line_at(&self, offset: usize) -> (usize, Range<usize>) {
         let number = self.line_starts.partition_point(|start| *start <= offset);
-        let (start, end) =
-            (self.line_starts[number - 1], self.line_starts.get(number).copied().unwrap_or(self.text.len()));
-        (number, start..start + self.text[start..end].trim_end_matches(['\r', '\n']).len())
+        let (start, end) = (
+            self.line_starts[number - 1],
+            self.line_starts
+                .get(number)
+                .copied()
+                .unwrap_or(self.text.len()),
+        );
+        (
+            number,
+            start..start + self.text[start..end].trim_end_matches(['\r', '\n']).len(),
+        )
     }
 }
 
@@ -76,7 +92,11 @@ pub struct Diagnostic {
 
 impl Diagnostic {
     pub(crate) fn new(code: Code, message: impl Into<String>) -> Self {
-        let severity = if matches!(code, Code::NoEffect | Code::Risky) { Severity::Warning } else { Severity::Error };
+        let severity = if matches!(code, Code::NoEffect | Code::Risky) {
+            Severity::Warning
+        } else {
+            Severity::Error
+        };
         let hint = match code {
             Code::Syntax => "correct the YAML at this place, or just before it",
             Code::Missing => "add it",
@@ -98,10 +118,14 @@ impl Diagnostic {
     pub(crate) fn at(mut self, source: &Arc<Source>, span: Range<usize>) -> Self {
         // The renderer panics on a span that splits a character or passes the end.
         let text = &source.text;
-        let line = source.line_at(span.start.min(text.len().saturating_sub(1))).1;
+        let line = source
+            .line_at(span.start.min(text.len().saturating_sub(1)))
+            .1;
         let start = text.floor_char_boundary(span.start.min(line.end));
-        self.place =
-            Some((source.clone(), start..text.floor_char_boundary(span.end.clamp(start, line.end.min(start + SHOWN)))));
+        self.place = Some((
+            source.clone(),
+            start..text.floor_char_boundary(span.end.clamp(start, line.end.min(start + SHOWN))),
+        ));
         self
     }
 
@@ -113,12 +137,17 @@ impl Diagnostic {
     /// Names the cause if the faulty value is one that a template tool should have filled in.
     pub(crate) fn mention_placeholder(&mut self, value: &Value) -> &mut Self {
         let text = value.as_str().unwrap_or_default();
-        let placeholder = [("${", "}"), ("$(", ")"), ("{{", "}}")].into_iter().find_map(|(open, close)| {
-            let rest = &text[text.find(open)?..];
-            Some(&rest[..rest.find(close)? + close.len()])
-        });
+        let placeholder = [("${", "}"), ("$(", ")"), ("{{", "}}")]
+            .into_iter()
+            .find_map(|(open, close)| {
+                let rest = &text[text.find(open)?..];
+                Some(&rest[..rest.find(close)? + close.len()])
+            });
         if let Some(placeholder) = placeholder.or(text.starts_with('$').then_some(text)) {
-            self.message = format!("{} holds the placeholder {placeholder}, which nothing has replaced", self.path);
+            self.message = format!(
+                "{} holds the placeholder {placeholder}, which nothing has replaced",
+                self.path
+            );
             self.hint(
                 "Windlass expands no variables: render the file first, with envsubst or `windlass toolbox template`",
             );
@@ -128,17 +157,29 @@ impl Diagnostic {
 
     /// The line in the source, counted from 1.
     pub fn line(&self) -> Option<usize> {
-        self.place.as_ref().map(|(source, span)| source.line_at(span.start).0)
+        self.place
+            .as_ref()
+            .map(|(source, span)| source.line_at(span.start).0)
     }
 
     fn position(&self) -> Option<(&str, usize)> {
-        self.place.as_ref().map(|(source, span)| (source.name.as_str(), span.start))
+        self.place
+            .as_ref()
+            .map(|(source, span)| (source.name.as_str(), span.start))
     }
 }
 
 impl Serialize for Diagnostic {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Self { severity, code, kind, path, message, hint, .. } = self;
+        let Self {
+            severity,
+            code,
+            kind,
+            path,
+            message,
+            hint,
+            ..
+        } = self;
         let (file, line) = (self.position().map(|(file, _)| file), self.line());
         json!({ "severity": severity, "code": code, "kind": kind, "path": path, "file": file, "line": line, "message": message, "hint": hint })
             .serialize(serializer)
@@ -147,14 +188,24 @@ impl Serialize for Diagnostic {
 
 impl fmt::Display for Diagnostic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let level = if self.severity == Severity::Error { Level::ERROR } else { Level::WARNING };
+        let level = if self.severity == Severity::Error {
+            Level::ERROR
+        } else {
+            Level::WARNING
+        };
         let mut group = annotate_snippets::Group::with_title(level.primary_title(&self.message));
         if let Some((source, span)) = &self.place {
             let (number, line) = source.line_at(span.start);
-            let start = source.text.floor_char_boundary(line.start.max(span.start.saturating_sub(SHOWN)));
-            let end = source.text.floor_char_boundary(line.end.min(span.end + SHOWN));
+            let start = source
+                .text
+                .floor_char_boundary(line.start.max(span.start.saturating_sub(SHOWN)));
+            let end = source
+                .text
+                .floor_char_boundary(line.end.min(span.end + SHOWN));
             let mark = AnnotationKind::Primary.span(span.start - start..span.end - start);
-            let snippet = Snippet::source(&source.text[start..end]).line_start(number).path(&source.name);
+            let snippet = Snippet::source(&source.text[start..end])
+                .line_start(number)
+                .path(&source.name);
             group = group.element(snippet.annotation(mark));
         }
         group = group.element(Level::HELP.with_name("hint").message(&self.hint));
@@ -168,7 +219,9 @@ pub struct Diagnostics(pub Vec<Diagnostic>);
 
 impl Diagnostics {
     pub fn has_errors(&self) -> bool {
-        self.0.iter().any(|diagnostic| diagnostic.severity == Severity::Error)
+        self.0
+            .iter()
+            .any(|diagnostic| diagnostic.severity == Severity::Error)
     }
 
     pub(crate) fn add(&mut self, diagnostic: Diagnostic) -> &mut Diagnostic {
@@ -177,8 +230,10 @@ impl Diagnostics {
 
     /// In the order of the source, and each once, though many groups may have led to it.
     pub(crate) fn tidied(mut self) -> Self {
-        self.0.sort_by(|a, b| (a.position(), &a.message).cmp(&(b.position(), &b.message)));
-        self.0.dedup_by(|a, b| (a.position(), &a.message) == (b.position(), &b.message));
+        self.0
+            .sort_by(|a, b| (a.position(), &a.message).cmp(&(b.position(), &b.message)));
+        self.0
+            .dedup_by(|a, b| (a.position(), &a.message) == (b.position(), &b.message));
         self
     }
 }
@@ -192,7 +247,9 @@ impl From<Diagnostic> for Diagnostics {
 impl fmt::Display for Diagnostics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let separators = std::iter::once("").chain(std::iter::repeat("\n\n"));
-        separators.zip(&self.0).try_for_each(|(separator, diagnostic)| write!(f, "{separator}{diagnostic}"))
+        separators
+            .zip(&self.0)
+            .try_for_each(|(separator, diagnostic)| write!(f, "{separator}{diagnostic}"))
     }
 }
 

@@ -62,16 +62,27 @@ pub fn network_name(cluster: &ClusterName) -> String {
 }
 
 pub fn manager_name(cluster: &ClusterName, group: &str, zone: &str) -> String {
-    name(&format!("{}-{group}", zone.rsplit('-').next().unwrap_or_default()), cluster)
+    name(
+        &format!("{}-{group}", zone.rsplit('-').next().unwrap_or_default()),
+        cluster,
+    )
 }
 
 pub fn role_word(role: Role) -> &'static str {
-    if role == Role::ControlPlane { "control-plane" } else { "node" }
+    if role == Role::ControlPlane {
+        "control-plane"
+    } else {
+        "node"
+    }
 }
 
 /// The network tag of a role's machines.
 pub fn tag(cluster: &ClusterName, role: Role) -> String {
-    format!("{}-k8s-io-role-{}", shortened(&cluster.dashed(), 37), role_word(role))
+    format!(
+        "{}-k8s-io-role-{}",
+        shortened(&cluster.dashed(), 37),
+        role_word(role)
+    )
 }
 
 impl RegionalSubnet {

@@ -10,7 +10,11 @@ use crate::partition::partition_of;
 use crate::place::Place;
 
 /// The flags of the API server that have the issuer's URL.
-const FLAGS: [&str; 3] = ["service-account-issuer", "service-account-jwks-uri", "api-audiences"];
+const FLAGS: [&str; 3] = [
+    "service-account-issuer",
+    "service-account-jwks-uri",
+    "api-audiences",
+];
 
 /// Where anybody can read the keys that service accounts' tokens are signed with.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -32,8 +36,13 @@ pub struct IssuerLocation {
 
 impl Issuer {
     pub(crate) fn new(store: String, has_provider: bool, place: &Place) -> Self {
-        let located = place.issuer.as_ref().filter(|location| location.store == store);
-        let region = located.map_or(&place.region, |location| &location.region).clone();
+        let located = place
+            .issuer
+            .as_ref()
+            .filter(|location| location.store == store);
+        let region = located
+            .map_or(&place.region, |location| &location.region)
+            .clone();
         let (bucket, path) = split(&store);
         let domain = partition_of(&region).1;
         // The certificate of S3 covers no bucket with a dot in its name.
@@ -42,7 +51,12 @@ impl Issuer {
         } else {
             format!("https://{bucket}.s3.{region}.{domain}{path}")
         };
-        Self { store, region, url, has_provider }
+        Self {
+            store,
+            region,
+            url,
+            has_provider,
+        }
     }
 
     pub fn bucket(&self) -> &str {
@@ -59,16 +73,28 @@ fn split(store: &str) -> (&str, &str) {
 impl Cluster {
     /// The cluster's issuer, if the lock does not have its region yet.
     pub fn unlocated_issuer(&self) -> Option<&Issuer> {
-        self.aws.as_ref().filter(|aws| aws.place.issuer.is_none())?.issuer.as_ref()
+        self.aws
+            .as_ref()
+            .filter(|aws| aws.place.issuer.is_none())?
+            .issuer
+            .as_ref()
     }
 
     /// Makes the cluster what it would be with this region of the issuer in its lock.
     pub fn locate_issuer(&mut self, region: String) {
         let Some(aws) = &mut self.aws else { return };
-        let Some(assumed) = aws.issuer.take() else { return };
-        aws.place.issuer = Some(IssuerLocation { store: assumed.store.clone(), region });
+        let Some(assumed) = aws.issuer.take() else {
+            return;
+        };
+        aws.place.issuer = Some(IssuerLocation {
+            store: assumed.store.clone(),
+            region,
+        });
         let located = Issuer::new(assumed.store, assumed.has_provider, &aws.place);
-        let servers = self.groups.iter_mut().filter_map(|group| group.settings.components.get_mut("kube-apiserver"));
+        let servers = self
+            .groups
+            .iter_mut()
+            .filter_map(|group| group.settings.components.get_mut("kube-apiserver"));
         for (flag, value) in servers.flat_map(|server| &mut server.flags) {
             // Wherever a flag has the issuer, that comes first.
             let first = match value {

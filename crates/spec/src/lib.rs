@@ -29,17 +29,21 @@ pub mod yaml;
 pub use addons::{ACCOUNT, AddonItem, Addons, PodNetwork};
 pub use asset::{Architecture, Asset, AssetSource, Origin};
 pub use cluster::{
-    AssetSettings, CgroupDriver, Cloud, Cluster, Download, Group, Instance, KeySettings, Local, Network, Role,
-    RollingUpdate, Upkeep,
+    AssetSettings, CgroupDriver, Cloud, Cluster, Download, Group, Instance, KeySettings, Local,
+    Network, Role, RollingUpdate, Upkeep,
 };
 pub use diagnostic::{Code, Diagnostic, Diagnostics, Severity};
 pub use fields::{field_reference, parse_amount, parse_duration, schema};
 pub use lock::Lock;
 pub use manifest::{CloudShape, Document, Kind, LeftOut, Manifest, Settings, Shape, decode, lint};
 pub use metal::{Host, Login, Metal};
-pub use names::{ClusterId, ClusterName, InvalidValue, KubernetesVersion, Revision, Secret, shortened};
+pub use names::{
+    ClusterId, ClusterName, InvalidValue, KubernetesVersion, Revision, Secret, shortened,
+};
 pub use node_config::{KUBELET_SYSCTLS, MachineTraits, NodeConfig};
 pub use place::{DnsZone, Place, RegionalSubnet, Share};
-pub use settings::{Component, Containerd, FileAsset, Hook, HookAction, NodeSettings, SecretName, UpdatePolicy};
+pub use settings::{
+    Component, Containerd, FileAsset, Hook, HookAction, NodeSettings, SecretName, UpdatePolicy,
+};
 pub use ssh_key::SshKey;
 pub use taint::Taint;

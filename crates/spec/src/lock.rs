@@ -59,7 +59,9 @@ impl Lock {
             id,
             cloud: cluster.cloud,
             kubernetes_version: cluster.kubernetes_version.clone(),
-            portable: cluster.is_portable.then(|| cluster.kubernetes_version.clone()),
+            portable: cluster
+                .is_portable
+                .then(|| cluster.kubernetes_version.clone()),
             architecture,
             asset_settings: cluster.assets.clone(),
             assets,
@@ -77,7 +79,11 @@ impl Lock {
     }
 
     pub fn assets_for(&self, architecture: Architecture) -> &[Asset] {
-        if architecture == self.architecture { &self.assets } else { &self.other_assets }
+        if architecture == self.architecture {
+            &self.assets
+        } else {
+            &self.other_assets
+        }
     }
 
     pub fn api_url(&self) -> String {

@@ -39,12 +39,13 @@ pub struct Login {
 impl Login {
     /// `ssh` must never take it for an option, and puts it into the commands of its config.
     pub(crate) fn check_word(text: &str) -> Result<String, InvalidValue> {
-        let is_plain = |character: char| character.is_ascii_alphanumeric() || "-_.:".contains(character);
+        let is_plain =
+            |character: char| character.is_ascii_alphanumeric() || "-_.:".contains(character);
         match !text.is_empty() && !text.starts_with('-') && text.chars().all(is_plain) {
             true => Ok(text.into()),
-            false => {
-                Err(InvalidValue(format!("{text:?} may hold only letters, digits, and inner '-', '_', '.' or ':'")))
-            }
+            false => Err(InvalidValue(format!(
+                "{text:?} may hold only letters, digits, and inner '-', '_', '.' or ':'"
+            ))),
         }
     }
 }
@@ -54,10 +55,18 @@ impl FromStr for Login {
     type Err = InvalidValue;
 
     fn from_str(text: &str) -> Result<Self, InvalidValue> {
-        let (user, rest) = text.split_once('@').map_or((None, text), |(user, rest)| (Some(user), rest));
-        let with_port = rest.split_once(':').and_then(|(address, port)| Some((address, Some(port.parse().ok()?))));
+        let (user, rest) = text
+            .split_once('@')
+            .map_or((None, text), |(user, rest)| (Some(user), rest));
+        let with_port = rest
+            .split_once(':')
+            .and_then(|(address, port)| Some((address, Some(port.parse().ok()?))));
         let (address, port) = with_port.unwrap_or((rest, None));
-        Ok(Self { address: Self::check_word(address)?, user: user.map(Self::check_word).transpose()?, port })
+        Ok(Self {
+            address: Self::check_word(address)?,
+            user: user.map(Self::check_word).transpose()?,
+            port,
+        })
     }
 }
 

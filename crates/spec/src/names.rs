@@ -88,24 +88,36 @@ impl Revision {
 pub(crate) fn check_dns_name(text: &str, limit: usize) -> Result<(), InvalidValue> {
     let is_label = |label: &str| {
         (1..=63).contains(&label.len())
-            && label.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-')
+            && label
+                .bytes()
+                .all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-')
             && !label.starts_with('-')
             && !label.ends_with('-')
     };
     if text.len() > limit {
-        Err(InvalidValue(format!("{text:?} is longer than {limit} characters")))
+        Err(InvalidValue(format!(
+            "{text:?} is longer than {limit} characters"
+        )))
     } else if text.split('.').all(is_label) {
         Ok(())
     } else {
-        Err(InvalidValue(format!("{text:?} is not a DNS name: use lower-case letters, digits, and inner '-' or '.'")))
+        Err(InvalidValue(format!(
+            "{text:?} is not a DNS name: use lower-case letters, digits, and inner '-' or '.'"
+        )))
     }
 }
 
 fn check_hex(text: &str, length: usize) -> Result<(), InvalidValue> {
-    if text.len() == length && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f')) {
+    if text.len() == length
+        && text
+            .bytes()
+            .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+    {
         Ok(())
     } else {
-        Err(InvalidValue(format!("{text:?} is not {length} hexadecimal digits")))
+        Err(InvalidValue(format!(
+            "{text:?} is not {length} hexadecimal digits"
+        )))
     }
 }
 
@@ -122,7 +134,12 @@ pub struct KubernetesVersion {
 impl KubernetesVersion {
     /// Kubernetes 1.`minor`.0.
     pub fn first_of(minor: u32) -> Self {
-        Self { major: 1, minor, patch: 0, pre_release: None }
+        Self {
+            major: 1,
+            minor,
+            patch: 0,
+            pre_release: None,
+        }
     }
 
     /// The first two numbers.
@@ -137,8 +154,15 @@ impl KubernetesVersion {
     /// A release comes after its pre-releases, whose numbers count as numbers.
     fn rank(&self) -> impl Ord {
         let parts = self.pre_release.iter().flat_map(|text| text.split('.'));
-        let parts: Vec<(Option<u64>, String)> = parts.map(|part| (part.parse().ok(), part.into())).collect();
-        (self.major, self.minor, self.patch, self.pre_release.is_none(), parts)
+        let parts: Vec<(Option<u64>, String)> =
+            parts.map(|part| (part.parse().ok(), part.into())).collect();
+        (
+            self.major,
+            self.minor,
+            self.patch,
+            self.pre_release.is_none(),
+            parts,
+        )
     }
 }
 
@@ -159,19 +183,30 @@ impl FromStr for KubernetesVersion {
 
     fn from_str(text: &str) -> Result<Self, InvalidValue> {
         let bare = text.strip_prefix('v').unwrap_or(text);
-        let (release, pre_release) = bare.split_once('-').map_or((bare, None), |(release, pre)| (release, Some(pre)));
+        let (release, pre_release) = bare
+            .split_once('-')
+            .map_or((bare, None), |(release, pre)| (release, Some(pre)));
         let numbers: Result<Vec<u32>, _> = release.split('.').map(str::parse).collect();
         match numbers.as_deref() {
-            Ok(&[major, minor, patch]) if pre_release.is_none_or(|pre| check_dns_name(pre, 32).is_ok()) => {
-                Ok(Self { major, minor, patch, pre_release: pre_release.map(str::to_owned) })
+            Ok(&[major, minor, patch])
+                if pre_release.is_none_or(|pre| check_dns_name(pre, 32).is_ok()) =>
+            {
+                Ok(Self {
+                    major,
+                    minor,
+                    patch,
+                    pre_release: pre_release.map(str::to_owned),
+                })
             }
-            Ok(&[_, _]) if text.starts_with('v') => {
-                Err(InvalidValue(format!("{text} has no patch number, as {text}.0 has")))
-            }
+            Ok(&[_, _]) if text.starts_with('v') => Err(InvalidValue(format!(
+                "{text} has no patch number, as {text}.0 has"
+            ))),
             Ok(&[_, _]) => Err(InvalidValue(format!(
                 "{text} has no patch number, and YAML reads it as a number unless it has one, as {release}.0 has"
             ))),
-            _ => Err(InvalidValue(format!("{text:?} is not a version such as 1.34.3"))),
+            _ => Err(InvalidValue(format!(
+                "{text:?} is not a version such as 1.34.3"
+            ))),
         }
     }
 }
@@ -193,7 +228,9 @@ impl From<KubernetesVersion> for String {
 impl fmt::Display for KubernetesVersion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{}.{}", self.major, self.minor, self.patch)?;
-        self.pre_release.iter().try_for_each(|pre| write!(f, "-{pre}"))
+        self.pre_release
+            .iter()
+            .try_for_each(|pre| write!(f, "-{pre}"))
     }
 }
 
@@ -226,7 +263,11 @@ impl ClusterName {
 
 /// A name of at most `limit` characters. One that must be cut ends in a hash of the whole.
 pub fn shortened(name: &str, limit: usize) -> String {
-    if name.len() <= limit { name.into() } else { format!("{name:.*}-{:.6}", limit - 7, Revision::of(&name)) }
+    if name.len() <= limit {
+        name.into()
+    } else {
+        format!("{name:.*}-{:.6}", limit - 7, Revision::of(&name))
+    }
 }
 
 #[cfg(test)]
@@ -244,7 +285,10 @@ mod tests {
     #[test]
     fn versions_round_trip_without_the_v() {
         for (text, shown) in [("v1.34.3", "1.34.3"), ("1.35.0-rc.1", "1.35.0-rc.1")] {
-            assert_eq!(text.parse::<KubernetesVersion>().unwrap().to_string(), shown);
+            assert_eq!(
+                text.parse::<KubernetesVersion>().unwrap().to_string(),
+                shown
+            );
         }
         for text in ["1.30", "latest", "1.34.3-../x", "1.34.3.1"] {
             assert!(text.parse::<KubernetesVersion>().is_err(), "{text}");
@@ -254,8 +298,14 @@ mod tests {
     #[test]
     fn a_revision_ignores_the_order_of_keys() {
         let revision = |value| Revision::of(&value);
-        assert_eq!(revision(serde_json::json!({"a": 1, "b": 2})), revision(serde_json::json!({"b": 2, "a": 1})));
-        assert_ne!(revision(serde_json::json!({"a": 1})), revision(serde_json::json!({"a": 2})));
+        assert_eq!(
+            revision(serde_json::json!({"a": 1, "b": 2})),
+            revision(serde_json::json!({"b": 2, "a": 1}))
+        );
+        assert_ne!(
+            revision(serde_json::json!({"a": 1})),
+            revision(serde_json::json!({"a": 2}))
+        );
     }
 
     #[test]

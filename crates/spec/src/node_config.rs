@@ -91,12 +91,21 @@ impl NodeConfig {
     ) -> Self {
         let is_control_plane = group.role == Role::ControlPlane;
         let is_users = |asset: &Asset| group.settings.containerd.skip_install && asset.is_runtime();
-        let is_other = group.architecture.is_some_and(|own| own != lock.architecture);
-        let assets = if is_other { &lock.other_assets } else { &lock.assets };
-        let assets = assets.iter().filter(|asset| (is_control_plane || !asset.control_plane_only) && !is_users(asset));
+        let is_other = group
+            .architecture
+            .is_some_and(|own| own != lock.architecture);
+        let assets = if is_other {
+            &lock.other_assets
+        } else {
+            &lock.assets
+        };
+        let assets = assets
+            .iter()
+            .filter(|asset| (is_control_plane || !asset.control_plane_only) && !is_users(asset));
         let mut secrets = secrets.clone();
         secrets.retain(|name, _| {
-            *name != SecretName::EncryptionConfig || (is_control_plane && cluster.has_encryption_config)
+            *name != SecretName::EncryptionConfig
+                || (is_control_plane && cluster.has_encryption_config)
         });
         Self {
             group: group.name.clone(),
@@ -110,7 +119,11 @@ impl NodeConfig {
                 .collect(),
             node_labels: group.labels.clone(),
             taints: group.taints.clone(),
-            additional_sans: if is_control_plane { cluster.additional_sans.clone() } else { Vec::new() },
+            additional_sans: if is_control_plane {
+                cluster.additional_sans.clone()
+            } else {
+                Vec::new()
+            },
             settings: fitted(group.settings.clone(), traits),
             secrets,
             ssh_keys: cluster.ssh_keys.clone(),
@@ -123,32 +136,63 @@ impl NodeConfig {
     /// A worker's config, with the Kubernetes programs of an `older` config's kubelet.
     pub fn with_programs_of(&self, older: &Self) -> Self {
         let mut assets = self.assets.clone();
-        let is_theirs = |asset: &Asset| asset.programs.iter().any(|program| NODE_UNITS.contains(&program.as_str()));
+        let is_theirs = |asset: &Asset| {
+            asset
+                .programs
+                .iter()
+                .any(|program| NODE_UNITS.contains(&program.as_str()))
+        };
         assets.retain(|_, asset| !is_theirs(asset));
-        assets.extend(older.assets.clone().into_iter().filter(|(_, asset)| is_theirs(asset)));
-        Self { kubernetes_version: older.kubelet().clone(), assets, ..self.clone() }
+        assets.extend(
+            older
+                .assets
+                .clone()
+                .into_iter()
+                .filter(|(_, asset)| is_theirs(asset)),
+        );
+        Self {
+            kubernetes_version: older.kubelet().clone(),
+            assets,
+            ..self.clone()
+        }
     }
 
     /// A control plane's config, with the kubelet and kube-proxy of an `older` one.
     pub fn with_kubelet_of(&self, older: &Self) -> Self {
-        let mut config = Self { kubernetes_version: self.kubernetes_version.clone(), ..self.with_programs_of(older) };
+        let mut config = Self {
+            kubernetes_version: self.kubernetes_version.clone(),
+            ..self.with_programs_of(older)
+        };
         for unit in NODE_UNITS {
             match older.settings.components.get(unit) {
-                Some(component) => config.settings.components.insert(unit.into(), component.clone()),
+                Some(component) => config
+                    .settings
+                    .components
+                    .insert(unit.into(), component.clone()),
                 None => config.settings.components.remove(unit),
             };
         }
-        Self { kubelet_version: Some(older.kubelet().clone()).filter(|own| *own != self.kubernetes_version), ..config }
+        Self {
+            kubelet_version: Some(older.kubelet().clone())
+                .filter(|own| *own != self.kubernetes_version),
+            ..config
+        }
     }
 
     /// The version of its kubelet.
     pub fn kubelet(&self) -> &KubernetesVersion {
-        self.kubelet_version.as_ref().unwrap_or(&self.kubernetes_version)
+        self.kubelet_version
+            .as_ref()
+            .unwrap_or(&self.kubernetes_version)
     }
 
     /// The release of a program that is not Kubernetes' own, if that is known.
     pub fn release_of(&self, asset: &str) -> Option<KubernetesVersion> {
-        crate::catalog::release_of(self.assets.get(asset).filter(|own| own.version != OF_IMAGE)?)
+        crate::catalog::release_of(
+            self.assets
+                .get(asset)
+                .filter(|own| own.version != OF_IMAGE)?,
+        )
     }
 
     pub fn revision(&self) -> Revision {
@@ -181,18 +225,22 @@ impl NodeConfig {
         let field = match path {
             ["flags", rest] => {
                 let (flag, key) = rest.split_at(rest.find('.').unwrap_or(rest.len()));
-                if let Some(origin) =
-                    self.settings.components.get(unit).and_then(|component| component.origins.0.get(flag))
+                if let Some(origin) = self
+                    .settings
+                    .components
+                    .get(unit)
+                    .and_then(|component| component.origins.0.get(flag))
                 {
                     return format!("{origin}{key}");
                 }
                 let has_it = |class| matches!(class, Class::Flag { name, .. } if name == flag);
                 find(fields::shared(section), &has_it).unwrap_or(format!("extraArgs.{flag}")) + key
             }
-            ["config", key] => {
-                find(fields::shared(section), &|class| matches!(class, Class::Setting(name) if name == *key))
-                    .unwrap_or_default()
-            }
+            ["config", key] => find(
+                fields::shared(section),
+                &|class| matches!(class, Class::Setting(name) if name == *key),
+            )
+            .unwrap_or_default(),
             ["environment", name] => format!("env.{name}"),
             ["disabled"] => "disabled".into(),
             _ => path.last().copied().unwrap_or_default().into(),
@@ -207,7 +255,9 @@ fn for_image(asset: &Asset, settings: &NodeSettings) -> Option<Asset> {
         _ if !settings.containerd.is_of_image => Some(asset.clone()),
         "containerd" => Some(Asset {
             version: OF_IMAGE.into(),
-            origin: Origin::System { folder: "/usr/bin".into() },
+            origin: Origin::System {
+                folder: "/usr/bin".into(),
+            },
             sha256: None,
             ..asset.clone()
         }),
@@ -217,10 +267,13 @@ fn for_image(asset: &Asset, settings: &NodeSettings) -> Option<Asset> {
 
 /// The path of the first field whose class fits.
 fn find(section: &Entry, fits: &dyn Fn(Class) -> bool) -> Option<String> {
-    section.fields.iter().find_map(|entry| match fits(entry.class) {
-        true => Some(entry.name.to_owned()),
-        false => Some(format!("{}.{}", entry.name, find(entry, fits)?)),
-    })
+    section
+        .fields
+        .iter()
+        .find_map(|entry| match fits(entry.class) {
+            true => Some(entry.name.to_owned()),
+            false => Some(format!("{}.{}", entry.name, find(entry, fits)?)),
+        })
 }
 
 /// Adds what these machines need, under what the manifest says.
@@ -228,20 +281,49 @@ fn fitted(mut settings: NodeSettings, traits: MachineTraits) -> NodeSettings {
     let defaults = [
         // Swap and the size of the connection table belong to whoever owns the kernel.
         (traits.shares_kernel, "kubelet", "fail-swap-on", "false"),
-        (traits.shares_kernel, "kube-proxy", "conntrack-max-per-core", "0"),
+        (
+            traits.shares_kernel,
+            "kube-proxy",
+            "conntrack-max-per-core",
+            "0",
+        ),
         // Evicting pods or dropping images can't free a disk that others have filled.
-        (traits.shares_disk, "kubelet", "eviction-hard", "memory.available<100Mi"),
-        (traits.shares_disk, "kubelet", "image-gc-high-threshold", "100"),
+        (
+            traits.shares_disk,
+            "kubelet",
+            "eviction-hard",
+            "memory.available<100Mi",
+        ),
+        (
+            traits.shares_disk,
+            "kubelet",
+            "image-gc-high-threshold",
+            "100",
+        ),
     ];
     for (_, unit, flag, value) in defaults.into_iter().filter(|(applies, ..)| *applies) {
-        settings.component_mut(unit).flags.entry(flag.into()).or_insert(value.into());
+        settings
+            .component_mut(unit)
+            .flags
+            .entry(flag.into())
+            .or_insert(value.into());
     }
     settings.kernel_modules.retain(|_| !traits.shares_kernel);
-    if !traits.shares_kernel && settings.component_mut("kubelet").flag("protect-kernel-defaults") == Some("true") {
+    if !traits.shares_kernel
+        && settings
+            .component_mut("kubelet")
+            .flag("protect-kernel-defaults")
+            == Some("true")
+    {
         for (key, value) in KUBELET_SYSCTLS {
-            settings.sysctl_parameters.entry(key.into()).or_insert(value.into());
+            settings
+                .sysctl_parameters
+                .entry(key.into())
+                .or_insert(value.into());
         }
     }
-    settings.components.retain(|unit, component| unit == "etcd-events" || !is_default(component));
+    settings
+        .components
+        .retain(|unit, component| unit == "etcd-events" || !is_default(component));
     settings
 }

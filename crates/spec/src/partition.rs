@@ -13,6 +13,10 @@ const PARTITIONS: [(&str, &str, &str); 7] = [
 
 /// The name of a region's partition as ARNs have it, and the DNS suffix of the region's endpoints.
 pub fn partition_of(region: &str) -> (&'static str, &'static str) {
-    let found = PARTITIONS.iter().find(|(prefix, ..)| region.starts_with(prefix));
-    found.map_or(("aws", "amazonaws.com"), |&(_, name, dns_suffix)| (name, dns_suffix))
+    let found = PARTITIONS
+        .iter()
+        .find(|(prefix, ..)| region.starts_with(prefix));
+    found.map_or(("aws", "amazonaws.com"), |&(_, name, dns_suffix)| {
+        (name, dns_suffix)
+    })
 }

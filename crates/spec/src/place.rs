@@ -54,7 +54,11 @@ impl Place {
 
     /// On Google's cloud: the project that has the network, and the name of a borrowed one.
     pub fn network(&self) -> (&str, Option<&str>) {
-        match self.network_id.as_deref().map(|id| id.split_once('/').unwrap_or((&self.project, id))) {
+        match self
+            .network_id
+            .as_deref()
+            .map(|id| id.split_once('/').unwrap_or((&self.project, id)))
+        {
             Some((project, name)) => (project, Some(name)),
             None => (&self.project, None),
         }
@@ -84,7 +88,9 @@ pub struct Share {
 impl Share {
     /// What is left over goes to the first zones.
     pub fn divide(zones: &[String], size: u32, max_size: u32) -> Vec<Self> {
-        let part = |total: u32, index: usize| (total + (zones.len() - 1 - index) as u32) / zones.len() as u32;
+        let part = |total: u32, index: usize| {
+            (total + (zones.len() - 1 - index) as u32) / zones.len() as u32
+        };
         let share = |(index, zone): (usize, &String)| Self {
             zone: zone.clone(),
             size: part(size, index),

@@ -88,11 +88,18 @@ impl Eq for Origins {}
 impl Component {
     /// Each flag with each of its values.
     pub fn flag_values(&self) -> Vec<(&str, String)> {
-        let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        let text = |value: &Value| {
+            value
+                .as_str()
+                .map_or_else(|| value.to_string(), str::to_owned)
+        };
         let values = |value: &Value| match value {
             Value::Array(items) => items.iter().map(text).collect(),
             Value::Object(entries) => {
-                let mut pairs: Vec<_> = entries.iter().map(|(key, value)| format!("{key}={}", text(value))).collect();
+                let mut pairs: Vec<_> = entries
+                    .iter()
+                    .map(|(key, value)| format!("{key}={}", text(value)))
+                    .collect();
                 pairs.sort();
                 vec![pairs.join(",")]
             }
@@ -100,7 +107,11 @@ impl Component {
         };
         self.flags
             .iter()
-            .flat_map(|(flag, value)| values(value).into_iter().map(|value| (flag.as_str(), value)))
+            .flat_map(|(flag, value)| {
+                values(value)
+                    .into_iter()
+                    .map(|value| (flag.as_str(), value))
+            })
             .collect()
     }
 
@@ -136,13 +147,19 @@ pub struct Containerd {
 impl Containerd {
     /// Whether an addition is written for version 3 of the config file, which containerd 2 brought.
     pub fn needs_version_3(&self) -> bool {
-        self.config_additions.keys().any(|path| path.contains("io.containerd.cri.v1."))
+        self.config_additions
+            .keys()
+            .any(|path| path.contains("io.containerd.cri.v1."))
     }
 
     /// The keys of a dotted TOML path.
     pub fn keys_of(path: &str) -> Option<Vec<String>> {
-        let mut value =
-            toml::Value::Table(format!("{path} = 0").parse().ok().filter(|_| !path.contains(['\n', '=', '#']))?);
+        let mut value = toml::Value::Table(
+            format!("{path} = 0")
+                .parse()
+                .ok()
+                .filter(|_| !path.contains(['\n', '=', '#']))?,
+        );
         let mut keys = Vec::new();
         while let toml::Value::Table(table) = value {
             let (key, inner) = table.into_iter().next()?;
@@ -198,7 +215,8 @@ impl FromStr for UpdatePolicy {
     type Err = InvalidValue;
 
     fn from_str(text: &str) -> Result<Self, InvalidValue> {
-        serde_json::from_value(text.into()).map_err(|_| InvalidValue(format!("{text:?} is not automatic or external")))
+        serde_json::from_value(text.into())
+            .map_err(|_| InvalidValue(format!("{text:?} is not automatic or external")))
     }
 }
 

@@ -17,7 +17,11 @@ pub struct SshKey {
 impl SshKey {
     /// The id that kOps shows.
     pub fn fingerprint(&self) -> String {
-        Md5::digest(&self.bytes).iter().map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().join(":")
+        Md5::digest(&self.bytes)
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect::<Vec<_>>()
+            .join(":")
     }
 }
 
@@ -28,14 +32,29 @@ impl FromStr for SshKey {
     fn from_str(text: &str) -> Result<Self, InvalidValue> {
         let line = text.trim();
         let mut words = line.split_whitespace();
-        let (algorithm, bytes) =
-            (words.next().unwrap_or_default(), words.next().and_then(|data| BASE64_STANDARD.decode(data).ok()));
+        let (algorithm, bytes) = (
+            words.next().unwrap_or_default(),
+            words
+                .next()
+                .and_then(|data| BASE64_STANDARD.decode(data).ok()),
+        );
         // The data starts with the algorithm's name again, after its length.
-        let is_key = |bytes: &Vec<u8>| bytes.get(4..).is_some_and(|rest| rest.starts_with(algorithm.as_bytes()));
+        let is_key = |bytes: &Vec<u8>| {
+            bytes
+                .get(4..)
+                .is_some_and(|rest| rest.starts_with(algorithm.as_bytes()))
+        };
         match bytes.filter(is_key) {
-            Some(bytes) if !line.contains('\n') => Ok(Self { line: line.into(), bytes }),
-            _ if text.contains("PRIVATE KEY") => Err(InvalidValue("this is a private key; give its .pub file".into())),
-            _ => Err(InvalidValue("this is not one OpenSSH public key, such as \"ssh-ed25519 AAAA...\"".into())),
+            Some(bytes) if !line.contains('\n') => Ok(Self {
+                line: line.into(),
+                bytes,
+            }),
+            _ if text.contains("PRIVATE KEY") => Err(InvalidValue(
+                "this is a private key; give its .pub file".into(),
+            )),
+            _ => Err(InvalidValue(
+                "this is not one OpenSSH public key, such as \"ssh-ed25519 AAAA...\"".into(),
+            )),
         }
     }
 }

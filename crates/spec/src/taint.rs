@@ -29,12 +29,22 @@ impl FromStr for Taint {
     type Err = InvalidValue;
 
     fn from_str(text: &str) -> Result<Self, InvalidValue> {
-        let (pair, effect) = text.rsplit_once(':').filter(|(_, effect)| EFFECTS.contains(effect)).ok_or_else(|| {
-            InvalidValue(format!("{text:?} is not key[=value]:Effect, with one of {}", EFFECTS.join(", ")))
-        })?;
+        let (pair, effect) = text
+            .rsplit_once(':')
+            .filter(|(_, effect)| EFFECTS.contains(effect))
+            .ok_or_else(|| {
+                InvalidValue(format!(
+                    "{text:?} is not key[=value]:Effect, with one of {}",
+                    EFFECTS.join(", ")
+                ))
+            })?;
         let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
         check_label(key, value)?;
-        Ok(Self { key: key.into(), value: value.into(), effect: effect.into() })
+        Ok(Self {
+            key: key.into(),
+            value: value.into(),
+            effect: effect.into(),
+        })
     }
 }
 
@@ -49,7 +59,9 @@ pub(crate) fn check_label(key: &str, value: &str) -> Result<(), InvalidValue> {
         text.len() <= 63
             && text.starts_with(|c: char| c.is_ascii_alphanumeric())
             && text.ends_with(|c: char| c.is_ascii_alphanumeric())
-            && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+            && text
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
     let name = match key.split_once('/') {
         Some((prefix, name)) => check_dns_name(prefix, 253).map(|()| name)?,
@@ -57,9 +69,13 @@ pub(crate) fn check_label(key: &str, value: &str) -> Result<(), InvalidValue> {
     };
     let rule = "at most 63 letters, digits, and inner '-', '_' or '.'";
     if !is_word(name) {
-        Err(InvalidValue(format!("{key:?} is not a valid key: after an optional DNS name and '/', use {rule}")))
+        Err(InvalidValue(format!(
+            "{key:?} is not a valid key: after an optional DNS name and '/', use {rule}"
+        )))
     } else if !value.is_empty() && !is_word(value) {
-        Err(InvalidValue(format!("{value:?} is not a valid value: use {rule}")))
+        Err(InvalidValue(format!(
+            "{value:?} is not a valid value: use {rule}"
+        )))
     } else {
         Ok(())
     }

@@ -4,22 +4,37 @@ use serde_json::{Value, json};
 use windlass_spec::*;
 
 const GOOGLE: &str = "project: p, subnets: [{name: a, region: us-east1}]";
-const AMAZON: &str = "cloudProvider: eks, subnets: [{name: a, zone: us-east-1a}, {name: b, zone: us-east-1b}]";
+const AMAZON: &str =
+    "cloudProvider: eks, subnets: [{name: a, zone: us-east-1a}, {name: b, zone: us-east-1b}]";
 const AZURE: &str = "cloudProvider: aks, subnets: [{name: a, region: westeurope}], \
     cloudConfig: {azure: {subscriptionId: 00000000-0000-4000-8000-000000000001}}";
 
 /// The `spec` of the cluster and those of its groups, without their braces.
-fn resolve(cluster: &str, groups: &[&str], lock: Option<&Lock>) -> Result<(Cluster, Diagnostics), Diagnostics> {
+fn resolve(
+    cluster: &str,
+    groups: &[&str],
+    lock: Option<&Lock>,
+) -> Result<(Cluster, Diagnostics), Diagnostics> {
     let document = |kind: &str, name: String, spec: &str| {
         let spec: Value = yaml::from_str(&format!("{{{spec}}}")).unwrap();
         json!({ "apiVersion": "windlass/v1", "kind": kind, "metadata": { "name": name }, "spec": spec })
     };
-    let groups = groups.iter().enumerate().map(|(index, spec)| document("InstanceGroup", format!("g{index}"), spec));
-    let documents: Vec<Value> = [document("Cluster", "dev".into(), cluster)].into_iter().chain(groups).collect();
+    let groups = groups
+        .iter()
+        .enumerate()
+        .map(|(index, spec)| document("InstanceGroup", format!("g{index}"), spec));
+    let documents: Vec<Value> = [document("Cluster", "dev".into(), cluster)]
+        .into_iter()
+        .chain(groups)
+        .collect();
     Manifest::from_values("sample", &documents)?.resolve(lock)
 }
 
-fn on_gce(cluster: &str, workers: &str, lock: Option<&Lock>) -> Result<(Cluster, Diagnostics), Diagnostics> {
+fn on_gce(
+    cluster: &str,
+    workers: &str,
+    lock: Option<&Lock>,
+) -> Result<(Cluster, Diagnostics), Diagnostics> {
     resolve(
         &format!("cloudProvider: gce, {GOOGLE}, {cluster}"),
         &["role: ControlPlane", &format!("role: Node, {workers}")],
@@ -28,7 +43,13 @@ fn on_gce(cluster: &str, workers: &str, lock: Option<&Lock>) -> Result<(Cluster,
 }
 
 fn lock(cluster: &Cluster) -> Lock {
-    Lock::new(cluster, ClusterId::from_random([1; 8]), Architecture::Amd64, Vec::new(), (String::new(), 443))
+    Lock::new(
+        cluster,
+        ClusterId::from_random([1; 8]),
+        Architecture::Amd64,
+        Vec::new(),
+        (String::new(), 443),
+    )
 }
 
 #[test]
@@ -39,33 +60,62 @@ fn ranges_and_control_planes_are_sized_from_the_node_count_and_never_shrink() {
         let gce = cluster.gce.as_ref().unwrap();
         let (first, subnet) = (&gce.groups[0], gce.subnets[0].range.unwrap());
         (
-            format!("{subnet} {} {} {} {}", cluster.network.pods, first.machine_type, first.root_size, gce.etcd_size),
+            format!(
+                "{subnet} {} {} {} {}",
+                cluster.network.pods, first.machine_type, first.root_size, gce.etcd_size
+            ),
             cluster,
         )
     };
-    assert_eq!(sizes(3, None).0, "10.0.16.0/20 100.96.0.0/14 e2-standard-2 64 20");
+    assert_eq!(
+        sizes(3, None).0,
+        "10.0.16.0/20 100.96.0.0/14 e2-standard-2 64 20"
+    );
     let (large, cluster) = sizes(5000, None);
     assert_eq!(large, "10.0.64.0/18 100.96.0.0/11 e2-standard-32 500 200");
     assert_eq!(sizes(3, Some(&lock(&cluster))).0, large);
-    let refusal = on_gce("networking: {gce: {}}", "maxSize: 2000", Some(&lock(&sizes(3, None).1))).unwrap_err();
+    let refusal = on_gce(
+        "networking: {gce: {}}",
+        "maxSize: 2000",
+        Some(&lock(&sizes(3, None).1)),
+    )
+    .unwrap_err();
     assert!(refusal.to_string().contains("100.96.0.0/14"), "{refusal}");
 }
 
 #[test]
 fn the_machine_type_chooses_the_architecture_and_the_catalogs_image_follows() {
     let image = |workers: &str| {
-        let fleet = on_gce("", workers, None).unwrap().0.gce.unwrap().groups.remove(1);
+        let fleet = on_gce("", workers, None)
+            .unwrap()
+            .0
+            .gce
+            .unwrap()
+            .groups
+            .remove(1);
         format!("{} {}", fleet.architecture, fleet.image)
     };
-    assert!(image("machineType: t2a-standard-2").starts_with("arm64 ubuntu-os-cloud/ubuntu-2404-noble-arm64-"));
-    assert_eq!(image("machineType: c4a-standard-2, image: cos-125"), "arm64 cos-cloud/family/cos-arm64-125-lts");
-    assert_eq!(image("image: cos-125"), "amd64 cos-cloud/family/cos-125-lts");
+    assert!(
+        image("machineType: t2a-standard-2")
+            .starts_with("arm64 ubuntu-os-cloud/ubuntu-2404-noble-arm64-")
+    );
+    assert_eq!(
+        image("machineType: c4a-standard-2, image: cos-125"),
+        "arm64 cos-cloud/family/cos-arm64-125-lts"
+    );
+    assert_eq!(
+        image("image: cos-125"),
+        "amd64 cos-cloud/family/cos-125-lts"
+    );
 }
 
 #[test]
 fn each_fault_is_named_at_its_field() {
     let gke = format!("cloudProvider: gke, {GOOGLE}");
-    let labels = (0..56).map(|number| format!("a{number}: b")).collect::<Vec<_>>().join(", ");
+    let labels = (0..56)
+        .map(|number| format!("a{number}: b"))
+        .collect::<Vec<_>>()
+        .join(", ");
     #[rustfmt::skip]
     let cases = [
         (on_gce("", "machineType: t2a-standard-2, image: cos-cloud/cos-125-1", None), "spec.image", "arm64"),
@@ -91,31 +141,53 @@ fn each_fault_is_named_at_its_field() {
     for (outcome, path, words) in cases {
         let found = json!(outcome.map(drop).expect_err(path).0);
         let is_it = |own: &Value| {
-            own["path"] == path && own["severity"] == "error" && own["message"].as_str().unwrap().contains(words)
+            own["path"] == path
+                && own["severity"] == "error"
+                && own["message"].as_str().unwrap().contains(words)
         };
-        assert!(found.as_array().unwrap().iter().any(is_it), "{path}: {found:#}");
+        assert!(
+            found.as_array().unwrap().iter().any(is_it),
+            "{path}: {found:#}"
+        );
     }
 }
 
 #[test]
 fn portable_is_one_behind_the_newest_of_all_three_and_stays_as_it_is_locked() {
-    let is_offered =
-        |minor: &u32| [Cloud::Eks, Cloud::Gke, Cloud::Aks].iter().all(|cloud| catalog::offer(*cloud, *minor).is_some());
+    let is_offered = |minor: &u32| {
+        [Cloud::Eks, Cloud::Gke, Cloud::Aks]
+            .iter()
+            .all(|cloud| catalog::offer(*cloud, *minor).is_some())
+    };
     let minor = (30..60).rfind(is_offered).unwrap() - 1;
-    for (spec, group) in [(AMAZON, "role: Node"), ("cloudProvider: local", "role: ControlPlane")] {
+    for (spec, group) in [
+        (AMAZON, "role: Node"),
+        ("cloudProvider: local", "role: ControlPlane"),
+    ] {
         let spec = format!("{spec}, kubernetesVersion: portable");
         let cluster = resolve(&spec, &[group], None).unwrap().0;
         assert_eq!(cluster.kubernetes_version.minor(), minor);
         let (mut earlier, version) = (lock(&cluster), KubernetesVersion::first_of(minor - 2));
         (earlier.kubernetes_version, earlier.portable) = (version.clone(), Some(version.clone()));
-        assert_eq!(resolve(&spec, &[group], Some(&earlier)).unwrap().0.kubernetes_version, version);
+        assert_eq!(
+            resolve(&spec, &[group], Some(&earlier))
+                .unwrap()
+                .0
+                .kubernetes_version,
+            version
+        );
     }
 }
 
 #[test]
 fn an_eks_cluster_that_was_made_without_addons_gets_only_those_that_its_manifest_asks_for() {
     let addons = |more: &str, lock: &Lock| {
-        resolve(&format!("{AMAZON}, {more}"), &[], Some(lock)).unwrap().0.managed.unwrap().eks_addons
+        resolve(&format!("{AMAZON}, {more}"), &[], Some(lock))
+            .unwrap()
+            .0
+            .managed
+            .unwrap()
+            .eks_addons
     };
     let mut lock = lock(&resolve(AMAZON, &[], None).unwrap().0);
     let of_new = addons("", &lock);
@@ -129,10 +201,24 @@ fn an_eks_cluster_that_was_made_without_addons_gets_only_those_that_its_manifest
 
 #[test]
 fn a_leader_election_lock_that_kubernetes_has_removed_is_refused() {
-    for section in ["kubeControllerManager", "kubeScheduler", "cloudControllerManager"] {
-        let with_lock =
-            |kind| on_gce(&format!("{section}: {{leaderElection: {{leaderElectResourceLock: {kind}}}}}"), "", None);
+    for section in [
+        "kubeControllerManager",
+        "kubeScheduler",
+        "cloudControllerManager",
+    ] {
+        let with_lock = |kind| {
+            on_gce(
+                &format!("{section}: {{leaderElection: {{leaderElectResourceLock: {kind}}}}}"),
+                "",
+                None,
+            )
+        };
         assert!(with_lock("leases").is_ok());
-        assert!(with_lock("endpoints").unwrap_err().to_string().contains("no other lock than leases"));
+        assert!(
+            with_lock("endpoints")
+                .unwrap_err()
+                .to_string()
+                .contains("no other lock than leases")
+        );
     }
 }

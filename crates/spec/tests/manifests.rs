@@ -1,17 +1,20 @@
 use windlass_spec::*;
 
-const CLUSTER: &str =
-    "apiVersion: kops.k8s.io/v1alpha2\nkind: Cluster\nmetadata:\n  name: dev\nspec:\n  cloudProvider: local\n";
-const CONTROL_PLANE: &str =
-    "apiVersion: kops/v1alpha2\nkind: InstanceGroup\nmetadata:\n  name: cp\nspec:\n  role: Master\n";
-const WORKERS: &str = "apiVersion: windlass/v1\nkind: InstanceGroup\nmetadata:\n  name: nodes\nspec:\n  role: Node\n";
+const CLUSTER: &str = "apiVersion: kops.k8s.io/v1alpha2\nkind: Cluster\nmetadata:\n  name: dev\nspec:\n  cloudProvider: local\n";
+const CONTROL_PLANE: &str = "apiVersion: kops/v1alpha2\nkind: InstanceGroup\nmetadata:\n  name: cp\nspec:\n  role: Master\n";
+const WORKERS: &str =
+    "apiVersion: windlass/v1\nkind: InstanceGroup\nmetadata:\n  name: nodes\nspec:\n  role: Node\n";
 
 fn text(cluster: &str, control_plane: &str, workers: &str) -> String {
     format!("{CLUSTER}{cluster}---\n{CONTROL_PLANE}{control_plane}---\n{WORKERS}{workers}")
 }
 
 fn resolve(text: &str, lock: Option<&Lock>) -> Result<Cluster, Diagnostics> {
-    Ok(meaning(Manifest::parse_all(&[("cluster.yaml".into(), text.into())])?.resolve(lock)?.0))
+    Ok(meaning(
+        Manifest::parse_all(&[("cluster.yaml".into(), text.into())])?
+            .resolve(lock)?
+            .0,
+    ))
 }
 
 /// Without the copy of the manifest's own wording that addons read.
@@ -21,20 +24,47 @@ fn meaning(mut cluster: Cluster) -> Cluster {
 }
 
 fn lock(cluster: &Cluster) -> Lock {
-    let assets = catalog::assets(&cluster.kubernetes_version, &cluster.assets, Architecture::Amd64).unwrap();
-    Lock::new(cluster, ClusterId::from_random([1; 8]), Architecture::Amd64, assets, ("127.0.0.1".into(), 20000))
+    let assets = catalog::assets(
+        &cluster.kubernetes_version,
+        &cluster.assets,
+        Architecture::Amd64,
+    )
+    .unwrap();
+    Lock::new(
+        cluster,
+        ClusterId::from_random([1; 8]),
+        Architecture::Amd64,
+        assets,
+        ("127.0.0.1".into(), 20000),
+    )
 }
 
 fn revisions(text: &str) -> Vec<Revision> {
     let cluster = resolve(text, None).unwrap();
-    let config = |group| NodeConfig::new(&cluster, group, &lock(&cluster), MachineTraits::default(), &[].into());
-    cluster.groups.iter().map(|group| config(group).revision()).collect()
+    let config = |group| {
+        NodeConfig::new(
+            &cluster,
+            group,
+            &lock(&cluster),
+            MachineTraits::default(),
+            &[].into(),
+        )
+    };
+    cluster
+        .groups
+        .iter()
+        .map(|group| config(group).revision())
+        .collect()
 }
 
 #[test]
 fn defaults_give_one_control_plane_and_two_workers() {
     let cluster = resolve(&text("", "", ""), None).unwrap();
-    let names: Vec<_> = cluster.instances().into_iter().map(|instance| instance.name).collect();
+    let names: Vec<_> = cluster
+        .instances()
+        .into_iter()
+        .map(|instance| instance.name)
+        .collect();
     assert_eq!(names, ["cp-1", "nodes-1", "nodes-2"]);
     assert_eq!(cluster.network.pods.to_string(), "100.96.0.0/11");
     assert_eq!(cluster.network.dns_service().to_string(), "100.64.0.10");
@@ -42,7 +72,11 @@ fn defaults_give_one_control_plane_and_two_workers() {
 
 #[test]
 fn all_errors_come_together_with_their_lines() {
-    let manifest = text("  kubernetesversion: 1.34.3\n  podCIDR: 172.20.0.0/20\n", "", "  machineType: t3.small\n");
+    let manifest = text(
+        "  kubernetesversion: 1.34.3\n  podCIDR: 172.20.0.0/20\n",
+        "",
+        "  machineType: t3.small\n",
+    );
     insta::assert_snapshot!(resolve(&manifest, None).unwrap_err());
 }
 
@@ -105,15 +139,22 @@ fn each_fault_is_named_at_its_field() {
     ];
     for (cluster, control_plane, workers, path, message) in cases {
         let found = resolve(&text(cluster, control_plane, workers), None).expect_err(path);
-        let [only] = found.0.as_slice() else { panic!("{found}") };
+        let [only] = found.0.as_slice() else {
+            panic!("{found}")
+        };
         assert_eq!(only.path, path);
-        assert!(only.message.contains(message) && only.line().is_some(), "{only}");
+        assert!(
+            only.message.contains(message) && only.line().is_some(),
+            "{only}"
+        );
     }
 }
 
 #[test]
 fn broken_yaml_is_named_with_its_line() {
-    let bomb: String = (1..40).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1)).collect();
+    let bomb: String = (1..40)
+        .map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1))
+        .collect();
     let cases = [
         ("a: 1\na: 2\n".to_owned(), "duplicate key"),
         ("a: 1\nb:\u{a0}2\nc: 3\n".to_owned(), "no-break space"),
@@ -121,104 +162,222 @@ fn broken_yaml_is_named_with_its_line() {
         (" ".repeat(Manifest::MAX_BYTES + 1), "larger than 32 MiB"),
         ("é: 1\nb: [\n".to_owned(), "invalid YAML"),
         (format!("a0: &a0 x\n{bomb}"), "aliases are expanded"),
-        (format!("a: {}{}", "[".repeat(100), "]".repeat(100)), "levels deep"),
+        (
+            format!("a: {}{}", "[".repeat(100), "]".repeat(100)),
+            "levels deep",
+        ),
     ];
     for (text, message) in cases {
         let found = resolve(&text, None).unwrap_err();
-        assert!(found.to_string().contains(message) && found.0.iter().all(|found| found.line().is_some()), "{found}");
+        assert!(
+            found.to_string().contains(message)
+                && found.0.iter().all(|found| found.line().is_some()),
+            "{found}"
+        );
     }
 }
 
 #[test]
 fn files_from_other_editors_read_the_same() {
     let plain = text("", "", "  minSize: 3\n");
-    let utf16: Vec<u8> = format!("\u{feff}{plain}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let utf16: Vec<u8> = format!("\u{feff}{plain}")
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
     let merged = text("", "", "  <<: {minSize: 3, role: Master}\n");
-    let json = serde_json::to_string_pretty(&Manifest::parse("", plain.as_bytes()).unwrap().values())
-        .unwrap()
-        .replace("  ", "\t");
+    let json =
+        serde_json::to_string_pretty(&Manifest::parse("", plain.as_bytes()).unwrap().values())
+            .unwrap()
+            .replace("  ", "\t");
     let lenient = text("  api:\n  local: {isolated: no}\n", "", "  minSize: '3'\n");
-    let variants =
-        [json, lenient, plain.replace('\n', "\r\n"), format!("\u{feff}{plain}"), format!("---\n{plain}---\n"), merged];
+    let variants = [
+        json,
+        lenient,
+        plain.replace('\n', "\r\n"),
+        format!("\u{feff}{plain}"),
+        format!("---\n{plain}---\n"),
+        merged,
+    ];
     for bytes in variants.map(String::into_bytes).into_iter().chain([utf16]) {
-        let (cluster, _) = Manifest::parse("variant.yaml", &bytes).unwrap().resolve(None).unwrap();
+        let (cluster, _) = Manifest::parse("variant.yaml", &bytes)
+            .unwrap()
+            .resolve(None)
+            .unwrap();
         assert_eq!(meaning(cluster), resolve(&plain, None).unwrap());
     }
 }
 
 #[test]
 fn zero_is_not_unset_and_null_is() {
-    assert_eq!(resolve(&text("", "", "  minSize: 0\n"), None).unwrap().instances().len(), 1);
-    let nulls = text("  local:\n  kubelet:\n  etcdClusters:\n  networking:\n    kubenet:\n", "", "  taints:\n");
-    assert_eq!(resolve(&nulls, None).unwrap(), resolve(&text("", "", ""), None).unwrap());
+    assert_eq!(
+        resolve(&text("", "", "  minSize: 0\n"), None)
+            .unwrap()
+            .instances()
+            .len(),
+        1
+    );
+    let nulls = text(
+        "  local:\n  kubelet:\n  etcdClusters:\n  networking:\n    kubenet:\n",
+        "",
+        "  taints:\n",
+    );
+    assert_eq!(
+        resolve(&nulls, None).unwrap(),
+        resolve(&text("", "", ""), None).unwrap()
+    );
 }
 
 #[test]
 fn stored_documents_keep_their_values() {
-    let labels = "  nodeLabels: {a: '1.30', b: 'true', c: '007', d: '', e: 'null', f: '1', g: 1.50}\n";
+    let labels =
+        "  nodeLabels: {a: '1.30', b: 'true', c: '007', d: '', e: 'null', f: '1', g: 1.50}\n";
     let manifest = Manifest::parse("cluster.yaml", text("", "", labels).as_bytes()).unwrap();
-    assert_eq!(Manifest::from_values("stored", &manifest.values()).unwrap().values(), manifest.values());
+    assert_eq!(
+        Manifest::from_values("stored", &manifest.values())
+            .unwrap()
+            .values(),
+        manifest.values()
+    );
 }
 
 #[test]
 fn a_kubelet_setting_changes_the_revision_and_a_size_does_not() {
     let before = revisions(&text("", "", ""));
-    assert_eq!(revisions(&text("", "", "  minSize: 4\n  maxSize: 9\n")), before);
+    assert_eq!(
+        revisions(&text("", "", "  minSize: 4\n  maxSize: 9\n")),
+        before
+    );
     let after = revisions(&text("", "", "  kubelet: {maxPods: 50}\n"));
     assert!(after[0] == before[0] && after[1] != before[1]);
 }
 
 #[test]
 fn a_running_cluster_keeps_what_it_was_made_with() {
-    let made = resolve(&text("  kubernetesVersion: v1.33.4\n  podCIDR: 10.8.0.0/16\n", "", ""), None).unwrap();
+    let made = resolve(
+        &text(
+            "  kubernetesVersion: v1.33.4\n  podCIDR: 10.8.0.0/16\n",
+            "",
+            "",
+        ),
+        None,
+    )
+    .unwrap();
     let lock = lock(&made);
     assert_eq!(resolve(&text("", "", ""), Some(&lock)).unwrap(), made);
     let changes = [
         text("  podCIDR: 10.9.0.0/16\n", "", ""),
-        text("  etcdClusters: [{name: main, etcdMembers: [{name: a, instanceGroup: cp}]}]\n", "", ""),
+        text(
+            "  etcdClusters: [{name: main, etcdMembers: [{name: a, instanceGroup: cp}]}]\n",
+            "",
+            "",
+        ),
     ];
     for changed in changes {
-        assert!(resolve(&changed, Some(&lock)).unwrap_err().to_string().contains("can't change"), "{changed}");
+        assert!(
+            resolve(&changed, Some(&lock))
+                .unwrap_err()
+                .to_string()
+                .contains("can't change"),
+            "{changed}"
+        );
     }
 }
 
 #[test]
 fn flags_change_only_what_they_name() {
-    let manifest = Manifest::parse("cluster.yaml", text("", "", "  taints: ['a:NoSchedule']\n").as_bytes()).unwrap();
-    let shape = Shape { node_count: Some(5), isolated: Some(true), ..Shape::default() };
+    let manifest = Manifest::parse(
+        "cluster.yaml",
+        text("", "", "  taints: ['a:NoSchedule']\n").as_bytes(),
+    )
+    .unwrap();
+    let shape = Shape {
+        node_count: Some(5),
+        isolated: Some(true),
+        ..Shape::default()
+    };
     let (cluster, _) = shape.apply(&manifest).unwrap().resolve(None).unwrap();
-    assert_eq!((cluster.groups[1].size, cluster.groups[1].taints.len(), cluster.local.isolated), (5, 1, true));
+    assert_eq!(
+        (
+            cluster.groups[1].size,
+            cluster.groups[1].taints.len(),
+            cluster.local.isolated
+        ),
+        (5, 1, true)
+    );
 }
 
 #[test]
 fn harmless_fields_and_values_only_warn() {
-    let fields =
-        "  configBase: s3://a\n  docker: {version: 1}\n  iam: {legacy: false}\n  sysctlParameters: [vm.swappiness=1]\n";
-    let (cluster, warnings) = Manifest::parse("", text(fields, "", "").as_bytes()).unwrap().resolve(None).unwrap();
+    let fields = "  configBase: s3://a\n  docker: {version: 1}\n  iam: {legacy: false}\n  sysctlParameters: [vm.swappiness=1]\n";
+    let (cluster, warnings) = Manifest::parse("", text(fields, "", "").as_bytes())
+        .unwrap()
+        .resolve(None)
+        .unwrap();
     let codes: Vec<Code> = warnings.0.iter().map(|warning| warning.code).collect();
-    assert_eq!(codes, [Code::Obsolete, Code::Obsolete, Code::Obsolete, Code::NoEffect]);
+    assert_eq!(
+        codes,
+        [
+            Code::Obsolete,
+            Code::Obsolete,
+            Code::Obsolete,
+            Code::NoEffect
+        ]
+    );
     assert_eq!(meaning(cluster), resolve(&text("", "", ""), None).unwrap());
 }
 
 #[test]
 fn a_pairing_of_keys_and_control_plane_that_cannot_work_is_refused() {
-    let cloud = text("  keyEncryption: {passphrase: {}}\n  keyStore: /keys\n", "", "").replace("local", "aws");
+    let cloud = text(
+        "  keyEncryption: {passphrase: {}}\n  keyStore: /keys\n",
+        "",
+        "",
+    )
+    .replace("local", "aws");
     let found = resolve(&cloud, None).unwrap_err().to_string();
-    assert!(found.contains("nobody would be there") && found.contains("can't read a folder"), "{found}");
+    assert!(
+        found.contains("nobody would be there") && found.contains("can't read a folder"),
+        "{found}"
+    );
 }
 
 #[test]
 fn kubelets_levels_merge_and_each_flag_knows_its_field() {
     let cluster = "  kubelet: {maxPods: 10, serializeImagePulls: false, featureGates: {A: true, B: true}}\n  masterKubelet: {maxPods: 20}\n";
-    let cluster = resolve(&text(cluster, "  kubelet: {featureGates: {B: 'false'}, logLevel: 0}\n", ""), None).unwrap();
-    let config = NodeConfig::new(&cluster, &cluster.groups[0], &lock(&cluster), MachineTraits::default(), &[].into());
+    let cluster = resolve(
+        &text(
+            cluster,
+            "  kubelet: {featureGates: {B: 'false'}, logLevel: 0}\n",
+            "",
+        ),
+        None,
+    )
+    .unwrap();
+    let config = NodeConfig::new(
+        &cluster,
+        &cluster.groups[0],
+        &lock(&cluster),
+        MachineTraits::default(),
+        &[].into(),
+    );
     let flags: Vec<_> = config.settings.components["kubelet"]
         .flag_values()
         .iter()
         .map(|(flag, value)| format!("{flag}={value}"))
         .collect();
-    assert_eq!(flags, ["feature-gates=A=true,B=false", "max-pods=20", "serialize-image-pulls=false", "v=0"]);
-    assert_eq!(config.field_of("components.kubelet.flags.max-pods"), "spec.masterKubelet.maxPods");
+    assert_eq!(
+        flags,
+        [
+            "feature-gates=A=true,B=false",
+            "max-pods=20",
+            "serialize-image-pulls=false",
+            "v=0"
+        ]
+    );
+    assert_eq!(
+        config.field_of("components.kubelet.flags.max-pods"),
+        "spec.masterKubelet.maxPods"
+    );
     assert_eq!(
         config.field_of("components.kube-scheduler.flags.leader-elect"),
         "spec.kubeScheduler.leaderElection.leaderElect"
@@ -227,24 +386,38 @@ fn kubelets_levels_merge_and_each_flag_knows_its_field() {
 
 #[test]
 fn the_default_ranges_fit_5000_nodes() {
-    assert_eq!(resolve(&text("", "", "  minSize: 4999\n"), None).unwrap().instances().len(), 5000);
+    assert_eq!(
+        resolve(&text("", "", "  minSize: 4999\n"), None)
+            .unwrap()
+            .instances()
+            .len(),
+        5000
+    );
 }
 
 #[test]
 fn an_empty_always_allow_stays_rbac_when_the_defaults_are_written_out() {
     let written = text("  authorization:\n    alwaysAllow:\n", "", "");
-    let full = Manifest::parse_all(&[("a".into(), written.into())]).unwrap().with_defaults(None).unwrap();
-    assert_eq!(revisions(&full.to_yaml().unwrap()), revisions(&text("", "", "")));
+    let full = Manifest::parse_all(&[("a".into(), written.into())])
+        .unwrap()
+        .with_defaults(None)
+        .unwrap();
+    assert_eq!(
+        revisions(&full.to_yaml().unwrap()),
+        revisions(&text("", "", ""))
+    );
 }
 
 #[test]
 fn groups_without_a_label_belong_to_the_cluster_in_their_file() {
     let file = |name: &str| {
         let document = |kind, name, spec| {
-            format!("---\n{{apiVersion: windlass/v1, kind: {kind}, metadata: {{name: {name}}}, spec: {spec}}}\n")
+            format!(
+                "---\n{{apiVersion: windlass/v1, kind: {kind}, metadata: {{name: {name}}}, spec: {spec}}}\n"
+            )
         };
-        let text =
-            document("Cluster", name, "{cloudProvider: local}") + &document("InstanceGroup", "cp", "{role: Master}");
+        let text = document("Cluster", name, "{cloudProvider: local}")
+            + &document("InstanceGroup", "cp", "{role: Master}");
         (name.to_owned(), text.into_bytes())
     };
     assert_eq!(windlass_spec::lint(&[file("a"), file("b")]).to_string(), "");
@@ -253,39 +426,77 @@ fn groups_without_a_label_belong_to_the_cluster_in_their_file() {
 #[test]
 fn a_tab_after_a_value_is_found_on_its_own_line() {
     let found = windlass_spec::lint(&[("a".into(), "spec:\n  a: b\n\tc: d\n".into())]);
-    assert_eq!((found.0[0].line(), found.0[0].message.as_str()), (Some(3), "a tab indents this line"));
+    assert_eq!(
+        (found.0[0].line(), found.0[0].message.as_str()),
+        (Some(3), "a tab indents this line")
+    );
 }
 
 #[test]
 fn a_mapping_can_be_set_from_several_pairs() {
     let manifest = Manifest::parse_all(&[("a".into(), text("", "", "").into())]).unwrap();
-    let settings =
-        windlass_spec::Settings { set: vec!["spec.kubelet.kubeReserved=cpu=100m,memory=1Gi".into()], unset: vec![] };
-    let changed = settings.apply(&manifest, windlass_spec::Kind::Cluster).unwrap().values();
-    assert_eq!(changed[0]["spec"]["kubelet"]["kubeReserved"], serde_json::json!({"cpu": "100m", "memory": "1Gi"}));
+    let settings = windlass_spec::Settings {
+        set: vec!["spec.kubelet.kubeReserved=cpu=100m,memory=1Gi".into()],
+        unset: vec![],
+    };
+    let changed = settings
+        .apply(&manifest, windlass_spec::Kind::Cluster)
+        .unwrap()
+        .values();
+    assert_eq!(
+        changed[0]["spec"]["kubelet"]["kubeReserved"],
+        serde_json::json!({"cpu": "100m", "memory": "1Gi"})
+    );
 }
 
 #[test]
 fn a_section_whose_fields_are_null_asks_for_nothing() {
-    assert_eq!(revisions(&text("  api:\n    dns:\n", "", "")), revisions(&text("", "", "")));
+    assert_eq!(
+        revisions(&text("  api:\n    dns:\n", "", "")),
+        revisions(&text("", "", ""))
+    );
 }
 
 #[test]
 fn the_limits_of_a_roll_are_rounded_and_inherited_as_in_kops() {
     let limits = |cluster: &str, own: &str| {
-        let (cluster, own) =
-            (format!("  rollingUpdate: {{{cluster}}}\n"), format!("  minSize: 25\n  rollingUpdate: {{{own}}}\n"));
-        let cluster = resolve(&text(&cluster, "", &own), None).map_err(|found| found.0[0].message.clone())?;
+        let (cluster, own) = (
+            format!("  rollingUpdate: {{{cluster}}}\n"),
+            format!("  minSize: 25\n  rollingUpdate: {{{own}}}\n"),
+        );
+        let cluster =
+            resolve(&text(&cluster, "", &own), None).map_err(|found| found.0[0].message.clone())?;
         let [first, workers] = [0, 1].map(|index| cluster.groups[index].rolling_update);
         assert_eq!((first.max_surge, first.max_unavailable), (0, 1));
-        Ok::<_, String>([workers.max_surge, workers.max_unavailable, cluster.max_concurrent_nodes])
+        Ok::<_, String>([
+            workers.max_surge,
+            workers.max_unavailable,
+            cluster.max_concurrent_nodes,
+        ])
     };
     assert_eq!(limits("", ""), Ok([0, 1, 2]));
-    assert_eq!(limits("maxSurge: 10%, maxConcurrentNodes: 7", ""), Ok([3, 0, 7]));
-    assert_eq!(limits("maxSurge: 2, maxConcurrentNodes: 1%", "maxUnavailable: 10%"), Ok([2, 2, 1]));
+    assert_eq!(
+        limits("maxSurge: 10%, maxConcurrentNodes: 7", ""),
+        Ok([3, 0, 7])
+    );
+    assert_eq!(
+        limits("maxSurge: 2, maxConcurrentNodes: 1%", "maxUnavailable: 10%"),
+        Ok([2, 2, 1])
+    );
     assert_eq!(limits("maxUnavailable: 0", ""), Ok([1, 0, 2]));
-    assert_eq!(limits("maxUnavailable: 0", "maxUnavailable: 1%"), Ok([0, 1, 2]));
-    assert!(limits("maxUnavailable: 0", "maxSurge: 0").unwrap_err().contains("no node could be replaced"));
-    assert!(limits("maxSurge: 1Gi", "maxSurge: 1").unwrap_err().contains("not a number of nodes"));
+    assert_eq!(
+        limits("maxUnavailable: 0", "maxUnavailable: 1%"),
+        Ok([0, 1, 2])
+    );
+    assert!(
+        limits("maxUnavailable: 0", "maxSurge: 0")
+            .unwrap_err()
+            .contains("no node could be replaced")
+    );
+    assert!(
+        limits("maxSurge: 1Gi", "maxSurge: 1")
+            .unwrap_err()
+            .contains("not a number of nodes")
+    );
     assert!(resolve(&text("", "  rollingUpdate: {maxSurge: 1}\n", ""), None).is_err());
 }

@@ -37,13 +37,15 @@ const WORDS: [&str; 26] = [
 
 fn check(bytes: &[u8]) -> Result<(), TestCaseError> {
     let found = lint(&[("file".into(), bytes.into())]);
-    prop_assert!(
-        found.0.iter().all(|finding| finding.line().is_some()
-            && !finding.hint.is_empty()
-            && finding.to_string().contains("file"))
-    );
+    prop_assert!(found.0.iter().all(|finding| finding.line().is_some()
+        && !finding.hint.is_empty()
+        && finding.to_string().contains("file")));
     if let Ok(manifest) = Manifest::parse("file", bytes) {
-        let _ = (manifest.groups(), manifest.cluster_name(), manifest.with_defaults(None));
+        let _ = (
+            manifest.groups(),
+            manifest.cluster_name(),
+            manifest.with_defaults(None),
+        );
     }
     Ok(())
 }
@@ -60,23 +62,37 @@ fn of_schema(schema: &Value) -> BoxedStrategy<Value> {
         Just(json!({ "": {} }))
     ];
     let fitting = match (
-        schema["properties"].as_object().filter(|fields| !fields.is_empty()),
+        schema["properties"]
+            .as_object()
+            .filter(|fields| !fields.is_empty()),
         schema.get("items"),
         schema.get("additionalProperties"),
     ) {
         (Some(fields), ..) => {
-            let honoured =
-                fields.iter().filter(|(_, field)| field["x-windlass-class"] == "honoured").collect::<Vec<_>>();
-            let chosen = if honoured.is_empty() { fields.iter().take(1).collect() } else { honoured };
-            let field = |(name, field): (&String, &Value)| (Just(name.clone()), of_schema(field)).boxed();
-            prop::collection::vec(prop::strategy::Union::new(chosen.into_iter().map(field)), 0..6)
-                .prop_map(|fields| Value::Object(fields.into_iter().collect()))
-                .boxed()
+            let honoured = fields
+                .iter()
+                .filter(|(_, field)| field["x-windlass-class"] == "honoured")
+                .collect::<Vec<_>>();
+            let chosen = if honoured.is_empty() {
+                fields.iter().take(1).collect()
+            } else {
+                honoured
+            };
+            let field =
+                |(name, field): (&String, &Value)| (Just(name.clone()), of_schema(field)).boxed();
+            prop::collection::vec(
+                prop::strategy::Union::new(chosen.into_iter().map(field)),
+                0..6,
+            )
+            .prop_map(|fields| Value::Object(fields.into_iter().collect()))
+            .boxed()
         }
-        (_, Some(item), _) => prop::collection::vec(of_schema(item), 0..3).prop_map(Value::from).boxed(),
-        (_, _, Some(entry)) => {
-            (select(&WORDS[..]), of_schema(entry)).prop_map(|(key, value)| json!({ key: value })).boxed()
-        }
+        (_, Some(item), _) => prop::collection::vec(of_schema(item), 0..3)
+            .prop_map(Value::from)
+            .boxed(),
+        (_, _, Some(entry)) => (select(&WORDS[..]), of_schema(entry))
+            .prop_map(|(key, value)| json!({ key: value }))
+            .boxed(),
         _ => word().boxed(),
     };
     prop_oneof![4 => fitting, 1 => odd].boxed()
@@ -93,7 +109,11 @@ fn documents() -> impl Strategy<Value = Vec<Value>> {
         })
     };
     let group = |name, role| document("InstanceGroup", name, json!({ "role": role }));
-    (document("Cluster", "dev", json!({ "cloudProvider": "local" })), group("main", "Master"), group("nodes", "Node"))
+    (
+        document("Cluster", "dev", json!({ "cloudProvider": "local" })),
+        group("main", "Master"),
+        group("nodes", "Node"),
+    )
         .prop_map(|(a, b, c)| vec![a, b, c])
 }
 

@@ -34,8 +34,14 @@ pub fn encode(data: &impl Serialize) -> Vec<u8> {
 }
 
 pub(crate) fn encode_write(data: &impl Serialize, write: Option<Revision>) -> Vec<u8> {
-    let envelope = Envelope { format: FORMAT, windlass: WINDLASS.into(), write, data };
-    let mut bytes = serde_json::to_vec_pretty(&envelope).expect("stored documents have only text keys");
+    let envelope = Envelope {
+        format: FORMAT,
+        windlass: WINDLASS.into(),
+        write,
+        data,
+    };
+    let mut bytes =
+        serde_json::to_vec_pretty(&envelope).expect("stored documents have only text keys");
     bytes.push(b'\n');
     bytes
 }
@@ -56,18 +62,37 @@ pub(crate) fn decode_from<T: DeserializeOwned>(
         line: error.line(),
         column: error.column(),
     };
-    let Header { format, windlass: writer } = serde_json::from_slice(bytes).map_err(damaged)?;
+    let Header {
+        format,
+        windlass: writer,
+    } = serde_json::from_slice(bytes).map_err(damaged)?;
     if format > FORMAT {
-        return Err(Error::NewerFormat { place: place.to_string(), found: format, writer });
+        return Err(Error::NewerFormat {
+            place: place.to_string(),
+            found: format,
+            writer,
+        });
     }
     if !allow_newer && order(&writer) > order(WINDLASS) {
-        return Err(Error::NewerWindlass { place: place.to_string(), writer });
+        return Err(Error::NewerWindlass {
+            place: place.to_string(),
+            writer,
+        });
     }
-    Ok(serde_json::from_slice::<Envelope<T>>(bytes).map_err(damaged)?.data)
+    Ok(serde_json::from_slice::<Envelope<T>>(bytes)
+        .map_err(damaged)?
+        .data)
 }
 
 /// A version's numbers, and whether it is a release, which comes after its pre-releases.
 fn order(version: &str) -> (Vec<u64>, bool) {
-    let numbers = version.split(['-', '+']).next().unwrap_or_default().split('.');
-    (numbers.map(|number| number.parse().unwrap_or(0)).collect(), !version.contains('-'))
+    let numbers = version
+        .split(['-', '+'])
+        .next()
+        .unwrap_or_default()
+        .split('.');
+    (
+        numbers.map(|number| number.parse().unwrap_or(0)).collect(),
+        !version.contains('-'),
+    )
 }

@@ -38,14 +38,29 @@ impl AtomicFile {
         let folder = path.parent().ok_or(ErrorKind::InvalidInput)?;
         make_folder(folder)?;
         if let Some(file) = unnamed::create_in(folder) {
-            return Ok(Self { path: path.into(), file, temporary: None });
+            return Ok(Self {
+                path: path.into(),
+                file,
+                temporary: None,
+            });
         }
-        let (file, temporary) = tempfile::Builder::new().prefix(".").tempfile_in(folder)?.into_parts();
-        Ok(Self { path: path.into(), file, temporary: Some(temporary) })
+        let (file, temporary) = tempfile::Builder::new()
+            .prefix(".")
+            .tempfile_in(folder)?
+            .into_parts();
+        Ok(Self {
+            path: path.into(),
+            file,
+            temporary: Some(temporary),
+        })
     }
 
     fn commit(self) -> io::Result<()> {
-        let Self { path, file, temporary } = self;
+        let Self {
+            path,
+            file,
+            temporary,
+        } = self;
         let folder = path.parent().ok_or(ErrorKind::InvalidInput)?;
         file.sync_all()?;
         let temporary = match temporary {
@@ -94,7 +109,13 @@ mod unnamed {
     }
 
     pub fn link(file: &File, name: &Path) -> io::Result<()> {
-        Ok(rustix::fs::linkat(CWD, proc_path(file), CWD, name, AtFlags::SYMLINK_FOLLOW)?)
+        Ok(rustix::fs::linkat(
+            CWD,
+            proc_path(file),
+            CWD,
+            name,
+            AtFlags::SYMLINK_FOLLOW,
+        )?)
     }
 
     fn proc_path(file: &File) -> String {
@@ -118,8 +139,9 @@ pub fn remove_abandoned_files(folder: &Path, prefix: &str) {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         let name = entry.file_name();
         let random = name.to_str().and_then(|name| name.strip_prefix(prefix));
-        if random.is_some_and(|random| random.len() == 6 && random.bytes().all(|byte| byte.is_ascii_alphanumeric()))
-            && let Ok(modified) = entry.metadata().and_then(|file| file.modified())
+        if random.is_some_and(|random| {
+            random.len() == 6 && random.bytes().all(|byte| byte.is_ascii_alphanumeric())
+        }) && let Ok(modified) = entry.metadata().and_then(|file| file.modified())
             && modified.elapsed().is_ok_and(|age| age > ABANDONED_AFTER)
         {
             let _ = fs::remove_file(entry.path());
@@ -138,7 +160,9 @@ pub(crate) fn remove_abandoned_files_below(folder: &Path) {
 }
 
 pub(crate) fn make_folder(folder: &Path) -> io::Result<()> {
-    let Some(parent) = folder.parent().filter(|_| !folder.is_dir()) else { return Ok(()) };
+    let Some(parent) = folder.parent().filter(|_| !folder.is_dir()) else {
+        return Ok(());
+    };
     make_folder(parent)?;
     match DirBuilder::new().mode(0o700).create(folder) {
         Ok(()) => give_to_owner_of(parent, folder).and_then(|()| File::open(parent)?.sync_all()),
@@ -175,7 +199,11 @@ mod tests {
         struct Watcher<'a>(&'a Path);
         impl Read for Watcher<'_> {
             fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
-                assert_eq!(fs::read_dir(self.0)?.count(), 0, "a writer that is killed now would leave a file");
+                assert_eq!(
+                    fs::read_dir(self.0)?.count(),
+                    0,
+                    "a writer that is killed now would leave a file"
+                );
                 Ok(0)
             }
         }
@@ -191,12 +219,23 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let agents = folder.path().join("discovery/agents");
         make_folder(&agents).unwrap();
-        for (name, age) in [(".a1B2c3", 3600), (".d4E5f6", 1), (".gitignore", 3600), ("abcdefg", 3600)] {
+        for (name, age) in [
+            (".a1B2c3", 3600),
+            (".d4E5f6", 1),
+            (".gitignore", 3600),
+            ("abcdefg", 3600),
+        ] {
             let modified = SystemTime::now() - Duration::from_secs(age);
-            File::create(agents.join(name)).unwrap().set_modified(modified).unwrap();
+            File::create(agents.join(name))
+                .unwrap()
+                .set_modified(modified)
+                .unwrap();
         }
         remove_abandoned_files_below(folder.path());
-        let mut left: Vec<_> = fs::read_dir(agents).unwrap().map(|entry| entry.unwrap().file_name()).collect();
+        let mut left: Vec<_> = fs::read_dir(agents)
+            .unwrap()
+            .map(|entry| entry.unwrap().file_name())
+            .collect();
         left.sort();
         assert_eq!(left, [".d4E5f6", ".gitignore", "abcdefg"]);
     }

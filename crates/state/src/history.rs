@@ -48,25 +48,45 @@ impl Prefix {
         }
         // The history can be ahead of a manifest that was lost, or put back from a copy.
         let revision = self.last_revision_number().await? + 1;
-        let next = StoredManifest { revision, author: author.clone(), when: Timestamp::now(), documents };
-        self.write(&manifest(), &next, base.map(|base| &base.version)).await?;
+        let next = StoredManifest {
+            revision,
+            author: author.clone(),
+            when: Timestamp::now(),
+            documents,
+        };
+        self.write(&manifest(), &next, base.map(|base| &base.version))
+            .await?;
         self.create_once(&in_history(revision), &next).await?;
         Ok(revision)
     }
 
     async fn revision_numbers(&self) -> Result<Vec<u32>, Error> {
-        Ok(self.below("history").names_ending(".json").await?.iter().filter_map(|name| name.parse().ok()).collect())
+        Ok(self
+            .below("history")
+            .names_ending(".json")
+            .await?
+            .iter()
+            .filter_map(|name| name.parse().ok())
+            .collect())
     }
 
     /// The highest number in the history, that of a damaged file too, or 0.
     pub async fn last_revision_number(&self) -> Result<u32, Error> {
-        Ok(self.revision_numbers().await?.into_iter().max().unwrap_or(0))
+        Ok(self
+            .revision_numbers()
+            .await?
+            .into_iter()
+            .max()
+            .unwrap_or(0))
     }
 
     /// Whether the history has a file that Windlass wrote.
     pub(crate) async fn has_history(&self) -> Result<bool, Error> {
         let is_ours = |name: &String| {
-            name.starts_with(SET_ASIDE) || name.strip_suffix(".json").is_some_and(|name| name.parse::<u32>().is_ok())
+            name.starts_with(SET_ASIDE)
+                || name
+                    .strip_suffix(".json")
+                    .is_some_and(|name| name.parse::<u32>().is_ok())
         };
         Ok(self.below("history").list().await?.iter().any(is_ours))
     }
@@ -74,7 +94,13 @@ impl Prefix {
     /// It does not need the manifest, so that a lost one can be restored from it.
     pub async fn history(&self) -> Result<History, Error> {
         let mut history = History::default();
-        for key in self.revision_numbers().await?.into_iter().map(in_history).chain([manifest()]) {
+        for key in self
+            .revision_numbers()
+            .await?
+            .into_iter()
+            .map(in_history)
+            .chain([manifest()])
+        {
             match self.read(&key).await {
                 Err(error @ Error::Damaged { .. }) => history.damaged.push(error),
                 found => history.revisions.extend(found?),
@@ -90,8 +116,13 @@ impl Prefix {
         if !matches!(self.read(&manifest()).await, Err(Error::Damaged { .. })) {
             return Ok(());
         }
-        let text = String::from_utf8_lossy(&self.bytes(MANIFEST).await?.unwrap_or_default()).into_owned();
-        self.create_once(&Key::new(format!("history/{SET_ASIDE}{}.json", Revision::of(&text))), &text).await?;
+        let text =
+            String::from_utf8_lossy(&self.bytes(MANIFEST).await?.unwrap_or_default()).into_owned();
+        self.create_once(
+            &Key::new(format!("history/{SET_ASIDE}{}.json", Revision::of(&text))),
+            &text,
+        )
+        .await?;
         self.remove(&manifest()).await
     }
 }

@@ -15,7 +15,10 @@ pub struct Author {
 }
 
 pub fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
+    rustix::system::uname()
+        .nodename()
+        .to_string_lossy()
+        .into_owned()
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,8 +41,17 @@ impl Holder {
 
 impl fmt::Display for Holder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { author: Author { who, command }, process, since, .. } = self;
-        write!(f, "{who} since {since:.0}, for `{command}` (process {})", process.id)
+        let Self {
+            author: Author { who, command },
+            process,
+            since,
+            ..
+        } = self;
+        write!(
+            f,
+            "{who} since {since:.0}, for `{command}` (process {})",
+            process.id
+        )
     }
 }
 
@@ -55,25 +67,43 @@ pub(crate) struct Process {
 impl Process {
     pub fn current() -> Self {
         let id = std::process::id();
-        Self { scope: scope(), id, started: stat(id).map(|(_, started)| started) }
+        Self {
+            scope: scope(),
+            id,
+            started: stat(id).map(|(_, started)| started),
+        }
     }
 
     fn is_known_dead(&self) -> bool {
-        let is_missing =
-            || Pid::from_raw(self.id as i32).is_none_or(|id| test_kill_process(id) == Err(rustix::io::Errno::SRCH));
+        let is_missing = || {
+            Pid::from_raw(self.id as i32)
+                .is_none_or(|id| test_kill_process(id) == Err(rustix::io::Errno::SRCH))
+        };
         self.scope == scope()
-            && stat(self.id).map_or_else(is_missing, |(has_ended, started)| has_ended || Some(started) != self.started)
+            && stat(self.id).map_or_else(is_missing, |(has_ended, started)| {
+                has_ended || Some(started) != self.started
+            })
     }
 }
 
 fn scope() -> String {
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    format!("{} {} {}", host_name(), boot.trim(), fs::read_link("/proc/self/ns/pid").unwrap_or_default().display())
+    format!(
+        "{} {} {}",
+        host_name(),
+        boot.trim(),
+        fs::read_link("/proc/self/ns/pid")
+            .unwrap_or_default()
+            .display()
+    )
 }
 
 /// Whether a process has ended, and when it started.
 fn stat(id: u32) -> Option<(bool, u64)> {
     let stat = fs::read_to_string(format!("/proc/{id}/stat")).ok()?;
     let mut fields = stat.rsplit_once(") ")?.1.split(' ');
-    Some((matches!(fields.next()?, "Z" | "X"), fields.nth(18)?.parse().ok()?))
+    Some((
+        matches!(fields.next()?, "Z" | "X"),
+        fields.nth(18)?.parse().ok()?,
+    ))
 }

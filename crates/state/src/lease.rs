@@ -31,8 +31,14 @@ pub struct Term {
 
 impl Term {
     /// For a command that only stores a document. Others wait for it, rather than fail.
-    pub const BRIEF: Self = Self { length: Duration::from_secs(60), is_brief: true };
-    pub const LONG: Self = Self { is_brief: false, ..Self::BRIEF };
+    pub const BRIEF: Self = Self {
+        length: Duration::from_secs(60),
+        is_brief: true,
+    };
+    pub const LONG: Self = Self {
+        is_brief: false,
+        ..Self::BRIEF
+    };
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -45,7 +51,9 @@ struct Record {
 impl Record {
     /// What a renewal does not change.
     fn identity(&self) -> Option<(Process, Timestamp)> {
-        self.holder.as_ref().map(|holder| (holder.process.clone(), holder.since))
+        self.holder
+            .as_ref()
+            .map(|holder| (holder.process.clone(), holder.since))
     }
 }
 
@@ -74,8 +82,11 @@ impl Lease {
         let mut start = Instant::now();
         let mut waited_for = None;
         loop {
-            let (found, version) =
-                state.read_versioned(&key()).await?.map(|found| (found.value, found.version)).unzip();
+            let (found, version) = state
+                .read_versioned(&key())
+                .await?
+                .map(|found| (found.value, found.version))
+                .unzip();
             let found = found.unwrap_or_default();
             if found.holder.is_some() && found.identity() != waited_for {
                 waited_for = found.identity();
@@ -96,14 +107,25 @@ impl Lease {
                         expires: since + term.length,
                         is_brief,
                     };
-                    let record = Record { holder: Some(holder), intents: intents.clone() };
+                    let record = Record {
+                        holder: Some(holder),
+                        intents: intents.clone(),
+                    };
                     match state.write(&key(), &record, version.as_ref()).await {
                         Err(Error::Conflict(_)) if start.elapsed() < PATIENCE => {}
                         written => {
                             let version = written?;
-                            state.backend.check_conditions(&state.path_of(&key()), &crate::encode(&record)).await?;
+                            state
+                                .backend
+                                .check_conditions(&state.path_of(&key()), &crate::encode(&record))
+                                .await?;
                             let held = Mutex::new(Some((record, version)));
-                            let shared = Arc::new(Shared { intents: intents.clone().into(), held, state, term });
+                            let shared = Arc::new(Shared {
+                                intents: intents.clone().into(),
+                                held,
+                                state,
+                                term,
+                            });
                             return Ok(Self {
                                 renewal: tokio::spawn(shared.clone().keep_renewed()),
                                 shared,
@@ -113,7 +135,10 @@ impl Lease {
                     }
                 }
             }
-            sleep(state.pace(Duration::from_millis(20 + u64::from(windlass_pki::random::<1>()[0]) / 4))).await;
+            sleep(state.pace(Duration::from_millis(
+                20 + u64::from(windlass_pki::random::<1>()[0]) / 4,
+            )))
+            .await;
         }
     }
 
@@ -124,7 +149,8 @@ impl Lease {
 
     /// Fails if the lease is lost. The store is only asked when the last renewal is long ago.
     pub async fn check(&self) -> Result<(), Error> {
-        let is_fresh = |holder: &Holder| Timestamp::now() + self.shared.term.length / 2 < holder.expires;
+        let is_fresh =
+            |holder: &Holder| Timestamp::now() + self.shared.term.length / 2 < holder.expires;
         let is_fresh = self
             .shared
             .held
@@ -132,7 +158,11 @@ impl Lease {
             .await
             .as_ref()
             .is_some_and(|(record, _)| record.holder.as_ref().is_some_and(is_fresh));
-        if is_fresh { Ok(()) } else { self.confirm().await }
+        if is_fresh {
+            Ok(())
+        } else {
+            self.confirm().await
+        }
     }
 
     /// Proves that the lease is still held, and that most of its term is left.
@@ -142,8 +172,9 @@ impl Lease {
         let is_current = record.intents == *self.shared.intents();
         if is_current && self.shared.is_recent(record) {
             let stored = self.shared.state.read_versioned(&key()).await?;
-            let is_ours =
-                stored.is_some_and(|stored| stored.version == *version && stored.value.identity() == record.identity());
+            let is_ours = stored.is_some_and(|stored| {
+                stored.version == *version && stored.value.identity() == record.identity()
+            });
             // The read may have taken long.
             if is_ours && self.shared.is_recent(record) {
                 return Ok(());
@@ -164,7 +195,9 @@ impl Lease {
     }
 
     pub async fn release(self) -> Result<(), Error> {
-        let Some((record, version)) = self.shared.held.lock().await.take() else { return Ok(()) };
+        let Some((record, version)) = self.shared.held.lock().await.take() else {
+            return Ok(());
+        };
         match vacate(&self.shared.state, record, &version).await {
             Err(Error::Conflict(_)) => Ok(()),
             result => result,
@@ -203,13 +236,19 @@ impl Shared {
 
     /// Whether the next renewal is not due yet. It goes by the wall clock, which also runs while the host sleeps.
     fn is_recent(&self, record: &Record) -> bool {
-        record.holder.as_ref().is_some_and(|holder| Timestamp::now() + self.term.length * 3 / 4 < holder.expires)
+        record
+            .holder
+            .as_ref()
+            .is_some_and(|holder| Timestamp::now() + self.term.length * 3 / 4 < holder.expires)
     }
 
     async fn renew(&self, held: &mut Option<(Record, Version)>) -> Result<(), Error> {
         let (mut record, mut version) = held.clone().ok_or(Error::LeaseLost)?;
         record.intents = self.intents().clone();
-        record.holder.iter_mut().for_each(|holder| holder.expires = Timestamp::now() + self.term.length);
+        record
+            .holder
+            .iter_mut()
+            .for_each(|holder| holder.expires = Timestamp::now() + self.term.length);
         loop {
             match self.state.write(&key(), &record, Some(&version)).await {
                 Err(Error::Conflict(_)) => {}
@@ -217,7 +256,9 @@ impl Shared {
             }
             // An earlier renewal that seemed to fail may have arrived.
             match self.state.read_versioned(&key()).await? {
-                Some(found) if found.value.identity() == record.identity() && found.version != version => {
+                Some(found)
+                    if found.value.identity() == record.identity() && found.version != version =>
+                {
                     version = found.version
                 }
                 _ => {
@@ -236,18 +277,37 @@ async fn vacate(state: &Prefix, record: Record, version: &Version) -> Result<(),
         return Ok(());
     }
     if exists {
-        return state.write(&key(), &Record { holder: None, ..record }, Some(version)).await.map(drop);
+        return state
+            .write(
+                &key(),
+                &Record {
+                    holder: None,
+                    ..record
+                },
+                Some(version),
+            )
+            .await
+            .map(drop);
     }
     // A fresh term, so that nobody can have taken the lease between this write and the removal.
-    let holder = record.holder.map(|holder| Holder { expires: Timestamp::now() + Term::LONG.length, ..holder });
-    state.write(&key(), &Record { holder, ..record }, Some(version)).await?;
+    let holder = record.holder.map(|holder| Holder {
+        expires: Timestamp::now() + Term::LONG.length,
+        ..holder
+    });
+    state
+        .write(&key(), &Record { holder, ..record }, Some(version))
+        .await?;
     state.backend.remove(&path).await
 }
 
 impl Prefix {
     /// Who is changing the cluster now.
     pub async fn holder(&self) -> Result<Option<Holder>, Error> {
-        Ok(self.read(&key()).await?.and_then(|record| record.holder).filter(|holder| !holder.is_gone()))
+        Ok(self
+            .read(&key())
+            .await?
+            .and_then(|record| record.holder)
+            .filter(|holder| !holder.is_gone()))
     }
 
     /// Returns who held the lease. It is ended if they are gone, or with `force`.
@@ -256,7 +316,9 @@ impl Prefix {
             Err(Error::Damaged { .. }) if force => return self.remove(&key()).await.map(|()| None),
             found => found?,
         };
-        let Some((holder, mut found)) = found.and_then(|found| Some((found.value.holder.clone()?, found))) else {
+        let Some((holder, mut found)) =
+            found.and_then(|found| Some((found.value.holder.clone()?, found)))
+        else {
             return Ok(None);
         };
         if !force && !holder.is_gone() {
@@ -264,12 +326,19 @@ impl Prefix {
         }
         let start = Instant::now();
         loop {
-            let (identity, outcome) = (found.value.identity(), self.end_lease(found.value, &found.version).await);
+            let (identity, outcome) = (
+                found.value.identity(),
+                self.end_lease(found.value, &found.version).await,
+            );
             if !force || !matches!(outcome, Err(Error::Conflict(_))) || start.elapsed() > PATIENCE {
                 return outcome.map(|()| Some((holder, true)));
             }
             // A running holder renews it often. The lease of one who came since is left alone.
-            match self.read_versioned(&key()).await?.filter(|now| now.value.holder.is_some()) {
+            match self
+                .read_versioned(&key())
+                .await?
+                .filter(|now| now.value.holder.is_some())
+            {
                 Some(now) if now.value.identity() == identity => found = now,
                 Some(_) => return outcome.map(|()| None),
                 None => return Ok(Some((holder, true))),
@@ -282,6 +351,15 @@ impl Prefix {
             return vacate(self, record, version).await;
         }
         // Vault would count a new document's versions from 1 again, and the old holder's next write could match.
-        self.write(&key(), &Record { holder: None, ..record }, Some(version)).await.map(drop)
+        self.write(
+            &key(),
+            &Record {
+                holder: None,
+                ..record
+            },
+            Some(version),
+        )
+        .await
+        .map(drop)
     }
 }

@@ -29,14 +29,22 @@ pub enum Error {
     #[error(
         "{place} is damaged at line {line}, column {column}\nhint: restore it from a copy; if it is part of a cluster's state, `windlass state recover` may have one"
     )]
-    Damaged { place: String, line: usize, column: usize },
+    Damaged {
+        place: String,
+        line: usize,
+        column: usize,
+    },
     #[error(
         "{place} has format {found}, from Windlass {writer}, and this Windlass {} reads format {}\n\
          hint: use a newer Windlass",
         envelope::WINDLASS,
         envelope::FORMAT
     )]
-    NewerFormat { place: String, found: u32, writer: String },
+    NewerFormat {
+        place: String,
+        found: u32,
+        writer: String,
+    },
     #[error(
         "{place} was written by Windlass {writer}, and this is the older {}\n\
          hint: use the newer one, or add --allow-windlass-downgrade",
@@ -57,7 +65,9 @@ pub enum Error {
     IgnoresConditions(String),
     #[error("{0} changed since it was read\nhint: run the command again")]
     Conflict(String),
-    #[error("the cluster's lease is held by {0}\nhint: wait for that command, or run `windlass unlock` if it is gone")]
+    #[error(
+        "the cluster's lease is held by {0}\nhint: wait for that command, or run `windlass unlock` if it is gone"
+    )]
     Busy(Box<Holder>),
     #[error(
         "this command has lost the cluster's lease, and stops here\nhint: see who has it with `windlass unlock`, and run the command again"
@@ -79,14 +89,18 @@ pub enum Error {
 
 impl Error {
     fn at<E: Into<Cause>>(place: impl std::fmt::Display) -> impl FnOnce(E) -> Self {
-        move |source| Self::Unusable { place: place.to_string(), source: source.into() }
+        move |source| Self::Unusable {
+            place: place.to_string(),
+            source: source.into(),
+        }
     }
 }
 
 /// An error's two innermost causes. The clients of the clouds wrap those in several layers that add nothing.
 fn describe(error: &(dyn std::error::Error + 'static)) -> String {
-    let causes: Vec<String> =
-        std::iter::successors(Some(error), |&error| error.source()).map(ToString::to_string).collect();
+    let causes: Vec<String> = std::iter::successors(Some(error), |&error| error.source())
+        .map(ToString::to_string)
+        .collect();
     match causes.as_slice() {
         [.., outer, inner] if outer.contains(inner.as_str()) => outer.clone(),
         [.., outer, inner] => format!("{outer}: {inner}"),

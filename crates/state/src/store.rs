@@ -22,9 +22,20 @@ pub struct Store {
 impl Store {
     /// Opens a folder or a URL. Nothing is read or written.
     pub fn open(location: &str, access: Access) -> Result<Self, Error> {
-        let memory = Arc::new(Remembering { inner: backend::open(location, &access)?, known: Default::default() });
-        let root = Prefix { backend: memory.clone(), path: String::new(), allow_newer: access.allow_newer };
-        Ok(Self { root, memory, access })
+        let memory = Arc::new(Remembering {
+            inner: backend::open(location, &access)?,
+            known: Default::default(),
+        });
+        let root = Prefix {
+            backend: memory.clone(),
+            path: String::new(),
+            allow_newer: access.allow_newer,
+        };
+        Ok(Self {
+            root,
+            memory,
+            access,
+        })
     }
 
     /// While `work` runs, each document is read from the store only once.
@@ -85,7 +96,9 @@ impl Store {
     /// A small file of a mirror, which is empty if it is not there.
     pub async fn read_mirrored(&self, path: &str) -> Result<String, Error> {
         let found = self.root.backend.get(path).await?;
-        Ok(found.map(|(text, _)| String::from_utf8_lossy(&text).into_owned()).unwrap_or_default())
+        Ok(found
+            .map(|(text, _)| String::from_utf8_lossy(&text).into_owned())
+            .unwrap_or_default())
     }
 
     /// Writes a file of a mirror, which is for anybody to read, over any other.
@@ -99,7 +112,11 @@ impl Store {
     /// The same for a file of any size.
     pub async fn put_mirrored_file(&self, path: &str, source: &Path) -> Result<(), Error> {
         let Some(target) = self.root.backend.on_this_host(path) else {
-            return self.root.backend.put_file(path, source, IfExists::Replace).await;
+            return self
+                .root
+                .backend
+                .put_file(path, source, IfExists::Replace)
+                .await;
         };
         let contents = File::open(source).map_err(Error::at(source.display()))?;
         write_for_anybody(&target, contents).map_err(Error::at(target.display()))
@@ -111,7 +128,13 @@ impl Store {
 
     pub async fn cluster_names(&self) -> Result<Vec<ClusterName>, Error> {
         let mut names = Vec::new();
-        for name in self.ours().list().await?.iter().filter_map(|name| name.strip_suffix('/')?.parse().ok()) {
+        for name in self
+            .ours()
+            .list()
+            .await?
+            .iter()
+            .filter_map(|name| name.strip_suffix('/')?.parse().ok())
+        {
             if self.cluster(&name).holds_cluster().await? {
                 names.push(name);
             }
@@ -120,7 +143,12 @@ impl Store {
     }
 
     /// Takes the right to change a cluster, which need not exist yet.
-    pub async fn lease(&self, name: &ClusterName, author: &Author, term: Term) -> Result<Lease, Error> {
+    pub async fn lease(
+        &self,
+        name: &ClusterName,
+        author: &Author,
+        term: Term,
+    ) -> Result<Lease, Error> {
         let (kops, state) = (self.root.below(name.as_str()), self.cluster(name));
         if kops.list().await?.iter().any(|entry| entry == "config") {
             return Err(Error::ManagedByKops(format!("{kops}/config")));
@@ -131,16 +159,29 @@ impl Store {
             // An empty folder is nobody's. MinIO can leave one where a write was cut off.
             while let Some(entry) = entries.pop() {
                 match entry.strip_suffix('/') {
-                    Some(folder) => {
-                        entries.extend(state.below(folder).list().await?.iter().map(|name| format!("{entry}{name}")))
-                    }
+                    Some(folder) => entries.extend(
+                        state
+                            .below(folder)
+                            .list()
+                            .await?
+                            .iter()
+                            .map(|name| format!("{entry}{name}")),
+                    ),
                     None if entry == LEASE => {}
-                    None => return Err(Error::Occupied { place: state.to_string(), entry }),
+                    None => {
+                        return Err(Error::Occupied {
+                            place: state.to_string(),
+                            entry,
+                        });
+                    }
                 }
             }
         }
         let lease = Lease::take(state.clone(), author, term).await?;
-        for folder in [state, self.backups_of(name)].iter().filter_map(Prefix::folder) {
+        for folder in [state, self.backups_of(name)]
+            .iter()
+            .filter_map(Prefix::folder)
+        {
             crate::files::remove_abandoned_files_below(&folder);
         }
         Ok(lease)
@@ -159,11 +200,19 @@ impl Store {
                 entries.push(entry);
             }
         }
-        entries.sort_by_key(|entry| [INVENTORY, LOCK, MANIFEST].iter().position(|last| entry == last));
+        entries.sort_by_key(|entry| {
+            [INVENTORY, LOCK, MANIFEST]
+                .iter()
+                .position(|last| entry == last)
+        });
         lease.confirm().await?;
         for entry in entries.iter().map(|entry| format!("{path}{entry}")) {
             lease.check().await?;
-            if entry.ends_with('/') { backend.remove_folder(&entry).await? } else { backend.remove(&entry).await? }
+            if entry.ends_with('/') {
+                backend.remove_folder(&entry).await?
+            } else {
+                backend.remove(&entry).await?
+            }
         }
         Ok(())
     }

@@ -111,10 +111,16 @@ impl<'a> Interpreter<'a> {
                 let argument = self.pipeline(pipeline, dot)?;
                 return self.call_template(name, &argument).map(|()| Flow::Finished);
             }
-            Node::Conditional { is_with, branches, otherwise } => {
-                self.conditional(*is_with, branches, otherwise, dot)?
-            }
-            Node::Range { pipeline, body, otherwise } => self.range(pipeline, body, otherwise, dot)?,
+            Node::Conditional {
+                is_with,
+                branches,
+                otherwise,
+            } => self.conditional(*is_with, branches, otherwise, dot)?,
+            Node::Range {
+                pipeline,
+                body,
+                otherwise,
+            } => self.range(pipeline, body, otherwise, dot)?,
             Node::Break => Flow::Break,
             Node::Continue => Flow::Continue,
         };
@@ -166,7 +172,11 @@ impl<'a> Interpreter<'a> {
         if entries.is_empty() {
             // In Go, a `break` in the `else` branch ends only this `range`.
             let flow = self.nodes(otherwise, dot)?;
-            return Ok(if flow == Flow::Break { Flow::Finished } else { flow });
+            return Ok(if flow == Flow::Break {
+                Flow::Finished
+            } else {
+                flow
+            });
         }
         for (key, item) in entries {
             if let [key_variable, _] = pipeline.variables[..] {
@@ -185,8 +195,14 @@ impl<'a> Interpreter<'a> {
     fn variable(&mut self, name: &str) -> Result<&mut Value> {
         // The search gets long only in a file with thousands of variables.
         self.budget.spend(self.variables.len() / 100)?;
-        let found = self.variables.iter_mut().rev().find(|(declared, _)| *declared == name);
-        found.map(|(_, value)| value).with_context(|| format!("the variable ${name} is not defined"))
+        let found = self
+            .variables
+            .iter_mut()
+            .rev()
+            .find(|(declared, _)| *declared == name);
+        found
+            .map(|(_, value)| value)
+            .with_context(|| format!("the variable ${name} is not defined"))
     }
 
     fn pipeline(&mut self, pipeline: &'a Pipeline<'a>, dot: &Value) -> Result<Value> {
@@ -209,7 +225,12 @@ impl<'a> Interpreter<'a> {
     }
 
     /// `piped` is the result of the command before this one, and becomes the last argument.
-    fn command(&mut self, command: &'a Command<'a>, piped: Option<Value>, dot: &Value) -> Result<Value> {
+    fn command(
+        &mut self,
+        command: &'a Command<'a>,
+        piped: Option<Value>,
+        dot: &Value,
+    ) -> Result<Value> {
         let Command { first, arguments } = command;
         if let Term::Function(name, callee) = first.term
             && first.fields.is_empty()
@@ -231,7 +252,10 @@ impl<'a> Interpreter<'a> {
             Term::Function(name, callee) => self.call(name, *callee, &[], None, dot)?,
             Term::Parenthesized(pipeline) => self.pipeline(pipeline, dot)?,
         };
-        operand.fields.iter().try_fold(value, |value, name| self.field(&value, name))
+        operand
+            .fields
+            .iter()
+            .try_fold(value, |value, name| self.field(&value, name))
     }
 
     fn field(&self, value: &Value, name: &str) -> Result<Value> {
@@ -239,7 +263,10 @@ impl<'a> Interpreter<'a> {
             Value::Nil => None,
             Value::Map(map) => map.get(name),
             Value::Version(version) => return version.field(name),
-            _ => bail!("the field {name} is not supported on {}", value.description()),
+            _ => bail!(
+                "the field {name} is not supported on {}",
+                value.description()
+            ),
         };
         ensure!(
             found.is_some() || !self.options.fail_on_missing,
@@ -267,16 +294,24 @@ impl<'a> Interpreter<'a> {
         }
         arguments.extend(piped);
         match callee {
-            Callee::And | Callee::Or => arguments.pop().with_context(|| format!("{name} needs an argument")),
+            Callee::And | Callee::Or => arguments
+                .pop()
+                .with_context(|| format!("{name} needs an argument")),
             Callee::Include => self.include(&arguments),
             Callee::Function(function) => function
-                .call(&Call { arguments: &arguments, budget: self.budget, options: self.options })
+                .call(&Call {
+                    arguments: &arguments,
+                    budget: self.budget,
+                    options: self.options,
+                })
                 .map_err(|error| anyhow!("{name}: {error:#}")),
         }
     }
 
     fn include(&mut self, arguments: &[Value]) -> Result<Value> {
-        let [Value::Text(name), dot] = arguments else { bail!("include takes a snippet's name and its values") };
+        let [Value::Text(name), dot] = arguments else {
+            bail!("include takes a snippet's name and its values")
+        };
         let callers_output = std::mem::take(&mut self.output);
         self.call_template(name, dot)?;
         Ok(std::mem::replace(&mut self.output, callers_output).into())
@@ -287,14 +322,29 @@ impl<'a> Interpreter<'a> {
 fn range_entries(value: &Value, variables: usize) -> Result<Vec<(Value, Value)>> {
     Ok(match value {
         Value::Nil => Vec::new(),
-        Value::List(list) => (0..).map(Value::Int).zip(list.items().iter().cloned()).collect(),
-        Value::Map(map) => map.to_vec().into_iter().map(|(key, item)| (Value::Text(key), item)).collect(),
+        Value::List(list) => (0..)
+            .map(Value::Int)
+            .zip(list.items().iter().cloned())
+            .collect(),
+        Value::Map(map) => map
+            .to_vec()
+            .into_iter()
+            .map(|(key, item)| (Value::Text(key), item))
+            .collect(),
         _ => {
-            let count = value.as_integer().with_context(|| format!("range can't go over {}", value.description()))?;
+            let count = value
+                .as_integer()
+                .with_context(|| format!("range can't go over {}", value.description()))?;
             ensure!(variables < 2, "a range over a number has only one variable");
             limits::check_items(usize::try_from(count).unwrap_or(0))?;
-            let with_type_of_count = if matches!(value, Value::Int64(_)) { Value::Int64 } else { Value::Int };
-            (0..count).map(|number| (Value::Nil, with_type_of_count(number))).collect()
+            let with_type_of_count = if matches!(value, Value::Int64(_)) {
+                Value::Int64
+            } else {
+                Value::Int
+            };
+            (0..count)
+                .map(|number| (Value::Nil, with_type_of_count(number)))
+                .collect()
         }
     })
 }

@@ -15,17 +15,27 @@ const MAX_STEPS: usize = 5_000_000;
 const BYTES_PER_STEP: usize = 64;
 
 pub fn check_text(bytes: usize) -> Result<()> {
-    ensure!(bytes <= MAX_TEXT_BYTES, "the text would be larger than the limit of {} MiB", MAX_TEXT_BYTES >> 20);
+    ensure!(
+        bytes <= MAX_TEXT_BYTES,
+        "the text would be larger than the limit of {} MiB",
+        MAX_TEXT_BYTES >> 20
+    );
     Ok(())
 }
 
 pub fn check_items(count: usize) -> Result<()> {
-    ensure!(count <= MAX_ITEMS, "the list would be longer than the limit of {MAX_ITEMS} items");
+    ensure!(
+        count <= MAX_ITEMS,
+        "the list would be longer than the limit of {MAX_ITEMS} items"
+    );
     Ok(())
 }
 
 pub fn check_value_depth(depth: usize) -> Result<()> {
-    ensure!(depth <= MAX_NESTING, "a value contains itself, or is nested more than {MAX_NESTING} levels deep");
+    ensure!(
+        depth <= MAX_NESTING,
+        "a value contains itself, or is nested more than {MAX_NESTING} levels deep"
+    );
     Ok(())
 }
 

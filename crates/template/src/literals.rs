@@ -9,7 +9,10 @@ use crate::value::Value;
 
 /// An integer in any of Go's bases, with `_` between its digits.
 pub fn integer(text: &str) -> Option<i64> {
-    let has_stray_underscore = text.trim_start_matches(['+', '-']).split('_').any(str::is_empty);
+    let has_stray_underscore = text
+        .trim_start_matches(['+', '-'])
+        .split('_')
+        .any(str::is_empty);
     parse_integer(&text.replace('_', "")).filter(|_| !has_stray_underscore)
 }
 
@@ -18,7 +21,9 @@ pub fn number(text: &str) -> Option<Value> {
         return Some(Value::Int(integer));
     }
     let float = parse_float(text);
-    float.filter(|float| float.is_finite() && text.contains(['.', 'e', 'E'])).map(Value::Float)
+    float
+        .filter(|float| float.is_finite() && text.contains(['.', 'e', 'E']))
+        .map(Value::Float)
 }
 
 /// Reads a string or a character up to its closing `quote`. Returns its value, and the text after that quote.
@@ -40,12 +45,13 @@ pub fn quoted(text: &str, quote: char) -> Result<(String, &str)> {
         };
         bytes.extend(character.encode_utf8(&mut [0; 4]).as_bytes());
     }
-    let value = String::from_utf8(bytes).ok().context("a string that is not UTF-8 is not supported")?;
+    let value = String::from_utf8(bytes)
+        .ok()
+        .context("a string that is not UTF-8 is not supported")?;
     Ok((value, characters.as_str()))
 }
 
-const BAD_ESCAPE: &str =
-    "a string has an unknown escape\nhint: write a backslash as \\\\, or put the string in backquotes";
+const BAD_ESCAPE: &str = "a string has an unknown escape\nhint: write a backslash as \\\\, or put the string in backquotes";
 
 enum Escaped {
     Character(char),
@@ -56,7 +62,9 @@ enum Escaped {
 fn escape(characters: &mut Chars, quote: char) -> Option<Escaped> {
     let first = characters.next()?;
     let mut digits = |count: usize, radix: u32| {
-        (0..count).try_fold(0, |number, _| Some(number * radix + characters.next()?.to_digit(radix)?))
+        (0..count).try_fold(0, |number, _| {
+            Some(number * radix + characters.next()?.to_digit(radix)?)
+        })
     };
     Some(Escaped::Character(match first {
         'a' => '\x07',
@@ -69,7 +77,11 @@ fn escape(characters: &mut Chars, quote: char) -> Option<Escaped> {
         'u' => char::from_u32(digits(4, 16)?)?,
         'U' => char::from_u32(digits(8, 16)?)?,
         'x' => return u8::try_from(digits(2, 16)?).ok().map(Escaped::Byte),
-        '0'..='7' => return u8::try_from(first.to_digit(8)? * 64 + digits(2, 8)?).ok().map(Escaped::Byte),
+        '0'..='7' => {
+            return u8::try_from(first.to_digit(8)? * 64 + digits(2, 8)?)
+                .ok()
+                .map(Escaped::Byte);
+        }
         _ if first == '\\' || first == quote => first,
         _ => return None,
     }))

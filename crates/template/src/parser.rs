@@ -18,9 +18,18 @@ pub struct Parsed<'a> {
 }
 
 pub fn parse(file: &File) -> Result<Parsed<'_>> {
-    let mut parser = Parser { file, rest: &file.1, depth: 0, is_in_range: false, definitions: HashMap::new() };
+    let mut parser = Parser {
+        file,
+        rest: &file.1,
+        depth: 0,
+        is_in_range: false,
+        definitions: HashMap::new(),
+    };
     match parser.whole_file() {
-        Ok(body) => Ok(Parsed { template: Template { file, body }, definitions: parser.definitions }),
+        Ok(body) => Ok(Parsed {
+            template: Template { file, body },
+            definitions: parser.definitions,
+        }),
         Err(error) => Err(located(error, file, parser.offset())),
     }
 }
@@ -51,7 +60,10 @@ struct Parser<'a> {
 impl<'a> Parser<'a> {
     fn whole_file(&mut self) -> Result<Vec<Node<'a>>> {
         let (nodes, terminator) = self.nodes()?;
-        ensure!(terminator == Terminator::EndOfFile, "this `end` or `else` belongs to no `if`, `with` or `range`");
+        ensure!(
+            terminator == Terminator::EndOfFile,
+            "this `end` or `else` belongs to no `if`, `with` or `range`"
+        );
         Ok(nodes)
     }
 
@@ -62,11 +74,21 @@ impl<'a> Parser<'a> {
                 nodes.push(Node::Text(std::mem::take(&mut self.rest)));
                 return Ok((nodes, Terminator::EndOfFile));
             };
-            let after_trim_marker = action.strip_prefix('-').and_then(|rest| rest.strip_prefix(SPACES));
-            nodes.push(Node::Text(if after_trim_marker.is_some() { text.trim_end_matches(SPACES) } else { text }));
+            let after_trim_marker = action
+                .strip_prefix('-')
+                .and_then(|rest| rest.strip_prefix(SPACES));
+            nodes.push(Node::Text(if after_trim_marker.is_some() {
+                text.trim_end_matches(SPACES)
+            } else {
+                text
+            }));
             self.rest = after_trim_marker.unwrap_or(action);
             if self.take("/*") {
-                self.rest = self.rest.split_once("*/").context("this comment is not closed")?.1;
+                self.rest = self
+                    .rest
+                    .split_once("*/")
+                    .context("this comment is not closed")?
+                    .1;
                 self.close_action()?;
             } else if self.take_keyword("end") {
                 self.close_action()?;
@@ -120,7 +142,11 @@ impl<'a> Parser<'a> {
                 break self.otherwise(keyword, terminator)?;
             }
         };
-        Ok(Node::Conditional { is_with: keyword == "with", branches, otherwise })
+        Ok(Node::Conditional {
+            is_with: keyword == "with",
+            branches,
+            otherwise,
+        })
     }
 
     fn range(&mut self) -> Result<Node<'a>> {
@@ -128,23 +154,36 @@ impl<'a> Parser<'a> {
         let was_in_range = std::mem::replace(&mut self.is_in_range, true);
         let (body, terminator) = self.body("range")?;
         self.is_in_range = was_in_range;
-        Ok(Node::Range { pipeline, body, otherwise: self.otherwise("range", terminator)? })
+        Ok(Node::Range {
+            pipeline,
+            body,
+            otherwise: self.otherwise("range", terminator)?,
+        })
     }
 
     fn loop_control(&mut self, node: Node<'a>) -> Result<Node<'a>> {
-        ensure!(self.is_in_range, "`break` and `continue` must be inside a `range`");
+        ensure!(
+            self.is_in_range,
+            "`break` and `continue` must be inside a `range`"
+        );
         self.close_action()?;
         Ok(node)
     }
 
     fn definition(&mut self, name: String) -> Result<()> {
         let was_in_range = std::mem::replace(&mut self.is_in_range, false);
-        let template = Template { file: self.file, body: self.last_body("define")? };
+        let template = Template {
+            file: self.file,
+            body: self.last_body("define")?,
+        };
         self.is_in_range = was_in_range;
         if self.definitions.get(&name).is_none_or(Template::is_blank) {
             self.definitions.insert(name, template);
         } else {
-            ensure!(template.is_blank(), "the template {name:?} is defined twice");
+            ensure!(
+                template.is_blank(),
+                "the template {name:?} is defined twice"
+            );
         }
         Ok(())
     }
@@ -162,7 +201,10 @@ impl<'a> Parser<'a> {
 
     fn last_body(&mut self, keyword: &str) -> Result<Vec<Node<'a>>> {
         let (nodes, terminator) = self.body(keyword)?;
-        ensure!(terminator == Terminator::End, "expected the `end` of a `{keyword}`, not `else`");
+        ensure!(
+            terminator == Terminator::End,
+            "expected the `end` of a `{keyword}`, not `else`"
+        );
         Ok(nodes)
     }
 
@@ -176,7 +218,10 @@ impl<'a> Parser<'a> {
 
     fn nested<T>(&mut self, parse: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         self.depth += 1;
-        ensure!(self.depth <= MAX_NESTING, "parentheses and blocks are nested more than {MAX_NESTING} levels deep");
+        ensure!(
+            self.depth <= MAX_NESTING,
+            "parentheses and blocks are nested more than {MAX_NESTING} levels deep"
+        );
         let parsed = parse(self)?;
         self.depth -= 1;
         Ok(parsed)
@@ -184,7 +229,8 @@ impl<'a> Parser<'a> {
 
     fn template_name(&mut self) -> Result<String> {
         self.skip_spaces();
-        self.string()?.context("expected the name of a template, in quotes")
+        self.string()?
+            .context("expected the name of a template, in quotes")
     }
 
     fn rest_of_action(&mut self, max_variables: usize) -> Result<Pipeline<'a>> {
@@ -205,10 +251,17 @@ impl<'a> Parser<'a> {
     }
 
     fn pipeline(&mut self, max_variables: usize) -> Result<Pipeline<'a>> {
-        let mut pipeline =
-            Pipeline { offset: self.offset(), variables: Vec::new(), is_assignment: false, commands: Vec::new() };
+        let mut pipeline = Pipeline {
+            offset: self.offset(),
+            variables: Vec::new(),
+            is_assignment: false,
+            commands: Vec::new(),
+        };
         self.declaration(&mut pipeline);
-        ensure!(pipeline.variables.len() <= max_variables, "this action declares too many variables");
+        ensure!(
+            pipeline.variables.len() <= max_variables,
+            "this action declares too many variables"
+        );
         while !self.is_at_end_of_pipeline() {
             pipeline.commands.push(self.command()?);
             if !self.is_at_end_of_pipeline() {
@@ -242,8 +295,13 @@ impl<'a> Parser<'a> {
 
     fn command(&mut self) -> Result<Command<'a>> {
         self.skip_spaces();
-        let mut command = Command { first: self.operand()?, arguments: Vec::new() };
-        while !self.is_at_end_of_pipeline() && !self.rest.trim_start_matches(SPACES).starts_with('|') {
+        let mut command = Command {
+            first: self.operand()?,
+            arguments: Vec::new(),
+        };
+        while !self.is_at_end_of_pipeline()
+            && !self.rest.trim_start_matches(SPACES).starts_with('|')
+        {
             if !self.skip_spaces() {
                 return Err(self.unexpected());
             }
@@ -253,7 +311,11 @@ impl<'a> Parser<'a> {
     }
 
     fn operand(&mut self) -> Result<Operand<'a>> {
-        let term = if self.is_at_field() { Term::Dot } else { self.term()? };
+        let term = if self.is_at_field() {
+            Term::Dot
+        } else {
+            self.term()?
+        };
         let mut fields = Vec::new();
         while self.is_at_field() && self.take(".") {
             fields.push(self.word());
@@ -291,7 +353,8 @@ impl<'a> Parser<'a> {
             name @ "or" => Term::Function(name, Callee::Or),
             name @ "include" => Term::Function(name, Callee::Include),
             name => {
-                let function = functions::find(name).with_context(|| format!("there is no function {name}"))?;
+                let function = functions::find(name)
+                    .with_context(|| format!("there is no function {name}"))?;
                 Term::Function(name, Callee::Function(function))
             }
         })
@@ -305,23 +368,34 @@ impl<'a> Parser<'a> {
         if self.take("'") {
             let (text, rest) = literals::quoted(self.rest, '\'')?;
             self.rest = rest;
-            let character =
-                text.parse::<char>().ok().context("single quotes hold one character; a string needs double quotes")?;
+            let character = text
+                .parse::<char>()
+                .ok()
+                .context("single quotes hold one character; a string needs double quotes")?;
             return Ok(Some(Value::Int(u32::from(character).into())));
         }
         let digits = self.rest.strip_prefix(['+', '-']).unwrap_or(self.rest);
-        if !digits.strip_prefix('.').unwrap_or(digits).starts_with(|next: char| next.is_ascii_digit()) {
+        if !digits
+            .strip_prefix('.')
+            .unwrap_or(digits)
+            .starts_with(|next: char| next.is_ascii_digit())
+        {
             return Ok(None);
         }
         let number = self.take_while(|next| next.is_ascii_alphanumeric() || "+-._".contains(next));
-        literals::number(number).with_context(|| format!("the number {number} is malformed, or too large")).map(Some)
+        literals::number(number)
+            .with_context(|| format!("the number {number} is malformed, or too large"))
+            .map(Some)
     }
 
     fn string(&mut self) -> Result<Option<String>> {
         let (text, rest) = if self.take("\"") {
             literals::quoted(self.rest, '"')?
         } else if self.take("`") {
-            let (text, rest) = self.rest.split_once('`').context("a backquote is not closed")?;
+            let (text, rest) = self
+                .rest
+                .split_once('`')
+                .context("a backquote is not closed")?;
             (text.replace('\r', ""), rest)
         } else {
             return Ok(None);
@@ -360,7 +434,11 @@ impl<'a> Parser<'a> {
     }
 
     fn take_while(&mut self, is_wanted: impl Fn(char) -> bool) -> &'a str {
-        let (taken, rest) = self.rest.split_at(self.rest.find(|next| !is_wanted(next)).unwrap_or(self.rest.len()));
+        let (taken, rest) = self.rest.split_at(
+            self.rest
+                .find(|next| !is_wanted(next))
+                .unwrap_or(self.rest.len()),
+        );
         self.rest = rest;
         taken
     }

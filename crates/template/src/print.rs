@@ -24,7 +24,10 @@ pub fn scientific(number: f64, precision: Option<usize>) -> String {
 /// Go's `%g`, which is also how a `float64` prints by default: 999999, but 1e+06.
 pub fn general(number: f64, precision: Option<usize>) -> String {
     let precision = precision.map(|significant_digits| significant_digits.max(1));
-    let (digits, exponent) = digits_and_exponent(number, precision.map(|significant_digits| significant_digits - 1));
+    let (digits, exponent) = digits_and_exponent(
+        number,
+        precision.map(|significant_digits| significant_digits - 1),
+    );
     let digits = without_trailing_zeros(&digits);
     if exponent < -4 || exponent >= precision.unwrap_or(6) as i64 {
         return format!("{digits}e{exponent:+03}");
@@ -39,11 +42,18 @@ pub fn general(number: f64, precision: Option<usize>) -> String {
 }
 
 fn without_trailing_zeros(digits: &str) -> &str {
-    if digits.contains('.') { digits.trim_end_matches('0').trim_end_matches('.') } else { digits }
+    if digits.contains('.') {
+        digits.trim_end_matches('0').trim_end_matches('.')
+    } else {
+        digits
+    }
 }
 
 pub fn digits_and_exponent(number: f64, precision: Option<usize>) -> (String, i64) {
-    let text = precision.map_or_else(|| format!("{number:e}"), |precision| format!("{number:.precision$e}"));
+    let text = precision.map_or_else(
+        || format!("{number:e}"),
+        |precision| format!("{number:.precision$e}"),
+    );
     let (digits, exponent) = text.split_once('e').unwrap_or((&text, "0"));
     (digits.to_owned(), exponent.parse().unwrap_or(0))
 }

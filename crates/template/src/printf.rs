@@ -20,7 +20,12 @@ struct Directive {
 }
 
 pub fn printf(format: &str, arguments: &[Value], budget: &Budget) -> Result<String> {
-    let mut reader = FormatReader { rest: format, arguments, next_argument: 0, is_reordered: false };
+    let mut reader = FormatReader {
+        rest: format,
+        arguments,
+        next_argument: 0,
+        is_reordered: false,
+    };
     let mut output = String::new();
     while let Some((text, rest)) = reader.rest.split_once('%') {
         output += text;
@@ -46,7 +51,11 @@ pub fn printf(format: &str, arguments: &[Value], budget: &Budget) -> Result<Stri
 /// `%v`, for a value whose walk has been paid for.
 pub fn format_plainly(value: &Value) -> Result<String> {
     let mut output = String::new();
-    Directive { verb: 'v', ..Directive::default() }.write(value, &mut output)?;
+    Directive {
+        verb: 'v',
+        ..Directive::default()
+    }
+    .write(value, &mut output)?;
     Ok(output)
 }
 
@@ -69,17 +78,30 @@ impl<'a> FormatReader<'a> {
         let mut precision = None;
         if let Some(rest) = self.rest.strip_prefix('.') {
             self.rest = rest;
-            precision = Some(usize::try_from(self.number()?.unwrap_or(0)).ok().context("a precision is negative")?);
+            precision = Some(
+                usize::try_from(self.number()?.unwrap_or(0))
+                    .ok()
+                    .context("a precision is negative")?,
+            );
         }
         self.argument_number()?;
-        let verb = self.rest.chars().next().context("the format ends in the middle of a % directive")?;
+        let verb = self
+            .rest
+            .chars()
+            .next()
+            .context("the format ends in the middle of a % directive")?;
         self.rest = &self.rest[verb.len_utf8()..];
         let width = width.unsigned_abs() as usize;
         ensure!(
             width.max(precision.unwrap_or(0)) <= MAX_WIDTH,
             "a width or precision is over the limit of {MAX_WIDTH}"
         );
-        Ok(Directive { flags, width, precision, verb })
+        Ok(Directive {
+            flags,
+            width,
+            precision,
+            verb,
+        })
     }
 
     /// A width or a precision: digits, or `*` for the next argument.
@@ -87,7 +109,11 @@ impl<'a> FormatReader<'a> {
         self.argument_number()?;
         if let Some(rest) = self.rest.strip_prefix('*') {
             self.rest = rest;
-            return self.argument()?.as_integer().context("the argument for * must be a whole number").map(Some);
+            return self
+                .argument()?
+                .as_integer()
+                .context("the argument for * must be a whole number")
+                .map(Some);
         }
         let digits = self.take_while(|next| next.is_ascii_digit());
         Ok((!digits.is_empty()).then(|| digits.parse().unwrap_or(i64::MAX)))
@@ -95,8 +121,15 @@ impl<'a> FormatReader<'a> {
 
     /// Reads `[2]`, if that comes next.
     fn argument_number(&mut self) -> Result<()> {
-        if let Some((number, rest)) = self.rest.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
-            let index = number.parse::<usize>().ok().and_then(|number| number.checked_sub(1));
+        if let Some((number, rest)) = self
+            .rest
+            .strip_prefix('[')
+            .and_then(|rest| rest.split_once(']'))
+        {
+            let index = number
+                .parse::<usize>()
+                .ok()
+                .and_then(|number| number.checked_sub(1));
             self.next_argument = index.context("arguments are numbered from [1]")?;
             self.is_reordered = true;
             self.rest = rest;
@@ -105,13 +138,20 @@ impl<'a> FormatReader<'a> {
     }
 
     fn argument(&mut self) -> Result<&'a Value> {
-        let argument = self.arguments.get(self.next_argument).context("the format needs more arguments")?;
+        let argument = self
+            .arguments
+            .get(self.next_argument)
+            .context("the format needs more arguments")?;
         self.next_argument += 1;
         Ok(argument)
     }
 
     fn take_while(&mut self, is_wanted: impl Fn(char) -> bool) -> &'a str {
-        let (taken, rest) = self.rest.split_at(self.rest.find(|next| !is_wanted(next)).unwrap_or(self.rest.len()));
+        let (taken, rest) = self.rest.split_at(
+            self.rest
+                .find(|next| !is_wanted(next))
+                .unwrap_or(self.rest.len()),
+        );
         self.rest = rest;
         taken
     }
@@ -126,7 +166,9 @@ impl Directive {
     fn write(&self, value: &Value, output: &mut String) -> Result<()> {
         ensure!(!self.has('#'), "the flag # is not supported");
         match value {
-            _ if self.verb == 'T' && !value.is_nil() => *output += &self.padded("", self.truncated(&value.type_name())),
+            _ if self.verb == 'T' && !value.is_nil() => {
+                *output += &self.padded("", self.truncated(&value.type_name()))
+            }
             Value::List(list) => {
                 output.push('[');
                 for (index, item) in list.items().iter().enumerate() {
@@ -163,19 +205,41 @@ impl Directive {
             (Value::Nil, 'v' | 'T') => self.padded("", "<nil>"),
             (Value::Bool(flag), 'v' | 't') => self.padded("", &flag.to_string()),
             (Value::Text(text), 'v' | 's') => self.padded("", self.truncated(text)),
-            (Value::Text(text), 'q') if !self.has('+') => self.padded("", &print::quote(self.truncated(text))),
+            (Value::Text(text), 'q') if !self.has('+') => {
+                self.padded("", &print::quote(self.truncated(text)))
+            }
             (Value::Text(text), 'x' | 'X') if !self.has(' ') => {
-                let bytes = &text.as_bytes()[..self.precision.map_or(text.len(), |limit| limit.min(text.len()))];
-                self.padded("", &if self.verb == 'x' { HEXLOWER.encode(bytes) } else { HEXUPPER.encode(bytes) })
+                let bytes = &text.as_bytes()[..self
+                    .precision
+                    .map_or(text.len(), |limit| limit.min(text.len()))];
+                self.padded(
+                    "",
+                    &if self.verb == 'x' {
+                        HEXLOWER.encode(bytes)
+                    } else {
+                        HEXUPPER.encode(bytes)
+                    },
+                )
             }
-            (Value::Version(version), 'v' | 's' | 'q') => self.scalar(&version.to_string().into())?,
-            (Value::Time(_), _) => bail!("printing a time is not supported\nhint: format it with `date`"),
-            (Value::Int(number) | Value::Int64(number), 'v' | 'd' | 'b' | 'o' | 'x' | 'X' | 'c') => {
-                self.integer(*number)
+            (Value::Version(version), 'v' | 's' | 'q') => {
+                self.scalar(&version.to_string().into())?
             }
+            (Value::Time(_), _) => {
+                bail!("printing a time is not supported\nhint: format it with `date`")
+            }
+            (
+                Value::Int(number) | Value::Int64(number),
+                'v' | 'd' | 'b' | 'o' | 'x' | 'X' | 'c',
+            ) => self.integer(*number),
             (Value::Float(number), 'v' | 'e' | 'E' | 'f' | 'F' | 'g' | 'G') => self.float(*number),
-            (Value::Float(_), 'd' | 'o' | 'c') if let Some(number) = value.as_integer() => self.integer(number),
-            (_, verb) => bail!("%{}{verb} is not supported for a value of type {}", self.flags, value.type_name()),
+            (Value::Float(_), 'd' | 'o' | 'c') if let Some(number) = value.as_integer() => {
+                self.integer(number)
+            }
+            (_, verb) => bail!(
+                "%{}{verb} is not supported for a value of type {}",
+                self.flags,
+                value.type_name()
+            ),
         })
     }
 
@@ -184,7 +248,10 @@ impl Directive {
         let digits = match self.verb {
             'c' => {
                 let character = u32::try_from(number).ok().and_then(char::from_u32);
-                return self.padded("", &character.unwrap_or(char::REPLACEMENT_CHARACTER).to_string());
+                return self.padded(
+                    "",
+                    &character.unwrap_or(char::REPLACEMENT_CHARACTER).to_string(),
+                );
             }
             _ if number == 0 && self.precision == Some(0) => return " ".repeat(self.width),
             'b' => format!("{magnitude:b}"),
@@ -208,7 +275,11 @@ impl Directive {
             'e' | 'E' => print::scientific(magnitude, Some(decimals)),
             _ => print::general(magnitude, self.precision),
         };
-        let digits = if self.verb.is_uppercase() { digits.to_uppercase() } else { digits };
+        let digits = if self.verb.is_uppercase() {
+            digits.to_uppercase()
+        } else {
+            digits
+        };
         self.padded(self.sign(number.is_sign_negative()), &digits)
     }
 
@@ -222,13 +293,18 @@ impl Directive {
     }
 
     fn truncated<'a>(&self, text: &'a str) -> &'a str {
-        self.precision.and_then(|limit| text.char_indices().nth(limit)).map_or(text, |(end, _)| &text[..end])
+        self.precision
+            .and_then(|limit| text.char_indices().nth(limit))
+            .map_or(text, |(end, _)| &text[..end])
     }
 
     /// Zeros go between the sign and the digits.
     fn padded(&self, sign: &str, text: &str) -> String {
         if self.has('0') && !self.has('-') {
-            format!("{sign}{text:0>width$}", width = self.width.saturating_sub(sign.len()))
+            format!(
+                "{sign}{text:0>width$}",
+                width = self.width.saturating_sub(sign.len())
+            )
         } else {
             self.padded_with_spaces(&format!("{sign}{text}"))
         }
@@ -236,6 +312,10 @@ impl Directive {
 
     fn padded_with_spaces(&self, text: &str) -> String {
         let width = self.width;
-        if self.has('-') { format!("{text:<width$}") } else { format!("{text:>width$}") }
+        if self.has('-') {
+            format!("{text:<width$}")
+        } else {
+            format!("{text:>width$}")
+        }
     }
 }

@@ -30,8 +30,17 @@ pub struct Options {
 }
 
 /// The documents of all `templates`.
-pub fn render(templates: &[File], snippets: &[File], values: &Values, options: Options) -> Result<String> {
-    let snippets = snippets.iter().map(parser::parse).collect::<Result<Vec<_>>>().context("can't read a snippet")?;
+pub fn render(
+    templates: &[File],
+    snippets: &[File],
+    values: &Values,
+    options: Options,
+) -> Result<String> {
+    let snippets = snippets
+        .iter()
+        .map(parser::parse)
+        .collect::<Result<Vec<_>>>()
+        .context("can't read a snippet")?;
     // As in kOps, what one template changes with `set` or `merge` is seen by the next.
     let values = Value::from_json(&values.root);
     let budget = Budget::default();
@@ -40,17 +49,29 @@ pub fn render(templates: &[File], snippets: &[File], values: &Values, options: O
         let name = &file.0;
         let rendered = parser::parse(file)
             .and_then(|main| {
-                interpreter::execute(&main.template, &library(&main, &snippets), &values, &options, &budget)
+                interpreter::execute(
+                    &main.template,
+                    &library(&main, &snippets),
+                    &values,
+                    &options,
+                    &budget,
+                )
             })
             .with_context(|| format!("can't render {name}"))?;
         if options.format_yaml {
-            documents.extend(reformat(&rendered).with_context(|| format!("{name} does not give YAML"))?);
+            documents
+                .extend(reformat(&rendered).with_context(|| format!("{name} does not give YAML"))?);
         } else if !rendered.is_empty() {
             documents.push(rendered);
         }
     }
     // Else the last line of one would run into the separator.
-    for document in documents.iter_mut().rev().skip(1).filter(|document| !document.ends_with('\n')) {
+    for document in documents
+        .iter_mut()
+        .rev()
+        .skip(1)
+        .filter(|document| !document.ends_with('\n'))
+    {
         document.push('\n');
     }
     Ok(documents.join(SEPARATOR))
@@ -64,11 +85,22 @@ fn library<'a>(main: &'a Parsed<'a>, snippets: &'a [Parsed<'a>]) -> Library<'a> 
             library.insert(name, template);
         }
     };
-    main.definitions.iter().for_each(|(name, template)| add(name, template));
+    main.definitions
+        .iter()
+        .for_each(|(name, template)| add(name, template));
     for snippet in snippets {
         let path = &snippet.template.file.0;
-        add(Path::new(path).file_name().and_then(|name| name.to_str()).unwrap_or(path), &snippet.template);
-        snippet.definitions.iter().for_each(|(name, template)| add(name, template));
+        add(
+            Path::new(path)
+                .file_name()
+                .and_then(|name| name.to_str())
+                .unwrap_or(path),
+            &snippet.template,
+        );
+        snippet
+            .definitions
+            .iter()
+            .for_each(|(name, template)| add(name, template));
     }
     library
 }
@@ -76,5 +108,8 @@ fn library<'a>(main: &'a Parsed<'a>, snippets: &'a [Parsed<'a>]) -> Library<'a> 
 fn reformat(text: &str) -> Result<Vec<String>> {
     let mut documents = yaml::go::documents(text)?;
     documents.retain(|document| document.as_object().is_none_or(|fields| !fields.is_empty()));
-    documents.iter().map(|document| functions::to_yaml(&Value::from_json(document))).collect()
+    documents
+        .iter()
+        .map(|document| functions::to_yaml(&Value::from_json(document)))
+        .collect()
 }

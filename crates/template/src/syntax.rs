@@ -13,7 +13,9 @@ pub struct Template<'a> {
 impl Template<'_> {
     /// A blank template does not replace another of the same name.
     pub fn is_blank(&self) -> bool {
-        self.body.iter().all(|node| matches!(node, Node::Text(text) if text.trim().is_empty()))
+        self.body
+            .iter()
+            .all(|node| matches!(node, Node::Text(text) if text.trim().is_empty()))
     }
 }
 

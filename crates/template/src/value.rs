@@ -70,12 +70,23 @@ impl List {
 }
 
 impl Map {
-    pub fn new(item_type: ItemType, entries: impl IntoIterator<Item = (Rc<str>, Value)>) -> Rc<Self> {
-        Rc::new(Self { entries: RefCell::new(entries.into_iter().collect()), item_type, is_nil: false })
+    pub fn new(
+        item_type: ItemType,
+        entries: impl IntoIterator<Item = (Rc<str>, Value)>,
+    ) -> Rc<Self> {
+        Rc::new(Self {
+            entries: RefCell::new(entries.into_iter().collect()),
+            item_type,
+            is_nil: false,
+        })
     }
 
     pub fn nil() -> Rc<Self> {
-        Rc::new(Self { entries: RefCell::default(), item_type: ItemType::Any, is_nil: true })
+        Rc::new(Self {
+            entries: RefCell::default(),
+            item_type: ItemType::Any,
+            is_nil: true,
+        })
     }
 
     pub fn get(&self, key: &str) -> Option<Value> {
@@ -88,7 +99,11 @@ impl Map {
 
     /// The entries in the order of their keys. It is a copy, so the mapping may change while they are visited.
     pub fn to_vec(&self) -> Vec<(Rc<str>, Value)> {
-        self.entries.borrow().iter().map(|(key, value)| (key.clone(), value.clone())).collect()
+        self.entries
+            .borrow()
+            .iter()
+            .map(|(key, value)| (key.clone(), value.clone()))
+            .collect()
     }
 }
 
@@ -98,16 +113,28 @@ impl Value {
     }
 
     pub fn list_of(item_type: ItemType, items: impl IntoIterator<Item = Value>) -> Self {
-        Self::List(Rc::new(List { items: RefCell::new(items.into_iter().collect()), item_type, is_nil: false }))
+        Self::List(Rc::new(List {
+            items: RefCell::new(items.into_iter().collect()),
+            item_type,
+            is_nil: false,
+        }))
     }
 
     pub fn nil_list(item_type: ItemType) -> Self {
-        Self::List(Rc::new(List { items: RefCell::default(), item_type, is_nil: true }))
+        Self::List(Rc::new(List {
+            items: RefCell::default(),
+            item_type,
+            is_nil: true,
+        }))
     }
 
     /// A list of strings. It stops at the limit, because a large text can be split into millions of parts.
     pub fn texts<T: Into<Value>>(texts: impl IntoIterator<Item = T>) -> Result<Self> {
-        let items: Vec<Value> = texts.into_iter().take(limits::MAX_ITEMS + 1).map(Into::into).collect();
+        let items: Vec<Value> = texts
+            .into_iter()
+            .take(limits::MAX_ITEMS + 1)
+            .map(Into::into)
+            .collect();
         limits::check_items(items.len())?;
         Ok(Self::list_of(ItemType::Text, items))
     }
@@ -120,12 +147,16 @@ impl Value {
         match json {
             Json::Null => Self::Nil,
             Json::Bool(flag) => Self::Bool(*flag),
-            Json::Number(number) => number.as_i64().map_or(Self::Float(number.as_f64().unwrap_or(0.0)), Self::Int64),
+            Json::Number(number) => number
+                .as_i64()
+                .map_or(Self::Float(number.as_f64().unwrap_or(0.0)), Self::Int64),
             Json::String(text) => text.as_str().into(),
             Json::Array(items) => Self::list(items.iter().map(Self::from_json)),
-            Json::Object(entries) => {
-                Self::map(entries.iter().map(|(key, value)| (key.as_str().into(), Self::from_json(value))))
-            }
+            Json::Object(entries) => Self::map(
+                entries
+                    .iter()
+                    .map(|(key, value)| (key.as_str().into(), Self::from_json(value))),
+            ),
         }
     }
 
@@ -159,7 +190,9 @@ impl Value {
     pub fn as_integer(&self) -> Option<i64> {
         match self {
             Self::Int(number) | Self::Int64(number) => Some(*number),
-            Self::Float(number) if number.fract() == 0.0 && number.abs() < i64::MAX as f64 => Some(*number as i64),
+            Self::Float(number) if number.fract() == 0.0 && number.abs() < i64::MAX as f64 => {
+                Some(*number as i64)
+            }
             _ => None,
         }
     }
@@ -219,7 +252,10 @@ impl Value {
         match self {
             Self::Text(text) => budget.spend_on_text(text.len()),
             Self::Version(version) => budget.spend_on_text(version.original().len()),
-            Self::List(list) => list.items().iter().try_for_each(|item| item.pay_at_depth(depth + 1, budget)),
+            Self::List(list) => list
+                .items()
+                .iter()
+                .try_for_each(|item| item.pay_at_depth(depth + 1, budget)),
             Self::Map(map) => map.entries.borrow().iter().try_for_each(|(key, value)| {
                 budget.spend_on_text(key.len())?;
                 value.pay_at_depth(depth + 1, budget)
@@ -238,7 +274,9 @@ impl Value {
         match (self, other) {
             (Self::Nil, Self::Nil) => true,
             (Self::Bool(left), Self::Bool(right)) => left == right,
-            (Self::Int(left), Self::Int(right)) | (Self::Int64(left), Self::Int64(right)) => left == right,
+            (Self::Int(left), Self::Int(right)) | (Self::Int64(left), Self::Int64(right)) => {
+                left == right
+            }
             (Self::Float(left), Self::Float(right)) => left == right,
             (Self::Text(left), Self::Text(right)) => left == right,
             (Self::Version(left), Self::Version(right)) => left.original() == right.original(),
@@ -247,11 +285,16 @@ impl Value {
                 left.item_type == right.item_type
                     && left.is_nil == right.is_nil
                     && self.length() == other.length()
-                    && left.items().iter().zip(right.items().iter()).all(|(left, right)| left.equals(right))
+                    && left
+                        .items()
+                        .iter()
+                        .zip(right.items().iter())
+                        .all(|(left, right)| left.equals(right))
             }
             (Self::Map(left), Self::Map(right)) => {
-                let is_in_right =
-                    |(key, value): (&Rc<str>, &Value)| right.get(key).is_some_and(|found| value.equals(&found));
+                let is_in_right = |(key, value): (&Rc<str>, &Value)| {
+                    right.get(key).is_some_and(|found| value.equals(&found))
+                };
                 left.item_type == right.item_type
                     && left.is_nil == right.is_nil
                     && self.length() == other.length()
@@ -307,7 +350,9 @@ fn drop_without_recursion(mut pending: Vec<Value>) {
     while let Some(value) = pending.pop() {
         match value {
             Value::List(list) if Rc::strong_count(&list) == 1 => pending.extend(list.items.take()),
-            Value::Map(map) if Rc::strong_count(&map) == 1 => pending.extend(map.entries.take().into_values()),
+            Value::Map(map) if Rc::strong_count(&map) == 1 => {
+                pending.extend(map.entries.take().into_values())
+            }
             _ => {}
         }
     }

@@ -35,7 +35,10 @@ impl Values {
             }
         }
         value::make_numbers_floats(&mut root);
-        Ok(Self { root, items_made: 0 })
+        Ok(Self {
+            root,
+            items_made: 0,
+        })
     }
 
     /// One top-level value as a template prints it, or `null` if there is none.
@@ -74,10 +77,17 @@ impl Values {
                     &mut target[key]
                 }
                 PathStep::Index(index) => {
-                    let mut items = if let Value::Array(items) = target.take() { items } else { Vec::new() };
+                    let mut items = if let Value::Array(items) = target.take() {
+                        items
+                    } else {
+                        Vec::new()
+                    };
                     let missing = index.saturating_add(1).saturating_sub(items.len());
                     self.items_made = self.items_made.saturating_add(missing);
-                    ensure!(self.items_made <= MAX_ITEMS, "the indexes in --set make more than {MAX_ITEMS} list items");
+                    ensure!(
+                        self.items_made <= MAX_ITEMS,
+                        "the indexes in --set make more than {MAX_ITEMS} list items"
+                    );
                     items.resize(items.len() + missing, Value::Null);
                     *target = items.into();
                     &mut target[index]
@@ -90,9 +100,9 @@ impl Values {
 
 fn merge(target: &mut Value, newer: Value) {
     match newer {
-        Value::Object(entries) if target.is_object() => {
-            entries.into_iter().for_each(|(key, value)| merge(&mut target[key], value))
-        }
+        Value::Object(entries) if target.is_object() => entries
+            .into_iter()
+            .for_each(|(key, value)| merge(&mut target[key], value)),
         _ => *target = newer,
     }
 }
@@ -109,7 +119,9 @@ fn read_path(rest: &mut &str) -> Result<Vec<PathStep>> {
             let index = read_until(rest, "]").0.parse().ok();
             let (stray_text, after_index) = read_until(rest, AFTER_KEY);
             let index = index.filter(|_| stray_text.is_empty());
-            path.push(PathStep::Index(index.with_context(|| format!("--set has a bad index after {key:?}"))?));
+            path.push(PathStep::Index(index.with_context(|| {
+                format!("--set has a bad index after {key:?}")
+            })?));
             next = after_index;
         }
         ensure!(
@@ -119,14 +131,18 @@ fn read_path(rest: &mut &str) -> Result<Vec<PathStep>> {
         match next {
             Some('=') => return Ok(path),
             Some('.') => {}
-            _ => bail!("--set has no value for {key:?}\nhint: write it like key=value, and a comma in a value as \\,"),
+            _ => bail!(
+                "--set has no value for {key:?}\nhint: write it like key=value, and a comma in a value as \\,"
+            ),
         }
     }
 }
 
 /// Reads a value, and the comma after it.
 fn read_value(rest: &mut &str, as_text: bool) -> Result<Value> {
-    let Some(list) = rest.strip_prefix('{') else { return Ok(typed(read_until(rest, ",").0, as_text)) };
+    let Some(list) = rest.strip_prefix('{') else {
+        return Ok(typed(read_until(rest, ",").0, as_text));
+    };
     *rest = list;
     let mut items = Vec::new();
     loop {

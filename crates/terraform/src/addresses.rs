@@ -21,8 +21,24 @@ struct Entry {
 }
 
 fn address(kind: &str, label: &str) -> String {
-    let name: String = label.chars().map(|c| if c.is_ascii_alphanumeric() || c == '_' { c } else { '-' }).collect();
-    format!("{kind}.{}{name}", if name.starts_with(char::is_alphabetic) { "" } else { "_" })
+    let name: String = label
+        .chars()
+        .map(|c| {
+            if c.is_ascii_alphanumeric() || c == '_' {
+                c
+            } else {
+                '-'
+            }
+        })
+        .collect();
+    format!(
+        "{kind}.{}{name}",
+        if name.starts_with(char::is_alphabetic) {
+            ""
+        } else {
+            "_"
+        }
+    )
 }
 
 impl Addresses {
@@ -31,14 +47,28 @@ impl Addresses {
     fn inherit_hashed_addresses(&mut self, identity: &str, blocks: &[&Block]) {
         let is_hash = |text: &str| text.len() == 6 && text.chars().all(|c| c.is_ascii_hexdigit());
         let is_predecessor = |other: &String| {
-            other.rsplit_once('-').is_some_and(|(start, end)| start == identity && is_hash(end))
+            other
+                .rsplit_once('-')
+                .is_some_and(|(start, end)| start == identity && is_hash(end))
                 && blocks.iter().all(|block| block.identity != *other)
         };
-        let mut earlier: Vec<Entry> =
-            self.0.extract_if(.., |other, _| is_predecessor(other)).map(|(_, entry)| entry).collect();
+        let mut earlier: Vec<Entry> = self
+            .0
+            .extract_if(.., |other, _| is_predecessor(other))
+            .map(|(_, entry)| entry)
+            .collect();
         earlier.sort_by_key(|entry| entry.is_present);
-        let addresses = earlier.into_iter().flat_map(|entry| entry.addresses).collect();
-        self.0.insert(identity.into(), Entry { addresses, ..Entry::default() });
+        let addresses = earlier
+            .into_iter()
+            .flat_map(|entry| entry.addresses)
+            .collect();
+        self.0.insert(
+            identity.into(),
+            Entry {
+                addresses,
+                ..Entry::default()
+            },
+        );
     }
 
     pub(crate) fn assign(&mut self, blocks: &[&Block], borrowed: &[(String, String)]) {
@@ -48,11 +78,19 @@ impl Addresses {
             }
         }
         let mut owners: HashMap<String, String> = HashMap::new();
-        let borrowed: HashSet<String> = borrowed.iter().map(|(kind, label)| address(kind, label)).collect();
+        let borrowed: HashSet<String> = borrowed
+            .iter()
+            .map(|(kind, label)| address(kind, label))
+            .collect();
         for (identity, entry) in &mut self.0 {
             entry.is_present = false;
             entry.is_kept |= entry.addresses.iter().any(|own| borrowed.contains(own));
-            owners.extend(entry.addresses.iter().map(|address| (address.clone(), identity.clone())));
+            owners.extend(
+                entry
+                    .addresses
+                    .iter()
+                    .map(|address| (address.clone(), identity.clone())),
+            );
         }
         for block in blocks {
             let mut own = address(&block.kind, &block.label);
@@ -63,7 +101,9 @@ impl Addresses {
             // Only a resource can be moved, and only within its type.
             entry.addresses.retain(|other| {
                 *other != own
-                    && other.rsplit_once('.').is_some_and(|(kind, _)| kind == block.kind && !kind.contains('.'))
+                    && other
+                        .rsplit_once('.')
+                        .is_some_and(|(kind, _)| kind == block.kind && !kind.contains('.'))
             });
             entry.addresses.push(own);
             (entry.is_present, entry.is_kept) = (true, block.is_precious);
@@ -71,7 +111,10 @@ impl Addresses {
     }
 
     pub fn of(&self, identity: &str) -> &str {
-        self.0.get(identity).and_then(|entry| entry.addresses.last()).map_or("", String::as_str)
+        self.0
+            .get(identity)
+            .and_then(|entry| entry.addresses.last())
+            .map_or("", String::as_str)
     }
 
     /// As chains, since two moves to one address are ambiguous.
@@ -81,6 +124,9 @@ impl Addresses {
     }
 
     pub(crate) fn released(&self) -> impl Iterator<Item = &String> {
-        self.0.values().filter(|entry| entry.is_kept && !entry.is_present).flat_map(|entry| &entry.addresses)
+        self.0
+            .values()
+            .filter(|entry| entry.is_kept && !entry.is_present)
+            .flat_map(|entry| &entry.addresses)
     }
 }

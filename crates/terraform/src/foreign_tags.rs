@@ -26,13 +26,30 @@ pub struct AwsTagOwnership {
 }
 
 fn list(texts: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    format!("[{}]", texts.into_iter().map(|text| quoted(text.as_ref())).collect::<Vec<_>>().join(", "))
+    format!(
+        "[{}]",
+        texts
+            .into_iter()
+            .map(|text| quoted(text.as_ref()))
+            .collect::<Vec<_>>()
+            .join(", ")
+    )
 }
 
 fn keys_set_by(block: &Block) -> impl Iterator<Item = &str> {
-    let in_map = block.body["tags="].as_object().into_iter().flatten().map(|(key, _)| key.as_str());
+    let in_map = block.body["tags="]
+        .as_object()
+        .into_iter()
+        .flatten()
+        .map(|(key, _)| key.as_str());
     // An auto scaling group has a block for each tag.
-    in_map.chain(block.body["tag"].as_array().into_iter().flatten().filter_map(|tag| tag["key"].as_str()))
+    in_map.chain(
+        block.body["tag"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(|tag| tag["key"].as_str()),
+    )
 }
 
 fn add_lookup(module: &mut Module, kind: &str, mut body: Value) {
@@ -43,35 +60,72 @@ fn add_lookup(module: &mut Module, kind: &str, mut body: Value) {
 impl AwsTagOwnership {
     /// The module with the look-ups, and with its first provider told to ignore what they find.
     pub(crate) fn applied_to(&self, module: &Module) -> Module {
-        let mut result = Module { aws_tags: None, ..module.clone() };
-        let Some((name, mut settings)) = module.providers.first().cloned() else { return result };
+        let mut result = Module {
+            aws_tags: None,
+            ..module.clone()
+        };
+        let Some((name, mut settings)) = module.providers.first().cloned() else {
+            return result;
+        };
         settings["alias"] = json!(LOOKUP);
         result.providers.push((name, settings));
 
-        add_lookup(&mut result, RESOURCES, json!({ "tag_filter": { "key": self.id_key, "values": [self.id] } }));
-        let mut found =
-            vec![format!("[for found in {RESOURCES}.{LOOKUP}.resource_tag_mapping_list : keys(found.tags)]")];
+        add_lookup(
+            &mut result,
+            RESOURCES,
+            json!({ "tag_filter": { "key": self.id_key, "values": [self.id] } }),
+        );
+        let mut found = vec![format!(
+            "[for found in {RESOURCES}.{LOOKUP}.resource_tag_mapping_list : keys(found.tags)]"
+        )];
         // The tagging API lists neither roles nor auto scaling groups.
-        let roles = module.blocks.iter().filter(|block| block.kind == "aws_iam_role");
-        let roles: Vec<String> =
-            roles.filter_map(|role| Some(role.body["name"].as_str()?.replace('.', "[.]"))).collect();
+        let roles = module
+            .blocks
+            .iter()
+            .filter(|block| block.kind == "aws_iam_role");
+        let roles: Vec<String> = roles
+            .filter_map(|role| Some(role.body["name"].as_str()?.replace('.', "[.]")))
+            .collect();
         if !roles.is_empty() {
-            add_lookup(&mut result, "data.aws_iam_roles", json!({ "name_regex": format!("^({})$", roles.join("|")) }));
+            add_lookup(
+                &mut result,
+                "data.aws_iam_roles",
+                json!({ "name_regex": format!("^({})$", roles.join("|")) }),
+            );
             let names = expression(&format!("data.aws_iam_roles.{LOOKUP}.names"));
-            add_lookup(&mut result, "data.aws_iam_role", json!({ "for_each": names, "name": expression("each.key") }));
-            found.push(format!("[for found in data.aws_iam_role.{LOOKUP} : keys(found.tags)]"));
+            add_lookup(
+                &mut result,
+                "data.aws_iam_role",
+                json!({ "for_each": names, "name": expression("each.key") }),
+            );
+            found.push(format!(
+                "[for found in data.aws_iam_role.{LOOKUP} : keys(found.tags)]"
+            ));
         }
-        if module.blocks.iter().any(|block| block.kind == "aws_autoscaling_group") {
+        if module
+            .blocks
+            .iter()
+            .any(|block| block.kind == "aws_autoscaling_group")
+        {
             let filter = json!({ "filter": { "name": format!("tag:{}", self.id_key), "values": [self.id] } });
             add_lookup(&mut result, "data.aws_autoscaling_groups", filter);
-            let names = expression(&format!("toset(data.aws_autoscaling_groups.{LOOKUP}.names)"));
+            let names = expression(&format!(
+                "toset(data.aws_autoscaling_groups.{LOOKUP}.names)"
+            ));
             let each = json!({ "for_each": names, "name": expression("each.key") });
             add_lookup(&mut result, "data.aws_autoscaling_group", each);
-            found.push(format!("[for found in data.aws_autoscaling_group.{LOOKUP} : found.tag[*].key]"));
+            found.push(format!(
+                "[for found in data.aws_autoscaling_group.{LOOKUP} : found.tag[*].key]"
+            ));
         }
 
         let earlier = self.earlier_keys.iter().map(String::as_str);
-        let ours: BTreeSet<&str> = module.blocks.iter().flat_map(keys_set_by).chain(earlier).collect();
+        let ours: BTreeSet<&str> = module
+            .blocks
+            .iter()
+            .flat_map(keys_set_by)
+            .chain(earlier)
+            .collect();
         let keys = format!(
             "[for key in flatten([{}]) : key if !contains({}, key) && !anytrue([for prefix in {} : startswith(key, prefix)])]",
             found.join(", "),

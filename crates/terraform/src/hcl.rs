@@ -15,7 +15,9 @@ pub(crate) struct Writer<'a> {
 
 fn is_mapping(value: &Value) -> bool {
     // A tag may have the key of an expression, but never as a resource's only tag.
-    value.as_object().is_some_and(|entries| entries.len() != 1 || !entries.contains_key(EXPRESSION))
+    value
+        .as_object()
+        .is_some_and(|entries| entries.len() != 1 || !entries.contains_key(EXPRESSION))
 }
 
 fn is_nothing(value: &Value) -> bool {
@@ -46,18 +48,29 @@ impl Writer<'_> {
     }
 
     fn nested(&mut self, head: &str, body: &Value, indent: &str) {
-        let entries = body.as_object().into_iter().flatten().filter(|(_, value)| !is_nothing(value));
-        let is_block =
-            |(key, value): &(&String, &Value)| !key.ends_with('=') && (is_mapping(value) || is_mapping(&value[0]));
+        let entries = body
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter(|(_, value)| !is_nothing(value));
+        let is_block = |(key, value): &(&String, &Value)| {
+            !key.ends_with('=') && (is_mapping(value) || is_mapping(&value[0]))
+        };
         let (blocks, attributes): (Vec<_>, Vec<_>) = entries.partition(is_block);
         let inner = format!("{indent}  ");
         self.text += &format!("{indent}{head} {{\n");
         self.attributes(
-            attributes.into_iter().map(|(key, value)| (key.trim_end_matches('=').to_owned(), value)).collect(),
+            attributes
+                .into_iter()
+                .map(|(key, value)| (key.trim_end_matches('=').to_owned(), value))
+                .collect(),
             &inner,
         );
         for (key, value) in blocks {
-            for item in value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice) {
+            for item in value
+                .as_array()
+                .map_or(std::slice::from_ref(value), Vec::as_slice)
+            {
                 self.nested(key, item, &inner);
             }
         }
@@ -66,15 +79,27 @@ impl Writer<'_> {
 
     /// Those of one line come first, since one of several ends the run that is lined up.
     fn attributes(&mut self, all: Vec<(String, &Value)>, indent: &str) {
-        let (mappings, lines): (Vec<_>, Vec<_>) = all.into_iter().partition(|(_, value)| is_mapping(value));
-        let width = lines.iter().map(|(key, _)| key.chars().count()).max().unwrap_or(0);
+        let (mappings, lines): (Vec<_>, Vec<_>) =
+            all.into_iter().partition(|(_, value)| is_mapping(value));
+        let width = lines
+            .iter()
+            .map(|(key, _)| key.chars().count())
+            .max()
+            .unwrap_or(0);
         for (key, value) in lines {
             self.text += &format!("{indent}{key:width$} = {}\n", self.value(value));
         }
         for (key, value) in mappings {
-            let entries = value.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+            let entries = value
+                .as_object()
+                .into_iter()
+                .flatten()
+                .filter(|(_, value)| !value.is_null());
             self.text += &format!("{indent}{key} = {{\n");
-            self.attributes(entries.map(|(key, value)| (quoted(key), value)).collect(), &format!("{indent}  "));
+            self.attributes(
+                entries.map(|(key, value)| (quoted(key), value)).collect(),
+                &format!("{indent}  "),
+            );
             self.text += &format!("{indent}}}\n");
         }
     }
@@ -83,9 +108,18 @@ impl Writer<'_> {
         match value {
             Value::String(text) => self.template(text),
             Value::Array(items) => {
-                format!("[{}]", items.iter().map(|item| self.value(item)).collect::<Vec<_>>().join(", "))
+                format!(
+                    "[{}]",
+                    items
+                        .iter()
+                        .map(|item| self.value(item))
+                        .collect::<Vec<_>>()
+                        .join(", ")
+                )
             }
-            _ => value[EXPRESSION].as_str().map_or_else(|| value.to_string(), str::to_owned),
+            _ => value[EXPRESSION]
+                .as_str()
+                .map_or_else(|| value.to_string(), str::to_owned),
         }
     }
 
@@ -97,13 +131,22 @@ impl Writer<'_> {
         let mut written = String::new();
         for (plain, target) in pieces(text) {
             match target.and_then(follow) {
-                Some(expression) if target.map(reference).as_deref() == Some(text) => return expression,
+                Some(expression) if target.map(reference).as_deref() == Some(text) => {
+                    return expression;
+                }
                 Some(expression) => {
                     let plain = escape(plain);
-                    written += &plain.strip_suffix('$').map_or(plain.clone(), |start| format!("{start}${{\"$\"}}"));
+                    written += &plain
+                        .strip_suffix('$')
+                        .map_or(plain.clone(), |start| format!("{start}${{\"$\"}}"));
                     written += &format!("${{{expression}}}");
                 }
-                None => written += &escape(&format!("{plain}{}", target.map(reference).unwrap_or_default())),
+                None => {
+                    written += &escape(&format!(
+                        "{plain}{}",
+                        target.map(reference).unwrap_or_default()
+                    ))
+                }
             }
         }
         format!("\"{written}\"")

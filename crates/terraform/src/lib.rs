@@ -90,7 +90,8 @@ impl Block {
     }
 
     pub fn ignoring(&mut self, attributes: &[&str]) -> &mut Self {
-        self.body["lifecycle"]["ignore_changes"] = attributes.iter().map(|own| expression(own)).collect();
+        self.body["lifecycle"]["ignore_changes"] =
+            attributes.iter().map(|own| expression(own)).collect();
         self
     }
 
@@ -111,7 +112,11 @@ impl Block {
     pub fn prerequisites(&self) -> BTreeSet<String> {
         let mut all = BTreeSet::from_iter(self.needs.clone());
         each_text(&mut self.body.clone(), &mut |text| {
-            all.extend(pieces(text).filter_map(|(_, target)| target?.split('#').next()).map(str::to_owned));
+            all.extend(
+                pieces(text)
+                    .filter_map(|(_, target)| target?.split('#').next())
+                    .map(str::to_owned),
+            );
         });
         all
     }
@@ -125,9 +130,21 @@ pub fn expression(text: &str) -> Value {
 impl Module {
     /// With one of HashiCorp's providers, in this major version. `extra` are the operator's settings for it.
     pub fn of(provider: &str, major: u32, mut settings: Value, extra: &Value) -> Self {
-        extra.as_object().into_iter().flatten().for_each(|(key, value)| settings[key] = value.clone());
-        let required = [provider.into(), format!("hashicorp/{provider}"), format!(">= {major}.0, < {}.0", major + 1)];
-        Self { required: vec![required], providers: vec![(provider.into(), settings)], ..Self::default() }
+        extra
+            .as_object()
+            .into_iter()
+            .flatten()
+            .for_each(|(key, value)| settings[key] = value.clone());
+        let required = [
+            provider.into(),
+            format!("hashicorp/{provider}"),
+            format!(">= {major}.0, < {}.0", major + 1),
+        ];
+        Self {
+            required: vec![required],
+            providers: vec![(provider.into(), settings)],
+            ..Self::default()
+        }
     }
 
     /// For a module with settings that the first releases of its provider's major version lack.
@@ -139,8 +156,20 @@ impl Module {
 
     /// Its identity is its kind and its label, with a dot between.
     pub fn add(&mut self, kind: &str, label: &str, body: Value, purpose: &str) -> &mut Block {
-        let (identity, kind, label, purpose) = (format!("{kind}.{label}"), kind.into(), label.into(), purpose.into());
-        self.blocks.push_mut(Block { identity, kind, label, body, purpose, ..Block::default() })
+        let (identity, kind, label, purpose) = (
+            format!("{kind}.{label}"),
+            kind.into(),
+            label.into(),
+            purpose.into(),
+        );
+        self.blocks.push_mut(Block {
+            identity,
+            kind,
+            label,
+            body,
+            purpose,
+            ..Block::default()
+        })
     }
 
     /// The text of one file. `addresses` holds those of earlier texts, and gets this one's.
@@ -151,17 +180,21 @@ impl Module {
         let mut blocks: Vec<&Block> = self.blocks.iter().collect();
         blocks.sort_by_key(|block| (&block.kind, &block.label, &block.identity));
         addresses.assign(&blocks, &self.borrowed);
-        let known: HashMap<&str, &str> =
-            blocks.iter().map(|own| (own.identity.as_str(), addresses.of(&own.identity))).collect();
+        let known: HashMap<&str, &str> = blocks
+            .iter()
+            .map(|own| (own.identity.as_str(), addresses.of(&own.identity)))
+            .collect();
         let mut file = hcl::Writer {
             text: "# Written by Windlass. Change the manifest, and not this file.\n".into(),
             known: &known,
         };
 
-        let required = self
-            .required
-            .iter()
-            .map(|[name, source, version]| (format!("{name}="), json!({ "source": source, "version": version })));
+        let required = self.required.iter().map(|[name, source, version]| {
+            (
+                format!("{name}="),
+                json!({ "source": source, "version": version }),
+            )
+        });
         // The first that has `removed` blocks with a `lifecycle`, in Terraform and in OpenTofu alike.
         file.block(
             "terraform",
@@ -172,25 +205,45 @@ impl Module {
         }
         for block in &blocks {
             let mut body = block.body.clone();
-            let needs = block.needs.iter().filter_map(|need| known.get(need.as_str()));
+            let needs = block
+                .needs
+                .iter()
+                .filter_map(|need| known.get(need.as_str()));
             let needs: std::collections::BTreeSet<_> = needs.collect();
-            body["depends_on"] = needs.into_iter().map(|address| expression(address)).collect();
+            body["depends_on"] = needs
+                .into_iter()
+                .map(|address| expression(address))
+                .collect();
             if block.is_precious {
                 body["lifecycle"]["prevent_destroy"] = json!(true);
             }
-            let label = known[block.identity.as_str()].rsplit('.').next().unwrap_or_default();
-            let (word, kind) =
-                block.kind.strip_prefix("data.").map_or(("resource", &*block.kind), |kind| ("data", kind));
+            let label = known[block.identity.as_str()]
+                .rsplit('.')
+                .next()
+                .unwrap_or_default();
+            let (word, kind) = block
+                .kind
+                .strip_prefix("data.")
+                .map_or(("resource", &*block.kind), |kind| ("data", kind));
             file.block(&format!("{word} \"{kind}\" \"{label}\""), &body);
         }
         for (identity, id) in &self.imports {
-            file.block("import", &json!({ "to": expression(addresses.of(identity)), "id": id }));
+            file.block(
+                "import",
+                &json!({ "to": expression(addresses.of(identity)), "id": id }),
+            );
         }
         for (from, to) in addresses.moves() {
-            file.block("moved", &json!({ "from": expression(from), "to": expression(to) }));
+            file.block(
+                "moved",
+                &json!({ "from": expression(from), "to": expression(to) }),
+            );
         }
         for from in addresses.released() {
-            file.block("removed", &json!({ "from": expression(from), "lifecycle": { "destroy": false } }));
+            file.block(
+                "removed",
+                &json!({ "from": expression(from), "lifecycle": { "destroy": false } }),
+            );
         }
         for (name, value) in &self.outputs {
             file.block(&format!("output \"{name}\""), &json!({ "value=": value }));
@@ -204,55 +257,105 @@ mod tests {
     use super::*;
 
     fn block(identity: &str, label: &str, body: Value) -> Block {
-        Block { identity: identity.into(), kind: "thing".into(), label: label.into(), body, ..Block::default() }
+        Block {
+            identity: identity.into(),
+            kind: "thing".into(),
+            label: label.into(),
+            body,
+            ..Block::default()
+        }
     }
 
     fn render(blocks: Vec<Block>, addresses: &mut Addresses) -> String {
-        Module { blocks, ..Module::default() }.render(addresses)
+        Module {
+            blocks,
+            ..Module::default()
+        }
+        .render(addresses)
     }
 
     #[test]
     fn any_text_reads_back_as_it_was_and_only_known_references_are_followed() {
-        let texts = ["${a} %{if} $${b} %%{c}", "\"\\\n\t\u{1}é", "«nothing» »", "$", "$$"];
+        let texts = [
+            "${a} %{if} $${b} %%{c}",
+            "\"\\\n\t\u{1}é",
+            "«nothing» »",
+            "$",
+            "$$",
+        ];
         let body = json!({ "texts": texts, "tags=": { "${a}": "«a»", "b": "$«a#arn»{" } });
-        let text = render(vec![block("a", "1.a", json!({})), block("b", "b", body)], &mut Addresses::default());
+        let text = render(
+            vec![block("a", "1.a", json!({})), block("b", "b", body)],
+            &mut Addresses::default(),
+        );
         let (mut context, parsed) = (::hcl::eval::Context::new(), ::hcl::parse(&text).unwrap());
-        context.declare_var("thing", ::hcl::to_value(json!({ "_1-a": { "id": "I", "arn": "R" } })).unwrap());
-        let read: Value = ::hcl::from_body(::hcl::eval::Evaluate::evaluate(&parsed, &context).unwrap()).unwrap();
+        context.declare_var(
+            "thing",
+            ::hcl::to_value(json!({ "_1-a": { "id": "I", "arn": "R" } })).unwrap(),
+        );
+        let read: Value =
+            ::hcl::from_body(::hcl::eval::Evaluate::evaluate(&parsed, &context).unwrap()).unwrap();
         let own = &read["resource"]["thing"]["b"];
-        assert_eq!((&own["texts"], &own["tags"]), (&json!(texts), &json!({ "${a}": "I", "b": "$R{" })), "{text}");
+        assert_eq!(
+            (&own["texts"], &own["tags"]),
+            (&json!(texts), &json!({ "${a}": "I", "b": "$R{" })),
+            "{text}"
+        );
     }
 
     #[test]
     fn a_new_label_is_a_move_and_no_address_ever_passes_to_another_resource() {
         let mut addresses = Addresses::default();
         let mut with = |labels: [&str; 2]| {
-            render(vec![block("a", labels[0], json!({})), block("b", labels[1], json!({}))], &mut addresses)
+            render(
+                vec![
+                    block("a", labels[0], json!({})),
+                    block("b", labels[1], json!({})),
+                ],
+                &mut addresses,
+            )
         };
         assert!(!with(["x", "y"]).contains("moved"));
         assert!(with(["z", "y"]).contains("moved {\n  from = thing.x\n  to   = thing.z\n}"));
         let text = with(["x", "z"]);
         assert!(
-            text.contains("from = thing.z\n  to   = thing.x\n") && text.contains("from = thing.y\n  to   = thing.z-"),
+            text.contains("from = thing.z\n  to   = thing.x\n")
+                && text.contains("from = thing.y\n  to   = thing.z-"),
             "{text}"
         );
-        assert_eq!((text.matches("moved").count(), &text), (2, &with(["x", "z"])));
+        assert_eq!(
+            (text.matches("moved").count(), &text),
+            (2, &with(["x", "z"]))
+        );
     }
 
     #[test]
     fn a_resource_moves_to_its_stable_address_from_each_that_had_a_hash() {
         let mut addresses = Addresses::default();
         let named = |label: &str| block(&format!("thing.{label}"), label, json!({}));
-        render(vec![named("pool-bbbbbb"), named("pool-gpu-cccccc")], &mut addresses);
-        render(vec![named("pool-aaaaaa"), named("pool-gpu-cccccc")], &mut addresses);
+        render(
+            vec![named("pool-bbbbbb"), named("pool-gpu-cccccc")],
+            &mut addresses,
+        );
+        render(
+            vec![named("pool-aaaaaa"), named("pool-gpu-cccccc")],
+            &mut addresses,
+        );
 
         let mut stable = vec![named("pool"), named("pool-gpu")];
         for block in &mut stable {
             block.replaced_by_renaming("name");
         }
         let text = render(stable.clone(), &mut addresses);
-        for (from, to) in [("pool-bbbbbb", "pool-aaaaaa"), ("pool-aaaaaa", "pool"), ("pool-gpu-cccccc", "pool-gpu")] {
-            assert!(text.contains(&format!("from = thing.{from}\n  to   = thing.{to}\n")), "{text}");
+        for (from, to) in [
+            ("pool-bbbbbb", "pool-aaaaaa"),
+            ("pool-aaaaaa", "pool"),
+            ("pool-gpu-cccccc", "pool-gpu"),
+        ] {
+            assert!(
+                text.contains(&format!("from = thing.{from}\n  to   = thing.{to}\n")),
+                "{text}"
+            );
         }
         assert_eq!(text.matches("moved").count(), 3);
         assert_eq!(render(stable, &mut addresses), text);
@@ -261,10 +364,24 @@ mod tests {
     #[test]
     fn what_is_precious_is_released_and_the_rest_is_left_to_be_destroyed() {
         let mut addresses = Addresses::default();
-        let both = vec![Block { is_precious: true, ..block("a", "a", json!({})) }, block("b", "b", json!({}))];
-        assert_eq!(render(both.clone(), &mut addresses).matches("prevent_destroy = true").count(), 1);
+        let both = vec![
+            Block {
+                is_precious: true,
+                ..block("a", "a", json!({}))
+            },
+            block("b", "b", json!({})),
+        ];
+        assert_eq!(
+            render(both.clone(), &mut addresses)
+                .matches("prevent_destroy = true")
+                .count(),
+            1
+        );
         let text = render(Vec::new(), &mut addresses);
-        assert!(text.contains("removed {\n  from = thing.a\n") && !text.contains("thing.b"), "{text}");
+        assert!(
+            text.contains("removed {\n  from = thing.a\n") && !text.contains("thing.b"),
+            "{text}"
+        );
         assert!(!render(both, &mut addresses).contains("removed"));
     }
 }

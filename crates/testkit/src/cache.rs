@@ -10,14 +10,21 @@ use windlass_spec::{Architecture, Asset, AssetSettings, catalog};
 use crate::run;
 
 pub fn cache() -> Cache {
-    assert!(rustix::process::geteuid().is_root(), "real clusters need root: run these through scripts/test");
+    assert!(
+        rustix::process::geteuid().is_root(),
+        "real clusters need root: run these through scripts/test"
+    );
     Cache::new("/var/cache/windlass-tests".into(), false)
 }
 
 /// The binary of the release 0.1.0.
 pub fn first_release() -> PathBuf {
     let binary = cache().root().join("windlass-0.1.0");
-    assert!(binary.exists(), "{} is missing: run this through scripts/test, which builds it", binary.display());
+    assert!(
+        binary.exists(),
+        "{} is missing: run this through scripts/test, which builds it",
+        binary.display()
+    );
     binary
 }
 
@@ -28,8 +35,12 @@ pub fn fetch(asset: &Asset) -> PathBuf {
 
 /// The assets of a Kubernetes version.
 pub fn packages(version: &str) -> Vec<Asset> {
-    catalog::assets(&version.parse().expect("a version"), &AssetSettings::default(), Architecture::Amd64)
-        .expect("assets")
+    catalog::assets(
+        &version.parse().expect("a version"),
+        &AssetSettings::default(),
+        Architecture::Amd64,
+    )
+    .expect("assets")
 }
 
 /// The file of one of the default version's programs.
@@ -39,35 +50,59 @@ pub(crate) fn program(name: &str) -> PathBuf {
 
 pub(crate) fn program_of(version: &str, name: &str) -> PathBuf {
     let assets = packages(version);
-    fetch(assets.iter().find(|asset| asset.programs.iter().any(|program| program == name)).expect("a known program"))
-        .join(name)
+    fetch(
+        assets
+            .iter()
+            .find(|asset| asset.programs.iter().any(|program| program == name))
+            .expect("a known program"),
+    )
+    .join(name)
 }
 
 /// Makes `folder` a cache of `owner`'s that shares these parts of the common one, such as `images`.
 pub fn link_cache(folder: &Path, parts: &[&str], owner: u32) {
     fs::create_dir_all(folder).expect("the cache folder");
     let sources = parts.iter().map(|part| cache().root().join(part));
-    run(Command::new("cp").arg("--archive").arg("--link").args(sources).arg(folder), "").ok();
+    run(
+        Command::new("cp")
+            .arg("--archive")
+            .arg("--link")
+            .args(sources)
+            .arg(folder),
+        "",
+    )
+    .ok();
     let owner = owner.to_string();
     run(
-        Command::new("find")
-            .arg(folder)
-            .args(["-name", "*.lock", "-delete", "-o", "-type", "d", "-exec", "chown", &owner, "{}", "+"]),
+        Command::new("find").arg(folder).args([
+            "-name", "*.lock", "-delete", "-o", "-type", "d", "-exec", "chown", &owner, "{}", "+",
+        ]),
         "",
     )
     .ok();
 }
 
 pub(crate) fn newest_image() -> PathBuf {
-    let archives =
-        fs::read_dir(cache().root().join("images")).expect("the node image").flatten().map(|entry| entry.path());
+    let archives = fs::read_dir(cache().root().join("images"))
+        .expect("the node image")
+        .flatten()
+        .map(|entry| entry.path());
     let archives = archives.filter(|path| path.extension().is_some_and(|end| end == "tar"));
-    archives.max_by_key(|path| path.metadata().and_then(|found| found.modified()).ok()).expect("the node image")
+    archives
+        .max_by_key(|path| path.metadata().and_then(|found| found.modified()).ok())
+        .expect("the node image")
 }
 
 /// Copies files of the node image, by their absolute paths, to the same paths below `folder`.
 pub(crate) fn extract_from_image(paths: &[String], folder: &Path) {
     let mut tar = Command::new("tar");
-    run(tar.arg("-xf").arg(newest_image()).arg("-C").arg(folder).args(paths.iter().map(|path| format!(".{path}"))), "")
-        .ok();
+    run(
+        tar.arg("-xf")
+            .arg(newest_image())
+            .arg("-C")
+            .arg(folder)
+            .args(paths.iter().map(|path| format!(".{path}"))),
+        "",
+    )
+    .ok();
 }

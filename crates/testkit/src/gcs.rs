@@ -43,7 +43,10 @@ fn exchange(mut stream: TcpStream, bucket: &Mutex<Bucket>, allows: &Guard) -> io
     let is_head = request.method == "HEAD";
 
     let mut bucket = bucket.lock().expect("the bucket");
-    let planned = bucket.faults.iter().position(|(text, _)| request.line.contains(text.as_str()));
+    let planned = bucket
+        .faults
+        .iter()
+        .position(|(text, _)| request.line.contains(text.as_str()));
     let fault = planned.map(|index| bucket.faults.remove(index).1);
     let response = match fault {
         Some(Fault::Refuse(status, code)) => Response::refusal(status, code),
@@ -51,7 +54,11 @@ fn exchange(mut stream: TcpStream, bucket: &Mutex<Bucket>, allows: &Guard) -> io
     };
     drop(bucket);
 
-    let Response { status, headers, body } = response;
+    let Response {
+        status,
+        headers,
+        body,
+    } = response;
     let sent = match fault {
         Some(Fault::LoseAnswer) => return Ok(()),
         _ if is_head => 0,
@@ -59,8 +66,10 @@ fn exchange(mut stream: TcpStream, bucket: &Mutex<Bucket>, allows: &Guard) -> io
         _ => body.len(),
     };
     // The tag never changes, so a client that went by it would lose updates.
-    let mut head =
-        format!("HTTP/1.1 {status} -\r\nConnection: close\r\nETag: \"same\"\r\nContent-Length: {}\r\n", body.len());
+    let mut head = format!(
+        "HTTP/1.1 {status} -\r\nConnection: close\r\nETag: \"same\"\r\nContent-Length: {}\r\n",
+        body.len()
+    );
     for header in headers {
         head += &format!("{header}\r\n");
     }
@@ -70,23 +79,39 @@ fn exchange(mut stream: TcpStream, bucket: &Mutex<Bucket>, allows: &Guard) -> io
 
 fn read_request(stream: &TcpStream) -> io::Result<Request> {
     let mut reader = BufReader::new(stream);
-    let head: Vec<String> = reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    let head: Vec<String> = reader
+        .by_ref()
+        .lines()
+        .map_while(Result::ok)
+        .take_while(|line| !line.is_empty())
+        .collect();
     let headers: HashMap<String, String> = head
         .iter()
         .filter_map(|line| line.split_once(": "))
         .map(|(name, value)| (name.to_lowercase(), value.into()))
         .collect();
-    let mut body = vec![0; headers.get("content-length").and_then(|text| text.parse().ok()).unwrap_or(0)];
+    let mut body = vec![
+        0;
+        headers
+            .get("content-length")
+            .and_then(|text| text.parse().ok())
+            .unwrap_or(0)
+    ];
     reader.read_exact(&mut body)?;
     let mut words = head.first().ok_or(io::ErrorKind::UnexpectedEof)?.split(' ');
-    let (method, target) = words.next().zip(words.next()).ok_or(io::ErrorKind::InvalidData)?;
+    let (method, target) = words
+        .next()
+        .zip(words.next())
+        .ok_or(io::ErrorKind::InvalidData)?;
     let (path, query) = target.split_once('?').unwrap_or((target, ""));
     let path = decode(path);
     Ok(Request {
         line: format!("{method} {path}?{query}"),
         method: method.into(),
         path,
-        query: url::form_urlencoded::parse(query.as_bytes()).into_owned().collect(),
+        query: url::form_urlencoded::parse(query.as_bytes())
+            .into_owned()
+            .collect(),
         headers,
         body,
     })
@@ -96,6 +121,10 @@ fn decode(text: &str) -> String {
     let mut parts = text.split('%');
     let first = parts.next().unwrap_or_default().to_owned();
     parts.fold(first, |text, part| {
-        format!("{text}{}{}", u8::from_str_radix(&part[..2], 16).map_or('?', char::from), &part[2..])
+        format!(
+            "{text}{}{}",
+            u8::from_str_radix(&part[..2], 16).map_or('?', char::from),
+            &part[2..]
+        )
     })
 }

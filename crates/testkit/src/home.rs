@@ -16,7 +16,11 @@ pub struct Home {
 
 impl Home {
     pub fn new(program: &str) -> Self {
-        Self { folder: tempfile::tempdir().expect("a folder"), program: program.into(), variables: Vec::new() }
+        Self {
+            folder: tempfile::tempdir().expect("a folder"),
+            program: program.into(),
+            variables: Vec::new(),
+        }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -32,7 +36,12 @@ impl Home {
 
     pub fn command(&self, words: &str) -> Command {
         let (mut command, home) = (Command::new(&self.program), self.folder.path());
-        command.env_clear().env("HOME", home).env("TMPDIR", home).env("PATH", "/usr/bin:/bin").env("USER", "tester");
+        command
+            .env_clear()
+            .env("HOME", home)
+            .env("TMPDIR", home)
+            .env("PATH", "/usr/bin:/bin")
+            .env("USER", "tester");
         command
             .env("WINDLASS_OFFLINE", "1")
             .env("AWS_EC2_METADATA_DISABLED", "true")
@@ -49,6 +58,12 @@ impl Home {
     /// Every file below a folder, with its checksum.
     pub fn files(&self, folder: &str) -> String {
         let script = r#"[ ! -d "$0" ] || find "$0" -type f -exec sha256sum {} + | sort"#;
-        run(Command::new("sh").args(["-c", script]).arg(self.path(folder)), "").ok()
+        run(
+            Command::new("sh")
+                .args(["-c", script])
+                .arg(self.path(folder)),
+            "",
+        )
+        .ok()
     }
 }

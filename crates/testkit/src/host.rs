@@ -21,9 +21,14 @@ impl Settings {
     pub fn read() -> Self {
         let mut settings = BTreeMap::new();
         walk(Path::new("/proc/sys"), &mut |path, is_folder| {
-            let is_writable = path.metadata().is_ok_and(|found| found.permissions().mode() & 0o200 != 0);
+            let is_writable = path
+                .metadata()
+                .is_ok_and(|found| found.permissions().mode() & 0o200 != 0);
             if !is_folder && is_writable && !NOT_SETTINGS.iter().any(|name| path.ends_with(name)) {
-                settings.insert(path.display().to_string(), fs::read_to_string(path).unwrap_or_default());
+                settings.insert(
+                    path.display().to_string(),
+                    fs::read_to_string(path).unwrap_or_default(),
+                );
             }
         });
         let commands = [
@@ -33,18 +38,29 @@ impl Settings {
             "findmnt --raw --output TARGET",
         ];
         for command in commands {
-            settings.insert(command.into(), run(Command::new("sh").args(["-c", command]), "").ok());
+            settings.insert(
+                command.into(),
+                run(Command::new("sh").args(["-c", command]), "").ok(),
+            );
         }
-        settings
-            .insert("iptables".into(), fs::read_to_string("/proc/thread-self/net/ip_tables_names").unwrap_or_default());
+        settings.insert(
+            "iptables".into(),
+            fs::read_to_string("/proc/thread-self/net/ip_tables_names").unwrap_or_default(),
+        );
         Self(settings)
     }
 
     #[track_caller]
     pub fn assert_unchanged(&self) {
         let now = Self::read().0;
-        let keys = self.0.keys().chain(now.keys()).filter(|key| self.0.get(*key) != now.get(*key));
-        let changes: BTreeMap<_, _> = keys.map(|key| (key, (self.0.get(key), now.get(key)))).collect();
+        let keys = self
+            .0
+            .keys()
+            .chain(now.keys())
+            .filter(|key| self.0.get(*key) != now.get(*key));
+        let changes: BTreeMap<_, _> = keys
+            .map(|key| (key, (self.0.get(key), now.get(key))))
+            .collect();
         assert!(changes.is_empty(), "the host has changed: {changes:#?}");
     }
 }
@@ -61,7 +77,12 @@ fn walk(folder: &Path, visit: &mut dyn FnMut(&Path, bool)) {
 
 fn processes() -> impl Iterator<Item = (Pid, PathBuf)> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| Some((Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?, entry.path())))
+    entries.filter_map(|entry| {
+        Some((
+            Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?,
+            entry.path(),
+        ))
+    })
 }
 
 /// Every namespace that a process is in.
@@ -76,17 +97,26 @@ pub fn namespaces() -> BTreeSet<PathBuf> {
 pub fn traces(id: &str) -> Vec<String> {
     let mut traces = Vec::new();
     for (_, process) in processes() {
-        let mentions =
-            |file: &&str| fs::read(process.join(file)).is_ok_and(|bytes| String::from_utf8_lossy(&bytes).contains(id));
+        let mentions = |file: &&str| {
+            fs::read(process.join(file))
+                .is_ok_and(|bytes| String::from_utf8_lossy(&bytes).contains(id))
+        };
         // A zombie has no program, and only waits for init to notice it.
         if fs::read_link(process.join("exe")).is_ok() {
             traces.extend(
-                ["cgroup", "cmdline", "mountinfo"].iter().find(|file| mentions(file)).map(|file| process.join(file)),
+                ["cgroup", "cmdline", "mountinfo"]
+                    .iter()
+                    .find(|file| mentions(file))
+                    .map(|file| process.join(file)),
             );
         }
     }
     walk(Path::new("/sys/fs/cgroup"), &mut |path, _| {
-        traces.extend(path.file_name().filter(|name| name.to_string_lossy().contains(id)).map(|_| path.to_owned()));
+        traces.extend(
+            path.file_name()
+                .filter(|name| name.to_string_lossy().contains(id))
+                .map(|_| path.to_owned()),
+        );
     });
     traces.extend(
         ["/var/lib/windlass/clusters", "/run/windlass"]
@@ -94,17 +124,23 @@ pub fn traces(id: &str) -> Vec<String> {
             .into_iter()
             .filter(|path| path.exists()),
     );
-    traces.iter().map(|path| path.display().to_string()).collect()
+    traces
+        .iter()
+        .map(|path| path.display().to_string())
+        .collect()
 }
 
 /// Kills the processes in the cgroups `windlass-<name>`, of which a name that ends in `-` is the start.
 pub(crate) fn kill_cgroup(name: &str) {
     let wanted = format!("windlass-{name}");
-    let is_wanted =
-        |part: &str| part.trim_end_matches(".scope") == wanted || (name.ends_with('-') && part.starts_with(&wanted));
+    let is_wanted = |part: &str| {
+        part.trim_end_matches(".scope") == wanted
+            || (name.ends_with('-') && part.starts_with(&wanted))
+    };
     let members = || -> Vec<Pid> {
         let is_member = |process: &Path| {
-            fs::read_to_string(process.join("cgroup")).is_ok_and(|text| text.split(['/', '\n']).any(is_wanted))
+            fs::read_to_string(process.join("cgroup"))
+                .is_ok_and(|text| text.split(['/', '\n']).any(is_wanted))
         };
         processes()
             .filter(|(_, process)| is_member(process) && fs::read_link(process.join("exe")).is_ok())
@@ -114,8 +150,14 @@ pub(crate) fn kill_cgroup(name: &str) {
     assert!(!members().is_empty(), "no process is in {wanted}");
     eventually(|| {
         let members = members();
-        members.iter().for_each(|pid| _ = kill_process(*pid, Signal::KILL));
-        if members.is_empty() { Ok(()) } else { Err(members) }
+        members
+            .iter()
+            .for_each(|pid| _ = kill_process(*pid, Signal::KILL));
+        if members.is_empty() {
+            Ok(())
+        } else {
+            Err(members)
+        }
     });
 }
 

@@ -35,10 +35,20 @@ pub use stores::TestStore;
 /// A scratch folder on the cache's file system, so that the two can share files.
 pub fn scratch() -> tempfile::TempDir {
     // scripts/test finds what its own run has left by this name.
-    let prefix = format!("windlass-test-{}-", std::env::var("WINDLASS_TEST_RUN").unwrap_or_default());
-    tempfile::Builder::new().prefix(&prefix).tempdir_in("/var/tmp").expect("a folder in /var/tmp")
+    let prefix = format!(
+        "windlass-test-{}-",
+        std::env::var("WINDLASS_TEST_RUN").unwrap_or_default()
+    );
+    tempfile::Builder::new()
+        .prefix(&prefix)
+        .tempdir_in("/var/tmp")
+        .expect("a folder in /var/tmp")
 }
 
 fn block_on<T>(work: impl Future<Output = T>) -> T {
-    tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime").block_on(work)
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .expect("a runtime")
+        .block_on(work)
 }

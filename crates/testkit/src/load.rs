@@ -61,17 +61,28 @@ impl Load {
 
     /// `id` is that of the local cluster which has the machines.
     pub(crate) fn start_on(rig: &Rig, service: &str, id: String) -> Self {
-        let address = rig.kubectl(&format!("get service {service} -o jsonpath={{.spec.clusterIP}}:80")).ok();
+        let address = rig
+            .kubectl(&format!(
+                "get service {service} -o jsonpath={{.spec.clusterIP}}:80"
+            ))
+            .ok();
         let address: SocketAddr = address.parse().expect("an address");
         let containers = Path::new("/run/windlass").join(&id).join("containers");
-        let bundles: Vec<PathBuf> =
-            rig.instances("name").iter().map(|node| containers.join(format!("node-{node}"))).collect();
+        let bundles: Vec<PathBuf> = rig
+            .instances("name")
+            .iter()
+            .map(|node| containers.join(format!("node-{node}")))
+            .collect();
         // Each kube-proxy hears of a new Service in its own time. A machine that boots later gets no such grace.
         for bundle in &bundles {
             let namespace = eventually(|| network_of(boot_of(bundle).as_ref()).ok_or(bundle));
             eventually(|| inside(&namespace, || request(address)));
         }
-        let mut load = Self { shared: Arc::default(), threads: Vec::new(), start: Instant::now() };
+        let mut load = Self {
+            shared: Arc::default(),
+            threads: Vec::new(),
+            start: Instant::now(),
+        };
         for bundle in bundles {
             load.spawn(move |shared| request_from(&bundle, address, shared));
         }
@@ -89,8 +100,13 @@ impl Load {
     pub fn stop(mut self) -> Tally {
         let seconds = self.start.elapsed().as_secs_f64();
         self.shared.is_over.store(true, SeqCst);
-        self.threads.drain(..).for_each(|thread| thread.join().expect("a thread of the load"));
-        Tally { seconds, ..std::mem::take(&mut *self.shared.tally.lock().expect("the tally")) }
+        self.threads
+            .drain(..)
+            .for_each(|thread| thread.join().expect("a thread of the load"));
+        Tally {
+            seconds,
+            ..std::mem::take(&mut *self.shared.tally.lock().expect("the tally"))
+        }
     }
 }
 
@@ -126,9 +142,18 @@ fn request_from(bundle: &Path, address: SocketAddr, shared: &Shared) {
     let boot = || boot_of(bundle);
     while shared.goes_on() {
         let pid = boot();
-        let on_host = || document(format!("/proc/{}/root/run/windlass/report/report.json", pid.as_ref()?).into());
+        let on_host = || {
+            document(
+                format!(
+                    "/proc/{}/root/run/windlass/report/report.json",
+                    pid.as_ref()?
+                )
+                .into(),
+            )
+        };
         let report = document(bundle.join("report/report.json")).or_else(on_host);
-        let is_ready = report.is_some_and(|report| report["wasHealthy"] == true && report["dnsProblem"].is_null());
+        let is_ready = report
+            .is_some_and(|report| report["wasHealthy"] == true && report["dnsProblem"].is_null());
         let Some(namespace) = network_of(pid.as_ref()).filter(|_| is_ready) else {
             thread::sleep(REQUEST_EVERY);
             continue;
@@ -140,7 +165,11 @@ fn request_from(bundle: &Path, address: SocketAddr, shared: &Shared) {
                 if let Err(error) = outcome
                     && boot() == pid
                 {
-                    let failure = format!("{:.3} {}: {error}", jiff::Timestamp::now(), bundle.display());
+                    let failure = format!(
+                        "{:.3} {}: {error}",
+                        jiff::Timestamp::now(),
+                        bundle.display()
+                    );
                     shared.count(|tally| tally.failed_requests.push(failure));
                 }
                 thread::sleep(REQUEST_EVERY);
@@ -154,25 +183,44 @@ fn request(address: SocketAddr) -> std::io::Result<()> {
     stream.set_read_timeout(Some(LIMIT))?;
     stream.write_all(b"GET / HTTP/1.0\r\n\r\n")?;
     stream.read_to_string(&mut answer)?;
-    if answer.contains(" 200 OK") { Ok(()) } else { Err(std::io::Error::other(format!("it answered {answer:?}"))) }
+    if answer.contains(" 200 OK") {
+        Ok(())
+    } else {
+        Err(std::io::Error::other(format!("it answered {answer:?}")))
+    }
 }
 
 /// At a fixed rate, however long each takes.
 fn write(config: &Value, shared: &Arc<Shared>) {
-    let pem = |value: &Value| BASE64_STANDARD.decode(value.as_str().expect("a certificate")).expect("Base64");
-    let (cluster, user) = (&config["clusters"][0]["cluster"], &config["users"][0]["user"]);
-    let identity = [pem(&user["client-certificate-data"]), pem(&user["client-key-data"])].concat();
+    let pem = |value: &Value| {
+        BASE64_STANDARD
+            .decode(value.as_str().expect("a certificate"))
+            .expect("Base64")
+    };
+    let (cluster, user) = (
+        &config["clusters"][0]["cluster"],
+        &config["users"][0]["user"],
+    );
+    let identity = [
+        pem(&user["client-certificate-data"]),
+        pem(&user["client-key-data"]),
+    ]
+    .concat();
     let client = reqwest::Client::builder()
         .no_proxy()
         .tls_certs_only(
-            reqwest::Certificate::from_pem_bundle(&pem(&cluster["certificate-authority-data"])).expect("the authority"),
+            reqwest::Certificate::from_pem_bundle(&pem(&cluster["certificate-authority-data"]))
+                .expect("the authority"),
         )
         .identity(reqwest::Identity::from_pem(&identity).expect("the credential"))
         .pool_max_idle_per_host(0)
         .timeout(3 * LIMIT)
         .build()
         .expect("a client");
-    let url = format!("{}/api/v1/namespaces/default/configmaps", cluster["server"].as_str().expect("the server"));
+    let url = format!(
+        "{}/api/v1/namespaces/default/configmaps",
+        cluster["server"].as_str().expect("the server")
+    );
     let one = |name: String| {
         let (client, url, shared) = (client.clone(), url.clone(), shared.clone());
         async move {
@@ -182,7 +230,9 @@ fn write(config: &Value, shared: &Arc<Shared>) {
                 .send()
                 .await
             {
-                Ok(answer) if answer.status() == 201 || (is_retry && answer.status() == 409) => Ok(()),
+                Ok(answer) if answer.status() == 201 || (is_retry && answer.status() == 409) => {
+                    Ok(())
+                }
                 Ok(answer) => Err(answer.text().await.unwrap_or_default()),
                 Err(error) => Err(format!("{error:?}")),
             };
@@ -197,23 +247,36 @@ fn write(config: &Value, shared: &Arc<Shared>) {
             });
         }
     };
-    tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime").block_on(async {
-        let (mut writes, mut ticks, run) =
-            (tokio::task::JoinSet::new(), tokio::time::interval(WRITE_EVERY), fastrand::u32(..));
-        while shared.goes_on() {
-            ticks.tick().await;
-            writes.spawn(one(format!("load-{run}-{}", writes.len())));
-        }
-        writes.join_all().await;
-    });
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .expect("a runtime")
+        .block_on(async {
+            let (mut writes, mut ticks, run) = (
+                tokio::task::JoinSet::new(),
+                tokio::time::interval(WRITE_EVERY),
+                fastrand::u32(..),
+            );
+            while shared.goes_on() {
+                ticks.tick().await;
+                writes.spawn(one(format!("load-{run}-{}", writes.len())));
+            }
+            writes.join_all().await;
+        });
 }
 
 /// By the files that the cluster's processes run, whose folders are named by their versions.
 fn watch_skew(id: &str, shared: &Shared) {
     while shared.goes_on() {
-        let processes = fs::read_dir("/proc").expect("/proc").flatten().map(|entry| entry.path());
-        let programs = processes.filter_map(|process| Some((fs::read_link(process.join("exe")).ok()?, process)));
-        let is_ours = |process: &Path| fs::read_to_string(process.join("cgroup")).is_ok_and(|text| text.contains(id));
+        let processes = fs::read_dir("/proc")
+            .expect("/proc")
+            .flatten()
+            .map(|entry| entry.path());
+        let programs = processes
+            .filter_map(|process| Some((fs::read_link(process.join("exe")).ok()?, process)));
+        let is_ours = |process: &Path| {
+            fs::read_to_string(process.join("cgroup")).is_ok_and(|text| text.contains(id))
+        };
         let programs: Vec<PathBuf> = programs
             .filter(|(file, process)| file.to_string_lossy().contains("/kube") && is_ours(process))
             .map(|(file, _)| file)
@@ -222,11 +285,22 @@ fn watch_skew(id: &str, shared: &Shared) {
             let files = programs.iter().filter(move |file| file.ends_with(name));
             files.map(|file| {
                 file.to_str()
-                    .and_then(|path| path.split_once("-1.")?.1.split('.').next()?.parse::<u32>().ok())
+                    .and_then(|path| {
+                        path.split_once("-1.")?
+                            .1
+                            .split('.')
+                            .next()?
+                            .parse::<u32>()
+                            .ok()
+                    })
                     .expect("a version")
             })
         };
-        shared.count(|tally| tally.skews.extend(minors("kubelet").max().zip(minors("kube-apiserver").min())));
+        shared.count(|tally| {
+            tally
+                .skews
+                .extend(minors("kubelet").max().zip(minors("kube-apiserver").min()))
+        });
         thread::sleep(Duration::from_millis(250));
     }
 }

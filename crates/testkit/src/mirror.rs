@@ -63,14 +63,26 @@ impl Mirror {
         let folder = cache::fetch(&Asset {
             name: "etcd".into(),
             version: "3.4.16".into(),
-            origin: Origin::Conda { file: "etcd-3.4.16-ha8f183a_0.tar.bz2".into() },
+            origin: Origin::Conda {
+                file: "etcd-3.4.16-ha8f183a_0.tar.bz2".into(),
+            },
             sha256: Some("0ecaf7feef2caa0eb0d9f7fb5054c40a54d269167020ec870f8697617361e8a4".into()),
             programs: programs.to_vec(),
             control_plane_only: true,
         });
-        let members = programs.map(|name| (folder.join(&name), format!("etcd-v3.4.16-linux-amd64/{name}")));
+        let members = programs.map(|name| {
+            (
+                folder.join(&name),
+                format!("etcd-v3.4.16-linux-amd64/{name}"),
+            )
+        });
         list_checksum(
-            &self.pack("etcd-io/etcd", "3.4.16", "etcd-v3.4.16-linux-amd64.tar.gz", &members),
+            &self.pack(
+                "etcd-io/etcd",
+                "3.4.16",
+                "etcd-v3.4.16-linux-amd64.tar.gz",
+                &members,
+            ),
             "SHA256SUMS",
             "",
         );
@@ -84,25 +96,40 @@ impl Mirror {
 
     /// Serves this version of Kubernetes too.
     pub fn add_version(&self, version: &str) {
-        for program in
-            ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet", "kube-proxy", "kubectl"]
-        {
+        for program in [
+            "kube-apiserver",
+            "kube-controller-manager",
+            "kube-scheduler",
+            "kubelet",
+            "kube-proxy",
+            "kubectl",
+        ] {
             let file = self.place(&format!("release/v{version}/bin/linux/amd64/{program}"));
             fs::hard_link(cache::program_of(version, program), &file).expect("the program");
-            fs::write(file.with_added_extension("sha256"), sha256_of_file(&file).expect("its checksum"))
-                .expect("the checksum");
+            fs::write(
+                file.with_added_extension("sha256"),
+                sha256_of_file(&file).expect("its checksum"),
+            )
+            .expect("the checksum");
         }
     }
 
     /// Serves the programs in `folder` as this version of containerd.
     pub(crate) fn add_containerd(&self, version: &str, folder: &Path) {
         let name = format!("containerd-{version}-linux-amd64.tar.gz");
-        let members = CONTAINERD_PROGRAMS.map(|program| (folder.join(program), format!("bin/{program}")));
-        list_checksum(&self.pack("containerd/containerd", version, &name, &members), &format!("{name}.sha256sum"), "");
+        let members =
+            CONTAINERD_PROGRAMS.map(|program| (folder.join(program), format!("bin/{program}")));
+        list_checksum(
+            &self.pack("containerd/containerd", version, &name, &members),
+            &format!("{name}.sha256sum"),
+            "",
+        );
     }
 
     pub(crate) fn add_runc(&self, version: &str, program: &Path) {
-        let file = self.place(&format!("opencontainers/runc/releases/download/v{version}/runc.amd64"));
+        let file = self.place(&format!(
+            "opencontainers/runc/releases/download/v{version}/runc.amd64"
+        ));
         fs::copy(program, &file).expect("the program");
         list_checksum(&file, "runc.sha256sum", SIGNED);
     }
@@ -112,14 +139,22 @@ impl Mirror {
         let image = self.folder.path();
         let plugins = ["bridge", "host-local", "loopback", "portmap", "ptp"];
         let etcd = ["etcd", "etcdctl", "etcdutl"];
-        let in_bin =
-            etcd.iter().chain(&CONTAINERD_PROGRAMS).chain(&["catatonit"]).map(|name| format!("/usr/bin/{name}"));
+        let in_bin = etcd
+            .iter()
+            .chain(&CONTAINERD_PROGRAMS)
+            .chain(&["catatonit"])
+            .map(|name| format!("/usr/bin/{name}"));
         cache::extract_from_image(
-            &in_bin.chain(["/usr/lib/cni".into(), "/usr/sbin/runc".into()]).collect::<Vec<_>>(),
+            &in_bin
+                .chain(["/usr/lib/cni".into(), "/usr/sbin/runc".into()])
+                .collect::<Vec<_>>(),
             image,
         );
         let members = |from: &str, prefix: &str, names: &[&str]| -> Vec<(PathBuf, String)> {
-            names.iter().map(|name| (image.join(from).join(name), format!("{prefix}{name}"))).collect()
+            names
+                .iter()
+                .map(|name| (image.join(from).join(name), format!("{prefix}{name}")))
+                .collect()
         };
 
         let file = self.pack(
@@ -128,7 +163,11 @@ impl Mirror {
             "etcd-v3.5.16-linux-amd64.tar.gz",
             &members("usr/bin", "etcd-v3.5.16-linux-amd64/", &etcd),
         );
-        list_checksum(&file, "SHA256SUMS", &format!("{}  etcd-v3.5.16-darwin-amd64.zip\n", "0".repeat(64)));
+        list_checksum(
+            &file,
+            "SHA256SUMS",
+            &format!("{}  etcd-v3.5.16-darwin-amd64.zip\n", "0".repeat(64)),
+        );
         self.add_containerd("1.7.24", &image.join("usr/bin"));
         let file = self.pack(
             "containernetworking/plugins",
@@ -144,8 +183,10 @@ impl Mirror {
             &[(cache::program("coredns"), "coredns".into())],
         );
         list_checksum(&file, "coredns_1.8.4_linux_amd64.tgz.sha256", "");
-        let file =
-            self.pack_at("helm-v4.2.0-linux-amd64.tar.gz", &[(cache::program("helm"), "linux-amd64/helm".into())]);
+        let file = self.pack_at(
+            "helm-v4.2.0-linux-amd64.tar.gz",
+            &[(cache::program("helm"), "linux-amd64/helm".into())],
+        );
         list_checksum(&file, "helm-v4.2.0-linux-amd64.tar.gz.sha256sum", "");
         self.add_runc("1.1.15", &image.join("usr/sbin/runc"));
         let catatonit = self.place("openSUSE/catatonit/releases/download/v0.2.1/catatonit.x86_64");
@@ -159,32 +200,70 @@ impl Mirror {
         file
     }
 
-    fn pack(&self, repository: &str, version: &str, name: &str, members: &[(PathBuf, String)]) -> PathBuf {
-        self.pack_at(&format!("{repository}/releases/download/v{version}/{name}"), members)
+    fn pack(
+        &self,
+        repository: &str,
+        version: &str,
+        name: &str,
+        members: &[(PathBuf, String)],
+    ) -> PathBuf {
+        self.pack_at(
+            &format!("{repository}/releases/download/v{version}/{name}"),
+            members,
+        )
     }
 
     fn pack_at(&self, path: &str, members: &[(PathBuf, String)]) -> PathBuf {
         let file = self.place(path);
-        let mut archive =
-            tar::Builder::new(GzEncoder::new(File::create(&file).expect("the archive"), Compression::none()));
-        members.iter().for_each(|(source, name)| archive.append_path_with_name(source, name).expect("a member"));
-        archive.into_inner().and_then(GzEncoder::finish).expect("the archive");
+        let mut archive = tar::Builder::new(GzEncoder::new(
+            File::create(&file).expect("the archive"),
+            Compression::none(),
+        ));
+        members.iter().for_each(|(source, name)| {
+            archive
+                .append_path_with_name(source, name)
+                .expect("a member")
+        });
+        archive
+            .into_inner()
+            .and_then(GzEncoder::finish)
+            .expect("the archive");
         file
     }
 }
 
 fn list_checksum(file: &Path, list: &str, before: &str) {
-    let (sum, name) = (sha256_of_file(file).expect("the checksum"), file.file_name().expect("a name").display());
-    fs::write(file.with_file_name(list), format!("{before}{sum}  {name}\n")).expect("the list");
+    let (sum, name) = (
+        sha256_of_file(file).expect("the checksum"),
+        file.file_name().expect("a name").display(),
+    );
+    fs::write(
+        file.with_file_name(list),
+        format!("{before}{sum}  {name}\n"),
+    )
+    .expect("the list");
 }
 
 fn serve(root: &Path, mut stream: TcpStream) -> std::io::Result<()> {
-    let head: Vec<String> =
-        BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-    let path = head.first().and_then(|line| line.split(' ').nth(1)).unwrap_or("/");
+    let head: Vec<String> = BufReader::new(&stream)
+        .lines()
+        .map_while(Result::ok)
+        .take_while(|line| !line.is_empty())
+        .collect();
+    let path = head
+        .first()
+        .and_then(|line| line.split(' ').nth(1))
+        .unwrap_or("/");
     let Ok(mut file) = File::open(root.join(path.trim_start_matches('/'))) else {
-        return write!(stream, "HTTP/1.1 404 Not Found\r\nConnection: close\r\nContent-Length: 0\r\n\r\n");
+        return write!(
+            stream,
+            "HTTP/1.1 404 Not Found\r\nConnection: close\r\nContent-Length: 0\r\n\r\n"
+        );
     };
-    write!(stream, "HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: {}\r\n\r\n", file.metadata()?.len())?;
+    write!(
+        stream,
+        "HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: {}\r\n\r\n",
+        file.metadata()?.len()
+    )?;
     std::io::copy(&mut file, &mut stream).map(drop)
 }

@@ -35,41 +35,77 @@ impl Registry {
             .stderr(Stdio::null());
         let server = command.spawn().expect("the registry");
         eventually(|| std::net::TcpStream::connect(&address));
-        Self { address, folder, server }
+        Self {
+            address,
+            folder,
+            server,
+        }
     }
 
     /// Pushes an image of one program, behind an index, as `repository:1`.
     pub fn push(&self, repository: &str, program: &Path) {
-        let (scratch, entry) = (crate::scratch(), format!("/{}", program.file_name().expect("a name").display()));
+        let (scratch, entry) = (
+            crate::scratch(),
+            format!("/{}", program.file_name().expect("a name").display()),
+        );
         let archive = fs::File::create(scratch.path().join("image.tar")).expect("the archive");
-        windlass_assets::write_image(repository, program, &[&entry], Architecture::Amd64, archive).expect("the image");
-        run(Command::new("tar").args(["-xf", "image.tar"]).current_dir(&scratch), "").ok();
+        windlass_assets::write_image(repository, program, &[&entry], Architecture::Amd64, archive)
+            .expect("the image");
+        run(
+            Command::new("tar")
+                .args(["-xf", "image.tar"])
+                .current_dir(&scratch),
+            "",
+        )
+        .ok();
         let blob = |of: &Value| {
-            fs::read(scratch.path().join("blobs").join(of["digest"].as_str().expect("a digest").replace(':', "/")))
-                .expect("a blob")
+            fs::read(
+                scratch
+                    .path()
+                    .join("blobs")
+                    .join(of["digest"].as_str().expect("a digest").replace(':', "/")),
+            )
+            .expect("a blob")
         };
-        let mut index: Value =
-            serde_json::from_slice(&fs::read(scratch.path().join("index.json")).expect("the index")).expect("JSON");
-        (index["mediaType"], index["manifests"][0]["platform"]) =
-            (json!("application/vnd.oci.image.index.v1+json"), json!({ "os": "linux", "architecture": "amd64" }));
-        let (inner, root) = (&index["manifests"][0], format!("http://{}/v2/{repository}", self.address));
-        let (manifest, text) = (serde_json::from_slice::<Value>(&blob(inner)).expect("JSON"), |value: &Value| {
-            value.as_str().unwrap_or_default().to_owned()
-        });
+        let mut index: Value = serde_json::from_slice(
+            &fs::read(scratch.path().join("index.json")).expect("the index"),
+        )
+        .expect("JSON");
+        (index["mediaType"], index["manifests"][0]["platform"]) = (
+            json!("application/vnd.oci.image.index.v1+json"),
+            json!({ "os": "linux", "architecture": "amd64" }),
+        );
+        let (inner, root) = (
+            &index["manifests"][0],
+            format!("http://{}/v2/{repository}", self.address),
+        );
+        let (manifest, text) = (
+            serde_json::from_slice::<Value>(&blob(inner)).expect("JSON"),
+            |value: &Value| value.as_str().unwrap_or_default().to_owned(),
+        );
         let pushed = block_on(async {
             let http = reqwest::Client::builder().no_proxy().build()?;
             for part in [&manifest["config"], &manifest["layers"][0]] {
-                let upload = http.post(format!("{root}/blobs/uploads/")).send().await?.error_for_status()?;
+                let upload = http
+                    .post(format!("{root}/blobs/uploads/"))
+                    .send()
+                    .await?
+                    .error_for_status()?;
                 let url = format!(
                     "{}&digest={}",
                     upload.headers()["location"].to_str().expect("a URL"),
                     text(&part["digest"])
                 );
-                http.put(url).body(blob(part)).send().await?.error_for_status()?;
+                http.put(url)
+                    .body(blob(part))
+                    .send()
+                    .await?
+                    .error_for_status()?;
             }
-            for (name, kind, bytes) in
-                [(text(&inner["digest"]), inner, blob(inner)), ("1".into(), &index, index.to_string().into())]
-            {
+            for (name, kind, bytes) in [
+                (text(&inner["digest"]), inner, blob(inner)),
+                ("1".into(), &index, index.to_string().into()),
+            ] {
                 http.put(format!("{root}/manifests/{name}"))
                     .header("content-type", text(&kind["mediaType"]))
                     .body(bytes)

@@ -31,7 +31,10 @@ impl Rig {
     pub fn new(program: impl AsRef<Path>, name: &str) -> Self {
         static WARM: Once = Once::new();
         let rig = |name: &str| {
-            let variables = vec![("WINDLASS_CACHE".into(), cache().root().display().to_string())];
+            let variables = vec![(
+                "WINDLASS_CACHE".into(),
+                cache().root().display().to_string(),
+            )];
             Self {
                 name: name.into(),
                 home: crate::scratch(),
@@ -43,14 +46,16 @@ impl Rig {
         };
         WARM.call_once(|| {
             let warm = rig("warm");
-            warm.windlass("create cluster --cloud local --node-count 0 --isolated --yes").ok();
+            warm.windlass("create cluster --cloud local --node-count 0 --isolated --yes")
+                .ok();
         });
         rig(name).with("WINDLASS_OFFLINE", "1")
     }
 
     /// Sets a variable. An empty one counts as unset.
     pub fn with(mut self, name: &str, value: impl AsRef<Path>) -> Self {
-        self.variables.push((name.into(), value.as_ref().display().to_string()));
+        self.variables
+            .push((name.into(), value.as_ref().display().to_string()));
         self
     }
 
@@ -62,7 +67,9 @@ impl Rig {
     }
 
     pub fn with_version(self, version: &str) -> Self {
-        cache::packages(version).iter().for_each(|asset| drop(cache::fetch(asset)));
+        cache::packages(version)
+            .iter()
+            .for_each(|asset| drop(cache::fetch(asset)));
         self
     }
 
@@ -84,7 +91,14 @@ impl Rig {
     /// Goes on with a copy of the binary that has another checksum, which it returns.
     pub fn use_another_build(&mut self) -> String {
         let copy = self.path("another-windlass");
-        run(Command::new("sh").args(["-c", r#"cp "$0" "$1" && echo >>"$1""#]).arg(&self.program).arg(&copy), "").ok();
+        run(
+            Command::new("sh")
+                .args(["-c", r#"cp "$0" "$1" && echo >>"$1""#])
+                .arg(&self.program)
+                .arg(&copy),
+            "",
+        )
+        .ok();
         self.use_program(&copy);
         windlass_assets::sha256_of_file(&copy).expect("its checksum")
     }
@@ -94,11 +108,18 @@ impl Rig {
     pub fn await_agents(&self, checksum: &str) {
         let count = self.instances("name").len();
         eventually(|| {
-            let status: Value = serde_json::from_str(&self.windlass("status -o json").stdout).unwrap_or_default();
+            let status: Value =
+                serde_json::from_str(&self.windlass("status -o json").stdout).unwrap_or_default();
             let first = &status["agents"][0];
-            let is_done =
-                first["sha256"] == checksum && first["nodes"].as_array().is_some_and(|nodes| nodes.len() == count);
-            if is_done { Ok(()) } else { Err(status["agents"].to_string()) }
+            let is_done = first["sha256"] == checksum
+                && first["nodes"]
+                    .as_array()
+                    .is_some_and(|nodes| nodes.len() == count);
+            if is_done {
+                Ok(())
+            } else {
+                Err(status["agents"].to_string())
+            }
         });
     }
 
@@ -109,10 +130,26 @@ impl Rig {
     /// A command in the home folder, with nothing from the caller's environment that could lead to a real cluster.
     pub fn command(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
-        let passed = ["PATH", "SSL_CERT_FILE", "SSL_CERT_DIR", "http_proxy", "https_proxy", "no_proxy"];
-        command.env_clear().envs(passed.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
-        command.env("AWS_EC2_METADATA_DISABLED", "true").env("NO_GCE_CHECK", "true");
-        command.env("HOME", self.home.path()).envs(self.variables.iter().cloned()).current_dir(self.home.path());
+        let passed = [
+            "PATH",
+            "SSL_CERT_FILE",
+            "SSL_CERT_DIR",
+            "http_proxy",
+            "https_proxy",
+            "no_proxy",
+        ];
+        command.env_clear().envs(
+            passed
+                .iter()
+                .filter_map(|name| Some((name, std::env::var_os(name)?))),
+        );
+        command
+            .env("AWS_EC2_METADATA_DISABLED", "true")
+            .env("NO_GCE_CHECK", "true");
+        command
+            .env("HOME", self.home.path())
+            .envs(self.variables.iter().cloned())
+            .current_dir(self.home.path());
         if let Some(user) = self.user {
             command.uid(user).gid(user);
         }
@@ -132,29 +169,65 @@ impl Rig {
 
     /// Runs a shell script on a node.
     pub fn on(&self, node: &str, script: &str) -> Outcome {
-        run(self.bare(&format!("exec --name {} {node} -- bash -euc", self.name)).arg(script), "")
+        run(
+            self.bare(&format!("exec --name {} {node} -- bash -euc", self.name))
+                .arg(script),
+            "",
+        )
     }
 
     /// Asserts that `exec` runs as root on this node, and carries all three streams and the exit code.
     #[track_caller]
     pub fn assert_exec_works(&self, node: &str) {
-        let script = format!("grep -q . /etc/windlass/boot.json; id -u; cat; echo {node} >&2; exit 7");
-        let outcome = run(self.bare(&format!("exec --name {} {node} -- bash -euc", self.name)).arg(script), "input");
-        assert_eq!((outcome.code, outcome.stdout.as_str(), outcome.stderr.trim()), (Some(7), "0\ninput", node));
+        let script =
+            format!("grep -q . /etc/windlass/boot.json; id -u; cat; echo {node} >&2; exit 7");
+        let outcome = run(
+            self.bare(&format!("exec --name {} {node} -- bash -euc", self.name))
+                .arg(script),
+            "input",
+        );
+        assert_eq!(
+            (outcome.code, outcome.stdout.as_str(), outcome.stderr.trim()),
+            (Some(7), "0\ninput", node)
+        );
     }
 
     /// Copies a folder's contents to a folder of a node.
     pub fn copy_to(&self, node: &str, from: &Path, to: &str) {
         let archive = self.path("copied.tar");
-        run(Command::new("tar").arg("-cf").arg(&archive).arg("-C").arg(from).arg("."), "").ok();
-        let mut unpack = self.bare(&format!("exec --name {} {node} -- tar -x --one-top-level={to} -C /", self.name));
-        assert!(unpack.stdin(File::open(archive).expect("the archive")).status().expect("the copy").success());
+        run(
+            Command::new("tar")
+                .arg("-cf")
+                .arg(&archive)
+                .arg("-C")
+                .arg(from)
+                .arg("."),
+            "",
+        )
+        .ok();
+        let mut unpack = self.bare(&format!(
+            "exec --name {} {node} -- tar -x --one-top-level={to} -C /",
+            self.name
+        ));
+        assert!(
+            unpack
+                .stdin(File::open(archive).expect("the archive"))
+                .status()
+                .expect("the copy")
+                .success()
+        );
     }
 
     pub fn kubectl_command(&self, words: &str) -> Command {
         let own = self.path(".cache/windlass/bin/kubectl");
-        let mut command = self.command(if own.exists() { own } else { cache::program("kubectl") });
-        command.arg("--request-timeout=20s").args(words.split_whitespace());
+        let mut command = self.command(if own.exists() {
+            own
+        } else {
+            cache::program("kubectl")
+        });
+        command
+            .arg("--request-timeout=20s")
+            .args(words.split_whitespace());
         command
     }
 
@@ -169,20 +242,25 @@ impl Rig {
         if spec["cloudProvider"].is_null() {
             (spec["cloudProvider"], spec["local"]["isolated"]) = (json!("local"), json!(true));
         }
-        let groups = groups.iter().map(|(name, spec)| document("InstanceGroup", name, spec));
+        let groups = groups
+            .iter()
+            .map(|(name, spec)| document("InstanceGroup", name, spec));
         let documents = std::iter::once(document("Cluster", &self.name, &spec)).chain(groups);
-        let texts: Vec<String> =
-            documents.map(|document| windlass_spec::yaml::to_string(&document).expect("YAML")).collect();
+        let texts: Vec<String> = documents
+            .map(|document| windlass_spec::yaml::to_string(&document).expect("YAML"))
+            .collect();
         fs::write(self.path("cluster.yaml"), texts.join("---\n")).expect("the manifest");
     }
 
     pub fn state(&self) -> PathBuf {
-        self.path(".local/share/windlass/state/windlass").join(&self.name)
+        self.path(".local/share/windlass/state/windlass")
+            .join(&self.name)
     }
 
     /// Absent until the lock is stored.
     pub fn try_id(&self) -> Option<String> {
-        let lock: Value = serde_json::from_slice(&fs::read(self.state().join("lock.json")).ok()?).ok()?;
+        let lock: Value =
+            serde_json::from_slice(&fs::read(self.state().join("lock.json")).ok()?).ok()?;
         lock["data"]["id"].as_str().map(str::to_owned)
     }
 
@@ -214,8 +292,14 @@ impl Rig {
     /// Loads busybox as the image `busybox:test`.
     pub fn load_busybox(&self) {
         let archive = File::create(self.path("busybox.tar")).expect("the archive");
-        windlass_assets::write_image("busybox:test", &self.busybox(), &["/busybox"], Architecture::Amd64, archive)
-            .expect("the image");
+        windlass_assets::write_image(
+            "busybox:test",
+            &self.busybox(),
+            &["/busybox"],
+            Architecture::Amd64,
+            archive,
+        )
+        .expect("the image");
         self.windlass("load image busybox.tar").ok();
     }
 
@@ -228,12 +312,17 @@ impl Rig {
     pub fn deploy(&self, name: &str, replicas: u32, more: Value) {
         let list = web_server(name, replicas, more).to_string();
         eventually(|| run(&mut self.kubectl_command("apply -f -"), &list).result());
-        eventually(|| self.kubectl(&format!("rollout status deployment/{name} --timeout=15s")).result());
+        eventually(|| {
+            self.kubectl(&format!("rollout status deployment/{name} --timeout=15s"))
+                .result()
+        });
     }
 
     /// Fetches a URL from a pod of a Deployment.
     pub fn fetch_from(&self, deployment: &str, url: &str) -> Outcome {
-        self.kubectl(&format!("exec deployment/{deployment} -- /busybox timeout 5 /busybox wget -q -O - {url}"))
+        self.kubectl(&format!(
+            "exec deployment/{deployment} -- /busybox timeout 5 /busybox wget -q -O - {url}"
+        ))
     }
 
     pub fn default_version() -> String {
@@ -254,7 +343,8 @@ impl Drop for Rig {
 
 /// A Deployment and a Service that answer with the pod's name. `more` adds to the pods' spec.
 pub fn web_server(name: &str, replicas: u32, more: Value) -> Value {
-    let script = "mkdir /www; hostname > /www/index.html; echo serving; exec httpd -f -p 8080 -h /www";
+    let script =
+        "mkdir /www; hostname > /www/index.html; echo serving; exec httpd -f -p 8080 -h /www";
     let mut pod = json!({
         "terminationGracePeriodSeconds": 1,
         "containers": [{
@@ -266,8 +356,11 @@ pub fn web_server(name: &str, replicas: u32, more: Value) -> Value {
             "readinessProbe": { "tcpSocket": { "port": 8080 }, "periodSeconds": 1 },
         }],
     });
-    let fields =
-        more.as_object().into_iter().flatten().filter(|(key, _)| !["image", "hostPort"].contains(&key.as_str()));
+    let fields = more
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(key, _)| !["image", "hostPort"].contains(&key.as_str()));
     fields.for_each(|(key, value)| pod[key] = value.clone());
     let (metadata, labels) = (json!({ "name": name }), json!({ "app": name }));
     let deployment = json!({ "replicas": replicas, "selector": { "matchLabels": labels }, "template": { "metadata": { "labels": labels }, "spec": pod } });

@@ -17,12 +17,24 @@ pub struct Outcome {
 
 pub fn run(command: &mut Command, input: &str) -> Outcome {
     let shown = format!("{:?} {:?}", command.get_program(), command.get_args());
-    let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+    let child = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn();
     let mut child = child.unwrap_or_else(|error| panic!("can't run {shown}: {error}"));
-    let _ = child.stdin.take().map(|mut stdin| stdin.write_all(input.as_bytes()));
+    let _ = child
+        .stdin
+        .take()
+        .map(|mut stdin| stdin.write_all(input.as_bytes()));
     let output = child.wait_with_output().expect("the command's output");
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-    Outcome { command: shown, code: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+    Outcome {
+        command: shown,
+        code: output.status.code(),
+        stdout: text(&output.stdout),
+        stderr: text(&output.stderr),
+    }
 }
 
 impl Outcome {
@@ -30,7 +42,10 @@ impl Outcome {
     pub fn result(self) -> Result<String, String> {
         match self.code {
             Some(0) => Ok(self.stdout),
-            code => Err(format!("{} ended with {code:?}\n{}\n{}", self.command, self.stdout, self.stderr)),
+            code => Err(format!(
+                "{} ended with {code:?}\n{}\n{}",
+                self.command, self.stdout, self.stderr
+            )),
         }
     }
 
@@ -77,6 +92,10 @@ pub fn eventually<T, E: Debug>(mut check: impl FnMut() -> Result<T, E>) -> T {
 /// The arguments of the last `windlass` command that a message suggests.
 #[track_caller]
 pub fn suggested_command(message: &str) -> String {
-    let command = message.rsplit_once("`windlass ").and_then(|(_, rest)| rest.split('`').next());
-    command.unwrap_or_else(|| panic!("no command is suggested in: {message}")).to_owned()
+    let command = message
+        .rsplit_once("`windlass ")
+        .and_then(|(_, rest)| rest.split('`').next());
+    command
+        .unwrap_or_else(|| panic!("no command is suggested in: {message}"))
+        .to_owned()
 }

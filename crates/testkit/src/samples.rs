@@ -241,8 +241,12 @@ authentication: {cloudProvider: aws, authentication: {aws: {backendMode: CRD}}}
 "#;
 
 /// A group's own containerd can't have these, because a cluster's nodes share one set of programs.
-const CLUSTER_ONLY: [&str; 4] =
-    ["containerd.nvidiaGPU.", "containerd.version", "containerd.packages.", "containerd.runc."];
+const CLUSTER_ONLY: [&str; 4] = [
+    "containerd.nvidiaGPU.",
+    "containerd.version",
+    "containerd.packages.",
+    "containerd.runc.",
+];
 
 #[derive(Clone)]
 pub struct Sample {
@@ -257,50 +261,94 @@ pub struct Sample {
 }
 
 pub fn ssh_key(byte: u8) -> String {
-    format!("ssh-ed25519 {}", BASE64_STANDARD.encode([&b"\0\0\0\x0bssh-ed25519\0\0\0\x20"[..], &[byte; 32]].concat()))
+    format!(
+        "ssh-ed25519 {}",
+        BASE64_STANDARD.encode([&b"\0\0\0\x0bssh-ed25519\0\0\0\x20"[..], &[byte; 32]].concat())
+    )
 }
 
 pub fn samples() -> Vec<Sample> {
     let (schema, mut fields) = (windlass_spec::schema(), Vec::new());
     for (kind, document) in schema["definitions"].as_object().unwrap() {
-        leaves(&document["properties"]["spec"], "", None, &mut |path, kind_of_value, cloud| {
-            fields.push((kind.clone(), path, kind_of_value, cloud))
-        });
+        leaves(
+            &document["properties"]["spec"],
+            "",
+            None,
+            &mut |path, kind_of_value, cloud| {
+                fields.push((kind.clone(), path, kind_of_value, cloud))
+            },
+        );
     }
-    fields.retain(|(kind, path, ..)| kind == "Cluster" || !CLUSTER_ONLY.iter().any(|start| path.starts_with(start)));
-    let [mut given, beside] = [GIVEN, BESIDE].map(|text| windlass_spec::yaml::from_str::<Value>(text).unwrap());
+    fields.retain(|(kind, path, ..)| {
+        kind == "Cluster" || !CLUSTER_ONLY.iter().any(|start| path.starts_with(start))
+    });
+    let [mut given, beside] =
+        [GIVEN, BESIDE].map(|text| windlass_spec::yaml::from_str::<Value>(text).unwrap());
     given["publicKey"] = json!({ "is": ssh_key(2), "was": ssh_key(1) });
     let sample = |(kind, path, kind_of_value, cloud): (String, String, String, Option<String>)| {
-        let given = given.as_object().unwrap().iter().find(|(end, _)| format!(".{path}").ends_with(&format!(".{end}")));
+        let given = given
+            .as_object()
+            .unwrap()
+            .iter()
+            .find(|(end, _)| format!(".{path}").ends_with(&format!(".{end}")));
         let beside = beside
             .as_object()
             .unwrap()
             .iter()
             .find(|(start, _)| path.starts_with(*start))
             .map(|(_, spec)| spec.clone())
-            .or(cloud.as_ref().map(|cloud| json!({ "cloudProvider": cloud })));
+            .or(cloud
+                .as_ref()
+                .map(|cloud| json!({ "cloudProvider": cloud })));
         // An addon's flag may be on by default.
         let was = (beside.is_some() && kind_of_value == "flag").then_some(false);
-        let given =
-            given.map_or_else(|| json!({ "is": of_type(&kind_of_value), "was": was }), |(_, given)| given.clone());
-        Sample { given, beside, kind, path, cloud }
+        let given = given.map_or_else(
+            || json!({ "is": of_type(&kind_of_value), "was": was }),
+            |(_, given)| given.clone(),
+        );
+        Sample {
+            given,
+            beside,
+            kind,
+            path,
+            cloud,
+        }
     };
     fields.into_iter().map(sample).collect()
 }
 
-fn leaves(schema: &Value, path: &str, cloud: Option<&str>, found: &mut dyn FnMut(String, String, Option<String>)) {
-    let cloud = cloud.or(schema["x-windlass-cloud"].as_str().and_then(|clouds| clouds.split([' ', ',']).next()));
+fn leaves(
+    schema: &Value,
+    path: &str,
+    cloud: Option<&str>,
+    found: &mut dyn FnMut(String, String, Option<String>),
+) {
+    let cloud = cloud.or(schema["x-windlass-cloud"]
+        .as_str()
+        .and_then(|clouds| clouds.split([' ', ',']).next()));
     let (section, below) = if schema["x-windlass-type"] == "sections" {
         (&schema["items"], format!("{path}[]"))
     } else {
         (schema, path.into())
     };
-    match section["properties"].as_object().filter(|fields| !fields.is_empty()) {
+    match section["properties"]
+        .as_object()
+        .filter(|fields| !fields.is_empty())
+    {
         _ if schema["x-windlass-class"] != "honoured" => {}
-        Some(fields) => fields
-            .iter()
-            .for_each(|(name, field)| leaves(field, format!("{below}.{name}").trim_start_matches('.'), cloud, found)),
-        None => found(path.into(), schema["x-windlass-type"].as_str().unwrap().into(), cloud.map(str::to_owned)),
+        Some(fields) => fields.iter().for_each(|(name, field)| {
+            leaves(
+                field,
+                format!("{below}.{name}").trim_start_matches('.'),
+                cloud,
+                found,
+            )
+        }),
+        None => found(
+            path.into(),
+            schema["x-windlass-type"].as_str().unwrap().into(),
+            cloud.map(str::to_owned),
+        ),
     }
 }
 
@@ -324,11 +372,14 @@ impl Sample {
     /// The same on another cloud, without what stands beside it only on AWS.
     pub fn on(&self, cloud: &str) -> Self {
         let mut spec = self.beside.clone().unwrap_or(json!({}));
-        spec.as_object_mut()
-            .unwrap()
-            .retain(|key, _| !["subnets", "networkID", "serviceAccountIssuerDiscovery"].contains(&key.as_str()));
+        spec.as_object_mut().unwrap().retain(|key, _| {
+            !["subnets", "networkID", "serviceAccountIssuerDiscovery"].contains(&key.as_str())
+        });
         spec["cloudProvider"] = json!(cloud);
-        Self { beside: Some(spec), ..self.clone() }
+        Self {
+            beside: Some(spec),
+            ..self.clone()
+        }
     }
 
     /// The documents before the change, or after it. A group's field is set in the workers' group.
@@ -347,8 +398,14 @@ impl Sample {
             documents.push(json!({ "apiVersion": "windlass/v1", "kind": "InstanceGroup", "metadata": { "name": "in" }, "spec": { "role": "Bastion" } }));
         }
         let is_on_eks = documents[0]["spec"]["cloudProvider"] == "eks";
-        let document = documents.iter_mut().rfind(|document| document["kind"] == self.kind).unwrap();
-        let (mut section, mut parts) = (&mut document["spec"], self.path.split('.').collect::<Vec<_>>());
+        let document = documents
+            .iter_mut()
+            .rfind(|document| document["kind"] == self.kind)
+            .unwrap();
+        let (mut section, mut parts) = (
+            &mut document["spec"],
+            self.path.split('.').collect::<Vec<_>>(),
+        );
         let name = parts.pop().unwrap();
         for part in &parts {
             section = match part.strip_suffix("[]") {
@@ -356,30 +413,52 @@ impl Sample {
                 Some(list) => {
                     let item = match list {
                         "fileAssets" => json!({ "name": "a", "content": "YWFh" }),
-                        "hooks" if !parts.contains(&"execContainer") => json!({ "manifest": "Type=oneshot" }),
+                        "hooks" if !parts.contains(&"execContainer") => {
+                            json!({ "manifest": "Type=oneshot" })
+                        }
                         "hosts" => json!({ "name": "a" }),
                         "etcdClusters" => json!({ "name": "main" }),
-                        "addons" => json!({ "name": "a", "repository": "https://a.test", "version": "1.0.0" }),
+                        "addons" => {
+                            json!({ "name": "a", "repository": "https://a.test", "version": "1.0.0" })
+                        }
                         "identityMappings" => json!({ "arn": "a", "username": "a" }),
                         "etcdMembers" => json!({ "name": "a", "instanceGroup": "control-plane" }),
-                        "serviceAccountExternalPermissions" => json!({ "name": "a", "namespace": "a", "aws": {} }),
+                        "serviceAccountExternalPermissions" => {
+                            json!({ "name": "a", "namespace": "a", "aws": {} })
+                        }
                         "subnets" if parts.len() > 2 => json!({ "name": "a" }),
-                        "subnets" if section[list][0]["region"].is_string() => section[list][0].clone(),
-                        "guestAccelerators" => json!({ "acceleratorType": "a", "acceleratorCount": 1 }),
-                        "subnets" => json!({ "name": "a", "zone": "us-east-1a", "cidr": "172.20.32.0/19" }),
+                        "subnets" if section[list][0]["region"].is_string() => {
+                            section[list][0].clone()
+                        }
+                        "guestAccelerators" => {
+                            json!({ "acceleratorType": "a", "acceleratorCount": 1 })
+                        }
+                        "subnets" => {
+                            json!({ "name": "a", "zone": "us-east-1a", "cidr": "172.20.32.0/19" })
+                        }
                         "additionalRoutes" => json!({ "cidr": "10.1.0.0/16", "target": "tgw-1" }),
                         "additionalUserData" => json!({ "name": "a", "type": "a", "content": "a" }),
                         "volumeMounts" => json!({ "device": "a", "path": "a" }),
                         "volumes" => json!({ "device": "a", "size": 1 }),
                         _ => json!({}),
                     };
-                    let rest = section[list].as_array().filter(|_| is_on_eks).into_iter().flatten().skip(1).cloned();
+                    let rest = section[list]
+                        .as_array()
+                        .filter(|_| is_on_eks)
+                        .into_iter()
+                        .flatten()
+                        .skip(1)
+                        .cloned();
                     section[list] = [item].into_iter().chain(rest).collect();
                     &mut section[list][0]
                 }
             };
         }
-        self.given["also"].as_object().into_iter().flatten().for_each(|(key, value)| section[key] = value.clone());
+        self.given["also"]
+            .as_object()
+            .into_iter()
+            .flatten()
+            .for_each(|(key, value)| section[key] = value.clone());
         match &self.given[if changed { "is" } else { "was" }] {
             Value::Null => {}
             value => section[name] = value.clone(),

@@ -21,7 +21,8 @@ pub fn in_sandbox(test: impl FnOnce() + Send) {
     let scratch = crate::scratch();
     let sandboxed = || {
         // SAFETY: only unsharing the file table can break Rust's guarantees.
-        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS | UnshareFlags::NEWNET) }.expect("namespaces");
+        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS | UnshareFlags::NEWNET) }
+            .expect("namespaces");
         let script = format!(
             "mount --make-rprivate /
              mkdir upper work
@@ -33,18 +34,31 @@ pub fn in_sandbox(test: impl FnOnce() + Send) {
              echo 'nameserver 127.0.0.53' > /etc/resolv.conf
              echo 'windlass-sudoer ALL=(ALL) NOPASSWD: ALL' > /etc/sudoers.d/windlass-test"
         );
-        run(Command::new("sh").args(["-euc", &script]).current_dir(scratch.path()), "").ok();
+        run(
+            Command::new("sh")
+                .args(["-euc", &script])
+                .current_dir(scratch.path()),
+            "",
+        )
+        .ok();
         for (name, id) in [("windlass-sudoer", SUDOER), ("windlass-plain", NO_SUDO)] {
             for (file, line) in [
                 ("/etc/passwd", format!("{name}:x:{id}:{id}::/:/bin/sh")),
                 ("/etc/shadow", format!("{name}:*:20000::::::")),
             ] {
-                File::options().append(true).open(file).and_then(|mut file| writeln!(file, "{line}")).expect("a user");
+                File::options()
+                    .append(true)
+                    .open(file)
+                    .and_then(|mut file| writeln!(file, "{line}"))
+                    .expect("a user");
             }
         }
         serve_outside();
         test();
-        assert_eq!(fs::read_to_string("/proc/sys/net/ipv4/ip_forward").expect("the sysctl"), "0\n");
+        assert_eq!(
+            fs::read_to_string("/proc/sys/net/ipv4/ip_forward").expect("the sysctl"),
+            "0\n"
+        );
     };
     if let Err(panic) = std::thread::scope(|scope| scope.spawn(sandboxed).join()) {
         std::panic::resume_unwind(panic);
@@ -69,8 +83,15 @@ fn serve_outside() {
 }
 
 fn answer(query: &[u8; 512]) -> Vec<u8> {
-    let name_end = 12 + query[12..500].iter().position(|byte| *byte == 0).unwrap_or(0);
-    let (is_known, wants_address) = (query[12..name_end] == *b"\x07outside\x04test", query[name_end + 2] == 1);
+    let name_end = 12
+        + query[12..500]
+            .iter()
+            .position(|byte| *byte == 0)
+            .unwrap_or(0);
+    let (is_known, wants_address) = (
+        query[12..name_end] == *b"\x07outside\x04test",
+        query[name_end + 2] == 1,
+    );
     let header = [
         query[0],
         query[1],
@@ -85,6 +106,19 @@ fn answer(query: &[u8; 512]) -> Vec<u8> {
         0,
         0,
     ];
-    let record = [&[0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 30, 0, 4][..], &OUTSIDE.octets()].concat();
-    [&header[..], &query[12..name_end + 5], if is_known && wants_address { &record } else { &[] }].concat()
+    let record = [
+        &[0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 30, 0, 4][..],
+        &OUTSIDE.octets(),
+    ]
+    .concat();
+    [
+        &header[..],
+        &query[12..name_end + 5],
+        if is_known && wants_address {
+            &record
+        } else {
+            &[]
+        },
+    ]
+    .concat()
 }

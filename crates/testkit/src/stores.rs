@@ -24,9 +24,24 @@ pub struct TestStore {
 }
 
 impl TestStore {
-    fn new(folder: TempDir, location: String, variables: &[(&str, &str)], server: Option<Child>) -> Self {
-        let variables = variables.iter().map(|&(name, value)| (name.into(), value.into())).collect();
-        Self { location, variables, server, is_read_only: Arc::default(), bucket: None, _folder: folder }
+    fn new(
+        folder: TempDir,
+        location: String,
+        variables: &[(&str, &str)],
+        server: Option<Child>,
+    ) -> Self {
+        let variables = variables
+            .iter()
+            .map(|&(name, value)| (name.into(), value.into()))
+            .collect();
+        Self {
+            location,
+            variables,
+            server,
+            is_read_only: Arc::default(),
+            bucket: None,
+            _folder: folder,
+        }
     }
 
     pub fn folder() -> Self {
@@ -48,7 +63,9 @@ impl TestStore {
         let is_read_only = store.is_read_only.clone();
         let bucket = gcs::serve(
             listener,
-            Arc::new(move |_, method, _| !["PUT", "DELETE"].contains(&method) || !is_read_only.load(Ordering::SeqCst)),
+            Arc::new(move |_, method, _| {
+                !["PUT", "DELETE"].contains(&method) || !is_read_only.load(Ordering::SeqCst)
+            }),
         );
         store.bucket = Some(bucket);
         store.bucket().write_interval = Duration::from_millis(10);
@@ -57,7 +74,11 @@ impl TestStore {
 
     /// The contents and the settings of the stand-in for Google's store.
     pub fn bucket(&self) -> MutexGuard<'_, gcs::Bucket> {
-        self.bucket.as_ref().expect("only the stand-in for Google's store has one").lock().expect("the bucket")
+        self.bucket
+            .as_ref()
+            .expect("only the stand-in for Google's store has one")
+            .lock()
+            .expect("the bucket")
     }
 
     /// Only the stand-in for Google's store can refuse writes.
@@ -69,15 +90,30 @@ impl TestStore {
         let (folder, address) = (crate::scratch(), free_address());
         std::fs::create_dir_all(folder.path().join("data/state")).expect("the bucket");
         let checksum = "64ec235861580506d91aea596e7459afe2587322567246a35b247318606db43b";
-        let mut command = program("minio", "minio-server-2025.01.20.14.49.07-hbcca054_1.conda", checksum, &folder);
-        command.args(["server", "--address", &address, "data"]).env("MINIO_UPDATE", "off").env("MINIO_BROWSER", "off");
-        command.env("MINIO_ROOT_USER", "tester").env("MINIO_ROOT_PASSWORD", "tester-secret");
+        let mut command = program(
+            "minio",
+            "minio-server-2025.01.20.14.49.07-hbcca054_1.conda",
+            checksum,
+            &folder,
+        );
+        command
+            .args(["server", "--address", &address, "data"])
+            .env("MINIO_UPDATE", "off")
+            .env("MINIO_BROWSER", "off");
+        command
+            .env("MINIO_ROOT_USER", "tester")
+            .env("MINIO_ROOT_PASSWORD", "tester-secret");
         let variables = [
             ("S3_ENDPOINT", &*format!("http://{address}")),
             ("S3_ACCESS_KEY_ID", "tester"),
             ("S3_SECRET_ACCESS_KEY", "tester-secret"),
         ];
-        let store = Self::new(folder, "s3://state/team".into(), &variables, Some(command.spawn().expect("MinIO")));
+        let store = Self::new(
+            folder,
+            "s3://state/team".into(),
+            &variables,
+            Some(command.spawn().expect("MinIO")),
+        );
         wait_for(&address, "/minio/health/cluster");
         store
     }
@@ -86,9 +122,19 @@ impl TestStore {
         let (folder, address) = (crate::scratch(), free_address());
         let checksum = "c76ca68dffd0ef1a685e5261e1e4ab9b40afc7e45ddc599b39cd65eddaef3f95";
         let mut command = program("vault", "vault-2.0.1-hfc2019e_0.conda", checksum, &folder);
-        command.args(["server", "-dev", "-dev-root-token-id=tester", &format!("-dev-listen-address={address}")]);
+        command.args([
+            "server",
+            "-dev",
+            "-dev-root-token-id=tester",
+            &format!("-dev-listen-address={address}"),
+        ]);
         let location = format!("vault://{address}/secret/team?tls=false");
-        let store = Self::new(folder, location, &[("VAULT_TOKEN", "tester")], Some(command.spawn().expect("Vault")));
+        let store = Self::new(
+            folder,
+            location,
+            &[("VAULT_TOKEN", "tester")],
+            Some(command.spawn().expect("Vault")),
+        );
         wait_for(&address, "/v1/secret/config");
         store
     }
@@ -96,12 +142,17 @@ impl TestStore {
 
 impl Drop for TestStore {
     fn drop(&mut self) {
-        self.server.iter_mut().for_each(|server| crate::host::kill(server, false));
+        self.server
+            .iter_mut()
+            .for_each(|server| crate::host::kill(server, false));
     }
 }
 
 pub(crate) fn free_address() -> String {
-    TcpListener::bind("127.0.0.1:0").and_then(|listener| listener.local_addr()).expect("a port").to_string()
+    TcpListener::bind("127.0.0.1:0")
+        .and_then(|listener| listener.local_addr())
+        .expect("a port")
+        .to_string()
 }
 
 fn program(name: &str, file: &str, sha256: &str, home: &TempDir) -> Command {
@@ -114,16 +165,30 @@ fn program(name: &str, file: &str, sha256: &str, home: &TempDir) -> Command {
         control_plane_only: false,
     };
     let mut command = Command::new(crate::fetch(&asset).join(name));
-    command.env_clear().env("HOME", home.path()).env("AWS_EC2_METADATA_DISABLED", "true").current_dir(home.path());
-    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+    command
+        .env_clear()
+        .env("HOME", home.path())
+        .env("AWS_EC2_METADATA_DISABLED", "true")
+        .current_dir(home.path());
+    command
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
     command
 }
 
 fn wait_for(address: &str, path: &str) {
     eventually(|| {
         let (mut stream, mut answer) = (TcpStream::connect(address)?, String::new());
-        write!(stream, "GET {path} HTTP/1.0\r\nHost: {address}\r\nX-Vault-Token: tester\r\n\r\n")?;
+        write!(
+            stream,
+            "GET {path} HTTP/1.0\r\nHost: {address}\r\nX-Vault-Token: tester\r\n\r\n"
+        )?;
         stream.read_to_string(&mut answer)?;
-        if answer.split(' ').nth(1) == Some("200") { Ok(()) } else { Err(std::io::Error::other(answer)) }
+        if answer.split(' ').nth(1) == Some("200") {
+            Ok(())
+        } else {
+            Err(std::io::Error::other(answer))
+        }
     });
 }

@@ -9,16 +9,28 @@ use crate::Outcome;
 
 /// Fills the cache, which needs a way out the first time.
 pub fn fetch(providers: &[&str]) {
-    crate::block_on(windlass_tofu::install(&crate::cache(), providers, crate::scratch().path(), &Silent))
-        .expect("OpenTofu");
+    crate::block_on(windlass_tofu::install(
+        &crate::cache(),
+        providers,
+        crate::scratch().path(),
+        &Silent,
+    ))
+    .expect("OpenTofu");
 }
 
 /// `env` is that program, with the environment to run in.
 pub fn run(mut env: Command, provider: &str, folder: &Path, words: &str) -> Outcome {
     let mirror = folder.join(".mirror");
     let _ = std::fs::remove_dir_all(&mirror);
-    let (program, settings) =
-        crate::block_on(windlass_tofu::install(&crate::cache(), &[provider], &mirror, &Silent)).expect("OpenTofu");
-    env.env("TF_CLI_CONFIG_FILE", settings).env("CHECKPOINT_DISABLE", "1").current_dir(folder);
+    let (program, settings) = crate::block_on(windlass_tofu::install(
+        &crate::cache(),
+        &[provider],
+        &mirror,
+        &Silent,
+    ))
+    .expect("OpenTofu");
+    env.env("TF_CLI_CONFIG_FILE", settings)
+        .env("CHECKPOINT_DISABLE", "1")
+        .current_dir(folder);
     crate::run(env.arg(program).args(words.split(' ')).arg("-no-color"), "")
 }

@@ -5,14 +5,24 @@ use windlass_spec::{Cluster, Diagnostics, Manifest, Shape};
 
 /// Each one's `spec`, and the words of `variants.yaml`.
 pub fn all() -> Vec<(Value, String)> {
-    let all: Vec<Value> = windlass_spec::yaml::from_str(include_str!("../variants.yaml")).expect("the variants");
-    all.iter().map(|own| (own["spec"].clone(), own["has"].as_str().expect("its words").into())).collect()
+    let all: Vec<Value> =
+        windlass_spec::yaml::from_str(include_str!("../variants.yaml")).expect("the variants");
+    all.iter()
+        .map(|own| {
+            (
+                own["spec"].clone(),
+                own["has"].as_str().expect("its words").into(),
+            )
+        })
+        .collect()
 }
 
 /// The default cluster, with these fields. On a cloud it has a zone and a machine type.
 pub fn documents(spec: Value) -> Vec<Value> {
-    let mut documents =
-        Shape::default().generate(&"dev".parse().expect("a name"), "local").expect("a cluster").values();
+    let mut documents = Shape::default()
+        .generate(&"dev".parse().expect("a name"), "local")
+        .expect("a cluster")
+        .values();
     let subnet = json!({ "name": "a", "zone": "us-east-1a", "cidr": "172.20.32.0/19" });
     let (of_cluster, of_group) = match spec["cloudProvider"].as_str() {
         Some("aws") => (
@@ -23,8 +33,14 @@ pub fn documents(spec: Value) -> Vec<Value> {
             json!({ "project": "p", "subnets": [{ "name": "a", "region": "us-east1" }] }),
             json!({ "zones": ["us-east1-b"] }),
         ),
-        Some("eks") => (json!({ "subnets": [subnet, { "name": "z", "zone": "us-east-1c" }] }), json!({})),
-        Some("gke") => (json!({ "project": "p", "subnets": [{ "name": "a", "region": "us-east1" }] }), json!({})),
+        Some("eks") => (
+            json!({ "subnets": [subnet, { "name": "z", "zone": "us-east-1c" }] }),
+            json!({}),
+        ),
+        Some("gke") => (
+            json!({ "project": "p", "subnets": [{ "name": "a", "region": "us-east1" }] }),
+            json!({}),
+        ),
         Some("aks") => {
             let azure = json!({ "subscriptionId": "00000000-0000-4000-8000-000000000001" });
             (
@@ -35,14 +51,20 @@ pub fn documents(spec: Value) -> Vec<Value> {
         _ => (json!({}), json!({})),
     };
     for document in &mut documents {
-        let own = if document["kind"] == "Cluster" { &of_cluster } else { &of_group };
+        let own = if document["kind"] == "Cluster" {
+            &of_cluster
+        } else {
+            &of_group
+        };
         windlass_addons::merge(&mut document["spec"], own.clone());
         if spec["cloudProvider"] == "metal" && document["kind"] != "Cluster" {
-            document["spec"] =
-                json!({ "role": document["spec"]["role"], "hosts": [{ "name": document["metadata"]["name"] }] });
+            document["spec"] = json!({ "role": document["spec"]["role"], "hosts": [{ "name": document["metadata"]["name"] }] });
         }
     }
-    if ["eks", "gke", "aks"].iter().any(|cloud| spec["cloudProvider"] == *cloud) {
+    if ["eks", "gke", "aks"]
+        .iter()
+        .any(|cloud| spec["cloudProvider"] == *cloud)
+    {
         documents.retain(|document| document["spec"]["role"] != "ControlPlane");
     }
     windlass_addons::merge(&mut documents[0]["spec"], spec);

@@ -32,7 +32,8 @@ pub(crate) struct Yard {
 pub(crate) struct Visit(File);
 
 pub(crate) fn enter(network: &File) {
-    move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network)).expect("the network");
+    move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network))
+        .expect("the network");
 }
 
 impl Drop for Visit {
@@ -45,9 +46,19 @@ impl Yard {
     /// The machines boot from the archive `image`, and run `script` in the agent's place.
     pub fn start(program: &Path, image: &Path, script: &str) -> Self {
         let folder = crate::scratch();
-        let (agents, agent) = (folder.path().join("discovery/agents"), windlass_assets::sha256(script));
-        fs::create_dir_all(&agents).and_then(|()| fs::write(agents.join(&agent), script)).expect("the script");
-        let yard = Self { program: program.into(), id: Revision::of(&folder.path()).to_string(), folder, agent };
+        let (agents, agent) = (
+            folder.path().join("discovery/agents"),
+            windlass_assets::sha256(script),
+        );
+        fs::create_dir_all(&agents)
+            .and_then(|()| fs::write(agents.join(&agent), script))
+            .expect("the script");
+        let yard = Self {
+            program: program.into(),
+            id: Revision::of(&folder.path()).to_string(),
+            folder,
+            agent,
+        };
         let origin = json!({ "store": yard.folder.path(), "name": "hosts" });
         let stock = json!({ "owner": { "user": 0, "group": 0 }, "origin": origin, "image_archive": image, "cache": cache().root(), "programs": [] });
         yard.step(json!({ "MakeFolder": stock }));
@@ -79,19 +90,31 @@ impl Yard {
 
     fn step(&self, operation: Value) {
         let mut command = Command::new(&self.program);
-        let mut child =
-            command.args(["local", "step"]).stdin(Stdio::piped()).stdout(Stdio::null()).spawn().expect("the step");
+        let mut child = command
+            .args(["local", "step"])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .spawn()
+            .expect("the step");
         let mut input = child.stdin.take().expect("its input");
         writeln!(input, "{}", json!({ "Cluster": [self.id, operation] })).expect("the request");
-        assert!(child.wait().expect("its end").success() || std::thread::panicking(), "{operation}");
+        assert!(
+            child.wait().expect("its end").success() || std::thread::panicking(),
+            "{operation}"
+        );
     }
 
     /// The folder in `/proc` of a container's first process.
     pub fn process(&self, container: &str) -> PathBuf {
-        let record =
-            fs::read(format!("/run/windlass/{}/containers/{container}/run.json", self.id)).expect("its record");
-        Path::new("/proc")
-            .join(serde_json::from_slice::<Value>(&record).expect("JSON")["data"]["process"]["pid"].to_string())
+        let record = fs::read(format!(
+            "/run/windlass/{}/containers/{container}/run.json",
+            self.id
+        ))
+        .expect("its record");
+        Path::new("/proc").join(
+            serde_json::from_slice::<Value>(&record).expect("JSON")["data"]["process"]["pid"]
+                .to_string(),
+        )
     }
 
     /// Unless it is made `anew`, it has the disk of its last boot.
@@ -112,7 +135,12 @@ impl Yard {
     }
 
     pub fn on(&self, name: &str, script: &str) -> Outcome {
-        run(Command::new(&self.program).args(["local", "exec", &self.id, name, "--", "bash", "-euc", script]), "")
+        run(
+            Command::new(&self.program).args([
+                "local", "exec", &self.id, name, "--", "bash", "-euc", script,
+            ]),
+            "",
+        )
     }
 }
 

@@ -10,7 +10,10 @@ fn cluster(spec: &str) -> Cluster {
 }
 
 fn named(cluster: &Cluster, minor: u32, name: &str) -> Addon {
-    addons(cluster, minor).into_iter().find(|addon| addon.release.name == name).unwrap()
+    addons(cluster, minor)
+        .into_iter()
+        .find(|addon| addon.release.name == name)
+        .unwrap()
 }
 
 #[test]
@@ -18,14 +21,34 @@ fn each_feature_has_its_needs_and_no_other_features() {
     let mut faults = Vec::new();
     for (spec, words) in variants::all() {
         let cluster = variants::resolve(&variants::documents(spec.clone())).unwrap();
-        let (needs, all) = (needs(&cluster), addons(&cluster, cluster.kubernetes_version.minor()));
-        let releases: Vec<_> =
-            all.iter().map(|own| (&own.release.name, own.release.chart.version(), &own.release.values)).collect();
-        let permissions: Vec<_> =
-            needs.permissions.iter().map(|own| format!("{}={:?}={}", own.role, own.scope, own.action)).collect();
+        let (needs, all) = (
+            needs(&cluster),
+            addons(&cluster, cluster.kubernetes_version.minor()),
+        );
+        let releases: Vec<_> = all
+            .iter()
+            .map(|own| {
+                (
+                    &own.release.name,
+                    own.release.chart.version(),
+                    &own.release.values,
+                )
+            })
+            .collect();
+        let permissions: Vec<_> = needs
+            .permissions
+            .iter()
+            .map(|own| format!("{}={:?}={}", own.role, own.scope, own.action))
+            .collect();
         let text = json!([needs, permissions, releases]).to_string();
-        let is_wrong = |word: &&str| text.contains(word.trim_start_matches('!')) == word.starts_with('!');
-        faults.extend(words.split(' ').filter(is_wrong).map(|word| format!("{spec}: {word}")));
+        let is_wrong =
+            |word: &&str| text.contains(word.trim_start_matches('!')) == word.starts_with('!');
+        faults.extend(
+            words
+                .split(' ')
+                .filter(is_wrong)
+                .map(|word| format!("{spec}: {word}")),
+        );
     }
     assert!(faults.is_empty(), "{faults:#?}");
 }
@@ -96,7 +119,10 @@ const REFUSED: &str = r#"
 fn each_pairing_that_cannot_work_is_refused_with_its_cause() {
     for (spec, cause) in yaml::from_str::<Vec<(Value, String)>>(REFUSED).unwrap() {
         let manifest = Manifest::from_values("case", &variants::documents(spec.clone())).unwrap();
-        let found = manifest.resolve(None).map(drop).expect_err(&spec.to_string());
+        let found = manifest
+            .resolve(None)
+            .map(drop)
+            .expect_err(&spec.to_string());
         assert!(found.to_string().contains(&cause), "{spec}: {found}");
     }
 }
@@ -105,14 +131,22 @@ fn each_pairing_that_cannot_work_is_refused_with_its_cause() {
 fn an_item_overrides_the_version_the_image_and_the_values() {
     let item = "{name: metrics-server, version: 3.12.0, image: 'a.test:5000/b:v1@sha256:00', values: {resources: {requests: {cpu: 1}}, args: ~}}";
     let release = named(
-        &cluster(&format!("{{metricsServer: {{enabled: true, image: c}}, addons: [{item}]}}")),
+        &cluster(&format!(
+            "{{metricsServer: {{enabled: true, image: c}}, addons: [{item}]}}"
+        )),
         34,
         "metrics-server",
     )
     .release;
     assert_eq!(release.chart.version(), Some("3.12.0"));
-    assert_eq!(release.values["image"], json!({ "repository": "a.test:5000/b", "tag": "v1@sha256:00" }));
-    assert_eq!(release.values["resources"]["requests"], json!({ "cpu": 1, "memory": "200Mi" }));
+    assert_eq!(
+        release.values["image"],
+        json!({ "repository": "a.test:5000/b", "tag": "v1@sha256:00" })
+    );
+    assert_eq!(
+        release.values["resources"]["requests"],
+        json!({ "cpu": 1, "memory": "200Mi" })
+    );
     assert_eq!(release.values.get("args"), Some(&Value::Null));
 }
 
@@ -128,29 +162,53 @@ fn requests_grow_with_the_cluster() {
 
 #[test]
 fn only_a_pin_that_is_known_not_to_fit_the_minor_is_certain() {
-    let doubt = |spec: &str, minor, name| named(&cluster(spec), minor, name).doubt.map(|doubt| doubt.is_certain);
-    let cilium =
-        |version: &str, minor| doubt(&format!("{{networking: {{cilium: {{version: {version}}}}}}}"), minor, "cilium");
+    let doubt = |spec: &str, minor, name| {
+        named(&cluster(spec), minor, name)
+            .doubt
+            .map(|doubt| doubt.is_certain)
+    };
+    let cilium = |version: &str, minor| {
+        doubt(
+            &format!("{{networking: {{cilium: {{version: {version}}}}}}}"),
+            minor,
+            "cilium",
+        )
+    };
     assert_eq!(
-        [cilium("~", 36), cilium("~", 37), cilium("v1.19.2", 35), cilium("v1.19.2", 36), cilium("1.9.0", 34)],
+        [
+            cilium("~", 36),
+            cilium("~", 37),
+            cilium("v1.19.2", 35),
+            cilium("v1.19.2", 36),
+            cilium("1.9.0", 34)
+        ],
         [None, Some(false), None, Some(true), Some(false)]
     );
     let scaler = |image: &str, minor| {
         doubt(
-            &format!("{{cloudProvider: aws, clusterAutoscaler: {{enabled: true, image: {image}}}}}"),
+            &format!(
+                "{{cloudProvider: aws, clusterAutoscaler: {{enabled: true, image: {image}}}}}"
+            ),
             minor,
             "cluster-autoscaler",
         )
     };
     assert_eq!(
-        [scaler("~", 35), scaler("~", 37), scaler("'a:v1.34.0'", 34), scaler("'a:v1.34.5'", 35)],
+        [
+            scaler("~", 35),
+            scaler("~", 37),
+            scaler("'a:v1.34.0'", 34),
+            scaler("'a:v1.34.5'", 35)
+        ],
         [None, Some(false), None, Some(true)]
     );
 }
 
 #[test]
 fn nodes_get_what_their_addons_need_unless_the_manifest_says_otherwise() {
-    let mut own = cluster("{cloudProvider: aws, networking: {calico: {bpfEnabled: true, wireguardEnabled: true}}}");
+    let mut own = cluster(
+        "{cloudProvider: aws, networking: {calico: {bpfEnabled: true, wireguardEnabled: true}}}",
+    );
     windlass_addons::meet_needs_of_nodes(&mut own);
     let settings = &own.groups[1].settings;
     assert!(
@@ -159,18 +217,30 @@ fn nodes_get_what_their_addons_need_unless_the_manifest_says_otherwise() {
             && settings.kernel_modules.contains(&"wireguard".into())
     );
     for (spec, limit) in [("{}", "29"), ("{maxPods: 7}", "7")] {
-        let mut own = cluster(&format!("{{cloudProvider: aws, networking: {{amazonvpc: {{}}}}, kubelet: {spec}}}"));
+        let mut own = cluster(&format!(
+            "{{cloudProvider: aws, networking: {{amazonvpc: {{}}}}, kubelet: {spec}}}"
+        ));
         windlass_addons::meet_needs_of_nodes(&mut own);
-        assert!(own.groups[1].settings.components["kubelet"].flag_values().contains(&("max-pods", limit.into())));
+        assert!(
+            own.groups[1].settings.components["kubelet"]
+                .flag_values()
+                .contains(&("max-pods", limit.into()))
+        );
     }
 }
 
 #[test]
 fn external_dns_owns_records_by_the_clusters_id_unless_the_cluster_has_always_used_its_name() {
     let mut cluster = cluster("{cloudProvider: aws, externalDns: {provider: external-dns}}");
-    assert_eq!(named(&cluster, 34, "external-dns").release.values["txtOwnerId"], "kops-dev");
+    assert_eq!(
+        named(&cluster, 34, "external-dns").release.values["txtOwnerId"],
+        "kops-dev"
+    );
     cluster.addons.dns_owner = Some("windlass-0123456789abcdef".into());
-    assert_eq!(named(&cluster, 34, "external-dns").release.values["txtOwnerId"], "windlass-0123456789abcdef");
+    assert_eq!(
+        named(&cluster, 34, "external-dns").release.values["txtOwnerId"],
+        "windlass-0123456789abcdef"
+    );
 }
 
 #[test]
@@ -185,7 +255,12 @@ fn on_aws_a_group_that_lets_pods_use_its_role_gets_no_metadata_policy() {
         );
         documents[2]["spec"]["instanceMetadata"] = options;
         let cluster = variants::resolve(&documents).unwrap();
-        let policy = addons(&cluster, 34).into_iter().find(|addon| addon.release.name == "windlass-metadata-policy");
-        assert_eq!(policy.map(|addon| addon.release.after), has_policy.then(|| vec!["cilium".to_owned()]));
+        let policy = addons(&cluster, 34)
+            .into_iter()
+            .find(|addon| addon.release.name == "windlass-metadata-policy");
+        assert_eq!(
+            policy.map(|addon| addon.release.after),
+            has_policy.then(|| vec!["cilium".to_owned()])
+        );
     }
 }

@@ -31,7 +31,11 @@ fn search_of(identity: &str) -> String {
 
 fn importing(module: &Module, wanted: &BTreeSet<&str>) -> Module {
     let mut importing = module.clone();
-    for block in module.blocks.iter().filter(|own| wanted.contains(own.identity.as_str())) {
+    for block in module
+        .blocks
+        .iter()
+        .filter(|own| wanted.contains(own.identity.as_str()))
+    {
         let id = match block.whereabouts.clone() {
             Some(Whereabouts::Id(id)) => id,
             Some(Whereabouts::Search(body)) => {
@@ -39,7 +43,13 @@ fn importing(module: &Module, wanted: &BTreeSet<&str>) -> Module {
                 reference(
                     &importing
                         .blocks
-                        .push_mut(Block { identity, kind, label: block.label.clone(), body, ..Block::default() })
+                        .push_mut(Block {
+                            identity,
+                            kind,
+                            label: block.label.clone(),
+                            body,
+                            ..Block::default()
+                        })
                         .identity,
                 )
             }
@@ -52,11 +62,14 @@ fn importing(module: &Module, wanted: &BTreeSet<&str>) -> Module {
 
 /// These, and all that could only have been made after them.
 fn with_dependents<'a>(module: &'a Module, mut all: BTreeSet<&'a str>) -> BTreeSet<&'a str> {
-    let prerequisites: Vec<_> = module.blocks.iter().map(|own| (own.identity.as_str(), own.prerequisites())).collect();
-    while let Some((identity, _)) = prerequisites
+    let prerequisites: Vec<_> = module
+        .blocks
         .iter()
-        .find(|(identity, own)| !all.contains(identity) && own.iter().any(|other| all.contains(other.as_str())))
-    {
+        .map(|own| (own.identity.as_str(), own.prerequisites()))
+        .collect();
+    while let Some((identity, _)) = prerequisites.iter().find(|(identity, own)| {
+        !all.contains(identity) && own.iter().any(|other| all.contains(other.as_str()))
+    }) {
         all.insert(identity);
     }
     all
@@ -64,15 +77,24 @@ fn with_dependents<'a>(module: &'a Module, mut all: BTreeSet<&'a str>) -> BTreeS
 
 /// Machines are made after their grants, but go on existing if somebody revokes one. They must be looked for all the same.
 fn without_waits_for_grants(module: &Module) -> Module {
-    let grants: BTreeSet<&String> =
-        module.blocks.iter().filter(|block| block.kind.ends_with("_iam_member")).map(|block| &block.identity).collect();
+    let grants: BTreeSet<&String> = module
+        .blocks
+        .iter()
+        .filter(|block| block.kind.ends_with("_iam_member"))
+        .map(|block| &block.identity)
+        .collect();
     let mut relaxed = module.clone();
-    relaxed.blocks.iter_mut().for_each(|block| block.needs.retain(|need| !grants.contains(need)));
+    relaxed
+        .blocks
+        .iter_mut()
+        .for_each(|block| block.needs.retain(|need| !grants.contains(need)));
     relaxed
 }
 
 fn says_absent(complaint: &Complaint) -> bool {
-    ABSENT.iter().any(|sign| complaint.text.to_lowercase().contains(sign))
+    ABSENT
+        .iter()
+        .any(|sign| complaint.text.to_lowercase().contains(sign))
 }
 
 /// The pending blocks that can be looked for.
@@ -86,13 +108,28 @@ pub(crate) fn candidates(record: &Record) -> BTreeSet<&str> {
             && record.pending.contains(&own.identity)
             && !stored.contains_key(addresses.of(&own.identity))
     };
-    record.module.blocks.iter().filter(is_missing).map(|own| own.identity.as_str()).collect()
+    record
+        .module
+        .blocks
+        .iter()
+        .filter(is_missing)
+        .map(|own| own.identity.as_str())
+        .collect()
 }
 
 /// A record in which those blocks of `wanted` are pending that somebody may have created by hand.
 pub(crate) fn search_for_handmade(wanted: &Module, state: &Value) -> Record {
-    let mut record = Record { module: wanted.clone(), state: state.clone(), ..Record::default() };
-    for block in record.module.blocks.iter_mut().filter(|block| block.may_exist) {
+    let mut record = Record {
+        module: wanted.clone(),
+        state: state.clone(),
+        ..Record::default()
+    };
+    for block in record
+        .module
+        .blocks
+        .iter_mut()
+        .filter(|block| block.may_exist)
+    {
         // It may exist without the others that Windlass would have created before it.
         block.needs.clear();
         record.pending.insert(block.identity.clone());
@@ -101,7 +138,11 @@ pub(crate) fn search_for_handmade(wanted: &Module, state: &Value) -> Record {
 }
 
 /// Returns the resources that the state should get, by address. Nothing is changed.
-pub(crate) async fn find(workspace: &Workspace, record: &Record, id: &ClusterId) -> Result<BTreeMap<String, Value>> {
+pub(crate) async fn find(
+    workspace: &Workspace,
+    record: &Record,
+    id: &ClusterId,
+) -> Result<BTreeMap<String, Value>> {
     let module = &without_waits_for_grants(&record.module);
     let mut wanted = candidates(record);
     let addresses = loop {
@@ -109,36 +150,59 @@ pub(crate) async fn find(workspace: &Workspace, record: &Record, id: &ClusterId)
             return Ok(BTreeMap::new());
         }
         let mut importing = importing(module, &wanted);
-        importing.blocks.iter_mut().for_each(|own| own.is_precious = false);
+        importing
+            .blocks
+            .iter_mut()
+            .for_each(|own| own.is_precious = false);
         let (addresses, mut planned) = (workspace.write(&importing)?, BTreeSet::new());
-        let note = |message: Value| _ = planned.insert(word(&message["change"]["resource"]["addr"]).to_owned());
-        let Err(Failed(complaints)) = workspace.plan(&record.state, &["-refresh=false".into()], note).await? else {
+        let note = |message: Value| {
+            _ = planned.insert(word(&message["change"]["resource"]["addr"]).to_owned())
+        };
+        let Err(Failed(complaints)) = workspace
+            .plan(&record.state, &["-refresh=false".into()], note)
+            .await?
+        else {
             break addresses;
         };
         // Few complaints name their resource, but a plan that has failed still lists those that it has found.
-        let missing: BTreeSet<&str> =
-            wanted.iter().copied().filter(|own| !planned.contains(addresses.of(own))).collect();
+        let missing: BTreeSet<&str> = wanted
+            .iter()
+            .copied()
+            .filter(|own| !planned.contains(addresses.of(own)))
+            .collect();
         if missing.is_empty() || !complaints.iter().all(says_absent) {
-            return Err(
-                anyhow::Error::from(Failed(complaints)).context("can't look for what an earlier command may have made")
-            );
+            return Err(anyhow::Error::from(Failed(complaints))
+                .context("can't look for what an earlier command may have made"));
         }
         wanted = &wanted - &with_dependents(module, missing);
     };
     let found = workspace.found()?;
     let found = resources(&found);
-    let blocks = || module.blocks.iter().filter_map(|own| Some((own, *found.get(addresses.of(&own.identity))?)));
+    let blocks = || {
+        module
+            .blocks
+            .iter()
+            .filter_map(|own| Some((own, *found.get(addresses.of(&own.identity))?)))
+    };
     // One that has our name and not our id was somebody else's all along, and so is all in it.
     let is_foreign = |(block, resource): &(&Block, &Value)| {
         wanted.contains(block.identity.as_str())
             && !block.may_exist
             && block.body.to_string().contains(id.as_str())
-            && !resource["instances"][0]["attributes"].to_string().contains(id.as_str())
+            && !resource["instances"][0]["attributes"]
+                .to_string()
+                .contains(id.as_str())
     };
-    let foreign =
-        with_dependents(module, blocks().filter(is_foreign).map(|(block, _)| block.identity.as_str()).collect());
-    let adopted = blocks()
-        .filter(|(block, _)| wanted.contains(block.identity.as_str()) && !foreign.contains(block.identity.as_str()));
+    let foreign = with_dependents(
+        module,
+        blocks()
+            .filter(is_foreign)
+            .map(|(block, _)| block.identity.as_str())
+            .collect(),
+    );
+    let adopted = blocks().filter(|(block, _)| {
+        wanted.contains(block.identity.as_str()) && !foreign.contains(block.identity.as_str())
+    });
     let entry = |(block, resource): (&Block, &Value)| {
         let mut resource = resource.clone();
         let instance = &mut resource["instances"][0];
@@ -152,8 +216,10 @@ pub(crate) async fn find(workspace: &Workspace, record: &Record, id: &ClusterId)
             .map(|own| addresses.of(&own))
             .filter(|own| !own.is_empty())
             .collect();
-        (instance["dependencies"], instance["create_before_destroy"]) =
-            (json!(needed), json!(block.body["lifecycle"]["create_before_destroy"] == true));
+        (instance["dependencies"], instance["create_before_destroy"]) = (
+            json!(needed),
+            json!(block.body["lifecycle"]["create_before_destroy"] == true),
+        );
         if let Some(own) = block.body.get("deletion_protection") {
             instance["attributes"]["deletion_protection"] = own.clone();
         }
@@ -170,7 +236,10 @@ pub(crate) fn extended(state: &Value, more: impl Iterator<Item = Value>) -> Valu
         }
         state => state.clone(),
     };
-    state["resources"] = crate::record::items(&state["resources"]).cloned().chain(more).collect();
+    state["resources"] = crate::record::items(&state["resources"])
+        .cloned()
+        .chain(more)
+        .collect();
     state["serial"] = json!(state["serial"].as_u64().unwrap_or(0) + 1);
     state
 }

@@ -26,11 +26,20 @@ impl Backend {
             Revision::from_random(windlass_pki::random()),
             Revision::from_random(windlass_pki::random())
         );
-        Ok(Self { listener: TcpListener::bind("127.0.0.1:0").await.context("can't listen on 127.0.0.1")?, path })
+        Ok(Self {
+            listener: TcpListener::bind("127.0.0.1:0")
+                .await
+                .context("can't listen on 127.0.0.1")?,
+            path,
+        })
     }
 
     pub fn address(&self) -> Result<String> {
-        Ok(format!("http://{}{}", self.listener.local_addr()?, self.path))
+        Ok(format!(
+            "http://{}{}",
+            self.listener.local_addr()?,
+            self.path
+        ))
     }
 
     /// `write` says whether it has stored the state.
@@ -40,17 +49,25 @@ impl Backend {
             let (head, body) = request.into_parts();
             let (status, text) = match head.method {
                 _ if head.uri.path() != self.path => (StatusCode::FORBIDDEN, String::new()),
-                Method::GET if current.borrow().is_null() => (StatusCode::NO_CONTENT, String::new()),
+                Method::GET if current.borrow().is_null() => {
+                    (StatusCode::NO_CONTENT, String::new())
+                }
                 Method::GET => (StatusCode::OK, current.borrow().to_string()),
-                Method::POST => match serde_json::from_slice::<Value>(&body.collect().await?.to_bytes()) {
-                    Ok(state) if write(state.clone()).await => {
-                        (StatusCode::OK, (current.replace(state), String::new()).1)
+                Method::POST => {
+                    match serde_json::from_slice::<Value>(&body.collect().await?.to_bytes()) {
+                        Ok(state) if write(state.clone()).await => {
+                            (StatusCode::OK, (current.replace(state), String::new()).1)
+                        }
+                        _ => (StatusCode::CONFLICT, String::new()),
                     }
-                    _ => (StatusCode::CONFLICT, String::new()),
-                },
+                }
                 _ => (StatusCode::METHOD_NOT_ALLOWED, String::new()),
             };
-            anyhow::Ok(Response::builder().status(status).body(Full::new(Bytes::from(text)))?)
+            anyhow::Ok(
+                Response::builder()
+                    .status(status)
+                    .body(Full::new(Bytes::from(text)))?,
+            )
         };
         let mut connections = FuturesUnordered::new();
         loop {

@@ -73,31 +73,53 @@ struct Planned {
 }
 
 fn attributes(state: &Value) -> Known {
-    resources(state).into_iter().map(|(address, own)| (address, own["instances"][0]["attributes"].clone())).collect()
+    resources(state)
+        .into_iter()
+        .map(|(address, own)| (address, own["instances"][0]["attributes"].clone()))
+        .collect()
 }
 
 /// An interrupted creation leaves its resource tainted. These can't be made again: one is precious, or its twin would have its name.
 fn untaint(state: &mut Value, blocks: &HashMap<&str, &Block>) {
-    for resource in state.get_mut("resources").and_then(Value::as_array_mut).into_iter().flatten() {
+    for resource in state
+        .get_mut("resources")
+        .and_then(Value::as_array_mut)
+        .into_iter()
+        .flatten()
+    {
         let block = blocks.get(address_of(resource).as_str());
-        if block.is_some_and(|own| own.is_precious || own.body["lifecycle"]["create_before_destroy"] == true) {
-            resource["instances"].get_mut(0).and_then(Value::as_object_mut).map(|own| own.remove("status"));
+        if block.is_some_and(|own| {
+            own.is_precious || own.body["lifecycle"]["create_before_destroy"] == true
+        }) {
+            resource["instances"]
+                .get_mut(0)
+                .and_then(Value::as_object_mut)
+                .map(|own| own.remove("status"));
         }
     }
 }
 
 /// Leaves out of a state the parts of the resources that it has.
 fn leave_out(parts: &[Part], state: &mut Value) {
-    let Some(stored) = state.get_mut("resources").and_then(Value::as_array_mut) else { return };
+    let Some(stored) = state.get_mut("resources").and_then(Value::as_array_mut) else {
+        return;
+    };
     for part in parts {
-        if stored.iter().any(|resource| resource["type"] == part.of && !resource["instances"][0].is_null()) {
+        if stored
+            .iter()
+            .any(|resource| resource["type"] == part.of && !resource["instances"][0].is_null())
+        {
             stored.retain(|resource| resource["type"] != part.kind);
         }
     }
 }
 
 fn by_address<'a>(module: &'a Module, addresses: &'a Addresses) -> HashMap<&'a str, &'a Block> {
-    module.blocks.iter().map(|own| (addresses.of(&own.identity), own)).collect()
+    module
+        .blocks
+        .iter()
+        .map(|own| (addresses.of(&own.identity), own))
+        .collect()
 }
 
 impl Tofu {
@@ -121,12 +143,19 @@ impl Tofu {
 
     /// What the last survey has found in the cloud.
     pub fn surveyed(&self) -> Known {
-        self.planned.borrow().as_ref().map(|planned| planned.known.clone()).unwrap_or_default()
+        self.planned
+            .borrow()
+            .as_ref()
+            .map(|planned| planned.known.clone())
+            .unwrap_or_default()
     }
 
     pub async fn recorded(&self) -> Result<Recorded> {
         let (record, _) = self.stored().await?;
-        Ok(Recorded { attributes: attributes(&record.state), module: record.module })
+        Ok(Recorded {
+            attributes: attributes(&record.state),
+            module: record.module,
+        })
     }
 
     /// Leaves a resource that has become somebody else's out of the state, from the next plan on.
@@ -135,7 +164,9 @@ impl Tofu {
     }
 
     async fn workspace(&self, module: &Module) -> Result<&Workspace> {
-        self.workspace.get_or_try_init(|| Workspace::open(&self.cache, module, &*self.ui)).await
+        self.workspace
+            .get_or_try_init(|| Workspace::open(&self.cache, module, &*self.ui))
+            .await
     }
 
     async fn stored(&self) -> Result<(Record, Option<Version>)> {
@@ -156,14 +187,27 @@ impl Tofu {
         if !found.is_empty() {
             record.state = adoption::extended(&record.state, found.values().cloned());
         }
-        if let Some(stored) = record.state.get_mut("resources").and_then(Value::as_array_mut) {
+        if let Some(stored) = record
+            .state
+            .get_mut("resources")
+            .and_then(Value::as_array_mut)
+        {
             stored.retain(|resource| !self.forgotten.borrow().contains(&address_of(resource)));
         }
         record.pending.clear();
-        Ok(Loaded { record, version, adopted: found.into_keys().collect() })
+        Ok(Loaded {
+            record,
+            version,
+            adopted: found.into_keys().collect(),
+        })
     }
 
-    async fn adopt_handmade(&self, loaded: &mut Loaded, wanted: &Module, id: &ClusterId) -> Result<()> {
+    async fn adopt_handmade(
+        &self,
+        loaded: &mut Loaded,
+        wanted: &Module,
+        id: &ClusterId,
+    ) -> Result<()> {
         let search = adoption::search_for_handmade(wanted, &loaded.record.state);
         if adoption::candidates(&search).is_empty() {
             return Ok(());
@@ -201,7 +245,8 @@ impl Tofu {
         let expected = model(&attributes(&loaded.record.state))?;
         replacement::assign_addresses(&mut loaded.record, &expected);
         self.adopt_handmade(&mut loaded, &expected, id).await?;
-        let mut module = tags::with_foreign_tags(&expected, &loaded.record, &attributes(&loaded.record.state));
+        let mut module =
+            tags::with_foreign_tags(&expected, &loaded.record, &attributes(&loaded.record.state));
         let mut addresses = self.plan(&module, &mut loaded.record.state, &[]).await?;
         let found = attributes(&self.workspace(&module).await?.found()?);
         let wanted = model(&found)?;
@@ -221,21 +266,42 @@ impl Tofu {
         }
         leave_out(self.parts, &mut loaded.record.state);
         // Only the providers, so that no look-up of something that has gone can fail.
-        let module = Module { blocks: Vec::new(), outputs: Vec::new(), ..loaded.record.module.clone() };
-        let addresses = self.plan(&module, &mut loaded.record.state, &["-destroy".into()]).await?;
-        Ok(self.review(loaded, module.clone(), module, addresses, true).await?.1)
+        let module = Module {
+            blocks: Vec::new(),
+            outputs: Vec::new(),
+            ..loaded.record.module.clone()
+        };
+        let addresses = self
+            .plan(&module, &mut loaded.record.state, &["-destroy".into()])
+            .await?;
+        Ok(self
+            .review(loaded, module.clone(), module, addresses, true)
+            .await?
+            .1)
     }
 
-    async fn plan(&self, module: &Module, state: &mut Value, flags: &[String]) -> Result<Addresses> {
+    async fn plan(
+        &self,
+        module: &Module,
+        state: &mut Value,
+        flags: &[String],
+    ) -> Result<Addresses> {
         let workspace = self.workspace(module).await?;
         let addresses = workspace.write(module)?;
         untaint(state, &by_address(module, &addresses));
         let broken = module.blocks.iter().filter(|block| block.is_broken);
-        let replacements = broken.map(|block| format!("-replace={}", addresses.of(&block.identity)));
+        let replacements =
+            broken.map(|block| format!("-replace={}", addresses.of(&block.identity)));
         let flags: Vec<String> = flags.iter().cloned().chain(replacements).collect();
         self.ui.doing("OpenTofu is planning");
-        let Err(failed) = workspace.plan(state, &flags, drop).await? else { return Ok(addresses) };
-        if let Some(own) = failed.0.iter().find(|own| own.text.contains("prevent_destroy")) {
+        let Err(failed) = workspace.plan(state, &flags, drop).await? else {
+            return Ok(addresses);
+        };
+        if let Some(own) = failed
+            .0
+            .iter()
+            .find(|own| own.text.contains("prevent_destroy"))
+        {
             let name = own
                 .text
                 .split(' ')
@@ -256,19 +322,32 @@ impl Tofu {
         addresses: Addresses,
         destroys: bool,
     ) -> Result<(Vec<Desired>, Vec<Observed>)> {
-        let (workspace, Record { state, groups, .. }) = (self.workspace(&module).await?, &loaded.record);
+        let (workspace, Record { state, groups, .. }) =
+            (self.workspace(&module).await?, &loaded.record);
         let shown = workspace.show(state).await?;
-        let (mut desired, mut observed) = steps::translate(&shown, state, &by_address(&module, &addresses), groups);
+        let (mut desired, mut observed) =
+            steps::translate(&shown, state, &by_address(&module, &addresses), groups);
         if !loaded.adopted.is_empty() && !destroys {
             let (id, cause) = (
                 ResourceId::new(STATE, "own"),
-                format!("it lacks {} resources of the cluster that exist", loaded.adopted.len()),
+                format!(
+                    "it lacks {} resources of the cluster that exist",
+                    loaded.adopted.len()
+                ),
             );
-            desired.insert(0, Desired::new(id.clone(), json!({ "gains": loaded.adopted }), ""));
-            observed
-                .push(Observed::new(id, json!({ "gains": loaded.adopted })).condition(Condition::NeedsRepair(cause)));
+            desired.insert(
+                0,
+                Desired::new(id.clone(), json!({ "gains": loaded.adopted }), ""),
+            );
+            observed.push(
+                Observed::new(id, json!({ "gains": loaded.adopted }))
+                    .condition(Condition::NeedsRepair(cause)),
+            );
         }
-        let reviewed = steps::actions(&shown).into_iter().map(|(address, actions)| (address.into(), actions)).collect();
+        let reviewed = steps::actions(&shown)
+            .into_iter()
+            .map(|(address, actions)| (address.into(), actions))
+            .collect();
         let known = attributes(&workspace.found()?);
         self.planned.replace(Some(Planned {
             loaded,
@@ -285,19 +364,35 @@ impl Tofu {
 
     /// Leaves the workspace with a plan of these addresses, and returns whether that does anything.
     async fn narrow(&self, planned: &mut Planned, targets: &BTreeSet<&str>) -> Result<bool> {
-        let is_whole = planned.reviewed.iter().all(|(address, _)| targets.contains(address.as_str()));
+        let is_whole = planned
+            .reviewed
+            .iter()
+            .all(|(address, _)| targets.contains(address.as_str()));
         if !std::mem::replace(&mut planned.is_spent, true) && is_whole {
             return Ok(!planned.reviewed.is_empty());
         } else if targets.is_empty() {
             return Ok(false);
         }
-        let flags =
-            targets.iter().map(|own| format!("-target={own}")).chain(planned.destroys.then(|| "-destroy".into()));
-        self.plan(&planned.module, &mut planned.loaded.record.state, &flags.collect::<Vec<_>>()).await?;
-        let shown = self.workspace(&planned.module).await?.show(&planned.loaded.record.state).await?;
+        let flags = targets
+            .iter()
+            .map(|own| format!("-target={own}"))
+            .chain(planned.destroys.then(|| "-destroy".into()));
+        self.plan(
+            &planned.module,
+            &mut planned.loaded.record.state,
+            &flags.collect::<Vec<_>>(),
+        )
+        .await?;
+        let shown = self
+            .workspace(&planned.module)
+            .await?
+            .show(&planned.loaded.record.state)
+            .await?;
         let actions = steps::actions(&shown);
         for (address, action) in &actions {
-            let is_allowed = planned.reviewed.contains(&(address.to_string(), action.clone()))
+            let is_allowed = planned
+                .reviewed
+                .contains(&(address.to_string(), action.clone()))
                 && (targets.contains(address) || !action.contains("delete"));
             ensure!(
                 is_allowed,
@@ -308,16 +403,40 @@ impl Tofu {
     }
 
     async fn carry_out(&self, planned: &mut Planned, steps: &[&Step], lease: &Lease) -> Result<()> {
-        let is_due =
-            self.narrow(planned, &steps.iter().filter_map(|step| step.properties[ADDRESS].as_str()).collect()).await?;
-        let Planned { loaded: Loaded { record, version, .. }, wanted, module, addresses, reviewed, .. } = planned;
+        let is_due = self
+            .narrow(
+                planned,
+                &steps
+                    .iter()
+                    .filter_map(|step| step.properties[ADDRESS].as_str())
+                    .collect(),
+            )
+            .await?;
+        let Planned {
+            loaded: Loaded {
+                record, version, ..
+            },
+            wanted,
+            module,
+            addresses,
+            reviewed,
+            ..
+        } = planned;
         let (blocks, stored) = (by_address(module, addresses), resources(&record.state));
-        record.groups.retain(|address, _| stored.contains_key(address));
         record
             .groups
-            .extend(blocks.iter().filter_map(|(address, own)| Some((address.to_string(), own.group.clone()?))));
-        let made = reviewed.iter().filter(|(_, actions)| actions.contains("create"));
-        record.pending = made.filter_map(|(address, _)| Some(blocks.get(address.as_str())?.identity.clone())).collect();
+            .retain(|address, _| stored.contains_key(address));
+        record.groups.extend(
+            blocks
+                .iter()
+                .filter_map(|(address, own)| Some((address.to_string(), own.group.clone()?))),
+        );
+        let made = reviewed
+            .iter()
+            .filter(|(_, actions)| actions.contains("create"));
+        record.pending = made
+            .filter_map(|(address, _)| Some(blocks.get(address.as_str())?.identity.clone()))
+            .collect();
         record.tags_to_remove = tags::to_remove(wanted, record);
         record.module = wanted.clone();
 
@@ -326,12 +445,19 @@ impl Tofu {
             let (record, version) = &mut *held.lock().await;
             change(record);
             lease.check().await?;
-            **version = Some(self.state.write(&record::key(), record, version.as_ref()).await?);
+            **version = Some(
+                self.state
+                    .write(&record::key(), record, version.as_ref())
+                    .await?,
+            );
             anyhow::Ok(())
         };
         lease.confirm().await?;
         store(&|_| ()).await?;
-        steps.iter().filter(|step| step.resource.kind == STATE).for_each(|step| self.ui.finished(step));
+        steps
+            .iter()
+            .filter(|step| step.resource.kind == STATE)
+            .for_each(|step| self.ui.finished(step));
         if is_due {
             let unstored = RefCell::new(None);
             let write = async |state: Value| {
@@ -344,18 +470,24 @@ impl Tofu {
             let outcome = self
                 .workspace(module)
                 .await?
-                .apply(&state, write, |message| self.tell(steps, &message), self.reason_to_stop(lease))
+                .apply(
+                    &state,
+                    write,
+                    |message| self.tell(steps, &message),
+                    self.reason_to_stop(lease),
+                )
                 .await;
             self.ui.catch_interrupt(false);
             outcome.map_err(|error| {
-                unstored.take().map_or(error, |cause| cause.context("can't store OpenTofu's state"))
+                unstored
+                    .take()
+                    .map_or(error, |cause| cause.context("can't store OpenTofu's state"))
             })?;
         }
         // The lease is polled only now and then, so it may have been lost since, and another command may be at work.
-        lease
-            .confirm()
-            .await
-            .context("OpenTofu has finished, but another command may have changed the cluster since")?;
+        lease.confirm().await.context(
+            "OpenTofu has finished, but another command may have changed the cluster since",
+        )?;
         store(&|record| {
             record.pending.clear();
             let known = attributes(&record.state);
@@ -366,15 +498,17 @@ impl Tofu {
 
     fn tell(&self, steps: &[&Step], message: &Value) {
         let hook = &message["hook"];
-        let Some(step) = steps
-            .iter()
-            .find(|step| step.properties[ADDRESS].is_string() && step.properties[ADDRESS] == hook["resource"]["addr"])
-        else {
+        let Some(step) = steps.iter().find(|step| {
+            step.properties[ADDRESS].is_string()
+                && step.properties[ADDRESS] == hook["resource"]["addr"]
+        }) else {
             return;
         };
         match word(&message["type"]) {
             "apply_progress" => self.ui.doing(&format!("waiting for {}", step.resource)),
-            "apply_complete" if step.action != windlass_plan::Action::Replace || hook["action"] == "create" => {
+            "apply_complete"
+                if step.action != windlass_plan::Action::Replace || hook["action"] == "create" =>
+            {
                 self.ui.finished(step)
             }
             _ => {}
@@ -391,7 +525,9 @@ impl Tofu {
                     Ok(()) => held = Instant::now(),
                     Err(windlass_state::Error::Unusable { .. })
                         if held.elapsed() < windlass_state::Term::LONG.length / 3 => {}
-                    Err(error) => return anyhow::Error::from(error).context("OpenTofu was stopped"),
+                    Err(error) => {
+                        return anyhow::Error::from(error).context("OpenTofu was stopped");
+                    }
                 }
                 asked = Instant::now();
             }
@@ -409,11 +545,17 @@ impl Engine for Tofu {
     async fn run(&self, steps: &[&Step], lease: &Lease) -> Result<()> {
         // A deletion was previewed by another provider.
         if self.planned.borrow().is_none() {
-            self.observe(&self.state.require(&documents::lock()).await?.id).await?;
+            self.observe(&self.state.require(&documents::lock()).await?.id)
+                .await?;
         }
-        let Some(mut planned) = self.planned.take() else { return Ok(()) };
+        let Some(mut planned) = self.planned.take() else {
+            return Ok(());
+        };
         ensure!(
-            !planned.destroys || steps.iter().all(|step| step.action == windlass_plan::Action::Delete),
+            !planned.destroys
+                || steps
+                    .iter()
+                    .all(|step| step.action == windlass_plan::Action::Delete),
             "these steps were not planned"
         );
         let outcome = self.carry_out(&mut planned, steps, lease).await;
@@ -425,9 +567,16 @@ impl Engine for Tofu {
     async fn hand_out(&self, module: Module, lease: &Lease) -> Result<()> {
         let (before, version) = self.stored().await?;
         let record = Record {
-            pending: module.blocks.iter().map(|own| own.identity.clone()).collect(),
+            pending: module
+                .blocks
+                .iter()
+                .map(|own| own.identity.clone())
+                .collect(),
             tags_to_remove: tags::to_remove(&module, &before),
-            module: Module { aws_tags: None, ..module },
+            module: Module {
+                aws_tags: None,
+                ..module
+            },
             ..before.clone()
         };
         if !resources(&record.state).is_empty() {
@@ -435,7 +584,10 @@ impl Engine for Tofu {
         }
         if record != before {
             lease.confirm().await?;
-            self.state.write(&record::key(), &record, version.as_ref()).await.context("can't store the module")?;
+            self.state
+                .write(&record::key(), &record, version.as_ref())
+                .await
+                .context("can't store the module")?;
         }
         Ok(())
     }

@@ -8,11 +8,32 @@ use windlass_assets::{Cache, Progress};
 use windlass_spec::{Asset, Origin};
 
 /// The version, and the checksum of conda-forge's package for Linux on amd64.
-const TOFU: (&str, &str) = ("1.11.5", "e960bb0f76a530a78c50a36f9e4cbfc69c64dcf2162382a1d250afa7f8dca27b");
+const TOFU: (&str, &str) = (
+    "1.11.5",
+    "e960bb0f76a530a78c50a36f9e4cbfc69c64dcf2162382a1d250afa7f8dca27b",
+);
 const PROVIDERS: [(&str, (&str, &str)); 3] = [
-    ("aws", ("6.46.0", "63a69da2df254f8d5c4ce76162ad9b1f56f065877875d35cf95828fa5e6af7a7")),
-    ("azurerm", ("4.74.0", "4e27e87d9a8020f281d29ce89740d35e6930e041e02ca248bc2f75512e81cda8")),
-    ("google", ("7.33.0", "d24a275c1af2fceca4ec73173a7dd86726eb3bf6303c2ba982dc18bb0b80bd35")),
+    (
+        "aws",
+        (
+            "6.46.0",
+            "63a69da2df254f8d5c4ce76162ad9b1f56f065877875d35cf95828fa5e6af7a7",
+        ),
+    ),
+    (
+        "azurerm",
+        (
+            "4.74.0",
+            "4e27e87d9a8020f281d29ce89740d35e6930e041e02ca248bc2f75512e81cda8",
+        ),
+    ),
+    (
+        "google",
+        (
+            "7.33.0",
+            "d24a275c1af2fceca4ec73173a7dd86726eb3bf6303c2ba982dc18bb0b80bd35",
+        ),
+    ),
 ];
 /// Elsewhere, OpenTofu comes from its makers, and fetches the providers itself.
 const IS_PACKAGED: bool = cfg!(all(target_os = "linux", target_arch = "x86_64"));
@@ -35,7 +56,9 @@ fn packaged(name: &str, build: &str, (version, sha256): (&str, &str), program: &
     Asset {
         name: name.into(),
         version: version.into(),
-        origin: Origin::Conda { file: format!("{name}-{version}-{build}.conda") },
+        origin: Origin::Conda {
+            file: format!("{name}-{version}-{build}.conda"),
+        },
         sha256: Some(sha256.into()),
         programs: vec![program.into()],
         control_plane_only: false,
@@ -53,7 +76,9 @@ pub(crate) fn skip_repeated_checksums(providers: &[&str], folder: &Path) -> Resu
     let mut text = String::new();
     for provider in providers {
         let version = version_of(provider)?;
-        text += &format!("provider \"registry.opentofu.org/hashicorp/{provider}\" {{\n  version = {version:?}\n}}\n");
+        text += &format!(
+            "provider \"registry.opentofu.org/hashicorp/{provider}\" {{\n  version = {version:?}\n}}\n"
+        );
     }
     fs::write(folder.join(".terraform.lock.hcl"), text).context("can't write OpenTofu's lock file")
 }
@@ -65,28 +90,50 @@ pub async fn install(
     folder: &Path,
     progress: &dyn Progress,
 ) -> Result<(PathBuf, PathBuf)> {
-    let (mut tofu, mirror) = (packaged("opentofu", "ha770c72_0", TOFU, "tofu"), folder.join("providers"));
+    let (mut tofu, mirror) = (
+        packaged("opentofu", "ha770c72_0", TOFU, "tofu"),
+        folder.join("providers"),
+    );
     let settings = if IS_PACKAGED {
         for provider in providers {
-            let (name, pin @ (version, _)) = (format!("terraform-provider-{provider}"), pin(provider)?);
+            let (name, pin @ (version, _)) =
+                (format!("terraform-provider-{provider}"), pin(provider)?);
             let program = format!("{name}_v{version}");
-            let fetched = cache.fetch(&packaged(&name, "h520bb56_0", pin, &program), progress).await?;
+            let fetched = cache
+                .fetch(&packaged(&name, "h520bb56_0", pin, &program), progress)
+                .await?;
             // OpenTofu follows no symbolic link there.
-            let place = mirror.join(format!("registry.opentofu.org/hashicorp/{provider}/{version}/linux_amd64"));
+            let place = mirror.join(format!(
+                "registry.opentofu.org/hashicorp/{provider}/{version}/linux_amd64"
+            ));
             fs::create_dir_all(&place)
                 .and_then(|()| fs::hard_link(fetched.join(&program), place.join(&program)))
                 .with_context(|| format!("can't fill {}", place.display()))?;
         }
-        format!("provider_installation {{\n  filesystem_mirror {{\n    path = {mirror:?}\n  }}\n}}\n")
+        format!(
+            "provider_installation {{\n  filesystem_mirror {{\n    path = {mirror:?}\n  }}\n}}\n"
+        )
     } else {
         let (version, system) = (TOFU.0, std::env::consts::OS.replace("macos", "darwin"));
-        let start = format!("https://github.com/opentofu/opentofu/releases/download/v{version}/tofu_{version}");
+        let start = format!(
+            "https://github.com/opentofu/opentofu/releases/download/v{version}/tofu_{version}"
+        );
         let url = format!("{start}_{system}_{}.tar.gz", windlass_node::architecture());
-        (tofu.origin, tofu.sha256) = (Origin::Release { url, checksum_url: format!("{start}_SHA256SUMS") }, None);
+        (tofu.origin, tofu.sha256) = (
+            Origin::Release {
+                url,
+                checksum_url: format!("{start}_SHA256SUMS"),
+            },
+            None,
+        );
         let kept = cache.root().join("tofu/providers");
         fs::create_dir_all(&kept).with_context(|| format!("can't make {}", kept.display()))?;
         format!("plugin_cache_dir = {kept:?}\nplugin_cache_may_break_dependency_lock_file = true\n")
     };
-    fs::write(folder.join(SETTINGS), settings).with_context(|| format!("can't write into {}", folder.display()))?;
-    Ok((cache.fetch(&tofu, progress).await?.join("tofu"), folder.join(SETTINGS)))
+    fs::write(folder.join(SETTINGS), settings)
+        .with_context(|| format!("can't write into {}", folder.display()))?;
+    Ok((
+        cache.fetch(&tofu, progress).await?.join("tofu"),
+        folder.join(SETTINGS),
+    ))
 }

@@ -12,7 +12,8 @@ use tokio::process::Command;
 use crate::record::word;
 
 /// The input is a pipe that closes with this process, however that ends. The providers are in the group too.
-const WATCHED: &str = r#"exec 3<&0 </dev/null; (read -r _ <&3; kill -s KILL 0) >/dev/null 2>&1 & exec "$@" 3<&-"#;
+const WATCHED: &str =
+    r#"exec 3<&0 </dev/null; (read -r _ <&3; kill -s KILL 0) >/dev/null 2>&1 & exec "$@" 3<&-"#;
 /// For OpenTofu to have the providers give up, and to store its state.
 const GRACE: Duration = Duration::from_secs(20);
 
@@ -26,9 +27,15 @@ pub(crate) struct Failed(pub Vec<Complaint>);
 
 impl From<Failed> for anyhow::Error {
     fn from(Failed(complaints): Failed) -> Self {
-        let one =
-            |own: &Complaint| own.address.iter().fold(own.text.clone(), |text, address| format!("{address}: {text}"));
-        anyhow::anyhow!("OpenTofu has failed:\n{}", complaints.iter().map(one).collect::<Vec<_>>().join("\n"))
+        let one = |own: &Complaint| {
+            own.address.iter().fold(own.text.clone(), |text, address| {
+                format!("{address}: {text}")
+            })
+        };
+        anyhow::anyhow!(
+            "OpenTofu has failed:\n{}",
+            complaints.iter().map(one).collect::<Vec<_>>().join("\n")
+        )
     }
 }
 
@@ -51,14 +58,23 @@ pub(crate) async fn run(
     stop: impl Future<Output = anyhow::Error>,
 ) -> Result<Result<(), Failed>> {
     let mut child = command.spawn().context("can't run sh")?;
-    let ((_held, output), mut errors) =
-        child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take()).context("OpenTofu has no pipes")?;
-    let process = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)).context("OpenTofu has no id")?;
+    let ((_held, output), mut errors) = child
+        .stdin
+        .take()
+        .zip(child.stdout.take())
+        .zip(child.stderr.take())
+        .context("OpenTofu has no pipes")?;
+    let process = child
+        .id()
+        .and_then(|id| Pid::from_raw(id.try_into().ok()?))
+        .context("OpenTofu has no id")?;
     let (mut complaints, mut said) = (Vec::new(), Vec::new());
     let listen = async {
         let mut lines = BufReader::new(output).split(b'\n');
         while let Ok(Some(line)) = lines.next_segment().await {
-            let Ok(message) = serde_json::from_slice::<Value>(&line) else { continue };
+            let Ok(message) = serde_json::from_slice::<Value>(&line) else {
+                continue;
+            };
             let own = &message["diagnostic"];
             if own["severity"] == "error" {
                 complaints.push(Complaint {
@@ -76,7 +92,9 @@ pub(crate) async fn run(
         }
     };
     let status = {
-        let mut ended = std::pin::pin!(async { tokio::join!(listen, errors.read_to_end(&mut said), child.wait()).2 });
+        let mut ended = std::pin::pin!(async {
+            tokio::join!(listen, errors.read_to_end(&mut said), child.wait()).2
+        });
         tokio::select! {
             status = &mut ended => status.context("can't wait for OpenTofu")?,
             cause = stop => {
@@ -86,8 +104,14 @@ pub(crate) async fn run(
         }
     };
     if complaints.is_empty() {
-        complaints
-            .push(Complaint { text: format!("{status}. {}", String::from_utf8_lossy(&said).trim()), address: None });
+        complaints.push(Complaint {
+            text: format!("{status}. {}", String::from_utf8_lossy(&said).trim()),
+            address: None,
+        });
     }
-    Ok(if status.success() { Ok(()) } else { Err(Failed(complaints)) })
+    Ok(if status.success() {
+        Ok(())
+    } else {
+        Err(Failed(complaints))
+    })
 }

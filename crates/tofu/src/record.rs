@@ -44,6 +44,9 @@ pub(crate) fn address_of(resource: &Value) -> String {
 
 /// The resources of a state, by address.
 pub(crate) fn resources(state: &Value) -> BTreeMap<String, &Value> {
-    let managed = items(&state["resources"]).filter(|own| own["mode"] == "managed" && !own["instances"][0].is_null());
-    managed.map(|resource| (address_of(resource), resource)).collect()
+    let managed = items(&state["resources"])
+        .filter(|own| own["mode"] == "managed" && !own["instances"][0].is_null());
+    managed
+        .map(|resource| (address_of(resource), resource))
+        .collect()
 }

@@ -18,15 +18,22 @@ fn moves(state: &Value, wanted: &Module) -> BTreeMap<String, String> {
     let stored = resources(state);
     let mut moves = BTreeMap::new();
     for block in &wanted.blocks {
-        let Some(attribute) = &block.name_attribute else { continue };
+        let Some(attribute) = &block.name_attribute else {
+            continue;
+        };
         let address = addresses.of(&block.identity);
-        for (present, resource) in stored.iter().filter(|(_, resource)| resource["type"] == block.kind) {
+        for (present, resource) in stored
+            .iter()
+            .filter(|(_, resource)| resource["type"] == block.kind)
+        {
             let name = word(&resource["instances"][0]["attributes"][attribute]);
             if block.body[attribute] == name {
                 moves.insert(present.clone(), address.to_owned());
             } else if present == address {
                 // No label of a group has an underscore, so this address is free.
-                moves.entry(present.clone()).or_insert(format!("{}.old_{name}", block.kind));
+                moves
+                    .entry(present.clone())
+                    .or_insert(format!("{}.old_{name}", block.kind));
             }
         }
     }
@@ -37,15 +44,29 @@ fn moves(state: &Value, wanted: &Module) -> BTreeMap<String, String> {
 pub(crate) fn assign_addresses(record: &mut Record, wanted: &Module) {
     let moves = moves(&record.state, wanted);
     let moved = |address: String| moves.get(&address).cloned().unwrap_or(address);
-    for resource in record.state.get_mut("resources").and_then(Value::as_array_mut).into_iter().flatten() {
-        if let Some((_, label)) = moves.get(&address_of(resource)).and_then(|address| address.split_once('.')) {
+    for resource in record
+        .state
+        .get_mut("resources")
+        .and_then(Value::as_array_mut)
+        .into_iter()
+        .flatten()
+    {
+        if let Some((_, label)) = moves
+            .get(&address_of(resource))
+            .and_then(|address| address.split_once('.'))
+        {
             resource["name"] = json!(label);
         }
     }
-    record.groups = std::mem::take(&mut record.groups).into_iter().map(|(key, group)| (moved(key), group)).collect();
+    record.groups = std::mem::take(&mut record.groups)
+        .into_iter()
+        .map(|(key, group)| (moved(key), group))
+        .collect();
     // The identity of such a block is its address. These two tell the tags that Windlass has set from other people's.
-    record.tags_to_remove =
-        std::mem::take(&mut record.tags_to_remove).into_iter().map(|(key, tags)| (moved(key), tags)).collect();
+    record.tags_to_remove = std::mem::take(&mut record.tags_to_remove)
+        .into_iter()
+        .map(|(key, tags)| (moved(key), tags))
+        .collect();
     for block in &mut record.module.blocks {
         block.identity = moved(std::mem::take(&mut block.identity));
     }
@@ -60,29 +81,54 @@ mod tests {
         let resource = |(label, name): &(&str, &str)| json!({ "mode": "managed", "type": "a_pool", "name": label, "instances": [{ "attributes": { "name": name } }] });
         let mut record = Record {
             state: json!({ "resources": stored.iter().map(resource).collect::<Vec<_>>() }),
-            groups: stored.iter().map(|(label, _)| (format!("a_pool.{label}"), "nodes".into())).collect(),
+            groups: stored
+                .iter()
+                .map(|(label, _)| (format!("a_pool.{label}"), "nodes".into()))
+                .collect(),
             ..Record::default()
         };
         let mut wanted = Module::default();
-        wanted.add("a_pool", "nodes", json!({ "name": wanted_name }), "").replaced_by_renaming("name");
+        wanted
+            .add("a_pool", "nodes", json!({ "name": wanted_name }), "")
+            .replaced_by_renaming("name");
         assign_addresses(&mut record, &wanted);
 
         let pools = resources(&record.state);
         assert!(pools.keys().eq(record.groups.keys()), "{:?}", record.groups);
-        let line =
-            |pool: &&Value| format!("{}={}", word(&pool["name"]), word(&pool["instances"][0]["attributes"]["name"]));
+        let line = |pool: &&Value| {
+            format!(
+                "{}={}",
+                word(&pool["name"]),
+                word(&pool["instances"][0]["attributes"]["name"])
+            )
+        };
         pools.values().map(line).collect()
     }
 
     #[test]
     fn a_pool_is_known_by_its_name_and_the_one_that_is_replaced_moves_aside() {
-        assert_eq!(assigned(&[("nodes", "nodes-a")], "nodes-a"), ["nodes=nodes-a"]);
-        assert_eq!(assigned(&[("nodes", "nodes-a")], "nodes-b"), ["old_nodes-a=nodes-a"]);
+        assert_eq!(
+            assigned(&[("nodes", "nodes-a")], "nodes-a"),
+            ["nodes=nodes-a"]
+        );
+        assert_eq!(
+            assigned(&[("nodes", "nodes-a")], "nodes-b"),
+            ["old_nodes-a=nodes-a"]
+        );
         // The state of Windlass 0.1.0 has the hash in the address.
-        assert_eq!(assigned(&[("nodes-a", "nodes-a")], "nodes-a"), ["nodes=nodes-a"]);
-        assert_eq!(assigned(&[("nodes-a", "nodes-a")], "nodes-b"), ["nodes-a=nodes-a"]);
+        assert_eq!(
+            assigned(&[("nodes-a", "nodes-a")], "nodes-a"),
+            ["nodes=nodes-a"]
+        );
+        assert_eq!(
+            assigned(&[("nodes-a", "nodes-a")], "nodes-b"),
+            ["nodes-a=nodes-a"]
+        );
         // The manifest is set back in the middle of a replacement.
         let both = [("nodes", "nodes-b"), ("old_nodes-a", "nodes-a")];
-        assert_eq!(assigned(&both, "nodes-a"), ["nodes=nodes-a", "old_nodes-b=nodes-b"]);
+        assert_eq!(
+            assigned(&both, "nodes-a"),
+            ["nodes=nodes-a", "old_nodes-b=nodes-b"]
+        );
     }
 }

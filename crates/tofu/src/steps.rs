@@ -14,9 +14,14 @@ pub(crate) const ADDRESS: &str = "terraformAddress";
 
 pub(crate) fn id_of(address: &str) -> ResourceId {
     static KINDS: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
-    let ((kind, name), mut kinds) =
-        (address.split_once('.').unwrap_or((address, "")), KINDS.lock().unwrap_or_else(PoisonError::into_inner));
-    let kind = kinds.get(kind).copied().unwrap_or_else(|| kind.to_owned().leak());
+    let ((kind, name), mut kinds) = (
+        address.split_once('.').unwrap_or((address, "")),
+        KINDS.lock().unwrap_or_else(PoisonError::into_inner),
+    );
+    let kind = kinds
+        .get(kind)
+        .copied()
+        .unwrap_or_else(|| kind.to_owned().leak());
     kinds.insert(kind);
     ResourceId::new(kind, name)
 }
@@ -25,12 +30,17 @@ pub(crate) fn id_of(address: &str) -> ResourceId {
 fn masked(value: &Value, mask: &Value, text: &str) -> Value {
     match (value, mask) {
         (_, Value::Bool(true)) => json!(text),
-        (Value::Array(items), Value::Array(_)) => {
-            items.iter().enumerate().map(|(index, item)| masked(item, &mask[index], text)).collect()
-        }
+        (Value::Array(items), Value::Array(_)) => items
+            .iter()
+            .enumerate()
+            .map(|(index, item)| masked(item, &mask[index], text))
+            .collect(),
         (Value::Object(own), Value::Object(masks)) => {
-            let keys = own.keys().chain(masks.keys().filter(|key| !own.contains_key(*key)));
-            keys.map(|key| (key, masked(&value[key], &mask[key], text))).collect()
+            let keys = own
+                .keys()
+                .chain(masks.keys().filter(|key| !own.contains_key(*key)));
+            keys.map(|key| (key, masked(&value[key], &mask[key], text)))
+                .collect()
         }
         _ => value.clone(),
     }
@@ -38,8 +48,15 @@ fn masked(value: &Value, mask: &Value, text: &str) -> Value {
 
 /// Each change as its address and its actions, but for those that change nothing.
 pub(crate) fn actions(plan: &Value) -> BTreeSet<(&str, String)> {
-    let all = changes(plan)
-        .map(|own| (word(&own["address"]), items(&own["change"]["actions"]).map(word).collect::<Vec<_>>().join(" ")));
+    let all = changes(plan).map(|own| {
+        (
+            word(&own["address"]),
+            items(&own["change"]["actions"])
+                .map(word)
+                .collect::<Vec<_>>()
+                .join(" "),
+        )
+    });
     all.filter(|(_, actions)| actions != "no-op").collect()
 }
 
@@ -57,11 +74,21 @@ pub(crate) fn translate(
     let (mut desired, mut observed, stored) = (Vec::new(), Vec::new(), resources(state));
     for entry in changes(plan) {
         let (address, change) = (word(&entry["address"]), &entry["change"]);
-        let id = id_of(&entry["deposed"].as_str().map_or(address.into(), |key| format!("{address} ({key})")));
-        let (block, actions): (_, Vec<&str>) = (blocks.get(address), items(&change["actions"]).map(word).collect());
+        let id = id_of(
+            &entry["deposed"]
+                .as_str()
+                .map_or(address.into(), |key| format!("{address} ({key})")),
+        );
+        let (block, actions): (_, Vec<&str>) = (
+            blocks.get(address),
+            items(&change["actions"]).map(word).collect(),
+        );
         let marked = |mut properties: Value| {
             properties[ADDRESS] = json!(address);
-            if let Some(group) = block.and_then(|own| own.group.as_ref()).or(groups.get(address)) {
+            if let Some(group) = block
+                .and_then(|own| own.group.as_ref())
+                .or(groups.get(address))
+            {
                 properties["group"] = json!(group);
             }
             if block.is_some_and(|own| own.follows_groups) {
@@ -69,24 +96,42 @@ pub(crate) fn translate(
             }
             properties
         };
-        let before = marked(masked(&change["before"], &change["before_sensitive"], "(secret)"));
+        let before = marked(masked(
+            &change["before"],
+            &change["before_sensitive"],
+            "(secret)",
+        ));
         if actions != ["create"] {
             let has_drifted = items(&plan["resource_drift"]).any(|own| own["address"] == address);
             let forcing: Vec<String> = items(&change["replace_paths"])
-                .map(|path| items(path).filter_map(Value::as_str).collect::<Vec<_>>().join("."))
+                .map(|path| {
+                    items(path)
+                        .filter_map(Value::as_str)
+                        .collect::<Vec<_>>()
+                        .join(".")
+                })
                 .collect();
             let condition = match actions[..] {
-                ["update"] if has_drifted => {
-                    Condition::NeedsRepair("it differs from the manifest, or was changed by others".into())
-                }
+                ["update"] if has_drifted => Condition::NeedsRepair(
+                    "it differs from the manifest, or was changed by others".into(),
+                ),
                 ["update"] => Condition::NeedsRepair("it differs from the manifest".into()),
-                [_, _] if forcing.is_empty() => Condition::NeedsReplacing("it was never finished".into()),
-                [_, _] => Condition::NeedsReplacing(format!("its {} can't change", forcing.join(", "))),
+                [_, _] if forcing.is_empty() => {
+                    Condition::NeedsReplacing("it was never finished".into())
+                }
+                [_, _] => {
+                    Condition::NeedsReplacing(format!("its {} can't change", forcing.join(", ")))
+                }
                 _ => Condition::Sound,
             };
-            let needs = stored.get(address).into_iter().flat_map(|own| items(&own["instances"][0]["dependencies"]));
+            let needs = stored
+                .get(address)
+                .into_iter()
+                .flat_map(|own| items(&own["instances"][0]["dependencies"]));
             observed.push(
-                Observed::new(id.clone(), before.clone()).condition(condition).needs(needs.map(|own| id_of(word(own)))),
+                Observed::new(id.clone(), before.clone())
+                    .condition(condition)
+                    .needs(needs.map(|own| id_of(word(own)))),
             );
         }
         let after = masked(&change["after"], &change["after_sensitive"], "(secret)");
@@ -104,7 +149,11 @@ pub(crate) fn translate(
             ),
             _ => marked(masked(&after, &change["after_unknown"], "(not known yet)")),
         };
-        desired.push(Desired::new(id, properties, block.map_or("", |own| &own.purpose)));
+        desired.push(Desired::new(
+            id,
+            properties,
+            block.map_or("", |own| &own.purpose),
+        ));
     }
     (desired, observed)
 }
@@ -131,12 +180,29 @@ mod tests {
             ("old", json!(["delete"])),
         ];
         let shown = json!({ "resource_changes": all.map(|(name, actions)| entry(name, actions)) });
-        let (desired, observed) =
-            translate(&shown, &Value::Null, &HashMap::new(), &[("a_b.old".into(), "g".into())].into());
+        let (desired, observed) = translate(
+            &shown,
+            &Value::Null,
+            &HashMap::new(),
+            &[("a_b.old".into(), "g".into())].into(),
+        );
         let plan = windlass_plan::plan(&desired, &observed).unwrap();
-        let steps: Vec<String> =
-            plan.steps.iter().map(|own| format!("{} {} {}", own.action, own.resource, own.changes.len())).collect();
-        assert_eq!(steps, ["create a_b new 0", "update a_b other 1", "replace a_b again 1", "delete a_b old 0"]);
-        assert!(plan.steps[3].properties["group"] == "g" && !json!(plan).to_string().contains("hidden"));
+        let steps: Vec<String> = plan
+            .steps
+            .iter()
+            .map(|own| format!("{} {} {}", own.action, own.resource, own.changes.len()))
+            .collect();
+        assert_eq!(
+            steps,
+            [
+                "create a_b new 0",
+                "update a_b other 1",
+                "replace a_b again 1",
+                "delete a_b old 0"
+            ]
+        );
+        assert!(
+            plan.steps[3].properties["group"] == "g" && !json!(plan).to_string().contains("hidden")
+        );
     }
 }

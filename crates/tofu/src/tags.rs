@@ -22,9 +22,18 @@ fn keys(tags: &Value) -> impl Iterator<Item = &String> {
 
 /// Each map of tags in a block, as JSON pointers into its body and into its resource's attributes.
 fn tag_maps(block: &Block) -> Vec<(String, String)> {
-    let top = block.body[TAGS].is_object().then(|| (format!("/{TAGS}"), "/tags".to_owned()));
-    let nested = block.body.as_object().into_iter().flatten().filter(|(_, inner)| inner[TAGS].is_object());
-    top.into_iter().chain(nested.map(|(name, _)| (format!("/{name}/{TAGS}"), format!("/{name}/0/tags")))).collect()
+    let top = block.body[TAGS]
+        .is_object()
+        .then(|| (format!("/{TAGS}"), "/tags".to_owned()));
+    let nested = block
+        .body
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(_, inner)| inner[TAGS].is_object());
+    top.into_iter()
+        .chain(nested.map(|(name, _)| (format!("/{name}/{TAGS}"), format!("/{name}/0/tags"))))
+        .collect()
 }
 
 fn addresses_of(module: &Module) -> Addresses {
@@ -35,20 +44,40 @@ fn addresses_of(module: &Module) -> Addresses {
 
 /// The keys that Windlass has set on a resource and that the next module may not have.
 fn set_before<'a>(record: &'a Record, identity: &str) -> BTreeSet<&'a String> {
-    let earlier = record.module.blocks.iter().find(|block| block.identity == identity);
-    let in_module = earlier.into_iter().flat_map(|block| keys(&block.body[TAGS]));
-    in_module.chain(record.tags_to_remove.get(identity).into_iter().flatten()).collect()
+    let earlier = record
+        .module
+        .blocks
+        .iter()
+        .find(|block| block.identity == identity);
+    let in_module = earlier
+        .into_iter()
+        .flat_map(|block| keys(&block.body[TAGS]));
+    in_module
+        .chain(record.tags_to_remove.get(identity).into_iter().flatten())
+        .collect()
 }
 
 pub(crate) fn with_foreign_tags(wanted: &Module, record: &Record, known: &Known) -> Module {
     let addresses = addresses_of(wanted);
     let mut module = wanted.clone();
     for block in &mut module.blocks {
-        let Some(attributes) = known.get(addresses.of(&block.identity)) else { continue };
+        let Some(attributes) = known.get(addresses.of(&block.identity)) else {
+            continue;
+        };
         let ours = set_before(record, &block.identity);
         for (in_body, in_attributes) in tag_maps(block) {
-            let present = attributes.pointer(&in_attributes).and_then(Value::as_object).into_iter().flatten();
-            let Some(tags) = block.body.pointer_mut(&in_body).and_then(Value::as_object_mut) else { continue };
+            let present = attributes
+                .pointer(&in_attributes)
+                .and_then(Value::as_object)
+                .into_iter()
+                .flatten();
+            let Some(tags) = block
+                .body
+                .pointer_mut(&in_body)
+                .and_then(Value::as_object_mut)
+            else {
+                continue;
+            };
             for (key, value) in present.filter(|(key, _)| !ours.contains(key)) {
                 tags.entry(key).or_insert(value.clone());
             }
@@ -60,17 +89,31 @@ pub(crate) fn with_foreign_tags(wanted: &Module, record: &Record, known: &Known)
 /// The keys that Windlass has set and `wanted` lacks. They are stored with it, since the apply may stop before they go.
 pub(crate) fn to_remove(wanted: &Module, record: &Record) -> TagKeys {
     let of_block = |block: &Block| {
-        let dropped = set_before(record, &block.identity).into_iter().filter(|key| block.body[TAGS].get(key).is_none());
-        (block.identity.clone(), dropped.cloned().collect::<BTreeSet<_>>())
+        let dropped = set_before(record, &block.identity)
+            .into_iter()
+            .filter(|key| block.body[TAGS].get(key).is_none());
+        (
+            block.identity.clone(),
+            dropped.cloned().collect::<BTreeSet<_>>(),
+        )
     };
-    wanted.blocks.iter().map(of_block).filter(|(_, dropped)| !dropped.is_empty()).collect()
+    wanted
+        .blocks
+        .iter()
+        .map(of_block)
+        .filter(|(_, dropped)| !dropped.is_empty())
+        .collect()
 }
 
 /// Forgets the keys that have gone, so that somebody else may use them.
 pub(crate) fn forget_removed(record: &mut Record, known: &Known) {
     let addresses = addresses_of(&record.module);
     record.tags_to_remove.retain(|identity, dropped| {
-        dropped.retain(|key| known.get(addresses.of(identity)).is_some_and(|found| found["tags"].get(key).is_some()));
+        dropped.retain(|key| {
+            known
+                .get(addresses.of(identity))
+                .is_some_and(|found| found["tags"].get(key).is_some())
+        });
         !dropped.is_empty()
     });
 }
@@ -83,12 +126,21 @@ mod tests {
 
     fn module(tags: Value) -> Module {
         let mut module = Module::default();
-        module.add("a_cluster", "main", json!({ "tags=": tags, "pool": { "tags=": tags } }), "");
+        module.add(
+            "a_cluster",
+            "main",
+            json!({ "tags=": tags, "pool": { "tags=": tags } }),
+            "",
+        );
         module
     }
 
     fn known(tags: Value) -> Known {
-        [("a_cluster.main".into(), json!({ "tags": tags, "pool": [{ "tags": tags }] }))].into()
+        [(
+            "a_cluster.main".into(),
+            json!({ "tags": tags, "pool": [{ "tags": tags }] }),
+        )]
+        .into()
     }
 
     #[test]
@@ -96,7 +148,10 @@ mod tests {
         let wanted = module(json!({ "id": "1" }));
         let present = known(json!({ "id": "changed", "team": "data", "billing": "42" }));
         let expected = module(json!({ "id": "1", "billing": "42" }));
-        let mut record = Record { module: module(json!({ "id": "1", "team": "data" })), ..Record::default() };
+        let mut record = Record {
+            module: module(json!({ "id": "1", "team": "data" })),
+            ..Record::default()
+        };
         assert_eq!(with_foreign_tags(&wanted, &record, &present), expected);
 
         record.tags_to_remove = to_remove(&wanted, &record);
@@ -107,6 +162,9 @@ mod tests {
         // Once Windlass has removed it, a tag of that key is somebody else's.
         forget_removed(&mut record, &known(json!({ "id": "1" })));
         let tagged_again = json!({ "id": "1", "team": "finance" });
-        assert_eq!(with_foreign_tags(&wanted, &record, &known(tagged_again.clone())), module(tagged_again));
+        assert_eq!(
+            with_foreign_tags(&wanted, &record, &known(tagged_again.clone())),
+            module(tagged_again)
+        );
     }
 }

@@ -25,7 +25,12 @@ pub(crate) struct Workspace {
 
 /// A plan holds secrets, so none is left for long by a command that was killed.
 fn sweep(runs: &Path) {
-    for folder in fs::read_dir(runs).into_iter().flatten().flatten().map(|entry| entry.path()) {
+    for folder in fs::read_dir(runs)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
+    {
         if folder.join(install::SETTINGS).exists()
             && File::open(folder.join(IN_USE)).is_ok_and(|file| file.try_lock().is_ok())
         {
@@ -45,15 +50,30 @@ impl Workspace {
                 .tempdir_in(&runs)?;
             let in_use = File::create(folder.path().join(IN_USE))?;
             in_use.lock()?;
-            fs::write(folder.path().join("backend.tf"), "terraform {\n  backend \"http\" {}\n}\n")
-                .map(|()| (folder, in_use))
+            fs::write(
+                folder.path().join("backend.tf"),
+                "terraform {\n  backend \"http\" {}\n}\n",
+            )
+            .map(|()| (folder, in_use))
         };
-        let (folder, _in_use) = make().with_context(|| format!("can't make a folder in {}", runs.display()))?;
-        let providers: Vec<&str> = module.required.iter().map(|[name, ..]| name.as_str()).collect();
+        let (folder, _in_use) =
+            make().with_context(|| format!("can't make a folder in {}", runs.display()))?;
+        let providers: Vec<&str> = module
+            .required
+            .iter()
+            .map(|[name, ..]| name.as_str())
+            .collect();
         let (program, _) = install(cache, &providers, folder.path(), progress).await?;
-        let workspace = Self { folder, program, backend: Backend::bind().await?, _in_use };
+        let workspace = Self {
+            folder,
+            program,
+            backend: Backend::bind().await?,
+            _in_use,
+        };
         workspace.write(module)?;
-        workspace.read_only(&["init", "-input=false", "-json"], &Value::Null, drop).await??;
+        workspace
+            .read_only(&["init", "-input=false", "-json"], &Value::Null, drop)
+            .await??;
         install::skip_repeated_checksums(&providers, workspace.folder.path())?;
         Ok(workspace)
     }
@@ -71,14 +91,18 @@ impl Workspace {
     /// The operator's variables reach the providers, and none changes what OpenTofu itself does.
     fn command(&self, words: &[&str]) -> Result<tokio::process::Command> {
         let mut command = process::command();
-        let is_tofus =
-            |name: &String| (name.starts_with("TF_") || name.starts_with("TOFU_")) && !name.starts_with("TF_LOG");
+        let is_tofus = |name: &String| {
+            (name.starts_with("TF_") || name.starts_with("TOFU_")) && !name.starts_with("TF_LOG")
+        };
         std::env::vars_os()
             .filter_map(|(name, _)| name.into_string().ok())
             .filter(is_tofus)
             .for_each(|name| _ = command.env_remove(name));
         command
-            .env("TF_CLI_CONFIG_FILE", self.folder.path().join(install::SETTINGS))
+            .env(
+                "TF_CLI_CONFIG_FILE",
+                self.folder.path().join(install::SETTINGS),
+            )
             .env("TF_HTTP_ADDRESS", self.backend.address()?);
         command
             .env("CHECKPOINT_DISABLE", "1")
@@ -89,25 +113,40 @@ impl Workspace {
         Ok(command)
     }
 
-    async fn read_only(&self, words: &[&str], state: &Value, hear: impl FnMut(Value)) -> Result<Result<(), Failed>> {
+    async fn read_only(
+        &self,
+        words: &[&str],
+        state: &Value,
+        hear: impl FnMut(Value),
+    ) -> Result<Result<(), Failed>> {
         tokio::select! {
             outcome = process::run(self.command(words)?, hear, std::future::pending()) => outcome,
             never = self.backend.serve(state, async |_| false) => match never {},
         }
     }
 
-    pub async fn plan(&self, state: &Value, flags: &[String], hear: impl FnMut(Value)) -> Result<Result<(), Failed>> {
+    pub async fn plan(
+        &self,
+        state: &Value,
+        flags: &[String],
+        hear: impl FnMut(Value),
+    ) -> Result<Result<(), Failed>> {
         let words = ["plan", "-input=false", "-json", "-lock=false", "-out", PLAN]
             .into_iter()
             .chain(flags.iter().map(String::as_str));
-        self.read_only(&words.collect::<Vec<_>>(), state, hear).await
+        self.read_only(&words.collect::<Vec<_>>(), state, hear)
+            .await
     }
 
     /// The last plan.
     pub async fn show(&self, state: &Value) -> Result<Value> {
         let mut shown = Value::Null;
-        self.read_only(&["show", "-json", PLAN], state, |message| shown = message).await??;
-        anyhow::ensure!(shown["format_version"].is_string(), "OpenTofu has shown no plan");
+        self.read_only(&["show", "-json", PLAN], state, |message| shown = message)
+            .await??;
+        anyhow::ensure!(
+            shown["format_version"].is_string(),
+            "OpenTofu has shown no plan"
+        );
         Ok(shown)
     }
 
@@ -115,7 +154,8 @@ impl Workspace {
     pub fn found(&self) -> Result<Value> {
         let read = || {
             anyhow::Ok(serde_json::from_reader(
-                zip::ZipArchive::new(File::open(self.folder.path().join(PLAN))?)?.by_name("tfstate")?,
+                zip::ZipArchive::new(File::open(self.folder.path().join(PLAN))?)?
+                    .by_name("tfstate")?,
             )?)
         };
         read().context("can't read OpenTofu's plan")

@@ -20,9 +20,19 @@ fn measure(aws: &Aws, words: &str, runs: u32) -> Result<(usize, f64, f64)> {
     let (mut walls, mut processors) = (Vec::new(), Vec::new());
     for _ in 0..runs {
         aws.front().calls.clear();
-        let (mut command, start) = (aws.rig.bare(&format!("--name {} {words}", aws.rig.name)), Instant::now());
-        let ended = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?.wait4()?;
-        ensure!(ended.status.success(), "`{words}` has failed, or found changes");
+        let (mut command, start) = (
+            aws.rig.bare(&format!("--name {} {words}", aws.rig.name)),
+            Instant::now(),
+        );
+        let ended = command
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()?
+            .wait4()?;
+        ensure!(
+            ended.status.success(),
+            "`{words}` has failed, or found changes"
+        );
         walls.push(start.elapsed().as_secs_f64());
         processors.push((ended.rusage.utime + ended.rusage.stime).as_secs_f64());
     }
@@ -32,11 +42,15 @@ fn measure(aws: &Aws, words: &str, runs: u32) -> Result<(usize, f64, f64)> {
 pub fn run(windlass: &Path, runs: u32) -> Result<()> {
     let aws = Aws::start(windlass, "bench.example.test");
     aws.make_zone("example.test");
-    aws.rig.windlass(&format!("create cluster {CLUSTER} --dns public")).ok();
+    aws.rig
+        .windlass(&format!("create cluster {CLUSTER} --dns public"))
+        .ok();
     let mut count = BASELINE[0].0;
     for (groups, of_plan, of_terraform) in BASELINE {
         for number in std::mem::replace(&mut count, groups)..groups {
-            aws.rig.windlass(&format!("create ig more-{number} --set spec.minSize=1")).ok();
+            aws.rig
+                .windlass(&format!("create ig more-{number} --set spec.minSize=1"))
+                .ok();
         }
         aws.rig.windlass("update cluster --yes").ok();
         aws.front().delay = DELAY;

@@ -9,7 +9,9 @@ use anyhow::{Context, Result, ensure};
 const ARCHITECTURES: [(&str, &str); 2] = [("x86_64", "Amd64"), ("aarch64", "Arm64")];
 
 fn has_target(target: &str) -> bool {
-    let printed = Command::new("rustc").args(["--print", "target-libdir", "--target", target]).output();
+    let printed = Command::new("rustc")
+        .args(["--print", "target-libdir", "--target", target])
+        .output();
     printed.is_ok_and(|own| Path::new(String::from_utf8_lossy(&own.stdout).trim()).is_dir())
 }
 
@@ -38,7 +40,11 @@ pub fn run(folder: &Path) -> Result<()> {
         };
         let file = folder.join(format!("windlass-linux-{}", key.to_lowercase()));
         std::fs::copy(program, &file).with_context(|| format!("can't write {}", file.display()))?;
-        println!("{}: hash{key} {}", file.display(), windlass_assets::sha256_of_file(&file)?);
+        println!(
+            "{}: hash{key} {}",
+            file.display(),
+            windlass_assets::sha256_of_file(&file)?
+        );
         built += 1;
     }
     ensure!(built > 0, "no agent was built");

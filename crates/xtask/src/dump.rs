@@ -26,22 +26,39 @@ fn names() -> impl Iterator<Item = String> {
     (1..=NODES).map(|number| format!("nodes-{number}"))
 }
 
-fn dumps(location: &str, variables: impl IntoIterator<Item = (String, String)>) -> Result<(Prefix, Revision)> {
-    let store = Store::open(location, Access { variables: variables.into_iter().collect(), ..Access::default() })?;
+fn dumps(
+    location: &str,
+    variables: impl IntoIterator<Item = (String, String)>,
+) -> Result<(Prefix, Revision)> {
+    let store = Store::open(
+        location,
+        Access {
+            variables: variables.into_iter().collect(),
+            ..Access::default()
+        },
+    )?;
     Ok((store.cluster(&"bench".parse()?), Revision::of(&"dump")))
 }
 
 fn runtime() -> Result<tokio::runtime::Runtime> {
-    Ok(tokio::runtime::Builder::new_current_thread().enable_all().build()?)
+    Ok(tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?)
 }
 
 /// Every node has finished before the first pass, which makes that the longest listing there can be.
 pub fn run() -> Result<()> {
     let (store, bundle) = (TestStore::minio(), tempfile::NamedTempFile::new()?);
     let line = |number| {
-        format!("kubelet: pod {} has started, and the line is as long as such lines are\n", Revision::of(&number))
+        format!(
+            "kubelet: pod {} has started, and the line is as long as such lines are\n",
+            Revision::of(&number)
+        )
     };
-    let (journal, mut header) = ((0..JOURNAL_LINES).map(line).collect::<String>(), tar::Header::new_gnu());
+    let (journal, mut header) = (
+        (0..JOURNAL_LINES).map(line).collect::<String>(),
+        tar::Header::new_gnu(),
+    );
     header.set_size(journal.len() as u64);
     header.set_mode(0o600);
     let mut archive = tar::Builder::new(GzEncoder::new(&bundle, Compression::fast()));
@@ -69,8 +86,12 @@ pub fn run() -> Result<()> {
     })?;
 
     let mut collector = Command::new(std::env::current_exe()?);
-    let used =
-        collector.args(["collect", &store.location]).env_clear().envs(store.variables.clone()).spawn()?.wait4()?;
+    let used = collector
+        .args(["collect", &store.location])
+        .env_clear()
+        .envs(store.variables.clone())
+        .spawn()?
+        .wait4()?;
     ensure!(used.status.success(), "the bundles were not gathered");
     println!("peak memory: {:.0} MB", used.rusage.maxrss as f64 / 1e6);
     Ok(())
@@ -79,10 +100,19 @@ pub fn run() -> Result<()> {
 /// In a process of its own, so that the memory is its own.
 pub fn collect(location: &str) -> Result<()> {
     runtime()?.block_on(async {
-        let (proxy, endpoint) = (TcpListener::bind("127.0.0.1:0").await?, std::env::var("S3_ENDPOINT")?);
-        let variables = std::env::vars().chain([("S3_ENDPOINT".into(), format!("http://{}", proxy.local_addr()?))]);
+        let (proxy, endpoint) = (
+            TcpListener::bind("127.0.0.1:0").await?,
+            std::env::var("S3_ENDPOINT")?,
+        );
+        let variables = std::env::vars().chain([(
+            "S3_ENDPOINT".into(),
+            format!("http://{}", proxy.local_addr()?),
+        )]);
         let ((dumps, id), folder) = (dumps(location, variables)?, windlass_testkit::scratch());
-        let server = endpoint.strip_prefix("http://").context("the endpoint is not plain HTTP")?.to_owned();
+        let server = endpoint
+            .strip_prefix("http://")
+            .context("the endpoint is not plain HTTP")?
+            .to_owned();
         tokio::spawn(async move {
             while let Ok((client, _)) = proxy.accept().await {
                 tokio::spawn(count_listings(client, server.clone()));
@@ -101,7 +131,10 @@ pub fn collect(location: &str) -> Result<()> {
             async |_: &str, _: &[u8]| Ok(Ok(())),
         )
         .await?;
-        ensure!(missing.is_empty() && folder.path().read_dir()?.count() == NODES, "missing: {missing:?}");
+        ensure!(
+            missing.is_empty() && folder.path().read_dir()?.count() == NODES,
+            "missing: {missing:?}"
+        );
         println!(
             "calls a pass: {}, against {NODES}; all gathered in {:.0} s",
             most.get(),
@@ -113,13 +146,20 @@ pub fn collect(location: &str) -> Result<()> {
 
 async fn count_listings(client: TcpStream, server: String) -> std::io::Result<()> {
     let server = TcpStream::connect(server).await?;
-    [&client, &server].iter().try_for_each(|stream| stream.set_nodelay(true))?;
+    [&client, &server]
+        .iter()
+        .try_for_each(|stream| stream.set_nodelay(true))?;
     let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
         (client.into_split(), server.into_split());
     tokio::spawn(async move { tokio::io::copy(&mut from_server, &mut to_client).await });
     let mut buffer = [0; 16384];
     while let length @ 1.. = from_client.read(&mut buffer).await? {
-        LISTINGS.fetch_add(String::from_utf8_lossy(&buffer[..length]).matches("list-type=2").count(), SeqCst);
+        LISTINGS.fetch_add(
+            String::from_utf8_lossy(&buffer[..length])
+                .matches("list-type=2")
+                .count(),
+            SeqCst,
+        );
         to_server.write_all(&buffer[..length]).await?;
     }
     Ok(())

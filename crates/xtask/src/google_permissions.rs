@@ -15,12 +15,26 @@ fn read(path: &Path) -> Result<Value> {
 }
 
 /// `published` has the roles of each permission. `testable` has each permission's level of support in custom roles.
-fn faults(names: &BTreeSet<String>, published: &Value, testable: Option<&Value>) -> Result<Vec<String>> {
-    let published = published.as_object().context("the published list must map each permission to its roles")?;
-    let roles: BTreeSet<&str> =
-        published.values().filter_map(Value::as_array).flatten().filter_map(|role| role["id"].as_str()).collect();
-    let testable =
-        testable.map(|list| list.as_array().context("the testable permissions must be a list")).transpose()?;
+fn faults(
+    names: &BTreeSet<String>,
+    published: &Value,
+    testable: Option<&Value>,
+) -> Result<Vec<String>> {
+    let published = published
+        .as_object()
+        .context("the published list must map each permission to its roles")?;
+    let roles: BTreeSet<&str> = published
+        .values()
+        .filter_map(Value::as_array)
+        .flatten()
+        .filter_map(|role| role["id"].as_str())
+        .collect();
+    let testable = testable
+        .map(|list| {
+            list.as_array()
+                .context("the testable permissions must be a list")
+        })
+        .transpose()?;
     let mut faults = Vec::new();
     for name in names {
         if name.starts_with("roles/") {
@@ -33,7 +47,9 @@ fn faults(names: &BTreeSet<String>, published: &Value, testable: Option<&Value>)
             // Google leaves the level out where it is SUPPORTED.
             let entry = testable.iter().find(|entry| entry["name"] == *name);
             if entry.is_none_or(|entry| entry["customRolesSupportLevel"] == "NOT_SUPPORTED") {
-                faults.push(format!("the permission {name} can't be in a project's custom role"));
+                faults.push(format!(
+                    "the permission {name} can't be in a project's custom role"
+                ));
             }
         }
     }
@@ -62,10 +78,16 @@ mod tests {
     #[test]
     fn a_name_that_google_lacks_or_keeps_out_of_custom_roles_is_a_fault() {
         let published = json!({ "a.b.get": [{ "id": "roles/a.viewer" }], "a.b.list": [] });
-        let testable =
-            json!([{ "name": "a.b.get" }, { "name": "a.b.list", "customRolesSupportLevel": "NOT_SUPPORTED" }]);
-        let names: BTreeSet<String> =
-            ["a.b.get", "a.b.list", "a.c.get", "roles/a.admin", "roles/a.viewer"].map(String::from).into();
+        let testable = json!([{ "name": "a.b.get" }, { "name": "a.b.list", "customRolesSupportLevel": "NOT_SUPPORTED" }]);
+        let names: BTreeSet<String> = [
+            "a.b.get",
+            "a.b.list",
+            "a.c.get",
+            "roles/a.admin",
+            "roles/a.viewer",
+        ]
+        .map(String::from)
+        .into();
         assert_eq!(
             faults(&names, &published, Some(&testable)).unwrap(),
             [

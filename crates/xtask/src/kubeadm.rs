@@ -21,36 +21,80 @@ const INIT: &str = "kubeadm init --config /root/kubeadm.yaml --skip-phases prefl
 const JOIN: &str = "kubeadm join --config /root/kubeadm.yaml --skip-phases preflight";
 
 pub fn measure(rig: &Rig) -> Result<Times> {
-    let on = |node: &str, script: &str| rig.on(node, script).result().map(drop).map_err(anyhow::Error::msg);
+    let on = |node: &str, script: &str| {
+        rig.on(node, script)
+            .result()
+            .map(drop)
+            .map_err(anyhow::Error::msg)
+    };
     let root = |node: &str| rig.folder().join("machines").join(node).join("root");
     let addresses = rig.instances("address");
     install_kubeadm(rig)?;
     // The workers first, or their pods would be started again.
     for (node, address) in NODES.iter().zip(&addresses).rev() {
-        let documents =
-            if address == &addresses[0] { init_config(address) } else { vec![join_config(address, &addresses[0])] };
-        let config = documents.iter().map(Value::to_string).collect::<Vec<_>>().join("\n---\n");
+        let documents = if address == &addresses[0] {
+            init_config(address)
+        } else {
+            vec![join_config(address, &addresses[0])]
+        };
+        let config = documents
+            .iter()
+            .map(Value::to_string)
+            .collect::<Vec<_>>()
+            .join("\n---\n");
         on(node, &format!("echo '{config}' > /root/kubeadm.yaml"))?;
-        on(node, &format!("set -- {REPOSITORY} v{}\n{}", Rig::default_version(), include_str!("kubeadm-node.sh")))?;
+        on(
+            node,
+            &format!(
+                "set -- {REPOSITORY} v{}\n{}",
+                Rig::default_version(),
+                include_str!("kubeadm-node.sh")
+            ),
+        )?;
     }
 
     let start = Instant::now();
     std::thread::scope(|scope| {
-        let watcher = scope.spawn(|| probe::watch(rig, &root(NODES[0]).join("etc/kubernetes/admin.conf"), start));
-        let joined = on(NODES[0], INIT).and_then(|()| {
-            let joins: Vec<_> = NODES[1..].iter().map(|node| scope.spawn(|| on(node, JOIN))).collect();
-            joins.into_iter().try_for_each(|join| join.join().map_err(|_| anyhow!("a join panicked"))?)
+        let watcher = scope.spawn(|| {
+            probe::watch(
+                rig,
+                &root(NODES[0]).join("etc/kubernetes/admin.conf"),
+                start,
+            )
         });
-        joined.and(watcher.join().map_err(|_| anyhow!("the watcher panicked"))?)
+        let joined = on(NODES[0], INIT).and_then(|()| {
+            let joins: Vec<_> = NODES[1..]
+                .iter()
+                .map(|node| scope.spawn(|| on(node, JOIN)))
+                .collect();
+            joins
+                .into_iter()
+                .try_for_each(|join| join.join().map_err(|_| anyhow!("a join panicked"))?)
+        });
+        joined.and(
+            watcher
+                .join()
+                .map_err(|_| anyhow!("the watcher panicked"))?,
+        )
     })
 }
 
 /// kubeadm is in kubelet's package. The nodes see it through the cluster's own folder of programs.
 fn install_kubeadm(rig: &Rig) -> Result<()> {
-    let assets = catalog::assets(&catalog::default_version(), &AssetSettings::default(), Architecture::Amd64)?;
-    let package = assets.into_iter().find(|asset| asset.name == "kubernetes-node").context("no package of kubelet")?;
-    let folder =
-        windlass_testkit::fetch(&Asset { name: "kubeadm".into(), programs: vec!["kubeadm".into()], ..package });
+    let assets = catalog::assets(
+        &catalog::default_version(),
+        &AssetSettings::default(),
+        Architecture::Amd64,
+    )?;
+    let package = assets
+        .into_iter()
+        .find(|asset| asset.name == "kubernetes-node")
+        .context("no package of kubelet")?;
+    let folder = windlass_testkit::fetch(&Asset {
+        name: "kubeadm".into(),
+        programs: vec!["kubeadm".into()],
+        ..package
+    });
     fs::copy(folder.join("kubeadm"), rig.folder().join("cache/kubeadm"))?;
     Ok(())
 }

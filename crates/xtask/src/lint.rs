@@ -46,11 +46,19 @@ spec:
 
 pub fn run(windlass: &Path, runs: u32) -> Result<()> {
     let file = tempfile::NamedTempFile::new()?;
-    println!("`windlass lint`, median of {runs}\n{:>6} {:>10} {:>12}", "groups", "time", "peak memory");
+    println!(
+        "`windlass lint`, median of {runs}\n{:>6} {:>10} {:>12}",
+        "groups", "time", "peak memory"
+    );
     let mut results = Vec::new();
     for groups in SIZES {
-        std::fs::write(&file, CLUSTER.to_owned() + &(0..groups).map(group).collect::<String>())?;
-        let mut samples = (0..runs).map(|_| measure(windlass, file.path())).collect::<Result<Vec<_>>>()?;
+        std::fs::write(
+            &file,
+            CLUSTER.to_owned() + &(0..groups).map(group).collect::<String>(),
+        )?;
+        let mut samples = (0..runs)
+            .map(|_| measure(windlass, file.path()))
+            .collect::<Result<Vec<_>>>()?;
         samples.sort_by(|a, b| a.0.total_cmp(&b.0));
         let (milliseconds, megabytes) = samples[samples.len() / 2];
         println!("{groups:>6} {milliseconds:>7.1} ms {megabytes:>9.1} MB");
@@ -60,7 +68,10 @@ pub fn run(windlass: &Path, runs: u32) -> Result<()> {
         "time for each group, 1,000 against 100: {:.2} (1 is linear)",
         (results[2] - results[0]) / (results[1] - results[0]) / 10.0
     );
-    println!("ratio of 1,000 groups to 100: {:.2}", results[2] / results[1]);
+    println!(
+        "ratio of 1,000 groups to 100: {:.2}",
+        results[2] / results[1]
+    );
     Ok(())
 }
 
@@ -74,6 +85,12 @@ fn measure(windlass: &Path, file: &Path) -> Result<(f64, f64)> {
         .stderr(Stdio::null())
         .spawn()?
         .wait4()?;
-    ensure!(used.status.success(), "lint refuses the benchmark's manifest");
-    Ok((start.elapsed().as_secs_f64() * 1e3, used.rusage.maxrss as f64 / 1e6))
+    ensure!(
+        used.status.success(),
+        "lint refuses the benchmark's manifest"
+    );
+    Ok((
+        start.elapsed().as_secs_f64() * 1e3,
+        used.rusage.maxrss as f64 / 1e6,
+    ))
 }

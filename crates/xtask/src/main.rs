@@ -51,7 +51,11 @@ enum Task {
     #[command(hide = true)]
     Collect { store: String },
     #[command(hide = true)]
-    Transfer { way: transfer::Way, store: String, file: PathBuf },
+    Transfer {
+        way: transfer::Way,
+        store: String,
+        file: PathBuf,
+    },
 }
 
 #[derive(Subcommand)]
@@ -87,9 +91,15 @@ struct Options {
 fn main() -> Result<()> {
     let bench = match Task::parse() {
         Task::CheckCharts { folder, windlass } => {
-            return check_charts(&folder, &std::path::absolute(windlass.map_or_else(build, Ok)?)?);
+            return check_charts(
+                &folder,
+                &std::path::absolute(windlass.map_or_else(build, Ok)?)?,
+            );
         }
-        Task::CheckGooglePermissions { published, testable } => {
+        Task::CheckGooglePermissions {
+            published,
+            testable,
+        } => {
             return google_permissions::run(&published, testable.as_deref());
         }
         Task::Dist { folder } => return dist::run(&folder),
@@ -107,7 +117,11 @@ fn main() -> Result<()> {
     else {
         return dump::run();
     };
-    let windlass = || anyhow::Ok(std::path::absolute(options.windlass.clone().map_or_else(build, Ok)?)?);
+    let windlass = || {
+        anyhow::Ok(std::path::absolute(
+            options.windlass.clone().map_or_else(build, Ok)?,
+        )?)
+    };
     let (runs, is_root) = (options.runs, rustix::process::geteuid().is_root());
     match bench {
         Bench::Lint(_) => lint::run(&windlass()?, runs),
@@ -136,15 +150,29 @@ fn check_charts(folder: &Path, windlass: &Path) -> Result<()> {
     ensure!(folder.is_dir(), "{} is not a folder", folder.display());
     if !rustix::process::geteuid().is_root() {
         let mut sudo = Command::new("sudo");
-        sudo.arg(std::env::current_exe()?).arg("check-charts").arg(folder).arg("--windlass").arg(windlass);
+        sudo.arg(std::env::current_exe()?)
+            .arg("check-charts")
+            .arg(folder)
+            .arg("--windlass")
+            .arg(windlass);
         return Err(sudo.exec()).context("the check needs root, and sudo does not start");
     }
     let rig = windlass_testkit::Rig::new(windlass, "charts");
     rig.windlass("up --node-count 0 --isolated --yes").ok();
     let findings = windlass_testkit::charts::check(&rig, folder);
-    findings.checked.iter().for_each(|(chart, forms)| println!("{chart}: {forms} checked"));
-    findings.absent.iter().for_each(|chart| println!("{chart}: NOT CHECKED, since it is not in the folder"));
-    ensure!(findings.faults.is_empty(), "{}", Vec::from_iter(findings.faults).join("\n"));
+    findings
+        .checked
+        .iter()
+        .for_each(|(chart, forms)| println!("{chart}: {forms} checked"));
+    findings
+        .absent
+        .iter()
+        .for_each(|chart| println!("{chart}: NOT CHECKED, since it is not in the folder"));
+    ensure!(
+        findings.faults.is_empty(),
+        "{}",
+        Vec::from_iter(findings.faults).join("\n")
+    );
     Ok(())
 }
 
@@ -159,10 +187,22 @@ fn build() -> Result<PathBuf> {
 
 fn build_with(more: &[&str]) -> Result<PathBuf> {
     let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
-    cargo.args(["build", "--release", "--locked", "--package", "windlass", "--message-format=json-render-diagnostics"]);
-    let output = cargo.args(more).stderr(std::process::Stdio::inherit()).output()?;
+    cargo.args([
+        "build",
+        "--release",
+        "--locked",
+        "--package",
+        "windlass",
+        "--message-format=json-render-diagnostics",
+    ]);
+    let output = cargo
+        .args(more)
+        .stderr(std::process::Stdio::inherit())
+        .output()?;
     ensure!(output.status.success(), "the build failed");
-    let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>().flatten();
+    let messages = serde_json::Deserializer::from_slice(&output.stdout)
+        .into_iter::<Value>()
+        .flatten();
     messages
         .filter_map(|message| message["executable"].as_str().map(PathBuf::from))
         .last()

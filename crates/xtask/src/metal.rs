@@ -15,7 +15,9 @@ const HOSTS: [&str; 6] = ["a", "b", "c", "x", "y", "z"];
 /// `up` returns once every node is Ready, and DNS answers on each.
 fn seconds(up: impl FnOnce() -> Outcome) -> Result<f64> {
     let start = Instant::now();
-    up().result().map(|_| start.elapsed().as_secs_f64()).map_err(anyhow::Error::msg)
+    up().result()
+        .map(|_| start.elapsed().as_secs_f64())
+        .map_err(anyhow::Error::msg)
 }
 
 /// The times of the first and of the second `up`, with the programs in the operator's cache.
@@ -26,9 +28,15 @@ fn on_hosts(program: &Path) -> Result<[f64; 2]> {
     metal.fill_cache();
     let first = seconds(up)?;
     let (logins, start) = (HOSTS.map(|host| metal.logins(host) + 1), Instant::now());
-    let (said, second) = (up().result().map_err(anyhow::Error::msg)?, start.elapsed().as_secs_f64());
+    let (said, second) = (
+        up().result().map_err(anyhow::Error::msg)?,
+        start.elapsed().as_secs_f64(),
+    );
     ensure!(said == "No changes.\n", "the second `up` says: {said}");
-    ensure!(HOSTS.map(|host| metal.logins(host)) == logins, "the second `up` did not make one connection a host");
+    ensure!(
+        HOSTS.map(|host| metal.logins(host)) == logins,
+        "the second `up` did not make one connection a host"
+    );
     Ok([first, second])
 }
 
@@ -37,11 +45,13 @@ pub fn run(program: &Path, runs: u32) -> Result<()> {
     for number in 1..=runs {
         let [first, second] = on_hosts(program)?;
         let rig = Rig::new(program, "bench");
-        let local = seconds(|| rig.windlass("up --control-plane-count 3 --node-count 3 --isolated --yes"))?;
+        let local =
+            seconds(|| rig.windlass("up --control-plane-count 3 --node-count 3 --isolated --yes"))?;
         eprintln!("run {number}: {first:.1} s on hosts, and {local:.1} s as a local cluster");
         results.push([first, local, second]);
     }
-    let [first, local, second] = [0, 1, 2].map(|at| median(results.iter().map(|run| run[at]).collect()));
+    let [first, local, second] =
+        [0, 1, 2].map(|at| median(results.iter().map(|run| run[at]).collect()));
     println!(
         "3 + 3 nodes, Kubernetes {}, {} cores, median of {runs}",
         Rig::default_version(),

@@ -24,14 +24,21 @@ pub struct Times {
 
 /// Watches a cluster come up. `kubeconfig` need not exist yet; the API is always reached through the rig's balancer.
 pub fn watch(rig: &Rig, kubeconfig: &Path, start: Instant) -> Result<Times> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     runtime.block_on(async {
         let nodes = kube::Api::<Node>::all(poll(start, async || client(rig, kubeconfig)).await?);
         let all_ready = async || {
             let listed = api::call(nodes.list(&Default::default())).await?;
-            let conditions =
-                listed.iter().flat_map(|node| &node.status).flat_map(|status| &status.conditions).flatten();
-            let ready = conditions.filter(|condition| condition.type_ == "Ready" && condition.status == "True").count();
+            let conditions = listed
+                .iter()
+                .flat_map(|node| &node.status)
+                .flat_map(|status| &status.conditions)
+                .flatten();
+            let ready = conditions
+                .filter(|condition| condition.type_ == "Ready" && condition.status == "True")
+                .count();
             ensure!(ready == NODES.len(), "{ready} nodes are Ready");
             Ok(())
         };
@@ -42,8 +49,14 @@ pub fn watch(rig: &Rig, kubeconfig: &Path, start: Instant) -> Result<Times> {
     let script = "until timeout 0.2 busybox nslookup -type=a kubernetes.default.svc.cluster.local 100.64.0.10; do
                       [ $SECONDS -lt 300 ]; sleep 0.1
                   done >/dev/null 2>&1";
-    rig.on(NODES[1], script).result().map_err(anyhow::Error::msg).context("DNS never answered")?;
-    Ok(Times { ready, dns: start.elapsed().as_secs_f64() })
+    rig.on(NODES[1], script)
+        .result()
+        .map_err(anyhow::Error::msg)
+        .context("DNS never answered")?;
+    Ok(Times {
+        ready,
+        dns: start.elapsed().as_secs_f64(),
+    })
 }
 
 async fn poll<T>(start: Instant, check: impl AsyncFn() -> Result<T>) -> Result<T> {
@@ -56,15 +69,28 @@ async fn poll<T>(start: Instant, check: impl AsyncFn() -> Result<T>) -> Result<T
 }
 
 pub fn client(rig: &Rig, kubeconfig: &Path) -> Result<kube::Client> {
-    let read = |path: &Path| anyhow::Ok(windlass_spec::yaml::from_str::<Value>(&std::fs::read_to_string(path)?)?);
-    let decode =
-        |value: &Value| anyhow::Ok(String::from_utf8(BASE64_STANDARD.decode(value.as_str().context("no data")?)?)?);
+    let read = |path: &Path| {
+        anyhow::Ok(windlass_spec::yaml::from_str::<Value>(
+            &std::fs::read_to_string(path)?,
+        )?)
+    };
+    let decode = |value: &Value| {
+        anyhow::Ok(String::from_utf8(
+            BASE64_STANDARD.decode(value.as_str().context("no data")?)?,
+        )?)
+    };
     let (config, own) = (read(kubeconfig)?, read(&rig.path(".kube/config"))?);
     let user = &config["users"][0]["user"];
     let credential = Credential {
         certificate: decode(&user["client-certificate-data"])?,
         key: PrivateKey::from_pem(decode(&user["client-key-data"])?),
     };
-    let server = own["clusters"][0]["cluster"]["server"].as_str().context("no server")?;
-    api::client(server, &decode(&config["clusters"][0]["cluster"]["certificate-authority-data"])?, &credential)
+    let server = own["clusters"][0]["cluster"]["server"]
+        .as_str()
+        .context("no server")?;
+    api::client(
+        server,
+        &decode(&config["clusters"][0]["cluster"]["certificate-authority-data"])?,
+        &credential,
+    )
 }

@@ -23,18 +23,32 @@ type Seen = HashMap<(String, bool), Timestamp>;
 
 pub fn run(windlass: &Path, runs: u32) -> Result<()> {
     let rig = Rig::new(windlass, "bench");
-    rig.windlass("up --control-plane-count 3 --node-count 2 --isolated --yes").ok();
+    rig.windlass("up --control-plane-count 3 --node-count 2 --isolated --yes")
+        .ok();
     rig.load_busybox();
     rig.deploy("web", 2, json!({}));
-    let rows = (0..runs).map(|_| measure(&rig)).collect::<Result<Vec<_>>>()?;
+    let rows = (0..runs)
+        .map(|_| measure(&rig))
+        .collect::<Result<Vec<_>>>()?;
     println!("3 + 2 nodes, seconds a node, median of {runs} rolls (range)");
-    let names = ["all", "drain", "leaving the balancer", "boot, until Ready", "boot, until it serves", "idle"];
+    let names = [
+        "all",
+        "drain",
+        "leaving the balancer",
+        "boot, until Ready",
+        "boot, until it serves",
+        "idle",
+    ];
     for (column, name) in names.iter().enumerate() {
         let values: Vec<f64> = rows.iter().map(|row| row[column]).collect();
-        let [least, most] = [f64::min, f64::max].map(|pick| values.iter().copied().reduce(pick).unwrap_or_default());
+        let [least, most] = [f64::min, f64::max]
+            .map(|pick| values.iter().copied().reduce(pick).unwrap_or_default());
         println!("{name:24}{:.2} ({least:.2} to {most:.2})", median(values));
     }
-    println!("ratio to kOps' fixed waits: {:.1}", KOPS_WAITS / median(rows.iter().map(|row| row[5]).collect()));
+    println!(
+        "ratio to kOps' fixed waits: {:.1}",
+        KOPS_WAITS / median(rows.iter().map(|row| row[5]).collect())
+    );
     Ok(())
 }
 
@@ -42,64 +56,110 @@ fn measure(rig: &Rig) -> Result<[f64; 6]> {
     let (output, whole, seen) = std::thread::scope(|scope| {
         let roll = scope.spawn(|| {
             let start = Instant::now();
-            (rig.windlass("rolling-update cluster --force --yes -o json").ok(), start.elapsed().as_secs_f64())
+            (
+                rig.windlass("rolling-update cluster --force --yes -o json")
+                    .ok(),
+                start.elapsed().as_secs_f64(),
+            )
         });
         let seen = watch(rig, &|| roll.is_finished());
         let (output, whole) = roll.join().ok().context("the roll failed")?;
         anyhow::Ok((output, whole, seen?))
     })?;
-    let events = output.lines().map(serde_json::from_str).collect::<Result<Vec<Value>, _>>()?;
+    let events = output
+        .lines()
+        .map(serde_json::from_str)
+        .collect::<Result<Vec<Value>, _>>()?;
     let of = |kind: &'static str, step: &'static str| {
-        events.iter().filter(move |own| own["type"] == kind && own["step"] == step)
+        events
+            .iter()
+            .filter(move |own| own["type"] == kind && own["step"] == step)
     };
-    let [drain, leaving] =
-        ["drain", "withdraw"].map(|step| of("finished", step).filter_map(|own| own["seconds"].as_f64()).sum::<f64>());
+    let [drain, leaving] = ["drain", "withdraw"].map(|step| {
+        of("finished", step)
+            .filter_map(|own| own["seconds"].as_f64())
+            .sum::<f64>()
+    });
     let boot = |serves| {
         let one = |launch: &Value| {
             let end = seen.get(&(launch["node"].as_str()?.to_owned(), serves))?;
-            Some(end.duration_since(launch["time"].as_str()?.parse().ok()?).as_secs_f64())
+            Some(
+                end.duration_since(launch["time"].as_str()?.parse().ok()?)
+                    .as_secs_f64(),
+            )
         };
-        of("started", "launch").map(one).sum::<Option<f64>>().context("a new node was never seen")
+        of("started", "launch")
+            .map(one)
+            .sum::<Option<f64>>()
+            .context("a new node was never seen")
     };
-    Ok([whole, drain, leaving, boot(false)?, boot(true)?, whole - drain - leaving - boot(true)?]
-        .map(|seconds| seconds / NODES))
+    Ok([
+        whole,
+        drain,
+        leaving,
+        boot(false)?,
+        boot(true)?,
+        whole - drain - leaving - boot(true)?,
+    ]
+    .map(|seconds| seconds / NODES))
 }
 
 /// A node serves once its services and DNS answer on it, and the system's pods on it are ready.
 fn watch(rig: &Rig, is_over: &dyn Fn() -> bool) -> Result<Seen> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let client = probe::client(rig, &rig.path(".kube/config"))?;
-        let (nodes, pods, all) =
-            (Api::<Node>::all(client.clone()), Api::<Pod>::namespaced(client, "kube-system"), Default::default());
-        let old: Vec<_> = call(nodes.list(&all)).await?.iter().map(Node::uid).collect();
-        let is_ready = |status: Value| {
-            status["conditions"]
-                .as_array()
-                .into_iter()
-                .flatten()
-                .any(|own| own["type"] == "Ready" && own["status"] == "True")
-        };
-        let (mut seen, id, mut is_last) = (Seen::new(), rig.id(), false);
-        while !std::mem::replace(&mut is_last, is_over()) {
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            let Ok((nodes, pods)) = tokio::try_join!(call(nodes.list(&all)), call(pods.list(&all))) else { continue };
-            for name in nodes
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?
+        .block_on(async {
+            let client = probe::client(rig, &rig.path(".kube/config"))?;
+            let (nodes, pods, all) = (
+                Api::<Node>::all(client.clone()),
+                Api::<Pod>::namespaced(client, "kube-system"),
+                Default::default(),
+            );
+            let old: Vec<_> = call(nodes.list(&all))
+                .await?
                 .iter()
-                .filter(|node| !old.contains(&node.uid()) && is_ready(json!(node.status)))
-                .map(Node::name_any)
-            {
-                let report = std::fs::read(format!("/run/windlass/{id}/containers/node-{name}/report/report.json"))
-                    .unwrap_or_default();
-                let report = &serde_json::from_slice::<Value>(&report).unwrap_or_default()["data"];
-                let mut own = pods.iter().filter(|pod| json!(pod.spec)["nodeName"] == name);
-                let serves = report["wasHealthy"] == true
-                    && report["dnsProblem"].is_null()
-                    && own.all(|pod| is_ready(json!(pod.status)));
-                [false, serves]
+                .map(Node::uid)
+                .collect();
+            let is_ready = |status: Value| {
+                status["conditions"]
+                    .as_array()
                     .into_iter()
-                    .for_each(|serves| _ = seen.entry((name.clone(), serves)).or_insert(Timestamp::now()));
+                    .flatten()
+                    .any(|own| own["type"] == "Ready" && own["status"] == "True")
+            };
+            let (mut seen, id, mut is_last) = (Seen::new(), rig.id(), false);
+            while !std::mem::replace(&mut is_last, is_over()) {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                let Ok((nodes, pods)) =
+                    tokio::try_join!(call(nodes.list(&all)), call(pods.list(&all)))
+                else {
+                    continue;
+                };
+                for name in nodes
+                    .iter()
+                    .filter(|node| !old.contains(&node.uid()) && is_ready(json!(node.status)))
+                    .map(Node::name_any)
+                {
+                    let report = std::fs::read(format!(
+                        "/run/windlass/{id}/containers/node-{name}/report/report.json"
+                    ))
+                    .unwrap_or_default();
+                    let report =
+                        &serde_json::from_slice::<Value>(&report).unwrap_or_default()["data"];
+                    let mut own = pods
+                        .iter()
+                        .filter(|pod| json!(pod.spec)["nodeName"] == name);
+                    let serves = report["wasHealthy"] == true
+                        && report["dnsProblem"].is_null()
+                        && own.all(|pod| is_ready(json!(pod.status)));
+                    [false, serves].into_iter().for_each(|serves| {
+                        _ = seen
+                            .entry((name.clone(), serves))
+                            .or_insert(Timestamp::now())
+                    });
+                }
             }
-        }
-        Ok(seen)
-    })
+            Ok(seen)
+        })
 }

@@ -29,7 +29,11 @@ pub fn run() -> Result<()> {
     for way in ["one-request", "upload", "download"] {
         let start = Instant::now();
         let mut command = Command::new(std::env::current_exe()?);
-        command.args(["transfer", way, &store.location]).arg(&file).env_clear().envs(store.variables.clone());
+        command
+            .args(["transfer", way, &store.location])
+            .arg(&file)
+            .env_clear()
+            .envs(store.variables.clone());
         let used = command.spawn()?.wait4()?;
         ensure!(used.status.success(), "{way} has failed");
         println!(
@@ -43,13 +47,27 @@ pub fn run() -> Result<()> {
 
 /// In a process of its own, so that the memory is its own.
 pub fn measure(way: Way, location: &str, file: &Path) -> Result<()> {
-    let prefix = Store::open(location, Access { variables: std::env::vars().collect(), ..Access::default() })?.root();
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        match way {
-            Way::OneRequest => prefix.put_bytes(&backups::file("baseline"), &std::fs::read(file)?).await?,
-            Way::Upload => prefix.put_file(&backups::file("in-parts"), file).await?,
-            Way::Download => prefix.get_file(&backups::file("in-parts"), file).await?,
-        }
-        Ok(())
-    })
+    let prefix = Store::open(
+        location,
+        Access {
+            variables: std::env::vars().collect(),
+            ..Access::default()
+        },
+    )?
+    .root();
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?
+        .block_on(async {
+            match way {
+                Way::OneRequest => {
+                    prefix
+                        .put_bytes(&backups::file("baseline"), &std::fs::read(file)?)
+                        .await?
+                }
+                Way::Upload => prefix.put_file(&backups::file("in-parts"), file).await?,
+                Way::Download => prefix.get_file(&backups::file("in-parts"), file).await?,
+            }
+            Ok(())
+        })
 }

@@ -39,19 +39,46 @@ pub fn run(windlass: &Path, runs: u32) -> Result<()> {
     let median = |figure| crate::median(sorted(figure));
     let shown = |figure| {
         let values = sorted(figure);
-        format!("{:.1} s ({:.1} to {:.1})", median(figure), values[0], values[values.len() - 1])
+        format!(
+            "{:.1} s ({:.1} to {:.1})",
+            median(figure),
+            values[0],
+            values[values.len() - 1]
+        )
     };
     let cores = std::thread::available_parallelism()?;
-    println!("1 + 2 nodes, Kubernetes {}, {cores} cores, median of {runs} (range)", Rig::default_version());
+    println!(
+        "1 + 2 nodes, Kubernetes {}, {cores} cores, median of {runs} (range)",
+        Rig::default_version()
+    );
     println!("{:10}{:26}DNS answers", "", "all Ready");
-    println!("{:10}{:26}{}", "windlass", shown(|run| run.windlass.ready), shown(|run| run.windlass.dns));
-    println!("{:10}{:26}{}", "kubeadm", shown(|run| run.kubeadm.ready), shown(|run| run.kubeadm.dns));
+    println!(
+        "{:10}{:26}{}",
+        "windlass",
+        shown(|run| run.windlass.ready),
+        shown(|run| run.windlass.dns)
+    );
+    println!(
+        "{:10}{:26}{}",
+        "kubeadm",
+        shown(|run| run.kubeadm.ready),
+        shown(|run| run.kubeadm.dns)
+    );
     println!("`windlass up` returns after {}", shown(|run| run.command));
     let largest = |figure| sorted(figure).pop().unwrap_or_default();
-    let (memory, cpu) = (largest(|run| run.agent_megabytes), largest(|run| run.agent_cpu_percent));
+    let (memory, cpu) = (
+        largest(|run| run.agent_megabytes),
+        largest(|run| run.agent_cpu_percent),
+    );
     println!("busiest idle agent: {memory:.1} MB resident, {cpu:.1}% of a core");
-    println!("ratio to kubeadm, to DNS: {:.2}", median(|run| run.kubeadm.dns) / median(|run| run.windlass.dns));
-    println!("ratio to kubeadm: {:.2}", median(|run| run.kubeadm.ready) / median(|run| run.windlass.ready));
+    println!(
+        "ratio to kubeadm, to DNS: {:.2}",
+        median(|run| run.kubeadm.dns) / median(|run| run.windlass.dns)
+    );
+    println!(
+        "ratio to kubeadm: {:.2}",
+        median(|run| run.kubeadm.ready) / median(|run| run.windlass.ready)
+    );
     Ok(())
 }
 
@@ -59,19 +86,45 @@ fn measure(program: &Path) -> Result<Run> {
     let rig = Rig::new(program, "bench");
     let start = Instant::now();
     let (windlass, command) = std::thread::scope(|scope| {
-        let up = scope.spawn(|| rig.windlass("up --isolated --yes").result().map(|_| start.elapsed().as_secs_f64()));
-        (probe::watch(&rig, &rig.path(".kube/config"), start), up.join())
+        let up = scope.spawn(|| {
+            rig.windlass("up --isolated --yes")
+                .result()
+                .map(|_| start.elapsed().as_secs_f64())
+        });
+        (
+            probe::watch(&rig, &rig.path(".kube/config"), start),
+            up.join(),
+        )
     });
-    let command = command.map_err(|_| anyhow!("the command's thread panicked"))?.map_err(anyhow::Error::msg)?;
+    let command = command
+        .map_err(|_| anyhow!("the command's thread panicked"))?
+        .map_err(anyhow::Error::msg)?;
 
-    let usage = || NODES.iter().map(|node| agent_usage(&rig, node)).collect::<Result<Vec<_>>>();
+    let usage = || {
+        NODES
+            .iter()
+            .map(|node| agent_usage(&rig, node))
+            .collect::<Result<Vec<_>>>()
+    };
     let (before, idle_start) = (usage()?, Instant::now());
     std::thread::sleep(IDLE);
     let (after, idle) = (usage()?, idle_start.elapsed().as_secs_f64());
-    let agent_megabytes = after.iter().map(|(megabytes, _)| *megabytes).fold(0.0, f64::max);
-    let agent_cpu_percent =
-        after.iter().zip(before).map(|(after, before)| (after.1 - before.1) / idle * 100.0).fold(0.0, f64::max);
-    Ok(Run { windlass: windlass?, command, kubeadm: kubeadm::measure(&rig)?, agent_megabytes, agent_cpu_percent })
+    let agent_megabytes = after
+        .iter()
+        .map(|(megabytes, _)| *megabytes)
+        .fold(0.0, f64::max);
+    let agent_cpu_percent = after
+        .iter()
+        .zip(before)
+        .map(|(after, before)| (after.1 - before.1) / idle * 100.0)
+        .fold(0.0, f64::max);
+    Ok(Run {
+        windlass: windlass?,
+        command,
+        kubeadm: kubeadm::measure(&rig)?,
+        agent_megabytes,
+        agent_cpu_percent,
+    })
 }
 
 /// Resident megabytes, shared pages included, and CPU seconds so far, with those of the commands that it ran.
@@ -79,8 +132,20 @@ fn agent_usage(rig: &Rig, node: &str) -> Result<(f64, f64)> {
     let script = "cd /proc/$(systemctl show --value --property=MainPID windlass-agent)
                   grep VmRSS status | tr -dc '0-9\\n'; cut -d' ' -f14-17 stat; getconf CLK_TCK";
     let output = rig.on(node, script).result().map_err(anyhow::Error::msg)?;
-    let numbers = output.split_whitespace().map(str::parse).collect::<Result<Vec<f64>, _>>()?;
-    let [kibibytes, user, system, children_user, children_system, ticks] =
-        numbers.try_into().ok().context("unexpected /proc")?;
-    Ok((kibibytes * 1024.0 / 1e6, (user + system + children_user + children_system) / ticks))
+    let numbers = output
+        .split_whitespace()
+        .map(str::parse)
+        .collect::<Result<Vec<f64>, _>>()?;
+    let [
+        kibibytes,
+        user,
+        system,
+        children_user,
+        children_system,
+        ticks,
+    ] = numbers.try_into().ok().context("unexpected /proc")?;
+    Ok((
+        kibibytes * 1024.0 / 1e6,
+        (user + system + children_user + children_system) / ticks,
+    ))
 }

@@ -21,7 +21,11 @@ pub(super) const DEFINITIONS: [Definition; 4] = [
         ..Definition::new(
             EBS,
             "cloudConfig.awsEBSCSIDriver",
-            Source::Published("https://kubernetes-sigs.github.io/aws-ebs-csi-driver", EBS, &[("2.64.0", ALL)]),
+            Source::Published(
+                "https://kubernetes-sigs.github.io/aws-ebs-csi-driver",
+                EBS,
+                &[("2.64.0", ALL)],
+            ),
             disks,
         )
     },
@@ -37,11 +41,19 @@ pub(super) const DEFINITIONS: [Definition; 4] = [
         Source::Own(include_str!("../../charts/pod-identity-webhook.yaml"), ""),
         pod_identity,
     ),
-    Definition::new("aws-iam-authenticator", "authentication.aws", AUTHENTICATOR, authenticator),
+    Definition::new(
+        "aws-iam-authenticator",
+        "authentication.aws",
+        AUTHENTICATOR,
+        authenticator,
+    ),
 ];
 
 fn disks(draft: &mut Draft) {
-    let (name, has_snapshots) = (&draft.cluster.name, draft.cluster.addons.enabled.contains("snapshot-controller"));
+    let (name, has_snapshots) = (
+        &draft.cluster.name,
+        draft.cluster.addons.enabled.contains("snapshot-controller"),
+    );
     draft.add(json!({
         "controller": {
             "region": draft.region(),
@@ -57,16 +69,19 @@ fn disks(draft: &mut Draft) {
     draft.pin_to_control_planes("controller.");
     draft.on_host_network = vec!["ebs-csi-controller".into()];
     draft.take("", "volumeAttachLimit=node.volumeAttachLimit podAnnotations=controller.podAnnotations podAnnotations=node.podAnnotations");
-    let [rate, burst] = ["kubeAPIQPS", "kubeAPIBurst"].map(|field| draft.section.get(field).map(text));
+    let [rate, burst] =
+        ["kubeAPIQPS", "kubeAPIBurst"].map(|field| draft.section.get(field).map(text));
     if rate.is_some() || burst.is_some() {
         let limits = [
             format!("--kube-api-qps={}", rate.as_deref().unwrap_or("20")),
             format!("--kube-api-burst={}", burst.as_deref().unwrap_or("100")),
         ];
         // Either flag makes the chart drop its number of workers too.
-        for (sidecar, workers) in
-            [("provisioner", "worker-threads"), ("attacher", "worker-threads"), ("resizer", "workers")]
-        {
+        for (sidecar, workers) in [
+            ("provisioner", "worker-threads"),
+            ("attacher", "worker-threads"),
+            ("resizer", "workers"),
+        ] {
             draft.set(
                 &format!("sidecars.{sidecar}.additionalArgs"),
                 json!([limits[0], limits[1], format!("--{workers}=100")]),
@@ -82,10 +97,18 @@ fn disks(draft: &mut Draft) {
         Scope::Any,
         "ec2:Describe{AvailabilityZones,Instances,InstanceTypes,Tags,Volumes,VolumesModifications,VolumeStatus}",
     );
-    draft.grant(CONTROL_PLANES, Scope::Owned, "ec2:{Attach,Detach,Delete,Modify}Volume ec2:{Create,Delete}Tags");
+    draft.grant(
+        CONTROL_PLANES,
+        Scope::Owned,
+        "ec2:{Attach,Detach,Delete,Modify}Volume ec2:{Create,Delete}Tags",
+    );
     // A clone is authorised twice: for the new volume, and for its source.
     draft.grant(CONTROL_PLANES, Scope::Owned, "ec2:CopyVolumes");
-    draft.grant(CONTROL_PLANES, Scope::Creating, "ec2:{CreateVolume,CopyVolumes,CreateTags}");
+    draft.grant(
+        CONTROL_PLANES,
+        Scope::Creating,
+        "ec2:{CreateVolume,CopyVolumes,CreateTags}",
+    );
     // Any StorageClass may name a key, and the account's default key may be a customer managed one.
     draft.grant(CONTROL_PLANES, Scope::ThroughEc2, VOLUME_KEY_ACTIONS);
     if has_snapshots {
@@ -137,7 +160,11 @@ fn balancers(draft: &mut Draft) {
         Scope::Creating,
         "ec2:Create{SecurityGroup,Tags} elb:Create{LoadBalancer,TargetGroup,Listener,Rule} elb:AddTags",
     );
-    draft.grant(CONTROL_PLANES, Scope::Resource("vpc/*".into()), "ec2:CreateSecurityGroup");
+    draft.grant(
+        CONTROL_PLANES,
+        Scope::Resource("vpc/*".into()),
+        "ec2:CreateSecurityGroup",
+    );
     draft.grant(
         CONTROL_PLANES,
         Scope::Owned,
@@ -149,15 +176,25 @@ fn balancers(draft: &mut Draft) {
     // IAM gives this action no condition keys, so a statement with a tag's condition would never apply.
     draft.grant(CONTROL_PLANES, Scope::Any, "elb:SetRulePriorities");
     let features = [
-        ("enableWAF", "waf-regional:{GetWebACL,GetWebACLForResource,AssociateWebACL,DisassociateWebACL} elb:SetWebAcl"),
+        (
+            "enableWAF",
+            "waf-regional:{GetWebACL,GetWebACLForResource,AssociateWebACL,DisassociateWebACL} elb:SetWebAcl",
+        ),
         (
             "enableWAFv2",
             "wafv2:{ListWebACLs,GetWebACL,GetWebACLForResource,AssociateWebACL,DisassociateWebACL} elb:SetWebAcl",
         ),
-        ("enableShield", "shield:{GetSubscriptionState,DescribeProtection,CreateProtection,DeleteProtection}"),
+        (
+            "enableShield",
+            "shield:{GetSubscriptionState,DescribeProtection,CreateProtection,DeleteProtection}",
+        ),
     ];
     for (field, actions) in features {
-        draft.grant(CONTROL_PLANES, Scope::Any, if draft.is_on(field) { actions } else { "" });
+        draft.grant(
+            CONTROL_PLANES,
+            Scope::Any,
+            if draft.is_on(field) { actions } else { "" },
+        );
     }
 }
 
@@ -193,7 +230,14 @@ fn authenticator(draft: &mut Draft) {
         "contexts": [{ "name": "own", "context": { "cluster": "own", "user": "own" } }],
         "current-context": "own",
     });
-    draft.needs.files.insert(TOKEN_WEBHOOK_CONFIG, config.to_string());
-    draft.flag("kube-apiserver", "authentication-token-webhook-config-file", TOKEN_WEBHOOK_CONFIG);
+    draft
+        .needs
+        .files
+        .insert(TOKEN_WEBHOOK_CONFIG, config.to_string());
+    draft.flag(
+        "kube-apiserver",
+        "authentication-token-webhook-config-file",
+        TOKEN_WEBHOOK_CONFIG,
+    );
     draft.grant(CONTROL_PLANES, Scope::Any, "ec2:DescribeInstances");
 }

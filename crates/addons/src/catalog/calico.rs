@@ -29,8 +29,13 @@ pub(super) const DEFINITIONS: [Definition; 2] = [
         is_early: true,
         image: |draft, image| {
             let (repository, version) = split_image(image);
-            let (registry, name) = repository.split_once('/').unwrap_or(("docker.io", repository));
-            draft.set("tigeraOperator", json!({ "registry": registry, "image": name, "version": version }));
+            let (registry, name) = repository
+                .split_once('/')
+                .unwrap_or(("docker.io", repository));
+            draft.set(
+                "tigeraOperator",
+                json!({ "registry": registry, "image": name, "version": version }),
+            );
         },
         ..Definition::new(
             "calico",
@@ -42,9 +47,18 @@ pub(super) const DEFINITIONS: [Definition; 2] = [
 ];
 
 fn fill(draft: &mut Draft) {
-    let (is_vxlan, is_bpf) = (draft.word("encapsulationMode") == Some("vxlan"), draft.is_on("bpfEnabled"));
-    let default = if draft.section["crossSubnet"] == false { "Always" } else { "CrossSubnet" };
-    let mode = draft.word(if is_vxlan { "vxlanMode" } else { "ipipMode" }).unwrap_or(default);
+    let (is_vxlan, is_bpf) = (
+        draft.word("encapsulationMode") == Some("vxlan"),
+        draft.is_on("bpfEnabled"),
+    );
+    let default = if draft.section["crossSubnet"] == false {
+        "Always"
+    } else {
+        "CrossSubnet"
+    };
+    let mode = draft
+        .word(if is_vxlan { "vxlanMode" } else { "ipipMode" })
+        .unwrap_or(default);
     let kind = if is_vxlan { "VXLAN" } else { "IPIP" };
     let encapsulation = match mode {
         "Never" => "None".to_owned(),
@@ -53,12 +67,21 @@ fn fill(draft: &mut Draft) {
     };
     let (has_bgp, check) = (
         !is_vxlan || mode == "Never",
-        draft.word("awsSrcDstCheck").unwrap_or(if draft.is_aws() { "Disable" } else { "DoNothing" }),
+        draft.word("awsSrcDstCheck").unwrap_or(if draft.is_aws() {
+            "Disable"
+        } else {
+            "DoNothing"
+        }),
     );
-    let has_nftables = draft.spec("kubeProxy.proxyMode").as_str().is_none_or(|mode| mode == "nftables");
+    let has_nftables = draft
+        .spec("kubeProxy.proxyMode")
+        .as_str()
+        .is_none_or(|mode| mode == "nftables");
     let state = |is_on| if is_on { "Enabled" } else { "Disabled" };
     let mut resources = draft.requests((100, 10), (100, 20));
-    resources["requests"]["cpu"] = draft.word("cpuRequest").map_or(resources["requests"]["cpu"].take(), Value::from);
+    resources["requests"]["cpu"] = draft
+        .word("cpuRequest")
+        .map_or(resources["requests"]["cpu"].take(), Value::from);
     let network = &draft.cluster.network;
     draft.add(json!({
         "kubernetesServiceEndpoint": { "host": "127.0.0.1", "port": "6443" },
@@ -89,11 +112,20 @@ fn fill(draft: &mut Draft) {
          logSeverityScreen prometheusMetricsEnabled prometheusMetricsPort prometheusGoMetricsEnabled prometheusProcessMetricsEnabled",
     );
     if draft.is_on("typhaPrometheusMetricsEnabled") {
-        draft
-            .set("installation.typhaMetricsPort", draft.section["typhaPrometheusMetricsPort"].as_u64().unwrap_or(9093));
+        draft.set(
+            "installation.typhaMetricsPort",
+            draft.section["typhaPrometheusMetricsPort"]
+                .as_u64()
+                .unwrap_or(9093),
+        );
     }
-    let registry = draft.word("registry").map(|registry| registry.trim_end_matches('/'));
-    draft.set("installation.registry", registry.map(|registry| format!("{registry}/")));
+    let registry = draft
+        .word("registry")
+        .map(|registry| registry.trim_end_matches('/'));
+    draft.set(
+        "installation.registry",
+        registry.map(|registry| format!("{registry}/")),
+    );
     draft.set("tigeraOperator.registry", registry);
     let version = draft
         .cluster
@@ -103,17 +135,34 @@ fn fill(draft: &mut Draft) {
         .and_then(|item| item.version.as_deref())
         .or(draft.word("version"))
         .unwrap_or(VERSIONS[0].0);
-    let image = |name| format!("{}/calico/{name}:v{}", registry.unwrap_or("quay.io"), version.trim_start_matches('v'));
-    draft.started_images =
-        ["node", "cni", "typha", "kube-controllers", "csi", "node-driver-registrar", "pod2daemon-flexvol"]
-            .map(image)
-            .into();
+    let image = |name| {
+        format!(
+            "{}/calico/{name}:v{}",
+            registry.unwrap_or("quay.io"),
+            version.trim_start_matches('v')
+        )
+    };
+    draft.started_images = [
+        "node",
+        "cni",
+        "typha",
+        "kube-controllers",
+        "csi",
+        "node-driver-registrar",
+        "pod2daemon-flexvol",
+    ]
+    .map(image)
+    .into();
 
     if check != "DoNothing" {
         draft.grant(BOTH, Scope::Any, "ec2:DescribeInstances");
         draft.grant(BOTH, Scope::Any, "ec2:ModifyNetworkInterfaceAttribute");
     }
-    let (has_wireguard, has_tunnel, needs) = (draft.is_on("wireguardEnabled"), mode != "Never", &mut draft.needs);
+    let (has_wireguard, has_tunnel, needs) = (
+        draft.is_on("wireguardEnabled"),
+        mode != "Never",
+        &mut draft.needs,
+    );
     // The eBPF data plane forwards node ports by VXLAN in every mode.
     let (has_ipip, has_vxlan) = (has_tunnel && !is_vxlan, (has_tunnel && is_vxlan) || is_bpf);
     let ports = [
@@ -124,13 +173,23 @@ fn fill(draft: &mut Draft) {
         (mode != "Always", "pods"),
         (has_wireguard, "udp/51820"),
     ];
-    needs.ports.extend(ports.into_iter().filter_map(|(is_so, port)| is_so.then_some(port)));
-    needs.kernel_modules.extend(
-        [(has_ipip, "ipip"), (has_vxlan, "vxlan"), (has_wireguard, "wireguard")]
+    needs.ports.extend(
+        ports
             .into_iter()
-            .filter_map(|(is_so, name)| is_so.then_some(name)),
+            .filter_map(|(is_so, port)| is_so.then_some(port)),
     );
-    needs.packages.extend(has_wireguard.then_some("wireguard-tools"));
+    needs.kernel_modules.extend(
+        [
+            (has_ipip, "ipip"),
+            (has_vxlan, "vxlan"),
+            (has_wireguard, "wireguard"),
+        ]
+        .into_iter()
+        .filter_map(|(is_so, name)| is_so.then_some(name)),
+    );
+    needs
+        .packages
+        .extend(has_wireguard.then_some("wireguard-tools"));
     needs.replaces_kube_proxy = is_bpf;
 }
 

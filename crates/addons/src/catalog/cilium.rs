@@ -8,8 +8,11 @@ use crate::draft::{CONTROL_PLANE, CONTROL_PLANES, Draft, RESOURCES};
 use crate::needs::Scope;
 
 const SECTION: &str = "networking.cilium";
-const CHART: Source =
-    Source::Published("https://helm.cilium.io", "cilium", &[("1.19.6", 32..=35), ("1.20.0", 34..=36)]);
+const CHART: Source = Source::Published(
+    "https://helm.cilium.io",
+    "cilium",
+    &[("1.19.6", 32..=35), ("1.20.0", 34..=36)],
+);
 
 pub(super) const DEFINITIONS: [Definition; 2] = [
     Definition {
@@ -50,7 +53,10 @@ const FIELDS: &str = "autoDirectNodeRoutes disableEndpointCRD identityAllocation
 /// Beside kube-proxy, Cilium ignores `hostPort` unless the portmap plugin is chained to it.
 fn serve_host_ports(draft: &mut Draft) {
     let cni = &draft.cluster.addons.values_of("cilium")["cni"];
-    if draft.word("chainingMode").is_none() && cni["chainingMode"].is_null() && cni["chainingTarget"].is_null() {
+    if draft.word("chainingMode").is_none()
+        && cni["chainingMode"].is_null()
+        && cni["chainingTarget"].is_null()
+    {
         draft.set("cni.chainingMode", "portmap");
         // The chart turns this off with any chaining, and then the agent refuses to start with IPsec.
         draft.set("dnsProxy.enableTransparentMode", true);
@@ -60,7 +66,12 @@ fn serve_host_ports(draft: &mut Draft) {
 fn replace_kube_proxy_on_gce(draft: &mut Draft) {
     // Google's load balancers ask this port of kube-proxy's whether a node is healthy.
     draft.set("kubeProxyReplacementHealthzBindAddr", "0.0.0.0:10256");
-    if !draft.cluster.addons.enabled.contains(Addons::METADATA_POLICY) {
+    if !draft
+        .cluster
+        .addons
+        .enabled
+        .contains(Addons::METADATA_POLICY)
+    {
         // Then only the node's netfilter rule keeps pods from the metadata server, so their packets must pass it.
         draft.set("bpf.hostLegacyRouting", true);
     }
@@ -68,7 +79,9 @@ fn replace_kube_proxy_on_gce(draft: &mut Draft) {
 
 fn fill(draft: &mut Draft) {
     let (is_eni, network) = (draft.word("ipam") == Some("eni"), &draft.cluster.network);
-    let tunnel = draft.word("tunnel").unwrap_or(if is_eni { "disabled" } else { "vxlan" });
+    let tunnel = draft
+        .word("tunnel")
+        .unwrap_or(if is_eni { "disabled" } else { "vxlan" });
     let replaces = draft.is_on("enableNodePort") || draft.spec("kubeProxy.enabled") == false;
     draft.add(json!({
         "k8sServiceHost": "127.0.0.1",
@@ -94,8 +107,13 @@ fn fill(draft: &mut Draft) {
         draft.add(json!({ "routingMode": "tunnel", "tunnelProtocol": tunnel }));
     }
     if is_eni {
-        draft.set("eni", json!({ "enabled": true, "eniTags": { "KubernetesCluster": draft.cluster.name } }));
-        let by_bpf = draft.section["enableBPFMasquerade"].as_bool().unwrap_or(replaces);
+        draft.set(
+            "eni",
+            json!({ "enabled": true, "eniTags": { "KubernetesCluster": draft.cluster.name } }),
+        );
+        let by_bpf = draft.section["enableBPFMasquerade"]
+            .as_bool()
+            .unwrap_or(replaces);
         draft.add(if by_bpf {
             json!({ "bpf": { "masquerade": true } })
         } else {
@@ -120,19 +138,32 @@ fn fill(draft: &mut Draft) {
     }
     draft.take("", FIELDS);
     draft.take("", RESOURCES);
-    let prefixes =
-        draft.word("ingress.loadBalancerAnnotationPrefixes").map(|text| text.split_whitespace().collect::<Vec<_>>());
+    let prefixes = draft
+        .word("ingress.loadBalancerAnnotationPrefixes")
+        .map(|text| text.split_whitespace().collect::<Vec<_>>());
     draft.set("ingressController.ingressLBAnnotationPrefixes", prefixes);
-    for (path, name) in [("image", "cilium"), ("operator.image", "operator"), ("hubble.relay.image", "hubble-relay")] {
+    for (path, name) in [
+        ("image", "cilium"),
+        ("operator.image", "operator"),
+        ("hubble.relay.image", "hubble-relay"),
+    ] {
         draft.set(
             &format!("{path}.repository"),
-            draft.word("registry").map(|registry| format!("{}/cilium/{name}", registry.trim_end_matches('/'))),
+            draft
+                .word("registry")
+                .map(|registry| format!("{}/cilium/{name}", registry.trim_end_matches('/'))),
         );
     }
 
-    let encryption = draft.is_on("enableEncryption").then(|| draft.word("encryptionType").unwrap_or("ipsec"));
+    let encryption = draft
+        .is_on("enableEncryption")
+        .then(|| draft.word("encryptionType").unwrap_or("ipsec"));
     let (has_hubble, needs) = (draft.is_on("hubble.enabled"), &mut draft.needs);
-    needs.ports.extend(["tcp/4240", "icmp"].into_iter().chain(has_hubble.then_some("tcp/4244")));
+    needs.ports.extend(
+        ["tcp/4240", "icmp"]
+            .into_iter()
+            .chain(has_hubble.then_some("tcp/4244")),
+    );
     for feature in [tunnel].into_iter().chain(encryption) {
         let (port, modules): (_, &[_]) = match feature {
             "vxlan" => ("udp/8472", &["vxlan"]),

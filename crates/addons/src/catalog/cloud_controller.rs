@@ -36,7 +36,10 @@ pub(super) const GCE: Definition = Definition {
     ..Definition::new(
         NAME,
         SECTION,
-        Source::Own(include_str!("../../charts/gcp-cloud-controller-manager.yaml"), ""),
+        Source::Own(
+            include_str!("../../charts/gcp-cloud-controller-manager.yaml"),
+            "",
+        ),
         gce,
     )
 };
@@ -53,9 +56,17 @@ const FLAGS: &str = "allocateNodeCIDRs=allocate-node-cidrs allowUntaggedCloud=al
 fn configure_node_ipam(flags: &mut BTreeMap<&str, String>, node_prefix: u8) {
     if flags["allocate-node-cidrs"] != "true" {
         // The whole program exits if this controller is on and has nothing to do.
-        let listed = flags.get("controllers").filter(|list| !list.is_empty()).map_or("*", String::as_str);
-        let others = listed.split(',').filter(|name| !NODE_IPAM.contains(&name.trim_start_matches('-')));
-        let controllers = others.chain(["-node-ipam-controller"]).collect::<Vec<_>>().join(",");
+        let listed = flags
+            .get("controllers")
+            .filter(|list| !list.is_empty())
+            .map_or("*", String::as_str);
+        let others = listed
+            .split(',')
+            .filter(|name| !NODE_IPAM.contains(&name.trim_start_matches('-')));
+        let controllers = others
+            .chain(["-node-ipam-controller"])
+            .collect::<Vec<_>>()
+            .join(",");
         flags.insert("controllers", controllers);
     } else if node_prefix != DEFAULT_NODE_PREFIX {
         flags.insert("node-cidr-mask-size", node_prefix.to_string());
@@ -79,7 +90,11 @@ fn fill(draft: &mut Draft, name: String, more: &[(&'static str, &str)]) -> bool 
         .split_whitespace()
         .filter_map(|word| word.split_once('='))
         .map(|(field, flag)| (flag, at(draft.section, field)));
-    flags.extend(given.filter(|(_, value)| !value.is_null()).map(|(flag, value)| (flag, text(value))));
+    flags.extend(
+        given
+            .filter(|(_, value)| !value.is_null())
+            .map(|(flag, value)| (flag, text(value))),
+    );
     if !draft.is_aws() {
         configure_node_ipam(&mut flags, network.node_prefix);
     }
@@ -127,8 +142,16 @@ fn aws(draft: &mut Draft) {
         "elb:Create{LoadBalancer,Listener,TargetGroup} elb:AddTags ec2:Create{SecurityGroup,Tags}",
     );
     // Elastic Load Balancing makes these calls with the controller's rights when it creates a load balancer.
-    draft.grant(CONTROL_PLANES, Scope::Any, "ec2:Describe{AccountAttributes,Addresses,InternetGateways}");
-    draft.grant(CONTROL_PLANES, Scope::Resource("vpc/*".into()), "ec2:CreateSecurityGroup");
+    draft.grant(
+        CONTROL_PLANES,
+        Scope::Any,
+        "ec2:Describe{AccountAttributes,Addresses,InternetGateways}",
+    );
+    draft.grant(
+        CONTROL_PLANES,
+        Scope::Resource("vpc/*".into()),
+        "ec2:CreateSecurityGroup",
+    );
 }
 
 fn gce(draft: &mut Draft) {
@@ -139,10 +162,21 @@ fn gce(draft: &mut Draft) {
     ];
     let has_aliases = draft.cluster.network.provider == PodNetwork::Gce;
     draft.needs.ports.extend(has_aliases.then_some("pods"));
-    if fill(draft, draft.cluster.name.dashed(), &flags[..if has_aliases { 3 } else { 1 }]) {
-        draft.grant(CONTROL_PLANES, Scope::Any, "compute.routes.{create,delete,list}");
+    if fill(
+        draft,
+        draft.cluster.name.dashed(),
+        &flags[..if has_aliases { 3 } else { 1 }],
+    ) {
+        draft.grant(
+            CONTROL_PLANES,
+            Scope::Any,
+            "compute.routes.{create,delete,list}",
+        );
     }
-    draft.set("image.repository", "registry.k8s.io/cloud-provider-gcp/cloud-controller-manager");
+    draft.set(
+        "image.repository",
+        "registry.k8s.io/cloud-provider-gcp/cloud-controller-manager",
+    );
     draft.set("config", super::gce::config(draft));
     draft.set("clusterId", &draft.cluster.addons.id);
     draft.grant(

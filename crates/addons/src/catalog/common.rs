@@ -7,9 +7,16 @@ use super::{ALL, Definition, Source};
 use crate::draft::{BOTH, CONTROL_PLANES, Draft, RESOURCES, items, split_image, text};
 use crate::needs::Scope;
 
-const FLUENT_BIT: Source = Source::Published("oci://ghcr.io/fluent/helm-charts", "fluent-bit", &[("0.58.1", ALL)]);
-const CERT_MANAGER: Source =
-    Source::Published("oci://quay.io/jetstack/charts", "cert-manager", &[("v1.20.3", 32..=35), ("v1.21.1", 33..=36)]);
+const FLUENT_BIT: Source = Source::Published(
+    "oci://ghcr.io/fluent/helm-charts",
+    "fluent-bit",
+    &[("0.58.1", ALL)],
+);
+const CERT_MANAGER: Source = Source::Published(
+    "oci://quay.io/jetstack/charts",
+    "cert-manager",
+    &[("v1.20.3", 32..=35), ("v1.21.1", 33..=36)],
+);
 const GPU_OPERATOR: Source = Source::Published(
     "https://helm.ngc.nvidia.com/nvidia",
     "gpu-operator",
@@ -24,7 +31,11 @@ pub(super) const DEFINITIONS: [Definition; 8] = [
     Definition::new(
         "metrics-server",
         "metricsServer",
-        Source::Published("https://kubernetes-sigs.github.io/metrics-server", "metrics-server", &[("3.13.1", ALL)]),
+        Source::Published(
+            "https://kubernetes-sigs.github.io/metrics-server",
+            "metrics-server",
+            &[("3.13.1", ALL)],
+        ),
         metrics_server,
     ),
     Definition::new(
@@ -34,21 +45,40 @@ pub(super) const DEFINITIONS: [Definition; 8] = [
         problem_detector,
     ),
     Definition::new("cert-manager", "certManager", CERT_MANAGER, cert_manager),
-    Definition::new("snapshot-controller", "snapshotController", SNAPSHOTS, snapshot_controller),
+    Definition::new(
+        "snapshot-controller",
+        "snapshotController",
+        SNAPSHOTS,
+        snapshot_controller,
+    ),
     Definition::new(
         "external-dns",
         "externalDns",
-        Source::Published("https://kubernetes-sigs.github.io/external-dns", "external-dns", &[("1.21.1", ALL)]),
+        Source::Published(
+            "https://kubernetes-sigs.github.io/external-dns",
+            "external-dns",
+            &[("1.21.1", ALL)],
+        ),
         external_dns,
     ),
     Definition {
         namespace: "gpu-operator",
         image: |draft, image| {
             let (repository, version) = split_image(image);
-            let (folder, name) = repository.rsplit_once('/').unwrap_or(("docker.io/library", repository));
-            draft.set("devicePlugin", json!({ "repository": folder, "image": name, "version": version }));
+            let (folder, name) = repository
+                .rsplit_once('/')
+                .unwrap_or(("docker.io/library", repository));
+            draft.set(
+                "devicePlugin",
+                json!({ "repository": folder, "image": name, "version": version }),
+            );
         },
-        ..Definition::new("gpu-operator", "containerd.nvidiaGPU", GPU_OPERATOR, gpu_operator)
+        ..Definition::new(
+            "gpu-operator",
+            "containerd.nvidiaGPU",
+            GPU_OPERATOR,
+            gpu_operator,
+        )
     },
     Definition::new("fluent-bit", "logShipper", FLUENT_BIT, logs),
     // Apart, or every node would ship every event.
@@ -58,7 +88,9 @@ pub(super) const DEFINITIONS: [Definition; 8] = [
 fn metrics_server(draft: &mut Draft) {
     let verification = match draft.is_on("insecure") {
         true => "--kubelet-insecure-tls",
-        false => "--kubelet-certificate-authority=/var/run/secrets/kubernetes.io/serviceaccount/ca.crt",
+        false => {
+            "--kubelet-certificate-authority=/var/run/secrets/kubernetes.io/serviceaccount/ca.crt"
+        }
     };
     draft.add(json!({
         "args": [verification],
@@ -76,7 +108,10 @@ fn problem_detector(draft: &mut Draft) {
         "image",
         json!({ "repository": "registry.k8s.io/node-problem-detector/node-problem-detector", "tag": "v1.35.1" }),
     );
-    draft.set("resources.requests", json!({ "cpu": "20m", "memory": "100Mi" }));
+    draft.set(
+        "resources.requests",
+        json!({ "cpu": "20m", "memory": "100Mi" }),
+    );
     draft.take("", RESOURCES);
 }
 
@@ -102,8 +137,15 @@ fn cert_manager(draft: &mut Draft) {
             Scope::Resource(format!("hostedzone/{}", text(zone))),
             "route53:{Change,List}ResourceRecordSets",
         );
-        draft.grant(CONTROL_PLANES, Scope::Any, "route53:{GetChange,ListHostedZonesByName}");
-        draft.set("extraEnv", json!([{ "name": "AWS_REGION", "value": draft.region() }]));
+        draft.grant(
+            CONTROL_PLANES,
+            Scope::Any,
+            "route53:{GetChange,ListHostedZonesByName}",
+        );
+        draft.set(
+            "extraEnv",
+            json!([{ "name": "AWS_REGION", "value": draft.region() }]),
+        );
         draft.pin_to_control_planes("");
         draft.on_host_network = vec!["cert-manager".into()];
     }
@@ -116,8 +158,15 @@ fn snapshot_controller(draft: &mut Draft) {
         "tolerations": draft.tolerations(),
         "resources": draft.requests((10, 5), (32, 16)),
     }));
-    let driver = if draft.is_aws() { "ebs.csi.aws.com" } else { "pd.csi.storage.gke.io" };
-    draft.set("defaultClassDriver", draft.is_on("installDefaultClass").then_some(driver));
+    let driver = if draft.is_aws() {
+        "ebs.csi.aws.com"
+    } else {
+        "pd.csi.storage.gke.io"
+    };
+    draft.set(
+        "defaultClassDriver",
+        draft.is_on("installDefaultClass").then_some(driver),
+    );
 }
 
 fn external_dns(draft: &mut Draft) {
@@ -134,7 +183,14 @@ fn external_dns(draft: &mut Draft) {
     // It is either a zone's name or its id.
     let zone = draft.spec("dnsZone").as_str();
     let id = zone.filter(|zone| !zone.contains('.'));
-    draft.set(if id.is_some() { "extraArgs.zone-id-filter" } else { "extraArgs.domain-filter" }, zone);
+    draft.set(
+        if id.is_some() {
+            "extraArgs.zone-id-filter"
+        } else {
+            "extraArgs.domain-filter"
+        },
+        zone,
+    );
     if draft.is_aws() {
         draft.add(json!({ "provider": { "name": "aws" }, "env": [{ "name": "AWS_REGION", "value": draft.region() }] }));
         let scope = Scope::Resource(format!("hostedzone/{}", id.unwrap_or("*")));
@@ -184,7 +240,11 @@ fn logs(draft: &mut Draft) {
 }
 
 fn events(draft: &mut Draft) {
-    ship(draft, json!({ "inputs": [{ "name": "kubernetes_events", "tag": "events" }] }), 2021);
+    ship(
+        draft,
+        json!({ "inputs": [{ "name": "kubernetes_events", "tag": "events" }] }),
+        2021,
+    );
     draft.add(json!({ "kind": "Deployment", "rbac": { "eventsAccess": true }, "updateStrategy": { "type": "Recreate" }, "tolerations": draft.tolerations() }));
 }
 
@@ -195,8 +255,13 @@ fn ship(draft: &mut Draft, mut pipeline: Value, port: u16) {
         .into_iter()
         .flatten()
         .for_each(|(key, value)| output[key.to_lowercase()] = value.clone());
-    let actions = match (output["name"].as_str().unwrap_or_default(), draft.cluster.cloud) {
-        ("cloudwatch_logs", Cloud::Aws) => "logs:{CreateLogGroup,CreateLogStream,PutLogEvents,PutRetentionPolicy}",
+    let actions = match (
+        output["name"].as_str().unwrap_or_default(),
+        draft.cluster.cloud,
+    ) {
+        ("cloudwatch_logs", Cloud::Aws) => {
+            "logs:{CreateLogGroup,CreateLogStream,PutLogEvents,PutRetentionPolicy}"
+        }
         ("s3", Cloud::Aws) => "s3:PutObject",
         ("stackdriver", Cloud::Gce) => "logging.logEntries.create",
         _ => "",
@@ -210,8 +275,7 @@ fn ship(draft: &mut Draft, mut pipeline: Value, port: u16) {
         draft.add(json!({ "hostNetwork": true, "dnsPolicy": "ClusterFirstWithHostNet" }));
     }
     pipeline["outputs"] = json!([output]);
-    let config =
-        json!({ "service": { "http_server": "on", "http_port": port, "health_check": "on" }, "pipeline": pipeline });
+    let config = json!({ "service": { "http_server": "on", "http_port": port, "health_check": "on" }, "pipeline": pipeline });
     draft.add(json!({
         // The chart takes this as a template.
         "config": { "extraFiles": { "windlass.yaml": format!("{config:#}").replace("{{", r#"{{ "{{" }}"#) } },

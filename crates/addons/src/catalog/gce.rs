@@ -26,25 +26,50 @@ pub(super) const INGRESS: Definition = Definition::new(
 
 /// One a zone, each with its least and its most machines.
 pub(super) fn managed_groups(draft: &Draft, group: &Group) -> Vec<(String, u32, u32)> {
-    let Some(own) = &draft.cluster.gce else { return Vec::new() };
-    let shares = own.groups.iter().filter(|fleet| fleet.name == group.name).flat_map(|fleet| &fleet.shares);
-    let url = |zone: &str| {
-        let (project, name) = (&own.place.project, gce::manager_name(&draft.cluster.name, &group.name, zone));
-        format!("https://www.googleapis.com/compute/v1/projects/{project}/zones/{zone}/instanceGroups/{name}")
+    let Some(own) = &draft.cluster.gce else {
+        return Vec::new();
     };
-    shares.filter(|share| share.max_size > 0).map(|share| (url(&share.zone), share.size, share.max_size)).collect()
+    let shares = own
+        .groups
+        .iter()
+        .filter(|fleet| fleet.name == group.name)
+        .flat_map(|fleet| &fleet.shares);
+    let url = |zone: &str| {
+        let (project, name) = (
+            &own.place.project,
+            gce::manager_name(&draft.cluster.name, &group.name, zone),
+        );
+        format!(
+            "https://www.googleapis.com/compute/v1/projects/{project}/zones/{zone}/instanceGroups/{name}"
+        )
+    };
+    shares
+        .filter(|share| share.max_size > 0)
+        .map(|share| (url(&share.zone), share.size, share.max_size))
+        .collect()
 }
 
 /// The cloud provider's config file.
 pub(super) fn config(draft: &Draft) -> String {
-    let (Some(own), name) = (&draft.cluster.gce, &draft.cluster.name) else { return String::new() };
+    let (Some(own), name) = (&draft.cluster.gce, &draft.cluster.name) else {
+        return String::new();
+    };
     let (project, borrowed) = own.place.network();
     let settings = [
         ("project-id", Some(own.place.project.clone())),
         ("network-project-id", Some(project.into())),
-        ("network-name", Some(borrowed.map_or(gce::network_name(name), str::to_owned))),
-        ("subnetwork-name", own.groups.last().map(|fleet| fleet.subnet.name_in(name))),
-        ("secondary-range-name", (draft.cluster.network.provider == PodNetwork::Gce).then(|| gce::name("pods", name))),
+        (
+            "network-name",
+            Some(borrowed.map_or(gce::network_name(name), str::to_owned)),
+        ),
+        (
+            "subnetwork-name",
+            own.groups.last().map(|fleet| fleet.subnet.name_in(name)),
+        ),
+        (
+            "secondary-range-name",
+            (draft.cluster.network.provider == PodNetwork::Gce).then(|| gce::name("pods", name)),
+        ),
         ("node-tags", Some(gce::tag(name, Role::Node))),
         ("multizone", Some("true".into())),
         ("api-endpoint", own.place.endpoint.clone()),
@@ -89,7 +114,12 @@ fn disks(draft: &mut Draft) {
     }));
     if draft.spec("cloudConfig.manageStorageClasses") != false {
         draft.set("classes", json!({ "standard-csi": "pd-standard", "balanced-csi": "pd-balanced", "ssd-csi": "pd-ssd", "balanced-storage": "hyperdisk-balanced" }));
-        draft.set("defaultClass", draft.word("defaultStorageClassName").unwrap_or("balanced-csi"));
+        draft.set(
+            "defaultClass",
+            draft
+                .word("defaultStorageClassName")
+                .unwrap_or("balanced-csi"),
+        );
     }
     // These cover regional disks too. Cloning a disk, or attaching it read-only, takes `useReadOnly`.
     let actions = "compute.disks.{create,delete,get,list,resize,setLabels,update,use,useReadOnly} \

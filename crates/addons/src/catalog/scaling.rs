@@ -17,14 +17,22 @@ pub(super) const DEFINITIONS: [Definition; 2] = [
         ..Definition::new(
             "cluster-autoscaler",
             "clusterAutoscaler",
-            Source::Published("https://kubernetes.github.io/autoscaler", "cluster-autoscaler", &[("9.59.0", ALL)]),
+            Source::Published(
+                "https://kubernetes.github.io/autoscaler",
+                "cluster-autoscaler",
+                &[("9.59.0", ALL)],
+            ),
             autoscaler,
         )
     },
     Definition::new(
         HANDLER,
         "nodeTerminationHandler",
-        Source::Published("oci://public.ecr.aws/aws-ec2/helm", HANDLER, &[("0.27.6", ALL)]),
+        Source::Published(
+            "oci://public.ecr.aws/aws-ec2/helm",
+            HANDLER,
+            &[("0.27.6", ALL)],
+        ),
         termination_handler,
     ),
 ];
@@ -63,25 +71,48 @@ fn autoscaler(draft: &mut Draft) {
     let mut listed = Vec::new();
     for group in &groups {
         let names = if draft.is_aws() {
-            vec![(format!("{}.{}", group.name, cluster.name), group.size, group.max_size)]
+            vec![(
+                format!("{}.{}", group.name, cluster.name),
+                group.size,
+                group.max_size,
+            )]
         } else {
             super::gce::managed_groups(draft, group)
         };
-        let patterns = names.iter().map(|(name, ..)| format!("^{}$", name.replace('.', r"\.")));
+        let patterns = names
+            .iter()
+            .map(|(name, ..)| format!("^{}$", name.replace('.', r"\.")));
         priorities
-            .entry(spec_of(group)["autoscalePriority"].as_i64().unwrap_or(0).to_string())
+            .entry(
+                spec_of(group)["autoscalePriority"]
+                    .as_i64()
+                    .unwrap_or(0)
+                    .to_string(),
+            )
             .or_default()
             .extend(patterns);
-        listed.extend(names.iter().map(|(name, size, most)| json!({ "name": name, "minSize": size, "maxSize": most })));
-        draft.needs.group_tags.insert(group.name.clone(), template_tags(group, draft.is_aws()));
+        listed.extend(
+            names.iter().map(
+                |(name, size, most)| json!({ "name": name, "minSize": size, "maxSize": most }),
+            ),
+        );
+        draft
+            .needs
+            .group_tags
+            .insert(group.name.clone(), template_tags(group, draft.is_aws()));
     }
     draft.set("autoscalingGroups", listed);
-    if draft.word("expander").is_some_and(|names| names.contains("priority"))
+    if draft
+        .word("expander")
+        .is_some_and(|names| names.contains("priority"))
         && draft.section["createPriorityExpanderConfig"] != false
     {
         let custom = Some(&draft.section["customPriorityExpanderConfig"])
             .filter(|custom| custom.as_object().is_some_and(|all| !all.is_empty()));
-        draft.set("expanderPriorities", custom.cloned().unwrap_or(json!(priorities)));
+        draft.set(
+            "expanderPriorities",
+            custom.cloned().unwrap_or(json!(priorities)),
+        );
     }
 
     if draft.is_aws() {
@@ -92,7 +123,11 @@ fn autoscaler(draft: &mut Draft) {
         draft.grant(
             CONTROL_PLANES,
             Scope::Any,
-            if draft.is_on("awsUseStaticInstanceList") { "" } else { "ec2:DescribeInstanceTypes" },
+            if draft.is_on("awsUseStaticInstanceList") {
+                ""
+            } else {
+                "ec2:DescribeInstanceTypes"
+            },
         );
         draft.grant(
             CONTROL_PLANES,
@@ -108,21 +143,43 @@ fn autoscaler(draft: &mut Draft) {
 
 /// What tells the autoscaler how a node of an empty group would be.
 fn template_tags(group: &Group, is_aws: bool) -> BTreeMap<String, String> {
-    let taints = group.taints.iter().map(|taint| (&taint.key, format!("{}:{}", taint.value, taint.effect)));
+    let taints = group
+        .taints
+        .iter()
+        .map(|taint| (&taint.key, format!("{}:{}", taint.value, taint.effect)));
     if is_aws {
-        let key = |kind: &str, name: &str| format!("k8s.io/cluster-autoscaler/node-template/{kind}/{name}");
-        let labels = group.labels.iter().map(|(name, value)| (key("label", name), value.clone()));
-        return labels.chain(taints.map(|(name, value)| (key("taint", name), value))).collect();
+        let key = |kind: &str, name: &str| {
+            format!("k8s.io/cluster-autoscaler/node-template/{kind}/{name}")
+        };
+        let labels = group
+            .labels
+            .iter()
+            .map(|(name, value)| (key("label", name), value.clone()));
+        return labels
+            .chain(taints.map(|(name, value)| (key("taint", name), value)))
+            .collect();
     }
     let (labels, taints) = (
         text(&json!(group.labels)),
-        text(&Value::Object(taints.map(|(name, value)| (name.clone(), value.into())).collect())),
+        text(&Value::Object(
+            taints
+                .map(|(name, value)| (name.clone(), value.into()))
+                .collect(),
+        )),
     );
     let (system, architecture) = (
-        if group.settings.containerd.is_of_image { "cos" } else { "ubuntu" },
+        if group.settings.containerd.is_of_image {
+            "cos"
+        } else {
+            "ubuntu"
+        },
         group.architecture.unwrap_or(Architecture::Amd64),
     );
-    let taints = if taints.is_empty() { taints } else { format!(";node_taints={taints}") };
+    let taints = if taints.is_empty() {
+        taints
+    } else {
+        format!(";node_taints={taints}")
+    };
     [(
         "kube-env".into(),
         format!(
@@ -145,15 +202,32 @@ fn termination_handler(draft: &mut Draft) {
         return draft.set("linuxDnsPolicy", "Default");
     }
     let (queue, region) = (crate::queue_name(&draft.cluster.name), draft.region());
-    let url = format!("https://sqs.{region}.{}/{ACCOUNT}/{queue}", draft.partition().1);
+    let url = format!(
+        "https://sqs.{region}.{}/{ACCOUNT}/{queue}",
+        draft.partition().1
+    );
     draft.add(json!({ "enableSqsTerminationDraining": true, "awsRegion": region, "queueURL": url, "useProviderId": true, "probes": { "httpGet": { "port": 8089 } } }));
     draft.pin_to_control_planes("");
     draft.on_host_network = vec![HANDLER.into()];
-    draft.grant(CONTROL_PLANES, Scope::Any, "autoscaling:Describe{AutoScalingInstances,Tags} ec2:DescribeInstances");
-    draft.grant(CONTROL_PLANES, Scope::Owned, "autoscaling:CompleteLifecycleAction");
-    draft.grant(CONTROL_PLANES, Scope::Resource(queue.clone()), "sqs:{Receive,Delete}Message");
+    draft.grant(
+        CONTROL_PLANES,
+        Scope::Any,
+        "autoscaling:Describe{AutoScalingInstances,Tags} ec2:DescribeInstances",
+    );
+    draft.grant(
+        CONTROL_PLANES,
+        Scope::Owned,
+        "autoscaling:CompleteLifecycleAction",
+    );
+    draft.grant(
+        CONTROL_PLANES,
+        Scope::Resource(queue.clone()),
+        "sqs:{Receive,Delete}Message",
+    );
     draft.needs.queue = Some(queue);
-    let tag = draft.word("managedASGTag").unwrap_or("aws-node-termination-handler/managed");
+    let tag = draft
+        .word("managedASGTag")
+        .unwrap_or("aws-node-termination-handler/managed");
     draft.needs.group_tags = draft
         .cluster
         .groups

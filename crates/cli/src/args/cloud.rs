@@ -21,7 +21,10 @@ pub struct TargetFlags {
 
 impl TargetFlags {
     pub fn is_terraform(&self) -> Result<bool> {
-        ensure!(self.target == "terraform" || self.out.is_none(), "--out needs --target terraform");
+        ensure!(
+            self.target == "terraform" || self.out.is_none(),
+            "--out needs --target terraform"
+        );
         Ok(self.target == "terraform")
     }
 }
@@ -45,7 +48,12 @@ pub struct CloudFlags {
     #[arg(long, value_delimiter = ',')]
     zones: Vec<String>,
     /// Those of the control planes [default: all of them, in turn]
-    #[arg(long, alias = "master-zones", value_name = "ZONES", value_delimiter = ',')]
+    #[arg(
+        long,
+        alias = "master-zones",
+        value_name = "ZONES",
+        value_delimiter = ','
+    )]
     control_plane_zones: Vec<String>,
     /// With private, machines have no public address and go out through NAT [default: public, or private on AKS with --admin-access]
     #[arg(short, long, value_parser = ["public", "private"])]
@@ -117,7 +125,12 @@ pub struct CloudFlags {
     #[arg(long, value_name = "GIB")]
     node_volume_size: Option<u32>,
     /// More security groups for the control planes
-    #[arg(long, alias = "master-security-groups", value_name = "IDS", value_delimiter = ',')]
+    #[arg(
+        long,
+        alias = "master-security-groups",
+        value_name = "IDS",
+        value_delimiter = ','
+    )]
     control_plane_security_groups: Option<Vec<String>>,
     /// More for the workers
     #[arg(long, value_name = "IDS", value_delimiter = ',')]
@@ -125,7 +138,9 @@ pub struct CloudFlags {
 }
 
 fn pair(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("write KEY=VALUE")
+    text.split_once('=')
+        .map(|(key, value)| (key.into(), value.into()))
+        .ok_or("write KEY=VALUE")
 }
 
 fn capitalised(word: &str) -> String {
@@ -135,36 +150,59 @@ fn capitalised(word: &str) -> String {
 impl CloudFlags {
     fn is_private(&self) -> bool {
         // AKS admits nodes to a restricted API by their shared outbound address, so they can't have their own.
-        let is_restricted = !self.admin_access.is_empty() && self.admin_access.iter().all(|range| range != "0.0.0.0/0");
+        let is_restricted = !self.admin_access.is_empty()
+            && self.admin_access.iter().all(|range| range != "0.0.0.0/0");
         let is_on_aks = self.subscription.is_some();
-        self.topology.as_deref().map_or(is_on_aks && is_restricted, |topology| topology == "private")
+        self.topology
+            .as_deref()
+            .map_or(is_on_aks && is_restricted, |topology| topology == "private")
     }
 
     pub fn shape(&self, network: Option<Ipv4Net>, has_ssh_key: bool) -> CloudShape {
-        let dns = self.dns.as_deref().or(self.dns_zone.as_ref().map(|_| "public"));
+        let dns = self
+            .dns
+            .as_deref()
+            .or(self.dns_zone.as_ref().map(|_| "public"));
         let labels: Value = self.cloud_labels.iter().cloned().collect();
-        let cluster = [
-            ("project", json!(self.project)),
-            ("cloudConfig.azure.subscriptionId", json!(self.subscription)),
-            ("cloudConfig.gceServiceAccount", json!(self.gce_service_account)),
-            ("topology.dns.type", json!(dns.map(capitalised))),
-            ("dnsZone", json!(self.dns_zone)),
-            ("masterPublicName", json!(self.api_public_name)),
-            ("api.loadBalancer.type", json!(self.api_loadbalancer_type.as_deref().map(capitalised))),
-            ("api.loadBalancer.sslCertificate", json!(self.api_ssl_certificate)),
-            ("networkID", json!(self.network_id)),
-            ("DisableSubnetTags", json!(self.disable_subnet_tags.then_some(true))),
-            ("cloudLabels", json!((!self.cloud_labels.is_empty()).then_some(labels))),
-            (
-                "serviceAccountIssuerDiscovery",
-                json!(
-                    self.discovery_store
-                        .as_ref()
-                        .map(|own| json!({ "discoveryStore": own, "enableAWSOIDCProvider": true }))
+        let cluster =
+            [
+                ("project", json!(self.project)),
+                ("cloudConfig.azure.subscriptionId", json!(self.subscription)),
+                (
+                    "cloudConfig.gceServiceAccount",
+                    json!(self.gce_service_account),
                 ),
-            ),
-        ];
-        let group = |image: &Option<String>, size: &Option<String>, disk: Option<u32>, groups: &Option<Vec<String>>| {
+                ("topology.dns.type", json!(dns.map(capitalised))),
+                ("dnsZone", json!(self.dns_zone)),
+                ("masterPublicName", json!(self.api_public_name)),
+                (
+                    "api.loadBalancer.type",
+                    json!(self.api_loadbalancer_type.as_deref().map(capitalised)),
+                ),
+                (
+                    "api.loadBalancer.sslCertificate",
+                    json!(self.api_ssl_certificate),
+                ),
+                ("networkID", json!(self.network_id)),
+                (
+                    "DisableSubnetTags",
+                    json!(self.disable_subnet_tags.then_some(true)),
+                ),
+                (
+                    "cloudLabels",
+                    json!((!self.cloud_labels.is_empty()).then_some(labels)),
+                ),
+                (
+                    "serviceAccountIssuerDiscovery",
+                    json!(self.discovery_store.as_ref().map(
+                        |own| json!({ "discoveryStore": own, "enableAWSOIDCProvider": true })
+                    )),
+                ),
+            ];
+        let group = |image: &Option<String>,
+                     size: &Option<String>,
+                     disk: Option<u32>,
+                     groups: &Option<Vec<String>>| {
             BTreeMap::from([
                 ("image", json!(image.as_ref().or(self.image.as_ref()))),
                 ("machineType", json!(size)),
@@ -193,7 +231,12 @@ impl CloudFlags {
                     self.control_plane_volume_size,
                     &self.control_plane_security_groups,
                 ),
-                group(&self.node_image, &self.node_size, self.node_volume_size, &self.node_security_groups),
+                group(
+                    &self.node_image,
+                    &self.node_size,
+                    self.node_volume_size,
+                    &self.node_security_groups,
+                ),
             ],
         }
     }

@@ -5,7 +5,10 @@ use std::path::PathBuf;
 use clap::{ArgAction, Args, Subcommand, ValueEnum};
 use windlass_spec::{ClusterName, Role, SecretName};
 
-use super::{ApplyFlags, CloudFlags, Consent, DrainFlags, Files, Format, Named, SetFlags, ShapeFlags, TargetFlags};
+use super::{
+    ApplyFlags, CloudFlags, Consent, DrainFlags, Files, Format, Named, SetFlags, ShapeFlags,
+    TargetFlags,
+};
 
 #[derive(Debug, Args)]
 #[command(arg_required_else_help = true)]
@@ -71,7 +74,12 @@ pub struct NewCluster {
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     pub etcd_clusters: Vec<String>,
     /// Gates to turn on in every component; -Name turns one off
-    #[arg(long, value_name = "GATES", value_delimiter = ',', allow_hyphen_values = true)]
+    #[arg(
+        long,
+        value_name = "GATES",
+        value_delimiter = ',',
+        allow_hyphen_values = true
+    )]
     pub kubernetes_feature_gates: Vec<String>,
     /// An SSH public key to store too
     #[arg(long, value_name = "FILE")]

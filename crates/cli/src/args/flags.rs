@@ -55,8 +55,18 @@ pub struct ShapeFlags {
 
 impl ShapeFlags {
     pub fn shape(&self) -> Shape {
-        let Self { control_plane_count, node_count, isolated, .. } = *self;
-        Shape { control_plane_count, node_count, isolated, kubernetes_version: self.kubernetes_version.clone() }
+        let Self {
+            control_plane_count,
+            node_count,
+            isolated,
+            ..
+        } = *self;
+        Shape {
+            control_plane_count,
+            node_count,
+            isolated,
+            kubernetes_version: self.kubernetes_version.clone(),
+        }
     }
 }
 
@@ -72,7 +82,10 @@ pub struct SetFlags {
 
 impl SetFlags {
     pub fn settings(&self) -> Settings {
-        Settings { set: self.set.clone(), unset: self.unset.clone() }
+        Settings {
+            set: self.set.clone(),
+            unset: self.unset.clone(),
+        }
     }
 }
 
@@ -146,10 +159,20 @@ pub struct CredentialFlags {
 }
 
 fn duration(text: &str) -> Result<SignedDuration, String> {
-    let span: Span =
-        if text == "0" { Ok(Span::new()) } else { text.parse() }.map_err(|_| "write it like 90s, 2m or 18h")?;
-    let duration = span.to_duration(SpanRelativeTo::days_are_24_hours()).map_err(|_| "use units up to days")?;
-    if duration.is_negative() { Err("it must not be negative".into()) } else { Ok(duration) }
+    let span: Span = if text == "0" {
+        Ok(Span::new())
+    } else {
+        text.parse()
+    }
+    .map_err(|_| "write it like 90s, 2m or 18h")?;
+    let duration = span
+        .to_duration(SpanRelativeTo::days_are_24_hours())
+        .map_err(|_| "use units up to days")?;
+    if duration.is_negative() {
+        Err("it must not be negative".into())
+    } else {
+        Ok(duration)
+    }
 }
 
 pub(super) fn wait(text: &str) -> Result<Duration, String> {
@@ -157,6 +180,11 @@ pub(super) fn wait(text: &str) -> Result<Duration, String> {
 }
 
 fn lifetime(text: &str) -> Result<SignedDuration, String> {
-    duration(text)
-        .and_then(|duration| if duration.is_zero() { Err("it must be longer than zero".into()) } else { Ok(duration) })
+    duration(text).and_then(|duration| {
+        if duration.is_zero() {
+            Err("it must be longer than zero".into())
+        } else {
+            Ok(duration)
+        }
+    })
 }

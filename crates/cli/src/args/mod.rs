@@ -34,7 +34,12 @@ pub struct Cli {
     #[arg(long, global = true, value_name = "STORE", help_heading = "Cluster")]
     pub state: Option<String>,
     /// Use state that a newer Windlass wrote, if its format is known
-    #[arg(long, alias = "allow-kops-downgrade", global = true, help_heading = "Cluster")]
+    #[arg(
+        long,
+        alias = "allow-kops-downgrade",
+        global = true,
+        help_heading = "Cluster"
+    )]
     pub allow_windlass_downgrade: bool,
     #[command(subcommand)]
     pub command: Command,
@@ -292,7 +297,12 @@ pub struct Template {
     #[command(flatten)]
     pub named: Named,
     /// A template, or a folder of them; may be repeated
-    #[arg(long, value_name = "FILE", value_delimiter = ',', required_unless_present = "config_value")]
+    #[arg(
+        long,
+        value_name = "FILE",
+        value_delimiter = ',',
+        required_unless_present = "config_value"
+    )]
     pub template: Vec<PathBuf>,
     /// A YAML file of values, or a folder of them; later ones win
     #[arg(long, value_name = "FILE", value_delimiter = ',')]
@@ -395,12 +405,15 @@ mod tests {
     use super::*;
 
     fn describe(command: &mut clap::Command, page: &mut String) {
-        if !command.has_subcommands() || ["create", "delete", "history"].contains(&command.get_name()) {
+        if !command.has_subcommands()
+            || ["create", "delete", "history"].contains(&command.get_name())
+        {
             let name = command.get_bin_name().unwrap_or_default().to_owned();
             *page += &format!("\n## {name}\n\n```text\n{}```\n", command.render_help());
         }
-        let shown =
-            command.get_subcommands_mut().filter(|command| !command.is_hide_set() && command.get_name() != "help");
+        let shown = command
+            .get_subcommands_mut()
+            .filter(|command| !command.is_hide_set() && command.get_name() != "help");
         shown.for_each(|command| describe(command, page));
     }
 
@@ -414,7 +427,10 @@ mod tests {
         cli.build();
         let mut commands = String::new();
         describe(&mut cli, &mut commands);
-        for (file, generated) in [("cli.md", commands), ("fields.md", windlass_spec::field_reference())] {
+        for (file, generated) in [
+            ("cli.md", commands),
+            ("fields.md", windlass_spec::field_reference()),
+        ] {
             let path = format!("{}/../../docs/{file}", env!("CARGO_MANIFEST_DIR"));
             let page = std::fs::read_to_string(&path).unwrap();
             let mark = "<!-- The rest of this page is generated. -->\n";
@@ -422,7 +438,10 @@ mod tests {
             if std::env::var_os("UPDATE_DOCS").is_some() {
                 std::fs::write(&path, &current).unwrap();
             } else {
-                assert!(page == current, "docs/{file} is stale: run this test with UPDATE_DOCS=1");
+                assert!(
+                    page == current,
+                    "docs/{file} is stale: run this test with UPDATE_DOCS=1"
+                );
             }
         }
     }

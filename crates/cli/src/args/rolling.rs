@@ -38,7 +38,13 @@ pub struct RollFlags {
 
 impl RollFlags {
     pub fn options(&self, selection: Selection, drain: &DrainFlags) -> RollOptions {
-        let Self { validation_timeout, post_drain_delay, node_interval, control_plane_interval, .. } = *self;
+        let Self {
+            validation_timeout,
+            post_drain_delay,
+            node_interval,
+            control_plane_interval,
+            ..
+        } = *self;
         RollOptions {
             selection,
             is_cloud_only: drain.cloud.cloudonly,
@@ -176,9 +182,9 @@ pub enum Upgrade {
 /// A file's path is made absolute, since it may be stored.
 pub fn channel(text: &str) -> Result<String, String> {
     match text.parse().map_err(|error| format!("{error}"))? {
-        windlass_spec::catalog::ChannelName::File(path) => {
-            std::path::absolute(path).map(|path| path.display().to_string()).map_err(|error| error.to_string())
-        }
+        windlass_spec::catalog::ChannelName::File(path) => std::path::absolute(path)
+            .map(|path| path.display().to_string())
+            .map_err(|error| error.to_string()),
         _ => Ok(text.into()),
     }
 }

@@ -25,7 +25,11 @@ pub async fn run(environment: &Environment, Backup { backup_store, verb }: Backu
         BackupVerb::Create { format, .. } => {
             let session = environment.announce(session);
             session.manifest().await?;
-            let id = session.leased(Term::LONG, async |lease| session.take_backup(Reason::Manual, lease).await).await?;
+            let id = session
+                .leased(Term::LONG, async |lease| {
+                    session.take_backup(Reason::Manual, lease).await
+                })
+                .await?;
             let listed = session.find_backup(&id).await?;
             terminal.say(&format!("The backup is at {}.", listed.place));
             output::print_as(format.output, &listed, || id)
@@ -33,7 +37,9 @@ pub async fn run(environment: &Environment, Backup { backup_store, verb }: Backu
         BackupVerb::Fetch { format, .. } => {
             let session = environment.announce(session);
             session.manifest().await?;
-            let ids = session.leased(Term::LONG, async |lease| session.fetch_backups(lease).await).await?;
+            let ids = session
+                .leased(Term::LONG, async |lease| session.fetch_backups(lease).await)
+                .await?;
             terminal.say(&format!("Backups stored: {}.", ids.len()));
             output::print_as(format.output, &ids, || ids.join("\n"))
         }
@@ -49,7 +55,9 @@ pub async fn run(environment: &Environment, Backup { backup_store, verb }: Backu
             session.read_audit_logs(member.as_deref(), print).await
         }
         BackupVerb::Verify { id, format } => {
-            let verified = session.verify_backup(&session.find_backup(&id).await?).await?;
+            let verified = session
+                .verify_backup(&session.find_backup(&id).await?)
+                .await?;
             terminal.settle();
             let (id, found) = (&verified.id, &verified.contents);
             let text = || {
@@ -60,22 +68,42 @@ pub async fn run(environment: &Environment, Backup { backup_store, verb }: Backu
             };
             output::print_as(format.output, &verified, text)
         }
-        BackupVerb::Restore { id, consent, format, wait, delete_node_volumes, export } => {
+        BackupVerb::Restore {
+            id,
+            consent,
+            format,
+            wait,
+            delete_node_volumes,
+            export,
+        } => {
             let session = environment.announce(session);
             let show = async || {
                 let preview = session.preview_restore(&id).await?;
-                terminal.begin(format.output, consent.yes, &preview, || output::restore(&preview)).map(|()| preview)
+                terminal
+                    .begin(format.output, consent.yes, &preview, || {
+                        output::restore(&preview)
+                    })
+                    .map(|()| preview)
             };
             if !consent.yes {
-                return show().await.map(|_| terminal.say("Nothing was changed. Add --yes to restore."));
+                return show()
+                    .await
+                    .map(|_| terminal.say("Nothing was changed. Add --yes to restore."));
             }
             session
                 .leased(Term::LONG, async |lease: &Lease| {
-                    session.restore(&show().await?, wait, delete_node_volumes, lease).await
+                    session
+                        .restore(&show().await?, wait, delete_node_volumes, lease)
+                        .await
                 })
                 .await?;
             if export.create_kube_config {
-                export::export(terminal, &session, &Credentials::AdminIfNeeded(export::LOCAL_ADMIN)).await?;
+                export::export(
+                    terminal,
+                    &session,
+                    &Credentials::AdminIfNeeded(export::LOCAL_ADMIN),
+                )
+                .await?;
             }
             terminal.say(&format!("Cluster {} is restored, and ready.", session.name));
             Ok(())

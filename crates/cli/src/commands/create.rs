@@ -14,27 +14,63 @@ use crate::args::{CloudFlags, Create, Created, NewCluster, NewGroup, ReviewFlags
 use crate::environment::Environment;
 use crate::{input, output};
 
-const GATED: [&str; 5] = ["kubeAPIServer", "kubeControllerManager", "kubeScheduler", "kubeProxy", "kubelet"];
+const GATED: [&str; 5] = [
+    "kubeAPIServer",
+    "kubeControllerManager",
+    "kubeScheduler",
+    "kubeProxy",
+    "kubelet",
+];
 
 pub async fn run(environment: &Environment, create: Create) -> Result<()> {
-    let session = |named| environment.session(named).map(|session| environment.announce(session));
+    let session = |named| {
+        environment
+            .session(named)
+            .map(|session| environment.announce(session))
+    };
     match (create.what, create.files.files.is_empty()) {
         (None, false) => store::files(environment, &create.files.files, Storing::New).await,
         (None, true) | (Some(_), false) => {
-            bail!("`create` takes either -f FILE or what to create\nhint: see `windlass create --help`")
+            bail!(
+                "`create` takes either -f FILE or what to create\nhint: see `windlass create --help`"
+            )
         }
         (Some(Created::Cluster(flags)), _) => cluster(environment, *flags).await,
         (Some(Created::Instancegroup(flags)), _) => group(environment, flags).await,
-        (Some(Created::Sshpublickey { named, ssh_public_key }), _) => {
+        (
+            Some(Created::Sshpublickey {
+                named,
+                ssh_public_key,
+            }),
+            _,
+        ) => {
             let session = session(named.cluster)?;
-            store::documents(environment, &session, &credential(&session.name, &ssh_public_key)?, Storing::Either)
-                .await?;
+            store::documents(
+                environment,
+                &session,
+                &credential(&session.name, &ssh_public_key)?,
+                Storing::Either,
+            )
+            .await?;
             warn_if_ssh_is_closed(environment, &session.name, &session.manifest().await?);
             Ok(())
         }
-        (Some(Created::Secret { secret, named, file, force }), _) => {
-            let (session, (name, text)) = (session(named.cluster)?, input::text(input::read(&file)?)?);
-            let put = async |lease: &Lease| session.put_secret(secret, Secret::new(text), force, lease).await;
+        (
+            Some(Created::Secret {
+                secret,
+                named,
+                file,
+                force,
+            }),
+            _,
+        ) => {
+            let (session, (name, text)) =
+                (session(named.cluster)?, input::text(input::read(&file)?)?);
+            let put = async |lease: &Lease| {
+                session
+                    .put_secret(secret, Secret::new(text), force, lease)
+                    .await
+            };
             session
                 .leased(Term::BRIEF, put)
                 .await
@@ -48,14 +84,20 @@ pub async fn run(environment: &Environment, create: Create) -> Result<()> {
 
 fn credential(cluster: &ClusterName, file: &Path) -> Result<Manifest> {
     let (name, text) = input::text(input::read(file)?)?;
-    Ok(Manifest::ssh_credential(cluster, &text.parse::<SshKey>().with_context(|| format!("can't use {name}"))?)?)
+    Ok(Manifest::ssh_credential(
+        cluster,
+        &text
+            .parse::<SshKey>()
+            .with_context(|| format!("can't use {name}"))?,
+    )?)
 }
 
 /// For somebody who adds a key or a bastion, and so expects to log in.
 fn warn_if_ssh_is_closed(environment: &Environment, name: &ClusterName, manifest: &Manifest) {
     let is_closed = |cluster: &Document| {
         let spec = &cluster.value()["spec"];
-        matches!(spec["cloudProvider"].as_str(), Some("aws" | "gce")) && spec["sshAccess"][0].is_null()
+        matches!(spec["cloudProvider"].as_str(), Some("aws" | "gce"))
+            && spec["sshAccess"][0].is_null()
     };
     if manifest.of_kind(Kind::Cluster).any(is_closed) {
         environment.terminal.say(&format!(
@@ -67,19 +109,52 @@ fn warn_if_ssh_is_closed(environment: &Environment, name: &ClusterName, manifest
 /// kOps' flags that each stand for a field.
 fn settings_of(flags: &NewCluster) -> Settings {
     let mut set = Vec::new();
-    set.extend(flags.networking.iter().map(|name| format!("spec.networking.{name}=")));
-    set.extend(flags.network_cidr.iter().map(|range| format!("spec.networkCIDR={range}")));
-    set.extend(flags.channel.iter().map(|channel| format!("spec.channel={channel}")));
-    let section = |mode: &String| if mode.eq_ignore_ascii_case("rbac") { "rbac" } else { "alwaysAllow" };
-    set.extend(flags.authorization.iter().map(|mode| format!("spec.authorization.{}=", section(mode))));
     set.extend(
-        flags.etcd_clusters.iter().enumerate().map(|(index, name)| format!("spec.etcdClusters[{index}].name={name}")),
+        flags
+            .networking
+            .iter()
+            .map(|name| format!("spec.networking.{name}=")),
+    );
+    set.extend(
+        flags
+            .network_cidr
+            .iter()
+            .map(|range| format!("spec.networkCIDR={range}")),
+    );
+    set.extend(
+        flags
+            .channel
+            .iter()
+            .map(|channel| format!("spec.channel={channel}")),
+    );
+    let section = |mode: &String| {
+        if mode.eq_ignore_ascii_case("rbac") {
+            "rbac"
+        } else {
+            "alwaysAllow"
+        }
+    };
+    set.extend(
+        flags
+            .authorization
+            .iter()
+            .map(|mode| format!("spec.authorization.{}=", section(mode))),
+    );
+    set.extend(
+        flags
+            .etcd_clusters
+            .iter()
+            .enumerate()
+            .map(|(index, name)| format!("spec.etcdClusters[{index}].name={name}")),
     );
     for gate in &flags.kubernetes_feature_gates {
         let (name, is_on) = (gate.trim_start_matches(['+', '-']), !gate.starts_with('-'));
         set.extend(GATED.map(|component| format!("spec.{component}.featureGates={name}={is_on}")));
     }
-    Settings { set, unset: Vec::new() }
+    Settings {
+        set,
+        unset: Vec::new(),
+    }
 }
 
 async fn cluster(environment: &Environment, flags: NewCluster) -> Result<()> {
@@ -87,23 +162,36 @@ async fn cluster(environment: &Environment, flags: NewCluster) -> Result<()> {
     let (shape, is_terraform) = (flags.shape.shape(), flags.target.is_terraform()?);
     let mut manifest = if flags.cloud != "local" {
         ensure!(shape.isolated.is_none(), "--isolated needs --cloud local");
-        let network = flags.network_cidr.as_ref().and_then(|range| range.parse().ok());
-        flags.aws.shape(network, flags.ssh_public_key.is_some()).generate(
-            serde_json::from_value(flags.cloud.as_str().into())?,
-            &session.name,
-            &shape,
-        )?
+        let network = flags
+            .network_cidr
+            .as_ref()
+            .and_then(|range| range.parse().ok());
+        flags
+            .aws
+            .shape(network, flags.ssh_public_key.is_some())
+            .generate(
+                serde_json::from_value(flags.cloud.as_str().into())?,
+                &session.name,
+                &shape,
+            )?
     } else {
-        ensure!(flags.aws == CloudFlags::default(), "the flags under \"Clouds\" in --help are not for --cloud local");
+        ensure!(
+            flags.aws == CloudFlags::default(),
+            "the flags under \"Clouds\" in --help are not for --cloud local"
+        );
         shape.generate(&session.name, &flags.cloud)?
     };
     if let Some(file) = &flags.ssh_public_key {
         manifest.append(credential(&session.name, file)?);
     }
-    let manifest = flags.set.settings().apply(&settings_of(&flags).apply(&manifest, Kind::Cluster)?, Kind::Cluster)?;
-    for (field, what, flag) in
-        [("kubernetesApiAccess", "the API", "--admin-access"), ("sshAccess", "SSH", "--ssh-access")]
-    {
+    let manifest = flags.set.settings().apply(
+        &settings_of(&flags).apply(&manifest, Kind::Cluster)?,
+        Kind::Cluster,
+    )?;
+    for (field, what, flag) in [
+        ("kubernetesApiAccess", "the API", "--admin-access"),
+        ("sshAccess", "SSH", "--ssh-access"),
+    ] {
         let is_open = |own: &Document| {
             own.value()["spec"][field]
                 .as_array()
@@ -112,21 +200,36 @@ async fn cluster(environment: &Environment, flags: NewCluster) -> Result<()> {
                 .any(|range| range.as_str().is_some_and(|range| range.ends_with("/0")))
         };
         if manifest.of_kind(Kind::Cluster).any(is_open) {
-            environment.terminal.say(&format!("warning: {what} is open to the world; {flag} narrows it"));
+            environment.terminal.say(&format!(
+                "warning: {what} is open to the world; {flag} narrows it"
+            ));
         }
     }
-    if manifest.of_kind(Kind::InstanceGroup).any(|group| group.value()["spec"]["role"] == "Bastion") {
+    if manifest
+        .of_kind(Kind::InstanceGroup)
+        .any(|group| group.value()["spec"]["role"] == "Bastion")
+    {
         warn_if_ssh_is_closed(environment, &session.name, &manifest);
     }
     if flags.dry_run {
-        manifest.check(None)?.0.iter().for_each(|warning| environment.terminal.say(&warning.to_string()));
+        manifest
+            .check(None)?
+            .0
+            .iter()
+            .for_each(|warning| environment.terminal.say(&warning.to_string()));
         return output::print_documents(flags.apply.format.output, &manifest);
     }
     let session = &environment.announce(session);
     store::documents(environment, session, &manifest, Storing::New).await?;
     if is_terraform {
-        return super::terraform::write(environment, session, &flags.target, &flags.apply, &ReviewFlags::default())
-            .await;
+        return super::terraform::write(
+            environment,
+            session,
+            &flags.target,
+            &flags.apply,
+            &ReviewFlags::default(),
+        )
+        .await;
     }
     let run = Run {
         terminal: &environment.terminal,
@@ -136,19 +239,32 @@ async fn cluster(environment: &Environment, flags: NewCluster) -> Result<()> {
         admin_by_default: true,
         roll: None,
     };
-    run.go(None, async || session.edit_existing().await).await.map(drop)
+    run.go(None, async || session.edit_existing().await)
+        .await
+        .map(drop)
 }
 
 async fn group(environment: &Environment, flags: NewGroup) -> Result<()> {
-    let (session, settings) = (environment.announce(environment.session(None)?), flags.set.settings());
-    let group = settings.apply(&Manifest::group(&session.name, &flags.group, flags.role)?, Kind::InstanceGroup)?;
+    let (session, settings) = (
+        environment.announce(environment.session(None)?),
+        flags.set.settings(),
+    );
+    let group = settings.apply(
+        &Manifest::group(&session.name, &flags.group, flags.role)?,
+        Kind::InstanceGroup,
+    )?;
     let mut edit = session.edit_existing().await?;
     session.overlay(&mut edit, &group, Storing::New)?;
     if flags.dry_run {
         session.check(&edit).await?;
         output::print_documents(flags.format.output, &group)
-    } else if flags.edit.unwrap_or(settings.is_empty() && std::io::stdin().is_terminal()) {
-        let store = async |edited: &Manifest| store::documents(environment, &session, edited, Storing::New).await;
+    } else if flags
+        .edit
+        .unwrap_or(settings.is_empty() && std::io::stdin().is_terminal())
+    {
+        let store = async |edited: &Manifest| {
+            store::documents(environment, &session, edited, Storing::New).await
+        };
         store::in_editor(environment, &session, &group, "create", store).await
     } else {
         store::documents(environment, &session, &group, Storing::New).await

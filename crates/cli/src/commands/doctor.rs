@@ -12,8 +12,11 @@ use crate::{input, output};
 
 pub async fn run(environment: &Environment, flags: Doctor) -> Result<ExitCode> {
     let given = input::manifests(&flags.files.files)?;
-    let session = environment.announce(environment.session(given.cluster_name()?.or(flags.cluster))?);
-    let mut checks = session.check_account((!flags.files.files.is_empty()).then_some(&given)).await?;
+    let session =
+        environment.announce(environment.session(given.cluster_name()?.or(flags.cluster))?);
+    let mut checks = session
+        .check_account((!flags.files.files.is_empty()).then_some(&given))
+        .await?;
     for fix in checks.iter_mut().filter_map(|check| check.fix.as_mut()) {
         *fix = environment.terminal.complete(fix);
     }
@@ -28,8 +31,15 @@ fn describe(checks: &[AccountCheck]) -> String {
         return "This cluster uses no cloud account. `windlass up` checks its hosts before it changes them.".into();
     }
     let rows = checks.iter().flat_map(|check| {
-        let finding = [check.subject.to_string(), check.outcome.to_string(), check.finding.clone()];
-        let fix = check.fix.as_ref().map(|fix| [String::new(), String::new(), format!("fix: {fix}")]);
+        let finding = [
+            check.subject.to_string(),
+            check.outcome.to_string(),
+            check.finding.clone(),
+        ];
+        let fix = check
+            .fix
+            .as_ref()
+            .map(|fix| [String::new(), String::new(), format!("fix: {fix}")]);
         std::iter::once(finding).chain(fix)
     });
     output::table(["CHECK", "RESULT", "FINDING"], rows)

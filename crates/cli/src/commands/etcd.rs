@@ -8,28 +8,60 @@ use crate::args::Etcd;
 use crate::environment::Environment;
 use crate::output;
 
-pub async fn run(environment: &Environment, Etcd::Defragment { named, consent, format }: Etcd) -> Result<()> {
+pub async fn run(
+    environment: &Environment,
+    Etcd::Defragment {
+        named,
+        consent,
+        format,
+    }: Etcd,
+) -> Result<()> {
     let session = environment.announce(environment.session(named.cluster)?);
     let terminal = &environment.terminal;
     session.manifest().await?;
     let show = async || {
         let preview = session.preview_defragment().await?;
-        terminal.begin(format.output, consent.yes, &preview, || describe(&preview)).map(|()| preview)
+        terminal
+            .begin(format.output, consent.yes, &preview, || describe(&preview))
+            .map(|()| preview)
     };
     if !consent.yes {
-        return show().await.map(|_| terminal.say("Nothing was changed. Add --yes to defragment."));
+        return show()
+            .await
+            .map(|_| terminal.say("Nothing was changed. Add --yes to defragment."));
     }
-    session.leased(Term::LONG, async |lease: &Lease| session.defragment(&show().await?, lease).await).await?;
-    terminal.say(&format!("The etcd members of cluster {} are defragmented, and have no alarm.", session.name));
+    session
+        .leased(Term::LONG, async |lease: &Lease| {
+            session.defragment(&show().await?, lease).await
+        })
+        .await?;
+    terminal.say(&format!(
+        "The etcd members of cluster {} are defragmented, and have no alarm.",
+        session.name
+    ));
     Ok(())
 }
 
 fn describe(preview: &DefragmentPreview) -> String {
     let row = |member: &DefragmentedMember| {
         let size = format!("{:.1} MB", member.bytes as f64 / 1e6);
-        [member.etcd_cluster.to_owned(), member.node.clone(), size, member.alarms.join(", ")]
+        [
+            member.etcd_cluster.to_owned(),
+            member.node.clone(),
+            size,
+            member.alarms.join(", "),
+        ]
     };
-    let table = output::table(["ETCD", "NODE", "SIZE", "ALARMS"], preview.members.iter().map(row));
-    let warnings: String = preview.warnings.iter().map(|warning| format!("warning: {warning}\n")).collect();
-    format!("Compact etcd, defragment these members one at a time, and clear the alarm NOSPACE:\n{table}{warnings}")
+    let table = output::table(
+        ["ETCD", "NODE", "SIZE", "ALARMS"],
+        preview.members.iter().map(row),
+    );
+    let warnings: String = preview
+        .warnings
+        .iter()
+        .map(|warning| format!("warning: {warning}\n"))
+        .collect();
+    format!(
+        "Compact etcd, defragment these members one at a time, and clear the alarm NOSPACE:\n{table}{warnings}"
+    )
 }

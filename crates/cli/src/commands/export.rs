@@ -37,8 +37,17 @@ pub async fn run(
     credentials: &Credentials,
     file: Option<PathBuf>,
 ) -> Result<()> {
-    let names =
-        if all { environment.store()?.cluster_names().await?.into_iter().map(Some).collect() } else { vec![given] };
+    let names = if all {
+        environment
+            .store()?
+            .cluster_names()
+            .await?
+            .into_iter()
+            .map(Some)
+            .collect()
+    } else {
+        vec![given]
+    };
     for name in names {
         let mut session = environment.announce(environment.session(name)?);
         if let Some(file) = &file {
@@ -51,9 +60,16 @@ pub async fn run(
     Ok(())
 }
 
-pub async fn export(terminal: &Terminal, session: &Session, credentials: &Credentials) -> Result<()> {
+pub async fn export(
+    terminal: &Terminal,
+    session: &Session,
+    credentials: &Credentials,
+) -> Result<()> {
     let exported = session.export(credentials).await?;
-    let (name, file) = (&session.name, session.kubeconfigs.file_for(&session.name)?.display());
+    let (name, file) = (
+        &session.name,
+        session.kubeconfigs.file_for(&session.name)?.display(),
+    );
     terminal.say(&match exported.user {
         Some(_) if exported.is_current => format!("Context {name} is in {file}, and is the current one."),
         Some(_) => format!("Context {name} is in {file}. Another is current."),
@@ -81,17 +97,28 @@ pub async fn forget_plugin_credential(session: &Session) -> Result<()> {
 pub async fn kubectl_auth(session: &Session, id: &ClusterId) -> Result<()> {
     let path = plugin_credential(session, id);
     let is_good = |cached: &Value| {
-        let end = cached["status"]["expirationTimestamp"].as_str().and_then(|end| end.parse::<Timestamp>().ok());
+        let end = cached["status"]["expirationTimestamp"]
+            .as_str()
+            .and_then(|end| end.parse::<Timestamp>().ok());
         end.is_some_and(|end| Timestamp::now() < end)
     };
-    if let Some(cached) =
-        std::fs::read(&path).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).filter(is_good)
+    if let Some(cached) = std::fs::read(&path)
+        .ok()
+        .and_then(|bytes| serde_json::from_slice(&bytes).ok())
+        .filter(is_good)
     {
         return output::print(&Value::to_string(&cached));
     }
     let admin = session.admin(PLUGIN_ADMIN).await?;
-    let is_same = session.stored_lock().await?.is_some_and(|lock| lock.id == *id);
-    ensure!(is_same, "cluster {} was made anew since this context was exported\nhint: export it again", session.name);
+    let is_same = session
+        .stored_lock()
+        .await?
+        .is_some_and(|lock| lock.id == *id);
+    ensure!(
+        is_same,
+        "cluster {} was made anew since this context was exported\nhint: export it again",
+        session.name
+    );
     let end = format!("{:.0}", Timestamp::now() + PLUGIN_ADMIN - PLUGIN_MARGIN);
     let status = json!({ "expirationTimestamp": end, "clientCertificateData": admin.certificate, "clientKeyData": admin.key.expose() });
     let text = json!({ "apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": status })

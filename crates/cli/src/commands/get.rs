@@ -15,7 +15,9 @@ pub async fn run(environment: &Environment, get: Get) -> Result<()> {
         (Listing::Plaintext, Listed::Secrets { secrets }) => {
             return plain_secrets(&environment.session(None)?, secrets).await;
         }
-        (Listing::Plaintext, _) => bail!("only secrets can be printed as plaintext\nhint: use -o yaml"),
+        (Listing::Plaintext, _) => {
+            bail!("only secrets can be printed as plaintext\nhint: use -o yaml")
+        }
         (
             _,
             Listed::Instances(_)
@@ -34,7 +36,11 @@ pub async fn run(environment: &Environment, get: Get) -> Result<()> {
     };
     let manifest = async |session: &Session| {
         let manifest = session.manifest().await?;
-        anyhow::Ok(if get.full { manifest.with_defaults(session.stored_lock().await?.as_ref())? } else { manifest })
+        anyhow::Ok(if get.full {
+            manifest.with_defaults(session.stored_lock().await?.as_ref())?
+        } else {
+            manifest
+        })
     };
     match what {
         Listed::All(named) => {
@@ -44,7 +50,10 @@ pub async fn run(environment: &Environment, get: Get) -> Result<()> {
                 return output::print_documents(output, &manifest);
             }
             let cluster = output::table(CLUSTER_COLUMNS, [cluster_row(&session, &manifest).await?]);
-            output::print(&format!("Cluster\n{cluster}\nInstance Groups\n{}", groups(&manifest)))
+            output::print(&format!(
+                "Cluster\n{cluster}\nInstance Groups\n{}",
+                groups(&manifest)
+            ))
         }
         Listed::Clusters { clusters } => {
             let (mut documents, mut rows) = (Manifest::default(), Vec::new());
@@ -78,7 +87,8 @@ pub async fn run(environment: &Environment, get: Get) -> Result<()> {
                 );
             }
             let listed = manifest.filter(|document| {
-                document.kind() == Kind::InstanceGroup && (names.is_empty() || names.contains(&document.name()))
+                document.kind() == Kind::InstanceGroup
+                    && (names.is_empty() || names.contains(&document.name()))
             });
             if output == Output::Table {
                 output::print(&groups(&listed))
@@ -97,12 +107,22 @@ pub async fn run(environment: &Environment, get: Get) -> Result<()> {
             let listed = environment.session(named.cluster)?.addons().await?;
             output::print_as(output, &listed, || output::addons(&listed))
         }
-        Listed::Assets { named, copy, from, files_to } => {
-            let listed = environment.session(named.cluster)?.assets(copy, from, files_to).await?;
+        Listed::Assets {
+            named,
+            copy,
+            from,
+            files_to,
+        } => {
+            let listed = environment
+                .session(named.cluster)?
+                .assets(copy, from, files_to)
+                .await?;
             environment.terminal.settle();
             output::print_as(output, &listed, || output::assets(&listed))?;
-            let errors: Vec<String> =
-                listed.iter().filter_map(|own| Some(format!("{}: {}", own.source, own.error.as_ref()?))).collect();
+            let errors: Vec<String> = listed
+                .iter()
+                .filter_map(|own| Some(format!("{}: {}", own.source, own.error.as_ref()?)))
+                .collect();
             ensure!(
                 errors.is_empty(),
                 "{} of {} could not be {}\n{}",
@@ -124,7 +144,9 @@ pub async fn run(environment: &Environment, get: Get) -> Result<()> {
         Listed::Secrets { secrets } => {
             let names = secret_names(&environment.session(None)?, &secrets).await?;
             let listed: Vec<Value> = names.iter().map(|name| json!({ "name": name })).collect();
-            output::print_as(output, &listed, || output::table(["NAME"], names.iter().map(|name| [name.to_string()])))
+            output::print_as(output, &listed, || {
+                output::table(["NAME"], names.iter().map(|name| [name.to_string()]))
+            })
         }
         Listed::Sshpublickeys(named) => {
             let manifest = manifest(&environment.session(named.cluster)?).await?;
@@ -132,14 +154,21 @@ pub async fn run(environment: &Environment, get: Get) -> Result<()> {
                 .of_kind(Kind::SshCredential)
                 .filter_map(|key| key.value()["spec"]["publicKey"].as_str()?.parse().ok());
             let keys: Vec<SshKey> = keys.collect();
-            let listed: Vec<Value> =
-                keys.iter().map(|key| json!({ "id": key.fingerprint(), "publicKey": key.to_string() })).collect();
-            output::print_as(output, &listed, || output::table(["ID"], keys.iter().map(|key| [key.fingerprint()])))
+            let listed: Vec<Value> = keys
+                .iter()
+                .map(|key| json!({ "id": key.fingerprint(), "publicKey": key.to_string() }))
+                .collect();
+            output::print_as(output, &listed, || {
+                output::table(["ID"], keys.iter().map(|key| [key.fingerprint()]))
+            })
         }
     }
 }
 
-async fn cluster_names(environment: &Environment, given: Vec<ClusterName>) -> Result<Vec<ClusterName>> {
+async fn cluster_names(
+    environment: &Environment,
+    given: Vec<ClusterName>,
+) -> Result<Vec<ClusterName>> {
     match &environment.name {
         _ if !given.is_empty() => Ok(given),
         Some(name) => Ok(vec![name.clone()]),
@@ -151,21 +180,31 @@ const CLUSTER_COLUMNS: [&str; 4] = ["NAME", "CLOUD", "VERSION", "API"];
 
 async fn cluster_row(session: &Session, manifest: &Manifest) -> Result<[String; 4]> {
     let lock = session.stored_lock().await?;
-    let cloud = manifest.of_kind(Kind::Cluster).find_map(|cluster| cluster.value()["spec"]["cloudProvider"].as_str());
+    let cloud = manifest
+        .of_kind(Kind::Cluster)
+        .find_map(|cluster| cluster.value()["spec"]["cloudProvider"].as_str());
     let version = lock.as_ref().map(|lock| &lock.kubernetes_version);
     Ok([
         session.name.to_string(),
         or_dash(cloud),
         or_dash(version),
-        or_dash(lock.as_ref().filter(|lock| !lock.api_host.is_empty()).map(|lock| lock.api_url())),
+        or_dash(
+            lock.as_ref()
+                .filter(|lock| !lock.api_host.is_empty())
+                .map(|lock| lock.api_url()),
+        ),
     ])
 }
 
 fn groups(manifest: &Manifest) -> String {
-    let rows = manifest
-        .groups()
-        .into_iter()
-        .map(|group| [group.name, group.role.to_string(), group.size.to_string(), group.max_size.to_string()]);
+    let rows = manifest.groups().into_iter().map(|group| {
+        [
+            group.name,
+            group.role.to_string(),
+            group.size.to_string(),
+            group.max_size.to_string(),
+        ]
+    });
     output::table(["NAME", "ROLE", "MIN", "MAX"], rows)
 }
 
@@ -173,7 +212,11 @@ async fn secret_names(session: &Session, given: &[SecretName]) -> Result<Vec<Sec
     let stored = session.secret_names().await?;
     match given.iter().find(|name| !stored.contains(name)) {
         Some(name) => bail!("cluster {} has no secret {name}", session.name),
-        None => Ok(if given.is_empty() { stored } else { given.to_vec() }),
+        None => Ok(if given.is_empty() {
+            stored
+        } else {
+            given.to_vec()
+        }),
     }
 }
 

@@ -14,10 +14,18 @@ pub async fn history(environment: &Environment, history: History) -> Result<()> 
     let session = environment.session(history.named.cluster)?;
     if let Some(Restore::Restore { revision, .. }) = history.restore {
         let session = environment.announce(session);
-        return store::revise(environment, &session, async || session.edit_back_to(revision).await).await;
+        return store::revise(environment, &session, async || {
+            session.edit_back_to(revision).await
+        })
+        .await;
     }
     let entries = session.history().await?;
-    let describe = |HistoryEntry { revision, author, when, changes }: &HistoryEntry| {
+    let describe = |HistoryEntry {
+                        revision,
+                        author,
+                        when,
+                        changes,
+                    }: &HistoryEntry| {
         format!(
             "Revision {revision}, by {} at {when:.0}, with `windlass {}`\n{}",
             author.who,
@@ -25,7 +33,9 @@ pub async fn history(environment: &Environment, history: History) -> Result<()> 
             output::changes(changes, 2)
         )
     };
-    output::print_as(history.format.output, &entries, || entries.iter().map(describe).collect())
+    output::print_as(history.format.output, &entries, || {
+        entries.iter().map(describe).collect()
+    })
 }
 
 pub async fn unlock(terminal: &Terminal, session: &Session, force: bool) -> Result<()> {
@@ -40,7 +50,12 @@ pub async fn unlock(terminal: &Terminal, session: &Session, force: bool) -> Resu
 }
 
 pub async fn recover(environment: &Environment, command: State) -> Result<()> {
-    let State::Recover { named, backup_store, consent, format } = command;
+    let State::Recover {
+        named,
+        backup_store,
+        consent,
+        format,
+    } = command;
     let terminal = &environment.terminal;
     let mut session = environment.announce(environment.session(named.cluster)?);
     session.backup_store = backup_store;
@@ -62,7 +77,9 @@ pub async fn recover(environment: &Environment, command: State) -> Result<()> {
         Ok(())
     };
     if consent.yes {
-        return session.leased_as_it_is(Term::LONG, async |lease| work(Some(lease)).await).await;
+        return session
+            .leased_as_it_is(Term::LONG, async |lease| work(Some(lease)).await)
+            .await;
     }
     work(None).await
 }

@@ -12,12 +12,27 @@ use crate::{args, input, output};
 
 pub async fn files(environment: &Environment, files: &[PathBuf], storing: Storing) -> Result<()> {
     let given = input::manifests(files)?;
-    documents(environment, &environment.announce(environment.session(given.cluster_name()?)?), &given, storing).await
+    documents(
+        environment,
+        &environment.announce(environment.session(given.cluster_name()?)?),
+        &given,
+        storing,
+    )
+    .await
 }
 
-pub async fn documents(environment: &Environment, session: &Session, given: &Manifest, storing: Storing) -> Result<()> {
+pub async fn documents(
+    environment: &Environment,
+    session: &Session,
+    given: &Manifest,
+    storing: Storing,
+) -> Result<()> {
     let overlaid = async || {
-        let mut edit = if storing == Storing::New { session.edit().await? } else { session.edit_or_repair().await? };
+        let mut edit = if storing == Storing::New {
+            session.edit().await?
+        } else {
+            session.edit_or_repair().await?
+        };
         session.overlay(&mut edit, given, storing).map(|()| edit)
     };
     revise(environment, session, overlaid).await
@@ -38,14 +53,23 @@ pub async fn revise(
         environment.terminal.say("Nothing was changed.");
         return Ok(());
     };
-    let changes = if edit.is_new() { String::new() } else { output::changes(&edit.changes(), 2) };
-    environment.terminal.say(format!("The manifest is stored, as revision {revision}.\n{changes}").trim_end());
+    let changes = if edit.is_new() {
+        String::new()
+    } else {
+        output::changes(&edit.changes(), 2)
+    };
+    environment
+        .terminal
+        .say(format!("The manifest is stored, as revision {revision}.\n{changes}").trim_end());
     say_how_to_apply(environment, session);
     Ok(())
 }
 
 pub fn say_how_to_apply(environment: &Environment, session: &Session) {
-    environment.terminal.say(&format!("Apply it with `windlass update cluster --name {} --yes`.", session.name));
+    environment.terminal.say(&format!(
+        "Apply it with `windlass update cluster --name {} --yes`.",
+        session.name
+    ));
 }
 
 pub async fn edit(environment: &Environment, command: args::Edit) -> Result<()> {
@@ -54,11 +78,19 @@ pub async fn edit(environment: &Environment, command: args::Edit) -> Result<()> 
         args::Edit::Instancegroup { group, set } => (None, Some(group), set.settings()),
     };
     let session = &environment.announce(environment.session(cluster)?);
-    let (kind, name) = group.map_or((Kind::Cluster, session.name.to_string()), |group| (Kind::InstanceGroup, group));
+    let (kind, name) = group.map_or((Kind::Cluster, session.name.to_string()), |group| {
+        (Kind::InstanceGroup, group)
+    });
     let read = async || {
         let edit = session.edit_existing().await?;
-        let document = edit.manifest.filter(|document| document.kind() == kind && document.name() == name);
-        ensure!(!document.documents().is_empty(), "cluster {} has no {kind} {name}", session.name);
+        let document = edit
+            .manifest
+            .filter(|document| document.kind() == kind && document.name() == name);
+        ensure!(
+            !document.documents().is_empty(),
+            "cluster {} has no {kind} {name}",
+            session.name
+        );
         Ok((edit, document))
     };
     let replace = async |change: &dyn Fn(&Manifest) -> Result<Manifest>| {
@@ -68,11 +100,15 @@ pub async fn edit(environment: &Environment, command: args::Edit) -> Result<()> 
             changed.documents().len() == 1 && changed.find(kind, &name).is_some(),
             "the result must be {kind} {name}, and nothing else"
         );
-        session.overlay(&mut edit, &changed, Storing::Existing).map(|()| edit)
+        session
+            .overlay(&mut edit, &changed, Storing::Existing)
+            .map(|()| edit)
     };
     if !settings.is_empty() {
-        return revise(environment, session, async || replace(&|document| Ok(settings.apply(document, kind)?)).await)
-            .await;
+        return revise(environment, session, async || {
+            replace(&|document| Ok(settings.apply(document, kind)?)).await
+        })
+        .await;
     }
     // No lease is held while the editor is open.
     let (_, before) = read().await?;
@@ -84,7 +120,10 @@ pub async fn edit(environment: &Environment, command: args::Edit) -> Result<()> 
             );
             Ok(after.clone())
         };
-        revise(environment, session, async || replace(&unless_changed).await).await
+        revise(environment, session, async || {
+            replace(&unless_changed).await
+        })
+        .await
     };
     in_editor(environment, session, &before, "replace", store).await
 }
@@ -97,7 +136,11 @@ pub async fn in_editor(
     verb: &str,
     store: impl AsyncFnOnce(&Manifest) -> Result<()>,
 ) -> Result<()> {
-    let file = tempfile::Builder::new().prefix("windlass-edit-").suffix(".yaml").tempfile()?.into_temp_path();
+    let file = tempfile::Builder::new()
+        .prefix("windlass-edit-")
+        .suffix(".yaml")
+        .tempfile()?
+        .into_temp_path();
     std::fs::write(&file, documents.to_yaml()?)?;
     run_editor(&file)?;
     if let Err(error) = async { store(&input::manifests(&[file.to_path_buf()])?).await }.await {
@@ -112,11 +155,18 @@ pub async fn in_editor(
 }
 
 fn run_editor(file: &Path) -> Result<()> {
-    let named =
-        ["KUBE_EDITOR", "EDITOR"].iter().find_map(|name| std::env::var(name).ok().filter(|editor| !editor.is_empty()));
+    let named = ["KUBE_EDITOR", "EDITOR"]
+        .iter()
+        .find_map(|name| std::env::var(name).ok().filter(|editor| !editor.is_empty()));
     let editor = named.unwrap_or("vi".into());
     // Through the shell, because the variable may hold arguments.
-    let status = std::process::Command::new("sh").args(["-c", &format!("{editor} \"$0\"")]).arg(file).status();
-    ensure!(status.context("can't start the editor")?.success(), "the editor {editor:?} failed, so nothing was stored");
+    let status = std::process::Command::new("sh")
+        .args(["-c", &format!("{editor} \"$0\"")])
+        .arg(file)
+        .status();
+    ensure!(
+        status.context("can't start the editor")?.success(),
+        "the editor {editor:?} failed, so nothing was stored"
+    );
     Ok(())
 }

@@ -30,9 +30,18 @@ pub async fn write(
         }
         session.terraform(preview, lease).await
     };
-    let (text, file) =
-        (session.leased(Term::LONG, work).await?, target.out.clone().unwrap_or("out/terraform".into()).join(FILE));
-    let written = file.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| std::fs::write(&file, text));
+    let (text, file) = (
+        session.leased(Term::LONG, work).await?,
+        target
+            .out
+            .clone()
+            .unwrap_or("out/terraform".into())
+            .join(FILE),
+    );
+    let written = file
+        .parent()
+        .map_or(Ok(()), std::fs::create_dir_all)
+        .and_then(|()| std::fs::write(&file, text));
     written.with_context(|| format!("can't write {}", file.display()))?;
     environment.terminal.settle();
     environment.terminal.say(&format!(

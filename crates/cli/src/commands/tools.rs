@@ -16,19 +16,36 @@ pub fn lint(environment: &Environment, lint: &Lint) -> Result<ExitCode> {
     if lint.format.output != Output::Table || !found.0.is_empty() {
         output::print_as(lint.format.output, &found, || found.to_string())?;
     }
-    let count = |severity, word: &str| match found.0.iter().filter(|finding| finding.severity == severity).count() {
+    let count = |severity, word: &str| match found
+        .0
+        .iter()
+        .filter(|finding| finding.severity == severity)
+        .count()
+    {
         1 => format!("1 {word}"),
         count => format!("{count} {word}s"),
     };
-    environment.terminal.say(&format!("{}, {}.", count(Severity::Error, "error"), count(Severity::Warning, "warning")));
+    environment.terminal.say(&format!(
+        "{}, {}.",
+        count(Severity::Error, "error"),
+        count(Severity::Warning, "warning")
+    ));
     Ok(ExitCode::from(u8::from(found.has_errors())))
 }
 
 pub fn template(environment: &Environment, flags: Template) -> Result<()> {
-    let read = |paths| input::read_all(paths, |_| true)?.into_iter().map(input::text).collect::<Result<Vec<_>>>();
+    let read = |paths| {
+        input::read_all(paths, |_| true)?
+            .into_iter()
+            .map(input::text)
+            .collect::<Result<Vec<_>>>()
+    };
     let mut values = Values::from_files(&read(&flags.values)?)?;
-    for (assignments, as_text) in
-        flags.set.iter().map(|set| (set, false)).chain(flags.set_string.iter().map(|set| (set, true)))
+    for (assignments, as_text) in flags
+        .set
+        .iter()
+        .map(|set| (set, false))
+        .chain(flags.set_string.iter().map(|set| (set, true)))
     {
         values.set(assignments, as_text)?;
     }
@@ -48,9 +65,16 @@ pub fn template(environment: &Environment, flags: Template) -> Result<()> {
             .collect(),
         now: jiff::Zoned::now(),
     };
-    let text = windlass_template::render(&read(&flags.template)?, &read(&flags.snippets)?, &values, options)?;
+    let text = windlass_template::render(
+        &read(&flags.template)?,
+        &read(&flags.snippets)?,
+        &values,
+        options,
+    )?;
     match flags.out {
-        Some(file) => std::fs::write(&file, text).with_context(|| format!("can't write {}", file.display())),
+        Some(file) => {
+            std::fs::write(&file, text).with_context(|| format!("can't write {}", file.display()))
+        }
         None => output::print_exactly(&text),
     }
 }

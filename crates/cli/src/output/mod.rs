@@ -27,7 +27,10 @@ pub fn print(text: &str) -> Result<()> {
 
 /// A closed pipe is no error: it must neither stop a change midway nor hide a command's result.
 pub fn print_exactly(text: &str) -> Result<()> {
-    match std::io::stdout().write_all(text.as_bytes()).and_then(|()| std::io::stdout().flush()) {
+    match std::io::stdout()
+        .write_all(text.as_bytes())
+        .and_then(|()| std::io::stdout().flush())
+    {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
             Err(anyhow::Error::new(error).context("can't write the output"))
         }
@@ -35,7 +38,11 @@ pub fn print_exactly(text: &str) -> Result<()> {
     }
 }
 
-pub fn print_as(output: Output, value: &impl Serialize, table: impl FnOnce() -> String) -> Result<()> {
+pub fn print_as(
+    output: Output,
+    value: &impl Serialize,
+    table: impl FnOnce() -> String,
+) -> Result<()> {
     print(&match output {
         Output::Table => table(),
         Output::Json => serde_json::to_string_pretty(value)?,
@@ -43,11 +50,21 @@ pub fn print_as(output: Output, value: &impl Serialize, table: impl FnOnce() -> 
     })
 }
 
-pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
-    let rows: Vec<[String; N]> = std::iter::once(header.map(String::from)).chain(rows).collect();
-    let widths: [usize; N] = std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
+pub fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    let rows: Vec<[String; N]> = std::iter::once(header.map(String::from))
+        .chain(rows)
+        .collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
     let line = |row: &[String; N]| {
-        let cells: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        let cells: String = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:width$}  "))
+            .collect();
         format!("{}\n", cells.trim_end())
     };
     rows.iter().map(line).collect()
@@ -58,23 +75,61 @@ pub fn or_dash(value: Option<impl ToString>) -> String {
 }
 
 fn node_row(instance: &InstanceSummary) -> [String; 6] {
-    let InstanceSummary { name, group, role, address, version, status } = instance;
-    [name.clone(), group.clone(), role.to_string(), or_dash(*address), or_dash(version.as_ref()), status.to_string()]
+    let InstanceSummary {
+        name,
+        group,
+        role,
+        address,
+        version,
+        status,
+    } = instance;
+    [
+        name.clone(),
+        group.clone(),
+        role.to_string(),
+        or_dash(*address),
+        or_dash(version.as_ref()),
+        status.to_string(),
+    ]
 }
 
 pub fn nodes(instances: &[InstanceSummary]) -> String {
-    table(["NAME", "GROUP", "ROLE", "ADDRESS", "VERSION", "STATUS"], instances.iter().map(node_row))
+    table(
+        ["NAME", "GROUP", "ROLE", "ADDRESS", "VERSION", "STATUS"],
+        instances.iter().map(node_row),
+    )
 }
 
 pub fn instances(instances: &[ListedInstance]) -> String {
     let row = |instance: &ListedInstance| {
         let [name, group, role, address, version, status] = node_row(&instance.summary);
-        let fields: Vec<&str> = instance.reasons.iter().map(|reason| reason.path.as_str()).collect();
-        let more = if fields.len() > 2 { format!(" and {} more", fields.len() - 2) } else { String::new() };
-        let stale = instance.needs_update.then(|| fields[..fields.len().min(2)].join(", ") + &more);
+        let fields: Vec<&str> = instance
+            .reasons
+            .iter()
+            .map(|reason| reason.path.as_str())
+            .collect();
+        let more = if fields.len() > 2 {
+            format!(" and {} more", fields.len() - 2)
+        } else {
+            String::new()
+        };
+        let stale = instance
+            .needs_update
+            .then(|| fields[..fields.len().min(2)].join(", ") + &more);
         [name, group, role, address, version, status, or_dash(stale)]
     };
-    table(["NAME", "GROUP", "ROLE", "ADDRESS", "VERSION", "STATUS", "NEEDS UPDATE"], instances.iter().map(row))
+    table(
+        [
+            "NAME",
+            "GROUP",
+            "ROLE",
+            "ADDRESS",
+            "VERSION",
+            "STATUS",
+            "NEEDS UPDATE",
+        ],
+        instances.iter().map(row),
+    )
 }
 
 pub fn failures(failures: &[Failure]) -> String {
@@ -83,17 +138,28 @@ pub fn failures(failures: &[Failure]) -> String {
 
 pub fn changes(changes: &[Change], indent: usize) -> String {
     let text: Vec<String> = changes.iter().map(Change::to_string).collect();
-    text.iter().flat_map(|change| change.lines()).map(|line| format!("{:indent$}{line}\n", "")).collect()
+    text.iter()
+        .flat_map(|change| change.lines())
+        .map(|line| format!("{:indent$}{line}\n", ""))
+        .collect()
 }
 
 pub fn plan(plan: &Plan) -> String {
-    let width = plan.steps.iter().map(|step| step.resource.to_string().len()).max().unwrap_or(0);
+    let width = plan
+        .steps
+        .iter()
+        .map(|step| step.resource.to_string().len())
+        .max()
+        .unwrap_or(0);
     let destructive = match plan.steps.iter().filter(|step| step.destructive).count() {
         0 => String::new(),
         count => format!(", {count} destructive"),
     };
-    let mut text =
-        format!("Plan, {} step{}{destructive}:\n", plan.steps.len(), if plan.steps.len() == 1 { "" } else { "s" });
+    let mut text = format!(
+        "Plan, {} step{}{destructive}:\n",
+        plan.steps.len(),
+        if plan.steps.len() == 1 { "" } else { "s" }
+    );
     for step in &plan.steps {
         let sign = match step.action {
             Action::Create => '+',
@@ -101,9 +167,18 @@ pub fn plan(plan: &Plan) -> String {
             Action::Replace => '!',
             Action::Delete => '-',
         };
-        let mark = if step.destructive { "DESTRUCTIVE: " } else { "" };
-        let _ =
-            writeln!(text, "  {sign} {:7} {:width$}  {mark}{}", step.action.to_string(), step.resource, step.reason);
+        let mark = if step.destructive {
+            "DESTRUCTIVE: "
+        } else {
+            ""
+        };
+        let _ = writeln!(
+            text,
+            "  {sign} {:7} {:width$}  {mark}{}",
+            step.action.to_string(),
+            step.resource,
+            step.reason
+        );
         text += &changes(&step.changes, 6);
     }
     text
@@ -122,8 +197,15 @@ pub fn preview(preview: &Preview, is_new: bool) -> String {
         (true, true) => "The manifest changes, and no machine does.\n".into(),
         (true, false) => "No changes.\n".into(),
     };
-    text.extend(preview.etcd_repairs.iter().map(|repair| format!("{repair}\n")));
-    text += &(findings(&preview.findings) + &rolling::obstacles(&preview.obstacles) + &node_volumes(&preview.volumes));
+    text.extend(
+        preview
+            .etcd_repairs
+            .iter()
+            .map(|repair| format!("{repair}\n")),
+    );
+    text += &(findings(&preview.findings)
+        + &rolling::obstacles(&preview.obstacles)
+        + &node_volumes(&preview.volumes));
     if let Some(own) = &preview.roll {
         return text + &roll(own);
     }
@@ -155,11 +237,17 @@ pub fn describe(error: &anyhow::Error) -> String {
     for (depth, cause) in error.chain().enumerate() {
         let message = cause.to_string();
         // A privileged step's error arrives already worded.
-        let (own_hints, lines): (Vec<&str>, Vec<&str>) =
-            message.lines().partition(|line| line.trim_start().starts_with("hint: "));
+        let (own_hints, lines): (Vec<&str>, Vec<&str>) = message
+            .lines()
+            .partition(|line| line.trim_start().starts_with("hint: "));
         text += if depth == 0 { "error: " } else { "\n  cause: " };
         text += lines.join("\n").trim_start_matches("error: ");
-        hints.splice(..0, own_hints.iter().map(|hint| format!("\n  {}", hint.trim_start())));
+        hints.splice(
+            ..0,
+            own_hints
+                .iter()
+                .map(|hint| format!("\n  {}", hint.trim_start())),
+        );
     }
     text + &hints.concat()
 }

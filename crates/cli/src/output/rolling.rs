@@ -29,31 +29,62 @@ pub fn roll(preview: &RollPreview) -> String {
             Phase::ControlPlane => "the control planes, one at a time".into(),
             Phase::Canary => "the canary".into(),
             Phase::Group => {
-                format!("the groups side by side, at most {} at once", count(preview.max_concurrent_nodes, "node"))
+                format!(
+                    "the groups side by side, at most {} at once",
+                    count(preview.max_concurrent_nodes, "node")
+                )
             }
         };
         let _ = writeln!(text, "  {number}. {heading}");
         for alike in turns.chunk_by(is_alike) {
-            let (names, first) =
-                (alike.iter().map(|turn| turn.name.as_str()).collect::<Vec<_>>().join(", "), &alike[0]);
-            let limits = format!(" (maxSurge {}, maxUnavailable {})", first.max_surge, first.max_unavailable);
+            let (names, first) = (
+                alike
+                    .iter()
+                    .map(|turn| turn.name.as_str())
+                    .collect::<Vec<_>>()
+                    .join(", "),
+                &alike[0],
+            );
+            let limits = format!(
+                " (maxSurge {}, maxUnavailable {})",
+                first.max_surge, first.max_unavailable
+            );
             let has_limits = matches!(first.phase, Phase::Canary | Phase::Group);
-            let _ = writeln!(text, "     {names}{}", if has_limits { limits.as_str() } else { "" });
-            if let Some(InPlace { restarts, drains, .. }) = &first.in_place {
-                let restarts = if restarts.is_empty() { "nothing".into() } else { restarts.join(", ") };
+            let _ = writeln!(
+                text,
+                "     {names}{}",
+                if has_limits { limits.as_str() } else { "" }
+            );
+            if let Some(InPlace {
+                restarts, drains, ..
+            }) = &first.in_place
+            {
+                let restarts = if restarts.is_empty() {
+                    "nothing".into()
+                } else {
+                    restarts.join(", ")
+                };
                 let _ = writeln!(
                     text,
                     "         in place, with {} drain; restarts {restarts}",
                     if *drains { "a" } else { "no" }
                 );
             }
-            let is_repeat = said.replace(&first.reasons) == Some(&first.reasons) && first.reasons.len() > 1;
-            text += &if is_repeat { "         for the same reasons\n".into() } else { changes(&first.reasons, 9) };
+            let is_repeat =
+                said.replace(&first.reasons) == Some(&first.reasons) && first.reasons.len() > 1;
+            text += &if is_repeat {
+                "         for the same reasons\n".into()
+            } else {
+                changes(&first.reasons, 9)
+            };
         }
     }
     text += &obstacles(&preview.obstacles);
     text += &node_volumes(&preview.volumes);
-    preview.warnings.iter().for_each(|warning| _ = writeln!(text, "warning: {warning}"));
+    preview
+        .warnings
+        .iter()
+        .for_each(|warning| _ = writeln!(text, "warning: {warning}"));
     text
 }
 
@@ -66,25 +97,44 @@ pub fn node_volumes(check: &VolumeCheck) -> String {
         let _ = writeln!(text, "  {volume}");
     }
     if let Some(cause) = &check.node_volumes_error {
-        let _ = writeln!(text, "warning: which PersistentVolumes have their data on these nodes is not known: {cause}");
+        let _ = writeln!(
+            text,
+            "warning: which PersistentVolumes have their data on these nodes is not known: {cause}"
+        );
     }
     text
 }
 
 pub(super) fn obstacles(obstacles: &[Obstacle]) -> String {
-    let mut text = if obstacles.is_empty() { String::new() } else { "Pods:\n".into() };
+    let mut text = if obstacles.is_empty() {
+        String::new()
+    } else {
+        "Pods:\n".into()
+    };
     let mut sorted: Vec<&Obstacle> = obstacles.iter().collect();
     sorted.sort_by_key(|obstacle| (obstacle.budgets.is_empty(), &obstacle.fix));
     for alike in sorted.chunk_by(|a, b| a.fix == b.fix) {
-        alike.iter().for_each(|obstacle| _ = writeln!(text, "  {}", obstacle.message));
+        alike
+            .iter()
+            .for_each(|obstacle| _ = writeln!(text, "  {}", obstacle.message));
         let _ = writeln!(text, "      fix: {}", alike[0].fix);
     }
     text
 }
 
 pub fn findings(findings: &[Finding]) -> String {
-    let mut text = if findings.is_empty() { String::new() } else { "Pre-flight:\n".into() };
-    for Finding { check, required, message, fix } in findings {
+    let mut text = if findings.is_empty() {
+        String::new()
+    } else {
+        "Pre-flight:\n".into()
+    };
+    for Finding {
+        check,
+        required,
+        message,
+        fix,
+    } in findings
+    {
         let _ = writeln!(
             text,
             "  {} ({check}): {message}\n      fix: {fix}",
@@ -102,27 +152,62 @@ pub fn rehearsal(report: &Rehearsal) -> String {
     for alike in report.left_out.chunk_by(|a, b| a.reason == b.reason) {
         let _ = writeln!(text, "Left out, because {}:", alike[0].reason);
         for parts in alike.chunk_by(|a, b| a.document == b.document) {
-            let paths = parts.iter().map(|part| part.path.trim_start_matches("spec.")).collect::<Vec<_>>().join(", ");
-            let _ = writeln!(text, "  {}{}{paths}", parts[0].document, if paths.is_empty() { "" } else { ": " });
+            let paths = parts
+                .iter()
+                .map(|part| part.path.trim_start_matches("spec."))
+                .collect::<Vec<_>>()
+                .join(", ");
+            let _ = writeln!(
+                text,
+                "  {}{}{paths}",
+                parts[0].document,
+                if paths.is_empty() { "" } else { ": " }
+            );
         }
     }
     text += &(findings(&report.findings) + &obstacles(&report.obstacles) + "Times:\n");
-    report.steps.iter().for_each(|step| _ = writeln!(text, "  {:6.1}s  {}", step.seconds, step.name));
+    report
+        .steps
+        .iter()
+        .for_each(|step| _ = writeln!(text, "  {:6.1}s  {}", step.seconds, step.name));
     for steps in report.node_steps.chunk_by(|a, b| a.node == b.node) {
-        let parts: Vec<String> = steps.iter().map(|own| format!("{} {:.1}s", own.step, own.seconds)).collect();
+        let parts: Vec<String> = steps
+            .iter()
+            .map(|own| format!("{} {:.1}s", own.step, own.seconds))
+            .collect();
         let _ = writeln!(text, "           {}: {}", steps[0].node, parts.join(", "));
     }
     let writes = &report.writes;
     if writes.sent > 0 {
-        let (sent, failed, lost) =
-            (writes.sent, writes.failed, writes.lost.map_or("an unknown number".into(), |lost| lost.to_string()));
-        let _ = writeln!(text, "Traffic:\n  API: {sent} writes, {failed} failed twice, {lost} lost");
+        let (sent, failed, lost) = (
+            writes.sent,
+            writes.failed,
+            writes
+                .lost
+                .map_or("an unknown number".into(), |lost| lost.to_string()),
+        );
+        let _ = writeln!(
+            text,
+            "Traffic:\n  API: {sent} writes, {failed} failed twice, {lost} lost"
+        );
     }
     for service in &report.services {
         let (replicas, traffic) = (count(service.replicas, "replica"), &service.traffic);
-        let _ = writeln!(text, "  {} ({replicas}): {} requests, {} failed", service.name, traffic.sent, traffic.failed);
+        let _ = writeln!(
+            text,
+            "  {} ({replicas}): {} requests, {} failed",
+            service.name, traffic.sent, traffic.failed
+        );
     }
-    text += if report.passed { "The rehearsal passed.\n" } else { "The rehearsal FAILED:\n" };
-    report.failures.iter().flat_map(|failure| failure.lines()).for_each(|line| _ = writeln!(text, "  {line}"));
+    text += if report.passed {
+        "The rehearsal passed.\n"
+    } else {
+        "The rehearsal FAILED:\n"
+    };
+    report
+        .failures
+        .iter()
+        .flat_map(|failure| failure.lines())
+        .for_each(|line| _ = writeln!(text, "  {line}"));
     text
 }

@@ -4,7 +4,9 @@ use std::fmt::Write;
 use std::path::Path;
 
 use jiff::Timestamp;
-use windlass_ops::{AgentVersion, Dumped, ListedBackup, ListedCertificate, RestorePreview, RotationPreview, Status};
+use windlass_ops::{
+    AgentVersion, Dumped, ListedBackup, ListedCertificate, RestorePreview, RotationPreview, Status,
+};
 use windlass_pki::Rotated;
 use windlass_spec::Role;
 
@@ -19,10 +21,17 @@ const SHOWN_LINES: usize = 4;
 fn relative(time: Timestamp) -> String {
     let seconds = time.duration_since(Timestamp::now()).as_secs();
     let units = [(86_400, "day"), (3600, "hour"), (60, "minute")];
-    let unit = units.iter().find(|(length, _)| seconds.unsigned_abs() >= *length);
-    let amount =
-        unit.map_or("under a minute".into(), |(length, word)| count((seconds.unsigned_abs() / length) as usize, word));
-    if seconds > 0 { format!("in {amount}") } else { format!("{amount} ago") }
+    let unit = units
+        .iter()
+        .find(|(length, _)| seconds.unsigned_abs() >= *length);
+    let amount = unit.map_or("under a minute".into(), |(length, word)| {
+        count((seconds.unsigned_abs() / length) as usize, word)
+    });
+    if seconds > 0 {
+        format!("in {amount}")
+    } else {
+        format!("{amount} ago")
+    }
 }
 
 fn megabytes(bytes: u64) -> String {
@@ -30,26 +39,58 @@ fn megabytes(bytes: u64) -> String {
 }
 
 fn agents(agents: &AgentVersion) -> String {
-    let build = agents.sha256.as_ref().map_or(String::new(), |sha256| format!(" ({sha256:.8})"));
-    format!("{}{build} on {}", agents.version, count(agents.nodes.len(), "node"))
+    let build = agents
+        .sha256
+        .as_ref()
+        .map_or(String::new(), |sha256| format!(" ({sha256:.8})"));
+    format!(
+        "{}{build} on {}",
+        agents.version,
+        count(agents.nodes.len(), "node")
+    )
 }
 
 pub fn status(status: &Status) -> String {
     let (verdict, api) = (
-        if status.healthy { "healthy" } else { "NOT HEALTHY" },
-        if status.api_answers { "answers" } else { "DOES NOT ANSWER" },
+        if status.healthy {
+            "healthy"
+        } else {
+            "NOT HEALTHY"
+        },
+        if status.api_answers {
+            "answers"
+        } else {
+            "DOES NOT ANSWER"
+        },
     );
     let mut text = format!(
         "Cluster {} is {verdict}. Kubernetes {}; the API at {} {api}.\n\n",
         status.cluster, status.kubernetes_version, status.api
     );
     let row = |node: &windlass_ops::InstanceSummary| {
-        let members = status.etcd.iter().filter(|member| member.node == node.name).map(|member| {
-            let own = &member.status;
-            let state = serde_json::json!(own.state).as_str().map(str::to_owned);
-            let parts = [state, own.is_leader.then(|| "leader".into()), own.bytes.map(megabytes)].into_iter().flatten();
-            format!("{}: {}", member.cluster, parts.chain(own.alarms.clone()).collect::<Vec<_>>().join(", "))
-        });
+        let members = status
+            .etcd
+            .iter()
+            .filter(|member| member.node == node.name)
+            .map(|member| {
+                let own = &member.status;
+                let state = serde_json::json!(own.state).as_str().map(str::to_owned);
+                let parts = [
+                    state,
+                    own.is_leader.then(|| "leader".into()),
+                    own.bytes.map(megabytes),
+                ]
+                .into_iter()
+                .flatten();
+                format!(
+                    "{}: {}",
+                    member.cluster,
+                    parts
+                        .chain(own.alarms.clone())
+                        .collect::<Vec<_>>()
+                        .join(", ")
+                )
+            });
         [
             node.name.clone(),
             node.status.to_string(),
@@ -57,13 +98,30 @@ pub fn status(status: &Status) -> String {
             members.collect::<Vec<_>>().join("; "),
         ]
     };
-    text += &table(["CONTROL PLANE", "STATUS", "VERSION", "ETCD"], status.control_planes.iter().map(row));
-    let groups: Vec<_> = status.groups.iter().filter(|group| group.role == Role::Node).collect();
+    text += &table(
+        ["CONTROL PLANE", "STATUS", "VERSION", "ETCD"],
+        status.control_planes.iter().map(row),
+    );
+    let groups: Vec<_> = status
+        .groups
+        .iter()
+        .filter(|group| group.role == Role::Node)
+        .collect();
     if !groups.is_empty() {
-        let ready = |ready: usize| if status.api_answers { ready.to_string() } else { "?".into() };
-        let rows = groups
-            .iter()
-            .map(|own| [own.name.clone(), format!("{}/{}", ready(own.ready), own.size), own.stale.to_string()]);
+        let ready = |ready: usize| {
+            if status.api_answers {
+                ready.to_string()
+            } else {
+                "?".into()
+            }
+        };
+        let rows = groups.iter().map(|own| {
+            [
+                own.name.clone(),
+                format!("{}/{}", ready(own.ready), own.size),
+                own.stale.to_string(),
+            ]
+        });
         text += &format!("\n{}", table(["GROUP", "READY", "STALE"], rows));
     }
 
@@ -76,25 +134,68 @@ pub fn status(status: &Status) -> String {
         format!(
             "{}{}, {}",
             own.name,
-            own.node.as_ref().map_or(String::new(), |node| format!(" of {node}")),
+            own.node
+                .as_ref()
+                .map_or(String::new(), |node| format!(" of {node}")),
             relative(own.validity.not_after)
         )
     };
     let lines = [
-        ("Stale nodes", list(status.stale_nodes.iter().map(|node| node.name.clone()).collect())),
-        ("Not applied", list(status.unapplied_changes.iter().map(|change| change.path.clone()).collect())),
+        (
+            "Stale nodes",
+            list(
+                status
+                    .stale_nodes
+                    .iter()
+                    .map(|node| node.name.clone())
+                    .collect(),
+            ),
+        ),
+        (
+            "Not applied",
+            list(
+                status
+                    .unapplied_changes
+                    .iter()
+                    .map(|change| change.path.clone())
+                    .collect(),
+            ),
+        ),
         ("Agents", list(status.agents.iter().map(agents).collect())),
-        ("Addons", list(status.addons.iter().map(|addon| format!("{} {}", addon.name, addon.state)).collect())),
+        (
+            "Addons",
+            list(
+                status
+                    .addons
+                    .iter()
+                    .map(|addon| format!("{} {}", addon.name, addon.state))
+                    .collect(),
+            ),
+        ),
         (
             "Last backup",
-            list(status.last_backup.iter().map(|own| format!("{}, {}", own.id, relative(own.when))).collect()),
+            list(
+                status
+                    .last_backup
+                    .iter()
+                    .map(|own| format!("{}, {}", own.id, relative(own.when)))
+                    .collect(),
+            ),
         ),
-        ("Next expiry", list(status.next_expiry.iter().map(expiry).collect())),
+        (
+            "Next expiry",
+            list(status.next_expiry.iter().map(expiry).collect()),
+        ),
         ("Operation", list(status.operations.clone())),
     ];
     text += "\n";
-    lines.iter().for_each(|(name, value)| _ = writeln!(text, "{name:13}{value}"));
-    status.warnings.iter().for_each(|warning| _ = writeln!(text, "warning: {warning}"));
+    lines
+        .iter()
+        .for_each(|(name, value)| _ = writeln!(text, "{name:13}{value}"));
+    status
+        .warnings
+        .iter()
+        .for_each(|warning| _ = writeln!(text, "warning: {warning}"));
 
     for (index, problem) in status.problems.iter().enumerate().take(SHOWN_PROBLEMS) {
         let _ = writeln!(text, "\n[{}] {}", problem.cause, problem.failure);
@@ -104,17 +205,29 @@ pub fn status(status: &Status) -> String {
             .iter()
             .filter(|line| !line.contains(".service") && index < SHOWN_PROBLEMS / 2)
             .collect::<Vec<_>>();
-        log[log.len().saturating_sub(SHOWN_LINES)..].iter().for_each(|line| _ = writeln!(text, "    | {line}"));
+        log[log.len().saturating_sub(SHOWN_LINES)..]
+            .iter()
+            .for_each(|line| _ = writeln!(text, "    | {line}"));
         let _ = writeln!(text, "    next: {}", problem.next);
     }
-    if let Some(more) = status.problems.len().checked_sub(SHOWN_PROBLEMS).filter(|more| *more > 0) {
-        let _ = writeln!(text, "\n-o json has {more} more, which may follow from these.");
+    if let Some(more) = status
+        .problems
+        .len()
+        .checked_sub(SHOWN_PROBLEMS)
+        .filter(|more| *more > 0)
+    {
+        let _ = writeln!(
+            text,
+            "\n-o json has {more} more, which may follow from these."
+        );
     }
     text
 }
 
 pub fn backups(listed: &[ListedBackup]) -> String {
-    let row = |ListedBackup { backup, is_stored, .. }: &ListedBackup| {
+    let row = |ListedBackup {
+                   backup, is_stored, ..
+               }: &ListedBackup| {
         let place = if *is_stored { "store" } else { "machines only" };
         [
             backup.id.clone(),
@@ -125,7 +238,10 @@ pub fn backups(listed: &[ListedBackup]) -> String {
             place.into(),
         ]
     };
-    table(["ID", "TAKEN", "REASON", "VERSION", "SIZE", "WHERE"], listed.iter().map(row))
+    table(
+        ["ID", "TAKEN", "REASON", "VERSION", "SIZE", "WHERE"],
+        listed.iter().map(row),
+    )
 }
 
 pub fn restore(preview: &RestorePreview) -> String {
@@ -144,7 +260,11 @@ pub fn restore(preview: &RestorePreview) -> String {
         "{} backup {}, taken {} at {:.0}, of Kubernetes {}:\n  1. verify it\n  2. {start}\n  \
          3. DESTRUCTIVE: replace {}, and start etcd from the backup. All later changes are undone\n  \
          4. apply the stored manifest, with Kubernetes {}, and restart kubelet and kube-proxy on every worker\n{ended}",
-        if preview.resumes { "Go on restoring" } else { "Restore" },
+        if preview.resumes {
+            "Go on restoring"
+        } else {
+            "Restore"
+        },
         backup.id,
         relative(backup.when),
         backup.when,
@@ -155,37 +275,71 @@ pub fn restore(preview: &RestorePreview) -> String {
 }
 
 pub fn rotation(preview: &RotationPreview) -> String {
-    let pods = format!("; then restart the {} that use the API, within their budgets", count(preview.pods, "pod"));
+    let pods = format!(
+        "; then restart the {} that use the API, within their budgets",
+        count(preview.pods, "pod")
+    );
     let (nodes, first, second) = match preview.of {
         Rotated::Ca => ("every node", pods.as_str(), ""),
         Rotated::ServiceAccountKey => ("the control planes", "", pods.as_str()),
         Rotated::EncryptionKey => ("the control planes", "", "; then rewrite every Secret"),
     };
-    let resumed = preview.resumes.map_or(String::new(), |stage| format!(", going on from {stage}"));
+    let resumed = preview
+        .resumes
+        .map_or(String::new(), |stage| format!(", going on from {stage}"));
     let mut text = format!(
         "Rotate the {}{resumed}. Each stage restarts the services of {nodes}, one by one:\n  \
          1. take a backup, and trust both{first}\n  2. switch to the new{second}\n  3. drop the old\n",
         preview.of
     );
-    preview.warnings.iter().for_each(|warning| _ = writeln!(text, "warning: {warning}"));
+    preview
+        .warnings
+        .iter()
+        .for_each(|warning| _ = writeln!(text, "warning: {warning}"));
     text
 }
 
 pub fn certificates(listed: &[ListedCertificate]) -> String {
     let row = |own: &ListedCertificate| {
-        let (end, mark) = (own.validity.not_after, if own.is_ending { " (overdue)" } else { "" });
-        [or_dash(own.node.as_ref()), own.name.clone(), format!("{end:.0}"), format!("{}{mark}", relative(end))]
+        let (end, mark) = (
+            own.validity.not_after,
+            if own.is_ending { " (overdue)" } else { "" },
+        );
+        [
+            or_dash(own.node.as_ref()),
+            own.name.clone(),
+            format!("{end:.0}"),
+            format!("{}{mark}", relative(end)),
+        ]
     };
     table(["NODE", "NAME", "EXPIRES", ""], listed.iter().map(row))
 }
 
 pub fn dumped(dumped: &Dumped, folder: &Path) -> String {
-    let objects = if dumped.api_error.is_none() { " and the cluster's objects" } else { "" };
-    let mut text = format!("{} has {}{objects}.\n", folder.display(), count(dumped.nodes.len(), "node"));
-    dumped.missing.iter().for_each(|(node, cause)| _ = writeln!(text, "Not {node}: {cause}"));
-    dumped.api_error.iter().for_each(|cause| _ = writeln!(text, "Not the cluster's objects: {cause}"));
+    let objects = if dumped.api_error.is_none() {
+        " and the cluster's objects"
+    } else {
+        ""
+    };
+    let mut text = format!(
+        "{} has {}{objects}.\n",
+        folder.display(),
+        count(dumped.nodes.len(), "node")
+    );
+    dumped
+        .missing
+        .iter()
+        .for_each(|(node, cause)| _ = writeln!(text, "Not {node}: {cause}"));
+    dumped
+        .api_error
+        .iter()
+        .for_each(|cause| _ = writeln!(text, "Not the cluster's objects: {cause}"));
     if dumped.passed_over > 0 {
-        let _ = writeln!(text, "--max-nodes left out {}.", count(dumped.passed_over, "node"));
+        let _ = writeln!(
+            text,
+            "--max-nodes left out {}.",
+            count(dumped.passed_over, "node")
+        );
     }
     text + "Secrets are redacted by their form, so read it before you pass it on.\n"
 }

@@ -19,7 +19,8 @@ fn minors(recommendations: &Recommendations) -> String {
         "HELM",
     ];
     let rows = recommendations.minors.iter().map(|minor| {
-        let is_default = minor.recommended.is_some() && minor.recommended == recommendations.default;
+        let is_default =
+            minor.recommended.is_some() && minor.recommended == recommendations.default;
         let components = &minor.components;
         [
             minor.minor.clone(),
@@ -70,7 +71,12 @@ pub fn versions(versions: &Versions) -> String {
 
     let images = versions.images.iter().map(|listed| {
         let image = listed.image;
-        [image.name.clone(), image.cloud.to_string(), image.end_of_life.to_string(), listed.support.to_string()]
+        [
+            image.name.clone(),
+            image.cloud.to_string(),
+            image.end_of_life.to_string(),
+            listed.support.to_string(),
+        ]
     });
     sections.push(table(["IMAGE", "CLOUD", "END OF LIFE", "SUPPORT"], images));
 
@@ -86,7 +92,10 @@ pub fn versions(versions: &Versions) -> String {
     });
     sections.push(format!(
         "{}As of {}, from {}. `portable` is {}.",
-        table(["MANAGED", "MINOR", "UNTIL", "SUPPORT", "PAID UNTIL"], offers),
+        table(
+            ["MANAGED", "MINOR", "UNTIL", "SUPPORT", "PAID UNTIL"],
+            offers
+        ),
         managed.as_of,
         managed.source,
         managed.portable

@@ -8,7 +8,14 @@ const ELASTIC_IPS: &str = "L-0263D0A3";
 const VPCS: &str = "L-F678F1CE";
 
 fn set_quotas(aws: &Aws, values: Value) {
-    aws.request("servicequotas", "POST", "/rig/quotas", &[], &values.to_string()).unwrap();
+    aws.request(
+        "servicequotas",
+        "POST",
+        "/rig/quotas",
+        &[],
+        &values.to_string(),
+    )
+    .unwrap();
 }
 
 #[test]
@@ -31,13 +38,22 @@ fn the_first_apply_changes_nothing_in_an_account_that_cannot_hold_the_cluster() 
 
     // With quotas that only just hold it, its own usage must not count against it.
     set_quotas(&aws, json!({ VCPUS: 6, ELASTIC_IPS: 2, VPCS: 2 }));
-    rig.windlass("edit ig nodes-us-east-1e --set spec.machineType=m4.large").ok();
+    rig.windlass("edit ig nodes-us-east-1e --set spec.machineType=m4.large")
+        .ok();
     rig.windlass("update cluster --yes").ok();
     let findings = rig.windlass("doctor").ok();
-    assert!(findings.contains("Bucket state has no versioning"), "{findings}");
+    assert!(
+        findings.contains("Bucket state has no versioning"),
+        "{findings}"
+    );
     assert!(!findings.contains("could not be checked"), "{findings}");
 
     aws.front().calls.clear();
     assert_settled(&aws);
-    assert!(!aws.front().calls.iter().any(|call| call.starts_with("servicequotas:")));
+    assert!(
+        !aws.front()
+            .calls
+            .iter()
+            .any(|call| call.starts_with("servicequotas:"))
+    );
 }

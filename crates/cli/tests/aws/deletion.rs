@@ -9,9 +9,15 @@ const NAME: &str = "twin";
 
 fn balancers(aws: &Aws) -> Vec<String> {
     let account = aws.account();
-    let listed = account["balancers"].as_array().unwrap().iter().map(|id| id.as_str().unwrap());
+    let listed = account["balancers"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|id| id.as_str().unwrap());
     // The name of a network load balancer is in its ARN.
-    let mut names: Vec<String> = listed.map(|id| id.split('/').nth(2).unwrap_or(id).to_owned()).collect();
+    let mut names: Vec<String> = listed
+        .map(|id| id.split('/').nth(2).unwrap_or(id).to_owned())
+        .collect();
     names.sort();
     names
 }
@@ -27,11 +33,16 @@ fn make_classic_balancer(aws: &Aws, name: &str, subnet: &str, instance: &str) ->
 /// With a listener and a target group, as the cloud controller makes it. It has only the cluster's name.
 fn make_network_balancer(aws: &Aws, name: &str, vpc: &str, subnet: &str, instance: &str) {
     let tag = format!("Tags.member.1.Key=kubernetes.io/cluster/{NAME} Tags.member.1.Value=owned");
-    let balancer = format!("elbv2 CreateLoadBalancer Name={name} Type=network Subnets.member.1={subnet} {tag}");
+    let balancer = format!(
+        "elbv2 CreateLoadBalancer Name={name} Type=network Subnets.member.1={subnet} {tag}"
+    );
     let balancer = aws.call(&balancer, "LoadBalancerArn");
-    let targets = format!("elbv2 CreateTargetGroup Name={name} Protocol=TCP Port=80 VpcId={vpc} {tag}");
+    let targets =
+        format!("elbv2 CreateTargetGroup Name={name} Protocol=TCP Port=80 VpcId={vpc} {tag}");
     let targets = aws.call(&targets, "TargetGroupArn");
-    aws.answer(&format!("elbv2 RegisterTargets TargetGroupArn={targets} Targets.member.1.Id={instance}"));
+    aws.answer(&format!(
+        "elbv2 RegisterTargets TargetGroupArn={targets} Targets.member.1.Id={instance}"
+    ));
     aws.answer(&format!(
         "elbv2 CreateListener LoadBalancerArn={balancer} Protocol=TCP Port=80 \
          DefaultActions.member.1.Type=forward DefaultActions.member.1.TargetGroupArn={targets}"
@@ -44,9 +55,11 @@ fn volumes_and_the_load_balancers_of_a_namesake_outlive_the_cluster() {
     let aws = account(NAME);
     let rig = &aws.rig;
     let vpc = aws.call("ec2 CreateVpc CidrBlock=10.9.0.0/16", "vpcId");
-    let subnet = format!("ec2 CreateSubnet VpcId={vpc} CidrBlock=10.9.0.0/24 AvailabilityZone=us-east-1a");
+    let subnet =
+        format!("ec2 CreateSubnet VpcId={vpc} CidrBlock=10.9.0.0/24 AvailabilityZone=us-east-1a");
     let subnet = aws.call(&subnet, "subnetId");
-    let stranger = format!("ec2 RunInstances ImageId=ami-0a1 MinCount=1 MaxCount=1 SubnetId={subnet}");
+    let stranger =
+        format!("ec2 RunInstances ImageId=ami-0a1 MinCount=1 MaxCount=1 SubnetId={subnet}");
     let stranger = aws.call(&stranger, "instanceId");
     shapes::declare(
         &aws,
@@ -66,11 +79,20 @@ fn volumes_and_the_load_balancers_of_a_namesake_outlive_the_cluster() {
     rig.windlass("update cluster --yes").ok();
     let account = aws.account();
     let mut instances = account["instances"].as_object().unwrap().iter();
-    let (node, facts) = instances.find(|(_, facts)| facts["tags"]["k8s.io/role/node"] == "1").unwrap();
+    let (node, facts) = instances
+        .find(|(_, facts)| facts["tags"]["k8s.io/role/node"] == "1")
+        .unwrap();
     let id = facts["tags"]["windlass/cluster-id"].as_str().unwrap();
     let addons = rig.windlass("get addons -o json").json();
-    let controller = addons.as_array().unwrap().iter().find(|addon| addon["name"] == "aws-load-balancer-controller");
-    assert_eq!(controller.unwrap()["values"]["defaultTags"]["windlass/made-by"], id);
+    let controller = addons
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|addon| addon["name"] == "aws-load-balancer-controller");
+    assert_eq!(
+        controller.unwrap()["values"]["defaultTags"]["windlass/made-by"],
+        id
+    );
 
     let our_group = make_classic_balancer(&aws, "our-classic", &subnet, node);
     let their_group = make_classic_balancer(&aws, "their-classic", &subnet, &stranger);
@@ -100,35 +122,57 @@ fn volumes_and_the_load_balancers_of_a_namesake_outlive_the_cluster() {
     // A cluster of the same name, in a second store, that has only been written as files.
     let before = aws.account();
     aws.request("s3", "PUT", "/second", &[], "").unwrap();
-    rig.windlass("create -f cluster.yaml --state s3://second").ok();
-    rig.windlass("update cluster --target terraform --out out --state s3://second").ok();
-    let listing = rig.windlass("delete cluster --delete-volumes --yes --state s3://second").ok();
-    assert!(listing.contains(&format!("our-classic: it sends traffic to {node}")), "{listing}");
+    rig.windlass("create -f cluster.yaml --state s3://second")
+        .ok();
+    rig.windlass("update cluster --target terraform --out out --state s3://second")
+        .ok();
+    let listing = rig
+        .windlass("delete cluster --delete-volumes --yes --state s3://second")
+        .ok();
+    assert!(
+        listing.contains(&format!("our-classic: it sends traffic to {node}")),
+        "{listing}"
+    );
     assert_same(&before, &aws.account());
 
     // By the time of the kill, the instances that have proved whose the load balancers are have gone.
-    let mut killed = aws.run_until("delete cluster --yes", "elasticloadbalancing:DeleteTargetGroup");
+    let mut killed = aws.run_until(
+        "delete cluster --yes",
+        "elasticloadbalancing:DeleteTargetGroup",
+    );
     host::kill(&mut killed, false);
     aws.front().stalls_at = None;
     assert!(aws.account()["instances"][node].is_null());
     let listing = rig.windlass("delete cluster --delete-backups --yes").ok();
     assert_eq!(balancers(&aws), ["idle", "their-classic", "their-network"]);
     let account = aws.account();
-    assert!(account["securityGroups"][&our_group].is_null() && account["securityGroups"][&their_group].is_object());
+    assert!(
+        account["securityGroups"][&our_group].is_null()
+            && account["securityGroups"][&their_group].is_object()
+    );
     assert_eq!(account["targetGroups"].as_object().unwrap().len(), 1);
-    for part in ["classic-balancer idle:", "their-network", &ours, "shop/database", "shop/unknown"] {
+    for part in [
+        "classic-balancer idle:",
+        "their-network",
+        &ours,
+        "shop/database",
+        "shop/unknown",
+    ] {
         assert!(listing.contains(part), "{part}: {listing}");
     }
     assert!(exists(&ours) && !listing.contains(&theirs), "{listing}");
 
     // The command that was printed for the old disks must not delete a new cluster of the same name.
     rig.windlass("create -f cluster.yaml").ok();
-    rig.windlass("update cluster --target terraform --out out").ok();
-    rig.windlass("delete cluster --delete-volumes --yes").fails_with(&["nothing was deleted", "has left disks"]);
+    rig.windlass("update cluster --target terraform --out out")
+        .ok();
+    rig.windlass("delete cluster --delete-volumes --yes")
+        .fails_with(&["nothing was deleted", "has left disks"]);
     rig.windlass("delete cluster --yes").ok();
     assert!(exists(&ours));
 
     rig.windlass("delete cluster --delete-volumes --yes").ok();
     assert_eq!([&ours, &theirs, &nameless].map(exists), [false, true, true]);
-    rig.windlass("delete cluster --delete-volumes --yes").fails_with(&["there is no cluster twin"]);
+    rig.windlass("delete cluster --delete-volumes --yes")
+        .fails_with(&["there is no cluster twin"]);
 }

@@ -9,8 +9,12 @@ const SUBNETS: &str = "subnets: [{name: a, zone: us-east-1a, cidr: 172.20.32.0/1
 
 fn call_kms(aws: &Aws, action: &str, request: Value) {
     let target = format!("TrentService.{action}");
-    let headers = [("x-amz-target", target.as_str()), ("content-type", "application/x-amz-json-1.1")];
-    aws.request("kms", "POST", "/", &headers, &request.to_string()).unwrap();
+    let headers = [
+        ("x-amz-target", target.as_str()),
+        ("content-type", "application/x-amz-json-1.1"),
+    ];
+    aws.request("kms", "POST", "/", &headers, &request.to_string())
+        .unwrap();
 }
 
 #[test]
@@ -18,7 +22,11 @@ fn call_kms(aws: &Aws, action: &str, request: Value) {
 fn a_key_that_auto_scaling_may_not_use_is_refused_and_an_alias_is_no_change() {
     let aws = account("keys");
     let key = aws.make_key();
-    call_kms(&aws, "CreateAlias", json!({ "AliasName": "alias/disks", "TargetKeyId": key }));
+    call_kms(
+        &aws,
+        "CreateAlias",
+        json!({ "AliasName": "alias/disks", "TargetKeyId": key }),
+    );
     let alias = format!("arn:aws:kms:{REGION}:{ACCOUNT}:alias/disks");
     shapes::declare(
         &aws,
@@ -32,13 +40,21 @@ fn a_key_that_auto_scaling_may_not_use_is_refused_and_an_alias_is_no_change() {
               nodes: {{role: Node, rootVolumeEncryptionKey: '{alias}'}}"
         ),
     );
-    let role =
-        format!("arn:aws:iam::{ACCOUNT}:role/aws-service-role/autoscaling.amazonaws.com/AWSServiceRoleForAutoScaling");
-    let grant = format!("aws kms create-grant --region {REGION} --key-id {key} --grantee-principal {role}");
-    aws.rig.windlass("update cluster --yes").fails_with(&["create-service-linked-role", &grant]);
+    let role = format!(
+        "arn:aws:iam::{ACCOUNT}:role/aws-service-role/autoscaling.amazonaws.com/AWSServiceRoleForAutoScaling"
+    );
+    let grant =
+        format!("aws kms create-grant --region {REGION} --key-id {key} --grantee-principal {role}");
+    aws.rig
+        .windlass("update cluster --yes")
+        .fails_with(&["create-service-linked-role", &grant]);
 
     aws.answer("iam CreateServiceLinkedRole AWSServiceName=autoscaling.amazonaws.com");
-    call_kms(&aws, "CreateGrant", json!({ "KeyId": key, "GranteePrincipal": role, "Operations": ["Decrypt"] }));
+    call_kms(
+        &aws,
+        "CreateGrant",
+        json!({ "KeyId": key, "GranteePrincipal": role, "Operations": ["Decrypt"] }),
+    );
     aws.rig.windlass("update cluster --yes").ok();
     assert_settled(&aws);
 }
@@ -59,22 +75,57 @@ fn a_new_issuer_has_its_buckets_region_and_one_in_use_never_changes() {
         ),
     );
     let applied = aws.rig.windlass("update cluster --yes");
-    assert!(applied.stderr.contains("aws s3 mb s3://tokens --region us-east-1"), "{}", applied.stderr);
+    assert!(
+        applied
+            .stderr
+            .contains("aws s3 mb s3://tokens --region us-east-1"),
+        "{}",
+        applied.stderr
+    );
     applied.ok();
 
     // As an earlier release left it: the URL has the cluster's region, the bucket is elsewhere, and the lock says nothing.
-    let elsewhere =
-        "<CreateBucketConfiguration><LocationConstraint>eu-west-1</LocationConstraint></CreateBucketConfiguration>";
-    aws.request("s3", "PUT", "/tokens", &[("content-type", "application/xml")], elsewhere).unwrap();
+    let elsewhere = "<CreateBucketConfiguration><LocationConstraint>eu-west-1</LocationConstraint></CreateBucketConfiguration>";
+    aws.request(
+        "s3",
+        "PUT",
+        "/tokens",
+        &[("content-type", "application/xml")],
+        elsewhere,
+    )
+    .unwrap();
     let path = "/state/windlass/issuer/lock.json";
-    let mut lock: Value = aws.request("s3", "GET", path, &[], "").unwrap().parse().unwrap();
-    assert_eq!(lock["data"]["place"].as_object_mut().unwrap().remove("issuer").unwrap()["region"], REGION);
-    aws.request("s3", "PUT", path, &[("content-type", "application/json")], &lock.to_string()).unwrap();
+    let mut lock: Value = aws
+        .request("s3", "GET", path, &[], "")
+        .unwrap()
+        .parse()
+        .unwrap();
+    assert_eq!(
+        lock["data"]["place"]
+            .as_object_mut()
+            .unwrap()
+            .remove("issuer")
+            .unwrap()["region"],
+        REGION
+    );
+    aws.request(
+        "s3",
+        "PUT",
+        path,
+        &[("content-type", "application/json")],
+        &lock.to_string(),
+    )
+    .unwrap();
     assert_settled(&aws);
     let doctor = aws.rig.windlass("doctor");
-    assert!(format!("{}{}", doctor.stdout, doctor.stderr).contains("bucket tokens is in eu-west-1"));
+    assert!(
+        format!("{}{}", doctor.stdout, doctor.stderr).contains("bucket tokens is in eu-west-1")
+    );
 
     aws.rig.windlass("edit cluster --set spec.serviceAccountIssuerDiscovery.discoveryStore=s3://tokens/second").ok();
     let plan = aws.rig.windlass("update cluster").ok();
-    assert!(plan.contains("tokens.s3.eu-west-1.amazonaws.com/second"), "{plan}");
+    assert!(
+        plan.contains("tokens.s3.eu-west-1.amazonaws.com/second"),
+        "{plan}"
+    );
 }

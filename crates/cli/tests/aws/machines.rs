@@ -21,7 +21,12 @@ struct Logs<'a>(&'a Aws);
 
 impl Drop for Logs<'_> {
     fn drop(&mut self) {
-        for name in self.0.account()["instances"].as_object().unwrap().keys().filter(|_| std::thread::panicking()) {
+        for name in self.0.account()["instances"]
+            .as_object()
+            .unwrap()
+            .keys()
+            .filter(|_| std::thread::panicking())
+        {
             eprintln!(
                 "{name}:\n{}",
                 self.0
@@ -32,7 +37,11 @@ impl Drop for Logs<'_> {
                     .stdout
             );
         }
-        assert!(std::thread::panicking() || self.0.front().denied.is_empty(), "{:#?}", self.0.front().denied);
+        assert!(
+            std::thread::panicking() || self.0.front().denied.is_empty(),
+            "{:#?}",
+            self.0.front().denied
+        );
     }
 }
 
@@ -42,9 +51,19 @@ fn a_manifest_becomes_a_cluster_that_rolls_outlives_its_control_plane_and_admits
     drop(Rig::new(env!("CARGO_BIN_EXE_windlass"), "warm").with_version(OLD));
     let mut aws = crate::account("real");
     aws.run_machines();
-    let (_logs, rig, before, mirror) = (Logs(&aws), &aws.rig, aws.account(), Mirror::start_at(ADDRESS));
-    let windlass =
-        |words: &str| windlass_testkit::run(rig.bare(&format!("--name real {words}")).env("WINDLASS_OFFLINE", ""), "");
+    let (_logs, rig, before, mirror) = (
+        Logs(&aws),
+        &aws.rig,
+        aws.account(),
+        Mirror::start_at(ADDRESS),
+    );
+    let windlass = |words: &str| {
+        windlass_testkit::run(
+            rig.bare(&format!("--name real {words}"))
+                .env("WINDLASS_OFFLINE", ""),
+            "",
+        )
+    };
     mirror.add_version(OLD);
     let mut spec = json!({
         "cloudProvider": "aws",
@@ -54,25 +73,42 @@ fn a_manifest_becomes_a_cluster_that_rolls_outlives_its_control_plane_and_admits
         "keyEncryption": { "kms": { "key": aws.make_key() } },
         "serviceAccountIssuerDiscovery": { "discoveryStore": "s3://state/issuer" },
     });
-    for more in [mirror.spec(), stand_in::spec(&mirror), json!({ "kubernetesVersion": OLD })] {
+    for more in [
+        mirror.spec(),
+        stand_in::spec(&mirror),
+        json!({ "kubernetesVersion": OLD }),
+    ] {
         windlass_addons::merge(&mut spec, more);
     }
     let workers = json!({ "role": "Node", "minSize": 1, "rollingUpdate": { "maxSurge": 1 } });
-    rig.write_manifest(spec, &[("cp", json!({ "role": "ControlPlane" })), ("nodes", workers)]);
+    rig.write_manifest(
+        spec,
+        &[
+            ("cp", json!({ "role": "ControlPlane" })),
+            ("nodes", workers),
+        ],
+    );
     windlass("up -f cluster.yaml --yes --wait 3m").ok();
     assert_settled(&aws);
     windlass("validate cluster --smoke").ok();
-    rig.kubectl("create secret generic kept --from-literal=word=before").ok();
-    let stored = |path: &str| aws.request("s3", "GET", &format!("/state/{path}"), &[], "").unwrap();
+    rig.kubectl("create secret generic kept --from-literal=word=before")
+        .ok();
+    let stored = |path: &str| {
+        aws.request("s3", "GET", &format!("/state/{path}"), &[], "")
+            .unwrap()
+    };
     assert!(
         stored("windlass/real/private/handover/keyring.json").contains("wrapped")
             && stored("issuer/openid/v1/jwks").contains("RS256")
     );
     let worker = &of_role(rig, "Node")[0];
     assert!(
-        aws.on(worker, "cat /proc/$(systemctl show --value -p MainPID kubelet)/cmdline")
-            .ok()
-            .contains("--cloud-provider=external")
+        aws.on(
+            worker,
+            "cat /proc/$(systemctl show --value -p MainPID kubelet)/cmdline"
+        )
+        .ok()
+        .contains("--cloud-provider=external")
     );
 
     for node in rig.instances("name") {
@@ -80,9 +116,14 @@ fn a_manifest_becomes_a_cluster_that_rolls_outlives_its_control_plane_and_admits
     }
 
     // No registry answers here, but kubelet asks for the login first.
-    rig.kubectl("run private --image=1.dkr.ecr.us-east-1.amazonaws.com/own").ok();
+    rig.kubectl("run private --image=1.dkr.ecr.us-east-1.amazonaws.com/own")
+        .ok();
     eventually(|| {
-        aws.front().allowed.contains(&"ecr:GetAuthorizationToken".into()).then_some(()).ok_or("kubelet has not asked")
+        aws.front()
+            .allowed
+            .contains(&"ecr:GetAuthorizationToken".into())
+            .then_some(())
+            .ok_or("kubelet has not asked")
     });
     rig.kubectl("delete pod private").ok();
     let login = aws.on(worker, r#"export $(systemctl show-environment); echo '{"image": "a.test/b"}' | /opt/windlass/windlass node registry-login"#);
@@ -94,10 +135,19 @@ fn a_manifest_becomes_a_cluster_that_rolls_outlives_its_control_plane_and_admits
         subnet(&aws.account())
     );
     let stranger = aws.call(&stranger, "instanceId");
-    let said = || aws.on(&stranger, "journalctl -u windlass-agent | grep 'in no group of the cluster'").result();
+    let said = || {
+        aws.on(
+            &stranger,
+            "journalctl -u windlass-agent | grep 'in no group of the cluster'",
+        )
+        .result()
+    };
     eventually(said);
     assert!(!rig.kubectl("get nodes").ok().contains(&stranger));
-    aws.call(&format!("ec2 TerminateInstances InstanceId.1={stranger}"), "");
+    aws.call(
+        &format!("ec2 TerminateInstances InstanceId.1={stranger}"),
+        "",
+    );
 
     let first = of_role(rig, "ControlPlane").remove(0);
     aws.call(&format!("ec2 TerminateInstances InstanceId.1={first}"), "");
@@ -108,16 +158,37 @@ fn a_manifest_becomes_a_cluster_that_rolls_outlives_its_control_plane_and_admits
     let (version, old) = (Rig::default_version(), rig.instances("name"));
     let rehearsal = windlass(&format!("rehearse --kubernetes-version {version} -o json")).json();
     assert!(
-        rehearsal["passed"] == true && rehearsal["leftOut"].to_string().contains("spec.keyEncryption"),
+        rehearsal["passed"] == true
+            && rehearsal["leftOut"]
+                .to_string()
+                .contains("spec.keyEncryption"),
         "{rehearsal:#}"
     );
-    windlass(&format!("upgrade cluster --kubernetes-version {version} --yes")).ok();
+    windlass(&format!(
+        "upgrade cluster --kubernetes-version {version} --yes"
+    ))
+    .ok();
     windlass("up --yes --validation-timeout 3m").ok();
-    assert!(rig.instances("version") == [&*version; 2] && rig.instances("name").iter().all(|name| !old.contains(name)));
-    assert_eq!((word().as_str(), aws.account()["instances"].as_object().unwrap().len()), ("YmVmb3Jl", 2));
+    assert!(
+        rig.instances("version") == [&*version; 2]
+            && rig.instances("name").iter().all(|name| !old.contains(name))
+    );
+    assert_eq!(
+        (
+            word().as_str(),
+            aws.account()["instances"].as_object().unwrap().len()
+        ),
+        ("YmVmb3Jl", 2)
+    );
 
     windlass("status").ok();
-    assert_eq!(windlass("toolbox dump --dir dump -o json").json()["nodes"].as_array().unwrap().len(), 2);
+    assert_eq!(
+        windlass("toolbox dump --dir dump -o json").json()["nodes"]
+            .as_array()
+            .unwrap()
+            .len(),
+        2
+    );
     windlass("backup create").ok();
     rig.kubectl("delete secret kept").ok();
     windlass("backup restore latest --yes").ok();
@@ -135,10 +206,18 @@ fn a_manifest_becomes_a_cluster_that_rolls_outlives_its_control_plane_and_admits
 #[ignore = "needs root: see scripts/test"]
 fn a_worker_may_write_a_report_or_a_dump_only_under_its_own_name() {
     let aws = crate::account("writers");
-    aws.rig.windlass("create cluster --cloud aws --zones us-east-1a --node-count 2 --yes").ok();
+    aws.rig
+        .windlass("create cluster --cloud aws --zones us-east-1a --node-count 2 --yes")
+        .ok();
     let account = aws.account();
-    let user =
-        |instance: &str| format!("{}:{instance}", account["instances"][instance]["role"]["id"].as_str().unwrap());
+    let user = |instance: &str| {
+        format!(
+            "{}:{instance}",
+            account["instances"][instance]["role"]["id"]
+                .as_str()
+                .unwrap()
+        )
+    };
     let may_write = |instance: &str, path: String| {
         aws.may_access_object(instance, "PutObject", &format!("windlass/writers/{path}"))
     };
@@ -147,18 +226,43 @@ fn a_worker_may_write_a_report_or_a_dump_only_under_its_own_name() {
 
     for writer in [&workers[0], control_plane] {
         assert!(may_write(writer, format!("reports/{}.json", user(writer))));
-        assert!(may_write(writer, format!("dumps/1234/{}.tar.gz", user(writer))));
-        assert!(may_write(writer, format!("dumps/exec/1234/0/{}.json", user(writer))));
-        assert!(!may_write(writer, format!("reports/{}.json", user(&workers[1]))));
+        assert!(may_write(
+            writer,
+            format!("dumps/1234/{}.tar.gz", user(writer))
+        ));
+        assert!(may_write(
+            writer,
+            format!("dumps/exec/1234/0/{}.json", user(writer))
+        ));
+        assert!(!may_write(
+            writer,
+            format!("reports/{}.json", user(&workers[1]))
+        ));
     }
-    assert!(!may_write(&workers[0], format!("dumps/exec/1234/greetings/{}.json", user(&workers[1]))));
+    assert!(!may_write(
+        &workers[0],
+        format!("dumps/exec/1234/greetings/{}.json", user(&workers[1]))
+    ));
     for other in [&workers[1], control_plane] {
-        for name in [other.clone(), user(other), format!("{}:{other}", user(&workers[0]))] {
-            assert!(!may_write(&workers[0], format!("dumps/1234/{name}.tar.gz")), "{name}");
+        for name in [
+            other.clone(),
+            user(other),
+            format!("{}:{other}", user(&workers[0])),
+        ] {
+            assert!(
+                !may_write(&workers[0], format!("dumps/1234/{name}.tar.gz")),
+                "{name}"
+            );
         }
     }
 }
 
 fn subnet(account: &Value) -> &str {
-    account["ec2"].as_object().unwrap().iter().find(|(_, tags)| tags["SubnetType"].is_string()).unwrap().0
+    account["ec2"]
+        .as_object()
+        .unwrap()
+        .iter()
+        .find(|(_, tags)| tags["SubnetType"].is_string())
+        .unwrap()
+        .0
 }

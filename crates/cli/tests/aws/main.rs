@@ -30,5 +30,12 @@ fn assert_settled(aws: &Aws) {
 #[track_caller]
 fn assert_same(before: &serde_json::Value, after: &serde_json::Value) {
     let changes = windlass_plan::diff("", before, after);
-    assert!(changes.is_empty(), "{}", changes.iter().map(|own| format!("{own}\n")).collect::<String>());
+    assert!(
+        changes.is_empty(),
+        "{}",
+        changes
+            .iter()
+            .map(|own| format!("{own}\n"))
+            .collect::<String>()
+    );
 }

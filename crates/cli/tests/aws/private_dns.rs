@@ -6,7 +6,14 @@ fn the_clusters_vpc_is_associated_with_its_private_zone_for_as_long_as_it_exists
     let aws = account("private.example.test");
     let office = aws.call("ec2 CreateVpc CidrBlock=10.9.0.0/16", "vpcId");
     let route53 = |method: &str, path: &str, body: &str| {
-        aws.request("route53", method, &format!("/2013-04-01/{path}"), &[("content-type", "text/xml")], body).unwrap()
+        aws.request(
+            "route53",
+            method,
+            &format!("/2013-04-01/{path}"),
+            &[("content-type", "text/xml")],
+            body,
+        )
+        .unwrap()
     };
     let request = format!(
         "<CreateHostedZoneRequest><Name>example.test</Name><CallerReference>a</CallerReference>\
@@ -14,18 +21,36 @@ fn the_clusters_vpc_is_associated_with_its_private_zone_for_as_long_as_it_exists
          <HostedZoneConfig><PrivateZone>true</PrivateZone></HostedZoneConfig></CreateHostedZoneRequest>"
     );
     let created = route53("POST", "hostedzone", &request);
-    let zone = created.split_once("/hostedzone/").unwrap().1.split('<').next().unwrap();
+    let zone = created
+        .split_once("/hostedzone/")
+        .unwrap()
+        .1
+        .split('<')
+        .next()
+        .unwrap();
     let vpcs = || {
         let described = route53("GET", &format!("hostedzone/{zone}"), "");
-        Vec::from_iter(described.split("<VPCId>").skip(1).map(|rest| rest.split('<').next().unwrap().to_owned()))
+        Vec::from_iter(
+            described
+                .split("<VPCId>")
+                .skip(1)
+                .map(|rest| rest.split('<').next().unwrap().to_owned()),
+        )
     };
 
-    aws.rig.windlass("create cluster --cloud aws --zones us-east-1a --dns private --yes").ok();
+    aws.rig
+        .windlass("create cluster --cloud aws --zones us-east-1a --dns private --yes")
+        .ok();
     assert_settled(&aws);
     assert_eq!(vpcs().len(), 2);
-    aws.rig.windlass("update cluster --target terraform --out files").ok();
+    aws.rig
+        .windlass("update cluster --target terraform --out files")
+        .ok();
     let files = std::fs::read_to_string(aws.rig.path("files/kubernetes.tf")).unwrap();
-    assert!(files.contains(r#"resource "aws_route53_zone_association""#), "{files}");
+    assert!(
+        files.contains(r#"resource "aws_route53_zone_association""#),
+        "{files}"
+    );
 
     aws.rig.windlass("delete cluster --yes").ok();
     assert_eq!(vpcs(), [office]);

@@ -6,7 +6,11 @@ use crate::{account, assert_same, assert_settled, shapes};
 /// The id of the first whose tag `Name` starts so.
 pub fn named(aws: &Aws, kind: &str, id: &str, name: &str) -> String {
     let is_it = |own: &Value| {
-        [own, &own["tags"]].iter().any(|tags| tags["Name"].as_str().is_some_and(|own| own.starts_with(name)))
+        [own, &own["tags"]].iter().any(|tags| {
+            tags["Name"]
+                .as_str()
+                .is_some_and(|own| own.starts_with(name))
+        })
     };
     aws.account()[kind]
         .as_object()
@@ -27,12 +31,18 @@ fn kill_apply(aws: &Aws) {
 }
 
 fn drift(aws: &Aws) {
-    let (name, group) = (&aws.rig.name, named(aws, "securityGroups", "sg-", "masters"));
+    let (name, group) = (
+        &aws.rig.name,
+        named(aws, "securityGroups", "sg-", "masters"),
+    );
     let rule = aws.call(
         "ec2 DescribeSecurityGroupRules Filter.1.Name=tag:Name Filter.1.Value.1=masters*masters*",
         "securityGroupRuleId",
     );
-    aws.call(&format!("ec2 RevokeSecurityGroupIngress GroupId={group} SecurityGroupRuleId.1={rule}"), "");
+    aws.call(
+        &format!("ec2 RevokeSecurityGroupIngress GroupId={group} SecurityGroupRuleId.1={rule}"),
+        "",
+    );
     aws.call(
         &format!(
             "ec2 DeleteRoute RouteTableId={} DestinationCidrBlock=0.0.0.0/0",
@@ -40,9 +50,20 @@ fn drift(aws: &Aws) {
         ),
         "",
     );
-    aws.call(&format!("iam DeleteRolePolicy RoleName=masters.{name} PolicyName=windlass"), "");
-    aws.call(&format!("autoscaling UpdateAutoScalingGroup AutoScalingGroupName=cp.masters.{name} MaxSize=9"), "");
-    aws.call(&format!("ec2 CreateTags ResourceId.1={group} Tag.1.Key=Name Tag.1.Value=other"), "");
+    aws.call(
+        &format!("iam DeleteRolePolicy RoleName=masters.{name} PolicyName=windlass"),
+        "",
+    );
+    aws.call(
+        &format!(
+            "autoscaling UpdateAutoScalingGroup AutoScalingGroupName=cp.masters.{name} MaxSize=9"
+        ),
+        "",
+    );
+    aws.call(
+        &format!("ec2 CreateTags ResourceId.1={group} Tag.1.Key=Name Tag.1.Value=other"),
+        "",
+    );
     let plan = aws.rig.windlass("update cluster").ok();
     for part in [
         "rule masters to masters all",
@@ -106,30 +127,59 @@ fn only_what_is_provably_the_clusters_is_changed_or_deleted() {
     aws.make_zone("example.test");
     let before = aws.account();
     shapes::public(&aws);
-    aws.call(&format!("iam CreateRole RoleName=nodes.{name} AssumeRolePolicyDocument={{}}"), "");
-    rig.windlass("update cluster --yes").fails_with(&["role nodes.own.example.test exists but does not belong"]);
+    aws.call(
+        &format!("iam CreateRole RoleName=nodes.{name} AssumeRolePolicyDocument={{}}"),
+        "",
+    );
+    rig.windlass("update cluster --yes")
+        .fails_with(&["role nodes.own.example.test exists but does not belong"]);
     aws.call(&format!("iam DeleteRole RoleName=nodes.{name}"), "");
     assert_same(&before, &aws.account());
     rig.windlass("update cluster --yes").ok();
 
     // An autoscaler's size stays, a dropped range is revoked, and only a change of the machines makes them stale.
-    aws.call(&format!("autoscaling SetDesiredCapacity AutoScalingGroupName=nodes.{name} DesiredCapacity=3"), "");
+    aws.call(
+        &format!(
+            "autoscaling SetDesiredCapacity AutoScalingGroupName=nodes.{name} DesiredCapacity=3"
+        ),
+        "",
+    );
     rig.windlass("edit ig nodes --set spec.maxSize=4").ok();
     rig.windlass("edit cluster --unset spec.sshAccess").ok();
     let plan = rig.windlass("update cluster --yes -o json").json();
     assert!(
-        plan["staleNodes"].as_array().unwrap().is_empty() && !aws.account().to_string().contains("198.51.100"),
+        plan["staleNodes"].as_array().unwrap().is_empty()
+            && !aws.account().to_string().contains("198.51.100"),
         "{plan}"
     );
-    assert_eq!(aws.account()["groups"][format!("nodes.{name}")]["desired"], 3);
-    rig.windlass("edit ig nodes --set spec.machineType=t3.large").ok();
-    assert!(rig.windlass("update cluster --yes").ok().contains("spec.machineType: t3.medium -> t3.large"));
+    assert_eq!(
+        aws.account()["groups"][format!("nodes.{name}")]["desired"],
+        3
+    );
+    rig.windlass("edit ig nodes --set spec.machineType=t3.large")
+        .ok();
+    assert!(
+        rig.windlass("update cluster --yes")
+            .ok()
+            .contains("spec.machineType: t3.medium -> t3.large")
+    );
     let instances = rig.windlass("get instances -o json").json();
-    assert_eq!(instances.as_array().unwrap().iter().filter(|own| own["needsUpdate"] == true).count(), 3);
-    rig.windlass("edit ig nodes --set spec.machineType=t4g.large --set spec.image=ami-0a1").ok();
-    rig.windlass("update cluster --yes").fails_with(&["ami-0a1 is for x86_64, and t4g.large is arm64"]);
+    assert_eq!(
+        instances
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|own| own["needsUpdate"] == true)
+            .count(),
+        3
+    );
+    rig.windlass("edit ig nodes --set spec.machineType=t4g.large --set spec.image=ami-0a1")
+        .ok();
+    rig.windlass("update cluster --yes")
+        .fails_with(&["ami-0a1 is for x86_64, and t4g.large is arm64"]);
     rig.windlass("edit ig nodes --unset spec.image").ok();
-    rig.windlass("update cluster --yes").fails_with(&["spec.assets.agents.urlArm64"]);
+    rig.windlass("update cluster --yes")
+        .fails_with(&["spec.assets.agents.urlArm64"]);
 
     // What the controllers made goes. Another cluster's load balancer, and somebody's peering, do not.
     let (vpc, subnet, nodes) = (
@@ -141,15 +191,28 @@ fn only_what_is_provably_the_clusters_is_changed_or_deleted() {
     aws.call(&format!("ec2 AuthorizeSecurityGroupIngress GroupId={nodes} IpPermissions.1.IpProtocol=-1 IpPermissions.1.Groups.1.GroupId={group}"), "");
     let their_group = aws.make_classic_balancer("another", "theirs", &subnet);
     let other = aws.call("ec2 CreateVpc CidrBlock=10.7.0.0/16", "vpcId");
-    let peering =
-        aws.call(&format!("ec2 CreateVpcPeeringConnection VpcId={other} PeerVpcId={vpc}"), "vpcPeeringConnectionId");
+    let peering = aws.call(
+        &format!("ec2 CreateVpcPeeringConnection VpcId={other} PeerVpcId={vpc}"),
+        "vpcPeeringConnectionId",
+    );
     let preview = rig.windlass("delete cluster").ok();
-    assert!(preview.contains(&group) && preview.contains("classic-balancer service"), "{preview}");
-    rig.windlass("delete cluster --yes").fails_with(&["can't delete subnet", "held by load balancer theirs"]);
+    assert!(
+        preview.contains(&group) && preview.contains("classic-balancer service"),
+        "{preview}"
+    );
+    rig.windlass("delete cluster --yes")
+        .fails_with(&["can't delete subnet", "held by load balancer theirs"]);
     aws.call("elb DeleteLoadBalancer LoadBalancerName=theirs", "");
-    aws.call(&format!("ec2 DeleteSecurityGroup GroupId={their_group}"), "");
-    rig.windlass("delete cluster --yes").fails_with(&["can't delete vpc", &peering]);
-    aws.call(&format!("ec2 DeleteVpcPeeringConnection VpcPeeringConnectionId={peering}"), "");
+    aws.call(
+        &format!("ec2 DeleteSecurityGroup GroupId={their_group}"),
+        "",
+    );
+    rig.windlass("delete cluster --yes")
+        .fails_with(&["can't delete vpc", &peering]);
+    aws.call(
+        &format!("ec2 DeleteVpcPeeringConnection VpcPeeringConnectionId={peering}"),
+        "",
+    );
     rig.windlass("delete cluster --yes").ok();
     aws.call(&format!("ec2 DeleteVpc VpcId={other}"), "");
     assert_same(&before, &aws.account());

@@ -5,8 +5,12 @@ use windlass_testkit::aws::Aws;
 
 pub fn declare(aws: &Aws, text: &str) {
     let shape: Value = windlass_spec::yaml::from_str(text).unwrap();
-    let groups: Vec<_> =
-        shape["groups"].as_object().unwrap().iter().map(|(name, spec)| (name.as_str(), spec.clone())).collect();
+    let groups: Vec<_> = shape["groups"]
+        .as_object()
+        .unwrap()
+        .iter()
+        .map(|(name, spec)| (name.as_str(), spec.clone()))
+        .collect();
     let mut spec = json!({ "cloudProvider": "aws", "kubernetesApiAccess": ["192.0.2.0/24", "2001:db8::/32"], "sshAccess": ["198.51.100.0/24"] });
     windlass_addons::merge(&mut spec, shape["spec"].clone());
     aws.rig.write_manifest(spec, &groups);
@@ -30,8 +34,10 @@ pub fn public(aws: &Aws) {
 }
 
 pub fn private(aws: &Aws) {
-    let certificate =
-        aws.call("iam UploadServerCertificate ServerCertificateName=own CertificateBody=a PrivateKey=b", "Arn");
+    let certificate = aws.call(
+        "iam UploadServerCertificate ServerCertificateName=own CertificateBody=a PrivateKey=b",
+        "Arn",
+    );
     let text = r#"
         spec:
           additionalNetworkCIDRs: [10.1.0.0/16]
@@ -61,33 +67,61 @@ pub fn private(aws: &Aws) {
             maxInstanceLifetime: 48h
             mixedInstancesPolicy: {instances: [m5.large, m4.large], onDemandAboveBase: 100}
             volumes: [{device: /dev/xvdd, size: 9}]"#;
-    let document =
-        r#"{"Version":"2012-10-17","Statement":[{"Effect":"Allow","Action":"s3:GetObject","Resource":"*"}]}"#;
-    let policy = aws.call(&format!("iam CreatePolicy PolicyName=own PolicyDocument={document}"), "Arn");
-    declare(aws, &text.replace("CERTIFICATE", &certificate).replace("POLICY", &policy));
-    std::fs::write(aws.rig.path("key.pub"), windlass_testkit::samples::ssh_key(1)).unwrap();
+    let document = r#"{"Version":"2012-10-17","Statement":[{"Effect":"Allow","Action":"s3:GetObject","Resource":"*"}]}"#;
+    let policy = aws.call(
+        &format!("iam CreatePolicy PolicyName=own PolicyDocument={document}"),
+        "Arn",
+    );
+    declare(
+        aws,
+        &text
+            .replace("CERTIFICATE", &certificate)
+            .replace("POLICY", &policy),
+    );
+    std::fs::write(
+        aws.rig.path("key.pub"),
+        windlass_testkit::samples::ssh_key(1),
+    )
+    .unwrap();
     aws.rig.windlass("create sshpublickey -i key.pub").ok();
 }
 
 pub fn borrowed(aws: &Aws) {
     let vpc = aws.call("ec2 CreateVpc CidrBlock=10.9.0.0/16", "vpcId");
     let gateway = aws.call("ec2 CreateInternetGateway", "internetGatewayId");
-    aws.call(&format!("ec2 AttachInternetGateway VpcId={vpc} InternetGatewayId={gateway}"), "");
-    let subnet = aws
-        .call(&format!("ec2 CreateSubnet VpcId={vpc} CidrBlock=10.9.0.0/24 AvailabilityZone=us-east-1a"), "subnetId");
-    let [address, spare] = [(); 2].map(|()| aws.call("ec2 AllocateAddress Domain=vpc", "allocationId"));
-    let nat = aws.call(&format!("ec2 CreateNatGateway SubnetId={subnet} AllocationId={address}"), "natGatewayId");
-    let group =
-        aws.call(&format!("ec2 CreateSecurityGroup VpcId={vpc} GroupName=theirs GroupDescription=theirs"), "groupId");
+    aws.call(
+        &format!("ec2 AttachInternetGateway VpcId={vpc} InternetGatewayId={gateway}"),
+        "",
+    );
+    let subnet = aws.call(
+        &format!("ec2 CreateSubnet VpcId={vpc} CidrBlock=10.9.0.0/24 AvailabilityZone=us-east-1a"),
+        "subnetId",
+    );
+    let [address, spare] =
+        [(); 2].map(|()| aws.call("ec2 AllocateAddress Domain=vpc", "allocationId"));
+    let nat = aws.call(
+        &format!("ec2 CreateNatGateway SubnetId={subnet} AllocationId={address}"),
+        "natGatewayId",
+    );
+    let group = aws.call(
+        &format!("ec2 CreateSecurityGroup VpcId={vpc} GroupName=theirs GroupDescription=theirs"),
+        "groupId",
+    );
     // One is a rule that the cluster needs too.
     for port in [22, 9000] {
-        let rule =
-            format!("IpPermissions.1.IpProtocol=tcp IpPermissions.1.FromPort={port} IpPermissions.1.ToPort={port}");
+        let rule = format!(
+            "IpPermissions.1.IpProtocol=tcp IpPermissions.1.FromPort={port} IpPermissions.1.ToPort={port}"
+        );
         aws.call(&format!("ec2 AuthorizeSecurityGroupIngress GroupId={group} {rule} IpPermissions.1.IpRanges.1.CidrIp=198.51.100.0/24"), "");
     }
-    let targets =
-        aws.call(&format!("elbv2 CreateTargetGroup Name=theirs Protocol=TCP Port=80 VpcId={vpc}"), "TargetGroupArn");
-    let profile = aws.call("iam CreateInstanceProfile InstanceProfileName=theirs", "Arn");
+    let targets = aws.call(
+        &format!("elbv2 CreateTargetGroup Name=theirs Protocol=TCP Port=80 VpcId={vpc}"),
+        "TargetGroupArn",
+    );
+    let profile = aws.call(
+        "iam CreateInstanceProfile InstanceProfileName=theirs",
+        "Arn",
+    );
     declare(
         aws,
         &format!(

@@ -36,7 +36,10 @@ spec: {accessModes: [ReadWriteOnce], capacity: {storage: 1Mi}, hostPath: {path: 
 "#;
 
 fn definition(kind: &str, short: &str) -> Value {
-    let (plural, schema) = (format!("{}s", kind.to_lowercase()), json!({ "openAPIV3Schema": { "type": "object" } }));
+    let (plural, schema) = (
+        format!("{}s", kind.to_lowercase()),
+        json!({ "openAPIV3Schema": { "type": "object" } }),
+    );
     let names = json!({ "kind": kind, "plural": plural, "shortNames": [short] });
     let spec = json!({ "group": "example.test", "scope": "Cluster", "names": names, "versions": [{ "name": "v1", "served": true, "storage": true, "schema": schema }] });
     json!({ "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "metadata": { "name": format!("{plural}.example.test") }, "spec": spec })
@@ -46,22 +49,38 @@ fn definition(kind: &str, short: &str) -> Value {
 fn write_repository(folder: &Path) {
     let mut entries = Vec::new();
     for (version, short) in [("1.0.0", "one"), ("2.0.0", "two")] {
-        let about =
-            json!({ "apiVersion": "v2", "name": "demo", "version": version, "urls": [format!("demo-{version}.tgz")] });
+        let about = json!({ "apiVersion": "v2", "name": "demo", "version": version, "urls": [format!("demo-{version}.tgz")] });
         let files = [
-            ("Chart.yaml", json!({ "apiVersion": "v2", "name": "demo", "version": version }).to_string()),
+            (
+                "Chart.yaml",
+                json!({ "apiVersion": "v2", "name": "demo", "version": version }).to_string(),
+            ),
             ("crds/widget.yaml", definition("Widget", short).to_string()),
-            ("templates/all.yaml", format!("{TEMPLATES}{:#}", definition("Gadget", "gadget"))),
+            (
+                "templates/all.yaml",
+                format!("{TEMPLATES}{:#}", definition("Gadget", "gadget")),
+            ),
         ];
         for (name, text) in files {
             let path = folder.join("demo").join(name);
-            fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, text)).unwrap();
+            fs::create_dir_all(path.parent().unwrap())
+                .and_then(|()| fs::write(path, text))
+                .unwrap();
         }
-        run(Command::new("tar").args(["-czf", &format!("demo-{version}.tgz"), "demo"]).current_dir(folder), "").ok();
+        run(
+            Command::new("tar")
+                .args(["-czf", &format!("demo-{version}.tgz"), "demo"])
+                .current_dir(folder),
+            "",
+        )
+        .ok();
         entries.push(about);
     }
-    fs::write(folder.join("index.yaml"), json!({ "apiVersion": "v1", "entries": { "demo": entries } }).to_string())
-        .unwrap();
+    fs::write(
+        folder.join("index.yaml"),
+        json!({ "apiVersion": "v1", "entries": { "demo": entries } }).to_string(),
+    )
+    .unwrap();
 }
 
 fn listed(rig: &Rig, name: &str) -> Value {
@@ -92,38 +111,55 @@ fn a_chart_is_installed_upgraded_rolled_back_and_removed_also_when_its_leader_di
     rig.load_busybox();
     write_repository(&rig.path("charts"));
     rig.copy_to("nodes-1", &rig.path("charts"), "srv/charts");
-    rig.on("nodes-1", "systemd-run busybox httpd -f -p 8099 -h /srv/charts").ok();
+    rig.on(
+        "nodes-1",
+        "systemd-run busybox httpd -f -p 8099 -h /srv/charts",
+    )
+    .ok();
     let repository = format!("http://{}:8099", rig.instances("address")[3]);
     let widget = "{apiVersion: example.test/v1, kind: Widget, metadata: {name: ours}}";
     let demo = |version: &str, delay: u32, timeout: &str| {
         let own = json!({ "name": "demo", "namespace": "demo", "repository": repository, "version": version, "values": { "delay": delay }, "timeout": timeout });
         declare(json!([{ "name": "a-widget", "content": widget, "after": ["demo"] }, own]));
     };
-    let running =
-        || rig.kubectl("-n demo get deployment demo -o jsonpath={.spec.template.spec.containers[0].args[2]}").ok();
+    let running = || {
+        rig.kubectl(
+            "-n demo get deployment demo -o jsonpath={.spec.template.spec.containers[0].args[2]}",
+        )
+        .ok()
+    };
 
     demo("1.0.0", 0, "1m");
     up().ok();
     let own = listed(&rig, "demo");
-    assert!(own["state"] == "deployed" && own["pods"]["ready"] == 1 && own["values"]["delay"] == 0, "{own}");
+    assert!(
+        own["state"] == "deployed" && own["pods"]["ready"] == 1 && own["values"]["delay"] == 0,
+        "{own}"
+    );
     rig.kubectl("get one ours").ok();
-    let gadget = r#"{"apiVersion": "example.test/v1", "kind": "Gadget", "metadata": {"name": "theirs"}}"#;
+    let gadget =
+        r#"{"apiVersion": "example.test/v1", "kind": "Gadget", "metadata": {"name": "theirs"}}"#;
     run(&mut rig.kubectl_command("create -f -"), gadget).ok();
 
     demo("2.0.0", 1, "1m");
     let plan = up().ok();
     assert!(
-        plan.contains("releases.demo.version: 1.0.0 -> 2.0.0") && plan.contains("releases.demo.values.delay: 0 -> 1"),
+        plan.contains("releases.demo.version: 1.0.0 -> 2.0.0")
+            && plan.contains("releases.demo.values.delay: 0 -> 1"),
         "{plan}"
     );
     assert!(
         running().contains("2.0.0")
-            && rig.kubectl("get crd widgets.example.test -o jsonpath={.spec.names.shortNames[0]}").ok() == "two"
+            && rig
+                .kubectl("get crd widgets.example.test -o jsonpath={.spec.names.shortNames[0]}")
+                .ok()
+                == "two"
     );
 
     demo("2.0.0", 999, "3s");
     up().fails_with(&["demo: the upgrade failed, and was rolled back"]);
-    rig.windlass("status").fails_with(&["[addon] demo", "demo rolled-back"]);
+    rig.windlass("status")
+        .fails_with(&["[addon] demo", "demo rolled-back"]);
     assert!(running().contains("sleep 1;") && listed(&rig, "demo")["pods"]["ready"] == 1);
     demo("9.0.0", 1, "1m");
     up().fails_with(&["can't download the chart", "9.0.0"]);
@@ -131,22 +167,45 @@ fn a_chart_is_installed_upgraded_rolled_back_and_removed_also_when_its_leader_di
     demo("2.0.0", 8, "1m");
     rig.windlass("replace -f cluster.yaml").ok();
     rig.windlass("update cluster --yes").ok();
-    eventually(|| Some(running()).filter(|text| text.contains("sleep 8")).ok_or("not begun"));
-    let leader = rig.kubectl("-n kube-system get lease windlass-addons -o jsonpath={.spec.holderIdentity}").ok();
+    eventually(|| {
+        Some(running())
+            .filter(|text| text.contains("sleep 8"))
+            .ok_or("not begun")
+    });
+    let leader = rig
+        .kubectl("-n kube-system get lease windlass-addons -o jsonpath={.spec.holderIdentity}")
+        .ok();
     rig.kill_machine(&leader);
-    let statuses =
-        || rig.kubectl("-n demo get secrets -l owner=helm -o jsonpath={.items[*].metadata.labels.status}").result();
+    let statuses = || {
+        rig.kubectl(
+            "-n demo get secrets -l owner=helm -o jsonpath={.items[*].metadata.labels.status}",
+        )
+        .result()
+    };
     assert!(eventually(statuses).contains("pending-upgrade"));
-    eventually(|| Some(listed(&rig, "demo")).filter(|own| own["state"] == "deployed").ok_or("not deployed"));
+    eventually(|| {
+        Some(listed(&rig, "demo"))
+            .filter(|own| own["state"] == "deployed")
+            .ok_or("not deployed")
+    });
     assert!(running().contains("sleep 8") && !eventually(statuses).contains("pending"));
 
     declare(json!([]));
     assert!(up().ok().contains("DESTRUCTIVE"));
-    assert_eq!(rig.kubectl("-n demo get deployments,secrets,widgets -o name").ok(), "");
-    rig.kubectl("-n demo get gadget/theirs pvc/data pv/data").ok();
+    assert_eq!(
+        rig.kubectl("-n demo get deployments,secrets,widgets -o name")
+            .ok(),
+        ""
+    );
+    rig.kubectl("-n demo get gadget/theirs pvc/data pv/data")
+        .ok();
 
     let helm = "helm --kubeconfig /etc/kubernetes/windlass-agent.kubeconfig";
-    rig.on(&leader, &format!("{helm} install demo {repository}/demo-1.0.0.tgz -n demo --skip-crds")).ok();
+    rig.on(
+        &leader,
+        &format!("{helm} install demo {repository}/demo-1.0.0.tgz -n demo --skip-crds"),
+    )
+    .ok();
     demo("2.0.0", 0, "1m");
     up().fails_with(&["somebody else has installed it in namespace demo"]);
     declare(json!([]));
@@ -172,8 +231,12 @@ fn assets_are_mirrored_once_and_a_cluster_starts_its_own_pod_network_from_the_re
 
     let copy = mirror.file("../copy");
     let outcomes = |from: &str, to: &Path| {
-        let listed =
-            rig.windlass(&format!("get assets --copy --from {from} --files-to {} -o json", to.display())).json();
+        let listed = rig
+            .windlass(&format!(
+                "get assets --copy --from {from} --files-to {} -o json",
+                to.display()
+            ))
+            .json();
         listed
             .as_array()
             .unwrap()
@@ -182,12 +245,22 @@ fn assets_are_mirrored_once_and_a_cluster_starts_its_own_pod_network_from_the_re
             .collect::<Vec<_>>()
     };
     let expected = |files: &str, image: &str| {
-        [vec![format!("file {files}"); 13], vec![format!("chart {files}"), format!("image {image}")]].concat()
+        [
+            vec![format!("file {files}"); 13],
+            vec![format!("chart {files}"), format!("image {image}")],
+        ]
+        .concat()
     };
     assert_eq!(outcomes(&mirror.url, &copy), expected("copied", "copied"));
     assert_eq!(outcomes(&mirror.url, &copy), expected("present", "present"));
     // So the copy has every file and list of checksums that is asked of a mirror.
-    assert_eq!(outcomes(assets["fileRepository"].as_str().unwrap(), &rig.path("again")), expected("copied", "present"));
+    assert_eq!(
+        outcomes(
+            assets["fileRepository"].as_str().unwrap(),
+            &rig.path("again")
+        ),
+        expected("copied", "present")
+    );
     rig.windlass("delete cluster --yes").ok();
 
     let ipam = json!({ "type": "host-local", "subnet": "100.96.0.0/24", "routes": [{ "dst": "0.0.0.0/0" }] });
@@ -199,19 +272,31 @@ fn assets_are_mirrored_once_and_a_cluster_starts_its_own_pod_network_from_the_re
     let pod = json!({ "hostNetwork": true, "tolerations": [{ "operator": "Exists" }], "containers": [container], "volumes": [{ "name": "cni", "hostPath": { "path": "/etc/cni/net.d" } }] });
     let labels = json!({ "app": "network" });
     let network = json!({ "apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": { "name": "network" }, "spec": { "selector": { "matchLabels": labels }, "template": { "metadata": { "labels": labels }, "spec": pod } } });
-    let app =
-        windlass_testkit::web_server("web", 1, json!({ "image": image, "tolerations": [{ "operator": "Exists" }] }));
+    let app = windlass_testkit::web_server(
+        "web",
+        1,
+        json!({ "image": image, "tolerations": [{ "operator": "Exists" }] }),
+    );
     let addons = json!([{ "name": "app", "namespace": "default", "content": app.to_string() }, { "name": "network", "content": network.to_string(), "podNetwork": true }]);
     let dns = json!({ "stubDomains": { "other.test": ["10.9.9.9"] }, "upstreamNameservers": ["10.9.9.8:53"] });
     rig.write_manifest(json!({ "networking": { "cni": {} }, "addons": addons, "kubeDNS": dns, "assets": { "containerRegistry": assets["containerRegistry"] } }), &groups);
     rig.windlass("create -f cluster.yaml").ok();
     rig.windlass("update cluster --yes").ok();
     rig.copy_to("cp-1", registry.folder.path(), "srv/registry");
-    rig.on("cp-1", "systemd-run --working-directory=/srv/registry /srv/registry/registry serve config.json").ok();
+    rig.on(
+        "cp-1",
+        "systemd-run --working-directory=/srv/registry /srv/registry/registry serve config.json",
+    )
+    .ok();
     rig.windlass("up --yes --wait 3m").ok();
     crate::reaches(&rig, "web", "web");
     assert_eq!(rig.on("cp-1", "ls /etc/cni/net.d").ok(), "own.conflist\n");
 
     let findings = windlass_testkit::charts::check(&rig, &rig.path("again"));
-    assert!(findings.faults.is_empty() && findings.checked.len() == 9, "{:#?} {:?}", findings.faults, findings.checked);
+    assert!(
+        findings.faults.is_empty() && findings.checked.len() == 9,
+        "{:#?} {:?}",
+        findings.faults,
+        findings.checked
+    );
 }

@@ -11,9 +11,15 @@ fn a_cluster_lives_from_up_to_delete() {
     let rig = rig("basics");
     let baseline = Baseline::take();
     let output = rig.windlass("up --isolated --yes");
-    assert!(output.stderr.starts_with("Cluster basics, in store /") && !format!("{output:?}").contains("PRIVATE KEY"));
+    assert!(
+        output.stderr.starts_with("Cluster basics, in store /")
+            && !format!("{output:?}").contains("PRIVATE KEY")
+    );
     output.ok();
-    assert_eq!(rig.instances("name"), ["control-plane-1", "nodes-1", "nodes-2"]);
+    assert_eq!(
+        rig.instances("name"),
+        ["control-plane-1", "nodes-1", "nodes-2"]
+    );
     assert_eq!(rig.instances("status"), ["Ready"; 3]);
     assert_eq!(rig.instances("version"), vec![Rig::default_version(); 3]);
 
@@ -23,10 +29,15 @@ fn a_cluster_lives_from_up_to_delete() {
     validate_names_what_is_stopped(&rig);
     images_come_from_docker_archives_too(&rig);
     assert_eq!(rig.on("nodes-1", "exit 7").code, Some(7));
-    rig.on("nodes-9", "true").fails_with(&["no node \"nodes-9\"", "nodes-1, nodes-2"]);
+    rig.on("nodes-9", "true")
+        .fails_with(&["no node \"nodes-9\"", "nodes-1, nodes-2"]);
 
     baseline.0.assert_unchanged();
-    assert!(rig.windlass("delete cluster").ok().contains("delete  disk control-plane-1"));
+    assert!(
+        rig.windlass("delete cluster")
+            .ok()
+            .contains("delete  disk control-plane-1")
+    );
     assert_eq!(rig.instances("status"), ["Ready"; 3]);
     baseline.delete_and_compare(&rig);
 }
@@ -38,15 +49,31 @@ fn pods_are_served_across_nodes(rig: &Rig) {
     reaches(rig, "client", "web");
     reaches(rig, "client", "client");
     assert_eq!(rig.kubectl("logs deployment/web").ok(), "serving\n");
-    assert!(rig.fetch_from("client", &format!("http://{}:8099", rig.instances("address")[1])).ok().starts_with("web-"));
+    assert!(
+        rig.fetch_from(
+            "client",
+            &format!("http://{}:8099", rig.instances("address")[1])
+        )
+        .ok()
+        .starts_with("web-")
+    );
 }
 
 fn a_second_up_changes_nothing(rig: &Rig) {
-    let before = (fs::read(rig.path(".kube/config")).unwrap(), rig.instances("address"));
+    let before = (
+        fs::read(rig.path(".kube/config")).unwrap(),
+        rig.instances("address"),
+    );
     assert_eq!(rig.windlass("up --isolated --yes").ok(), "No changes.\n");
     assert_eq!(rig.windlass("update cluster").ok(), "No changes.\n");
     rig.windlass("export kubecfg").ok();
-    assert_eq!((fs::read(rig.path(".kube/config")).unwrap(), rig.instances("address")), before);
+    assert_eq!(
+        (
+            fs::read(rig.path(".kube/config")).unwrap(),
+            rig.instances("address")
+        ),
+        before
+    );
 }
 
 fn validate_names_what_is_stopped(rig: &Rig) {
@@ -58,13 +85,22 @@ fn validate_names_what_is_stopped(rig: &Rig) {
         (output.code, &failure["name"], &failure["service"]),
         (Some(2), &json!("nodes-2"), &json!("kube-proxy"))
     );
-    assert!(failure["log"].to_string().contains("Stopped kube-proxy"), "{failure}");
+    assert!(
+        failure["log"].to_string().contains("Stopped kube-proxy"),
+        "{failure}"
+    );
 
-    rig.on("control-plane-1", "systemctl kill --signal=STOP etcd").ok();
-    rig.windlass("validate cluster").fails_with(&["control-plane-1: etcd does not answer"]);
-    rig.on("control-plane-1", "systemctl kill --signal=CONT etcd").ok();
+    rig.on("control-plane-1", "systemctl kill --signal=STOP etcd")
+        .ok();
+    rig.windlass("validate cluster")
+        .fails_with(&["control-plane-1: etcd does not answer"]);
+    rig.on("control-plane-1", "systemctl kill --signal=CONT etcd")
+        .ok();
     rig.on("nodes-2", "systemctl start kube-proxy").ok();
-    assert_eq!(rig.windlass("validate cluster --wait 2m -o json").json()["valid"], true);
+    assert_eq!(
+        rig.windlass("validate cluster --wait 2m -o json").json()["valid"],
+        true
+    );
 }
 
 fn images_come_from_docker_archives_too(rig: &Rig) {
@@ -79,9 +115,14 @@ fn images_come_from_docker_archives_too(rig: &Rig) {
         run(rig.command("sh").args(["-euc", &script]), "").ok();
     };
     pack("broken", "echo other | sha256sum");
-    rig.windlass("load image broken.tar.gz").fails_with(&["team/broken:1", "was not kept"]);
+    rig.windlass("load image broken.tar.gz")
+        .fails_with(&["team/broken:1", "was not kept"]);
     pack("saved", "sha256sum layer.tar");
-    assert!(rig.windlass("load image saved.tar.gz").ok().ends_with("/team/saved:1\n"));
+    assert!(
+        rig.windlass("load image saved.tar.gz")
+            .ok()
+            .ends_with("/team/saved:1\n")
+    );
     rig.deploy("saved", 1, json!({ "image": "team/saved:1" }));
     eventually(|| rig.windlass("validate cluster").result());
 }

@@ -5,13 +5,22 @@ use crate::{reaches, rig};
 
 /// What a Node must have again after it was deleted.
 fn shape(rig: &Rig, name: &str) -> Result<Value, String> {
-    let node: Value = serde_json::from_str(&rig.kubectl(&format!("get node {name} -o json")).result()?).unwrap();
+    let node: Value =
+        serde_json::from_str(&rig.kubectl(&format!("get node {name} -o json")).result()?).unwrap();
     Ok(json!([node["metadata"]["labels"], node["spec"]["taints"]]))
 }
 
 #[track_caller]
 fn await_shape(rig: &Rig, name: &str, wanted: &Value) {
-    eventually(|| shape(rig, name).and_then(|found| if found == *wanted { Ok(()) } else { Err(format!("{found:#}")) }));
+    eventually(|| {
+        shape(rig, name).and_then(|found| {
+            if found == *wanted {
+                Ok(())
+            } else {
+                Err(format!("{found:#}"))
+            }
+        })
+    });
 }
 
 #[test]
@@ -24,37 +33,75 @@ fn a_deleted_node_comes_back_whole_and_status_names_unapplied_edits() {
         "nodeLabels": { "node-role.kubernetes.io/data": "", "team": "data" },
         "taints": ["team=data:PreferNoSchedule"],
     });
-    rig.write_manifest(json!({}), &[("cp", json!({ "role": "ControlPlane" })), ("nodes", workers)]);
+    rig.write_manifest(
+        json!({}),
+        &[
+            ("cp", json!({ "role": "ControlPlane" })),
+            ("nodes", workers),
+        ],
+    );
     rig.windlass("up -f cluster.yaml --yes").ok();
     rig.load_busybox();
     rig.kubectl("label node nodes-1 disk=fast").ok();
     rig.deploy("web", 1, json!({ "nodeSelector": { "disk": "fast" } }));
-    let kubelet = || rig.on("nodes-1", "systemctl show --property=InvocationID kubelet").ok();
+    let kubelet = || {
+        rig.on("nodes-1", "systemctl show --property=InvocationID kubelet")
+            .ok()
+    };
     let first_kubelet = kubelet();
-    let pod = || rig.kubectl("get pods -o jsonpath={.items[*].status.containerStatuses[*].containerID}").ok();
-    let (before, shapes) = (pod(), ["cp-1", "nodes-1"].map(|name| shape(&rig, name).unwrap()));
+    let pod = || {
+        rig.kubectl("get pods -o jsonpath={.items[*].status.containerStatuses[*].containerID}")
+            .ok()
+    };
+    let (before, shapes) = (
+        pod(),
+        ["cp-1", "nodes-1"].map(|name| shape(&rig, name).unwrap()),
+    );
 
     rig.kubectl("delete node cp-1 nodes-1").ok();
     await_shape(&rig, "cp-1", &shapes[0]);
     await_shape(&rig, "nodes-1", &shapes[1]);
-    eventually(|| if kubelet() == first_kubelet { Err("kubelet has not restarted".to_owned()) } else { Ok(()) });
+    eventually(|| {
+        if kubelet() == first_kubelet {
+            Err("kubelet has not restarted".to_owned())
+        } else {
+            Ok(())
+        }
+    });
     rig.windlass("validate cluster --wait 2m").ok();
     reaches(&rig, "web", "web");
-    assert_eq!(pod(), before, "the pod must keep running:\n{}", rig.kubectl("get events").stdout);
+    assert_eq!(
+        pod(),
+        before,
+        "the pod must keep running:\n{}",
+        rig.kubectl("get events").stdout
+    );
 
     // kubelet is first this time, and makes a Node without the labels that it may not set.
-    rig.on("nodes-1", "systemctl kill --kill-whom=main --signal=STOP windlass-agent").ok();
+    rig.on(
+        "nodes-1",
+        "systemctl kill --kill-whom=main --signal=STOP windlass-agent",
+    )
+    .ok();
     rig.kubectl("delete node nodes-1").ok();
     rig.on("nodes-1", "systemctl restart kubelet").ok();
     assert_ne!(eventually(|| shape(&rig, "nodes-1"))[0], shapes[1][0]);
-    rig.on("nodes-1", "systemctl kill --kill-whom=main --signal=CONT windlass-agent").ok();
+    rig.on(
+        "nodes-1",
+        "systemctl kill --kill-whom=main --signal=CONT windlass-agent",
+    )
+    .ok();
     await_shape(&rig, "nodes-1", &shapes[1]);
     rig.windlass("validate cluster --wait 2m").ok();
 
-    rig.windlass("edit instancegroup nodes --set spec.maxSize=5").ok();
+    rig.windlass("edit instancegroup nodes --set spec.maxSize=5")
+        .ok();
     let status = || serde_json::from_str::<Value>(&rig.windlass("status -o json").stdout).unwrap();
     let edited = status();
-    assert_eq!(edited["unappliedChanges"][0]["path"], "InstanceGroup/nodes.spec.maxSize");
+    assert_eq!(
+        edited["unappliedChanges"][0]["path"],
+        "InstanceGroup/nodes.spec.maxSize"
+    );
     let command = suggested_command(&edited["warnings"].to_string());
     assert_eq!(command, "up --name deleted");
     run(&mut rig.bare(&format!("{command} --yes")), "").ok();

@@ -14,8 +14,13 @@ pub fn names(rig: &Rig, cause: &str, parts: &[&str]) -> Value {
         let outcome = rig.windlass("status -o json");
         let status: Value = serde_json::from_str(&outcome.stdout).map_err(|_| outcome.stderr)?;
         let first = &status["problems"][0];
-        let is_named = first["cause"] == cause && parts.iter().all(|part| first.to_string().contains(part));
-        if is_named && outcome.code == Some(2) { Ok(status) } else { Err(status["problems"].to_string()) }
+        let is_named =
+            first["cause"] == cause && parts.iter().all(|part| first.to_string().contains(part));
+        if is_named && outcome.code == Some(2) {
+            Ok(status)
+        } else {
+            Err(status["problems"].to_string())
+        }
     })
 }
 
@@ -27,8 +32,17 @@ pub fn heals(rig: &Rig) {
 /// Runs the first command that the first problem advises, exactly as it is printed.
 #[track_caller]
 pub fn follow(rig: &Rig, status: &Value) {
-    let command = status["problems"][0]["next"].as_str().unwrap().split('`').nth(1).unwrap();
-    run(&mut rig.bare(command.strip_prefix("windlass ").unwrap()), "").ok();
+    let command = status["problems"][0]["next"]
+        .as_str()
+        .unwrap()
+        .split('`')
+        .nth(1)
+        .unwrap();
+    run(
+        &mut rig.bare(command.strip_prefix("windlass ").unwrap()),
+        "",
+    )
+    .ok();
 }
 
 #[test]
@@ -38,12 +52,17 @@ fn status_names_each_fault_and_its_next_move_mends_it() {
     rig.windlass("up --isolated --yes").ok();
     assert!(eventually(|| rig.windlass("status").result()).contains("is healthy"));
 
-    rig.on("nodes-1", "mount -t tmpfs -o size=1m none /var/log").ok();
+    rig.on("nodes-1", "mount -t tmpfs -o size=1m none /var/log")
+        .ok();
     follow(&rig, &names(&rig, "full-disk", &["nodes-1", "/var/log"]));
     rig.on("nodes-1", "umount --lazy /var/log").ok();
     heals(&rig);
 
-    rig.on("nodes-2", "mount -t tmpfs none /var/cache/windlass; systemctl restart windlass-agent").ok();
+    rig.on(
+        "nodes-2",
+        "mount -t tmpfs none /var/cache/windlass; systemctl restart windlass-agent",
+    )
+    .ok();
     names(&rig, "failed-download", &["nodes-2"]);
     // The agent has a file open there during each attempt.
     rig.on("nodes-2", "umount --lazy /var/cache/windlass").ok();
@@ -54,14 +73,26 @@ fn status_names_each_fault_and_its_next_move_mends_it() {
         "rm /etc/kubernetes/pki/kubelet.key /etc/kubernetes/pki/kubelet-server.crt; systemctl restart windlass-agent",
     )
     .ok();
-    follow(&rig, &names(&rig, "refused-join", &["nodes-2", "delete instance nodes-2"]));
+    follow(
+        &rig,
+        &names(
+            &rig,
+            "refused-join",
+            &["nodes-2", "delete instance nodes-2"],
+        ),
+    );
     heals(&rig);
 
     let quota = "mkdir /run/systemd/system/etcd.service.d; cd $_; printf '[Service]\\nEnvironment=ETCD_QUOTA_BACKEND_BYTES=1000\\n' > small.conf";
-    rig.on("control-plane-1", &format!("{quota}; systemctl daemon-reload; systemctl restart etcd")).ok();
+    rig.on(
+        "control-plane-1",
+        &format!("{quota}; systemctl daemon-reload; systemctl restart etcd"),
+    )
+    .ok();
     let status = names(&rig, "etcd-alarm", &["NOSPACE"]);
     eventually(|| rig.windlass("etcd defragment").result());
-    rig.windlass("etcd defragment --yes").fails_with(&["still over its quota"]);
+    rig.windlass("etcd defragment --yes")
+        .fails_with(&["still over its quota"]);
     rig.on(
         "control-plane-1",
         "rm -r /run/systemd/system/etcd.service.d; systemctl daemon-reload; systemctl restart etcd",
@@ -72,15 +103,24 @@ fn status_names_each_fault_and_its_next_move_mends_it() {
     follow(&rig, &status);
     heals(&rig);
 
-    rig.on("control-plane-1", "systemctl stop kube-apiserver").ok();
-    let status = names(&rig, "stopped-service", &["restart --service kube-apiserver"]);
+    rig.on("control-plane-1", "systemctl stop kube-apiserver")
+        .ok();
+    let status = names(
+        &rig,
+        "stopped-service",
+        &["restart --service kube-apiserver"],
+    );
     assert_eq!(status["apiAnswers"], false);
     follow(&rig, &status);
     heals(&rig);
 
-    rig.windlass("edit cluster --set spec.kubeAPIServer.extraArgs.no-such-flag=1").ok();
+    rig.windlass("edit cluster --set spec.kubeAPIServer.extraArgs.no-such-flag=1")
+        .ok();
     rig.windlass("up --yes").fails_with(&["has failed"]);
-    assert_eq!(names(&rig, "rejected-flag", &["kube-apiserver", "no-such-flag"])["apiAnswers"], false);
+    assert_eq!(
+        names(&rig, "rejected-flag", &["kube-apiserver", "no-such-flag"])["apiAnswers"],
+        false
+    );
     rig.windlass("edit cluster --unset spec.kubeAPIServer").ok();
     rig.windlass("up --yes").ok();
 
@@ -90,22 +130,38 @@ fn status_names_each_fault_and_its_next_move_mends_it() {
     };
     let before = started();
     rig.on("nodes-1", "systemctl stop kube-proxy; nft add chain ip kube-proxy endpoint-A-a/b/tcp/__10.0.0.1/80; systemctl start kube-proxy").ok();
-    assert!(!rig.on("nodes-1", "nft list table ip kube-proxy").ok().contains("endpoint-A-a"));
-    rig.windlass("restart --service kubelet --instance-group nodes --yes").ok();
-    assert!(started().iter().zip(&before).map(|(a, b)| a == b).eq([true, false, false]));
+    assert!(
+        !rig.on("nodes-1", "nft list table ip kube-proxy")
+            .ok()
+            .contains("endpoint-A-a")
+    );
+    rig.windlass("restart --service kubelet --instance-group nodes --yes")
+        .ok();
+    assert!(
+        started()
+            .iter()
+            .zip(&before)
+            .map(|(a, b)| a == b)
+            .eq([true, false, false])
+    );
 
     let block = "nft 'add table ip fault; add chain ip fault on { type filter hook forward priority 0; }; add rule ip fault on tcp dport 8080 drop'";
     rig.on("control-plane-1", block).ok();
     // A kubelet that has restarted calls its pods not ready until it has probed them again, some time after its Node is Ready.
-    rig.windlass("validate cluster --wait 2m --count 3 --interval 1s").ok();
-    rig.windlass("validate cluster --wait 2m --smoke").fails_with(&["can't reach the pod on"]);
+    rig.windlass("validate cluster --wait 2m --count 3 --interval 1s")
+        .ok();
+    rig.windlass("validate cluster --wait 2m --smoke")
+        .fails_with(&["can't reach the pod on"]);
 }
 
 #[test]
 #[ignore = "needs root: see scripts/test"]
 fn status_names_nodes_that_are_too_small() {
     let rig = rig("small");
-    let reserved = format!("{}m", std::thread::available_parallelism().unwrap().get() * 1000 - 1);
+    let reserved = format!(
+        "{}m",
+        std::thread::available_parallelism().unwrap().get() * 1000 - 1
+    );
     rig.windlass(&format!(
         "create cluster --cloud local --node-count 1 --isolated --set spec.kubelet.kubeReserved.cpu={reserved}"
     ))
@@ -118,14 +174,21 @@ fn status_names_nodes_that_are_too_small() {
 #[ignore = "needs root: see scripts/test"]
 fn a_dump_holds_every_kubelets_journal_and_no_secret_also_with_the_api_down() {
     let rig = rig("dump");
-    rig.windlass("create cluster --cloud local --isolated --node-count 3").ok();
+    rig.windlass("create cluster --cloud local --isolated --node-count 3")
+        .ok();
     let logins = r#"{"auths": {"registry.test": {"auth": "dXNlcjpzd29yZGZpc2g="}}}"#;
-    run(&mut rig.bare("create secret dockerconfig --name dump -f -"), logins).ok();
+    run(
+        &mut rig.bare("create secret dockerconfig --name dump -f -"),
+        logins,
+    )
+    .ok();
     rig.windlass("up --yes").ok();
     rig.load_busybox();
     rig.deploy("web", 1, crate::on_node("nodes-1"));
-    rig.kubectl("create secret generic kept --from-literal=a=swordfish-4711").ok();
-    rig.kubectl("set env deployment/web PLAIN=swordfish-4711").ok();
+    rig.kubectl("create secret generic kept --from-literal=a=swordfish-4711")
+        .ok();
+    rig.kubectl("set env deployment/web PLAIN=swordfish-4711")
+        .ok();
     reaches(&rig, "web", "web");
     // As a careless program would.
     let token = rig.kubectl("create token default").ok();
@@ -138,10 +201,16 @@ fn a_dump_holds_every_kubelets_journal_and_no_secret_also_with_the_api_down() {
     );
     rig.on("nodes-1", &script).ok();
 
-    let keys = rig.on("control-plane-1", "cat /etc/kubernetes/pki/*.key").ok()
+    let keys = rig
+        .on("control-plane-1", "cat /etc/kubernetes/pki/*.key")
+        .ok()
         + &rig.on("nodes-1", "cat /etc/kubernetes/pki/*.key").ok();
-    let encryption = rig.on("control-plane-1", "cat /etc/kubernetes/pki/encryption.json").json();
-    let own = encryption["resources"][0]["providers"][0]["secretbox"]["keys"][0]["secret"].as_str().unwrap();
+    let encryption = rig
+        .on("control-plane-1", "cat /etc/kubernetes/pki/encryption.json")
+        .json();
+    let own = encryption["resources"][0]["providers"][0]["secretbox"]["keys"][0]["secret"]
+        .as_str()
+        .unwrap();
     let words = [
         "PRIVATE KEY",
         "swordfish",
@@ -152,12 +221,23 @@ fn a_dump_holds_every_kubelets_journal_and_no_secret_also_with_the_api_down() {
     ];
     fs::write(
         rig.path("secrets"),
-        keys.lines().filter(|line| line.len() > 30).chain(words).collect::<Vec<_>>().join("\n"),
+        keys.lines()
+            .filter(|line| line.len() > 30)
+            .chain(words)
+            .collect::<Vec<_>>()
+            .join("\n"),
     )
     .unwrap();
     let dump = |folder: &str, flags: &str| {
-        let dumped = rig.windlass(&format!("toolbox dump --dir {folder} -o json {flags}")).json();
-        let found = run(Command::new("grep").args(["-rFf", "secrets", folder]).current_dir(rig.path("")), "");
+        let dumped = rig
+            .windlass(&format!("toolbox dump --dir {folder} -o json {flags}"))
+            .json();
+        let found = run(
+            Command::new("grep")
+                .args(["-rFf", "secrets", folder])
+                .current_dir(rig.path("")),
+            "",
+        );
         assert_eq!((found.code, found.stdout.as_str()), (Some(1), ""));
         dumped
     };
@@ -165,19 +245,35 @@ fn a_dump_holds_every_kubelets_journal_and_no_secret_also_with_the_api_down() {
 
     rig.windlass("validate cluster --wait 2m").ok();
     let sample = dump("sample", "--max-nodes 2");
-    assert!(sample["nodes"][0] == "control-plane-1" && sample["passedOver"] == 2, "{sample}");
-    assert!(read("sample/cluster/secrets.json").contains("kept") && read("sample/cluster/pods.json").contains("PLAIN"));
+    assert!(
+        sample["nodes"][0] == "control-plane-1" && sample["passedOver"] == 2,
+        "{sample}"
+    );
+    assert!(
+        read("sample/cluster/secrets.json").contains("kept")
+            && read("sample/cluster/pods.json").contains("PLAIN")
+    );
 
-    rig.on("control-plane-1", "systemctl stop kube-apiserver").ok();
+    rig.on("control-plane-1", "systemctl stop kube-apiserver")
+        .ok();
     let all = dump("all", "");
-    assert!(all["apiError"].is_string() && all["missing"] == serde_json::json!({}), "{all}");
+    assert!(
+        all["apiError"].is_string() && all["missing"] == serde_json::json!({}),
+        "{all}"
+    );
     for node in rig.instances("name") {
-        assert!(read(&format!("all/nodes/{node}/journals/kubelet.log")).contains("Started kubelet"), "{node}");
+        assert!(
+            read(&format!("all/nodes/{node}/journals/kubelet.log")).contains("Started kubelet"),
+            "{node}"
+        );
     }
     assert!(read("all/nodes/nodes-1/journals/kubelet.log").contains("leaked <redacted>"));
 
     rig.kill_machine("nodes-2");
     rig.on("nodes-3", "systemctl stop windlass-agent").ok();
     let missing = dump("some", "--wait 5s")["missing"].take();
-    assert_eq!(missing, serde_json::json!({ "nodes-2": "the machine is stopped", "nodes-3": "it did not answer" }));
+    assert_eq!(
+        missing,
+        serde_json::json!({ "nodes-2": "the machine is stopped", "nodes-3": "it did not answer" })
+    );
 }

@@ -10,12 +10,24 @@ use crate::{Baseline, rig};
 /// Kills a command some time after it says `line`: with the `group`, its privileged steps too, else they run on.
 pub fn kill_at(rig: &Rig, words: &str, (line, delay): (&str, u64), group: bool) {
     let mut command = rig.bare(&format!("{words} --name {}", rig.name));
-    let mut child =
-        command.process_group(0).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
-    let mut said = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
-    let before: Vec<String> = said.by_ref().take_while(|said| !said.contains(line)).collect();
+    let mut child = command
+        .process_group(0)
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut said = BufReader::new(child.stderr.take().unwrap())
+        .lines()
+        .map(Result::unwrap);
+    let before: Vec<String> = said
+        .by_ref()
+        .take_while(|said| !said.contains(line))
+        .collect();
     assert!(
-        !before.iter().any(|said| said.starts_with("error") || said.contains("is ready")),
+        !before
+            .iter()
+            .any(|said| said.starts_with("error") || said.contains("is ready")),
         "never said {line:?}: {before:?}"
     );
     std::thread::sleep(Duration::from_millis(delay));
@@ -42,7 +54,14 @@ fn up_finishes_when_it_is_run_again() {
         let baseline = Baseline::take();
         kill_at(&rig, UP, point, index % 2 == 0);
         rig.windlass(UP).ok();
-        assert_eq!(rig.kubectl("get nodes --no-headers").ok().matches(" Ready ").count(), 2, "{point:?}");
+        assert_eq!(
+            rig.kubectl("get nodes --no-headers")
+                .ok()
+                .matches(" Ready ")
+                .count(),
+            2,
+            "{point:?}"
+        );
         assert_eq!(rig.windlass("up").ok(), "No changes.\n");
         if index % 2 == 1 {
             kill_at(&rig, "delete cluster --yes", ("deleted", 0), index == 3);
@@ -54,7 +73,10 @@ fn up_finishes_when_it_is_run_again() {
 #[test]
 #[ignore = "needs root: see scripts/test"]
 fn a_half_made_cluster_is_deleted_without_a_trace() {
-    for (point, group) in POINTS.into_iter().flat_map(|point| [(point, true), (point, false)]) {
+    for (point, group) in POINTS
+        .into_iter()
+        .flat_map(|point| [(point, true), (point, false)])
+    {
         let rig = rig("half");
         let baseline = Baseline::take();
         kill_at(&rig, UP, point, group);
@@ -66,12 +88,16 @@ fn a_half_made_cluster_is_deleted_without_a_trace() {
 #[ignore = "needs root: see scripts/test"]
 fn machines_whose_state_is_lost_are_a_conflict_until_they_are_discarded() {
     let rig = rig("orphan");
-    rig.windlass("create cluster --cloud local --isolated --node-count 0 --yes").ok();
+    rig.windlass("create cluster --cloud local --isolated --node-count 0 --yes")
+        .ok();
     let id = rig.id();
-    rig.windlass(&format!("local discard {id} --yes")).fails_with(&["still has its state"]);
+    rig.windlass(&format!("local discard {id} --yes"))
+        .fails_with(&["still has its state"]);
     std::fs::remove_dir_all(rig.state()).unwrap();
-    rig.windlass("up --isolated --yes")
-        .fails_with(&["does not belong to this cluster", &format!("local discard {id}")]);
+    rig.windlass("up --isolated --yes").fails_with(&[
+        "does not belong to this cluster",
+        &format!("local discard {id}"),
+    ]);
     rig.windlass(&format!("local discard {id}")).ok();
     assert!(!host::traces(&id).is_empty());
     rig.windlass(&format!("local discard {id} --yes")).ok();

@@ -34,7 +34,10 @@ fn rig(name: &str) -> Rig {
 }
 
 /// The host before a test's clusters.
-struct Baseline(host::Settings, std::collections::BTreeSet<std::path::PathBuf>);
+struct Baseline(
+    host::Settings,
+    std::collections::BTreeSet<std::path::PathBuf>,
+);
 
 impl Baseline {
     fn take() -> Self {
@@ -44,9 +47,18 @@ impl Baseline {
     fn delete_and_compare(&self, rig: &Rig) {
         let id = rig.try_id();
         rig.windlass("delete cluster --yes").ok();
-        assert_eq!(id.iter().flat_map(|id| host::traces(id)).collect::<Vec<_>>(), [""; 0]);
+        assert_eq!(
+            id.iter()
+                .flat_map(|id| host::traces(id))
+                .collect::<Vec<_>>(),
+            [""; 0]
+        );
         assert!(!rig.state().exists());
-        assert!(!std::fs::read_to_string(rig.path(".kube/config")).unwrap_or_default().contains(&rig.name));
+        assert!(
+            !std::fs::read_to_string(rig.path(".kube/config"))
+                .unwrap_or_default()
+                .contains(&rig.name)
+        );
         assert!(host::namespaces().is_subset(&self.1));
         self.0.assert_unchanged();
     }
@@ -55,7 +67,13 @@ impl Baseline {
 /// Waits until a pod of `client` gets an answer from the Service `server`, by its DNS name.
 #[track_caller]
 fn reaches(rig: &Rig, client: &str, server: &str) {
-    let answer = eventually(|| rig.fetch_from(client, &format!("http://{server}.default.svc.cluster.local")).result());
+    let answer = eventually(|| {
+        rig.fetch_from(
+            client,
+            &format!("http://{server}.default.svc.cluster.local"),
+        )
+        .result()
+    });
     assert!(answer.starts_with(server), "{answer}");
 }
 

@@ -9,21 +9,37 @@ use crate::rig;
 const STORE: &str = ".local/share/windlass/state";
 
 fn shell(rig: &Rig, script: &str) -> String {
-    run(Command::new("sh").args(["-euc", script]).current_dir(rig.path("")), "").ok()
+    run(
+        Command::new("sh")
+            .args(["-euc", script])
+            .current_dir(rig.path("")),
+        "",
+    )
+    .ok()
 }
 
 /// The checksums of the copies of the keys: the control planes', and the one beside the backups.
 fn key_copies(rig: &Rig) -> String {
-    let folders = format!("{}/keys {STORE}/windlass/_backups/{}/kits", rig.folder().display(), rig.name);
-    shell(rig, &format!("find {folders} -type f -exec sha256sum {{}} + | sort"))
+    let folders = format!(
+        "{}/keys {STORE}/windlass/_backups/{}/kits",
+        rig.folder().display(),
+        rig.name
+    );
+    shell(
+        rig,
+        &format!("find {folders} -type f -exec sha256sum {{}} + | sort"),
+    )
 }
 
 fn refuse_and_recover(rig: &Rig, evidence: &str) {
     let before = key_copies(rig);
     for command in ["rolling-update cluster --force --yes", "rotate ca --yes"] {
-        rig.windlass(command).fails_with(&["is older than the cluster", evidence]);
+        rig.windlass(command)
+            .fails_with(&["is older than the cluster", evidence]);
     }
-    let refusal = rig.windlass("up --yes").fails_with(&["is older than the cluster", evidence]);
+    let refusal = rig
+        .windlass("up --yes")
+        .fails_with(&["is older than the cluster", evidence]);
     assert_eq!(key_copies(rig), before);
     run(&mut rig.bare(&suggested_command(&refusal.stderr)), "").ok();
 }
@@ -37,15 +53,23 @@ fn a_state_from_before_a_rotation_changes_nothing_and_is_recovered() {
     shell(&rig, &format!("cp -a {STORE} copy"));
     rig.windlass("up --node-count 2 --yes").ok();
     rig.windlass("rotate encryption-key --yes").ok();
-    rig.kubectl("create secret generic kept --from-literal=a=before").ok();
+    rig.kubectl("create secret generic kept --from-literal=a=before")
+        .ok();
     let backup = back_up(&rig);
     let addresses = rig.instances("address");
 
     // The machines still have the deleted folder mounted.
-    shell(&rig, &format!("rm -r {state}; cp -a copy/windlass/older {state}"));
+    shell(
+        &rig,
+        &format!("rm -r {state}; cp -a copy/windlass/older {state}"),
+    );
     refuse_and_recover(&rig, "the control planes have seen serial");
     rig.windlass("up --yes").ok();
-    assert_eq!(rig.instances("address"), addresses, "no machine may be replaced, and the second worker must stay");
+    assert_eq!(
+        rig.instances("address"),
+        addresses,
+        "no machine may be replaced, and the second worker must stay"
+    );
     rig.windlass(&format!("backup verify {backup}")).ok();
 
     // With no checkpoint and no newer kit, as the first release leaves a cluster, only the machines have the new key.
@@ -55,7 +79,10 @@ fn a_state_from_before_a_rotation_changes_nothing_and_is_recovered() {
             "cp -a copy/windlass/older/inventory.json {state}; cp -a copy/windlass/older/private/*.json {state}/private"
         ),
     );
-    shell(&rig, &format!("cp -a copy/windlass/_backups/older/kits {STORE}/windlass/_backups/older"));
+    shell(
+        &rig,
+        &format!("cp -a copy/windlass/_backups/older/kits {STORE}/windlass/_backups/older"),
+    );
     for name in ["checkpoint.json", "stamp.json"] {
         fs::remove_file(rig.folder().join("keys").join(name)).unwrap();
     }
@@ -64,7 +91,9 @@ fn a_state_from_before_a_rotation_changes_nothing_and_is_recovered() {
 
     for lost in ["lock.json", "publication.json"] {
         fs::remove_file(rig.state().join(lost)).unwrap();
-        let refusal = rig.windlass("up --yes").fails_with(&[&format!("{lost} is missing")]);
+        let refusal = rig
+            .windlass("up --yes")
+            .fails_with(&[&format!("{lost} is missing")]);
         run(&mut rig.bare(&suggested_command(&refusal.stderr)), "").ok();
     }
     rig.windlass("delete instance control-plane-1 --yes").ok();

@@ -21,9 +21,15 @@ fn assert_stops(rig: &Rig, cause: &str) {
     let before = (pods(), rig.instances("address"));
     eventually(|| {
         let preview = rig.windlass("delete instance nodes-1").ok();
-        if preview.contains(cause) { Ok(()) } else { Err(preview) }
+        if preview.contains(cause) {
+            Ok(())
+        } else {
+            Err(preview)
+        }
     });
-    let said = rig.windlass("delete instance nodes-1 --drain-timeout 2s --yes").fails_with(&["would not come back"]);
+    let said = rig
+        .windlass("delete instance nodes-1 --drain-timeout 2s --yes")
+        .fails_with(&["would not come back"]);
     assert!(said.stderr.contains(cause), "{said:?}");
     assert_eq!((pods(), rig.instances("address")), before);
 }
@@ -41,21 +47,41 @@ fn a_roll_evicts_no_pod_that_could_not_come_back_and_names_the_cause() {
         "name": "guard.example.com", "admissionReviewVersions": ["v1"], "sideEffects": "None", "rules": pod_creation(),
         "clientConfig": { "service": { "namespace": "default", "name": "missing" } },
     });
-    create(&rig, ADMISSION, "ValidatingWebhookConfiguration", json!({ "webhooks": [webhook] }));
+    create(
+        &rig,
+        ADMISSION,
+        "ValidatingWebhookConfiguration",
+        json!({ "webhooks": [webhook] }),
+    );
     assert_stops(&rig, "failed calling webhook \"guard.example.com\"");
     // It stops long before the drain's own time-out.
-    rig.windlass("delete instance nodes-1 --drain-timeout 24h --yes").fails_with(&["guard.example.com"]);
+    rig.windlass("delete instance nodes-1 --drain-timeout 24h --yes")
+        .fails_with(&["guard.example.com"]);
     let rotation = rig.windlass("rotate ca --drain-timeout 2s --yes");
     rotation.fails_with(&["could not be created again", "guard.example.com"]);
-    rig.kubectl("delete validatingwebhookconfiguration guard").ok();
+    rig.kubectl("delete validatingwebhookconfiguration guard")
+        .ok();
 
-    let rule = json!({ "expression": "!request.userInfo.username.endsWith(':replicaset-controller')" });
-    let policy = json!({ "matchConstraints": { "resourceRules": pod_creation() }, "validations": [rule] });
-    create(&rig, ADMISSION, "ValidatingAdmissionPolicy", json!({ "spec": policy }));
+    let rule =
+        json!({ "expression": "!request.userInfo.username.endsWith(':replicaset-controller')" });
+    let policy =
+        json!({ "matchConstraints": { "resourceRules": pod_creation() }, "validations": [rule] });
+    create(
+        &rig,
+        ADMISSION,
+        "ValidatingAdmissionPolicy",
+        json!({ "spec": policy }),
+    );
     let binding = json!({ "policyName": "guard", "validationActions": ["Deny"] });
-    create(&rig, ADMISSION, "ValidatingAdmissionPolicyBinding", json!({ "spec": binding }));
+    create(
+        &rig,
+        ADMISSION,
+        "ValidatingAdmissionPolicyBinding",
+        json!({ "spec": binding }),
+    );
     assert_stops(&rig, "ValidatingAdmissionPolicy 'guard'");
-    rig.kubectl("delete validatingadmissionpolicybinding guard").ok();
+    rig.kubectl("delete validatingadmissionpolicybinding guard")
+        .ok();
 
     rig.kubectl("create quota tight --hard pods=1").ok();
     assert_stops(&rig, "exceeded quota: tight");
@@ -63,15 +89,32 @@ fn a_roll_evicts_no_pod_that_could_not_come_back_and_names_the_cause() {
 
     let container = json!({ "name": "c", "image": "busybox:test", "args": ["sleep", "600"] });
     let spec = json!({ "terminationGracePeriodSeconds": 0, "containers": [container] });
-    create(&rig, "v1", "Pod", json!({ "metadata": { "finalizers": ["example.com/hold"] }, "spec": spec }));
+    create(
+        &rig,
+        "v1",
+        "Pod",
+        json!({ "metadata": { "finalizers": ["example.com/hold"] }, "spec": spec }),
+    );
     rig.kubectl("wait pod/guard --for=condition=Ready").ok();
-    assert!(rig.windlass("delete instance nodes-1").ok().contains("removes its finalizer example.com/hold"));
+    assert!(
+        rig.windlass("delete instance nodes-1")
+            .ok()
+            .contains("removes its finalizer example.com/hold")
+    );
     rig.windlass("delete instance nodes-1 --drain-timeout 4s --yes")
-        .fails_with(&["pod default/guard is held by the finalizer example.com/hold", "machine was kept"]);
-    rig.kubectl(r#"patch pod guard --type merge -p {"metadata":{"finalizers":null}}"#).ok();
-    eventually(|| rig.kubectl("rollout status deployment/web --timeout=15s").result());
+        .fails_with(&[
+            "pod default/guard is held by the finalizer example.com/hold",
+            "machine was kept",
+        ]);
+    rig.kubectl(r#"patch pod guard --type merge -p {"metadata":{"finalizers":null}}"#)
+        .ok();
+    eventually(|| {
+        rig.kubectl("rollout status deployment/web --timeout=15s")
+            .result()
+    });
 
     // A quota that is only full has room for the replacements.
     rig.kubectl("create quota full --hard pods=2").ok();
-    rig.windlass("delete instance nodes-1 --drain-timeout 20s --yes").ok();
+    rig.windlass("delete instance nodes-1 --drain-timeout 20s --yes")
+        .ok();
 }

@@ -12,11 +12,15 @@ use crate::{Baseline, rig};
 fn a_rehearsal_passes_or_says_what_broke_and_the_original_is_untouched() {
     let rig = rig("prod").with_version("1.33.4");
     let declare = |api: Value| {
-        let hooks = json!([{ "name": "call-home", "manifest": "Type=oneshot\nExecStart=/bin/true" }]);
+        let hooks =
+            json!([{ "name": "call-home", "manifest": "Type=oneshot\nExecStart=/bin/true" }]);
         let spec = json!({ "kubernetesVersion": "1.33.4", "kubeAPIServer": api, "hooks": hooks, "sysctlParameters": ["vm.swappiness=1"] });
         rig.write_manifest(
             spec,
-            &[("cp", json!({ "role": "ControlPlane" })), ("nodes", json!({ "role": "Node", "minSize": 2 }))],
+            &[
+                ("cp", json!({ "role": "ControlPlane" })),
+                ("nodes", json!({ "role": "Node", "minSize": 2 })),
+            ],
         );
     };
     declare(json!({}));
@@ -25,20 +29,58 @@ fn a_rehearsal_passes_or_says_what_broke_and_the_original_is_untouched() {
     let files = || {
         // The original's own agent goes on copying its audit log into the store.
         let script = "find .kube .local/share/windlass/state -type f ! -path '*/audit/*' -exec sha256sum {} + | sort";
-        run(Command::new("sh").args(["-c", script]).current_dir(rig.path("")), "").ok()
+        run(
+            Command::new("sh")
+                .args(["-c", script])
+                .current_dir(rig.path("")),
+            "",
+        )
+        .ok()
     };
     let (before, addresses) = (files(), rig.instances("address"));
 
     fs::create_dir(rig.path("workloads")).unwrap();
     let archive = File::create(rig.path("workloads/busybox.tar")).unwrap();
-    windlass_assets::write_image("busybox:test", &rig.busybox(), &["/busybox"], Architecture::Amd64, archive).unwrap();
+    windlass_assets::write_image(
+        "busybox:test",
+        &rig.busybox(),
+        &["/busybox"],
+        Architecture::Amd64,
+        archive,
+    )
+    .unwrap();
     let web = windlass_testkit::web_server("web", 2, json!({ "terminationGracePeriodSeconds": 4 }));
     fs::write(rig.path("workloads/web.json"), web.to_string()).unwrap();
-    let good = rig.windlass("rehearse --kubernetes-version 1.34 --workloads workloads -o json").json();
-    let web = good["services"].as_array().unwrap().iter().find(|service| service["name"] == "default/web:80").unwrap();
-    assert!(good["passed"] == true && web["sent"].as_u64().unwrap() > 100 && good["writes"]["lost"] == 0, "{good:#}");
-    assert!(["spec.hooks", "vm.swappiness"].iter().all(|part| good["leftOut"].to_string().contains(part)), "{good:#}");
-    assert_eq!(good["nodeSteps"].as_array().unwrap().iter().filter(|own| own["step"] == "boot").count(), 3);
+    let good = rig
+        .windlass("rehearse --kubernetes-version 1.34 --workloads workloads -o json")
+        .json();
+    let web = good["services"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|service| service["name"] == "default/web:80")
+        .unwrap();
+    assert!(
+        good["passed"] == true
+            && web["sent"].as_u64().unwrap() > 100
+            && good["writes"]["lost"] == 0,
+        "{good:#}"
+    );
+    assert!(
+        ["spec.hooks", "vm.swappiness"]
+            .iter()
+            .all(|part| good["leftOut"].to_string().contains(part)),
+        "{good:#}"
+    );
+    assert_eq!(
+        good["nodeSteps"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|own| own["step"] == "boot")
+            .count(),
+        3
+    );
 
     declare(json!({ "extraArgs": { "no-such-flag": "1" } }));
     let bad = rig.windlass("rehearse -f cluster.yaml").fails_with(&[
@@ -49,6 +91,11 @@ fn a_rehearsal_passes_or_says_what_broke_and_the_original_is_untouched() {
     assert_eq!(bad.code, Some(2));
 
     assert_eq!((files(), rig.instances("address")), (before, addresses));
-    assert_eq!(fs::read_dir(rig.path(".local/share/windlass/rehearsals")).unwrap().count(), 0);
+    assert_eq!(
+        fs::read_dir(rig.path(".local/share/windlass/rehearsals"))
+            .unwrap()
+            .count(),
+        0
+    );
     baseline.delete_and_compare(&rig);
 }

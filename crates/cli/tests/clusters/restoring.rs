@@ -14,24 +14,39 @@ pub fn back_up(rig: &Rig) -> String {
 }
 
 pub fn backups(rig: &Rig) -> Vec<Value> {
-    rig.windlass("backup list -o json").json().as_array().unwrap().clone()
+    rig.windlass("backup list -o json")
+        .json()
+        .as_array()
+        .unwrap()
+        .clone()
 }
 
 pub fn assert_secret_is_back(rig: &Rig) {
-    assert_eq!(rig.kubectl("get secret kept -o jsonpath={.data.a}").ok(), "YmVmb3Jl");
+    assert_eq!(
+        rig.kubectl("get secret kept -o jsonpath={.data.a}").ok(),
+        "YmVmb3Jl"
+    );
 }
 
 #[test]
 #[ignore = "needs root: see scripts/test"]
 fn one_command_restores_a_cluster_that_lost_every_control_plane_and_disk_even_if_it_is_killed() {
     let rig = rig("restore");
-    rig.windlass("create cluster --cloud local --etcd-clusters main,events").ok();
-    rig.windlass("up --control-plane-count 3 --node-count 1 --isolated --yes").ok();
+    rig.windlass("create cluster --cloud local --etcd-clusters main,events")
+        .ok();
+    rig.windlass("up --control-plane-count 3 --node-count 1 --isolated --yes")
+        .ok();
     rig.load_busybox();
     rig.deploy("web", 1, on_node("nodes-1"));
-    rig.kubectl("create secret generic kept --from-literal=a=before").ok();
+    rig.kubectl("create secret generic kept --from-literal=a=before")
+        .ok();
     let id = back_up(&rig);
-    assert!(rig.windlass(&format!("backup verify {id} -o json")).json()["secrets"].as_u64().unwrap() >= 1);
+    assert!(
+        rig.windlass(&format!("backup verify {id} -o json")).json()["secrets"]
+            .as_u64()
+            .unwrap()
+            >= 1
+    );
 
     // The backup knows nothing of this worker.
     rig.windlass("up --node-count 2 --yes").ok();
@@ -46,28 +61,49 @@ fn one_command_restores_a_cluster_that_lost_every_control_plane_and_disk_even_if
     let (seen, before) = (revision(), rig.instances("address"));
 
     let corrupt = back_up(&rig);
-    let file = backups(&rig).pop().unwrap()["place"].as_str().unwrap().to_owned();
+    let file = backups(&rig).pop().unwrap()["place"]
+        .as_str()
+        .unwrap()
+        .to_owned();
     let mut bytes = fs::read(&file).unwrap();
     bytes[9000] ^= 1;
     fs::write(&file, bytes).unwrap();
-    rig.windlass(&format!("backup restore {corrupt} --yes")).fails_with(&["is corrupt", "nothing was stopped"]);
-    assert!(rig.windlass(&format!("backup restore {id}")).ok().contains("DESTRUCTIVE"));
+    rig.windlass(&format!("backup restore {corrupt} --yes"))
+        .fails_with(&["is corrupt", "nothing was stopped"]);
+    assert!(
+        rig.windlass(&format!("backup restore {id}"))
+            .ok()
+            .contains("DESTRUCTIVE")
+    );
     assert_eq!(rig.instances("address"), before);
 
     for name in CONTROL_PLANES {
         rig.kill_machine(name);
-        ["machines", "disks"].iter().for_each(|kind| fs::remove_dir_all(rig.folder().join(kind).join(name)).unwrap());
+        ["machines", "disks"]
+            .iter()
+            .for_each(|kind| fs::remove_dir_all(rig.folder().join(kind).join(name)).unwrap());
     }
     let restore = format!("backup restore {id} --yes");
     kill_at(&rig, &restore, ("verifying", 300), true);
     kill_at(&rig, &restore, ("created instance", 1500), true);
-    assert!(rig.windlass("status").stdout.contains(&format!("the restore of {id} is unfinished")));
+    assert!(
+        rig.windlass("status")
+            .stdout
+            .contains(&format!("the restore of {id} is unfinished"))
+    );
     assert!(rig.windlass(&restore).ok().contains("Go on restoring"));
 
     assert_secret_is_back(&rig);
-    rig.kubectl("get deployment later").fails_with(&["NotFound"]);
+    rig.kubectl("get deployment later")
+        .fails_with(&["NotFound"]);
     assert!(revision() > seen);
-    assert_eq!(rig.kubectl("get nodes --no-headers").ok().matches(" Ready ").count(), 5);
+    assert_eq!(
+        rig.kubectl("get nodes --no-headers")
+            .ok()
+            .matches(" Ready ")
+            .count(),
+        5
+    );
     let after = rig.instances("address");
     assert_eq!(after[3..], before[3..]);
     let mut served: Vec<String> = rig
@@ -78,19 +114,36 @@ fn one_command_restores_a_cluster_that_lost_every_control_plane_and_disk_even_if
         .collect();
     served.retain(|address| !after.contains(address));
     assert_eq!(served, [""; 0]);
-    assert_eq!(rig.on(CONTROL_PLANES[2], &etcd("member list")).ok().matches(", false").count(), 3);
+    assert_eq!(
+        rig.on(CONTROL_PLANES[2], &etcd("member list"))
+            .ok()
+            .matches(", false")
+            .count(),
+        3
+    );
     rig.deploy("client", 1, on_node("nodes-2"));
     reaches(&rig, "client", "web");
     assert_eq!(rig.windlass("up").ok(), "No changes.\n");
 
     // With the quorum lost, what the last member holds is kept first.
     rig.kubectl("delete secret kept").ok();
-    CONTROL_PLANES[1..].iter().for_each(|name| rig.kill_machine(name));
-    assert!(rig.windlass("status").fails_with(&["[lost-quorum]", "DOES NOT ANSWER"]).code == Some(2));
+    CONTROL_PLANES[1..]
+        .iter()
+        .for_each(|name| rig.kill_machine(name));
+    assert!(
+        rig.windlass("status")
+            .fails_with(&["[lost-quorum]", "DOES NOT ANSWER"])
+            .code
+            == Some(2)
+    );
     rig.windlass(&restore).ok();
     assert_secret_is_back(&rig);
     assert_eq!(backups(&rig).pop().unwrap()["reason"], "before-restore");
-    rig.windlass(&format!("backup verify {}", backups(&rig).pop().unwrap()["id"].as_str().unwrap())).ok();
+    rig.windlass(&format!(
+        "backup verify {}",
+        backups(&rig).pop().unwrap()["id"].as_str().unwrap()
+    ))
+    .ok();
 }
 
 #[test]
@@ -98,20 +151,34 @@ fn one_command_restores_a_cluster_that_lost_every_control_plane_and_disk_even_if
 fn scheduled_backups_outlive_their_cluster_and_its_state_and_make_it_again() {
     let (bucket, baseline) = (TestStore::minio(), Baseline::take());
     let location = bucket.location.clone();
-    let rig = rig("reborn").with_store(bucket).with("WINDLASS_PASSPHRASE", "right");
+    let rig = rig("reborn")
+        .with_store(bucket)
+        .with("WINDLASS_PASSPHRASE", "right");
     let main = "--set spec.etcdClusters[0]";
     let settings = format!(
         "{main}.backups.backupStore={location} {main}.manager.backupInterval=5s --set spec.keyEncryption.passphrase="
     );
-    rig.windlass(&format!("create cluster --cloud local --etcd-clusters main --node-count 1 --isolated {settings}"))
-        .ok();
+    rig.windlass(&format!(
+        "create cluster --cloud local --etcd-clusters main --node-count 1 --isolated {settings}"
+    ))
+    .ok();
     rig.windlass("up --yes").ok();
-    rig.kubectl("create secret generic kept --from-literal=a=before").ok();
+    rig.kubectl("create secret generic kept --from-literal=a=before")
+        .ok();
     let count = backups(&rig).len();
-    eventually(|| Some(()).filter(|()| backups(&rig).len() > count + 1).ok_or("no scheduled backups"));
-    assert!(backups(&rig).iter().all(|backup| backup["reason"] == "scheduled"));
+    eventually(|| {
+        Some(())
+            .filter(|()| backups(&rig).len() > count + 1)
+            .ok_or("no scheduled backups")
+    });
+    assert!(
+        backups(&rig)
+            .iter()
+            .all(|backup| backup["reason"] == "scheduled")
+    );
 
-    rig.on("control-plane-1", "systemctl stop windlass-agent").ok();
+    rig.on("control-plane-1", "systemctl stop windlass-agent")
+        .ok();
     eventually(|| {
         Some(rig.windlass("validate cluster"))
             .filter(|said| said.stderr.contains("the backups are old"))
@@ -122,27 +189,47 @@ fn scheduled_backups_outlive_their_cluster_and_its_state_and_make_it_again() {
 
     let restore = format!("backup restore latest --backup-store {location} --yes");
     let mut wrong = rig.bare(&format!("{restore} --name reborn"));
-    windlass_testkit::run(wrong.env("WINDLASS_PASSPHRASE", "wrong"), "").fails_with(&["passphrase"]);
+    windlass_testkit::run(wrong.env("WINDLASS_PASSPHRASE", "wrong"), "")
+        .fails_with(&["passphrase"]);
     assert!(!rig.state().join("lock.json").exists());
-    assert!(rig.windlass(&restore).ok().contains("make the cluster again"));
+    assert!(
+        rig.windlass(&restore)
+            .ok()
+            .contains("make the cluster again")
+    );
     assert_secret_is_back(&rig);
-    assert_eq!(rig.kubectl("get nodes --no-headers").ok().matches(" Ready ").count(), 2);
+    assert_eq!(
+        rig.kubectl("get nodes --no-headers")
+            .ok()
+            .matches(" Ready ")
+            .count(),
+        2
+    );
 
     // A drill in another state store must leave this cluster's backups and keys alone.
     let (id, own) = (rig.id(), back_up(&rig));
     let drill = |words: &str| {
         windlass_testkit::run(
-            rig.bare(&format!("{words} --name reborn --state drill")).env("KUBECONFIG", rig.path("drill.conf")),
+            rig.bare(&format!("{words} --name reborn --state drill"))
+                .env("KUBECONFIG", rig.path("drill.conf")),
             "",
         )
     };
     rig.kill_machine("control-plane-1");
-    drill(&format!("create cluster --cloud local --etcd-clusters main --node-count 0 --isolated {settings}")).ok();
+    drill(&format!(
+        "create cluster --cloud local --etcd-clusters main --node-count 0 --isolated {settings}"
+    ))
+    .ok();
     drill("up --yes").ok();
-    assert!(drill("delete cluster --delete-backups --yes").stderr.contains("may still exist"));
+    assert!(
+        drill("delete cluster --delete-backups --yes")
+            .stderr
+            .contains("may still exist")
+    );
     rig.windlass(&format!("backup verify {own}")).ok();
 
     rig.windlass("delete cluster --delete-backups --yes").ok();
-    rig.windlass(&format!("backup list --backup-store {location}")).fails_with(&["there is no cluster"]);
+    rig.windlass(&format!("backup list --backup-store {location}"))
+        .fails_with(&["there is no cluster"]);
     assert_eq!(host::traces(&id), [""; 0]);
 }

@@ -10,43 +10,79 @@ use crate::upgrading::serve;
 use crate::{reaches, rig};
 
 fn pods(rig: &Rig) -> Vec<String> {
-    rig.kubectl("get pods -o name").ok().lines().map(String::from).collect()
+    rig.kubectl("get pods -o name")
+        .ok()
+        .lines()
+        .map(String::from)
+        .collect()
 }
 
 fn certificates(rig: &Rig) -> Vec<Value> {
-    rig.windlass("get certificates -o json").json().as_array().unwrap().clone()
+    rig.windlass("get certificates -o json")
+        .json()
+        .as_array()
+        .unwrap()
+        .clone()
 }
 
 #[test]
 #[ignore = "needs root: see scripts/test"]
 fn the_authorities_rotate_under_load_and_the_old_admin_is_then_refused() {
     let rig = rig("rotate");
-    rig.windlass("up --control-plane-count 3 --node-count 2 --isolated --yes").ok();
+    rig.windlass("up --control-plane-count 3 --node-count 2 --isolated --yes")
+        .ok();
     serve(&rig);
-    rig.kubectl("create pdb keep-web --selector app=web --min-available 1").ok();
+    rig.kubectl("create pdb keep-web --selector app=web --min-available 1")
+        .ok();
     let old = rig.kubectl("config view --raw -o json").json();
-    let (addresses, old_pods, old_authority) =
-        (rig.instances("address"), pods(&rig), certificates(&rig)[0]["name"].clone());
+    let (addresses, old_pods, old_authority) = (
+        rig.instances("address"),
+        pods(&rig),
+        certificates(&rig)[0]["name"].clone(),
+    );
 
     let load = Load::start(&rig, "web");
-    kill_at(&rig, "rotate ca --yes", ("control-plane-2: began the restart", 300), true);
-    rig.windlass("rotate encryption-key --yes").fails_with(&["rotate ca --yes"]);
+    kill_at(
+        &rig,
+        "rotate ca --yes",
+        ("control-plane-2: began the restart", 300),
+        true,
+    );
+    rig.windlass("rotate encryption-key --yes")
+        .fails_with(&["rotate ca --yes"]);
     kill_at(&rig, "rotate ca --yes", ("Stage 2 of 3", 1000), true);
     rig.windlass("rotate ca --yes").ok();
     let tally = load.stop();
     eprintln!("{:.0}s, {} requests", tally.seconds, tally.requests);
-    assert!(tally.requests > 1000 && tally.failed_requests.is_empty(), "{:?}", tally.failed_requests);
+    assert!(
+        tally.requests > 1000 && tally.failed_requests.is_empty(),
+        "{:?}",
+        tally.failed_requests
+    );
 
     let kept = rig.kubectl("get configmaps -o name").ok();
-    assert!(tally.acknowledged.iter().all(|name| kept.contains(&format!("/{name}\n"))));
-    assert!(pods(&rig).iter().all(|pod| !old_pods.contains(pod)) && rig.instances("address") == addresses);
-    assert!(certificates(&rig).iter().all(|own| own["name"] != old_authority));
+    assert!(
+        tally
+            .acknowledged
+            .iter()
+            .all(|name| kept.contains(&format!("/{name}\n")))
+    );
+    assert!(
+        pods(&rig).iter().all(|pod| !old_pods.contains(pod))
+            && rig.instances("address") == addresses
+    );
+    assert!(
+        certificates(&rig)
+            .iter()
+            .all(|own| own["name"] != old_authority)
+    );
     // It trusts the new authority, so that it is the server that refuses.
     let mut old = old;
     old["clusters"] = rig.kubectl("config view --raw -o json").json()["clusters"].take();
     fs::write(rig.path("old.json"), old.to_string()).unwrap();
     for _ in 0..6 {
-        rig.kubectl("--kubeconfig old.json get --raw /api/v1/nodes").fails_with(&["must be logged in"]);
+        rig.kubectl("--kubeconfig old.json get --raw /api/v1/nodes")
+            .fails_with(&["must be logged in"]);
     }
     rig.windlass("up --node-count 3 --yes").ok();
     rig.windlass("validate cluster --smoke").ok();
@@ -59,22 +95,45 @@ fn the_other_keys_rotate_and_an_older_backup_stays_readable() {
     let rig = rig("keys");
     rig.windlass("up --node-count 2 --isolated --yes").ok();
     serve(&rig);
-    rig.kubectl("create secret generic kept --from-literal=a=before").ok();
+    rig.kubectl("create secret generic kept --from-literal=a=before")
+        .ok();
     let backup = back_up(&rig);
-    let stored = || rig.on("control-plane-1", &etcd("get --print-value-only /registry/secrets/default/kept")).ok();
+    let stored = || {
+        rig.on(
+            "control-plane-1",
+            &etcd("get --print-value-only /registry/secrets/default/kept"),
+        )
+        .ok()
+    };
     let is_accepted = |token: &str| {
         let review = json!({ "apiVersion": "authentication.k8s.io/v1", "kind": "TokenReview", "spec": { "token": token.trim() } });
-        run(&mut rig.kubectl_command("create -o json -f -"), &review.to_string()).json()["status"]["authenticated"]
+        run(
+            &mut rig.kubectl_command("create -o json -f -"),
+            &review.to_string(),
+        )
+        .json()["status"]["authenticated"]
             == true
     };
     let token = rig.kubectl("create token default").ok();
     assert!(is_accepted(&token) && stored().starts_with("k8s:enc:secretbox:v1:windlass-1:"));
 
     let load = Load::start(&rig, "web");
-    kill_at(&rig, "rotate encryption-key --yes", ("Stage 2 of 3", 500), true);
+    kill_at(
+        &rig,
+        "rotate encryption-key --yes",
+        ("Stage 2 of 3", 500),
+        true,
+    );
     rig.windlass("rotate encryption-key --yes").ok();
-    assert!(stored().starts_with("k8s:enc:secretbox:v1:windlass-") && !stored().contains(":windlass-1:"));
-    assert!(!rig.on("control-plane-1", "cat /etc/kubernetes/pki/encryption.json").ok().contains("\"windlass-1\""));
+    assert!(
+        stored().starts_with("k8s:enc:secretbox:v1:windlass-")
+            && !stored().contains(":windlass-1:")
+    );
+    assert!(
+        !rig.on("control-plane-1", "cat /etc/kubernetes/pki/encryption.json")
+            .ok()
+            .contains("\"windlass-1\"")
+    );
     rig.windlass("rotate service-account-key --yes").ok();
     assert_eq!(load.stop().failed_requests, [""; 0]);
     assert!(!is_accepted(&token));
@@ -92,7 +151,8 @@ fn the_other_keys_rotate_and_an_older_backup_stays_readable() {
 #[ignore = "needs root: see scripts/test"]
 fn short_certificates_renew_in_place_and_a_node_that_was_off_past_its_expiry_joins_again() {
     let rig = rig("renew");
-    rig.windlass("create cluster --cloud local --isolated --set spec.certificateLifetime=60s").ok();
+    rig.windlass("create cluster --cloud local --isolated --set spec.certificateLifetime=60s")
+        .ok();
     rig.windlass("up --yes").ok();
     let (addresses, first) = (rig.instances("address"), certificates(&rig));
     rig.on("nodes-2", "echo kept > /srv/file").ok();
@@ -105,14 +165,22 @@ fn short_certificates_renew_in_place_and_a_node_that_was_off_past_its_expiry_joi
             .collect::<Vec<jiff::Timestamp>>()
     };
     let last_end = ends(&first).into_iter().max().unwrap();
-    eventually(|| Some(()).filter(|()| jiff::Timestamp::now() > last_end).ok_or("not expired yet"));
+    eventually(|| {
+        Some(())
+            .filter(|()| jiff::Timestamp::now() > last_end)
+            .ok_or("not expired yet")
+    });
     let renewed = ends(&certificates(&rig));
-    assert!(renewed.len() > 10 && renewed.iter().all(|end| *end > last_end), "{renewed:?}");
+    assert!(
+        renewed.len() > 10 && renewed.iter().all(|end| *end > last_end),
+        "{renewed:?}"
+    );
     assert_eq!(rig.instances("address")[..2], addresses[..2]);
 
     rig.windlass("up --yes").ok();
     assert_eq!(rig.on("nodes-2", "cat /srv/file").ok(), "kept\n");
-    rig.windlass("edit cluster --unset spec.certificateLifetime").ok();
+    rig.windlass("edit cluster --unset spec.certificateLifetime")
+        .ok();
     assert!(!rig.windlass("up --yes").ok().contains("Roll"));
     rig.load_busybox();
     rig.deploy("web", 1, crate::on_node("nodes-2"));

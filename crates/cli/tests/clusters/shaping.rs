@@ -89,29 +89,62 @@ fn nodes_are_shaped_as_the_reviewed_plan_says() {
         "crashLoopBackOffMaxContainerRestartPeriod": "7s",
         "featureGates": { "KubeletCrashLoopBackOffMax": true },
     });
-    let workers = ("nodes", json!({ "role": "Node", "minSize": 1, "containerd": runtime, "kubelet": kubelet }));
+    let workers = (
+        "nodes",
+        json!({ "role": "Node", "minSize": 1, "containerd": runtime, "kubelet": kubelet }),
+    );
     declare(&rig, std::slice::from_ref(&workers));
-    rig.windlass("up -f cluster.yaml --save-plan plan.json").ok();
+    rig.windlass("up -f cluster.yaml --save-plan plan.json")
+        .ok();
     assert!(!rig.state().exists());
     rig.windlass("up --plan plan.json --yes").ok();
-    rig.windlass("up --plan plan.json --yes").fails_with(&["stale"]);
-    assert_eq!(rig.windlass("up -f cluster.yaml --detailed-exitcode").ok(), "No changes.\n");
+    rig.windlass("up --plan plan.json --yes")
+        .fails_with(&["stale"]);
+    assert_eq!(
+        rig.windlass("up -f cluster.yaml --detailed-exitcode").ok(),
+        "No changes.\n"
+    );
 
     the_control_plane_has_its_settings(&rig);
     for node in ["cp-1", "nodes-1"] {
         let script = "cat /srv/kubelet-was /srv/from-package /proc/sys/net/core/somaxconn; apt-config dump APT::Periodic::Enable
                       containerd config dump | grep -c 'level = \"warn\"'; grep -c mirror.test /etc/containerd/certs.d/registry.test/hosts.toml";
-        assert_eq!(rig.on(node, script).ok(), "inactive\npackaged\n7777\nAPT::Periodic::Enable \"0\";\n1\n1\n");
+        assert_eq!(
+            rig.on(node, script).ok(),
+            "inactive\npackaged\n7777\nAPT::Periodic::Enable \"0\";\n1\n1\n"
+        );
     }
-    rig.on("nodes-1", "test ! -e /srv/kubernetes/assets/audit.yaml").ok();
-    rig.on("nodes-1", "test -S /run/own/own.sock -a -d /var/lib/containerd/own").ok();
-    let config =
-        |node| rig.kubectl(&format!("get --raw /api/v1/nodes/{node}/proxy/configz")).json()["kubeletconfig"].take();
+    rig.on("nodes-1", "test ! -e /srv/kubernetes/assets/audit.yaml")
+        .ok();
+    rig.on(
+        "nodes-1",
+        "test -S /run/own/own.sock -a -d /var/lib/containerd/own",
+    )
+    .ok();
+    let config = |node| {
+        rig.kubectl(&format!("get --raw /api/v1/nodes/{node}/proxy/configz"))
+            .json()["kubeletconfig"]
+            .take()
+    };
     let (control_plane, worker) = (config("cp-1"), config("nodes-1"));
-    kubelet_settings().as_object().unwrap().iter().for_each(|(key, value)| assert_eq!(worker[key], *value, "{key}"));
-    assert_eq!(json!([control_plane["maxPods"], worker["maxPods"], worker["maxOpenFiles"]]), json!([20, 30, 7777]));
+    kubelet_settings()
+        .as_object()
+        .unwrap()
+        .iter()
+        .for_each(|(key, value)| assert_eq!(worker[key], *value, "{key}"));
     assert_eq!(
-        json!([worker["memorySwap"]["swapBehavior"], worker["crashLoopBackOff"]["maxContainerRestartPeriod"]]),
+        json!([
+            control_plane["maxPods"],
+            worker["maxPods"],
+            worker["maxOpenFiles"]
+        ]),
+        json!([20, 30, 7777])
+    );
+    assert_eq!(
+        json!([
+            worker["memorySwap"]["swapBehavior"],
+            worker["crashLoopBackOff"]["maxContainerRestartPeriod"]
+        ]),
         json!(["NoSwap", "7s"])
     );
     later_nodes_run_hooks_in_containers_and_their_own_containerd(&rig, workers);
@@ -119,31 +152,65 @@ fn nodes_are_shaped_as_the_reviewed_plan_says() {
 }
 
 fn the_control_plane_has_its_settings(rig: &Rig) {
-    rig.kubectl("create configmap audited --from-literal=a=in-the-log").ok();
-    rig.on("cp-1", "grep -q in-the-log '/var/log/own audit.log'").ok();
-    assert_eq!(rig.on("cp-1", "stat -c %a /srv/kubernetes/assets/audit.yaml").ok(), "440\n");
+    rig.kubectl("create configmap audited --from-literal=a=in-the-log")
+        .ok();
+    rig.on("cp-1", "grep -q in-the-log '/var/log/own audit.log'")
+        .ok();
+    assert_eq!(
+        rig.on("cp-1", "stat -c %a /srv/kubernetes/assets/audit.yaml")
+            .ok(),
+        "440\n"
+    );
 
     let token = rig.kubectl("create token default").ok();
-    let claims = base64::prelude::BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1).unwrap()).unwrap();
-    assert_eq!(serde_json::from_slice::<Value>(&claims).unwrap()["iss"], AWKWARD);
-    assert!(rig.kubectl("get node nodes-1 -o jsonpath={.spec.podCIDR}").ok().ends_with("/25"));
+    let claims = base64::prelude::BASE64_URL_SAFE_NO_PAD
+        .decode(token.split('.').nth(1).unwrap())
+        .unwrap();
+    assert_eq!(
+        serde_json::from_slice::<Value>(&claims).unwrap()["iss"],
+        AWKWARD
+    );
+    assert!(
+        rig.kubectl("get node nodes-1 -o jsonpath={.spec.podCIDR}")
+            .ok()
+            .ends_with("/25")
+    );
 
     let has = |port: &str, prefix: &str| {
-        let listed =
-            rig.on("cp-1", &etcd(&format!("get --prefix --keys-only --limit 1 {prefix}")).replace("2379", port));
+        let listed = rig.on(
+            "cp-1",
+            &etcd(&format!("get --prefix --keys-only --limit 1 {prefix}")).replace("2379", port),
+        );
         !listed.ok().trim().is_empty()
     };
     assert_eq!(
-        [has("2382", "/registry/events"), has("2379", "/registry/events"), has("2382", "/registry/pods")],
+        [
+            has("2382", "/registry/events"),
+            has("2379", "/registry/events"),
+            has("2382", "/registry/pods")
+        ],
         [true, false, false]
     );
     // The slice has the sum of the default requests of the API server and both etcd members.
-    let protected = rig.on("cp-1", "systemctl show --value --property=MemoryLow system.slice").ok();
+    let protected = rig
+        .on(
+            "cp-1",
+            "systemctl show --value --property=MemoryLow system.slice",
+        )
+        .ok();
     assert_eq!(protected.trim(), ((512 + 256 + 128) << 20).to_string());
-    let logind =
-        rig.on("cp-1", "systemd-analyze cat-config systemd/logind.conf | grep ^InhibitDelayMaxSec | tail -1").ok();
+    let logind = rig
+        .on(
+            "cp-1",
+            "systemd-analyze cat-config systemd/logind.conf | grep ^InhibitDelayMaxSec | tail -1",
+        )
+        .ok();
     assert_eq!(logind, "InhibitDelayMaxSec=30\n");
-    rig.on("cp-1", "journalctl -u etcd-events | grep -q '\"snapshot-count\":777'").ok();
+    rig.on(
+        "cp-1",
+        "journalctl -u etcd-events | grep -q '\"snapshot-count\":777'",
+    )
+    .ok();
 }
 
 fn later_nodes_run_hooks_in_containers_and_their_own_containerd(rig: &Rig, workers: (&str, Value)) {
@@ -161,24 +228,42 @@ fn later_nodes_run_hooks_in_containers_and_their_own_containerd(rig: &Rig, worke
         });
         declare(rig, &[workers.clone(), (name, spec)]);
     };
-    own("bad", json!({ "name": "broken", "manifest": "Type=oneshot\nExecStart=/bin/sh -c 'echo no luck; exit 1'" }));
-    rig.windlass("up -f cluster.yaml --yes --wait 24h").fails_with(&["bad-1: hook broken.service failed", "no luck"]);
+    own(
+        "bad",
+        json!({ "name": "broken", "manifest": "Type=oneshot\nExecStart=/bin/sh -c 'echo no luck; exit 1'" }),
+    );
+    rig.windlass("up -f cluster.yaml --yes --wait 24h")
+        .fails_with(&["bad-1: hook broken.service failed", "no luck"]);
 
     // It can run pods all the same, so a corrected hook must not erase it unasked.
-    eventually(|| rig.on("bad-1", "test -e /var/lib/windlass/was-healthy").result());
+    eventually(|| {
+        rig.on("bad-1", "test -e /var/lib/windlass/was-healthy")
+            .result()
+    });
     own("bad", json!({ "execContainer": container }));
     let plan = eventually(|| {
         let plan = rig.windlass("up -f cluster.yaml").ok();
-        if plan.contains("replace instance") { Err(plan) } else { Ok(plan) }
+        if plan.contains("replace instance") {
+            Err(plan)
+        } else {
+            Ok(plan)
+        }
     });
     assert!(plan.contains("bad-1"), "{plan}");
 
     rig.windlass("delete ig bad --yes").ok();
     own("own", json!({ "execContainer": container }));
     rig.windlass("up -f cluster.yaml --yes").ok();
-    assert_eq!(eventually(|| rig.on("own-1", "cat /srv/ran").result()), "in a container\n");
     assert_eq!(
-        rig.on("own-1", "test ! -e /opt/windlass/bin/containerd; cat /etc/containerd/config.toml").ok(),
+        eventually(|| rig.on("own-1", "cat /srv/ran").result()),
+        "in a container\n"
+    );
+    assert_eq!(
+        rig.on(
+            "own-1",
+            "test ! -e /opt/windlass/bin/containerd; cat /etc/containerd/config.toml"
+        )
+        .ok(),
         own_config
     );
 }

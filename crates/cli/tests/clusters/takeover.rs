@@ -15,7 +15,10 @@ fn agents(rig: &Rig) -> Vec<(Value, Value)> {
 }
 
 fn containers(rig: &Rig) -> String {
-    rig.kubectl("get pods --all-namespaces -o jsonpath={.items[*].status.containerStatuses[*].containerID}").ok()
+    rig.kubectl(
+        "get pods --all-namespaces -o jsonpath={.items[*].status.containerStatuses[*].containerID}",
+    )
+    .ok()
 }
 
 #[test]
@@ -26,22 +29,42 @@ fn a_cluster_of_the_first_release_is_taken_over_grown_rolled_and_restored() {
     rig.windlass("up --node-count 1 --isolated --yes").ok();
     rig.load_busybox();
     rig.deploy("web", 1, json!({}));
-    rig.kubectl("create secret generic kept --from-literal=a=before").ok();
+    rig.kubectl("create secret generic kept --from-literal=a=before")
+        .ok();
     let backup = back_up(&rig);
     let (addresses, running) = (rig.instances("address"), containers(&rig));
 
     rig.use_program(env!("CARGO_BIN_EXE_windlass"));
-    assert_eq!(agents(&rig), [(json!("0.1.0"), json!(["control-plane-1", "nodes-1"]))]);
-    assert_eq!(rig.windlass("update cluster -o json").json()["staleNodes"], json!([]));
+    assert_eq!(
+        agents(&rig),
+        [(json!("0.1.0"), json!(["control-plane-1", "nodes-1"]))]
+    );
+    assert_eq!(
+        rig.windlass("update cluster -o json").json()["staleNodes"],
+        json!([])
+    );
     rig.windlass("up --yes").ok();
-    assert_eq!(agents(&rig), [(json!(env!("CARGO_PKG_VERSION")), json!(["control-plane-1", "nodes-1"]))]);
-    assert_eq!((rig.instances("address"), containers(&rig)), (addresses, running));
+    assert_eq!(
+        agents(&rig),
+        [(
+            json!(env!("CARGO_PKG_VERSION")),
+            json!(["control-plane-1", "nodes-1"])
+        )]
+    );
+    assert_eq!(
+        (rig.instances("address"), containers(&rig)),
+        (addresses, running)
+    );
     assert_eq!(rig.windlass("up --yes").ok(), "No changes.\n");
 
     rig.windlass("up --node-count 2 --yes").ok();
     let before = rig.instances("address");
     rig.windlass("rolling-update cluster --force --yes").ok();
-    assert!(rig.instances("address").iter().all(|address| !before.contains(address)));
+    assert!(
+        rig.instances("address")
+            .iter()
+            .all(|address| !before.contains(address))
+    );
     rig.kubectl("delete secret kept").ok();
     rig.windlass(&format!("backup restore {backup} --yes")).ok();
     assert_secret_is_back(&rig);

@@ -37,10 +37,19 @@ fn serve_empty_bucket() -> String {
     let address = format!("http://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {
         for mut stream in listener.incoming().flatten() {
-            let head: Vec<String> =
-                BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-            let is_listing = head.first().is_some_and(|request| request.contains("list-type=2"));
-            let (status, body) = if is_listing { (200, "<ListBucketResult></ListBucketResult>") } else { (404, "") };
+            let head: Vec<String> = BufReader::new(&stream)
+                .lines()
+                .map_while(Result::ok)
+                .take_while(|line| !line.is_empty())
+                .collect();
+            let is_listing = head
+                .first()
+                .is_some_and(|request| request.contains("list-type=2"));
+            let (status, body) = if is_listing {
+                (200, "<ListBucketResult></ListBucketResult>")
+            } else {
+                (404, "")
+            };
             let _ = write!(
                 stream,
                 "HTTP/1.1 {status} -\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}",
@@ -54,9 +63,21 @@ fn serve_empty_bucket() -> String {
 static STORES: LazyLock<[Store; 2]> = LazyLock::new(|| {
     let bucket = serve_empty_bucket();
     let endpoints = ["S3_ENDPOINT", "STORAGE_EMULATOR_HOST"].map(|name| (name, bucket.as_str()));
-    let logins = ["S3_ACCESS_KEY_ID", "S3_SECRET_ACCESS_KEY", "GOOGLE_OAUTH_ACCESS_TOKEN"].map(|name| (name, "a"));
-    let variables = endpoints.into_iter().chain(logins).map(|(name, value)| (name.into(), value.into())).collect();
-    let access = Access { variables, ..Access::default() };
+    let logins = [
+        "S3_ACCESS_KEY_ID",
+        "S3_SECRET_ACCESS_KEY",
+        "GOOGLE_OAUTH_ACCESS_TOKEN",
+    ]
+    .map(|name| (name, "a"));
+    let variables = endpoints
+        .into_iter()
+        .chain(logins)
+        .map(|(name, value)| (name.into(), value.into()))
+        .collect();
+    let access = Access {
+        variables,
+        ..Access::default()
+    };
     ["s3://state", "gs://state"].map(|place| Store::open(place, access.clone()).unwrap())
 });
 
@@ -68,7 +89,10 @@ pub fn of(cluster: &Cluster, lock: &Lock) -> Option<String> {
         Kubeconfigs::new("/nowhere".into(), Vec::new()),
         Rc::new(Nobody),
         |_, _| anyhow::bail!("no provider asks for another"),
-        Author { who: String::new(), command: String::new() },
+        Author {
+            who: String::new(),
+            command: String::new(),
+        },
     );
     let provider: Box<dyn Provider> = match cluster.cloud {
         Cloud::Local | Cloud::Metal => return None,
@@ -79,7 +103,13 @@ pub fn of(cluster: &Cluster, lock: &Lock) -> Option<String> {
         Cloud::Gce => Box::new(windlass_gce::Gce::new(&session, None)),
         Cloud::Eks | Cloud::Gke | Cloud::Aks => Box::new(windlass_managed::Managed::new(&session)),
     };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap();
     let module = runtime.block_on(provider.terraform(cluster, lock, "", ""));
-    Some(module.map_or_else(|error| error.to_string(), |module| module.render(&mut Default::default())))
+    Some(module.map_or_else(
+        |error| error.to_string(),
+        |module| module.render(&mut Default::default()),
+    ))
 }

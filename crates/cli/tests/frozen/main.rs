@@ -13,10 +13,19 @@ use windlass_testkit::{Home, run};
 fn format_1() -> Home {
     let mut home = Home::new(env!("CARGO_BIN_EXE_windlass"));
     let sample = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/frozen/format-1/.");
-    run(Command::new("cp").arg("-R").arg(sample).arg(home.path("")), "").ok();
+    run(
+        Command::new("cp").arg("-R").arg(sample).arg(home.path("")),
+        "",
+    )
+    .ok();
     let store = home.path("store").display().to_string();
-    let variables = [("KOPS_STATE_STORE", &*store), ("KOPS_CLUSTER_NAME", "shaped"), ("WINDLASS_PASSPHRASE", "frozen")];
-    home.variables.extend(variables.map(|(name, value)| (name.into(), value.into())));
+    let variables = [
+        ("KOPS_STATE_STORE", &*store),
+        ("KOPS_CLUSTER_NAME", "shaped"),
+        ("WINDLASS_PASSPHRASE", "frozen"),
+    ];
+    home.variables
+        .extend(variables.map(|(name, value)| (name.into(), value.into())));
     home
 }
 
@@ -24,32 +33,84 @@ fn format_1() -> Home {
 fn format_1_opens_whole() {
     let home = format_1();
     let store = home.path("store").display().to_string();
-    assert_eq!(home.windlass("get all -o json").json().as_array().unwrap().len(), 4);
-    assert!(home.windlass("history").ok().contains("InstanceGroup/nodes.spec.minSize: 2 -> 1"));
-    assert_eq!(home.windlass("get secret dockerconfig -o plaintext").ok(), "{\"auths\": {}}\n");
+    assert_eq!(
+        home.windlass("get all -o json")
+            .json()
+            .as_array()
+            .unwrap()
+            .len(),
+        4
+    );
+    assert!(
+        home.windlass("history")
+            .ok()
+            .contains("InstanceGroup/nodes.spec.minSize: 2 -> 1")
+    );
+    assert_eq!(
+        home.windlass("get secret dockerconfig -o plaintext").ok(),
+        "{\"auths\": {}}\n"
+    );
     home.windlass("export kubeconfig --admin").ok();
-    assert!(home.windlass("unlock --yes").stderr.contains("It was held by frozen@sample"));
+    assert!(
+        home.windlass("unlock --yes")
+            .stderr
+            .contains("It was held by frozen@sample")
+    );
 
     // Its machines are gone, so the plan makes them. No key and no node config may differ.
     let plan = home.windlass("update cluster -o json").json();
     for step in plan["steps"].as_array().unwrap() {
-        let is_addons = |change: &serde_json::Value| change["path"].as_str().unwrap().starts_with("addons.");
-        assert!(step["kind"] != "keys" && step["changes"].as_array().unwrap().iter().all(is_addons), "{step}");
+        let is_addons =
+            |change: &serde_json::Value| change["path"].as_str().unwrap().starts_with("addons.");
+        assert!(
+            step["kind"] != "keys" && step["changes"].as_array().unwrap().iter().all(is_addons),
+            "{step}"
+        );
     }
     home.windlass(&format!("update cluster --plan plan.json --state {store}"))
         .fails_with(&["the saved plan is stale: the "]);
     home.windlass("history restore 1").ok();
 
-    tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
-        let state = Store::open(&store, Access::default()).unwrap().cluster(&"shaped".parse().unwrap());
-        assert_eq!(documents::admissions(&state).await.unwrap().len(), 2);
-        assert_eq!(
-            state.require(&documents::etcd("events")).await.unwrap().phase,
-            windlass_plan::etcd::Phase::Initialized
-        );
-        assert_eq!(state.discovery().require(&documents::discovery::control_planes()).await.unwrap().len(), 1);
-        for revision in state.require(&documents::publication()).await.unwrap().groups.values() {
-            assert_eq!(state.require(&documents::node_config(revision)).await.unwrap().revision(), *revision);
-        }
-    });
+    tokio::runtime::Builder::new_current_thread()
+        .build()
+        .unwrap()
+        .block_on(async {
+            let state = Store::open(&store, Access::default())
+                .unwrap()
+                .cluster(&"shaped".parse().unwrap());
+            assert_eq!(documents::admissions(&state).await.unwrap().len(), 2);
+            assert_eq!(
+                state
+                    .require(&documents::etcd("events"))
+                    .await
+                    .unwrap()
+                    .phase,
+                windlass_plan::etcd::Phase::Initialized
+            );
+            assert_eq!(
+                state
+                    .discovery()
+                    .require(&documents::discovery::control_planes())
+                    .await
+                    .unwrap()
+                    .len(),
+                1
+            );
+            for revision in state
+                .require(&documents::publication())
+                .await
+                .unwrap()
+                .groups
+                .values()
+            {
+                assert_eq!(
+                    state
+                        .require(&documents::node_config(revision))
+                        .await
+                        .unwrap()
+                        .revision(),
+                    *revision
+                );
+            }
+        });
 }

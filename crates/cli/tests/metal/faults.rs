@@ -21,7 +21,12 @@ fn assert_in_service(metal: &Metal) {
 fn the_faults_of_all_hosts_are_told_together_and_nothing_is_changed() {
     let metal = metal("unfit", &["a", "b", "c", "d"]);
     metal.on("a", "mkdir /etc/kubernetes; touch /etc/kubernetes/admin.conf; systemd-run busybox httpd -f -p 2379").ok();
-    metal.on("b", "hostname a; sed -i 's/^ID=.*/ID=gentoo/' /etc/os-release").ok();
+    metal
+        .on(
+            "b",
+            "hostname a; sed -i 's/^ID=.*/ID=gentoo/' /etc/os-release",
+        )
+        .ok();
     metal.on("b", "nft 'table ip own { chain in { type filter hook input priority 0; tcp dport 10250 drop; }; }'").ok();
     metal.on("c", "rm /etc/sudoers.d/*").ok();
     metal.on("d", CUT_SSH).ok();
@@ -37,7 +42,9 @@ fn the_faults_of_all_hosts_are_told_together_and_nothing_is_changed() {
         "sudo:",
         "Connection refused",
     ];
-    up(&metal).fails_with(&["4 of 4 hosts are not fit"]).fails_with(&causes);
+    up(&metal)
+        .fails_with(&["4 of 4 hosts are not fit"])
+        .fails_with(&causes);
     metal.assert_as_before("a", &before);
     assert!(!metal.rig.state().join("manifest.json").exists());
 }
@@ -51,28 +58,46 @@ fn each_mishap_ends_with_its_cause_named_and_the_cluster_serving() {
     let write = |version: &str, kubelet: Value, workers: &[&str]| {
         metal.write_manifest(json!({ "kubernetesVersion": version }), &["a"], workers);
         let text = fs::read_to_string(rig.path("cluster.yaml")).unwrap();
-        fs::write(rig.path("cluster.yaml"), format!("{text}  kubelet: {kubelet}\n")).unwrap();
+        fs::write(
+            rig.path("cluster.yaml"),
+            format!("{text}  kubelet: {kubelet}\n"),
+        )
+        .unwrap();
     };
     write("1.33.4", json!({}), &["w"]);
     up(&metal).ok();
     serve(&metal);
 
     // A failed check, a key that the host does not take, and a host key that has changed.
-    metal.on("v", "systemd-run --unit=squatter busybox httpd -f -p 10250").ok();
+    metal
+        .on("v", "systemd-run --unit=squatter busybox httpd -f -p 10250")
+        .ok();
     write("1.33.4", json!({}), &["v", "w"]);
     up(&metal).fails_with(&["v:", "port 10250", "nothing was changed"]);
-    metal.on("v", "systemctl stop squatter; systemctl reset-failed").ok();
+    metal
+        .on("v", "systemctl stop squatter; systemctl reset-failed")
+        .ok();
     metal.on("w", "mv /etc/ssh/authorized_keys /tmp").ok();
     up(&metal).fails_with(&["operator1@w over SSH", "Permission denied"]);
     metal.on("w", "mv /tmp/authorized_keys /etc/ssh").ok();
     let known = fs::read_to_string(rig.path("known_hosts")).unwrap();
-    let other = format!("{} {}", metal.address("w"), fs::read_to_string(rig.path("key.pub")).unwrap());
+    let other = format!(
+        "{} {}",
+        metal.address("w"),
+        fs::read_to_string(rig.path("key.pub")).unwrap()
+    );
     run(
-        Command::new("ssh-keygen").args(["-R", &metal.address("w").to_string(), "-f"]).arg(rig.path("known_hosts")),
+        Command::new("ssh-keygen")
+            .args(["-R", &metal.address("w").to_string(), "-f"])
+            .arg(rig.path("known_hosts")),
         "",
     )
     .ok();
-    fs::write(rig.path("known_hosts"), fs::read_to_string(rig.path("known_hosts")).unwrap() + &other).unwrap();
+    fs::write(
+        rig.path("known_hosts"),
+        fs::read_to_string(rig.path("known_hosts")).unwrap() + &other,
+    )
+    .unwrap();
     up(&metal).fails_with(&["operator1@w over SSH", "its host key has changed"]);
     fs::write(rig.path("known_hosts"), known).unwrap();
     assert_in_service(&metal);
@@ -87,25 +112,56 @@ fn each_mishap_ends_with_its_cause_named_and_the_cluster_serving() {
     });
     run(&mut rig.kubectl_command("create -f -"), &volume.to_string()).ok();
     write("1.33.4", json!({}), &[]);
-    up(&metal).fails_with(&["claim default/data may have data on w", "--delete-node-volumes"]);
+    up(&metal).fails_with(&[
+        "claim default/data may have data on w",
+        "--delete-node-volumes",
+    ]);
 
     // Only what has changed restarts, and a config that breaks kubelet is taken back.
-    let processes = || metal.on("w", "pidof kubelet; pidof containerd kube-proxy httpd || true").ok();
+    let processes = || {
+        metal
+            .on(
+                "w",
+                "pidof kubelet; pidof containerd kube-proxy httpd || true",
+            )
+            .ok()
+    };
     let earlier = processes();
     write("1.33.4", json!({ "logLevel": 3 }), &["w"]);
     let change = rig.windlass("up -f cluster.yaml --yes -o json");
     change.clone().ok();
-    assert_eq!((finished(&change, "swap"), finished(&change, "drain")), (vec!["w".into()], vec![]));
-    assert!(earlier.lines().zip(processes().lines()).map(|(before, now)| before == now).eq([false, true]));
-    write("1.33.4", json!({ "extraArgs": { "no-such-flag": "1" } }), &["w"]);
-    up(&metal).fails_with(&["w failed", "unknown flag: --no-such-flag", "went back to its last config"]);
+    assert_eq!(
+        (finished(&change, "swap"), finished(&change, "drain")),
+        (vec!["w".into()], vec![])
+    );
+    assert!(
+        earlier
+            .lines()
+            .zip(processes().lines())
+            .map(|(before, now)| before == now)
+            .eq([false, true])
+    );
+    write(
+        "1.33.4",
+        json!({ "extraArgs": { "no-such-flag": "1" } }),
+        &["w"],
+    );
+    up(&metal).fails_with(&[
+        "w failed",
+        "unknown flag: --no-such-flag",
+        "went back to its last config",
+    ]);
     assert!(rig.windlass("status").ok().contains("w went back"));
     assert_in_service(&metal);
 
     // The connection drops once the worker is drained, and stays down.
     write("1.34.3", json!({}), &["w"]);
     let mut command = rig.bare("up -f cluster.yaml --yes -o json");
-    let mut upgrade = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut upgrade = command
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
     let mut events = BufReader::new(upgrade.stdout.take().unwrap())
         .lines()
         .map(|line| serde_json::from_str::<Value>(&line.unwrap()).unwrap());
@@ -114,18 +170,26 @@ fn each_mishap_ends_with_its_cause_named_and_the_cluster_serving() {
     events.for_each(drop);
     let outcome = upgrade.wait_with_output().unwrap();
     let said = String::from_utf8_lossy(&outcome.stderr);
-    assert!(!outcome.status.success() && said.contains("can't reach operator1@w over SSH"), "{said}");
+    assert!(
+        !outcome.status.success() && said.contains("can't reach operator1@w over SSH"),
+        "{said}"
+    );
     assert_in_service(&metal);
     metal.on("w", "systemctl start ssh").ok();
     write("1.34.3", json!({}), &["v", "w"]);
     up(&metal).ok();
-    assert_eq!(of_nodes(&metal, "status.nodeInfo.kubeletVersion"), ["v1.34.3"; 3].join(" "));
+    assert_eq!(
+        of_nodes(&metal, "status.nodeInfo.kubeletVersion"),
+        ["v1.34.3"; 3].join(" ")
+    );
 
     rig.kubectl("delete pv data").ok();
 
     // A host that is out of reach leaves only when it is given up, and can be cleaned later.
-    rig.windlass("metal give-up v --yes").fails_with(&["answers over SSH"]);
-    rig.windlass("metal discard root@v --yes").fails_with(&["is host v of cluster mishaps"]);
+    rig.windlass("metal give-up v --yes")
+        .fails_with(&["answers over SSH"]);
+    rig.windlass("metal discard root@v --yes")
+        .fails_with(&["is host v of cluster mishaps"]);
     metal.cut_power("v");
     write("1.34.3", json!({}), &["w"]);
     up(&metal).fails_with(&["out of reach", "metal give-up"]);

@@ -13,7 +13,11 @@ fn bare_hosts_become_a_cluster_that_upgrades_in_place_and_are_given_back_as_they
     metal.on("w", "! type -P kubelet containerd etcd runc; mkdir -p /opt/cni/bin; echo mine >/opt/cni/bin/ptp").ok();
     let before = hosts.map(|host| metal.picture(host));
     let write = |version: &str, control_planes| {
-        metal.write_manifest(json!({ "kubernetesVersion": version }), control_planes, &["w"])
+        metal.write_manifest(
+            json!({ "kubernetesVersion": version }),
+            control_planes,
+            &["w"],
+        )
     };
     write("1.33.4", &hosts[..3]);
     up(&metal).ok();
@@ -22,7 +26,12 @@ fn bare_hosts_become_a_cluster_that_upgrades_in_place_and_are_given_back_as_they
     let logins = hosts.map(|host| metal.logins(host) + 1);
     assert_eq!(up(&metal).ok(), "No changes.\n");
     assert_eq!(hosts.map(|host| metal.logins(host)), logins);
-    metal.on("w", "! grep -r 'PRIVATE KEY' /var/lib/windlass/state; [ ! -e /var/lib/windlass/keys ]").ok();
+    metal
+        .on(
+            "w",
+            "! grep -r 'PRIVATE KEY' /var/lib/windlass/state; [ ! -e /var/lib/windlass/keys ]",
+        )
+        .ok();
 
     // From here on the worker is behind a jump host.
     metal.configure_ssh("Host w\nProxyJump root@c");
@@ -32,25 +41,39 @@ fn bare_hosts_become_a_cluster_that_upgrades_in_place_and_are_given_back_as_they
     let tally = load.stop();
     upgrade.clone().ok();
     assert_eq!(tally.failed_requests, [""; 0]);
-    assert!(tally.requests as f64 / tally.seconds >= 20.0, "the load was too light: {}", tally.requests);
+    assert!(
+        tally.requests as f64 / tally.seconds >= 20.0,
+        "the load was too light: {}",
+        tally.requests
+    );
     assert!(
         tally.skews.contains(&(34, 34)) && tally.skews.iter().all(|(kubelet, api)| kubelet <= api),
         "{:?}",
         tally.skews
     );
     let kept = rig.kubectl("get configmaps -o name").ok();
-    assert!(!tally.acknowledged.is_empty() && tally.acknowledged.iter().all(|name| kept.contains(name)));
+    assert!(
+        !tally.acknowledged.is_empty() && tally.acknowledged.iter().all(|name| kept.contains(name))
+    );
     assert_eq!(finished(&upgrade, "swap"), ["a", "b", "c", "a", "b", "w"]);
     assert_eq!(finished(&upgrade, "drain"), ["c", "a", "b", "w"]);
-    assert_eq!(of_nodes(&metal, "status.nodeInfo.kubeletVersion"), ["v1.34.3"; 4].join(" "));
+    assert_eq!(
+        of_nodes(&metal, "status.nodeInfo.kubeletVersion"),
+        ["v1.34.3"; 4].join(" ")
+    );
     assert_eq!(of_nodes(&metal, "metadata.uid"), machines);
     for host in &hosts[..3] {
-        eventually(|| metal.on(host, "ls /var/lib/windlass/backups/*.json").result());
+        eventually(|| {
+            metal
+                .on(host, "ls /var/lib/windlass/backups/*.json")
+                .result()
+        });
     }
 
     // Without its first control plane, and with no balancer.
     ["a", "w"].iter().for_each(|host| metal.cut_power(host));
-    rig.windlass("status").fails_with(&["can't reach root@a over SSH"]);
+    rig.windlass("status")
+        .fails_with(&["can't reach root@a over SSH"]);
     rig.windlass("export kubeconfig --admin").ok();
     eventually(|| rig.kubectl("create configmap meanwhile").result());
     ["a", "w"].iter().for_each(|host| metal.power_on(host));
@@ -61,11 +84,20 @@ fn bare_hosts_become_a_cluster_that_upgrades_in_place_and_are_given_back_as_they
     write("1.34.3", &["a"]);
     up(&metal).ok();
     assert_eq!(of_nodes(&metal, "metadata.name"), "a w");
-    assert_eq!(rig.windlass("status -o json").json()["etcd"].as_array().unwrap().len(), 1);
+    assert_eq!(
+        rig.windlass("status -o json").json()["etcd"]
+            .as_array()
+            .unwrap()
+            .len(),
+        1
+    );
     metal.assert_as_before("b", &before[1]);
 
     rig.windlass("delete cluster --yes").ok();
-    hosts.iter().zip(&before).for_each(|(host, before)| metal.assert_as_before(host, before));
+    hosts
+        .iter()
+        .zip(&before)
+        .for_each(|(host, before)| metal.assert_as_before(host, before));
 }
 
 #[test]
@@ -73,7 +105,15 @@ fn bare_hosts_become_a_cluster_that_upgrades_in_place_and_are_given_back_as_they
 fn a_host_keeps_its_own_containerd_through_backups_a_rotation_and_a_restore() {
     let metal = metal("kept", &["a"]);
     let rig = &metal.rig;
-    metal.install("a", &["/usr/bin/containerd", "/usr/bin/containerd-shim-runc-v2", "/usr/bin/ctr", "/usr/sbin/runc"]);
+    metal.install(
+        "a",
+        &[
+            "/usr/bin/containerd",
+            "/usr/bin/containerd-shim-runc-v2",
+            "/usr/bin/ctr",
+            "/usr/sbin/runc",
+        ],
+    );
     let config = r#"# Mine.
 version = 2
 [plugins."io.containerd.grpc.v1.cri"]
@@ -83,10 +123,13 @@ sandbox_image = "localhost/windlass/catatonit:node"
 cni.bin_dir = "/opt/cni/bin"
 containerd.runtimes.runc = { runtime_type = "io.containerd.runc.v2", options.SystemdCgroup = true }
 "#;
-    let unit = "[Service]\nType=notify\nDelegate=yes\nKillMode=process\nExecStart=/usr/bin/containerd";
+    let unit =
+        "[Service]\nType=notify\nDelegate=yes\nKillMode=process\nExecStart=/usr/bin/containerd";
     let own = "mkdir /etc/containerd; printf %s 'CONFIG' >/etc/containerd/config.toml
         echo 'UNIT' >/etc/systemd/system/containerd.service; systemctl start containerd; ctr namespaces create mine";
-    metal.on("a", &own.replace("CONFIG", config).replace("UNIT", unit)).ok();
+    metal
+        .on("a", &own.replace("CONFIG", config).replace("UNIT", unit))
+        .ok();
     metal.write_manifest(json!({}), &["a"], &[]);
     up(&metal).fails_with(&["it has a containerd already", "skipInstall"]);
 
@@ -98,12 +141,20 @@ containerd.runtimes.runc = { runtime_type = "io.containerd.runc.v2", options.Sys
     metal.write_manifest(fields, &["a"], &[]);
     up(&metal).ok();
     metal.balance(7443);
-    assert!(rig.kubectl("config view --minify").ok().contains(&format!("https://{ADDRESS}:7443")));
+    assert!(
+        rig.kubectl("config view --minify")
+            .ok()
+            .contains(&format!("https://{ADDRESS}:7443"))
+    );
     serve(&metal);
 
     let warnings = || rig.windlass("status -o json").json()["warnings"].to_string();
     assert!(warnings().contains("backup fetch"));
-    eventually(|| metal.on("a", "ls /var/lib/windlass/backups/*.json").result());
+    eventually(|| {
+        metal
+            .on("a", "ls /var/lib/windlass/backups/*.json")
+            .result()
+    });
     assert!(!rig.windlass("backup fetch").ok().trim().is_empty());
     assert_eq!(warnings(), "[]");
     let backup = rig.windlass("backup create").ok();
@@ -117,7 +168,10 @@ containerd.runtimes.runc = { runtime_type = "io.containerd.runc.v2", options.Sys
     assert!(rig.path("dump/nodes/a").read_dir().unwrap().count() > 2);
 
     rig.windlass("delete cluster --yes").ok();
-    assert_eq!(metal.on("a", "cat /etc/containerd/config.toml").ok(), config);
+    assert_eq!(
+        metal.on("a", "cat /etc/containerd/config.toml").ok(),
+        config
+    );
     assert_eq!(
         metal
             .on(

@@ -22,26 +22,43 @@ fn up(metal: &Metal) -> Outcome {
 
 /// Two replicas that may run anywhere, and serve on while their endpoints are withdrawn.
 fn serve(metal: &Metal) {
-    let anywhere = json!([{ "key": "node-role.kubernetes.io/control-plane", "operator": "Exists" }]);
+    let anywhere =
+        json!([{ "key": "node-role.kubernetes.io/control-plane", "operator": "Exists" }]);
     metal.rig.load_busybox();
-    metal.rig.deploy("web", 2, json!({ "terminationGracePeriodSeconds": 4, "tolerations": anywhere }));
+    metal.rig.deploy(
+        "web",
+        2,
+        json!({ "terminationGracePeriodSeconds": 4, "tolerations": anywhere }),
+    );
     assert_serves(metal);
 }
 
 #[track_caller]
 fn assert_serves(metal: &Metal) {
     assert!(
-        eventually(|| metal.rig.fetch_from("web", "http://web.default.svc.cluster.local").result()).starts_with("web")
+        eventually(|| metal
+            .rig
+            .fetch_from("web", "http://web.default.svc.cluster.local")
+            .result())
+        .starts_with("web")
     );
 }
 
 fn of_nodes(metal: &Metal, path: &str) -> String {
-    metal.rig.kubectl(&format!("get nodes -o jsonpath={{.items[*].{path}}}")).ok()
+    metal
+        .rig
+        .kubectl(&format!("get nodes -o jsonpath={{.items[*].{path}}}"))
+        .ok()
 }
 
 /// The nodes on which a roll has finished a step, in order.
 fn finished(outcome: &Outcome, step: &str) -> Vec<String> {
-    let events = outcome.stdout.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+    let events = outcome
+        .stdout
+        .lines()
+        .map(|line| serde_json::from_str::<Value>(line).unwrap());
     let events = events.filter(|event| event["type"] == "finished" && event["step"] == step);
-    events.map(|event| event["node"].as_str().unwrap().into()).collect()
+    events
+        .map(|event| event["node"].as_str().unwrap().into())
+        .collect()
 }

@@ -26,10 +26,15 @@ fn hosts_take_a_new_agent_in_place_and_give_an_older_state_its_keys_and_hosts_ba
 
     let rig = &metal.rig;
     rig.windlass("rotate encryption-key --yes").ok();
-    rig.kubectl("create secret generic kept --from-literal=a=before").ok();
+    rig.kubectl("create secret generic kept --from-literal=a=before")
+        .ok();
     let nodes = of_nodes(&metal, "metadata.uid");
     shell(format!("rm -r {state}; cp -a {copy} {state}"));
-    let keys = || metal.on("a", "sha256sum /var/lib/windlass/keys/keyring.json").ok();
+    let keys = || {
+        metal
+            .on("a", "sha256sum /var/lib/windlass/keys/keyring.json")
+            .ok()
+    };
     let before = keys();
     let refusal = up(&metal).fails_with(&["is older than the cluster"]);
     assert_eq!(keys(), before);
@@ -37,10 +42,15 @@ fn hosts_take_a_new_agent_in_place_and_give_an_older_state_its_keys_and_hosts_ba
     run(&mut rig.bare(&suggested_command(&refusal.stderr)), "").ok();
     rig.windlass("up --yes --wait 3m").ok();
     shell(format!("rm {state}/hosts.json"));
-    let refusal = rig.windlass("delete cluster --yes").fails_with(&["hosts.json is missing"]);
+    let refusal = rig
+        .windlass("delete cluster --yes")
+        .fails_with(&["hosts.json is missing"]);
     run(&mut rig.bare(&suggested_command(&refusal.stderr)), "").ok();
     rig.windlass("restart --service windlass-agent --yes").ok();
     assert_eq!(of_nodes(&metal, "metadata.uid"), nodes);
-    assert_eq!(rig.kubectl("get secret kept -o jsonpath={.data.a}").ok(), "YmVmb3Jl");
+    assert_eq!(
+        rig.kubectl("get secret kept -o jsonpath={.data.a}").ok(),
+        "YmVmb3Jl"
+    );
     rig.windlass("backup verify latest").ok();
 }

@@ -17,7 +17,13 @@ fn an_unfit_project_is_refused_untouched_and_takes_the_default_cluster_once_it_i
         "subnets": [{ "name": "a", "region": "us-east1", "type": "Private" }],
     });
     let workers = json!({ "role": "Node", "minSize": 1, "zones": ["us-east1-b"] });
-    gce.rig.write_manifest(spec, &[("cp", json!({ "role": "ControlPlane" })), ("nodes", workers)]);
+    gce.rig.write_manifest(
+        spec,
+        &[
+            ("cp", json!({ "role": "ControlPlane" })),
+            ("nodes", workers),
+        ],
+    );
     gce.rig.windlass("create -f cluster.yaml").ok();
 
     gce.project().account.has_uniform_bucket_access = false;
@@ -27,12 +33,20 @@ fn an_unfit_project_is_refused_untouched_and_takes_the_default_cluster_once_it_i
         "SSD_TOTAL_GB of us-east1 has 200 of 200 free, and the cluster needs 212",
     ]);
     let project = gce.project();
-    assert!(project.compute.resources.is_empty() && project.iam.things.is_empty() && project.iam.policies.is_empty());
+    assert!(
+        project.compute.resources.is_empty()
+            && project.iam.things.is_empty()
+            && project.iam.policies.is_empty()
+    );
     drop(project);
 
     gce.project().account = Default::default();
     let applied = gce.rig.windlass("update cluster --yes");
-    assert!(!applied.stderr.contains("could not be checked"), "{}", applied.stderr);
+    assert!(
+        !applied.stderr.contains("could not be checked"),
+        "{}",
+        applied.stderr
+    );
     applied.ok();
     assert_settled(&gce.rig);
     assert_eq!(gce.project().faults, [""; 0]);

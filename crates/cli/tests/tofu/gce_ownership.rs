@@ -13,8 +13,12 @@ const THEIR_RECORD: &str = "public api.one.example.test. A 192.0.2.9";
 /// A project with a public and a private zone for the cluster's domain, and a stored manifest that was not applied.
 fn project() -> Gce {
     let gce = Gce::start(PROGRAM, NAME);
-    gce.project().dns.add_zone("private", "example.test", "private");
-    gce.project().dns.add_zone("public", "example.test", "public");
+    gce.project()
+        .dns
+        .add_zone("private", "example.test", "private");
+    gce.project()
+        .dns
+        .add_zone("public", "example.test", "public");
     let spec = json!({
         "cloudProvider": "gce",
         "project": PROJECT,
@@ -24,7 +28,13 @@ fn project() -> Gce {
         "keyEncryption": { "kms": { "key": format!("projects/{PROJECT}/locations/global/keyRings/a/cryptoKeys/b") } },
     });
     let workers = json!({ "role": "Node", "minSize": 1, "zones": ["us-east1-b"] });
-    gce.rig.write_manifest(spec, &[("cp", json!({ "role": "ControlPlane" })), ("nodes", workers)]);
+    gce.rig.write_manifest(
+        spec,
+        &[
+            ("cp", json!({ "role": "ControlPlane" })),
+            ("nodes", workers),
+        ],
+    );
     gce.rig.windlass("create -f cluster.yaml").ok();
     gce
 }
@@ -33,8 +43,15 @@ fn project() -> Gce {
 fn remains(gce: &Gce) -> Vec<String> {
     let project = gce.project();
     assert_eq!(project.faults, [""; 0]);
-    let paths = project.compute.resources.keys().chain(project.iam.things.keys()).chain(project.iam.policies.keys());
-    let mut names: Vec<String> = paths.map(|path| path.rsplit('/').next().unwrap().to_owned()).collect();
+    let paths = project
+        .compute
+        .resources
+        .keys()
+        .chain(project.iam.things.keys())
+        .chain(project.iam.policies.keys());
+    let mut names: Vec<String> = paths
+        .map(|path| path.rsplit('/').next().unwrap().to_owned())
+        .collect();
     names.sort();
     names
 }
@@ -60,9 +77,13 @@ fn the_dns_record_is_claimed_never_taken_and_goes_with_the_grants_after_a_kill()
     let rig = &gce.rig;
     gce.project().dns.add_zone("twin", "example.test", "public");
     gce.project().dns.point("public", API_NAME, "192.0.2.9");
-    rig.windlass("update cluster --yes").fails_with(&["several public Cloud DNS zones", "--set spec.dnsZone=public`"]);
+    rig.windlass("update cluster --yes").fails_with(&[
+        "several public Cloud DNS zones",
+        "--set spec.dnsZone=public`",
+    ]);
     rig.windlass("edit cluster --set spec.dnsZone=public").ok();
-    rig.windlass("update cluster --yes").fails_with(&[API_NAME, "does not belong to this cluster"]);
+    rig.windlass("update cluster --yes")
+        .fails_with(&[API_NAME, "does not belong to this cluster"]);
     assert_eq!(gce.project().dns.records(), [THEIR_RECORD]);
     assert_eq!(remains(&gce), [""; 0]);
 
@@ -71,17 +92,35 @@ fn the_dns_record_is_claimed_never_taken_and_goes_with_the_grants_after_a_kill()
     assert_eq!(gce.project().dns.records(), our_records(&gce));
 
     // A cluster from before claims has the record in its state, and no TXT record. Its workers may read reports.
-    let with_old_role =
-        |value: &mut Value| *value = value.to_string().replace("legacyBucketWriter", "objectUser").parse().unwrap();
-    gce.project().iam.policies.values_mut().for_each(with_old_role);
+    let with_old_role = |value: &mut Value| {
+        *value = value
+            .to_string()
+            .replace("legacyBucketWriter", "objectUser")
+            .parse()
+            .unwrap()
+    };
+    gce.project()
+        .iam
+        .policies
+        .values_mut()
+        .for_each(with_old_role);
     edit_opentofu_record(&gce, with_old_role);
     let worker = &gce.instances("nodes")[0];
-    let may = |verb: &str| gce.project().may_access_object(worker, verb, &format!("windlass/{NAME}/reports/a.json"));
+    let may = |verb: &str| {
+        gce.project()
+            .may_access_object(worker, verb, &format!("windlass/{NAME}/reports/a.json"))
+    };
     assert!(may("get"));
     gce.project().dns.remove_all("TXT");
     edit_opentofu_record(&gce, |record| {
-        record["state"]["resources"].as_array_mut().unwrap().retain(|resource| resource["name"] != "api-owner");
-        record["module"]["blocks"].as_array_mut().unwrap().retain(|block| block["label"] != "api-owner");
+        record["state"]["resources"]
+            .as_array_mut()
+            .unwrap()
+            .retain(|resource| resource["name"] != "api-owner");
+        record["module"]["blocks"]
+            .as_array_mut()
+            .unwrap()
+            .retain(|block| block["label"] != "api-owner");
     });
     rig.windlass("update cluster --yes").ok();
     assert_eq!(gce.project().dns.records(), our_records(&gce));
@@ -89,13 +128,25 @@ fn the_dns_record_is_claimed_never_taken_and_goes_with_the_grants_after_a_kill()
 
     // A kill leaves what was made last out of the state. One grant was never made.
     edit_opentofu_record(&gce, |record| {
-        let is_late =
-            |kind: &Value| ["_iam_member", "_record_set"].iter().any(|end| kind.as_str().unwrap().ends_with(end));
-        record["state"]["resources"].as_array_mut().unwrap().retain(|resource| !is_late(&resource["type"]));
+        let is_late = |kind: &Value| {
+            ["_iam_member", "_record_set"]
+                .iter()
+                .any(|end| kind.as_str().unwrap().ends_with(end))
+        };
+        record["state"]["resources"]
+            .as_array_mut()
+            .unwrap()
+            .retain(|resource| !is_late(&resource["type"]));
         let blocks = record["module"]["blocks"].as_array().unwrap();
-        record["pending"] = blocks.iter().map(|block| block["identity"].clone()).collect();
+        record["pending"] = blocks
+            .iter()
+            .map(|block| block["identity"].clone())
+            .collect();
     });
-    gce.project().iam.policies.retain(|resource, _| !resource.contains("serviceAccounts/node-"));
+    gce.project()
+        .iam
+        .policies
+        .retain(|resource, _| !resource.contains("serviceAccounts/node-"));
     rig.windlass("delete cluster --yes").ok();
     assert_eq!(gce.project().dns.records(), [""; 0]);
     assert_eq!(remains(&gce), [""; 0]);
@@ -107,7 +158,8 @@ fn the_terraform_file_takes_no_dns_record_either() {
     let gce = project();
     let rig = &gce.rig;
     gce.project().dns.point("public", API_NAME, "192.0.2.9");
-    rig.windlass("update cluster --target terraform --out out").ok();
+    rig.windlass("update cluster --target terraform --out out")
+        .ok();
     let tofu = |words| tofu::run(rig.command("env"), "google", &rig.path("out"), words);
     tofu("fmt -check -diff").ok();
     tofu("init").ok();
@@ -134,11 +186,23 @@ fn add_load_balancers(gce: &Gce, uid: &str, network: &str, node: &str) {
         compute.add(collection, resource)
     };
     let external = format!("a{uid}{:015}", 1);
-    let check = add("global/httpHealthChecks", &format!("k8s-{uid}-node"), json!({}));
+    let check = add(
+        "global/httpHealthChecks",
+        &format!("k8s-{uid}-node"),
+        json!({}),
+    );
     let pool = json!({ "description": description, "instances": [node], "healthChecks": [check] });
     let pool = add("regions/us-east1/targetPools", &external, pool);
-    add("regions/us-east1/forwardingRules", &external, json!({ "description": description, "target": pool }));
-    add("global/firewalls", &format!("k8s-fw-{external}"), json!({ "description": description, "network": network }));
+    add(
+        "regions/us-east1/forwardingRules",
+        &external,
+        json!({ "description": description, "target": pool }),
+    );
+    add(
+        "global/firewalls",
+        &format!("k8s-fw-{external}"),
+        json!({ "description": description, "network": network }),
+    );
     add(
         "global/routes",
         &format!("one-example-test-{uid}"),
@@ -146,7 +210,11 @@ fn add_load_balancers(gce: &Gce, uid: &str, network: &str, node: &str) {
     );
 
     let internal = format!("a{uid}{:015}", 2);
-    let group = add("zones/us-east1-b/instanceGroups", &format!("k8s-ig--{uid}"), json!({ "network": network }));
+    let group = add(
+        "zones/us-east1-b/instanceGroups",
+        &format!("k8s-ig--{uid}"),
+        json!({ "network": network }),
+    );
     let backend = add(
         "regions/us-east1/backendServices",
         &internal,
@@ -159,13 +227,35 @@ fn add_load_balancers(gce: &Gce, uid: &str, network: &str, node: &str) {
     );
 
     let service = format!("k8s1-{uid:.8}-default-web-80-12345678");
-    let endpoints = add("zones/us-east1-b/networkEndpointGroups", &service, json!({ "network": network }));
-    let backend = add("global/backendServices", &service, json!({ "backends": [{ "group": endpoints }] }));
-    let map = add("global/urlMaps", &format!("k8s-um-default-web--{uid}"), json!({ "defaultService": backend }));
-    let proxy = add("global/targetHttpProxies", &format!("k8s-tp-default-web--{uid}"), json!({ "urlMap": map }));
-    add("global/forwardingRules", &format!("k8s-fw-default-web--{uid}"), json!({ "target": proxy }));
+    let endpoints = add(
+        "zones/us-east1-b/networkEndpointGroups",
+        &service,
+        json!({ "network": network }),
+    );
+    let backend = add(
+        "global/backendServices",
+        &service,
+        json!({ "backends": [{ "group": endpoints }] }),
+    );
+    let map = add(
+        "global/urlMaps",
+        &format!("k8s-um-default-web--{uid}"),
+        json!({ "defaultService": backend }),
+    );
+    let proxy = add(
+        "global/targetHttpProxies",
+        &format!("k8s-tp-default-web--{uid}"),
+        json!({ "urlMap": map }),
+    );
+    add(
+        "global/forwardingRules",
+        &format!("k8s-fw-default-web--{uid}"),
+        json!({ "target": proxy }),
+    );
     let path = |url: &str| url[url.find("projects/").unwrap()..].to_owned();
-    compute.endpoints.extend([group, endpoints].map(|url| (path(&url), vec![path(node)])));
+    compute
+        .endpoints
+        .extend([group, endpoints].map(|url| (path(&url), vec![path(node)])));
 }
 
 fn add_volume(gce: &Gce, location: &str, claim: &str, owner: Option<&str>) {
@@ -175,23 +265,47 @@ fn add_volume(gce: &Gce, location: &str, claim: &str, owner: Option<&str>) {
     });
     let labels = json!({ "k8s-io-cluster-name": "one-example-test", "windlass-made-by": owner });
     let disk = json!({ "name": format!("pvc-{claim}"), "description": description.to_string(), "labels": labels });
-    gce.project().compute.add(&format!("{location}/disks"), disk);
+    gce.project()
+        .compute
+        .add(&format!("{location}/disks"), disk);
 }
 
 /// No worker may touch another's dump or read its report, and a report that its node has not signed does not count.
 fn assert_no_worker_speaks_for_another(gce: &Gce, worker: &str) {
-    let may =
-        |verb: &str, path: &str| gce.project().may_access_object(worker, verb, &format!("windlass/{NAME}/{path}"));
-    assert!(may("create", "reports/a.json") && may("delete", "reports/a.json") && may("create", "dumps/1/a.tar.gz"));
-    assert!(!may("get", "reports/a.json") && !may("get", "dumps/1/a.tar.gz") && !may("delete", "dumps/1/a.tar.gz"));
+    let may = |verb: &str, path: &str| {
+        gce.project()
+            .may_access_object(worker, verb, &format!("windlass/{NAME}/{path}"))
+    };
+    assert!(
+        may("create", "reports/a.json")
+            && may("delete", "reports/a.json")
+            && may("create", "dumps/1/a.tar.gz")
+    );
+    assert!(
+        !may("get", "reports/a.json")
+            && !may("get", "dumps/1/a.tar.gz")
+            && !may("delete", "dumps/1/a.tar.gz")
+    );
 
     let path = format!("projects/{PROJECT}/zones/us-east1-b/instances/{worker}");
-    let id = gce.project().compute.resources[&path]["id"].as_str().unwrap().to_owned();
-    gce.write_document(&format!("reports/{id}:{worker}.json"), &json!({ "kubernetesVersion": "1.34.9" }));
-    let is_believed = || gce.rig.windlass("get instances -o json").ok().contains("1.34.9");
+    let id = gce.project().compute.resources[&path]["id"]
+        .as_str()
+        .unwrap()
+        .to_owned();
+    gce.write_document(
+        &format!("reports/{id}:{worker}.json"),
+        &json!({ "kubernetesVersion": "1.34.9" }),
+    );
+    let is_believed = || {
+        gce.rig
+            .windlass("get instances -o json")
+            .ok()
+            .contains("1.34.9")
+    };
     assert!(!is_believed());
     // So is an instance of a template from before signatures.
-    gce.project().compute.resources.get_mut(&path).unwrap()["labels"]["windlass-signs-reports"].take();
+    gce.project().compute.resources.get_mut(&path).unwrap()["labels"]["windlass-signs-reports"]
+        .take();
     assert!(is_believed());
 }
 
@@ -204,21 +318,41 @@ fn a_deletion_takes_its_own_load_balancers_and_leaves_volumes_and_what_is_others
     let id = gce.document("lock.json")["id"].as_str().unwrap().to_owned();
     let worker = &gce.instances("nodes")[0];
     assert_no_worker_speaks_for_another(&gce, worker);
-    let published =
-        gce.document(&format!("addons/{}.json", gce.document("publication.json")["addons"].as_str().unwrap()));
+    let published = gce.document(&format!(
+        "addons/{}.json",
+        gce.document("publication.json")["addons"].as_str().unwrap()
+    ));
     let listed = rig.windlass("get addons -o json").json();
     for name in ["gcp-pd-csi-driver", "cloud-controller-manager"] {
-        let release = published.as_array().unwrap().iter().find(|item| item["spec"]["name"] == name).unwrap();
+        let release = published
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|item| item["spec"]["name"] == name)
+            .unwrap();
         assert_eq!(release["spec"]["values"]["clusterId"], id, "{name}");
-        let addon = listed.as_array().unwrap().iter().find(|addon| addon["name"] == name).unwrap();
+        let addon = listed
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|addon| addon["name"] == name)
+            .unwrap();
         assert_eq!(addon["values"], release["spec"]["values"]);
     }
 
     let ours = remains(&gce);
     let root = format!("https://www.googleapis.com/compute/v1/projects/{PROJECT}");
     let namesake = json!({ "name": "theirs", "labels": { "k8s-io-cluster-name": "one-example-test", "windlass-cluster-id": "bbbbbbbbbbbbbbbb" } });
-    let their_node = gce.project().compute.add("zones/us-east1-b/instances", namesake);
-    add_load_balancers(&gce, "bbbbbbbbbbbbbbbb", &format!("{root}/global/networks/theirs"), &their_node);
+    let their_node = gce
+        .project()
+        .compute
+        .add("zones/us-east1-b/instances", namesake);
+    add_load_balancers(
+        &gce,
+        "bbbbbbbbbbbbbbbb",
+        &format!("{root}/global/networks/theirs"),
+        &their_node,
+    );
     add_volume(&gce, "zones/us-east1-b", "theirs", Some("bbbbbbbbbbbbbbbb"));
     add_volume(&gce, "zones/us-east1-b", "unlabelled", None);
     gce.project().dns.point("public", API_NAME, "192.0.2.9");
@@ -226,16 +360,33 @@ fn a_deletion_takes_its_own_load_balancers_and_leaves_volumes_and_what_is_others
     others.retain(|name| !ours.contains(name));
 
     let our_node = format!("{root}/zones/us-east1-b/instances/{worker}");
-    add_load_balancers(&gce, "aaaaaaaaaaaaaaaa", &format!("{root}/global/networks/one-example-test"), &our_node);
+    add_load_balancers(
+        &gce,
+        "aaaaaaaaaaaaaaaa",
+        &format!("{root}/global/networks/one-example-test"),
+        &our_node,
+    );
     add_volume(&gce, "zones/us-east1-b", "zonal", Some(&id));
     add_volume(&gce, "regions/us-east1", "regional", Some(&id));
     let said = rig.windlass("delete cluster --yes").ok();
-    for part in ["default/zonal", "default/regional", "default/unlabelled", "this cluster did not write it"] {
+    for part in [
+        "default/zonal",
+        "default/regional",
+        "default/unlabelled",
+        "this cluster did not write it",
+    ] {
         assert!(said.contains(part), "{part}: {said}");
     }
-    assert!(!said.contains("theirs") && !said.contains("bbbbbbbb"), "{said}");
+    assert!(
+        !said.contains("theirs") && !said.contains("bbbbbbbb"),
+        "{said}"
+    );
     assert_eq!(gce.project().dns.records(), [THEIR_RECORD]);
-    let mut with_volumes = [others.clone(), vec!["pvc-regional".into(), "pvc-zonal".into()]].concat();
+    let mut with_volumes = [
+        others.clone(),
+        vec!["pvc-regional".into(), "pvc-zonal".into()],
+    ]
+    .concat();
     with_volumes.sort();
     assert_eq!(remains(&gce), with_volumes);
 
@@ -254,24 +405,43 @@ fn the_controllers_get_the_clusters_id_unless_they_have_drawn_one() {
     let program = fetch(assets.iter().find(|asset| asset.name == "helm").unwrap()).join("helm");
     let helm = |words: &str| run(rig.command(&program).args(words.split(' ')), "").ok();
 
-    let mut cluster = variants::resolve(&variants::documents(json!({ "cloudProvider": "gce" }))).unwrap();
+    let mut cluster =
+        variants::resolve(&variants::documents(json!({ "cloudProvider": "gce" }))).unwrap();
     cluster.addons.id = ID.into();
-    for release in windlass_addons::addons(&cluster, 34).into_iter().map(|addon| addon.release) {
-        let windlass_addons::Chart::Own { files } = release.chart else { continue };
+    for release in windlass_addons::addons(&cluster, 34)
+        .into_iter()
+        .map(|addon| addon.release)
+    {
+        let windlass_addons::Chart::Own { files } = release.chart else {
+            continue;
+        };
         let chart = json!({ "apiVersion": "v2", "name": release.name, "version": "1.0.0" });
-        let documents = [("Chart.yaml".into(), chart.to_string()), ("values.yaml".into(), release.values.to_string())];
+        let documents = [
+            ("Chart.yaml".into(), chart.to_string()),
+            ("values.yaml".into(), release.values.to_string()),
+        ];
         for (path, text) in files.into_iter().chain(documents) {
-            windlass_state::write_atomically(&rig.path(&release.name).join(path), text.as_bytes()).unwrap();
+            windlass_state::write_atomically(&rig.path(&release.name).join(path), text.as_bytes())
+                .unwrap();
         }
     }
-    assert!(helm("template disks ./gcp-pd-csi-driver").contains(&format!(",windlass-made-by={ID}\n")));
+    assert!(
+        helm("template disks ./gcp-pd-csi-driver").contains(&format!(",windlass-made-by={ID}\n"))
+    );
 
-    let install =
-        || helm("upgrade --install test ./cloud-controller-manager --server-side=true --namespace kube-system");
-    let uid = || rig.kubectl("get configmap ingress-uid -n kube-system -o jsonpath={.data.uid}").ok();
+    let install = || {
+        helm(
+            "upgrade --install test ./cloud-controller-manager --server-side=true --namespace kube-system",
+        )
+    };
+    let uid = || {
+        rig.kubectl("get configmap ingress-uid -n kube-system -o jsonpath={.data.uid}")
+            .ok()
+    };
     install();
     assert_eq!(uid(), ID);
-    rig.kubectl(r#"patch configmap ingress-uid -n kube-system -p {"data":{"uid":"drawn"}}"#).ok();
+    rig.kubectl(r#"patch configmap ingress-uid -n kube-system -p {"data":{"uid":"drawn"}}"#)
+        .ok();
     install();
     helm("rollback test 1 --namespace kube-system");
     assert_eq!(uid(), "drawn");

@@ -22,6 +22,14 @@ fn with_program(rig: &Rig, name: &str, script: &str) -> String {
     use std::os::unix::fs::PermissionsExt;
     std::fs::create_dir_all(rig.path("bin")).unwrap();
     std::fs::write(rig.path("bin").join(name), format!("#!/bin/sh\n{script}\n")).unwrap();
-    std::fs::set_permissions(rig.path("bin").join(name), std::fs::Permissions::from_mode(0o755)).unwrap();
-    format!("{}:{}", rig.path("bin").display(), std::env::var("PATH").unwrap())
+    std::fs::set_permissions(
+        rig.path("bin").join(name),
+        std::fs::Permissions::from_mode(0o755),
+    )
+    .unwrap();
+    format!(
+        "{}:{}",
+        rig.path("bin").display(),
+        std::env::var("PATH").unwrap()
+    )
 }

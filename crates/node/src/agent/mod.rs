@@ -59,11 +59,21 @@ struct Agent {
 }
 
 /// Runs until its certificates are due, or services must restart. systemd then starts it again, and its boot sees to that.
-pub async fn run_agent(mut boot: Boot, cloud: Option<Arc<dyn Cloud>>, access: Access) -> Result<()> {
-    cloud.iter().for_each(|cloud| boot.name = cloud.machine().into());
+pub async fn run_agent(
+    mut boot: Boot,
+    cloud: Option<Arc<dyn Cloud>>,
+    access: Access,
+) -> Result<()> {
+    cloud
+        .iter()
+        .for_each(|cloud| boot.name = cloud.machine().into());
     let status = Status::default();
     let agent = Agent {
-        trial: boot.in_place.as_ref().map(|_| Trial::read(&status)).transpose()?,
+        trial: boot
+            .in_place
+            .as_ref()
+            .map(|_| Trial::read(&status))
+            .transpose()?,
         discovery: open(&boot.discovery, &access)?,
         reports: open(&boot.reports, &access)?,
         access,
@@ -76,22 +86,40 @@ pub async fn run_agent(mut boot: Boot, cloud: Option<Arc<dyn Cloud>>, access: Ac
         running_build: watch::Sender::default(),
         wanted_agents: watch::Sender::default(),
     };
-    agent.status.edit(|report| report.agent = Some(update::first_report()));
     agent
         .status
-        .edit(|report| (report.restarted, report.certificates) = (restarts::last_request(), credentials::validities()));
+        .edit(|report| report.agent = Some(update::first_report()));
+    agent.status.edit(|report| {
+        (report.restarted, report.certificates) =
+            (restarts::last_request(), credentials::validities())
+    });
     let work = async {
         let detect = async || {
-            let Some(own) = &agent.boot.in_place else { return Host::detect(None).await };
+            let Some(own) = &agent.boot.in_place else {
+                return Host::detect(None).await;
+            };
             in_place::note_host().await?;
             Host::detect(Some(own.address)).await
         };
         let host = agent.status.stage(Stage::Network, detect).await;
         match &agent.boot.identity {
-            Identity::ControlPlane { state, keys, member, disk, backups } => {
-                let member = Member { name: member.clone(), disk: disk.clone() };
-                let [state, keys, backups] = [state, keys, backups].map(|place| open(place, &agent.access));
-                let handed = Handed { prefix: keys?, kms: agent.access.kms.clone() };
+            Identity::ControlPlane {
+                state,
+                keys,
+                member,
+                disk,
+                backups,
+            } => {
+                let member = Member {
+                    name: member.clone(),
+                    disk: disk.clone(),
+                };
+                let [state, keys, backups] =
+                    [state, keys, backups].map(|place| open(place, &agent.access));
+                let handed = Handed {
+                    prefix: keys?,
+                    kms: agent.access.kms.clone(),
+                };
                 control_plane::run(&agent, host, [&state?, &backups?], &handed, &member).await
             }
             Identity::Token { file } => worker::run(&agent, host, Some(file)).await,
@@ -99,7 +127,9 @@ pub async fn run_agent(mut boot: Boot, cloud: Option<Arc<dyn Cloud>>, access: Ac
         }
     };
     let trial = async {
-        let Some(trial) = &agent.trial else { return std::future::pending().await };
+        let Some(trial) = &agent.trial else {
+            return std::future::pending().await;
+        };
         trial.watch(&agent.status, &agent.boot.name).await
     };
     tokio::select! {
@@ -113,13 +143,29 @@ pub async fn run_agent(mut boot: Boot, cloud: Option<Arc<dyn Cloud>>, access: Ac
 
 /// An agent may be older than the command that wrote last.
 fn open(place: &str, access: &Access) -> Result<Prefix> {
-    Ok(Store::open(place, Access { allow_newer: true, ..access.clone() })?.root())
+    Ok(Store::open(
+        place,
+        Access {
+            allow_newer: true,
+            ..access.clone()
+        },
+    )?
+    .root())
 }
 
 /// Starts services and has them watched. A service that fails is restarted by systemd and shows in the report.
 pub(crate) async fn start(status: &Status, services: &[Service]) -> Result<()> {
-    services.iter().for_each(|service| status.add_started(*service));
-    systemd::systemctl("start", &services.iter().map(|service| service.name()).collect::<Vec<_>>()).await
+    services
+        .iter()
+        .for_each(|service| status.add_started(*service));
+    systemd::systemctl(
+        "start",
+        &services
+            .iter()
+            .map(|service| service.name())
+            .collect::<Vec<_>>(),
+    )
+    .await
 }
 
 impl Agent {
@@ -129,7 +175,10 @@ impl Agent {
 
     /// Installs the programs, writes the units, and restarts the running services that must.
     async fn install(&self, node: &Node, revision: Revision, keys: Option<Revision>) {
-        let _ = (self.network.set(node.config.network.clone()), self.config.set(node.config.clone()));
+        let _ = (
+            self.network.set(node.config.network.clone()),
+            self.config.set(node.config.clone()),
+        );
         self.status.edit(|report| {
             (report.keys, report.certificates) = (keys, credentials::validities());
             report.revision = Some(revision);
@@ -143,7 +192,9 @@ impl Agent {
             link_programs(node).await
         };
         self.status.stage(Stage::Assets, link).await;
-        self.status.stage(Stage::Machine, async || machine::prepare(node).await).await;
+        self.status
+            .stage(Stage::Machine, async || machine::prepare(node).await)
+            .await;
         let write = async || {
             // Units that systemd has not seen yet are loaded when they are started.
             let is_first_boot = !Path::new(paths::UNITS).join("kubelet.service").exists();
@@ -159,7 +210,8 @@ impl Agent {
             if changed.contains(shutdown::LOGIND_DROP_IN) {
                 machine::reload_logind().await;
             }
-            let has_own_units = !node.config.settings.hooks.is_empty() || !node.config.settings.file_assets.is_empty();
+            let has_own_units = !node.config.settings.hooks.is_empty()
+                || !node.config.settings.file_assets.is_empty();
             let had_namesakes = self.trial.is_some() || node.config.settings.containerd.is_of_image;
             let has_stale_units = (!is_first_boot || had_namesakes) && !changed.is_empty();
             if has_own_units || has_stale_units || changed.contains(resources::SLICE_DROP_IN) {
@@ -177,12 +229,19 @@ impl Agent {
     /// Starts containerd with all images, before a kubelet could miss one.
     async fn start_runtime(&self, node: &Node) {
         let attempt = async || {
-            tokio::try_join!(kubenet::prepare(node), start(&self.status, &[Service::Containerd]))?;
+            tokio::try_join!(
+                kubenet::prepare(node),
+                start(&self.status, &[Service::Containerd])
+            )?;
             if self.trial.is_some() {
                 in_place::note_images(node).await?;
             }
             images::load_built_in(node).await?;
-            let listed = self.discovery.read(&discovery::images()).await?.unwrap_or_default();
+            let listed = self
+                .discovery
+                .read(&discovery::images())
+                .await?
+                .unwrap_or_default();
             images::load_listed(node, &self.status, &self.discovery, &listed).await;
             machine::start_hooks(&self.status, &node.config, true).await
         };
@@ -190,12 +249,21 @@ impl Agent {
     }
 
     /// The last stage, and the duties that follow it. `register` has a control plane make the Node again.
-    async fn run_node(&self, node: &Node, view: &Receiver<View>, register: impl AsyncFn() -> Result<()>) -> ! {
+    async fn run_node(
+        &self,
+        node: &Node,
+        view: &Receiver<View>,
+        register: impl AsyncFn() -> Result<()>,
+    ) -> ! {
         let attempt = async || {
             start(&self.status, &[Service::Kubelet]).await?;
             // kube-proxy takes the node's address from the API, once.
             let has_reported = async || {
-                let own = view.borrow().routes.as_ref().and_then(|routes| routes.get(&node.name)?.address);
+                let own = view
+                    .borrow()
+                    .routes
+                    .as_ref()
+                    .and_then(|routes| routes.get(&node.name)?.address);
                 ensure!(
                     own == Some(node.host.address),
                     "the node has no pod range yet, or kubelet has not reported its address"
@@ -220,7 +288,8 @@ impl Agent {
         };
         let routes = on_change(view.clone(), async |view| {
             if let Some(routes) = &view.routes {
-                self.status.duty("pod network", kubenet::apply(node, routes).await);
+                self.status
+                    .duty("pod network", kubenet::apply(node, routes).await);
             }
         });
         let images = on_change(view.clone(), async |view| {
@@ -239,12 +308,17 @@ impl Agent {
         register: &impl AsyncFn() -> Result<()>,
     ) -> ! {
         let lacks_node = |view: &View| {
-            view.routes
-                .as_ref()
-                .is_some_and(|routes| routes.get(&node.name).is_none_or(|route| route.is_made_by_kubelet))
+            view.routes.as_ref().is_some_and(|routes| {
+                routes
+                    .get(&node.name)
+                    .is_none_or(|route| route.is_made_by_kubelet)
+            })
         };
         let has_capacity = |view: &View| {
-            let route = view.routes.as_ref().and_then(|routes| routes.get(&node.name));
+            let route = view
+                .routes
+                .as_ref()
+                .and_then(|routes| routes.get(&node.name));
             route.is_some_and(|route| !route.lacks_capacity && !route.is_made_by_kubelet)
         };
         while view.wait_for(lacks_node).await.is_ok() {
@@ -259,10 +333,17 @@ impl Agent {
                 // them. A running kubelet reports the capacity within ten seconds.
                 let _ = timeout(REPAIR_EVERY, view.wait_for(has_capacity)).await;
                 // kubelet makes its CSINode, and adds its own annotations, only when it starts.
-                systemd::systemctl("try-restart", &[Service::Kubelet.name(), Service::KubeProxy.name()]).await
+                systemd::systemctl(
+                    "try-restart",
+                    &[Service::Kubelet.name(), Service::KubeProxy.name()],
+                )
+                .await
             };
             self.status.duty("registration", registered.await);
-            if timeout(REPAIR_EVERY, view.wait_for(|view| !lacks_node(view))).await.is_ok() {
+            if timeout(REPAIR_EVERY, view.wait_for(|view| !lacks_node(view)))
+                .await
+                .is_ok()
+            {
                 self.status.duty("registration", Ok(()));
             }
         }
@@ -272,10 +353,15 @@ impl Agent {
     /// While the only API server is away, kube-proxy backs off for up to a minute. It would miss that the pods of the next
     /// drain are leaving, and go on sending requests to them. Its rules stay in force while it restarts.
     async fn wake_proxy_after_outages(&self, mut view: Receiver<View>) -> ! {
-        while view.wait_for(|view| view.routes.is_none() && view.control_planes.len() == 1).await.is_ok()
+        while view
+            .wait_for(|view| view.routes.is_none() && view.control_planes.len() == 1)
+            .await
+            .is_ok()
             && view.wait_for(|view| view.routes.is_some()).await.is_ok()
         {
-            if let Err(error) = systemd::systemctl("try-restart", &[Service::KubeProxy.name()]).await {
+            if let Err(error) =
+                systemd::systemctl("try-restart", &[Service::KubeProxy.name()]).await
+            {
                 eprintln!("{error:#}");
             }
         }
@@ -298,7 +384,12 @@ async fn until_due(view: &Receiver<View>, member: Option<&str>) -> Result<()> {
     loop {
         sleep(EXPIRY_CHECK_EVERY).await;
         if credentials::needs_renewal(&facts, view.borrow().certificate_lifetime) {
-            let turn = view.borrow().control_planes.keys().position(|name| Some(name.as_str()) == member).unwrap_or(0);
+            let turn = view
+                .borrow()
+                .control_planes
+                .keys()
+                .position(|name| Some(name.as_str()) == member)
+                .unwrap_or(0);
             sleep(TURN.min(facts.validity.lifetime().unsigned_abs() / 50) * turn as u32).await;
             return Ok(());
         }
@@ -318,13 +409,19 @@ async fn link_programs(node: &Node) -> Result<()> {
     let cache = Cache::new(paths::CACHE.into(), false);
     for asset in node.config.assets.values() {
         let folder = cache.fetch(asset, &Silent).await?;
-        let links = if asset.name == "cni-plugins" { paths::CNI_BIN } else { paths::BIN };
+        let links = if asset.name == "cni-plugins" {
+            paths::CNI_BIN
+        } else {
+            paths::BIN
+        };
         for program in &asset.programs {
             let target = folder.join(program);
             if images::is_optional(&asset.name, crate::architecture()) && !target.exists() {
                 continue;
             }
-            target.metadata().with_context(|| format!("the machine lacks {}", target.display()))?;
+            target
+                .metadata()
+                .with_context(|| format!("the machine lacks {}", target.display()))?;
             files::link(&target, &Path::new(links).join(program))?;
         }
     }

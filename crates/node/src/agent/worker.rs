@@ -18,7 +18,8 @@ use crate::credentials::{self, KUBELET, KUBELET_SERVER, NODE_CREDENTIALS};
 use crate::forwarder::local_discovery;
 use crate::host::Host;
 use crate::join::{
-    self, Certificates, Claim, Client, Grant, JoinRequest, Proof, Refused, View, ViewRequest, ViewResponse,
+    self, Certificates, Claim, Client, Grant, JoinRequest, Proof, Refused, View, ViewRequest,
+    ViewResponse,
 };
 use crate::published::PublishedConfig;
 use crate::report::Stage;
@@ -35,15 +36,21 @@ pub(super) async fn run(agent: &Agent, host: Host, token: Option<&Path>) -> Resu
     let status = &agent.status;
     let prepare = async || {
         let trust = agent.discovery.require(&discovery::trust()).await?;
-        ensure!(trust.cluster_id == agent.boot.cluster_id, "the discovery prefix is another cluster's");
+        ensure!(
+            trust.cluster_id == agent.boot.cluster_id,
+            "the discovery prefix is another cluster's"
+        );
         if files::read(paths::certificate("ca")).is_ok_and(|found| found != trust.bundle) {
             restarts::note([restarts::CERTIFIED])?;
         }
         credentials::write_certificate("ca", &trust.bundle)?;
         local_discovery()
-            .update(&discovery::trust(), |found| (found.as_ref() != Some(&trust)).then(|| trust.clone()))
+            .update(&discovery::trust(), |found| {
+                (found.as_ref() != Some(&trust)).then(|| trust.clone())
+            })
             .await?;
-        let client = |credential| Client::new(&agent.discovery, &trust.bundle, credential, join::PORT);
+        let client =
+            |credential| Client::new(&agent.discovery, &trust.bundle, credential, join::PORT);
         let published = match agent.assignment() {
             Some(assignment) => PublishedConfig::from(&assignment.config),
             None => join_once(agent, &client(None), token).await?,
@@ -57,28 +64,48 @@ pub(super) async fn run(agent: &Agent, host: Host, token: Option<&Path>) -> Resu
         let keys = credentials::facts(KUBELET_SERVER)?
             .is_signed_by_first_of(&trust.bundle)
             .then(|| Revision::of(&trust.bundle));
-        anyhow::Ok((published.parse()?, published.revision(), keys, client(Some(credentials::read(KUBELET)?))))
+        anyhow::Ok((
+            published.parse()?,
+            published.revision(),
+            keys,
+            client(Some(credentials::read(KUBELET)?)),
+        ))
     };
     let (config, revision, keys, client) = status.stage(Stage::Certificates, prepare).await;
-    let node = Node { name: agent.boot.name.clone(), host, config, member: None };
+    let node = Node {
+        name: agent.boot.name.clone(),
+        host,
+        config,
+        member: None,
+    };
 
     let (views, view) = watch::channel(View::default());
     let boot = async {
         agent.install(&node, revision.clone(), keys).await;
         let runs = agent.assignment().map(|_| &revision);
-        status.stage(Stage::Services, async || start(status, &[Service::Forwarder]).await).await;
+        status
+            .stage(Stage::Services, async || {
+                start(status, &[Service::Forwarder]).await
+            })
+            .await;
         agent.start_runtime(&node).await;
         // This waits for the API too. A kubelet that starts before it spends longer backing off.
         let register = async || {
             ask::<()>(status, &client, "register", &runs).await?;
             let heard = async || {
-                if view.borrow().routes.is_some() { Ok(()) } else { anyhow::bail!("no control plane has answered") }
+                if view.borrow().routes.is_some() {
+                    Ok(())
+                } else {
+                    anyhow::bail!("no control plane has answered")
+                }
             };
             status.until(heard).await;
             anyhow::Ok(())
         };
         status.stage(Stage::Register, register).await;
-        agent.run_node(&node, &view, async || client.call("register", &runs).await).await
+        agent
+            .run_node(&node, &view, async || client.call("register", &runs).await)
+            .await
     };
     tokio::select! {
         never = boot => never,
@@ -108,21 +135,37 @@ async fn until_answered<T>(status: &Status, call: impl AsyncFn() -> Result<T>) -
 }
 
 /// Returns the config that the node got when it joined, which it keeps for life.
-async fn join_once(agent: &Agent, client: &Client, token_file: Option<&Path>) -> Result<PublishedConfig> {
+async fn join_once(
+    agent: &Agent,
+    client: &Client,
+    token_file: Option<&Path>,
+) -> Result<PublishedConfig> {
     let config_file = paths::data("config.json");
     if !Path::new(&config_file).exists() {
         let claim = claim(agent)?;
         // A cloud's proof is good for minutes, and the first control plane may take longer.
         let attempt = async || {
             let proof = match (token_file, &agent.cloud) {
-                (Some(file), _) => {
-                    Proof::Token { signature: files::read_document::<JoinToken>(file)?.sign(&claim.message()) }
-                }
+                (Some(file), _) => Proof::Token {
+                    signature: files::read_document::<JoinToken>(file)?.sign(&claim.message()),
+                },
                 (None, cloud) => Proof::Cloud {
-                    evidence: cloud.as_ref().context("there is no cloud")?.prove(&claim.message()).await?,
+                    evidence: cloud
+                        .as_ref()
+                        .context("there is no cloud")?
+                        .prove(&claim.message())
+                        .await?,
                 },
             };
-            client.call("join", &JoinRequest { claim: claim.clone(), proof }).await
+            client
+                .call(
+                    "join",
+                    &JoinRequest {
+                        claim: claim.clone(),
+                        proof,
+                    },
+                )
+                .await
         };
         let grant: Grant = until_answered(&agent.status, attempt).await?;
         keep_certificates(&grant.certificates)?;
@@ -136,11 +179,20 @@ async fn join_once(agent: &Agent, client: &Client, token_file: Option<&Path>) ->
 
 fn claim(agent: &Agent) -> Result<Claim> {
     let keys = credentials::public_keys()?;
-    Ok(Claim { cluster_id: agent.boot.cluster_id.clone(), name: agent.boot.name.clone(), keys })
+    Ok(Claim {
+        cluster_id: agent.boot.cluster_id.clone(),
+        name: agent.boot.name.clone(),
+        keys,
+    })
 }
 
 /// By its key, since the certificate that it has may be of no use any longer.
-async fn recertify_if_needed(agent: &Agent, client: &Client, host: &Host, bundle: &str) -> Result<()> {
+async fn recertify_if_needed(
+    agent: &Agent,
+    client: &Client,
+    host: &Host,
+    bundle: &str,
+) -> Result<()> {
     let is_good = |serving: Facts| {
         Timestamp::now() < serving.validity.not_after
             && serving.is_signed_by_first_of(bundle)
@@ -150,18 +202,35 @@ async fn recertify_if_needed(agent: &Agent, client: &Client, host: &Host, bundle
         return Ok(());
     }
     let claim = claim(agent)?;
-    let proof = Proof::Key { signature: credentials::key(KUBELET)?.sign(&claim.message())? };
-    keep_certificates(&ask(&agent.status, client, "rejoin", &JoinRequest { claim, proof }).await?)
+    let proof = Proof::Key {
+        signature: credentials::key(KUBELET)?.sign(&claim.message())?,
+    };
+    keep_certificates(
+        &ask(
+            &agent.status,
+            client,
+            "rejoin",
+            &JoinRequest { claim, proof },
+        )
+        .await?,
+    )
 }
 
 /// Returns once the node has new certificates, or must join again for them.
-async fn renew_when_due(status: &Status, client: &Client, view: &watch::Receiver<View>) -> Result<()> {
+async fn renew_when_due(
+    status: &Status,
+    client: &Client,
+    view: &watch::Receiver<View>,
+) -> Result<()> {
     let end = credentials::facts(KUBELET_SERVER)?.validity.not_after;
     while Timestamp::now() < end {
         until_due(view, None).await?;
         match client.call("renew", &()).await {
             Ok(certificates) => return keep_certificates(&certificates),
-            Err(error) => status.duty("certificates", Err(error.context(format!("they expire at {end}")))),
+            Err(error) => status.duty(
+                "certificates",
+                Err(error.context(format!("they expire at {end}"))),
+            ),
         }
     }
     Ok(())
@@ -175,7 +244,11 @@ async fn until_restored(mut view: watch::Receiver<View>) -> Result<()> {
         let known = files::read_document::<u32>(&file).ok();
         let epoch = view.wait_for(|view| view.epoch > known).await?.epoch;
         if known.is_some() {
-            systemd::systemctl("stop", &[Service::Kubelet.name(), Service::KubeProxy.name()]).await?;
+            systemd::systemctl(
+                "stop",
+                &[Service::Kubelet.name(), Service::KubeProxy.name()],
+            )
+            .await?;
         }
         files::keep(&file, &windlass_state::encode(&epoch))?;
         if known.is_some() {
@@ -190,7 +263,10 @@ fn keep_certificates(certificates: &Certificates) -> Result<()> {
     let mut names = NODE_CREDENTIALS;
     names.sort_by_key(|name| *name == KUBELET_SERVER);
     for name in names {
-        ensure!(certificates.contains_key(name), "the join service sent no certificate for {name}");
+        ensure!(
+            certificates.contains_key(name),
+            "the join service sent no certificate for {name}"
+        );
         files::keep(paths::certificate(name), certificates[name].as_bytes())?;
     }
     Ok(())
@@ -200,7 +276,15 @@ fn keep_certificates(certificates: &Certificates) -> Result<()> {
 async fn follow_view(agent: &Agent, client: &Client, views: &watch::Sender<View>) -> ! {
     let (mut known, mut answered) = (None, Instant::now());
     loop {
-        let view = match client.call("view", &ViewRequest { known: known.take() }).await {
+        let view = match client
+            .call(
+                "view",
+                &ViewRequest {
+                    known: known.take(),
+                },
+            )
+            .await
+        {
             Ok(ViewResponse { revision, view }) => {
                 (known, answered) = (Some(revision), Instant::now());
                 agent.status.duty("join service", Ok(()));
@@ -214,14 +298,27 @@ async fn follow_view(agent: &Agent, client: &Client, views: &watch::Sender<View>
                     agent.status.duty("join service", Err(error));
                 }
                 sleep(pause_since(answered)).await;
-                let listed = agent.discovery.read(&discovery::control_planes()).await.ok().flatten();
+                let listed = agent
+                    .discovery
+                    .read(&discovery::control_planes())
+                    .await
+                    .ok()
+                    .flatten();
                 let last = views.borrow().clone();
-                View { control_planes: listed.unwrap_or(last.control_planes), routes: None, ..last }
+                View {
+                    control_planes: listed.unwrap_or(last.control_planes),
+                    routes: None,
+                    ..last
+                }
             }
         };
         let servers = &view.control_planes;
         let (copy, key) = (local_discovery(), discovery::control_planes());
-        let written = copy.update(&key, |found| (found.as_ref() != Some(servers)).then(|| servers.clone())).await;
+        let written = copy
+            .update(&key, |found| {
+                (found.as_ref() != Some(servers)).then(|| servers.clone())
+            })
+            .await;
         agent.status.duty("forwarder", written.map_err(Into::into));
         if *views.borrow() != view {
             views.send_replace(view);

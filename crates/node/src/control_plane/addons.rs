@@ -49,13 +49,24 @@ async fn follow(
         let round = async {
             // A leader that can't read the list must make way for one that can, and not go by an old one.
             let forget = |_: &_| _ = wanted.send_if_modified(|known| known.take().is_some());
-            let revision = documents::require_published(state).await.inspect_err(forget)?.addons;
+            let revision = documents::require_published(state)
+                .await
+                .inspect_err(forget)?
+                .addons;
             let (before, is_known) = (status.report(), wanted.borrow().is_some());
-            if before.addons.as_ref() != Some(&revision) || !is_known || checked.elapsed() >= RESTORE_EVERY {
-                let list = state.require(&documents::addons(&revision)).await.inspect_err(forget)?;
+            if before.addons.as_ref() != Some(&revision)
+                || !is_known
+                || checked.elapsed() >= RESTORE_EVERY
+            {
+                let list = state
+                    .require(&documents::addons(&revision))
+                    .await
+                    .inspect_err(forget)?;
                 let list = serde_json::to_string(&list)?.replace(windlass_spec::ACCOUNT, account);
                 let (objects, releases) = Release::split(serde_json::from_str(&list)?)?;
-                wanted.send_if_modified(|known| known.replace(releases.clone()).as_ref() != Some(&releases));
+                wanted.send_if_modified(|known| {
+                    known.replace(releases.clone()).as_ref() != Some(&releases)
+                });
                 for object in objects {
                     apply(client, object).await?;
                 }
@@ -64,9 +75,12 @@ async fn follow(
                 return Ok(());
             }
             let records = releases::Records::new(client).all().await?;
-            let releases = releases::report(wanted.borrow().as_deref().unwrap_or_default(), records);
+            let releases =
+                releases::report(wanted.borrow().as_deref().unwrap_or_default(), records);
             if before.addons.as_ref() != Some(&revision) || before.releases != releases {
-                status.announce(|report| (report.addons, report.releases) = (Some(revision), releases));
+                status.announce(|report| {
+                    (report.addons, report.releases) = (Some(revision), releases)
+                });
             }
             anyhow::Ok(())
         };
@@ -87,11 +101,22 @@ async fn apply(client: &kube::Client, object: Value) -> Result<()> {
     let name = object.name_any();
     let applied = async {
         let existing = call_if_found(api.get(&name)).await?;
-        if existing.is_none_or(|existing| existing.annotations().get(super::REVISION) != Some(&revision)) {
-            object.annotations_mut().insert(super::REVISION.into(), revision);
-            call(api.patch(&name, &PatchParams::apply("windlass").force(), &Patch::Apply(&object))).await?;
+        if existing
+            .is_none_or(|existing| existing.annotations().get(super::REVISION) != Some(&revision))
+        {
+            object
+                .annotations_mut()
+                .insert(super::REVISION.into(), revision);
+            call(api.patch(
+                &name,
+                &PatchParams::apply("windlass").force(),
+                &Patch::Apply(&object),
+            ))
+            .await?;
         }
         anyhow::Ok(())
     };
-    applied.await.with_context(|| format!("can't apply {} {name}", kind.kind))
+    applied
+        .await
+        .with_context(|| format!("can't apply {} {name}", kind.kind))
 }

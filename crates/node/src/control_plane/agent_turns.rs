@@ -24,7 +24,13 @@ pub(crate) async fn note_running(state: &Prefix, view: &View, member: &str) -> R
 }
 
 pub(crate) async fn is_turn_of(state: &Prefix, view: &View, member: &str) -> Result<bool> {
-    let Some(previous) = view.control_planes.keys().rfind(|other| other.as_str() < member) else { return Ok(true) };
+    let Some(previous) = view
+        .control_planes
+        .keys()
+        .rfind(|other| other.as_str() < member)
+    else {
+        return Ok(true);
+    };
     let running = state.read(&key()).await?.unwrap_or_default();
     Ok(running.get(previous) == Some(&Revision::of(&view.agents)))
 }
@@ -41,8 +47,17 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let state = Prefix::in_folder(folder.path());
         let view = |sha256: &str| View {
-            control_planes: ["a", "b", "c"].map(|member| (member.into(), [10, 0, 0, 1].into())).into(),
-            agents: [(Architecture::Amd64, AgentBuild { sha256: sha256.into(), url: None })].into(),
+            control_planes: ["a", "b", "c"]
+                .map(|member| (member.into(), [10, 0, 0, 1].into()))
+                .into(),
+            agents: [(
+                Architecture::Amd64,
+                AgentBuild {
+                    sha256: sha256.into(),
+                    url: None,
+                },
+            )]
+            .into(),
             ..View::default()
         };
         let turns = async || {

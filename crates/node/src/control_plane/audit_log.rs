@@ -58,8 +58,16 @@ pub(crate) struct AuditLog {
 
 impl AuditLog {
     pub fn new(path: &str, cursor_file: PathBuf, store: Prefix, member: &str) -> Self {
-        let path = Some(PathBuf::from(path)).filter(|path| path.is_absolute() && !path.starts_with("/dev"));
-        Self { path, cursor_file, store, member: member.into(), turn: Mutex::new(()), copy_wanted: Notify::new() }
+        let path = Some(PathBuf::from(path))
+            .filter(|path| path.is_absolute() && !path.starts_with("/dev"));
+        Self {
+            path,
+            cursor_file,
+            store,
+            member: member.into(),
+            turn: Mutex::new(()),
+            copy_wanted: Notify::new(),
+        }
     }
 
     pub async fn keep_copying(&self, status: &Status) -> ! {
@@ -84,39 +92,59 @@ impl AuditLog {
 
     /// Stores every whole line that is not stored yet, also from files that were rotated meanwhile.
     pub async fn copy(&self) -> Result<()> {
-        let Some(path) = self.path.as_deref().filter(|path| path.exists()) else { return Ok(()) };
+        let Some(path) = self.path.as_deref().filter(|path| path.exists()) else {
+            return Ok(());
+        };
         let _turn = self.turn.lock().await;
-        self.copy_files(open_oldest_first(path)?).await.with_context(|| format!("can't store {}", path.display()))
+        self.copy_files(open_oldest_first(path)?)
+            .await
+            .with_context(|| format!("can't store {}", path.display()))
     }
 
     async fn copy_files(&self, mut log_files: Vec<(u64, File)>) -> Result<()> {
         let mut stored = self.stored_segments().await?;
         let saved: Option<Cursor> = files::read_document(&self.cursor_file).ok();
         // If the cursor's file is gone, then rotation has deleted it, and all that are left are newer.
-        let first = log_files.iter().position(|(inode, _)| saved.is_some_and(|cursor| cursor.inode == *inode));
+        let first = log_files
+            .iter()
+            .position(|(inode, _)| saved.is_some_and(|cursor| cursor.inode == *inode));
         log_files.drain(..first.unwrap_or(0));
         for (inode, mut file) in log_files {
             let size = file.metadata()?.len();
             let stored_length = |cursor: &Cursor| {
-                stored.iter().find(|segment| segment.start == cursor.start).map_or(0, |segment| segment.length)
+                stored
+                    .iter()
+                    .find(|segment| segment.start == cursor.start)
+                    .map_or(0, |segment| segment.length)
             };
             // A file that is shorter than what was stored of it has been truncated.
-            let resumes = |cursor: &Cursor| cursor.inode == inode && cursor.file_offset + stored_length(cursor) <= size;
+            let resumes = |cursor: &Cursor| {
+                cursor.inode == inode && cursor.file_offset + stored_length(cursor) <= size
+            };
             let mut cursor = match saved.filter(resumes) {
                 Some(cursor) => cursor,
-                None => self.save_cursor(Cursor { inode, file_offset: 0, start: next_start(&stored) })?,
+                None => self.save_cursor(Cursor {
+                    inode,
+                    file_offset: 0,
+                    start: next_start(&stored),
+                })?,
             };
             loop {
                 let mut lines = Vec::new();
                 file.seek(SeekFrom::Start(cursor.file_offset))?;
-                let is_full = (&file).take(SEGMENT_BYTES).read_to_end(&mut lines)? as u64 == SEGMENT_BYTES;
+                let is_full =
+                    (&file).take(SEGMENT_BYTES).read_to_end(&mut lines)? as u64 == SEGMENT_BYTES;
                 match lines.iter().rposition(|byte| *byte == b'\n') {
                     Some(last_newline) => lines.truncate(last_newline + 1),
                     // One line that is longer than a segment goes on in the next.
                     None if is_full => {}
                     None => break,
                 }
-                let segment = Segment { member: self.member.clone(), start: cursor.start, length: lines.len() as u64 };
+                let segment = Segment {
+                    member: self.member.clone(),
+                    start: cursor.start,
+                    length: lines.len() as u64,
+                };
                 if !stored.contains(&segment) {
                     self.upload(&segment, &lines).await?;
                     stored.push(segment.clone());
@@ -126,7 +154,11 @@ impl AuditLog {
                     break;
                 }
                 let file_offset = cursor.file_offset + segment.length;
-                cursor = self.save_cursor(Cursor { inode, file_offset, start: segment.end() })?;
+                cursor = self.save_cursor(Cursor {
+                    inode,
+                    file_offset,
+                    start: segment.end(),
+                })?;
                 // A long backlog must not keep the agent from reporting.
                 tokio::task::yield_now().await;
             }
@@ -145,11 +177,19 @@ impl AuditLog {
     /// On a machine that has no log yet, starts it with the newest stored lines. A failure is only logged: the lines are
     /// still in the store, and the API server must start.
     pub async fn restore(&self) {
-        let Some(path) = self.path.as_deref().filter(|path| !path.exists()) else { return };
+        let Some(path) = self.path.as_deref().filter(|path| !path.exists()) else {
+            return;
+        };
         let _turn = self.turn.lock().await;
-        let outcome = timeout(RESTORE_TIMEOUT, self.restore_to(path)).await.context("the store is too slow").flatten();
+        let outcome = timeout(RESTORE_TIMEOUT, self.restore_to(path))
+            .await
+            .context("the store is too slow")
+            .flatten();
         if let Err(error) = outcome {
-            eprintln!("can't put the earlier audit log back at {}: {error:#}", path.display());
+            eprintln!(
+                "can't put the earlier audit log back at {}: {error:#}",
+                path.display()
+            );
         }
     }
 
@@ -160,21 +200,30 @@ impl AuditLog {
             bytes += segment.length;
             bytes > RESTORED_BYTES
         };
-        let newest = &stored[stored.iter().rposition(is_too_old).map_or(0, |index| index + 1)..];
+        let newest = &stored[stored
+            .iter()
+            .rposition(is_too_old)
+            .map_or(0, |index| index + 1)..];
         if newest.is_empty() {
             return Ok(());
         }
         let folder = path.parent().context("the path names no file")?;
         fs::create_dir_all(folder)?;
         let mut log = tempfile::NamedTempFile::new_in(folder)?;
-        let mut downloads = stream::iter(newest).map(|segment| read_audit_segment(&self.store, segment)).buffered(4);
+        let mut downloads = stream::iter(newest)
+            .map(|segment| read_audit_segment(&self.store, segment))
+            .buffered(4);
         while let Some(lines) = downloads.try_next().await? {
             log.write_all(&lines)?;
         }
         log.as_file().sync_all()?;
         // The cursor comes first, so that these lines are never taken for new ones.
         let metadata = log.as_file().metadata()?;
-        self.save_cursor(Cursor { inode: metadata.ino(), file_offset: metadata.len(), start: next_start(&stored) })?;
+        self.save_cursor(Cursor {
+            inode: metadata.ino(),
+            file_offset: metadata.len(),
+            start: next_start(&stored),
+        })?;
         log.persist_noclobber(path)?;
         Ok(())
     }
@@ -192,7 +241,14 @@ impl AuditLog {
 
 /// Adds a log that is at `path`, with its rotated files beside it, to the member's stored one.
 pub async fn store_audit_log(path: &Path, store: Prefix, member: &str) -> Result<()> {
-    AuditLog::new(&path.to_string_lossy(), path.with_file_name("cursor.json"), store, member).copy().await
+    AuditLog::new(
+        &path.to_string_lossy(),
+        path.with_file_name("cursor.json"),
+        store,
+        member,
+    )
+    .copy()
+    .await
 }
 
 /// The lines of a stored segment.
@@ -208,7 +264,15 @@ pub async fn read_audit_segment(store: &Prefix, segment: &Segment) -> Result<Vec
 /// A log that begins anew starts at the time in nanoseconds. An SSH host sees only its own segments, and must not reuse
 /// the names of those that a command has stored from the member's earlier host.
 fn next_start(stored: &[Segment]) -> u64 {
-    stored.last().map_or_else(|| jiff::Timestamp::now().as_nanosecond().try_into().unwrap_or(0), Segment::end)
+    stored.last().map_or_else(
+        || {
+            jiff::Timestamp::now()
+                .as_nanosecond()
+                .try_into()
+                .unwrap_or(0)
+        },
+        Segment::end,
+    )
 }
 
 /// The log's files, each with its inode. The API server rotates `audit.log` to a name like `audit-2026-12-25T10-15-00.000.log`.
@@ -216,8 +280,13 @@ fn open_oldest_first(path: &Path) -> Result<Vec<(u64, File)>> {
     // Opened before the listing, so that a rotation in between can't hide a file.
     let current = File::open(path).with_context(|| format!("can't read {}", path.display()))?;
     let current_inode = current.metadata()?.ino();
-    let prefix = format!("{}-", path.file_stem().unwrap_or_default().to_string_lossy());
-    let suffix = path.extension().map_or(String::new(), |extension| format!(".{}", extension.to_string_lossy()));
+    let prefix = format!(
+        "{}-",
+        path.file_stem().unwrap_or_default().to_string_lossy()
+    );
+    let suffix = path.extension().map_or(String::new(), |extension| {
+        format!(".{}", extension.to_string_lossy())
+    });
     let rotation_time = |name: &str| {
         let time = name.strip_prefix(&prefix)?.strip_suffix(&suffix)?;
         jiff::civil::DateTime::strptime("%Y-%m-%dT%H-%M-%S%.f", time).ok()
@@ -249,11 +318,25 @@ mod tests {
         fs::create_dir(root.join(name)).unwrap();
         let path = root.join(name).join("audit.log");
         let store = Prefix::in_folder(root.join("store"));
-        (AuditLog::new(path.to_str().unwrap(), root.join(name).join("cursor.json"), store, "a"), path)
+        (
+            AuditLog::new(
+                path.to_str().unwrap(),
+                root.join(name).join("cursor.json"),
+                store,
+                "a",
+            ),
+            path,
+        )
     }
 
     fn append(path: &Path, text: &str) {
-        File::options().create(true).append(true).open(path).unwrap().write_all(text.as_bytes()).unwrap();
+        File::options()
+            .create(true)
+            .append(true)
+            .open(path)
+            .unwrap()
+            .write_all(text.as_bytes())
+            .unwrap();
     }
 
     async fn stored_text(log: &AuditLog) -> String {
@@ -268,12 +351,18 @@ mod tests {
     async fn each_line_is_stored_once_through_rotations_and_a_new_machine() {
         let root = tempfile::tempdir().unwrap();
         let (first, path) = machine(root.path(), "first");
-        let rotated = |second: u8| path.with_file_name(format!("audit-2026-12-25T10-15-0{second}.000.log"));
+        let rotated =
+            |second: u8| path.with_file_name(format!("audit-2026-12-25T10-15-0{second}.000.log"));
         // An agent that did not store the log has left these.
-        let many: String = (0..30_000).map(|number| format!("{number:080}\n")).collect();
+        let many: String = (0..30_000)
+            .map(|number| format!("{number:080}\n"))
+            .collect();
         append(&rotated(0), &many);
         append(&path, "one\ntw");
-        append(&path.with_file_name("audit-of-another-program.log"), "foreign\n");
+        append(
+            &path.with_file_name("audit-of-another-program.log"),
+            "foreign\n",
+        );
         first.copy().await.unwrap();
         assert!(stored_text(&first).await == format!("{many}one\n"));
 

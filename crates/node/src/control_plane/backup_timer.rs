@@ -44,7 +44,9 @@ impl BackupTimer {
     }
 
     pub fn elapsed(&self) -> Duration {
-        self.carried_over.get().saturating_add(self.counting_since.get().elapsed())
+        self.carried_over
+            .get()
+            .saturating_add(self.counting_since.get().elapsed())
     }
 
     /// Starts over if the cluster has a backup that was not there at the last look.
@@ -83,7 +85,10 @@ impl BackupTimer {
         if !self.file.parent().is_some_and(std::path::Path::is_dir) {
             return;
         }
-        let saved = Saved { elapsed: self.elapsed(), seen_ids: self.seen_ids.borrow().clone() };
+        let saved = Saved {
+            elapsed: self.elapsed(),
+            seen_ids: self.seen_ids.borrow().clone(),
+        };
         if let Err(error) = files::keep(&self.file, &windlass_state::encode(&saved)) {
             eprintln!("{error:#}");
         }
@@ -111,11 +116,20 @@ mod tests {
                 "kubernetesVersion": config.kubernetes_version, "network": config.network,
                 "encryptionKeys": [], "encryptionConfigs": [],
             });
-            store.create_once(&backups::record(id), &serde_json::from_value(record).unwrap()).await.unwrap();
+            store
+                .create_once(
+                    &backups::record(id),
+                    &serde_json::from_value(record).unwrap(),
+                )
+                .await
+                .unwrap();
         };
         let load = || BackupTimer::load(folder.path().join("timer.json"));
 
-        for (id, when) in [("future", "2099-01-01T00:00:00Z"), ("past", "1971-01-01T00:00:00Z")] {
+        for (id, when) in [
+            ("future", "2099-01-01T00:00:00Z"),
+            ("past", "1971-01-01T00:00:00Z"),
+        ] {
             let timer = load();
             timer.carried_over.set(HOUR);
             add(id, when, &ours).await;
@@ -126,7 +140,10 @@ mod tests {
             add(&format!("other-{id}"), when, &other).await;
             timer.look_for_new_backups(&store, &ours).await.unwrap();
             let after_restart = load();
-            after_restart.look_for_new_backups(&store, &ours).await.unwrap();
+            after_restart
+                .look_for_new_backups(&store, &ours)
+                .await
+                .unwrap();
             assert!(after_restart.elapsed() >= HOUR);
         }
     }

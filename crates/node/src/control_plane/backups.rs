@@ -32,7 +32,10 @@ pub(crate) struct Keeper<'a> {
 impl Keeper<'_> {
     /// Takes one if the interval has passed since the last.
     pub(super) async fn keep_to_schedule(&self, timer: &BackupTimer) -> Result<()> {
-        let interval = documents::require_published(self.state).await?.upkeep.backup_interval_seconds;
+        let interval = documents::require_published(self.state)
+            .await?
+            .upkeep
+            .backup_interval_seconds;
         let is_due = || interval > 0 && timer.elapsed() >= Duration::from_secs(interval.into());
         if is_due() {
             // Another control plane may have taken one meanwhile.
@@ -46,7 +49,9 @@ impl Keeper<'_> {
 
     pub(super) async fn look_for_new_backups(&self, timer: &BackupTimer) -> Result<()> {
         let _turn = self.turn.lock().await;
-        timer.look_for_new_backups(self.backups, self.cluster_id).await
+        timer
+            .look_for_new_backups(self.backups, self.cluster_id)
+            .await
     }
 
     /// A number that changes while a backup is being saved or uploaded.
@@ -60,11 +65,18 @@ impl Keeper<'_> {
     pub(super) async fn take(&self, reason: Reason, timer: &BackupTimer) -> Result<String> {
         let _turn = self.turn.lock().await;
         let file = paths::data(SNAPSHOT);
-        let taken = self.save(reason, Path::new(&file), timer).await.context("can't take a backup");
+        let taken = self
+            .save(reason, Path::new(&file), timer)
+            .await
+            .context("can't take a backup");
         let _ = std::fs::remove_file(&file);
         let id = taken?;
-        let days = documents::require_published(self.state).await?.upkeep.backup_retention_days;
-        for expired in backups::expired(&backups::all(self.backups).await?.0, self.cluster_id, days) {
+        let days = documents::require_published(self.state)
+            .await?
+            .upkeep
+            .backup_retention_days;
+        for expired in backups::expired(&backups::all(self.backups).await?.0, self.cluster_id, days)
+        {
             backups::remove(self.backups, &expired.id).await?;
         }
         Ok(id)
@@ -73,17 +85,33 @@ impl Keeper<'_> {
     async fn save(&self, reason: Reason, file: &Path, timer: &BackupTimer) -> Result<String> {
         let client = EtcdClient::new(etcd::MAIN.client_port, Vec::new())?;
         // It would become the latest backup, just when a good one is needed.
-        ensure!(!client.has_alarm(CORRUPT).await?, "etcd has the alarm CORRUPT, so this member's data may be wrong");
+        ensure!(
+            !client.has_alarm(CORRUPT).await?,
+            "etcd has the alarm CORRUPT, so this member's data may be wrong"
+        );
         // The records are read before the timer looks, so that it never counts from an older backup than the last of them.
         let earlier = backups::all(self.backups).await?.0;
-        timer.look_for_new_backups(self.backups, self.cluster_id).await?;
+        timer
+            .look_for_new_backups(self.backups, self.cluster_id)
+            .await?;
         let revision = client.revision().await?;
-        let position = backups::next_position(&earlier, self.cluster_id, revision, timer.elapsed().as_secs());
+        let position = backups::next_position(
+            &earlier,
+            self.cluster_id,
+            revision,
+            timer.elapsed().as_secs(),
+        );
         let began_at = Instant::now();
         // Both those in use here and the newest, which other API servers may have.
-        let rings = [crate::files::read_document(crate::restarts::KEYS_IN_USE)?, self.handed.keyring().await?];
-        let mut encryption_keys: Vec<Revision> =
-            rings.iter().flat_map(|ring| ring.encryption_keys()).map(|key| key.fingerprint()).collect();
+        let rings = [
+            crate::files::read_document(crate::restarts::KEYS_IN_USE)?,
+            self.handed.keyring().await?,
+        ];
+        let mut encryption_keys: Vec<Revision> = rings
+            .iter()
+            .flat_map(|ring| ring.encryption_keys())
+            .map(|key| key.fingerprint())
+            .collect();
         let (when, config) = (Timestamp::now(), &self.node.config);
         let flags = [
             format!("--endpoints={}", etcd::MAIN.local_url()),
@@ -94,10 +122,19 @@ impl Keeper<'_> {
             "save".into(),
             file.display().to_string(),
         ];
-        process::run(&paths::program("etcdctl"), &flags.each_ref().map(String::as_str)).await?;
+        process::run(
+            &paths::program("etcdctl"),
+            &flags.each_ref().map(String::as_str),
+        )
+        .await?;
 
-        let (mut kubernetes_version, mut encryption_configs) = (config.kubernetes_version.clone(), Vec::new());
-        for pin in documents::require_published(self.state).await?.pins.values() {
+        let (mut kubernetes_version, mut encryption_configs) =
+            (config.kubernetes_version.clone(), Vec::new());
+        for pin in documents::require_published(self.state)
+            .await?
+            .pins
+            .values()
+        {
             let mut pin = self.state.require(&documents::node_config(pin)).await?;
             encryption_configs.extend(pin.secrets.remove(&SecretName::EncryptionConfig));
             kubernetes_version = kubernetes_version.max(pin.kubernetes_version);
@@ -106,7 +143,11 @@ impl Keeper<'_> {
             list.sort();
             list.dedup();
         }
-        let id = format!("{}-{:.4}", when.strftime("%Y%m%d-%H%M%S"), Revision::from_random(windlass_pki::random()));
+        let id = format!(
+            "{}-{:.4}",
+            when.strftime("%Y%m%d-%H%M%S"),
+            Revision::from_random(windlass_pki::random())
+        );
         let (path, cluster_id) = (file.to_owned(), self.cluster_id.clone());
         let backup = Backup {
             id: id.clone(),
@@ -114,10 +155,15 @@ impl Keeper<'_> {
             position: Some(position),
             reason,
             // Off this thread, which must go on reporting.
-            sha256: tokio::task::spawn_blocking(move || windlass_assets::sha256_of_file(&path)).await??,
+            sha256: tokio::task::spawn_blocking(move || windlass_assets::sha256_of_file(&path))
+                .await??,
             bytes: file.metadata()?.len(),
             cluster_id,
-            epoch: self.state.require(&documents::etcd(etcd::MAIN.name)).await?.epoch,
+            epoch: self
+                .state
+                .require(&documents::etcd(etcd::MAIN.name))
+                .await?
+                .epoch,
             kubernetes_version,
             etcd_version: config.release_of("etcd"),
             network: config.network.clone(),

@@ -30,7 +30,10 @@ impl CheckpointKeeper<'_> {
         self.synchronise().await?;
         let stamp = self.handed.read(&checkpoint::stamp()).await?;
         let returned = self.state.read(&checkpoint::returned()).await?;
-        ensure!(!returned.is_some_and(|returned| returned.is_ahead_of(stamp.as_ref())), older_state());
+        ensure!(
+            !returned.is_some_and(|returned| returned.is_ahead_of(stamp.as_ref())),
+            older_state()
+        );
         Ok(())
     }
 
@@ -48,8 +51,11 @@ impl CheckpointKeeper<'_> {
         match kept {
             Some(kept) if kept.is_ahead_of(stamp.as_ref()) => {
                 // The keys of a cluster that was unregistered must not come back.
-                let is_ours =
-                    self.state.read(&documents::lock()).await?.is_some_and(|lock| lock.id == *self.cluster_id);
+                let is_ours = self
+                    .state
+                    .read(&documents::lock())
+                    .await?
+                    .is_some_and(|lock| lock.id == *self.cluster_id);
                 let inventory = self.state.read(&documents::inventory()).await?;
                 if is_ours && inventory.is_some_and(|inventory| !inventory.is_being_erased) {
                     let newest = |found: Option<Checkpoint>| {
@@ -90,26 +96,53 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_control_plane_puts_its_checkpoint_back_into_a_restored_bucket_and_none_boots_until_it_is_recovered() {
+    async fn a_control_plane_puts_its_checkpoint_back_into_a_restored_bucket_and_none_boots_until_it_is_recovered()
+     {
         let folder = tempfile::tempdir().unwrap();
         let state = Prefix::in_folder(folder.path().join("state"));
         let handed = state.below("private/handover");
         let cluster_id = ClusterId::from_random([1; 8]);
-        let (cluster, _) = Shape::default().generate(&"dev".parse().unwrap(), "local").unwrap().resolve(None).unwrap();
-        let lock = Lock::new(&cluster, cluster_id.clone(), Architecture::Amd64, Vec::new(), (String::new(), 1));
+        let (cluster, _) = Shape::default()
+            .generate(&"dev".parse().unwrap(), "local")
+            .unwrap()
+            .resolve(None)
+            .unwrap();
+        let lock = Lock::new(
+            &cluster,
+            cluster_id.clone(),
+            Architecture::Amd64,
+            Vec::new(),
+            (String::new(), 1),
+        );
         state.create_once(&documents::lock(), &lock).await.unwrap();
-        state.create_once(&documents::inventory(), &Inventory::default()).await.unwrap();
+        state
+            .create_once(&documents::inventory(), &Inventory::default())
+            .await
+            .unwrap();
         let hand_over = async |serial| {
-            let stamp = Stamp { serial, digest: Revision::of(&serial), documents: Vec::new() };
+            let stamp = Stamp {
+                serial,
+                digest: Revision::of(&serial),
+                documents: Vec::new(),
+            };
             let checkpoint = Checkpoint {
                 cluster_id: cluster_id.clone(),
-                inventory: Inventory { stamp: Some(stamp.clone()), ..Inventory::default() },
+                inventory: Inventory {
+                    stamp: Some(stamp.clone()),
+                    ..Inventory::default()
+                },
                 epoch: 1,
                 documents: [].into(),
                 published: Vec::new(),
             };
-            handed.overwrite(&checkpoint::key(), &checkpoint).await.unwrap();
-            handed.overwrite(&checkpoint::stamp(), &stamp).await.unwrap();
+            handed
+                .overwrite(&checkpoint::key(), &checkpoint)
+                .await
+                .unwrap();
+            handed
+                .overwrite(&checkpoint::stamp(), &stamp)
+                .await
+                .unwrap();
         };
         let keeper = |machine: &str| CheckpointKeeper {
             cluster_id: &cluster_id,
@@ -121,9 +154,26 @@ mod tests {
         hand_over(5).await;
         keeper("running").require_current_state().await.unwrap();
         hand_over(3).await;
-        assert_eq!(keeper("running").synchronise().await.unwrap_err().to_string(), older_state());
-        assert_eq!(serial(&state.require(&checkpoint::returned()).await.unwrap()), Some(5));
-        assert_eq!(keeper("new").require_current_state().await.unwrap_err().to_string(), older_state());
+        assert_eq!(
+            keeper("running")
+                .synchronise()
+                .await
+                .unwrap_err()
+                .to_string(),
+            older_state()
+        );
+        assert_eq!(
+            serial(&state.require(&checkpoint::returned()).await.unwrap()),
+            Some(5)
+        );
+        assert_eq!(
+            keeper("new")
+                .require_current_state()
+                .await
+                .unwrap_err()
+                .to_string(),
+            older_state()
+        );
 
         hand_over(6).await;
         for machine in ["running", "new"] {

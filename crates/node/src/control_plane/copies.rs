@@ -29,14 +29,18 @@ pub(crate) struct PartRequest {
 /// In Base64.
 pub(crate) fn read_part(shelf: &Prefix, PartRequest { id, offset }: PartRequest) -> Result<String> {
     ensure!(is_id(&id), "there is no such backup");
-    let (mut file, mut part) = (std::fs::File::open(shelf.file(&backups::file(&id))?)?, Vec::new());
+    let (mut file, mut part) = (
+        std::fs::File::open(shelf.file(&backups::file(&id))?)?,
+        Vec::new(),
+    );
     file.seek(SeekFrom::Start(offset))?;
     file.take(PART).read_to_end(&mut part)?;
     Ok(BASE64_STANDARD.encode(part))
 }
 
 fn is_id(text: &str) -> bool {
-    text.chars().all(|character| character.is_ascii_alphanumeric() || character == '-')
+    text.chars()
+        .all(|character| character.is_ascii_alphanumeric() || character == '-')
 }
 
 pub(crate) struct Copier<'a> {
@@ -61,8 +65,11 @@ impl Copier<'_> {
                 outcomes.push(self.fetch_from(peer).await);
             }
             outcomes.push(self.upload().await);
-            let faults: Vec<String> =
-                outcomes.into_iter().filter_map(Result::err).map(|error| format!("{error:#}")).collect();
+            let faults: Vec<String> = outcomes
+                .into_iter()
+                .filter_map(Result::err)
+                .map(|error| format!("{error:#}"))
+                .collect();
             faults
                 .iter()
                 .filter(|fault| !said.contains(*fault))
@@ -76,34 +83,67 @@ impl Copier<'_> {
         let own: Vec<String> = all.iter().map(|backup| backup.id.clone()).collect();
         let lacking: Vec<Backup> = self.client.call_at(peer, "backups", &own).await?;
         all.extend(lacking.iter().cloned());
-        let days = require_published(self.state).await?.upkeep.backup_retention_days;
+        let days = require_published(self.state)
+            .await?
+            .upkeep
+            .backup_retention_days;
         let expired = backups::expired(&all, self.cluster_id, days);
         for backup in &expired {
             backups::remove(self.shelf, &backup.id).await?;
         }
-        for backup in lacking.iter().rev().filter(|backup| is_id(&backup.id) && !expired.contains(backup)) {
+        for backup in lacking
+            .iter()
+            .rev()
+            .filter(|backup| is_id(&backup.id) && !expired.contains(backup))
+        {
             let mut file = tempfile::NamedTempFile::new_in(paths::DATA)?;
             for offset in (0..backup.bytes).step_by(PART as usize) {
-                let part: String =
-                    self.client.call_at(peer, "backup", &PartRequest { id: backup.id.clone(), offset }).await?;
+                let part: String = self
+                    .client
+                    .call_at(
+                        peer,
+                        "backup",
+                        &PartRequest {
+                            id: backup.id.clone(),
+                            offset,
+                        },
+                    )
+                    .await?;
                 file.write_all(&BASE64_STANDARD.decode(part)?)?;
             }
             let path = file.path().to_owned();
-            let found = tokio::task::spawn_blocking(move || windlass_assets::sha256_of_file(&path)).await??;
-            ensure!(found == backup.sha256, "backup {} is corrupt on {peer}", backup.id);
+            let found = tokio::task::spawn_blocking(move || windlass_assets::sha256_of_file(&path))
+                .await??;
+            ensure!(
+                found == backup.sha256,
+                "backup {} is corrupt on {peer}",
+                backup.id
+            );
             backups::put(self.shelf, backup, file.path()).await?;
         }
         Ok(())
     }
 
     async fn upload(&self) -> Result<()> {
-        let Some(bucket) = &self.bucket else { return Ok(()) };
-        let Some(backup) = backups::newest(self.shelf, self.cluster_id).await? else { return Ok(()) };
+        let Some(bucket) = &self.bucket else {
+            return Ok(());
+        };
+        let Some(backup) = backups::newest(self.shelf, self.cluster_id).await? else {
+            return Ok(());
+        };
         if bucket.read(&backups::record(&backup.id)).await?.is_some() {
             return Ok(());
         }
-        backups::put(bucket, &backup, &self.shelf.file(&backups::file(&backup.id))?).await?;
-        let days = require_published(self.state).await?.upkeep.backup_retention_days;
+        backups::put(
+            bucket,
+            &backup,
+            &self.shelf.file(&backups::file(&backup.id))?,
+        )
+        .await?;
+        let days = require_published(self.state)
+            .await?
+            .upkeep
+            .backup_retention_days;
         for expired in backups::expired(&backups::all(bucket).await?.0, self.cluster_id, days) {
             backups::remove(bucket, &expired.id).await?;
         }

@@ -30,8 +30,12 @@ const SIGNS_OF_DAMAGE: [&str; 12] = [
     "proto: ",
 ];
 /// With these the files may be whole, and a new member would fail in the same way.
-const SIGNS_OF_OTHER_CAUSES: [&str; 4] =
-    ["no space left on device", "read-only file system", "permission denied", "cannot allocate memory"];
+const SIGNS_OF_OTHER_CAUSES: [&str; 4] = [
+    "no space left on device",
+    "read-only file system",
+    "permission denied",
+    "cannot allocate memory",
+];
 /// systemd logs this each time that etcd has exited.
 const EXIT_MARK: &str = "Main process exited";
 /// On a busy machine the journal can have the mark before etcd's last lines, which then seem to be the next run's.
@@ -47,7 +51,9 @@ impl IntegrityCheck<'_> {
     pub async fn of_this_member(&self) -> Integrity {
         match self.of_running_member(LOCAL).await {
             Ok(integrity) => integrity,
-            Err(_) if self.exits_with_damaged_files().await.unwrap_or(false) => Integrity::Unreadable,
+            Err(_) if self.exits_with_damaged_files().await.unwrap_or(false) => {
+                Integrity::Unreadable
+            }
             Err(_) => Integrity::Unknown,
         }
     }
@@ -55,13 +61,24 @@ impl IntegrityCheck<'_> {
     /// Fails if the member does not answer at all.
     async fn of_running_member(&self, host: &str) -> Result<Integrity> {
         let status = self.client.status_of(host).await?;
-        let ids = alarms_in(&status).into_iter().filter(|alarm| alarm.name == CORRUPT).map(|alarm| alarm.member_id);
+        let ids = alarms_in(&status)
+            .into_iter()
+            .filter(|alarm| alarm.name == CORRUPT)
+            .map(|alarm| alarm.member_id);
         let named_ids: Vec<String> = ids.collect();
         let integrity = if named_ids.is_empty() {
-            self.client.read_through(host).await.map(|()| Integrity::Sound)
+            self.client
+                .read_through(host)
+                .await
+                .map(|()| Integrity::Sound)
         } else {
-            let is_named = named_ids.iter().any(|id| status["header"]["member_id"] == **id);
-            self.client.hash_of(host).await.map(|hash| Integrity::Alarmed { hash, is_named })
+            let is_named = named_ids
+                .iter()
+                .any(|id| status["header"]["member_id"] == **id);
+            self.client
+                .hash_of(host)
+                .await
+                .map(|hash| Integrity::Alarmed { hash, is_named })
         };
         Ok(integrity.unwrap_or_default())
     }
@@ -70,13 +87,19 @@ impl IntegrityCheck<'_> {
         let unit = self.cluster.service.name();
         // Stopping the unit and starting it again resets the count, so a new member is not judged by its predecessor's log.
         let states = systemd::states(&[unit]).await?;
-        let Some(exits) =
-            states.iter().find(|state| state.restarts > 0 && state.state != "dead").map(|state| state.restarts)
+        let Some(exits) = states
+            .iter()
+            .find(|state| state.restarts > 0 && state.state != "dead")
+            .map(|state| state.restarts)
         else {
             return Ok(false);
         };
         // A panic prints the stack of every goroutine, after the line that says why.
-        let journal = run("journalctl", &["--unit", unit, "--lines=3000", "--output=cat", "--quiet"]).await?;
+        let journal = run(
+            "journalctl",
+            &["--unit", unit, "--lines=3000", "--output=cat", "--quiet"],
+        )
+        .await?;
         Ok(last_exits_show_damage(&journal, exits.min(EXITS_TO_READ)))
     }
 
@@ -87,7 +110,9 @@ impl IntegrityCheck<'_> {
             let integrity = if name == self.member.name {
                 self.of_this_member().await
             } else {
-                self.of_running_member(&host_name(&name)).await.unwrap_or_default()
+                self.of_running_member(&host_name(&name))
+                    .await
+                    .unwrap_or_default()
             };
             voters.insert(name, integrity);
         }
@@ -107,10 +132,14 @@ impl IntegrityCheck<'_> {
         match plan_repair(&members) {
             Repair::Replace { members, .. } if members.contains(&self.member.name) => {}
             Repair::Replace { .. } | Repair::NotNeeded => return Ok(()),
-            Repair::NoMajority { .. } => bail!("etcd {} has no healthy majority", self.cluster.name),
+            Repair::NoMajority { .. } => {
+                bail!("etcd {} has no healthy majority", self.cluster.name)
+            }
         }
         set_files_aside(self.cluster, self.member).await?;
-        run("systemctl", &["restart", "--no-block", "windlass-agent"]).await.map(drop)
+        run("systemctl", &["restart", "--no-block", "windlass-agent"])
+            .await
+            .map(drop)
     }
 
     pub async fn disarm(&self) -> Result<()> {
@@ -118,10 +147,20 @@ impl IntegrityCheck<'_> {
             return Ok(());
         }
         let voters = self.of_voters().await?;
-        let silent = voters.iter().filter(|(_, integrity)| !matches!(integrity, Integrity::Alarmed { .. }));
+        let silent = voters
+            .iter()
+            .filter(|(_, integrity)| !matches!(integrity, Integrity::Alarmed { .. }));
         let silent: Vec<&str> = silent.map(|(name, _)| name.as_str()).collect();
-        ensure!(silent.is_empty(), "the data of member {} can't be compared with the others' yet", silent.join(", "));
-        ensure!(all_hold_the_same_data(&voters), "the members of etcd {} hold different data", self.cluster.name);
+        ensure!(
+            silent.is_empty(),
+            "the data of member {} can't be compared with the others' yet",
+            silent.join(", ")
+        );
+        ensure!(
+            all_hold_the_same_data(&voters),
+            "the members of etcd {} hold different data",
+            self.cluster.name
+        );
         self.client.disarm(CORRUPT).await
     }
 }
@@ -134,11 +173,23 @@ fn last_exits_show_damage(journal: &str, exits: u32) -> bool {
         Err(_) => true,
     };
     let verdict = |run: &str| {
-        let mentions =
-            |signs: &[&str]| run.lines().filter(is_fatal).any(|line| signs.iter().any(|sign| line.contains(sign)));
-        if mentions(&SIGNS_OF_OTHER_CAUSES) { Some(false) } else { mentions(&SIGNS_OF_DAMAGE).then_some(true) }
+        let mentions = |signs: &[&str]| {
+            run.lines()
+                .filter(is_fatal)
+                .any(|line| signs.iter().any(|sign| line.contains(sign)))
+        };
+        if mentions(&SIGNS_OF_OTHER_CAUSES) {
+            Some(false)
+        } else {
+            mentions(&SIGNS_OF_DAMAGE).then_some(true)
+        }
     };
-    journal.rsplit(EXIT_MARK).skip(1).take(exits as usize).find_map(verdict).unwrap_or(false)
+    journal
+        .rsplit(EXIT_MARK)
+        .skip(1)
+        .take(exits as usize)
+        .find_map(verdict)
+        .unwrap_or(false)
 }
 
 #[cfg(test)]
@@ -151,13 +202,17 @@ mod tests {
 
     #[test]
     fn damage_is_seen_when_the_journal_has_an_exit_before_its_lines() {
-        let journal = format!("panic: failed to open database\n{EXIT_MARK}\nStarted etcd\n{EXIT_MARK}\n");
-        assert!(last_exits_show_damage(&journal, EXITS_TO_READ) && !last_exits_show_damage(&journal, 1));
+        let journal =
+            format!("panic: failed to open database\n{EXIT_MARK}\nStarted etcd\n{EXIT_MARK}\n");
+        assert!(
+            last_exits_show_damage(&journal, EXITS_TO_READ) && !last_exits_show_damage(&journal, 1)
+        );
     }
 
     #[test]
     fn only_the_last_exit_counts_and_only_if_it_blames_the_files() {
-        let invalid = r#"{"level":"panic","msg":"failed to open database","error":"invalid database"}"#;
+        let invalid =
+            r#"{"level":"panic","msg":"failed to open database","error":"invalid database"}"#;
         let full = r#"{"level":"panic","msg":"failed to open database","error":"write db: no space left on device"}"#;
         let log = r#"{"level":"fatal","msg":"discovery failed","error":"walpb: crc mismatch"}"#;
         let page = "panic: assertion failed\ngoroutine 1 [running]:\ngo.etcd.io/bbolt.(*page).fastCheck(0x7f)";
@@ -174,9 +229,15 @@ mod tests {
             (&[], false),
         ];
         for (runs, expected) in cases {
-            let journal: String =
-                runs.iter().map(|run| format!("{run}\netcd.service: {EXIT_MARK}, code=exited\n")).collect();
-            assert_eq!(last_exit_shows_damage(&(journal + "Started etcd.service")), expected, "{runs:?}");
+            let journal: String = runs
+                .iter()
+                .map(|run| format!("{run}\netcd.service: {EXIT_MARK}, code=exited\n"))
+                .collect();
+            assert_eq!(
+                last_exit_shows_damage(&(journal + "Started etcd.service")),
+                expected,
+                "{runs:?}"
+            );
         }
     }
 }

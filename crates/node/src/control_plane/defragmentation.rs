@@ -67,12 +67,20 @@ impl Defragmenter<'_> {
             if is_cluster_busy() || !self.is_due().await.unwrap_or(false) {
                 continue;
             }
-            let Ok(Some(lease)) = self.client.try_lock(LOCK_KEY).await else { continue };
-            let may_begin = self.require_quorum_without_this_member().await.is_ok() && !is_cluster_busy();
+            let Ok(Some(lease)) = self.client.try_lock(LOCK_KEY).await else {
+                continue;
+            };
+            let may_begin =
+                self.require_quorum_without_this_member().await.is_ok() && !is_cluster_busy();
             if may_begin {
                 match self.defragment().await {
-                    Ok(size) => eprintln!("defragmented etcd {} to {} bytes", self.cluster.name, size.bytes),
-                    Err(error) => eprintln!("can't defragment etcd {}: {error:#}", self.cluster.name),
+                    Ok(size) => eprintln!(
+                        "defragmented etcd {} to {} bytes",
+                        self.cluster.name, size.bytes
+                    ),
+                    Err(error) => {
+                        eprintln!("can't defragment etcd {}: {error:#}", self.cluster.name)
+                    }
                 }
             }
             // If this fails, the lock expires by itself.
@@ -124,22 +132,41 @@ impl Defragmenter<'_> {
 
     async fn size(&self) -> Result<DatabaseSize> {
         let status = self.client.status_of(LOCAL).await?;
-        let number = |field: &str| status[field].as_str().and_then(|text| text.parse().ok()).unwrap_or(0);
-        Ok(DatabaseSize { bytes: number("dbSize"), bytes_in_use: number("dbSizeInUse"), quota: self.quota().await? })
+        let number = |field: &str| {
+            status[field]
+                .as_str()
+                .and_then(|text| text.parse().ok())
+                .unwrap_or(0)
+        };
+        Ok(DatabaseSize {
+            bytes: number("dbSize"),
+            bytes_in_use: number("dbSizeInUse"),
+            quota: self.quota().await?,
+        })
     }
 
     /// From etcd's metrics, which have the quota that is in force wherever it was set.
     async fn quota(&self) -> Result<Option<u64>> {
-        let metrics =
-            health::client()?.get(self.cluster.metrics_url()).send().await?.error_for_status()?.text().await?;
-        let value = metrics.lines().find_map(|line| line.strip_prefix("etcd_server_quota_backend_bytes "));
-        let quota: f64 = value.context("etcd's metrics lack its quota")?.trim().parse()?;
+        let metrics = health::client()?
+            .get(self.cluster.metrics_url())
+            .send()
+            .await?
+            .error_for_status()?
+            .text()
+            .await?;
+        let value = metrics
+            .lines()
+            .find_map(|line| line.strip_prefix("etcd_server_quota_backend_bytes "));
+        let quota: f64 = value
+            .context("etcd's metrics lack its quota")?
+            .trim()
+            .parse()?;
         Ok((quota > 0.0).then_some(quota as u64))
     }
 }
 
 fn available_bytes(folder: &Path) -> Result<u64> {
-    let disk =
-        rustix::fs::statvfs(folder).with_context(|| format!("can't measure the disk of {}", folder.display()))?;
+    let disk = rustix::fs::statvfs(folder)
+        .with_context(|| format!("can't measure the disk of {}", folder.display()))?;
     Ok(disk.f_bavail.saturating_mul(disk.f_frsize))
 }

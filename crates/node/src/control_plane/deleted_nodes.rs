@@ -28,8 +28,22 @@ impl DeletedNodes {
         act(&mut nodes)
     }
 
-    pub(super) fn remember(&self, name: String, pod_range: Option<Ipv4Net>, labels: BTreeMap<String, String>) {
-        self.with(|nodes| nodes.insert(name, DeletedNode { pod_range, labels, deleted_at: Instant::now() }));
+    pub(super) fn remember(
+        &self,
+        name: String,
+        pod_range: Option<Ipv4Net>,
+        labels: BTreeMap<String, String>,
+    ) {
+        self.with(|nodes| {
+            nodes.insert(
+                name,
+                DeletedNode {
+                    pod_range,
+                    labels,
+                    deleted_at: Instant::now(),
+                },
+            )
+        });
     }
 
     /// Forgets the pod ranges that another Node has, or may have, taken.

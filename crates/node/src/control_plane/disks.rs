@@ -13,7 +13,12 @@ use crate::status::Status;
 const NOTHING: i32 = 2;
 
 /// Whoever has a member's disk is that member, so this waits for as long as an earlier machine has it.
-pub(crate) async fn mount(status: &Status, cloud: &dyn Cloud, member: &Member, etcd: &str) -> Result<()> {
+pub(crate) async fn mount(
+    status: &Status,
+    cloud: &dyn Cloud,
+    member: &Member,
+    etcd: &str,
+) -> Result<()> {
     let folder = member.disk.join(etcd);
     let place = folder.to_string_lossy();
     if run("mountpoint", &["--quiet", &place]).await.is_err() {
@@ -25,11 +30,17 @@ pub(crate) async fn mount(status: &Status, cloud: &dyn Cloud, member: &Member, e
             Ok(Ok(attached)) => Ok(Ok(attached)),
             Err(error) => Ok(Err(error)),
         };
-        let Attached { device, was_formatted } = status.until(attach).await?;
+        let Attached {
+            device,
+            was_formatted,
+        } = status.until(attach).await?;
         let name = device.to_string_lossy();
         if is_blank(&device).await? {
             // It may only be that the disk can't be read just now.
-            ensure!(!was_formatted, "the disk of etcd {etcd} has lost its file system, and is not formatted again");
+            ensure!(
+                !was_formatted,
+                "the disk of etcd {etcd} has lost its file system, and is not formatted again"
+            );
             run("mkfs.ext4", &["-q", "-m", "1", &name]).await?;
         }
         std::fs::create_dir_all(&folder).with_context(|| format!("can't make {place}"))?;
@@ -44,13 +55,21 @@ pub(crate) async fn mount(status: &Status, cloud: &dyn Cloud, member: &Member, e
 
 async fn is_blank(device: &Path) -> Result<bool> {
     // `blkid` says "nothing" of a device that it can't read, too.
-    let mut start = std::fs::File::open(device).with_context(|| format!("can't open {}", device.display()))?;
+    let mut start =
+        std::fs::File::open(device).with_context(|| format!("can't open {}", device.display()))?;
     std::io::Read::read_exact(&mut start, &mut vec![0; 1 << 20])
         .with_context(|| format!("can't read {}", device.display()))?;
-    let output = command("blkid", &["--probe", &device.to_string_lossy()]).output().await.context("can't run blkid")?;
+    let output = command("blkid", &["--probe", &device.to_string_lossy()])
+        .output()
+        .await
+        .context("can't run blkid")?;
     match output.status.code() {
         Some(0) => Ok(false),
         Some(NOTHING) if output.stderr.is_empty() => Ok(true),
-        _ => bail!("blkid failed ({}): {}", output.status, String::from_utf8_lossy(&output.stderr).trim()),
+        _ => bail!(
+            "blkid failed ({}): {}",
+            output.status,
+            String::from_utf8_lossy(&output.stderr).trim()
+        ),
     }
 }

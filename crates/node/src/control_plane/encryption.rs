@@ -7,9 +7,15 @@ use windlass_spec::Secret;
 
 /// The operator's configuration, if there is one, with the cluster's own key as the last way to read a Secret. Secrets
 /// that were stored before the operator brought theirs have that key.
-pub(super) fn configuration(own_keys: &[EncryptionKey], operators: Option<&Secret>) -> Result<Value> {
+pub(super) fn configuration(
+    own_keys: &[EncryptionKey],
+    operators: Option<&Secret>,
+) -> Result<Value> {
     // A provider each, because the keys of different clusters may have one name.
-    let own: Vec<Value> = own_keys.iter().map(|key| json!({ "secretbox": { "keys": [key] } })).collect();
+    let own: Vec<Value> = own_keys
+        .iter()
+        .map(|key| json!({ "secretbox": { "keys": [key] } }))
+        .collect();
     let mut configuration = match operators {
         Some(text) => windlass_spec::yaml::from_str(text.expose())?,
         None => {
@@ -28,9 +34,10 @@ pub(super) fn configuration(own_keys: &[EncryptionKey], operators: Option<&Secre
             .any(|name| ["secrets", "*.", "*.*"].iter().any(|wanted| name == wanted))
     };
     match rules.iter_mut().find(covers_secrets) {
-        Some(rule) => {
-            rule["providers"].as_array_mut().context("a rule of encryptionconfig has no providers")?.extend(own)
-        }
+        Some(rule) => rule["providers"]
+            .as_array_mut()
+            .context("a rule of encryptionconfig has no providers")?
+            .extend(own),
         None => rules.push(json!({ "resources": ["secrets"], "providers": own })),
     }
     Ok(configuration)
@@ -43,14 +50,24 @@ mod tests {
     #[test]
     fn the_clusters_own_key_always_reads_secrets() {
         let rules = |resource: &str| {
-            let operators =
-                Secret::new(format!("resources: [{{resources: ['{resource}'], providers: [aescbc: {{}}]}}]"));
-            configuration(&[EncryptionKey { name: "a".into(), secret: Secret::new("own".into()) }], Some(&operators))
-                .unwrap()["resources"]
+            let operators = Secret::new(format!(
+                "resources: [{{resources: ['{resource}'], providers: [aescbc: {{}}]}}]"
+            ));
+            configuration(
+                &[EncryptionKey {
+                    name: "a".into(),
+                    secret: Secret::new("own".into()),
+                }],
+                Some(&operators),
+            )
+            .unwrap()["resources"]
                 .take()
         };
         for resource in ["secrets", "*.*"] {
-            assert_eq!(rules(resource)[0]["providers"][1]["secretbox"]["keys"][0]["secret"], "own");
+            assert_eq!(
+                rules(resource)[0]["providers"][1]["secretbox"]["keys"][0]["secret"],
+                "own"
+            );
         }
         assert_eq!(rules("configmaps")[1]["resources"][0], "secrets");
     }

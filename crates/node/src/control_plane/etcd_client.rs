@@ -38,7 +38,11 @@ pub(super) struct Listed {
 impl Listed {
     /// One that has never started has no name yet, and one that is not ours still has a vote.
     pub fn name_in(&self, cluster: EtcdCluster) -> String {
-        self.peer_urls.iter().find_map(|url| cluster.member_of(url)).unwrap_or(&self.id).to_owned()
+        self.peer_urls
+            .iter()
+            .find_map(|url| cluster.member_of(url))
+            .unwrap_or(&self.id)
+            .to_owned()
     }
 }
 
@@ -57,10 +61,22 @@ pub(super) struct Alarm {
 pub(super) fn alarms_in(status: &Value) -> Vec<Alarm> {
     let parse = |error: &Value| {
         let (member, name) = error.as_str()?.split_once("alarm:")?;
-        let member_id = member.strip_prefix("memberID:").unwrap_or("0").trim().to_owned();
-        Some(Alarm { name: name.trim().to_owned(), member_id })
+        let member_id = member
+            .strip_prefix("memberID:")
+            .unwrap_or("0")
+            .trim()
+            .to_owned();
+        Some(Alarm {
+            name: name.trim().to_owned(),
+            member_id,
+        })
     };
-    status["errors"].as_array().into_iter().flatten().filter_map(parse).collect()
+    status["errors"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(parse)
+        .collect()
 }
 
 pub(super) struct EtcdClient {
@@ -72,32 +88,53 @@ pub(super) struct EtcdClient {
 
 impl EtcdClient {
     pub fn new(port: u16, peers: Vec<String>) -> Result<Self> {
-        let client = https_client(&files::read(paths::certificate("etcd-ca"))?, Some(&credentials::read(AGENT_ETCD)?))?;
-        Ok(Self { http: client.build()?, port, peers })
+        let client = https_client(
+            &files::read(paths::certificate("etcd-ca"))?,
+            Some(&credentials::read(AGENT_ETCD)?),
+        )?;
+        Ok(Self {
+            http: client.build()?,
+            port,
+            peers,
+        })
     }
 
     pub async fn members(&self) -> Result<Vec<Listed>> {
         // A member that is cut off from the quorum would answer from a list that may be old.
-        Ok(self.ask_peers::<Members>("cluster/member/list", json!({ "linearizable": true })).await?.members)
+        Ok(self
+            .ask_peers::<Members>("cluster/member/list", json!({ "linearizable": true }))
+            .await?
+            .members)
     }
 
     pub async fn add_learner(&self, peer_url: &str) -> Result<Vec<Listed>> {
         Ok(self
-            .ask_peers::<Members>("cluster/member/add", json!({ "peerURLs": [peer_url], "isLearner": true }))
+            .ask_peers::<Members>(
+                "cluster/member/add",
+                json!({ "peerURLs": [peer_url], "isLearner": true }),
+            )
             .await?
             .members)
     }
 
     pub async fn remove(&self, id: &str) -> Result<()> {
-        self.ask_peers::<Value>("cluster/member/remove", json!({ "ID": id })).await.map(drop)
+        self.ask_peers::<Value>("cluster/member/remove", json!({ "ID": id }))
+            .await
+            .map(drop)
     }
 
     /// Makes this machine's member a voter, if it is a learner.
     pub async fn promote_self(&self) -> Result<()> {
         let status = self.status().await;
-        let status = status.map_err(|error| anyhow!("etcd is starting, or has no quorum: {}", error.root_cause()))?;
+        let status = status.map_err(|error| {
+            anyhow!("etcd is starting, or has no quorum: {}", error.root_cause())
+        })?;
         if status["isLearner"] == true {
-            self.ask_peers::<Value>("cluster/member/promote", json!({ "ID": status["header"]["member_id"] })).await?;
+            self.ask_peers::<Value>(
+                "cluster/member/promote",
+                json!({ "ID": status["header"]["member_id"] }),
+            )
+            .await?;
         }
         Ok(())
     }
@@ -111,31 +148,54 @@ impl EtcdClient {
     }
 
     pub async fn revision(&self) -> Result<u64> {
-        Ok(self.status().await?["header"]["revision"].as_str().context("etcd's status has no revision")?.parse()?)
+        Ok(self.status().await?["header"]["revision"]
+            .as_str()
+            .context("etcd's status has no revision")?
+            .parse()?)
     }
 
     /// The names of the voting members, according to the first member that has a quorum.
     pub async fn voters(&self, cluster: EtcdCluster) -> Result<Vec<String>> {
-        let members = match self.ask::<Members>(LOCAL, "cluster/member/list", &json!({ "linearizable": true })).await {
+        let members = match self
+            .ask::<Members>(
+                LOCAL,
+                "cluster/member/list",
+                &json!({ "linearizable": true }),
+            )
+            .await
+        {
             Ok(answer) => answer.members,
             Err(_) if !self.peers.is_empty() => self.members().await?,
             Err(error) => return Err(error),
         };
-        Ok(members.iter().filter(|listed| !listed.is_learner).map(|listed| listed.name_in(cluster)).collect())
+        Ok(members
+            .iter()
+            .filter(|listed| !listed.is_learner)
+            .map(|listed| listed.name_in(cluster))
+            .collect())
     }
 
     pub async fn has_alarm(&self, name: &str) -> Result<bool> {
-        Ok(alarms_in(&self.status().await?).iter().any(|alarm| alarm.name == name))
+        Ok(alarms_in(&self.status().await?)
+            .iter()
+            .any(|alarm| alarm.name == name))
     }
 
     /// Each member raises an alarm of its own, and the cluster is limited until all of them are gone.
     pub async fn disarm(&self, name: &str) -> Result<()> {
         // Unlike the status, this list goes through the leader, so it has the alarms that were raised a moment ago.
-        let raised: Value = self.ask(LOCAL, "maintenance/alarm", &json!({ "action": "GET", "alarm": name })).await?;
+        let raised: Value = self
+            .ask(
+                LOCAL,
+                "maintenance/alarm",
+                &json!({ "action": "GET", "alarm": name }),
+            )
+            .await?;
         for alarm in raised["alarms"].as_array().into_iter().flatten() {
             let member_id = alarm["memberID"].as_str().unwrap_or("0");
             let request = json!({ "action": "DEACTIVATE", "memberID": member_id, "alarm": name });
-            self.ask::<Value>(LOCAL, "maintenance/alarm", &request).await?;
+            self.ask::<Value>(LOCAL, "maintenance/alarm", &request)
+                .await?;
         }
         Ok(())
     }
@@ -153,28 +213,60 @@ impl EtcdClient {
 
     async fn compact_to(&self, revision: u64) -> Result<()> {
         let request = json!({ "revision": revision.to_string(), "physical": true });
-        match self.ask_within::<Value>(MAINTENANCE_TIMEOUT, LOCAL, "kv/compaction", &request).await {
-            Err(error) if error.to_string().contains("required revision has been compacted") => Ok(()),
+        match self
+            .ask_within::<Value>(MAINTENANCE_TIMEOUT, LOCAL, "kv/compaction", &request)
+            .await
+        {
+            Err(error)
+                if error
+                    .to_string()
+                    .contains("required revision has been compacted") =>
+            {
+                Ok(())
+            }
             outcome => outcome.map(drop).context("can't compact etcd"),
         }
     }
 
     /// The member answers no read and no write until this is done.
     pub async fn defragment(&self) -> Result<()> {
-        self.ask_within::<Value>(MAINTENANCE_TIMEOUT, LOCAL, "maintenance/defragment", &json!({})).await.map(drop)
+        self.ask_within::<Value>(
+            MAINTENANCE_TIMEOUT,
+            LOCAL,
+            "maintenance/defragment",
+            &json!({}),
+        )
+        .await
+        .map(drop)
     }
 
     /// The same on two members only if they have the same revisions, with the same keys and values.
     pub async fn hash_of(&self, host: &str) -> Result<String> {
-        let answer: Value = self.ask_within(MAINTENANCE_TIMEOUT, host, "maintenance/hashkv", &json!({})).await?;
-        let revision = answer["header"]["revision"].as_str().context("etcd's hash has no revision")?;
-        Ok(format!("{} at revision {revision}", answer["hash"].as_u64().unwrap_or(0)))
+        let answer: Value = self
+            .ask_within(MAINTENANCE_TIMEOUT, host, "maintenance/hashkv", &json!({}))
+            .await?;
+        let revision = answer["header"]["revision"]
+            .as_str()
+            .context("etcd's hash has no revision")?;
+        Ok(format!(
+            "{} at revision {revision}",
+            answer["hash"].as_u64().unwrap_or(0)
+        ))
     }
 
     /// Creates `key` unless it exists, and returns the id of the lease with which it expires.
     pub async fn try_lock(&self, key: &str) -> Result<Option<String>> {
-        let granted: Value = self.ask(LOCAL, "lease/grant", &json!({ "TTL": MAINTENANCE_TIMEOUT.as_secs() })).await?;
-        let lease = granted["ID"].as_str().context("etcd granted no lease")?.to_owned();
+        let granted: Value = self
+            .ask(
+                LOCAL,
+                "lease/grant",
+                &json!({ "TTL": MAINTENANCE_TIMEOUT.as_secs() }),
+            )
+            .await?;
+        let lease = granted["ID"]
+            .as_str()
+            .context("etcd granted no lease")?
+            .to_owned();
         let key = BASE64_STANDARD.encode(key);
         let request = json!({
             "compare": [{ "key": key, "target": "CREATE", "result": "EQUAL", "create_revision": "0" }],
@@ -187,19 +279,26 @@ impl EtcdClient {
     }
 
     pub async fn unlock(&self, lease: &str) -> Result<()> {
-        self.ask::<Value>(LOCAL, "lease/revoke", &json!({ "ID": lease })).await.map(drop)
+        self.ask::<Value>(LOCAL, "lease/revoke", &json!({ "ID": lease }))
+            .await
+            .map(drop)
     }
 
     /// Succeeds only on a voter that has a quorum, and has applied all that was committed before.
     pub async fn read_through(&self, host: &str) -> Result<()> {
         let read = json!({ "key": "aGVhbHRo", "count_only": true });
-        tokio::time::timeout(CATCH_UP, self.ask::<Value>(host, "kv/range", &read)).await?.map(drop)
+        tokio::time::timeout(CATCH_UP, self.ask::<Value>(host, "kv/range", &read))
+            .await?
+            .map(drop)
     }
 
     /// This machine's member's list, if that is current, and whether the member has no alarm.
     pub async fn own_view(&self) -> Result<(Vec<Listed>, bool)> {
         self.read_through(LOCAL).await?;
-        let members = self.ask::<Members>(LOCAL, "cluster/member/list", &json!({})).await?.members;
+        let members = self
+            .ask::<Members>(LOCAL, "cluster/member/list", &json!({}))
+            .await?
+            .members;
         Ok((members, self.status().await?["errors"].is_null()))
     }
 
@@ -208,7 +307,9 @@ impl EtcdClient {
         let mut end = prefix.as_bytes().to_vec();
         end.last_mut().into_iter().for_each(|last| *last += 1);
         let range = json!({ "key": BASE64_STANDARD.encode(prefix), "range_end": BASE64_STANDARD.encode(end) });
-        self.ask::<Value>(LOCAL, "kv/deleterange", &range).await.map(drop)
+        self.ask::<Value>(LOCAL, "kv/deleterange", &range)
+            .await
+            .map(drop)
     }
 
     pub async fn is_listening(&self) -> bool {
@@ -218,8 +319,15 @@ impl EtcdClient {
 
     /// Has this machine's member take another out.
     pub async fn expel(&self, peer_url: &String) -> Result<()> {
-        for listed in self.own_view().await?.0.iter().filter(|listed| listed.peer_urls.contains(peer_url)) {
-            self.ask::<Value>(LOCAL, "cluster/member/remove", &json!({ "ID": listed.id })).await?;
+        for listed in self
+            .own_view()
+            .await?
+            .0
+            .iter()
+            .filter(|listed| listed.peer_urls.contains(peer_url))
+        {
+            self.ask::<Value>(LOCAL, "cluster/member/remove", &json!({ "ID": listed.id }))
+                .await?;
         }
         Ok(())
     }
@@ -228,12 +336,22 @@ impl EtcdClient {
     pub async fn hand_over_leadership(&self) -> Result<()> {
         let status = self.status().await?;
         let own = &status["header"]["member_id"];
-        let mut others = if status["leader"] == *own { self.own_view().await?.0 } else { Vec::new() };
+        let mut others = if status["leader"] == *own {
+            self.own_view().await?.0
+        } else {
+            Vec::new()
+        };
         others.sort_by(|a, b| a.name.cmp(&b.name));
-        for other in others.iter().filter(|other| *own != other.id && !other.is_learner) {
+        for other in others
+            .iter()
+            .filter(|other| *own != other.id && !other.is_learner)
+        {
             if self.read_through(&host_name(&other.name)).await.is_ok() {
                 let target = json!({ "targetID": other.id });
-                return self.ask::<Value>(LOCAL, "maintenance/transfer-leadership", &target).await.map(drop);
+                return self
+                    .ask::<Value>(LOCAL, "maintenance/transfer-leadership", &target)
+                    .await
+                    .map(drop);
             }
         }
         Ok(())
@@ -247,11 +365,20 @@ impl EtcdClient {
                 Err(error) => failures.push(format!("{peer}: {}", error.root_cause())),
             }
         }
-        bail!("no etcd member accepts {operation} ({})", failures.join("; "))
+        bail!(
+            "no etcd member accepts {operation} ({})",
+            failures.join("; ")
+        )
     }
 
-    async fn ask<T: DeserializeOwned>(&self, host: &str, operation: &str, request: &Value) -> Result<T> {
-        self.ask_within(CALL_TIMEOUT, host, operation, request).await
+    async fn ask<T: DeserializeOwned>(
+        &self,
+        host: &str,
+        operation: &str,
+        request: &Value,
+    ) -> Result<T> {
+        self.ask_within(CALL_TIMEOUT, host, operation, request)
+            .await
     }
 
     async fn ask_within<T: DeserializeOwned>(
@@ -262,7 +389,13 @@ impl EtcdClient {
         request: &Value,
     ) -> Result<T> {
         let url = format!("https://{host}:{}/v3/{operation}", self.port);
-        let response = self.http.post(url).timeout(limit).json(request).send().await?;
+        let response = self
+            .http
+            .post(url)
+            .timeout(limit)
+            .json(request)
+            .send()
+            .await?;
         if !response.status().is_success() {
             let refusal: Value = response.json().await?;
             bail!("{}", refusal["message"].as_str().unwrap_or("refused"));

@@ -18,22 +18,34 @@ pub(crate) struct Handed {
 
 impl Handed {
     async fn open(&self, guarded: Guarded) -> Result<Secret> {
-        Ok(guarded.open_by(self.kms.as_deref(), handover::LABEL, None).await?)
+        Ok(guarded
+            .open_by(self.kms.as_deref(), handover::LABEL, None)
+            .await?)
     }
 
     pub async fn keyring(&self) -> Result<Keyring> {
-        let text = self.open(self.prefix.require(&handover::keyring()).await?).await?;
-        Ok(windlass_state::decode("the keyring", text.expose().as_bytes())?)
+        let text = self
+            .open(self.prefix.require(&handover::keyring()).await?)
+            .await?;
+        Ok(windlass_state::decode(
+            "the keyring",
+            text.expose().as_bytes(),
+        )?)
     }
 
     pub async fn secret(&self, version: &Revision) -> Result<Secret> {
-        self.open(self.prefix.require(&handover::secret(version)).await?).await
+        self.open(self.prefix.require(&handover::secret(version)).await?)
+            .await
     }
 
     /// Absent too if the secret was deleted since the config was made.
     pub async fn registry_logins(&self, config: &Summary) -> Result<Option<Secret>> {
-        let Some(version) = config.secrets.get(&SecretName::DockerConfig.to_string()) else { return Ok(None) };
-        let Some(guarded) = self.prefix.read(&handover::secret(version)).await? else { return Ok(None) };
+        let Some(version) = config.secrets.get(&SecretName::DockerConfig.to_string()) else {
+            return Ok(None);
+        };
+        let Some(guarded) = self.prefix.read(&handover::secret(version)).await? else {
+            return Ok(None);
+        };
         self.open(guarded).await.map(Some)
     }
 }

@@ -22,7 +22,15 @@ const ISSUER_DOCUMENTS: [&str; 2] = [".well-known/openid-configuration", "openid
 
 /// Leads the outside's ports to the API server. Clients keep their addresses, and a withdrawal closes only the health port.
 pub(crate) async fn open_ports(is_in_service: bool) -> Result<()> {
-    crate::nat::redirect(if is_in_service { &[PUBLIC_PORT, HEALTH_PORT] } else { &[PUBLIC_PORT] }, API_PORT).await
+    crate::nat::redirect(
+        if is_in_service {
+            &[PUBLIC_PORT, HEALTH_PORT]
+        } else {
+            &[PUBLIC_PORT]
+        },
+        API_PORT,
+    )
+    .await
 }
 
 pub(crate) struct Duties<'a> {
@@ -39,7 +47,8 @@ impl Duties<'_> {
         let (mut round, mut has_published) = (0, false);
         loop {
             let _ = view.wait_for(|view| view.routes.is_some()).await;
-            self.status.duty("DNS record", self.cloud.keep_record().await);
+            self.status
+                .duty("DNS record", self.cloud.keep_record().await);
             // Once is enough, since new keys come with a new start of the agent.
             if !has_published {
                 let outcome = self.publish_issuer().await;
@@ -55,12 +64,19 @@ impl Duties<'_> {
     }
 
     async fn publish_issuer(&self) -> Result<()> {
-        let Some(location) = self.cloud.issuer_store().await? else { return Ok(()) };
+        let Some(location) = self.cloud.issuer_store().await? else {
+            return Ok(());
+        };
         let store = Store::open(&location, self.access.clone())?;
         for path in ISSUER_DOCUMENTS {
-            let document: Value =
-                call(self.api.request(http::Request::get(format!("/{path}")).body(Vec::new())?)).await?;
-            store.put_mirrored(path, document.to_string().as_bytes()).await?;
+            let document: Value = call(
+                self.api
+                    .request(http::Request::get(format!("/{path}")).body(Vec::new())?),
+            )
+            .await?;
+            store
+                .put_mirrored(path, document.to_string().as_bytes())
+                .await?;
         }
         Ok(())
     }
@@ -68,18 +84,34 @@ impl Duties<'_> {
     /// The cloud ends machines without a word. One that has a mark is its roll's to forget.
     async fn sweep(&self) -> Result<()> {
         // These first, so that a machine that starts meanwhile is not taken for one that has ended.
-        let (admitted, writers) =
-            (documents::admitted(self.state).await?, documents::report_writers(self.reports).await?);
+        let (admitted, writers) = (
+            documents::admitted(self.state).await?,
+            documents::report_writers(self.reports).await?,
+        );
         let machines = self.cloud.machines().await?;
-        for key in admitted.iter().filter(|name| !machines.contains(*name)).map(|name| documents::admission(name)) {
-            if self.state.read(&key).await?.is_some_and(|own| own.mark.is_none()) {
+        for key in admitted
+            .iter()
+            .filter(|name| !machines.contains(*name))
+            .map(|name| documents::admission(name))
+        {
+            if self
+                .state
+                .read(&key)
+                .await?
+                .is_some_and(|own| own.mark.is_none())
+            {
                 self.state.remove(&key).await?;
             }
         }
-        for writer in
-            writers.iter().filter(|writer| !writer.rsplit(':').next().is_some_and(|name| machines.contains(name)))
-        {
-            self.reports.remove(&documents::report::<()>(writer)).await?;
+        for writer in writers.iter().filter(|writer| {
+            !writer
+                .rsplit(':')
+                .next()
+                .is_some_and(|name| machines.contains(name))
+        }) {
+            self.reports
+                .remove(&documents::report::<()>(writer))
+                .await?;
         }
         Ok(())
     }

@@ -45,7 +45,11 @@ fn should_be_excluded(labels: &BTreeMap<String, String>, workers: Workers) -> bo
 }
 
 /// A failure is only logged: the cluster works without the label, so it must not hold up a roll.
-pub(crate) async fn keep_current(client: &kube::Client, node: &services::Node, mut view: Receiver<View>) -> ! {
+pub(crate) async fn keep_current(
+    client: &kube::Client,
+    node: &services::Node,
+    mut view: Receiver<View>,
+) -> ! {
     loop {
         let _ = view.wait_for(|view| view.routes.is_some()).await;
         match update(client, node).await {
@@ -65,7 +69,9 @@ async fn update(client: &kube::Client, node: &services::Node) -> Option<Workers>
         return None;
     }
     let outcome = try_update(&Api::all(client.clone()), &node.name).await;
-    outcome.inspect_err(|error| eprintln!("can't update the label {EXCLUDED}: {error:#}")).ok()
+    outcome
+        .inspect_err(|error| eprintln!("can't update the label {EXCLUDED}: {error:#}"))
+        .ok()
 }
 
 /// Before kubelet starts, so that a replaced control plane never enters a load balancer.
@@ -74,7 +80,15 @@ pub(crate) async fn set_at_boot(client: &kube::Client, node: &services::Node) {
 }
 
 async fn try_update(nodes: &Api<Node>, name: &str) -> Result<Workers> {
-    let sample = call(nodes.list(&ListParams::default().labels(WORKER_ROLE).limit(WORKER_SAMPLE))).await?.items;
+    let sample = call(
+        nodes.list(
+            &ListParams::default()
+                .labels(WORKER_ROLE)
+                .limit(WORKER_SAMPLE),
+        ),
+    )
+    .await?
+    .items;
     let workers = if sample.is_empty() {
         Workers::None
     } else if sample.iter().any(is_ready) {
@@ -82,7 +96,9 @@ async fn try_update(nodes: &Api<Node>, name: &str) -> Result<Workers> {
     } else {
         Workers::NotReady
     };
-    let Some(node) = call_if_found(nodes.get(name)).await? else { return Ok(workers) };
+    let Some(node) = call_if_found(nodes.get(name)).await? else {
+        return Ok(workers);
+    };
     let is_wanted = should_be_excluded(node.labels(), workers);
     if is_wanted != node.labels().contains_key(EXCLUDED) {
         let patch = json!({ "metadata": { "labels": { EXCLUDED: is_wanted.then_some("") } } });
@@ -92,7 +108,11 @@ async fn try_update(nodes: &Api<Node>, name: &str) -> Result<Workers> {
 }
 
 fn is_ready(node: &Node) -> bool {
-    let mut conditions = node.status.iter().flat_map(|status| &status.conditions).flatten();
+    let mut conditions = node
+        .status
+        .iter()
+        .flat_map(|status| &status.conditions)
+        .flatten();
     conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
 }
 
@@ -103,13 +123,19 @@ mod tests {
     #[test]
     fn a_control_plane_leaves_load_balancers_only_while_workers_can_take_the_traffic() {
         let outcomes = |labels: &[(&str, &str)]| {
-            let labels: BTreeMap<String, String> =
-                labels.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
-            [Workers::None, Workers::NotReady, Workers::Ready].map(|workers| should_be_excluded(&labels, workers))
+            let labels: BTreeMap<String, String> = labels
+                .iter()
+                .map(|(key, value)| (key.to_string(), value.to_string()))
+                .collect();
+            [Workers::None, Workers::NotReady, Workers::Ready]
+                .map(|workers| should_be_excluded(&labels, workers))
         };
         assert_eq!(outcomes(&[]), [false, false, true]);
         assert_eq!(outcomes(&[(EXCLUDED, "")]), [false, true, true]);
         assert_eq!(outcomes(&[(EXCLUDED, ""), (KEPT, "")]), [false; 3]);
-        assert_eq!(outcomes(&[(EXCLUDED, "aws-node-termination-handler"), (KEPT, "")]), [true; 3]);
+        assert_eq!(
+            outcomes(&[(EXCLUDED, "aws-node-termination-handler"), (KEPT, "")]),
+            [true; 3]
+        );
     }
 }

@@ -51,11 +51,18 @@ pub(crate) struct Obeyer<'a> {
 impl<'a> Obeyer<'a> {
     pub fn new(status: &'a Status, keeper: Keeper<'a>, member: &'a Member) -> Result<Self> {
         let Keeper { state, node, .. } = keeper;
-        let client = |cluster: &EtcdCluster| Ok((*cluster, EtcdClient::new(cluster.client_port, Vec::new())?));
-        let etcd = etcd::clusters(node).iter().map(client).collect::<Result<_>>()?;
+        let client = |cluster: &EtcdCluster| {
+            Ok((*cluster, EtcdClient::new(cluster.client_port, Vec::new())?))
+        };
+        let etcd = etcd::clusters(node)
+            .iter()
+            .map(client)
+            .collect::<Result<_>>()?;
         let api_server = node.component(Service::ApiServer);
         let audit_log = AuditLog::new(
-            api_server.flag("audit-log-path").unwrap_or(paths::AUDIT_LOG),
+            api_server
+                .flag("audit-log-path")
+                .unwrap_or(paths::AUDIT_LOG),
             paths::data("audit-cursor.json").into(),
             audit::folder(keeper.backups, keeper.cluster_id),
             &member.name,
@@ -66,7 +73,9 @@ impl<'a> Obeyer<'a> {
             node,
             member,
             keeper,
-            backup_timer: BackupTimer::load(member.disk.join(etcd::MAIN.name).join("backup-timer.json")),
+            backup_timer: BackupTimer::load(
+                member.disk.join(etcd::MAIN.name).join("backup-timer.json"),
+            ),
             audit_log,
             etcd,
             has_withdrawn: Cell::default(),
@@ -100,18 +109,36 @@ impl<'a> Obeyer<'a> {
         };
         let mut heard_at = None::<Instant>;
         loop {
-            sleep(self.state.pace(if heard_at.is_some() { IN_A_ROLL } else { AT_REST })).await;
+            sleep(self.state.pace(if heard_at.is_some() {
+                IN_A_ROLL
+            } else {
+                AT_REST
+            }))
+            .await;
             let has_disk = etcd::MAIN.stamp_file(self.member).exists();
-            self.status.edit(|report| report.has_lost_disk = report.stage == Stage::Running && !has_disk);
-            if let Some(orders) = read().await.filter(|orders| Some(&orders.id) != seen.as_ref()) {
+            self.status
+                .edit(|report| report.has_lost_disk = report.stage == Stage::Running && !has_disk);
+            if let Some(orders) = read()
+                .await
+                .filter(|orders| Some(&orders.id) != seen.as_ref())
+            {
                 (seen, heard_at) = (Some(orders.id.clone()), Some(Instant::now()));
                 current.send_replace(Some(orders.clone()));
                 // A roll with --cloudonly terminates the machine without a withdrawal.
                 self.audit_log.copy_soon();
                 // Read first, so that the members are as they were after the withdrawal and the task.
-                let (has_withdrawn, task) = (self.has_withdrawn.get(), self.last_task.borrow().clone());
-                let members = join_all(self.etcd.iter().map(|(cluster, client)| self.examine(*cluster, client))).await;
-                let is_backup = orders.task.as_ref().is_some_and(|task| matches!(task.duty, Duty::Backup { .. }));
+                let (has_withdrawn, task) =
+                    (self.has_withdrawn.get(), self.last_task.borrow().clone());
+                let members = join_all(
+                    self.etcd
+                        .iter()
+                        .map(|(cluster, client)| self.examine(*cluster, client)),
+                )
+                .await;
+                let is_backup = orders
+                    .task
+                    .as_ref()
+                    .is_some_and(|task| matches!(task.duty, Duty::Backup { .. }));
                 let task_progress = if is_backup { self.keeper.progress() } else { 0 };
                 let answer = Answer {
                     orders: orders.id,
@@ -139,13 +166,22 @@ impl<'a> Obeyer<'a> {
         let entry = |listed: &Listed| (listed.name_in(cluster), !listed.is_learner);
         (
             cluster.name.into(),
-            MemberReport { state, listed: view.map(|(listed, _)| listed.iter().map(entry).collect()) },
+            MemberReport {
+                state,
+                listed: view.map(|(listed, _)| listed.iter().map(entry).collect()),
+            },
         )
     }
 
-    async fn withdraw_on_order(&self, mut current: watch::Receiver<Option<Orders>>, api: &kube::Client) -> ! {
+    async fn withdraw_on_order(
+        &self,
+        mut current: watch::Receiver<Option<Orders>>,
+        api: &kube::Client,
+    ) -> ! {
         let is_meant = |orders: &Option<Orders>| {
-            orders.as_ref().is_some_and(|orders| orders.withdrawn.as_ref() == Some(&self.member.name))
+            orders
+                .as_ref()
+                .is_some_and(|orders| orders.withdrawn.as_ref() == Some(&self.member.name))
         };
         loop {
             let _ = current.wait_for(is_meant).await;
@@ -166,15 +202,23 @@ impl<'a> Obeyer<'a> {
     async fn do_tasks(&self, mut current: watch::Receiver<Option<Orders>>) -> ! {
         loop {
             let _ = current.changed().await;
-            let task = current.borrow().as_ref().and_then(|orders| orders.task.clone());
+            let task = current
+                .borrow()
+                .as_ref()
+                .and_then(|orders| orders.task.clone());
             let last = self.last_task.borrow().as_ref().map(|(id, _)| id.clone());
-            if let Some(task) = task.filter(|task| task.member == self.member.name && Some(&task.id) != last.as_ref()) {
+            if let Some(task) = task
+                .filter(|task| task.member == self.member.name && Some(&task.id) != last.as_ref())
+            {
                 let outcome = match &task.duty {
                     Duty::Backup { reason } => self.keeper.take(*reason, &self.backup_timer).await,
                     Duty::Expel { member } => self.expel(member).await.map(|()| String::new()),
                     Duty::MaintainEtcd { cluster, action } => self.maintain(cluster, *action).await,
                 };
-                self.last_task.replace(Some((task.id, outcome.map_err(|error| format!("{error:#}")))));
+                self.last_task.replace(Some((
+                    task.id,
+                    outcome.map_err(|error| format!("{error:#}")),
+                )));
             }
         }
     }
@@ -187,19 +231,52 @@ impl<'a> Obeyer<'a> {
     }
 
     async fn maintain(&self, cluster_name: &str, action: Maintenance) -> Result<String> {
-        let cluster = etcd::clusters(self.node).iter().find(|cluster| cluster.name == cluster_name);
-        let cluster = *cluster.with_context(|| format!("it has no member of etcd {cluster_name}"))?;
+        let cluster = etcd::clusters(self.node)
+            .iter()
+            .find(|cluster| cluster.name == cluster_name);
+        let cluster =
+            *cluster.with_context(|| format!("it has no member of etcd {cluster_name}"))?;
         let member = self.member;
-        let peers = documents::require_published(self.state).await?.pins.into_keys();
-        let client = &EtcdClient::new(cluster.client_port, peers.filter(|name| *name != member.name).collect())?;
+        let peers = documents::require_published(self.state)
+            .await?
+            .pins
+            .into_keys();
+        let client = &EtcdClient::new(
+            cluster.client_port,
+            peers.filter(|name| *name != member.name).collect(),
+        )?;
         match action {
             Maintenance::Compact => client.compact().await?,
             Maintenance::Defragment => {
-                return Ok(serde_json::to_string(&Defragmenter { cluster, member, client }.on_order().await?)?);
+                return Ok(serde_json::to_string(
+                    &Defragmenter {
+                        cluster,
+                        member,
+                        client,
+                    }
+                    .on_order()
+                    .await?,
+                )?);
             }
             Maintenance::DisarmNoSpace => client.disarm(NO_SPACE).await?,
-            Maintenance::ReplaceIfCorrupt => IntegrityCheck { cluster, member, client }.replace_if_corrupt().await?,
-            Maintenance::DisarmCorrupt => IntegrityCheck { cluster, member, client }.disarm().await?,
+            Maintenance::ReplaceIfCorrupt => {
+                IntegrityCheck {
+                    cluster,
+                    member,
+                    client,
+                }
+                .replace_if_corrupt()
+                .await?
+            }
+            Maintenance::DisarmCorrupt => {
+                IntegrityCheck {
+                    cluster,
+                    member,
+                    client,
+                }
+                .disarm()
+                .await?
+            }
         }
         Ok(String::new())
     }
@@ -207,9 +284,19 @@ impl<'a> Obeyer<'a> {
     async fn keep_defragmenting(&self, current: watch::Receiver<Option<Orders>>) -> ! {
         let is_busy = || current.borrow().is_some() || self.status.report().stage != Stage::Running;
         let defragmenters: Vec<Defragmenter> = (self.etcd.iter())
-            .map(|(cluster, client)| Defragmenter { cluster: *cluster, member: self.member, client })
+            .map(|(cluster, client)| Defragmenter {
+                cluster: *cluster,
+                member: self.member,
+                client,
+            })
             .collect();
-        select_all(defragmenters.iter().map(|defragmenter| Box::pin(defragmenter.keep_to_schedule(is_busy)))).await.0
+        select_all(
+            defragmenters
+                .iter()
+                .map(|defragmenter| Box::pin(defragmenter.keep_to_schedule(is_busy))),
+        )
+        .await
+        .0
     }
 
     /// Only the control plane that leads etcd takes scheduled backups.
@@ -223,9 +310,16 @@ impl<'a> Obeyer<'a> {
                 let _ = self.keeper.look_for_new_backups(&self.backup_timer).await;
             }
             let report = self.status.report();
-            let may_take = |main: &MemberStatus| main.is_leader && !main.alarms.iter().any(|alarm| alarm == CORRUPT);
-            let takes = report.stage == Stage::Running && report.etcd.get(etcd::MAIN.name).is_some_and(may_take);
-            let outcome = if takes { self.keeper.keep_to_schedule(&self.backup_timer).await } else { Ok(()) };
+            let may_take = |main: &MemberStatus| {
+                main.is_leader && !main.alarms.iter().any(|alarm| alarm == CORRUPT)
+            };
+            let takes = report.stage == Stage::Running
+                && report.etcd.get(etcd::MAIN.name).is_some_and(may_take);
+            let outcome = if takes {
+                self.keeper.keep_to_schedule(&self.backup_timer).await
+            } else {
+                Ok(())
+            };
             self.status.duty("backups", outcome);
         }
     }
@@ -245,22 +339,44 @@ impl<'a> Obeyer<'a> {
         let status = client.status().await.unwrap_or_default();
         let member = MemberStatus {
             state,
-            is_leader: !status["leader"].is_null() && status["leader"] == status["header"]["member_id"],
+            is_leader: !status["leader"].is_null()
+                && status["leader"] == status["header"]["member_id"],
             version: status["version"].as_str().map(str::to_owned),
-            bytes: status["dbSize"].as_str().and_then(|bytes| bytes.parse().ok()),
-            alarms: alarms_in(&status).into_iter().map(|alarm| alarm.name).collect(),
+            bytes: status["dbSize"]
+                .as_str()
+                .and_then(|bytes| bytes.parse().ok()),
+            alarms: alarms_in(&status)
+                .into_iter()
+                .map(|alarm| alarm.name)
+                .collect(),
         };
         let integrity = match self.status.report().etcd_integrity.remove(&name) {
             _ if state == MemberState::Healthy => Integrity::Sound,
             // Hashing reads the whole database, and under this alarm nothing changes it.
-            Some(Integrity::Alarmed { hash, is_named }) if member.alarms.iter().any(|alarm| alarm == CORRUPT) => {
+            Some(Integrity::Alarmed { hash, is_named })
+                if member.alarms.iter().any(|alarm| alarm == CORRUPT) =>
+            {
                 Integrity::Alarmed { hash, is_named }
             }
-            _ => IntegrityCheck { cluster, member: self.member, client }.of_this_member().await,
+            _ => {
+                IntegrityCheck {
+                    cluster,
+                    member: self.member,
+                    client,
+                }
+                .of_this_member()
+                .await
+            }
         };
         let damage = anyhow!("the member's database is corrupt, and etcd can't open it");
-        self.status
-            .duty(&format!("etcd {name}"), if integrity == Integrity::Unreadable { Err(damage) } else { Ok(()) });
+        self.status.duty(
+            &format!("etcd {name}"),
+            if integrity == Integrity::Unreadable {
+                Err(damage)
+            } else {
+                Ok(())
+            },
+        );
         self.status.edit(|report| {
             report.etcd.insert(name.clone(), member);
             report.etcd_integrity.insert(name, integrity);

@@ -30,18 +30,29 @@ pub(crate) fn is_made_by_kubelet(node: &Node) -> bool {
 impl Registrar {
     /// Makes a node's object before its kubelet starts. So no pod ever sees the node without its taints, and it can
     /// have labels that NodeRestriction forbids a kubelet to set.
-    pub async fn register(&self, name: &str, published: &PublishedConfig, is_new_machine: bool) -> Result<()> {
+    pub async fn register(
+        &self,
+        name: &str,
+        published: &PublishedConfig,
+        is_new_machine: bool,
+    ) -> Result<()> {
         let nodes = Api::<Node>::all(self.api.clone());
         let config = published.summary()?;
         let revision = published.revision();
         let deleted = self.deleted.get(name);
-        let mut labels = deleted.clone().filter(|_| !is_new_machine).map(|node| node.labels).unwrap_or_default();
+        let mut labels = deleted
+            .clone()
+            .filter(|_| !is_new_machine)
+            .map(|node| node.labels)
+            .unwrap_or_default();
         labels.extend(config.node_labels.clone());
-        let metadata = json!({ "name": name, "labels": labels, "annotations": { REVISION: revision } });
+        let metadata =
+            json!({ "name": name, "labels": labels, "annotations": { REVISION: revision } });
         let mut node = json!({ "metadata": metadata, "spec": { "taints": config.taints } });
         if config.is_in_place {
-            node["metadata"]["annotations"][MARKS] =
-                json!(json!([Vec::from_iter(config.node_labels.keys()), config.taints]).to_string());
+            node["metadata"]["annotations"][MARKS] = json!(
+                json!([Vec::from_iter(config.node_labels.keys()), config.taints]).to_string()
+            );
         }
         let mut found = call_if_found(nodes.get(name)).await?;
         // A machine that its cloud has made anew under its name may have another range for pods, which no Node can be given.
@@ -62,12 +73,18 @@ impl Registrar {
             {
                 taints.push(json!({ "key": "node.cloudprovider.kubernetes.io/uninitialized", "value": "true", "effect": "NoSchedule" }));
             }
-            if let Some(range) = deleted.and_then(|node| node.pod_range).filter(|_| !is_made_anew) {
+            if let Some(range) = deleted
+                .and_then(|node| node.pod_range)
+                .filter(|_| !is_made_anew)
+            {
                 node["spec"]["podCIDR"] = json!(range);
             }
-            return call(nodes.create(&PostParams::default(), &serde_json::from_value(node)?)).await.map(drop);
+            return call(nodes.create(&PostParams::default(), &serde_json::from_value(node)?))
+                .await
+                .map(drop);
         };
-        let has_other_config = found.annotations().get(REVISION).map(String::as_str) != Some(revision.as_str());
+        let has_other_config =
+            found.annotations().get(REVISION).map(String::as_str) != Some(revision.as_str());
         let patch = if is_made_by_kubelet(&found) || (config.is_in_place && has_other_config) {
             over(&found, node)
         } else if is_new_machine && !config.is_in_cloud && !config.is_in_place {
@@ -77,24 +94,42 @@ impl Registrar {
             // A node that only boots again keeps what the operator has changed since.
             return Ok(());
         };
-        call(nodes.patch(name, &PatchParams::default(), &Patch::Merge(patch))).await.map(drop)
+        call(nodes.patch(name, &PatchParams::default(), &Patch::Merge(patch)))
+            .await
+            .map(drop)
     }
 }
 
 /// The `patch`, such that an earlier config's labels and taints go, and those of others stay.
 fn over(found: &Node, mut patch: Value) -> Value {
-    let marks = found.annotations().get(MARKS).and_then(|text| serde_json::from_str(text).ok());
+    let marks = found
+        .annotations()
+        .get(MARKS)
+        .and_then(|text| serde_json::from_str(text).ok());
     let (labels, earlier): (Vec<String>, Vec<Taint>) = marks.unwrap_or_default();
     for label in labels {
         // Naming a key that is absent makes it null.
         let _ = &mut patch["metadata"]["labels"][label];
     }
-    let mut taints = patch["spec"]["taints"].as_array().cloned().unwrap_or_default();
-    let ours: Vec<Value> = earlier.iter().map(|taint| json!(taint)).chain(taints.clone()).collect();
+    let mut taints = patch["spec"]["taints"]
+        .as_array()
+        .cloned()
+        .unwrap_or_default();
+    let ours: Vec<Value> = earlier
+        .iter()
+        .map(|taint| json!(taint))
+        .chain(taints.clone())
+        .collect();
     let present = found.spec.iter().flat_map(|spec| &spec.taints).flatten();
-    let others =
-        present.filter(|taint| !ours.iter().any(|own| own["key"] == taint.key && own["effect"] == taint.effect));
+    let others = present.filter(|taint| {
+        !ours
+            .iter()
+            .any(|own| own["key"] == taint.key && own["effect"] == taint.effect)
+    });
     taints.extend(others.map(|taint| json!(taint)));
-    (patch["spec"]["taints"], patch["metadata"]["resourceVersion"]) = (json!(taints), json!(found.resource_version()));
+    (
+        patch["spec"]["taints"],
+        patch["metadata"]["resourceVersion"],
+    ) = (json!(taints), json!(found.resource_version()));
     patch
 }

@@ -36,16 +36,36 @@ fn change(view: &Sender<View>, change: impl FnOnce(&mut View)) {
 }
 
 /// Reads the control planes and the images, and maps the etcd members' names to their addresses.
-pub(crate) async fn read_store(state: &Prefix, discovery: &Prefix, view: &Sender<View>) -> Result<()> {
+pub(crate) async fn read_store(
+    state: &Prefix,
+    discovery: &Prefix,
+    view: &Sender<View>,
+) -> Result<()> {
     // If the state is gone, etcd's members must still find each other.
-    let Some(control_planes) = discovery.read(&discovery::control_planes()).await? else { return Ok(()) };
-    let images = discovery.read(&discovery::images()).await?.unwrap_or_default();
-    let probes = discovery.read(&discovery::probes()).await?.unwrap_or_default();
+    let Some(control_planes) = discovery.read(&discovery::control_planes()).await? else {
+        return Ok(());
+    };
+    let images = discovery
+        .read(&discovery::images())
+        .await?
+        .unwrap_or_default();
+    let probes = discovery
+        .read(&discovery::probes())
+        .await?
+        .unwrap_or_default();
     let requests = discovery.read(&requests::key()).await?.unwrap_or_default();
     let publication = documents::published(state).await?;
-    let lifetime = publication.as_ref().and_then(|publication| publication.upkeep.certificate_lifetime_seconds);
-    let agents = publication.map(|publication| publication.agents).unwrap_or_default();
-    File::new("/etc/hosts", with_members(&files::read("/etc/hosts")?, &control_planes)).write()?;
+    let lifetime = publication
+        .as_ref()
+        .and_then(|publication| publication.upkeep.certificate_lifetime_seconds);
+    let agents = publication
+        .map(|publication| publication.agents)
+        .unwrap_or_default();
+    File::new(
+        "/etc/hosts",
+        with_members(&files::read("/etc/hosts")?, &control_planes),
+    )
+    .write()?;
     change(view, |view| {
         (view.control_planes, view.images, view.probes) = (control_planes, images, probes);
         (view.requests, view.certificate_lifetime) = (requests, lifetime);
@@ -54,7 +74,12 @@ pub(crate) async fn read_store(state: &Prefix, discovery: &Prefix, view: &Sender
     Ok(())
 }
 
-pub(crate) async fn follow_store(status: &Status, state: &Prefix, discovery: &Prefix, view: &Sender<View>) -> ! {
+pub(crate) async fn follow_store(
+    status: &Status,
+    state: &Prefix,
+    discovery: &Prefix,
+    view: &Sender<View>,
+) -> ! {
     loop {
         sleep(state.pace(STORE_EVERY)).await;
         status.duty("state store", read_store(state, discovery, view).await);
@@ -62,13 +87,22 @@ pub(crate) async fn follow_store(status: &Status, state: &Prefix, discovery: &Pr
 }
 
 fn with_members(hosts: &str, members: &BTreeMap<String, Ipv4Addr>) -> String {
-    let others = hosts.lines().filter(|line| !line.ends_with(HOSTS_MARK)).map(|line| format!("{line}\n"));
-    let ours = members.iter().map(|(member, address)| format!("{address} {} {HOSTS_MARK}\n", etcd::host_name(member)));
+    let others = hosts
+        .lines()
+        .filter(|line| !line.ends_with(HOSTS_MARK))
+        .map(|line| format!("{line}\n"));
+    let ours = members
+        .iter()
+        .map(|(member, address)| format!("{address} {} {HOSTS_MARK}\n", etcd::host_name(member)));
     others.chain(ours).collect()
 }
 
 /// While the API server is down the routes are unknown. Its own health check says why.
-pub(crate) async fn follow_nodes(client: &kube::Client, view: &Sender<View>, deleted: &DeletedNodes) -> ! {
+pub(crate) async fn follow_nodes(
+    client: &kube::Client,
+    view: &Sender<View>,
+    deleted: &DeletedNodes,
+) -> ! {
     let mut down_since = Instant::now();
     loop {
         if watch_nodes(client, view, deleted).await.is_ok() {
@@ -81,7 +115,11 @@ pub(crate) async fn follow_nodes(client: &kube::Client, view: &Sender<View>, del
 }
 
 /// Returns when the API server ends the watch.
-async fn watch_nodes(client: &kube::Client, view: &Sender<View>, deleted: &DeletedNodes) -> Result<()> {
+async fn watch_nodes(
+    client: &kube::Client,
+    view: &Sender<View>,
+    deleted: &DeletedNodes,
+) -> Result<()> {
     // A watch that starts over may have missed that a range was taken.
     deleted.forget_ranges(|_| true);
     let nodes = Api::<Node>::all(client.clone());
@@ -89,7 +127,11 @@ async fn watch_nodes(client: &kube::Client, view: &Sender<View>, deleted: &Delet
     let mut page = ListParams::default().limit(PAGE);
     let version = loop {
         let list = call(nodes.list(&page)).await?;
-        routes.extend(list.items.iter().filter_map(|node| Some((node.name_any(), route(node)?))));
+        routes.extend(
+            list.items
+                .iter()
+                .filter_map(|node| Some((node.name_any(), route(node)?))),
+        );
         match list.metadata.continue_.filter(|token| !token.is_empty()) {
             Some(token) => page = page.continue_token(&token),
             None => break list.metadata.resource_version.unwrap_or_default(),
@@ -121,7 +163,10 @@ fn route(node: &Node) -> Option<Route> {
         pods: node.spec.as_ref()?.pod_cidr.as_ref()?.parse().ok()?,
         address: crate::api::node_address(node),
         is_made_by_kubelet: is_made_by_kubelet(node),
-        lacks_capacity: node.status.as_ref().is_none_or(|status| status.allocatable.is_none()),
+        lacks_capacity: node
+            .status
+            .as_ref()
+            .is_none_or(|status| status.allocatable.is_none()),
     })
 }
 
@@ -133,6 +178,9 @@ mod tests {
     fn a_members_old_address_leaves_the_hosts_file_and_other_lines_stay() {
         let at = |last: u8| [("a".to_owned(), Ipv4Addr::new(10, 0, 0, last))].into();
         let hosts = with_members(&with_members("127.0.0.1 localhost", &at(1)), &at(2));
-        assert_eq!(hosts, "127.0.0.1 localhost\n10.0.0.2 a.etcd.windlass.internal # windlass\n");
+        assert_eq!(
+            hosts,
+            "127.0.0.1 localhost\n10.0.0.2 a.etcd.windlass.internal # windlass\n"
+        );
     }
 }

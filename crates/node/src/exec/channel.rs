@@ -68,7 +68,12 @@ pub(super) struct Channel {
 }
 
 impl Channel {
-    pub fn new(key: SessionKey, outbox: Mailbox, inbox: Mailbox, deletes_read_messages: bool) -> Self {
+    pub fn new(
+        key: SessionKey,
+        outbox: Mailbox,
+        inbox: Mailbox,
+        deletes_read_messages: bool,
+    ) -> Self {
         Self {
             key,
             outbox,
@@ -100,11 +105,16 @@ impl Channel {
 
     /// Returns whether the last message is in the store.
     pub async fn flush(&mut self) -> bool {
-        let Some(encrypted) = &self.unsent else { return true };
+        let Some(encrypted) = &self.unsent else {
+            return true;
+        };
         // A write whose answer was lost has arrived all the same, and a GCE worker may not repeat it.
         if self.acknowledged <= self.sent
-            && let Err(error) =
-                self.outbox.folder.overwrite(&exec::message(self.sent, &self.outbox.writer), encrypted).await
+            && let Err(error) = self
+                .outbox
+                .folder
+                .overwrite(&exec::message(self.sent, &self.outbox.writer), encrypted)
+                .await
         {
             self.store_error = Some(error);
             return false;
@@ -118,28 +128,50 @@ impl Channel {
     /// Returns the next message if it is there, and fails once the other end has been silent for too long.
     pub async fn receive(&mut self) -> Result<Option<Message>> {
         let document = exec::message(self.received, &self.inbox.writer);
-        let found = self.inbox.folder.read(&document).await.unwrap_or_else(|error| {
-            self.store_error = Some(error);
-            None
-        });
+        let found = self
+            .inbox
+            .folder
+            .read(&document)
+            .await
+            .unwrap_or_else(|error| {
+                self.store_error = Some(error);
+                None
+            });
         let Some(encrypted) = found else {
             if self.heard_at.elapsed() < SILENCE_TIMEOUT {
                 return Ok(None);
             }
             match self.store_error.take() {
                 Some(error) => return Err(error.into()),
-                None => bail!("no message has come for {} seconds", SILENCE_TIMEOUT.as_secs()),
+                None => bail!(
+                    "no message has come for {} seconds",
+                    SILENCE_TIMEOUT.as_secs()
+                ),
             }
         };
-        let message = Message::decode(self.key.decrypt(&document.into_path(), &encrypted)?.as_slice())?;
+        let message = Message::decode(
+            self.key
+                .decrypt(&document.into_path(), &encrypted)?
+                .as_slice(),
+        )?;
         let acknowledged = message.messages_read.min(self.sent + 1);
         if self.deletes_read_messages {
             // What can't be deleted now goes with the session's folders.
             if let Some(number) = self.received.checked_sub(DELETION_LAG) {
-                let _ = self.inbox.folder.remove(&exec::message(number, &self.inbox.writer)).await;
+                let _ = self
+                    .inbox
+                    .folder
+                    .remove(&exec::message(number, &self.inbox.writer))
+                    .await;
             }
-            for number in self.acknowledged.saturating_sub(DELETION_LAG)..acknowledged.saturating_sub(DELETION_LAG) {
-                let _ = self.outbox.folder.remove(&exec::message(number, &self.outbox.writer)).await;
+            for number in self.acknowledged.saturating_sub(DELETION_LAG)
+                ..acknowledged.saturating_sub(DELETION_LAG)
+            {
+                let _ = self
+                    .outbox
+                    .folder
+                    .remove(&exec::message(number, &self.outbox.writer))
+                    .await;
             }
         }
         self.acknowledged = acknowledged;

@@ -52,14 +52,29 @@ impl ExecClient<'_> {
             public_key: exchange.public_key.clone(),
             until: Timestamp::now() + ABANDONED_AFTER,
         };
-        self.change_requests(|requests| requests.push(request.clone())).await?;
+        self.change_requests(|requests| requests.push(request.clone()))
+            .await?;
         let session = async {
             let (inbox, agent_public_key) = self.await_greeting(&id, verify).await?;
-            let outbox = Mailbox { folder: exec::session_folder(self.discovery, &id), writer: COMMAND_WRITER.into() };
-            let mut channel = Channel::new(exchange.finish(&agent_public_key)?, outbox, inbox, true);
-            channel.send(Message { command: command.to_vec(), ..Message::default() }).await?;
+            let outbox = Mailbox {
+                folder: exec::session_folder(self.discovery, &id),
+                writer: COMMAND_WRITER.into(),
+            };
+            let mut channel =
+                Channel::new(exchange.finish(&agent_public_key)?, outbox, inbox, true);
+            channel
+                .send(Message {
+                    command: command.to_vec(),
+                    ..Message::default()
+                })
+                .await?;
             let code = self.relay(channel, streams).await;
-            code.with_context(|| format!("the session with {} broke off, and the command may have run", self.node))
+            code.with_context(|| {
+                format!(
+                    "the session with {} broke off, and the command may have run",
+                    self.node
+                )
+            })
         };
         let code = session.await;
         // The exit code matters more than a few documents, which a later session removes.
@@ -77,7 +92,13 @@ impl ExecClient<'_> {
             std::future::pending().await
         };
         let is_interrupted = || (self.is_interrupted)() || input_error.get().is_some();
-        let relay = Relay { channel, side: Side::Command { is_interrupted: &is_interrupted }, outgoing };
+        let relay = Relay {
+            channel,
+            side: Side::Command {
+                is_interrupted: &is_interrupted,
+            },
+            outgoing,
+        };
         let code = tokio::select! {
             code = relay.run(vec![streams.stdout, streams.stderr]) => code,
             never = read_input => never,
@@ -100,7 +121,11 @@ impl ExecClient<'_> {
         let mut refusal = String::new();
         while start.elapsed() < SILENCE_TIMEOUT {
             sleep(POLL_INTERVAL).await;
-            ensure!(!(self.is_interrupted)(), "the command was interrupted before it ran on {}", self.node);
+            ensure!(
+                !(self.is_interrupted)(),
+                "the command was interrupted before it ran on {}",
+                self.node
+            );
             for writer in exec::greeters(&folder).await? {
                 if writer.rsplit(':').next() != Some(self.node) || !seen.insert(writer.clone()) {
                     continue;
@@ -114,7 +139,9 @@ impl ExecClient<'_> {
                         let public_key = greeting.lines().next().unwrap_or_default().to_owned();
                         return Ok((Mailbox { folder, writer }, public_key));
                     }
-                    Err(cause) => refusal = format!("; an answer under its name was ignored: {cause:#}"),
+                    Err(cause) => {
+                        refusal = format!("; an answer under its name was ignored: {cause:#}")
+                    }
                 }
             }
         }
@@ -136,16 +163,28 @@ impl ExecClient<'_> {
 
     /// Removes this session, and those of commands that were killed long ago.
     async fn remove_sessions(&self, id: &Revision) -> Result<()> {
-        let requests = self.discovery.read(&requests::key()).await?.unwrap_or_default().execs;
-        let abandoned = requests.into_iter().filter(|request| request.until < Timestamp::now());
-        let ids: Vec<Revision> = abandoned.map(|request| request.id).chain([id.clone()]).collect();
+        let requests = self
+            .discovery
+            .read(&requests::key())
+            .await?
+            .unwrap_or_default()
+            .execs;
+        let abandoned = requests
+            .into_iter()
+            .filter(|request| request.until < Timestamp::now());
+        let ids: Vec<Revision> = abandoned
+            .map(|request| request.id)
+            .chain([id.clone()])
+            .collect();
         for id in &ids {
             for prefix in [self.discovery, self.dumps] {
                 let folder = exec::session_folder(prefix, id);
-                let documents: Vec<Key<String>> = folder.paths().await?.into_iter().map(Key::new).collect();
+                let documents: Vec<Key<String>> =
+                    folder.paths().await?.into_iter().map(Key::new).collect();
                 try_join_all(documents.iter().map(|document| folder.remove(document))).await?;
             }
         }
-        self.change_requests(|requests| requests.retain(|request| !ids.contains(&request.id))).await
+        self.change_requests(|requests| requests.retain(|request| !ids.contains(&request.id)))
+            .await
     }
 }

@@ -46,7 +46,10 @@ pub(super) async fn read_stream(
             Err(error) if Errno::from_io_error(&error) == Some(Errno::BADF) => 0,
             length => length?,
         };
-        let chunk = Chunk { stream, bytes: buffer[..length].to_vec() };
+        let chunk = Chunk {
+            stream,
+            bytes: buffer[..length].to_vec(),
+        };
         if queue.send(Outgoing::Chunk(chunk)).await.is_err() || length == 0 {
             return Ok(());
         }
@@ -59,7 +62,9 @@ pub(super) enum Side<'a> {
     /// The session is over once it has sent an exit code.
     Agent,
     /// The session is over once it has received one.
-    Command { is_interrupted: &'a dyn Fn() -> bool },
+    Command {
+        is_interrupted: &'a dyn Fn() -> bool,
+    },
 }
 
 pub(super) struct Relay<'a> {
@@ -88,14 +93,24 @@ impl Relay<'_> {
         } else {
             let (code, ()) = tokio::join!(exchange, deliver);
             // A reader that has seen enough, such as `head`, closes its pipe.
-            match delivery.error.into_inner().filter(|error| error.kind() != ErrorKind::BrokenPipe) {
-                Some(error) => Err(anyhow::Error::new(error).context("can't write the command's output")),
+            match delivery
+                .error
+                .into_inner()
+                .filter(|error| error.kind() != ErrorKind::BrokenPipe)
+            {
+                Some(error) => {
+                    Err(anyhow::Error::new(error).context("can't write the command's output"))
+                }
                 None => code,
             }
         }
     }
 
-    async fn exchange(mut self, incoming: mpsc::UnboundedSender<Chunk>, delivery: &Delivery) -> Result<u8> {
+    async fn exchange(
+        mut self,
+        incoming: mpsc::UnboundedSender<Chunk>,
+        delivery: &Delivery,
+    ) -> Result<u8> {
         let mut bytes_received = 0;
         let mut bytes_sent = 0;
         let mut delivered_by_peer = 0;
@@ -111,7 +126,10 @@ impl Relay<'_> {
                     bytes_received += chunk.bytes.len() as u64;
                     let _ = incoming.send(chunk);
                 }
-                ensure!(bytes_received - delivery.bytes.get() <= 2 * WINDOW, "more has come than was asked for");
+                ensure!(
+                    bytes_received - delivery.bytes.get() <= 2 * WINDOW,
+                    "more has come than was asked for"
+                );
                 match (message.exit_code, &self.side) {
                     (Some(code), Side::Command { .. }) => return Ok(u8::try_from(code)?),
                     (Some(_), Side::Agent) => exit_code = Some(INTERRUPTED),
@@ -128,8 +146,12 @@ impl Relay<'_> {
                 if let (Side::Agent, true, Some(code)) = (&self.side, has_sent_exit, exit_code) {
                     return Ok(code);
                 }
-                let mut message = Message { bytes_delivered: delivery.bytes.get(), ..Message::default() };
-                let limit = (bytes_sent + MESSAGE_SIZE).min(delivered_by_peer.saturating_add(WINDOW));
+                let mut message = Message {
+                    bytes_delivered: delivery.bytes.get(),
+                    ..Message::default()
+                };
+                let limit =
+                    (bytes_sent + MESSAGE_SIZE).min(delivered_by_peer.saturating_add(WINDOW));
                 while exit_code.is_none() && bytes_sent < limit {
                     match self.outgoing.try_recv() {
                         Ok(Outgoing::Chunk(chunk)) => {
@@ -157,7 +179,11 @@ impl Relay<'_> {
     }
 }
 
-async fn deliver(mut chunks: mpsc::UnboundedReceiver<Chunk>, sinks: Vec<Sink>, delivery: &Delivery) {
+async fn deliver(
+    mut chunks: mpsc::UnboundedReceiver<Chunk>,
+    sinks: Vec<Sink>,
+    delivery: &Delivery,
+) {
     let mut sinks: Vec<Option<Sink>> = sinks.into_iter().map(Some).collect();
     while let Some(Chunk { stream, bytes }) = chunks.recv().await {
         if let Some(slot) = sinks.get_mut(stream as usize)
@@ -171,6 +197,8 @@ async fn deliver(mut chunks: mpsc::UnboundedReceiver<Chunk>, sinks: Vec<Sink>, d
                 let _ = delivery.error.set(error);
             }
         }
-        delivery.bytes.set(delivery.bytes.get() + bytes.len() as u64);
+        delivery
+            .bytes
+            .set(delivery.bytes.get() + bytes.len() as u64);
     }
 }

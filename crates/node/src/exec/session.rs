@@ -27,15 +27,28 @@ pub(crate) async fn serve(
     dumps: &Prefix,
     cloud: Option<&dyn Cloud>,
 ) -> Result<()> {
-    let inbox = Mailbox { folder: exec::session_folder(discovery, &request.id), writer: COMMAND_WRITER.into() };
+    let inbox = Mailbox {
+        folder: exec::session_folder(discovery, &request.id),
+        writer: COMMAND_WRITER.into(),
+    };
     let writer = cloud.map_or(request.node.clone(), Cloud::dump_name);
-    let outbox = Mailbox { folder: exec::session_folder(dumps, &request.id), writer };
+    let outbox = Mailbox {
+        folder: exec::session_folder(dumps, &request.id),
+        writer,
+    };
     let exchange = KeyExchange::start()?;
     let mut greeting = exchange.public_key.clone();
     if let Some(cloud) = cloud {
-        greeting = String::from_utf8(cloud.sign_bundle(&request.id, greeting.into_bytes()).await?)?;
+        greeting = String::from_utf8(
+            cloud
+                .sign_bundle(&request.id, greeting.into_bytes())
+                .await?,
+        )?;
     }
-    outbox.folder.overwrite(&exec::greeting(&outbox.writer), &greeting).await?;
+    outbox
+        .folder
+        .overwrite(&exec::greeting(&outbox.writer), &greeting)
+        .await?;
 
     let mut channel = Channel::new(exchange.finish(&request.public_key)?, outbox, inbox, false);
     let command = loop {
@@ -45,21 +58,47 @@ pub(crate) async fn serve(
         }
     };
     // The arguments may hold secrets.
-    eprintln!("windlass exec {} runs {:?}", request.id, command.first().context("the command is empty")?);
+    eprintln!(
+        "windlass exec {} runs {:?}",
+        request.id,
+        command.first().context("the command is empty")?
+    );
     let mut process = Process::start(&command)?;
-    let stdin = process.0.stdin.take().context("the process has no standard input")?;
-    let stdout = process.0.stdout.take().context("the process has no standard output")?;
-    let stderr = process.0.stderr.take().context("the process has no standard error")?;
+    let stdin = process
+        .0
+        .stdin
+        .take()
+        .context("the process has no standard input")?;
+    let stdout = process
+        .0
+        .stdout
+        .take()
+        .context("the process has no standard output")?;
+    let stderr = process
+        .0
+        .stderr
+        .take()
+        .context("the process has no standard error")?;
 
     let (queue, outgoing) = outgoing_queue();
     let collect_output = async {
-        tokio::try_join!(read_stream(stdout, 0, &queue), read_stream(stderr, 1, &queue))?;
+        tokio::try_join!(
+            read_stream(stdout, 0, &queue),
+            read_stream(stderr, 1, &queue)
+        )?;
         let status = process.0.wait().await?;
-        let code = status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1);
+        let code = status
+            .code()
+            .or(status.signal().map(|signal| 128 + signal))
+            .unwrap_or(1);
         let _ = queue.send(Outgoing::Exit(code as u8)).await;
         std::future::pending().await
     };
-    let relay = Relay { channel, side: Side::Agent, outgoing };
+    let relay = Relay {
+        channel,
+        side: Side::Agent,
+        outgoing,
+    };
     tokio::select! { result = relay.run(vec![Box::new(stdin)]) => result.map(drop), result = collect_output => result }
 }
 
@@ -69,9 +108,16 @@ struct Process(Child);
 impl Process {
     fn start(command: &[String]) -> Result<Self> {
         let mut shell = Command::new("/bin/sh");
-        shell.args(["-c", START, "windlass exec"]).args(command).current_dir("/").process_group(0);
+        shell
+            .args(["-c", START, "windlass exec"])
+            .args(command)
+            .current_dir("/")
+            .process_group(0);
         shell.env("PATH", paths::search_path()).env("HOME", "/root");
-        shell.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        shell
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
         Ok(Self(shell.spawn().context("can't start the command")?))
     }
 }

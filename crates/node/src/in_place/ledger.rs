@@ -54,25 +54,53 @@ pub(super) struct Ledger {
 }
 
 pub(super) fn entries(folder: &Path) -> BTreeSet<PathBuf> {
-    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
+        .collect()
 }
 
 /// Every mount point, the later after the earlier.
 pub(super) fn mounts() -> Result<Vec<PathBuf>> {
     let table = files::read("/proc/self/mounts")?;
-    let escapes = [("\\040", " "), ("\\011", "\t"), ("\\012", "\n"), ("\\134", "\\")];
-    let plain = |place: &str| escapes.iter().fold(place.to_owned(), |text, (from, to)| text.replace(from, to)).into();
-    Ok(table.lines().filter_map(|line| line.split(' ').nth(1)).map(plain).collect())
+    let escapes = [
+        ("\\040", " "),
+        ("\\011", "\t"),
+        ("\\012", "\n"),
+        ("\\134", "\\"),
+    ];
+    let plain = |place: &str| {
+        escapes
+            .iter()
+            .fold(place.to_owned(), |text, (from, to)| text.replace(from, to))
+            .into()
+    };
+    Ok(table
+        .lines()
+        .filter_map(|line| line.split(' ').nth(1))
+        .map(plain)
+        .collect())
 }
 
 pub(super) async fn links() -> Result<BTreeSet<String>> {
     let listed: Vec<Value> = serde_json::from_str(&run("ip", &["-json", "link"]).await?)?;
-    Ok(listed.iter().filter_map(|link| link["ifname"].as_str()).map(str::to_owned).collect())
+    Ok(listed
+        .iter()
+        .filter_map(|link| link["ifname"].as_str())
+        .map(str::to_owned)
+        .collect())
 }
 
 /// As `table FAMILY NAME`. The manifest may be about to install nft.
 pub(super) async fn tables() -> BTreeSet<String> {
-    run("nft", &["list", "tables"]).await.unwrap_or_default().lines().map(str::to_owned).collect()
+    run("nft", &["list", "tables"])
+        .await
+        .unwrap_or_default()
+        .lines()
+        .map(str::to_owned)
+        .collect()
 }
 
 fn original(path: &str) -> String {
@@ -88,8 +116,15 @@ impl Ledger {
         if Path::new(LEDGER).exists() {
             return files::read_document(LEDGER);
         }
-        let mut ledger = Self { mounts: mounts()?, links: links().await?, tables: tables().await, ..Self::default() };
-        FOLDERS.split_whitespace().for_each(|folder| ledger.note_folder(folder));
+        let mut ledger = Self {
+            mounts: mounts()?,
+            links: links().await?,
+            tables: tables().await,
+            ..Self::default()
+        };
+        FOLDERS
+            .split_whitespace()
+            .for_each(|folder| ledger.note_folder(folder));
         ledger.note_parents(Path::new(super::reset::NAMESPACES));
         ledger.store().map(|()| ledger)
     }
@@ -99,14 +134,21 @@ impl Ledger {
     }
 
     fn note_parents(&mut self, path: &Path) {
-        self.made.extend(path.ancestors().filter(|folder| !exists(folder)).map(Path::to_owned));
+        self.made.extend(
+            path.ancestors()
+                .filter(|folder| !exists(folder))
+                .map(Path::to_owned),
+        );
     }
 
     fn note_folder(&mut self, folder: &str) {
         self.note_parents(Path::new(folder));
         if !self.folders.contains_key(Path::new(folder)) {
-            self.folders.insert(folder.into(), entries(Path::new(folder)));
-            self.modes.extend(fs::metadata(folder).map(|found| (folder.into(), found.permissions().mode())));
+            self.folders
+                .insert(folder.into(), entries(Path::new(folder)));
+            self.modes.extend(
+                fs::metadata(folder).map(|found| (folder.into(), found.permissions().mode())),
+            );
         }
     }
 
@@ -117,23 +159,45 @@ impl Ledger {
         self.note_folder(&node.kubelet_folder());
         if !settings.containerd.skip_install {
             let own = node.component(Service::Containerd);
-            let places = [("root", "/var/lib/containerd"), ("state", "/run/containerd")];
+            let places = [
+                ("root", "/var/lib/containerd"),
+                ("state", "/run/containerd"),
+            ];
             let places = places.map(|(flag, default)| [own.flag(flag).unwrap_or(default), default]);
-            CONTAINERD_FOLDERS.split(' ').chain(places.concat()).for_each(|folder| self.note_folder(folder));
+            CONTAINERD_FOLDERS
+                .split(' ')
+                .chain(places.concat())
+                .for_each(|folder| self.note_folder(folder));
         }
         for path in written.difference(&before.files) {
             if exists(path) {
                 fs::create_dir_all(ORIGINALS)?;
-                run("cp", &["--archive", "--no-target-directory", "--remove-destination", path, &original(path)])
-                    .await?;
+                run(
+                    "cp",
+                    &[
+                        "--archive",
+                        "--no-target-directory",
+                        "--remove-destination",
+                        path,
+                        &original(path),
+                    ],
+                )
+                .await?;
                 run("sync", &["--file-system", ORIGINALS]).await?;
             }
             self.note_parents(Path::new(path).parent().context("a file has no folder")?);
             self.files.insert(path.clone());
         }
-        let mut always: Vec<&str> = SYSCTLS.split_whitespace().chain(KUBELET_SYSCTLS.map(|(key, _)| key)).collect();
+        let mut always: Vec<&str> = SYSCTLS
+            .split_whitespace()
+            .chain(KUBELET_SYSCTLS.map(|(key, _)| key))
+            .collect();
         always.extend(sysctls::default_keys(node));
-        for key in always.iter().copied().chain(settings.sysctl_parameters.keys().map(String::as_str)) {
+        for key in always
+            .iter()
+            .copied()
+            .chain(settings.sysctl_parameters.keys().map(String::as_str))
+        {
             if let Ok(value) = fs::read_to_string(sysctls::path_of(key)) {
                 self.sysctls.entry(key.into()).or_insert(value);
             }
@@ -142,33 +206,65 @@ impl Ledger {
             self.note_parents(Path::new(machine::AUTHORIZED_KEYS));
             self.ssh_keys.extend(machine::missing_keys(&node.config));
         }
-        let is_disabled =
-            |name: &String| settings.hooks.get(name).is_some_and(|own| own.action == HookAction::Disabled {});
-        for name in settings.hooks.keys().filter(|name| is_disabled(name) && !before.disabled.contains_key(*name)) {
-            let was = [systemctl("is-enabled", &[name]).await.is_ok(), systemctl("is-active", &[name]).await.is_ok()];
+        let is_disabled = |name: &String| {
+            settings
+                .hooks
+                .get(name)
+                .is_some_and(|own| own.action == HookAction::Disabled {})
+        };
+        for name in settings
+            .hooks
+            .keys()
+            .filter(|name| is_disabled(name) && !before.disabled.contains_key(*name))
+        {
+            let was = [
+                systemctl("is-enabled", &[name]).await.is_ok(),
+                systemctl("is-active", &[name]).await.is_ok(),
+            ];
             self.disabled.insert(name.clone(), was);
         }
 
         let mut dropped = Self {
-            files: self.files.extract_if(.., |path| !written.contains(path)).collect(),
-            ssh_keys: self.ssh_keys.extract_if(.., |key| !node.config.ssh_keys.contains(key)).collect(),
-            disabled: self.disabled.extract_if(.., |name, _| !is_disabled(name)).collect(),
+            files: self
+                .files
+                .extract_if(.., |path| !written.contains(path))
+                .collect(),
+            ssh_keys: self
+                .ssh_keys
+                .extract_if(.., |key| !node.config.ssh_keys.contains(key))
+                .collect(),
+            disabled: self
+                .disabled
+                .extract_if(.., |name, _| !is_disabled(name))
+                .collect(),
             ..Self::default()
         };
-        let is_dropped =
-            |key: &String| !always.contains(&key.as_str()) && !settings.sysctl_parameters.contains_key(key);
-        dropped.sysctls = self.sysctls.extract_if(.., |key, _| is_dropped(key)).collect();
+        let is_dropped = |key: &String| {
+            !always.contains(&key.as_str()) && !settings.sysctl_parameters.contains_key(key)
+        };
+        dropped.sysctls = self
+            .sysctls
+            .extract_if(.., |key, _| is_dropped(key))
+            .collect();
         dropped.give_back().await?;
         if self != before {
             self.store()?;
         }
-        dropped.files.iter().for_each(|path| drop(fs::remove_file(original(path))));
+        dropped
+            .files
+            .iter()
+            .for_each(|path| drop(fs::remove_file(original(path))));
         Ok(())
     }
 
     pub async fn note_images(mut self, node: &Node) -> Result<()> {
         if node.config.settings.containerd.skip_install && self.images.is_none() {
-            self.images = Some(images::listed(&self.ctr, "images").await?.into_iter().collect());
+            self.images = Some(
+                images::listed(&self.ctr, "images")
+                    .await?
+                    .into_iter()
+                    .collect(),
+            );
             self.store()?;
         }
         Ok(())
@@ -182,20 +278,36 @@ impl Ledger {
     pub async fn give_back(&self) -> Result<()> {
         for unit in self.units() {
             // One that was never loaded is unknown to systemd.
-            let _ = (systemctl("stop", &[unit]).await, systemctl("reset-failed", &[unit]).await);
+            let _ = (
+                systemctl("stop", &[unit]).await,
+                systemctl("reset-failed", &[unit]).await,
+            );
         }
         for path in &self.files {
             if exists(original(path)) {
-                run("cp", &["--archive", "--no-target-directory", "--remove-destination", &original(path), path])
-                    .await?;
+                run(
+                    "cp",
+                    &[
+                        "--archive",
+                        "--no-target-directory",
+                        "--remove-destination",
+                        &original(path),
+                        path,
+                    ],
+                )
+                .await?;
             } else if exists(path) {
                 fs::remove_file(path).with_context(|| format!("can't remove {path}"))?;
             }
         }
         // A module may have gone since, and its settings with it.
-        self.sysctls.iter().for_each(|(key, value)| drop(fs::write(sysctls::path_of(key), value)));
+        self.sysctls
+            .iter()
+            .for_each(|(key, value)| drop(fs::write(sysctls::path_of(key), value)));
         if !self.ssh_keys.is_empty() {
-            files::remove_lines(machine::AUTHORIZED_KEYS, |line| self.ssh_keys.contains(line))?;
+            files::remove_lines(machine::AUTHORIZED_KEYS, |line| {
+                self.ssh_keys.contains(line)
+            })?;
         }
         if self.units().next().is_some() {
             systemctl("daemon-reload", &[]).await?;
@@ -204,7 +316,11 @@ impl Ledger {
             machine::reload_logind().await;
         }
         for (unit, was) in &self.disabled {
-            for (verb, _) in ["enable", "start"].into_iter().zip(was).filter(|(_, was)| **was) {
+            for (verb, _) in ["enable", "start"]
+                .into_iter()
+                .zip(was)
+                .filter(|(_, was)| **was)
+            {
                 systemctl(verb, &["--no-block", unit]).await?;
             }
         }

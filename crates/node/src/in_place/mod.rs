@@ -45,11 +45,18 @@ pub async fn public_keys() -> Result<BTreeMap<String, String>> {
 
 impl Assignment {
     fn swap_from(&self, earlier: &NodeConfig) -> Swap {
-        if self.restarts_all { Swap::whole() } else { Swap::between(earlier, &self.config) }
+        if self.restarts_all {
+            Swap::whole()
+        } else {
+            Swap::between(earlier, &self.config)
+        }
     }
 
     fn earlier(&self) -> Option<NodeConfig> {
-        files::read_document::<Self>(APPLIED).ok().filter(|applied| applied.id != self.id).map(|applied| applied.config)
+        files::read_document::<Self>(APPLIED)
+            .ok()
+            .filter(|applied| applied.id != self.id)
+            .map(|applied| applied.config)
     }
 
     /// Before anything is written: notes what must restart and what the host has, and undoes what the config has dropped.
@@ -58,18 +65,28 @@ impl Assignment {
         if let Some(earlier) = &earlier {
             let swap = self.swap_from(earlier);
             let restarts = own.iter().filter_map(|file| {
-                let unit = paths::unit_at(&file.path).filter(|unit| !node.config.settings.hooks.contains_key(*unit))?;
+                let unit = paths::unit_at(&file.path)
+                    .filter(|unit| !node.config.settings.hooks.contains_key(*unit))?;
                 let is_new = files::read(&file.path).is_ok_and(|found| found != file.text);
-                (is_new || swap.restarts.contains(unit.trim_end_matches(".service"))).then_some(unit)
+                (is_new || swap.restarts.contains(unit.trim_end_matches(".service")))
+                    .then_some(unit)
             });
             restarts::note(restarts.collect::<Vec<_>>())?;
             for name in KUBELET_STATE.iter().filter(|_| swap.drains) {
                 let _ = std::fs::remove_file(Path::new(&node.kubelet_folder()).join(name));
             }
         }
-        let written = own.into_iter().map(|file| file.path).chain(machine::files_of(&node.config));
-        let written: BTreeSet<String> =
-            written.chain(self.registry_logins.as_ref().map(|_| paths::REGISTRY_LOGINS.into())).collect();
+        let written = own
+            .into_iter()
+            .map(|file| file.path)
+            .chain(machine::files_of(&node.config));
+        let written: BTreeSet<String> = written
+            .chain(
+                self.registry_logins
+                    .as_ref()
+                    .map(|_| paths::REGISTRY_LOGINS.into()),
+            )
+            .collect();
         Ledger::open().await?.follow(node, &written).await?;
         machine::keep_logins(self.registry_logins.as_ref())
     }
@@ -78,18 +95,26 @@ impl Assignment {
     pub(crate) async fn finish(&self, node: &Node) -> Result<()> {
         if let Some(earlier) = self.earlier() {
             let hooks = self.config.settings.hooks.iter();
-            for (name, hook) in
-                hooks.filter(|(name, hook)| self.restarts_all || earlier.settings.hooks.get(*name) != Some(hook))
-            {
+            for (name, hook) in hooks.filter(|(name, hook)| {
+                self.restarts_all || earlier.settings.hooks.get(*name) != Some(hook)
+            }) {
                 match hook.action {
-                    HookAction::Disabled {} => drop(systemd::systemctl("disable", &["--now", name]).await),
+                    HookAction::Disabled {} => {
+                        drop(systemd::systemctl("disable", &["--now", name]).await)
+                    }
                     _ => systemd::systemctl("restart", &["--no-block", name]).await?,
                 }
             }
-            let had_proxy = earlier.settings.components.get(Service::KubeProxy.name()).is_none_or(|own| !own.disabled);
+            let had_proxy = earlier
+                .settings
+                .components
+                .get(Service::KubeProxy.name())
+                .is_none_or(|own| !own.disabled);
             if had_proxy && node.component(Service::KubeProxy).disabled {
                 systemd::systemctl("stop", &[Service::KubeProxy.name()]).await?;
-                crate::process::run(&paths::program(Service::KubeProxy.name()), &["--cleanup"]).await.ok();
+                crate::process::run(&paths::program(Service::KubeProxy.name()), &["--cleanup"])
+                    .await
+                    .ok();
             }
         }
         files::keep(APPLIED, &windlass_state::encode(self))

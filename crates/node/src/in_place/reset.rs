@@ -17,8 +17,16 @@ pub(super) const NAMESPACES: &str = "/run/netns";
 const CONTAINERD: &str = "containerd.service";
 const ENDING: Duration = Duration::from_secs(20);
 /// How the names start that Kubernetes and the pod networks give to links, to nftables' tables and to iptables' chains.
-const LINKS: [&str; 8] =
-    ["cali", "vxlan.calico", "wireguard.cali", "cilium_", "lxc", "flannel", "cni0", "nodelocaldns"];
+const LINKS: [&str; 8] = [
+    "cali",
+    "vxlan.calico",
+    "wireguard.cali",
+    "cilium_",
+    "lxc",
+    "flannel",
+    "cni0",
+    "nodelocaldns",
+];
 const TABLES: [&str; 5] = ["windlass", "kube-proxy", "cni_", "calico", "flannel"];
 const CHAINS: [&str; 5] = ["KUBE-", "CNI-", "cali-", "CILIUM", "FLANNEL"];
 
@@ -34,35 +42,65 @@ pub async fn reset() -> Result<()> {
         clear_network(&ledger).await?;
         ledger.give_back().await?;
         files::remove_lines("/etc/hosts", |line| line.ends_with(HOSTS_MARK))?;
-        let added = ledger.folders.iter().flat_map(|(folder, before)| &entries(folder) - before);
-        added.chain(starting("/var/log", "kube-apiserver-audit")).try_for_each(|path| remove(&path))?;
-        ledger.modes.iter().for_each(|(path, mode)| drop(fs::set_permissions(path, fs::Permissions::from_mode(*mode))));
+        let added = ledger
+            .folders
+            .iter()
+            .flat_map(|(folder, before)| &entries(folder) - before);
+        added
+            .chain(starting("/var/log", "kube-apiserver-audit"))
+            .try_for_each(|path| remove(&path))?;
+        ledger.modes.iter().for_each(|(path, mode)| {
+            drop(fs::set_permissions(path, fs::Permissions::from_mode(*mode)))
+        });
         for path in ledger.made.iter().rev() {
             // One that holds something of the operator's by now stays.
-            let _ = fs::remove_dir(path)
-                .or_else(|_| if path.metadata()?.len() == 0 { fs::remove_file(path) } else { Ok(()) });
+            let _ = fs::remove_dir(path).or_else(|_| {
+                if path.metadata()?.len() == 0 {
+                    fs::remove_file(path)
+                } else {
+                    Ok(())
+                }
+            });
         }
         remove(Path::new(LEDGER))?;
     }
     let is_kept = |path: &PathBuf| paths::HANDED.iter().any(|kept| path == Path::new(kept));
-    let own = entries(Path::new(paths::DATA)).into_iter().filter(|path| !is_kept(path));
-    own.chain([paths::BIN, "/run/windlass"].map(PathBuf::from)).try_for_each(|path| remove(&path))
+    let own = entries(Path::new(paths::DATA))
+        .into_iter()
+        .filter(|path| !is_kept(path));
+    own.chain([paths::BIN, "/run/windlass"].map(PathBuf::from))
+        .try_for_each(|path| remove(&path))
 }
 
 fn starting(folder: impl AsRef<Path>, start: &str) -> impl Iterator<Item = PathBuf> {
-    entries(folder.as_ref())
-        .into_iter()
-        .filter(move |path| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(start)))
+    entries(folder.as_ref()).into_iter().filter(move |path| {
+        path.file_name()
+            .is_some_and(|name| name.to_string_lossy().starts_with(start))
+    })
 }
 
 fn remove(path: &Path) -> Result<()> {
-    let Ok(found) = fs::symlink_metadata(path) else { return Ok(()) };
+    let Ok(found) = fs::symlink_metadata(path) else {
+        return Ok(());
+    };
     // What is mounted there may be a volume with somebody's data.
-    let real = path.parent().and_then(|folder| Some(fs::canonicalize(folder).ok()?.join(path.file_name()?)));
-    let mounted = ledger::mounts()?.into_iter().find(|mount| mount.starts_with(real.as_deref().unwrap_or(path)));
-    ensure!(mounted.is_none(), "{} is still mounted\nhint: unmount it", mounted.unwrap_or_default().display());
-    if found.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
-        .with_context(|| format!("can't remove {}", path.display()))
+    let real = path
+        .parent()
+        .and_then(|folder| Some(fs::canonicalize(folder).ok()?.join(path.file_name()?)));
+    let mounted = ledger::mounts()?
+        .into_iter()
+        .find(|mount| mount.starts_with(real.as_deref().unwrap_or(path)));
+    ensure!(
+        mounted.is_none(),
+        "{} is still mounted\nhint: unmount it",
+        mounted.unwrap_or_default().display()
+    );
+    if found.is_dir() {
+        fs::remove_dir_all(path)
+    } else {
+        fs::remove_file(path)
+    }
+    .with_context(|| format!("can't remove {}", path.display()))
 }
 
 /// All of them are in Kubernetes' own namespace of containerd. One that is down can't be asked, so their cgroups go too.
@@ -87,30 +125,59 @@ async fn end_containers(ledger: &Ledger) -> Result<()> {
         }
     }
     let mut added = listed("images").await;
-    added.retain(|name| ledger.images.as_ref().is_some_and(|before| !before.contains(name)));
+    added.retain(|name| {
+        ledger
+            .images
+            .as_ref()
+            .is_some_and(|before| !before.contains(name))
+    });
     ctr(&["images", "delete"], added).await;
     if ledger.units().any(|unit| unit == CONTAINERD) {
         // Its shims outlive it.
-        let _ = (systemctl("stop", &[CONTAINERD]).await, systemctl("kill", &["--signal=KILL", CONTAINERD]).await);
+        let _ = (
+            systemctl("stop", &[CONTAINERD]).await,
+            systemctl("kill", &["--signal=KILL", CONTAINERD]).await,
+        );
     } else if ledger.images.is_some() {
         // Only then does it forget the pods, and remove their folders.
         systemctl("try-restart", &[CONTAINERD]).await?;
     }
-    let hierarchies = entries(Path::new("/sys/fs/cgroup")).into_iter().chain(["/sys/fs/cgroup".into()]);
-    for cgroup in hierarchies.flat_map(|hierarchy| starting(hierarchy, "kubepods")).collect::<Vec<_>>() {
-        let _ = run("find", &[&cgroup.to_string_lossy(), "-depth", "-type", "d", "-delete"]).await;
+    let hierarchies = entries(Path::new("/sys/fs/cgroup"))
+        .into_iter()
+        .chain(["/sys/fs/cgroup".into()]);
+    for cgroup in hierarchies
+        .flat_map(|hierarchy| starting(hierarchy, "kubepods"))
+        .collect::<Vec<_>>()
+    {
+        let _ = run(
+            "find",
+            &[&cgroup.to_string_lossy(), "-depth", "-type", "d", "-delete"],
+        )
+        .await;
     }
     Ok(())
 }
 
 fn unmount(ledger: &Ledger) -> Result<()> {
     let namespaces: Vec<PathBuf> = starting(NAMESPACES, "cni-").collect();
-    let folders: Vec<PathBuf> = ledger.folders.keys().chain(&namespaces).flat_map(fs::canonicalize).collect();
+    let folders: Vec<PathBuf> = ledger
+        .folders
+        .keys()
+        .chain(&namespaces)
+        .flat_map(fs::canonicalize)
+        .collect();
     let mut mounts = ledger::mounts()?;
     for before in &ledger.mounts {
-        mounts.iter().position(|mount| mount == before).map(|at| mounts.remove(at));
+        mounts
+            .iter()
+            .position(|mount| mount == before)
+            .map(|at| mounts.remove(at));
     }
-    for mount in mounts.iter().rev().filter(|mount| folders.iter().any(|folder| mount.starts_with(folder))) {
+    for mount in mounts
+        .iter()
+        .rev()
+        .filter(|mount| folders.iter().any(|folder| mount.starts_with(folder)))
+    {
         // It may have gone with another. One that stays is found before its folder is removed.
         #[cfg(target_os = "linux")]
         let _ = rustix::mount::unmount(mount, rustix::mount::UnmountFlags::DETACH);
@@ -123,7 +190,9 @@ async fn flush_routes(key: &str, value: &str) -> Result<()> {
     let start = Instant::now();
     loop {
         match run("ip", &["route", "flush", key, value]).await {
-            Err(_) if start.elapsed() < ENDING => tokio::time::sleep(Duration::from_millis(200)).await,
+            Err(_) if start.elapsed() < ENDING => {
+                tokio::time::sleep(Duration::from_millis(200)).await
+            }
             outcome => return outcome.map(drop),
         }
     }
@@ -134,16 +203,22 @@ async fn clear_network(ledger: &Ledger) -> Result<()> {
     if let Some(pods) = ledger.pods {
         flush_routes("root", &pods.to_string()).await?;
     }
-    for link in
-        ledger::links().await?.difference(&ledger.links).filter(|link| LINKS.iter().any(|own| link.starts_with(own)))
+    for link in ledger::links()
+        .await?
+        .difference(&ledger.links)
+        .filter(|link| LINKS.iter().any(|own| link.starts_with(own)))
     {
         // It may have gone with its peer.
         let _ = run("ip", &["link", "delete", link]).await;
     }
     for program in ["iptables", "ip6tables"] {
-        let rules = run(&format!("{program}-save"), &[]).await.unwrap_or_default();
-        let kept: String =
-            rules.split_inclusive('\n').filter(|line| !CHAINS.iter().any(|own| line.contains(own))).collect();
+        let rules = run(&format!("{program}-save"), &[])
+            .await
+            .unwrap_or_default();
+        let kept: String = rules
+            .split_inclusive('\n')
+            .filter(|line| !CHAINS.iter().any(|own| line.contains(own)))
+            .collect();
         if kept != rules {
             run_with_input(&format!("{program}-restore"), &[], &kept).await?;
         }
@@ -151,10 +226,16 @@ async fn clear_network(ledger: &Ledger) -> Result<()> {
     for table in ledger::tables().await.difference(&ledger.tables) {
         let words: Vec<&str> = table.split(' ').collect();
         // iptables makes its tables on first use, and never removes them.
-        let has_rules = run("nft", &[&["--json", "list"], &words[..]].concat()).await?.contains(r#"{"rule":"#);
-        let is_of_iptables = ["filter", "nat", "mangle", "raw"].iter().any(|name| words.last() == Some(name));
+        let has_rules = run("nft", &[&["--json", "list"], &words[..]].concat())
+            .await?
+            .contains(r#"{"rule":"#);
+        let is_of_iptables = ["filter", "nat", "mangle", "raw"]
+            .iter()
+            .any(|name| words.last() == Some(name));
         if (is_of_iptables && !has_rules)
-            || words.last().is_some_and(|name| TABLES.iter().any(|own| name.starts_with(own)))
+            || words
+                .last()
+                .is_some_and(|name| TABLES.iter().any(|own| name.starts_with(own)))
         {
             run("nft", &[&["delete"], &words[..]].concat()).await?;
         }

@@ -38,7 +38,12 @@ pub(crate) struct Client {
 }
 
 impl Client {
-    pub fn new(discovery: &Prefix, authority: &str, credential: Option<Credential>, port: u16) -> Self {
+    pub fn new(
+        discovery: &Prefix,
+        authority: &str,
+        credential: Option<Credential>,
+        port: u16,
+    ) -> Self {
         Self {
             discovery: discovery.clone(),
             authority: authority.into(),
@@ -49,20 +54,37 @@ impl Client {
     }
 
     /// Asks the control plane that answered last. Only if that fails does it read the store, and ask the others.
-    pub async fn call<T: DeserializeOwned>(&self, operation: &str, request: &impl Serialize) -> Result<T> {
+    pub async fn call<T: DeserializeOwned>(
+        &self,
+        operation: &str,
+        request: &impl Serialize,
+    ) -> Result<T> {
         let mut failure = anyhow!("no control plane has published its address yet");
         let mut tried = Vec::new();
         loop {
             if tried.len() == 1 || self.servers.borrow().is_empty() {
                 self.refresh().await?;
             }
-            let next = self.servers.borrow().iter().find(|(address, _)| !tried.contains(address)).cloned();
-            let Some((address, http)) = next else { return Err(failure) };
+            let next = self
+                .servers
+                .borrow()
+                .iter()
+                .find(|(address, _)| !tried.contains(address))
+                .cloned();
+            let Some((address, http)) = next else {
+                return Err(failure);
+            };
             match self.ask(&http, operation, request).await {
-                Err(error) if error.is::<Refused>() => return Err(error.context("the join service refuses")),
-                Err(error) => failure = anyhow!("control plane {}: {}", address.ip(), error.root_cause()),
+                Err(error) if error.is::<Refused>() => {
+                    return Err(error.context("the join service refuses"));
+                }
+                Err(error) => {
+                    failure = anyhow!("control plane {}: {}", address.ip(), error.root_cause())
+                }
                 Ok(answer) => {
-                    self.servers.borrow_mut().sort_by_key(|(other, _)| *other != address);
+                    self.servers
+                        .borrow_mut()
+                        .sort_by_key(|(other, _)| *other != address);
                     return Ok(answer);
                 }
             }
@@ -78,7 +100,12 @@ impl Client {
         request: &impl Serialize,
     ) -> Result<T> {
         self.refresh().await?;
-        let found = self.servers.borrow().iter().find(|(address, _)| address.ip() == server).cloned();
+        let found = self
+            .servers
+            .borrow()
+            .iter()
+            .find(|(address, _)| address.ip() == server)
+            .cloned();
         let (_, http) = found.with_context(|| format!("{server} is no control plane"))?;
         self.ask(&http, operation, request)
             .await
@@ -91,8 +118,14 @@ impl Client {
         operation: &str,
         request: &impl Serialize,
     ) -> Result<T> {
-        let response =
-            http.post(format!("https://{SERVER_NAME}:{}/v1/{operation}", self.port)).json(request).send().await?;
+        let response = http
+            .post(format!(
+                "https://{SERVER_NAME}:{}/v1/{operation}",
+                self.port
+            ))
+            .json(request)
+            .send()
+            .await?;
         match response.status() {
             StatusCode::OK => Ok(response.json().await?),
             StatusCode::FORBIDDEN => bail!(Refused(response.text().await?)),
@@ -101,8 +134,15 @@ impl Client {
     }
 
     async fn refresh(&self) -> Result<()> {
-        let listed = self.discovery.read(&discovery::control_planes()).await?.unwrap_or_default();
-        let listed: Vec<SocketAddr> = listed.into_values().map(|address| (address, self.port).into()).collect();
+        let listed = self
+            .discovery
+            .read(&discovery::control_planes())
+            .await?
+            .unwrap_or_default();
+        let listed: Vec<SocketAddr> = listed
+            .into_values()
+            .map(|address| (address, self.port).into())
+            .collect();
         let mut servers = self.servers.borrow_mut();
         servers.retain(|(address, _)| listed.contains(address));
         for address in listed {

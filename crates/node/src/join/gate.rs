@@ -45,10 +45,18 @@ fn refused(reason: &str) -> Refused {
 
 impl Gate {
     /// `address` is where the request came from. Of the request, only the public keys reach the certificates.
-    pub async fn join(&self, request: &JoinRequest, address: Ipv4Addr, now: Timestamp) -> Result<Grant> {
+    pub async fn join(
+        &self,
+        request: &JoinRequest,
+        address: Ipv4Addr,
+        now: Timestamp,
+    ) -> Result<Grant> {
         let invalid = || refused("the token is not valid for this name, or it was used already");
         let claim = &request.claim;
-        ensure!(claim.cluster_id == self.cluster_id, refused("this is another cluster"));
+        ensure!(
+            claim.cluster_id == self.cluster_id,
+            refused("this is another cluster")
+        );
         // The name becomes part of a path in the store.
         claim.name.parse::<ClusterName>().map_err(|_| invalid())?;
         let signature = match (&request.proof, &self.cloud) {
@@ -60,7 +68,10 @@ impl Gate {
         };
         let key = documents::admission(&claim.name);
         let stored = self.state.read_versioned(&key).await?.ok_or_else(invalid)?;
-        let joined = Standing::Joined { keys: claim.keys.clone(), proof: Secret::new(signature.clone()) };
+        let joined = Standing::Joined {
+            keys: claim.keys.clone(),
+            proof: Secret::new(signature.clone()),
+        };
         match &stored.value.standing {
             Standing::Invited { token, until } if stored.value.role == Role::Node => {
                 ensure!(token.has_signed(&claim.message(), signature), invalid());
@@ -71,10 +82,18 @@ impl Gate {
             standing if *standing == joined => {}
             _ => return Err(invalid().into()),
         }
-        let grant = self.grant(&claim.name, &stored.value.group, &claim.keys, address, now).await?;
+        let grant = self
+            .grant(&claim.name, &stored.value.group, &claim.keys, address, now)
+            .await?;
         // Of two requests that race, only the one whose write succeeds gets an answer.
-        let spent = Admission { standing: joined, granted: Some(grant.config.revision()), ..stored.value };
-        self.state.write(&key, &spent, Some(&stored.version)).await?;
+        let spent = Admission {
+            standing: joined,
+            granted: Some(grant.config.revision()),
+            ..stored.value
+        };
+        self.state
+            .write(&key, &spent, Some(&stored.version))
+            .await?;
         Ok(grant)
     }
 
@@ -87,44 +106,96 @@ impl Gate {
         address: Ipv4Addr,
         now: Timestamp,
     ) -> Result<Grant> {
-        let Vouched { group, is_in_group, life } =
-            cloud.verify(&claim.name, &claim.message(), evidence).await?.map_err(Refused)?;
+        let Vouched {
+            group,
+            is_in_group,
+            life,
+        } = cloud
+            .verify(&claim.name, &claim.message(), evidence)
+            .await?
+            .map_err(Refused)?;
         let key = documents::admission(&claim.name);
-        let (stored, version) =
-            self.state.read_versioned(&key).await?.map(|found| (found.value, found.version)).unzip();
+        let (stored, version) = self
+            .state
+            .read_versioned(&key)
+            .await?
+            .map(|found| (found.value, found.version))
+            .unzip();
         let mut admission = stored.unwrap_or(Admission::new(&group, Role::Node, Standing::Closed));
         if matches!(&admission.standing, Standing::Joined { proof, .. } if proof.expose() != life) {
             (admission.standing, admission.registered) = (Standing::Closed, false);
         }
-        ensure!(is_in_group || admission.is_spare, refused("the machine is in no group of the cluster"));
-        let standing = Standing::Joined { keys: claim.keys.clone(), proof: Secret::new(life.clone()) };
+        ensure!(
+            is_in_group || admission.is_spare,
+            refused("the machine is in no group of the cluster")
+        );
+        let standing = Standing::Joined {
+            keys: claim.keys.clone(),
+            proof: Secret::new(life.clone()),
+        };
         ensure!(
             [&Standing::Closed, &standing].contains(&&admission.standing),
             refused("the machine has joined already")
         );
-        let grant = self.grant(&claim.name, &group, &claim.keys, address, now).await?;
-        ensure!(grant.config.summary()?.role == Role::Node, refused("the machine is no worker"));
+        let grant = self
+            .grant(&claim.name, &group, &claim.keys, address, now)
+            .await?;
+        ensure!(
+            grant.config.summary()?.role == Role::Node,
+            refused("the machine is no worker")
+        );
         let granted = grant.config.revision();
         cloud.note_revision(&claim.name, &granted).await?;
-        self.state.write(&key, &Admission { standing, granted: Some(granted), ..admission }, version.as_ref()).await?;
+        self.state
+            .write(
+                &key,
+                &Admission {
+                    standing,
+                    granted: Some(granted),
+                    ..admission
+                },
+                version.as_ref(),
+            )
+            .await?;
         Ok(Grant { life, ..grant })
     }
 
     /// For a node whose certificates have expired, or are of an authority that was dropped, and which still has its keys.
-    pub async fn rejoin(&self, request: &JoinRequest, address: Ipv4Addr, now: Timestamp) -> Result<Certificates> {
+    pub async fn rejoin(
+        &self,
+        request: &JoinRequest,
+        address: Ipv4Addr,
+        now: Timestamp,
+    ) -> Result<Certificates> {
         let unknown = || refused("these keys are not those of an admitted node");
-        let JoinRequest { claim, proof: Proof::Key { signature } } = request else { return Err(unknown().into()) };
-        ensure!(claim.cluster_id == self.cluster_id && claim.name.parse::<ClusterName>().is_ok(), unknown());
-        let Some(Admission { standing: Standing::Joined { keys, .. }, address: own, .. }) =
-            self.state.read(&documents::admission(&claim.name)).await?
+        let JoinRequest {
+            claim,
+            proof: Proof::Key { signature },
+        } = request
         else {
             return Err(unknown().into());
         };
         ensure!(
-            keys == claim.keys && keys.get(KUBELET).is_some_and(|key| is_signed(key, &claim.message(), signature)),
+            claim.cluster_id == self.cluster_id && claim.name.parse::<ClusterName>().is_ok(),
             unknown()
         );
-        self.certify(&claim.name, &keys, own.unwrap_or(address), now).await
+        let Some(Admission {
+            standing: Standing::Joined { keys, .. },
+            address: own,
+            ..
+        }) = self.state.read(&documents::admission(&claim.name)).await?
+        else {
+            return Err(unknown().into());
+        };
+        ensure!(
+            keys == claim.keys
+                && keys
+                    .get(KUBELET)
+                    .is_some_and(|key| is_signed(key, &claim.message(), signature)),
+            unknown()
+        );
+        self.certify(&claim.name, &keys, own.unwrap_or(address), now)
+            .await
     }
 
     async fn grant(
@@ -136,7 +207,10 @@ impl Gate {
         now: Timestamp,
     ) -> Result<Grant> {
         let publication = documents::require_published(&self.state).await?;
-        let revision = publication.groups.get(group).with_context(|| format!("group {group} has no config"))?;
+        let revision = publication
+            .groups
+            .get(group)
+            .with_context(|| format!("group {group} has no config"))?;
         let config = PublishedConfig::read(&self.state, revision).await?;
         let registry_logins = self.handed.registry_logins(&config.summary()?).await?;
         Ok(Grant {
@@ -161,17 +235,31 @@ impl Gate {
             ),
             None => ensure!(
                 self.nodes.contains(&address),
-                Refused(format!("{address} is not in the nodes' range {}", self.nodes))
+                Refused(format!(
+                    "{address} is not in the nodes' range {}",
+                    self.nodes
+                ))
             ),
         }
-        let lifetime =
-            node_lifetime(documents::require_published(&self.state).await?.upkeep.certificate_lifetime_seconds);
+        let lifetime = node_lifetime(
+            documents::require_published(&self.state)
+                .await?
+                .upkeep
+                .certificate_lifetime_seconds,
+        );
         let certify = |(credential, profile): (&str, _)| {
-            let certificate =
-                keys.get(credential).and_then(|key| self.authority.certify(key, &profile, now, lifetime).ok());
-            Ok((credential.to_owned(), certificate.ok_or_else(|| Refused(format!("no usable key for {credential}")))?))
+            let certificate = keys
+                .get(credential)
+                .and_then(|key| self.authority.certify(key, &profile, now, lifetime).ok());
+            Ok((
+                credential.to_owned(),
+                certificate.ok_or_else(|| Refused(format!("no usable key for {credential}")))?,
+            ))
         };
-        node_profiles(name, address).into_iter().map(certify).collect()
+        node_profiles(name, address)
+            .into_iter()
+            .map(certify)
+            .collect()
     }
 
     /// Recognises a node by a certificate that TLS has verified. That of an instance which was removed or replaced is
@@ -179,7 +267,10 @@ impl Gate {
     pub async fn recognise(&self, certificate: Option<&Facts>) -> Result<Joined> {
         let unknown = || refused("this certificate is not that of an admitted node");
         let certificate = certificate.ok_or_else(unknown)?;
-        let name = certificate.common_name.strip_prefix(NODE_USER_PREFIX).ok_or_else(unknown)?;
+        let name = certificate
+            .common_name
+            .strip_prefix(NODE_USER_PREFIX)
+            .ok_or_else(unknown)?;
         name.parse::<ClusterName>().map_err(|_| unknown())?;
         match self.state.read(&documents::admission(name)).await? {
             Some(Admission {
@@ -188,37 +279,71 @@ impl Gate {
                 registered,
                 address,
                 ..
-            }) if keys.get(KUBELET).is_some_and(|key| certificate.is_for(key)) => {
-                Ok(Joined { name: name.to_owned(), is_registered: registered, granted, address, keys })
-            }
+            }) if keys.get(KUBELET).is_some_and(|key| certificate.is_for(key)) => Ok(Joined {
+                name: name.to_owned(),
+                is_registered: registered,
+                granted,
+                address,
+                keys,
+            }),
             _ => Err(unknown().into()),
         }
     }
 
-    pub async fn renew(&self, node: &Joined, address: Ipv4Addr, now: Timestamp) -> Result<Certificates> {
-        self.certify(&node.name, &node.keys, node.address.unwrap_or(address), now).await
+    pub async fn renew(
+        &self,
+        node: &Joined,
+        address: Ipv4Addr,
+        now: Timestamp,
+    ) -> Result<Certificates> {
+        self.certify(&node.name, &node.keys, node.address.unwrap_or(address), now)
+            .await
     }
 
     /// A node that is changed in place says which of its group's configs it `runs`.
-    pub async fn config_of(&self, node: &Joined, runs: Option<Revision>) -> Result<PublishedConfig> {
+    pub async fn config_of(
+        &self,
+        node: &Joined,
+        runs: Option<Revision>,
+    ) -> Result<PublishedConfig> {
         let granted = PublishedConfig::read(&self.state, &node.granted).await?;
         let admitted = granted.summary()?;
-        let Some(runs) = runs.filter(|_| admitted.is_in_place) else { return Ok(granted) };
+        let Some(runs) = runs.filter(|_| admitted.is_in_place) else {
+            return Ok(granted);
+        };
         let running = match PublishedConfig::read(&self.state, &runs).await {
-            Err(error) if matches!(error.downcast_ref(), Some(windlass_state::Error::Missing(_))) => {
+            Err(error)
+                if matches!(
+                    error.downcast_ref(),
+                    Some(windlass_state::Error::Missing(_))
+                ) =>
+            {
                 return Ok(granted);
             }
             running => running?,
         };
         let claimed = running.summary()?;
-        Ok(if claimed.group == admitted.group && claimed.role == admitted.role { running } else { granted })
+        Ok(
+            if claimed.group == admitted.group && claimed.role == admitted.role {
+                running
+            } else {
+                granted
+            },
+        )
     }
 
     pub async fn mark_registered(&self, node: &Joined) -> Result<()> {
         let mark = |admission: Option<Admission>| {
-            let admission = admission.filter(|admission| admission.granted.is_some() && !admission.registered)?;
-            Some(Admission { registered: true, ..admission })
+            let admission = admission
+                .filter(|admission| admission.granted.is_some() && !admission.registered)?;
+            Some(Admission {
+                registered: true,
+                ..admission
+            })
         };
-        Ok(self.state.update(&documents::admission(&node.name), mark).await?)
+        Ok(self
+            .state
+            .update(&documents::admission(&node.name), mark)
+            .await?)
     }
 }

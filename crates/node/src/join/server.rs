@@ -56,9 +56,11 @@ impl Server {
         loop {
             let seat = strangers.clone().acquire_owned().await?;
             match listener.accept().await {
-                Ok((stream, SocketAddr::V4(peer))) => {
-                    drop(tokio::spawn(server.clone().connection(acceptor.clone(), stream, *peer.ip(), seat)))
-                }
+                Ok((stream, SocketAddr::V4(peer))) => drop(tokio::spawn(
+                    server
+                        .clone()
+                        .connection(acceptor.clone(), stream, *peer.ip(), seat),
+                )),
                 _ => sleep(Duration::from_millis(100)).await,
             }
         }
@@ -71,9 +73,18 @@ impl Server {
         address: Ipv4Addr,
         seat: OwnedSemaphorePermit,
     ) {
-        let _ = (stream.set_nodelay(true), crate::forwarder::notice_death(&stream));
-        let Ok(Ok(stream)) = timeout(PATIENCE, acceptor.accept(stream)).await else { return };
-        let certificate = stream.get_ref().1.peer_certificates().and_then(|chain| Facts::from_der(chain.first()?).ok());
+        let _ = (
+            stream.set_nodelay(true),
+            crate::forwarder::notice_death(&stream),
+        );
+        let Ok(Ok(stream)) = timeout(PATIENCE, acceptor.accept(stream)).await else {
+            return;
+        };
+        let certificate = stream
+            .get_ref()
+            .1
+            .peer_certificates()
+            .and_then(|chain| Facts::from_der(chain.first()?).ok());
         let (server, certificate) = (&self, certificate.as_ref());
         let service = hyper::service::service_fn(|request| async move {
             let (status, body) = match server.answer(request, address, certificate).await {
@@ -84,10 +95,13 @@ impl Server {
                 }
                 Err(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}")),
             };
-            Response::builder().status(status).body(Full::new(Bytes::from(body)))
+            Response::builder()
+                .status(status)
+                .body(Full::new(Bytes::from(body)))
         });
         let mut http = hyper::server::conn::http1::Builder::new();
-        http.timer(TokioTimer::new()).keep_alive(certificate.is_some());
+        http.timer(TokioTimer::new())
+            .keep_alive(certificate.is_some());
         let served = http.serve_connection(TokioIo::new(stream), service);
         if certificate.is_some() {
             drop(seat);
@@ -106,33 +120,48 @@ impl Server {
         let path = request.uri().path().to_owned();
         if path == "/v1/join" {
             return Ok(serde_json::to_string(
-                &self.gate.join(&body(request).await?, address, Timestamp::now()).await?,
+                &self
+                    .gate
+                    .join(&body(request).await?, address, Timestamp::now())
+                    .await?,
             )?);
         }
         if path == "/v1/rejoin" {
             return Ok(serde_json::to_string(
-                &self.gate.rejoin(&body(request).await?, address, Timestamp::now()).await?,
+                &self
+                    .gate
+                    .rejoin(&body(request).await?, address, Timestamp::now())
+                    .await?,
             )?);
         }
-        let is_peer = certificate.is_some_and(|facts| facts.common_name.starts_with(AGENT_USER_PREFIX));
+        let is_peer =
+            certificate.is_some_and(|facts| facts.common_name.starts_with(AGENT_USER_PREFIX));
         match (self.backups.as_ref().filter(|_| is_peer), path.as_str()) {
             (Some(shelf), "/v1/backups") => {
-                let (known, mut all): (Vec<String>, _) = (body(request).await?, backups::all(shelf).await?.0);
+                let (known, mut all): (Vec<String>, _) =
+                    (body(request).await?, backups::all(shelf).await?.0);
                 all.retain(|backup| !known.contains(&backup.id));
                 return Ok(serde_json::to_string(&all)?);
             }
             (Some(shelf), "/v1/backup") => {
-                return Ok(serde_json::to_string(&copies::read_part(shelf, body(request).await?)?)?);
+                return Ok(serde_json::to_string(&copies::read_part(
+                    shelf,
+                    body(request).await?,
+                )?)?);
             }
             _ => {}
         }
         let node = self.gate.recognise(certificate).await?;
         Ok(match path.as_str() {
-            "/v1/renew" => serde_json::to_string(&self.gate.renew(&node, address, Timestamp::now()).await?)?,
+            "/v1/renew" => {
+                serde_json::to_string(&self.gate.renew(&node, address, Timestamp::now()).await?)?
+            }
             "/v1/register" => {
                 self.current_view()?;
                 let config = self.gate.config_of(&node, body(request).await?).await?;
-                self.registrar.register(&node.name, &config, !node.is_registered).await?;
+                self.registrar
+                    .register(&node.name, &config, !node.is_registered)
+                    .await?;
                 // A host's copy of the state is the command's alone to write.
                 if !config.summary()?.is_in_place {
                     self.gate.mark_registered(&node).await?;
@@ -156,17 +185,34 @@ impl Server {
     fn current_view(&self) -> Result<ViewResponse> {
         let mut view = self.view.borrow().clone();
         // Workers move to a new agent only after a control plane has shown that it works.
-        if view.agents.get(&crate::architecture()).map(|build| &build.sha256) != self.running_agent.borrow().as_ref() {
+        if view
+            .agents
+            .get(&crate::architecture())
+            .map(|build| &build.sha256)
+            != self.running_agent.borrow().as_ref()
+        {
             view.agents.clear();
         }
-        view.routes.as_ref().context("the API server is not ready")?;
-        Ok(ViewResponse { revision: Revision::of(&view), view })
+        view.routes
+            .as_ref()
+            .context("the API server is not ready")?;
+        Ok(ViewResponse {
+            revision: Revision::of(&view),
+            view,
+        })
     }
 }
 
 async fn body<T: DeserializeOwned>(request: Request<Incoming>) -> Result<T> {
-    let collected = timeout(PATIENCE, Limited::new(request.into_body(), MAX_BODY).collect()).await;
-    let parsed = collected.ok().and_then(Result::ok).and_then(|body| serde_json::from_slice(&body.to_bytes()).ok());
+    let collected = timeout(
+        PATIENCE,
+        Limited::new(request.into_body(), MAX_BODY).collect(),
+    )
+    .await;
+    let parsed = collected
+        .ok()
+        .and_then(Result::ok)
+        .and_then(|body| serde_json::from_slice(&body.to_bytes()).ok());
     Ok(parsed.ok_or(Refused("the request is malformed".into()))?)
 }
 
@@ -177,11 +223,17 @@ fn acceptor(authority: &str, credential: &Credential) -> Result<TlsAcceptor> {
     }
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     // A node that joins has no certificate yet.
-    let verifier =
-        WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).allow_unauthenticated().build()?;
-    let chain = vec![CertificateDer::from_pem_slice(credential.certificate.as_bytes())?];
+    let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
+        .allow_unauthenticated()
+        .build()?;
+    let chain = vec![CertificateDer::from_pem_slice(
+        credential.certificate.as_bytes(),
+    )?];
     let key = PrivateKeyDer::from_pem_slice(credential.key.expose().as_bytes())?;
-    let config = rustls::ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
-    let config = config.with_client_cert_verifier(verifier).with_single_cert(chain, key)?;
+    let config = rustls::ServerConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()?;
+    let config = config
+        .with_client_cert_verifier(verifier)
+        .with_single_cert(chain, key)?;
     Ok(Arc::new(config).into())
 }

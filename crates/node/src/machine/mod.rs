@@ -22,9 +22,16 @@ pub(crate) const AUTHORIZED_KEYS: &str = "/root/.ssh/authorized_keys";
 pub(crate) async fn prepare(node: &Node) -> Result<()> {
     let config = &node.config;
     for (path, asset) in &config.settings.file_assets {
-        let bytes =
-            if asset.is_base64 { STANDARD_NO_PAD.decode(&*asset.content)? } else { asset.content.as_bytes().into() };
-        files::write(Path::new(path), &bytes, u32::from_str_radix(&asset.mode, 8)?)?;
+        let bytes = if asset.is_base64 {
+            STANDARD_NO_PAD.decode(&*asset.content)?
+        } else {
+            asset.content.as_bytes().into()
+        };
+        files::write(
+            Path::new(path),
+            &bytes,
+            u32::from_str_radix(&asset.mode, 8)?,
+        )?;
     }
     packages::install(&config.settings).await?;
     for module in &config.settings.kernel_modules {
@@ -37,23 +44,43 @@ pub(crate) async fn prepare(node: &Node) -> Result<()> {
     if !missing.is_empty() {
         let present = fs::read_to_string(AUTHORIZED_KEYS).unwrap_or_default();
         let lines = present.lines().chain(missing.iter().map(String::as_str));
-        files::keep(AUTHORIZED_KEYS, lines.map(|line| format!("{line}\n")).collect::<String>().as_bytes())?;
+        files::keep(
+            AUTHORIZED_KEYS,
+            lines
+                .map(|line| format!("{line}\n"))
+                .collect::<String>()
+                .as_bytes(),
+        )?;
     }
     Ok(())
 }
 
 /// The paths that a config's programs and files take outside the agent's own folders, besides its units'.
 pub(crate) fn files_of(config: &NodeConfig) -> impl Iterator<Item = String> {
-    let plugins = config.assets.get("cni-plugins").into_iter().flat_map(|asset| &asset.programs);
+    let plugins = config
+        .assets
+        .get("cni-plugins")
+        .into_iter()
+        .flat_map(|asset| &asset.programs);
     (config.settings.file_assets.keys().cloned())
         .chain(plugins.map(|program| format!("{}/{program}", paths::CNI_BIN)))
-        .chain(config.settings.update_policy.map(|_| packages::UPGRADES.into()))
+        .chain(
+            config
+                .settings
+                .update_policy
+                .map(|_| packages::UPGRADES.into()),
+        )
         .chain([shutdown::KUBELETS_LOGIND_DROP_IN.into()])
 }
 
 pub(crate) fn missing_keys(config: &NodeConfig) -> Vec<String> {
     let present = fs::read_to_string(AUTHORIZED_KEYS).unwrap_or_default();
-    config.ssh_keys.iter().filter(|key| !present.lines().any(|line| line == *key)).cloned().collect()
+    config
+        .ssh_keys
+        .iter()
+        .filter(|key| !present.lines().any(|line| line == *key))
+        .cloned()
+        .collect()
 }
 
 /// Has logind read its drop-ins again. A machine where it does not run has nothing to reload.
@@ -62,18 +89,23 @@ pub(crate) async fn reload_logind() {
 }
 
 pub(crate) fn keep_logins(logins: Option<&Secret>) -> Result<()> {
-    logins.map_or(Ok(()), |logins| files::keep(paths::REGISTRY_LOGINS, logins.expose().as_bytes()))
+    logins.map_or(Ok(()), |logins| {
+        files::keep(paths::REGISTRY_LOGINS, logins.expose().as_bytes())
+    })
 }
 
 /// Starts the hooks that run `in_containers`, or the others, once for each boot. It does not wait for them: systemd
 /// holds back the units that they come before.
-pub(crate) async fn start_hooks(status: &Status, config: &NodeConfig, in_containers: bool) -> Result<()> {
-    let hooks = config
-        .settings
-        .hooks
-        .iter()
-        .filter(|(_, hook)| matches!(hook.action, HookAction::ExecContainer { .. }) == in_containers);
-    let (disabled, enabled): (Vec<_>, Vec<_>) = hooks.partition(|(_, hook)| hook.action == HookAction::Disabled {});
+pub(crate) async fn start_hooks(
+    status: &Status,
+    config: &NodeConfig,
+    in_containers: bool,
+) -> Result<()> {
+    let hooks = config.settings.hooks.iter().filter(|(_, hook)| {
+        matches!(hook.action, HookAction::ExecContainer { .. }) == in_containers
+    });
+    let (disabled, enabled): (Vec<_>, Vec<_>) =
+        hooks.partition(|(_, hook)| hook.action == HookAction::Disabled {});
     let names: Vec<&str> = enabled.iter().map(|(name, _)| name.as_str()).collect();
     let mark = File::new(format!("/run/windlass/hooks-started-{in_containers}"), "");
     if !Path::new(&mark.path).exists() {

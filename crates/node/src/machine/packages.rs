@@ -10,10 +10,17 @@ use crate::process::run;
 use crate::systemd::systemctl;
 
 pub(super) const UPGRADES: &str = "/etc/apt/apt.conf.d/90windlass-upgrades";
-const APT: [&str; 4] = ["DEBIAN_FRONTEND=noninteractive", "apt-get", "--quiet=2", "--option=DPkg::Lock::Timeout=300"];
+const APT: [&str; 4] = [
+    "DEBIAN_FRONTEND=noninteractive",
+    "apt-get",
+    "--quiet=2",
+    "--option=DPkg::Lock::Timeout=300",
+];
 
 pub(super) async fn install(settings: &NodeSettings) -> Result<()> {
-    let is_automatic = settings.update_policy.map(|policy| policy == UpdatePolicy::Automatic);
+    let is_automatic = settings
+        .update_policy
+        .map(|policy| policy == UpdatePolicy::Automatic);
     let mut packages: Vec<&str> = settings.packages.iter().map(String::as_str).collect();
     if packages.is_empty() && is_automatic.is_none() {
         Ok(())
@@ -33,7 +40,11 @@ async fn with_apt(packages: &[&str], is_automatic: Option<bool>) -> Result<()> {
     if !has_debs(packages).await {
         // An earlier attempt may have been cut short, and one source that is down need not matter.
         let _ = run("env", &[APT[0], "dpkg", "--configure", "--pending"]).await;
-        let _ = run("env", &[&APT[..], &["--option=Acquire::Retries=0", "update"]].concat()).await;
+        let _ = run(
+            "env",
+            &[&APT[..], &["--option=Acquire::Retries=0", "update"]].concat(),
+        )
+        .await;
         let options = [
             "install",
             "--yes",
@@ -46,18 +57,37 @@ async fn with_apt(packages: &[&str], is_automatic: Option<bool>) -> Result<()> {
             .await
             .with_context(|| format!("can't install {}", packages.join(", ")))?;
     }
-    let Some(is_automatic) = is_automatic else { return Ok(()) };
+    let Some(is_automatic) = is_automatic else {
+        return Ok(());
+    };
     let lines = ["Enable", "Update-Package-Lists", "Unattended-Upgrade"]
         .map(|key| format!("APT::Periodic::{key} \"{}\";\n", u8::from(is_automatic)));
     File::new(UPGRADES, lines.concat()).write()?;
-    if is_automatic { systemctl("start", &["apt-daily.timer", "apt-daily-upgrade.timer"]).await } else { Ok(()) }
+    if is_automatic {
+        systemctl("start", &["apt-daily.timer", "apt-daily-upgrade.timer"]).await
+    } else {
+        Ok(())
+    }
 }
 
 async fn has_debs(packages: &[&str]) -> bool {
     for package in packages {
-        let (name, version) = package.split_once('=').map_or((*package, None), |(name, version)| (name, Some(version)));
-        let shown = run("dpkg-query", &["--show", "--showformat=${db:Status-Status} ${Version}\n", name]).await;
-        let installed = shown.iter().flat_map(|lines| lines.lines()).find_map(|line| line.strip_prefix("installed "));
+        let (name, version) = package
+            .split_once('=')
+            .map_or((*package, None), |(name, version)| (name, Some(version)));
+        let shown = run(
+            "dpkg-query",
+            &[
+                "--show",
+                "--showformat=${db:Status-Status} ${Version}\n",
+                name,
+            ],
+        )
+        .await;
+        let installed = shown
+            .iter()
+            .flat_map(|lines| lines.lines())
+            .find_map(|line| line.strip_prefix("installed "));
         if installed.is_none() || (version.is_some() && version != installed) {
             return false;
         }
@@ -66,7 +96,11 @@ async fn has_debs(packages: &[&str]) -> bool {
 }
 
 async fn with_dnf(packages: &[&str], is_automatic: Option<bool>) -> Result<()> {
-    if !packages.is_empty() && run("rpm", &[&["--query"], packages].concat()).await.is_err() {
+    if !packages.is_empty()
+        && run("rpm", &[&["--query"], packages].concat())
+            .await
+            .is_err()
+    {
         run("dnf", &[&["install", "--assumeyes"], packages].concat())
             .await
             .with_context(|| format!("can't install {}", packages.join(", ")))?;

@@ -67,11 +67,16 @@ pub(super) fn apply(node: &Node, root: &Path) -> Result<()> {
     let parameters = &node.config.settings.sysctl_parameters;
     for (key, wanted) in defaults(node) {
         let path = root.join(relative_path(key));
-        if parameters.keys().any(|other| relative_path(other) == relative_path(key)) {
+        if parameters
+            .keys()
+            .any(|other| relative_path(other) == relative_path(key))
+        {
             continue;
         }
         // A kernel may be built without a setting, and a node works without any of the defaults.
-        let Ok(current) = fs::read_to_string(&path) else { continue };
+        let Ok(current) = fs::read_to_string(&path) else {
+            continue;
+        };
         if let Some(value) = wanted.change_from(&current)
             && let Err(error) = fs::write(&path, &value)
         {
@@ -88,12 +93,25 @@ pub(super) fn apply(node: &Node, root: &Path) -> Result<()> {
 impl Wanted {
     /// The value to write, unless the `current` one will do.
     fn change_from(self, current: &str) -> Option<String> {
-        let current: Vec<u64> = current.split_whitespace().map(|number| number.parse().ok()).collect::<Option<_>>()?;
+        let current: Vec<u64> = current
+            .split_whitespace()
+            .map(|number| number.parse().ok())
+            .collect::<Option<_>>()?;
         let wanted: Vec<u64> = match self {
-            Self::AtLeast(least) => current.iter().zip(least).map(|(current, least)| *current.max(least)).collect(),
+            Self::AtLeast(least) => current
+                .iter()
+                .zip(least)
+                .map(|(current, least)| *current.max(least))
+                .collect(),
             Self::Exactly(value) => vec![value],
         };
-        (wanted != current).then(|| wanted.iter().map(u64::to_string).collect::<Vec<_>>().join(" "))
+        (wanted != current).then(|| {
+            wanted
+                .iter()
+                .map(u64::to_string)
+                .collect::<Vec<_>>()
+                .join(" ")
+        })
     }
 }
 
@@ -109,7 +127,10 @@ pub(crate) fn drop_in(config: &NodeConfig) -> File {
         // The dash makes it no failure if the key's kernel module is not loaded yet.
         text += &format!("-{key} = {}\n", value.replace(['\n', '\r'], " "));
     }
-    File::new("/etc/sysctl.d/99-zz-windlass.conf", format!("{text}{FORWARDING} = 1\n"))
+    File::new(
+        "/etc/sysctl.d/99-zz-windlass.conf",
+        format!("{text}{FORWARDING} = 1\n"),
+    )
 }
 
 pub(crate) fn path_of(key: &str) -> PathBuf {
@@ -118,7 +139,9 @@ pub(crate) fn path_of(key: &str) -> PathBuf {
 
 /// As for sysctl(8), the first separator says which kind the key uses.
 fn relative_path(key: &str) -> String {
-    let is_path = key.find('/').is_some_and(|slash| key.find('.').is_none_or(|dot| slash < dot));
+    let is_path = key
+        .find('/')
+        .is_some_and(|slash| key.find('.').is_none_or(|dot| slash < dot));
     let swap = |character| match character {
         '.' if !is_path => '/',
         '/' if !is_path => '.',
@@ -155,7 +178,16 @@ mod tests {
     #[test]
     fn limits_are_raised_and_never_lowered_and_the_manifest_wins() {
         let mut node = shaped("{sysctlParameters: [net/core/somaxconn=99]}");
-        assert_eq!(values_after_boot(&node), ["8192", "9223372036854775807", "4096 131072 16777216", "99", "0"]);
+        assert_eq!(
+            values_after_boot(&node),
+            [
+                "8192",
+                "9223372036854775807",
+                "4096 131072 16777216",
+                "99",
+                "0"
+            ]
+        );
         node.config.is_in_cloud = true;
         assert_eq!(values_after_boot(&node)[4], "1");
     }
@@ -165,14 +197,24 @@ mod tests {
         let mut node = shaped("{}");
         node.host.is_container = true;
         node.config.is_in_cloud = true;
-        assert_eq!(values_after_boot(&node), KERNEL.map(|(_, value)| value.trim()));
+        assert_eq!(
+            values_after_boot(&node),
+            KERNEL.map(|(_, value)| value.trim())
+        );
     }
 
     #[test]
     fn forwarding_and_the_manifests_values_survive_a_reload_of_the_hosts_settings() {
         let node = shaped(r#"{sysctlParameters: ["net.ipv4.tcp_rmem=1 2\n3"]}"#);
-        let file = node.files().into_iter().find(|file| file.path.starts_with("/etc/sysctl.d/")).unwrap();
-        assert_eq!(file.text, "-net.ipv4.tcp_rmem = 1 2 3\nnet.ipv4.ip_forward = 1\n");
+        let file = node
+            .files()
+            .into_iter()
+            .find(|file| file.path.starts_with("/etc/sysctl.d/"))
+            .unwrap();
+        assert_eq!(
+            file.text,
+            "-net.ipv4.tcp_rmem = 1 2 3\nnet.ipv4.ip_forward = 1\n"
+        );
         assert!(file.path.as_str() > "/etc/sysctl.d/99-sysctl.conf");
     }
 }

@@ -32,7 +32,11 @@ const UPDATE_EVERY: Duration = Duration::from_secs(30);
 /// Each service with the label whose value is its name on kubeadm's pods, and its metrics port.
 const TARGETS: [(Service, &str, u16); 4] = [
     (Service::Etcd, "component", ETCD_PORT),
-    (Service::ControllerManager, "component", CONTROLLER_MANAGER_PORT),
+    (
+        Service::ControllerManager,
+        "component",
+        CONTROLLER_MANAGER_PORT,
+    ),
     (Service::Scheduler, "component", SCHEDULER_PORT),
     (Service::KubeProxy, "k8s-app", KUBE_PROXY_PORT),
 ];
@@ -45,7 +49,11 @@ struct Companion {
 
 /// Every control plane does this, and all arrive at the same objects. A failure is only logged, since it must not hold
 /// up a roll.
-pub(crate) async fn keep_current(client: &kube::Client, node: &Node, mut view: Receiver<View>) -> ! {
+pub(crate) async fn keep_current(
+    client: &kube::Client,
+    node: &Node,
+    mut view: Receiver<View>,
+) -> ! {
     loop {
         let _ = view.wait_for(|view| view.routes.is_some()).await;
         let current = view.borrow().clone();
@@ -63,19 +71,31 @@ async fn update(client: &kube::Client, node: &Node, view: &View) -> Result<()> {
     let apply = PatchParams::apply("windlass").force();
     let mut wanted = HashSet::new();
     for original in &existing {
-        let Some(companion) = companion_of(original, node, view) else { continue };
+        let Some(companion) = companion_of(original, node, view) else {
+            continue;
+        };
         // The operator runs pods with that label, such as a metrics proxy, and they would be scraped twice.
         let selected = call_if_found(endpoints.get(&original.name_any())).await?;
-        if selected.and_then(|selected| selected.subsets).is_some_and(|subsets| !subsets.is_empty()) {
+        if selected
+            .and_then(|selected| selected.subsets)
+            .is_some_and(|subsets| !subsets.is_empty())
+        {
             continue;
         }
         let name = &companion.name;
         let context = || format!("can't apply {NAMESPACE}/{name}");
-        call(services.patch(name, &apply, &Patch::Apply(&companion.service))).await.with_context(context)?;
-        call(endpoints.patch(name, &apply, &Patch::Apply(&companion.endpoints))).await.with_context(context)?;
+        call(services.patch(name, &apply, &Patch::Apply(&companion.service)))
+            .await
+            .with_context(context)?;
+        call(endpoints.patch(name, &apply, &Patch::Apply(&companion.endpoints)))
+            .await
+            .with_context(context)?;
         wanted.insert(companion.name);
     }
-    for service in existing.iter().filter(|service| is_companion(service) && !wanted.contains(&service.name_any())) {
+    for service in existing
+        .iter()
+        .filter(|service| is_companion(service) && !wanted.contains(&service.name_any()))
+    {
         call_if_found(services.delete(&service.name_any(), &DeleteParams::default())).await?;
     }
     Ok(())
@@ -86,18 +106,29 @@ fn is_companion(service: &KubeService) -> bool {
 }
 
 fn companion_of(original: &KubeService, node: &Node, view: &View) -> Option<Companion> {
-    let spec = original.spec.as_ref().filter(|_| original.metadata.deletion_timestamp.is_none())?;
+    let spec = original
+        .spec
+        .as_ref()
+        .filter(|_| original.metadata.deletion_timestamp.is_none())?;
     let mut selector = spec.selector.clone()?;
     // kubeadm's control plane pods have this label too.
     selector.retain(|key, value| !(key == "tier" && value == "control-plane"));
     let (service, _, default_port) = TARGETS.into_iter().find(|(service, label, _)| {
-        selector.len() == 1 && selector.get(*label).is_some_and(|value| value == service.name())
+        selector.len() == 1
+            && selector
+                .get(*label)
+                .is_some_and(|value| value == service.name())
     })?;
     if node.component(service).disabled {
         return None;
     }
     let addresses: BTreeSet<Ipv4Addr> = match service {
-        Service::KubeProxy => view.routes.iter().flatten().filter_map(|(_, route)| route.address).collect(),
+        Service::KubeProxy => view
+            .routes
+            .iter()
+            .flatten()
+            .filter_map(|(_, route)| route.address)
+            .collect(),
         _ => view.control_planes.values().copied().collect(),
     };
 
@@ -109,19 +140,31 @@ fn companion_of(original: &KubeService, node: &Node, view: &View) -> Option<Comp
             _ => default_port.into(),
         };
         let name = port.name.clone().unwrap_or_default();
-        service_ports.push(json!({ "name": name, "port": port.port, "targetPort": target, "protocol": "TCP" }));
+        service_ports.push(
+            json!({ "name": name, "port": port.port, "targetPort": target, "protocol": "TCP" }),
+        );
         endpoint_ports.push(json!({ "name": name, "port": target, "protocol": "TCP" }));
     }
 
-    let name = format!("windlass-{}-{}", service.name(), Revision::of(&original.name_any()));
+    let name = format!(
+        "windlass-{}-{}",
+        service.name(),
+        Revision::of(&original.name_any())
+    );
     let mut labels = original.labels().clone();
     labels.insert(COMPANION_LABEL.into(), service.name().into());
     // The owner takes its companion with it when the chart is uninstalled.
     let owner = json!({ "apiVersion": "v1", "kind": "Service", "name": original.name_any(), "uid": original.uid()? });
     let metadata = json!({ "name": name, "labels": labels, "ownerReferences": [owner] });
-    let addresses: Vec<Value> = addresses.iter().map(|address| json!({ "ip": address })).collect();
-    let subsets =
-        if addresses.is_empty() { json!([]) } else { json!([{ "addresses": addresses, "ports": endpoint_ports }]) };
+    let addresses: Vec<Value> = addresses
+        .iter()
+        .map(|address| json!({ "ip": address }))
+        .collect();
+    let subsets = if addresses.is_empty() {
+        json!([])
+    } else {
+        json!([{ "addresses": addresses, "ports": endpoint_ports }])
+    };
     Some(Companion {
         name,
         service: json!({
@@ -143,7 +186,10 @@ mod tests {
             "metadata": { "name": "a".repeat(63), "uid": "1", "labels": { "release": "monitoring" } },
             "spec": { "selector": selector, "ports": [{ "name": "http-metrics", "port": 80, "targetPort": "metrics" }] },
         });
-        let view = View { control_planes: [("a".into(), [10, 0, 0, 5].into())].into(), ..View::default() };
+        let view = View {
+            control_planes: [("a".into(), [10, 0, 0, 5].into())].into(),
+            ..View::default()
+        };
         companion_of(&serde_json::from_value(original).unwrap(), node, &view)
     }
 
@@ -153,15 +199,24 @@ mod tests {
         let found = companion(&shaped("{}"), selector).unwrap();
         assert!(found.name.len() <= 63, "{}", found.name);
         assert_eq!(found.service["metadata"]["labels"]["release"], "monitoring");
-        assert!(is_companion(&serde_json::from_value(found.service).unwrap()));
+        assert!(is_companion(
+            &serde_json::from_value(found.service).unwrap()
+        ));
         let ports = json!([{ "name": "http-metrics", "port": 10257, "protocol": "TCP" }]);
-        assert_eq!(found.endpoints["subsets"], json!([{ "addresses": [{ "ip": "10.0.0.5" }], "ports": ports }]));
+        assert_eq!(
+            found.endpoints["subsets"],
+            json!([{ "addresses": [{ "ip": "10.0.0.5" }], "ports": ports }])
+        );
     }
 
     #[test]
     fn other_services_get_no_companion() {
         let mut node = shaped("{}");
-        for selector in [json!(null), json!({ "k8s-app": "kube-dns" }), json!({ "component": "etcd", "app": "mine" })] {
+        for selector in [
+            json!(null),
+            json!({ "k8s-app": "kube-dns" }),
+            json!({ "component": "etcd", "app": "mine" }),
+        ] {
             assert!(companion(&node, selector.clone()).is_none(), "{selector}");
         }
         assert!(companion(&node, json!({ "k8s-app": "kube-proxy" })).is_some());

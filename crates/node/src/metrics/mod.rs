@@ -14,8 +14,14 @@ const SCHEDULER_PORT: u16 = 10259;
 
 /// The TCP ports of a control plane that a cloud's firewall must open to workers and pods, so that Prometheus can
 /// scrape it. node-exporter is the operator's, and runs on the host network of every node.
-pub const METRICS_PORTS: [u16; 6] =
-    [ETCD_PORT, ETCD_EVENTS_PORT, NODE_EXPORTER_PORT, KUBE_PROXY_PORT, CONTROLLER_MANAGER_PORT, SCHEDULER_PORT];
+pub const METRICS_PORTS: [u16; 6] = [
+    ETCD_PORT,
+    ETCD_EVENTS_PORT,
+    NODE_EXPORTER_PORT,
+    KUBE_PROXY_PORT,
+    CONTROLLER_MANAGER_PORT,
+    SCHEDULER_PORT,
+];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Protocol {
@@ -34,11 +40,23 @@ struct Endpoint {
 
 /// The metrics ports of the node's services that listen on loopback only.
 fn loopback_endpoints(node: &Node) -> Vec<Endpoint> {
-    let mut endpoints = vec![Endpoint { service: Service::KubeProxy, port: KUBE_PROXY_PORT, protocol: Protocol::Http }];
+    let mut endpoints = vec![Endpoint {
+        service: Service::KubeProxy,
+        port: KUBE_PROXY_PORT,
+        protocol: Protocol::Http,
+    }];
     if node.member.is_some() {
         endpoints.extend([
-            Endpoint { service: Service::ControllerManager, port: CONTROLLER_MANAGER_PORT, protocol: Protocol::Https },
-            Endpoint { service: Service::Scheduler, port: SCHEDULER_PORT, protocol: Protocol::Https },
+            Endpoint {
+                service: Service::ControllerManager,
+                port: CONTROLLER_MANAGER_PORT,
+                protocol: Protocol::Https,
+            },
+            Endpoint {
+                service: Service::Scheduler,
+                port: SCHEDULER_PORT,
+                protocol: Protocol::Https,
+            },
         ]);
         for cluster in etcd::clusters(node) {
             endpoints.push(Endpoint {
@@ -58,10 +76,18 @@ fn is_left_to_manifest(node: &Node, endpoint: &Endpoint) -> bool {
     let component = node.component(endpoint.service);
     let has_flag = |name: &str| component.flags.contains_key(name);
     match endpoint.service {
-        Service::KubeProxy => component.disabled || has_flag("metrics-bind-address") || has_flag("config"),
+        Service::KubeProxy => {
+            component.disabled || has_flag("metrics-bind-address") || has_flag("config")
+        }
         Service::Etcd | Service::EtcdEvents => {
-            let mut urls = component.flag("listen-metrics-urls").unwrap_or_default().split(',');
-            urls.any(|url| url.trim_end_matches('/').ends_with(&format!(":{}", endpoint.port)))
+            let mut urls = component
+                .flag("listen-metrics-urls")
+                .unwrap_or_default()
+                .split(',');
+            urls.any(|url| {
+                url.trim_end_matches('/')
+                    .ends_with(&format!(":{}", endpoint.port))
+            })
         }
         _ => has_flag("bind-address"),
     }
@@ -77,9 +103,17 @@ mod tests {
 
     #[test]
     fn the_agent_takes_only_the_ports_that_the_manifest_leaves_on_loopback() {
-        let ports = |node: &Node| loopback_endpoints(node).iter().map(|endpoint| endpoint.port).collect::<Vec<_>>();
+        let ports = |node: &Node| {
+            loopback_endpoints(node)
+                .iter()
+                .map(|endpoint| endpoint.port)
+                .collect::<Vec<_>>()
+        };
         assert_eq!(ports(&node(Role::Node, CgroupVersion::V2)), [10249]);
-        assert_eq!(ports(&shaped("{etcdClusters: [{name: main}, {name: events}]}")), [10249, 10257, 10259, 2381, 2384]);
+        assert_eq!(
+            ports(&shaped("{etcdClusters: [{name: main}, {name: events}]}")),
+            [10249, 10257, 10259, 2381, 2384]
+        );
         let with_own_addresses = shaped(
             "{kubeProxy: {metricsBindAddress: '0.0.0.0:10249'}, kubeScheduler: {extraArgs: {bind-address: 0.0.0.0}},
               etcdClusters: [{name: main, manager: {listenMetricsURLs: ['http://0.0.0.0:2381']}},

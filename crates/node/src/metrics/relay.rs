@@ -28,7 +28,14 @@ use crate::join::View;
 use crate::services::Node;
 
 /// All that is served without authentication.
-const OPEN_PATHS: [&str; 6] = ["/metrics", "/metrics/slis", "/health", "/healthz", "/livez", "/readyz"];
+const OPEN_PATHS: [&str; 6] = [
+    "/metrics",
+    "/metrics/slis",
+    "/health",
+    "/healthz",
+    "/livez",
+    "/readyz",
+];
 /// For each port. More wait in the kernel, so that no pod can use up the agent's memory or file descriptors.
 const MAX_CONNECTIONS: usize = 64;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
@@ -50,15 +57,19 @@ pub(crate) async fn serve(node: &Node, mut view: Receiver<View>) -> ! {
             }
         }
     };
-    let admits =
-        |peer: Ipv4Addr| peer == node.host.address || is_in_cluster(&node.config, &node_addresses.borrow(), peer);
+    let admits = |peer: Ipv4Addr| {
+        peer == node.host.address || is_in_cluster(&node.config, &node_addresses.borrow(), peer)
+    };
     let admits = &admits;
     let relay = |endpoint: Endpoint| async move {
         let listener = bind(node.host.address, endpoint).await;
         let service = SocketAddr::from((Ipv4Addr::LOCALHOST, endpoint.port));
         accept(listener, service, endpoint.protocol, admits).await;
     };
-    tokio::join!(follow_nodes, join_all(loopback_endpoints(node).into_iter().map(relay)));
+    tokio::join!(
+        follow_nodes,
+        join_all(loopback_endpoints(node).into_iter().map(relay))
+    );
     std::future::pending().await
 }
 
@@ -91,7 +102,12 @@ async fn bind(address: Ipv4Addr, endpoint: Endpoint) -> TcpListener {
     }
 }
 
-async fn accept(listener: TcpListener, service: SocketAddr, protocol: Protocol, admits: &impl Fn(Ipv4Addr) -> bool) {
+async fn accept(
+    listener: TcpListener,
+    service: SocketAddr,
+    protocol: Protocol,
+    admits: &impl Fn(Ipv4Addr) -> bool,
+) {
     let mut connections = FuturesUnordered::new();
     loop {
         tokio::select! {
@@ -120,12 +136,18 @@ async fn handle(mut client: TcpStream, service: SocketAddr, protocol: Protocol) 
             let answer = hyper::service::service_fn(|request| async move {
                 fetch(request, service).await.or_else(|error| {
                     let text = format!("{service} does not answer: {}\n", error.root_cause());
-                    Response::builder().status(StatusCode::BAD_GATEWAY).body(Full::new(Bytes::from(text)))
+                    Response::builder()
+                        .status(StatusCode::BAD_GATEWAY)
+                        .body(Full::new(Bytes::from(text)))
                 })
             });
             let mut http = hyper::server::conn::http1::Builder::new();
             http.keep_alive(false);
-            let _ = timeout(REQUEST_TIMEOUT, http.serve_connection(TokioIo::new(client), answer)).await;
+            let _ = timeout(
+                REQUEST_TIMEOUT,
+                http.serve_connection(TokioIo::new(client), answer),
+            )
+            .await;
         }
     }
 }
@@ -134,10 +156,18 @@ async fn fetch(request: Request<Incoming>, service: SocketAddr) -> Result<Respon
     let (request, _) = request.into_parts();
     if request.method != Method::GET || !OPEN_PATHS.contains(&request.uri.path()) {
         let text = "only metrics and health checks are served here\n";
-        return Ok(Response::builder().status(StatusCode::NOT_FOUND).body(Full::new(Bytes::from(text)))?);
+        return Ok(Response::builder()
+            .status(StatusCode::NOT_FOUND)
+            .body(Full::new(Bytes::from(text)))?);
     }
-    let target = request.uri.path_and_query().map_or("", |target| target.as_str());
-    let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build()?;
+    let target = request
+        .uri
+        .path_and_query()
+        .map_or("", |target| target.as_str());
+    let client = reqwest::Client::builder()
+        .no_proxy()
+        .tls_certs_only([])
+        .build()?;
     let mut upstream = client.get(format!("http://{service}{target}"));
     if let Some(formats) = request.headers.get(ACCEPT) {
         upstream = upstream.header(ACCEPT, formats);
@@ -176,15 +206,19 @@ mod tests {
     async fn ask(protocol: Protocol, is_admitted: bool, request: &str) -> String {
         let front = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let back = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let mut client = TcpStream::connect(front.local_addr().unwrap()).await.unwrap();
+        let mut client = TcpStream::connect(front.local_addr().unwrap())
+            .await
+            .unwrap();
         let service = back.local_addr().unwrap();
         let echo = async {
             let mut stream = BufReader::new(back.accept().await.unwrap().0);
             let mut head = String::new();
             while !head.ends_with("\r\n\r\n") && stream.read_line(&mut head).await.unwrap() > 0 {}
             let body = format!("served {}", head.lines().next().unwrap());
-            let answer =
-                format!("HTTP/1.1 200 OK\r\ncontent-type: text/plain\r\ncontent-length: {}\r\n\r\n{body}", body.len());
+            let answer = format!(
+                "HTTP/1.1 200 OK\r\ncontent-type: text/plain\r\ncontent-length: {}\r\n\r\n{body}",
+                body.len()
+            );
             stream.write_all(answer.as_bytes()).await.unwrap();
             drop(stream);
             std::future::pending::<()>().await;
@@ -192,7 +226,9 @@ mod tests {
         let exchange = async {
             let mut answer = String::new();
             // A connection that is not admitted may be reset at any point.
-            let _ = client.write_all(format!("{request} HTTP/1.1\r\nhost: node\r\n\r\n").as_bytes()).await;
+            let _ = client
+                .write_all(format!("{request} HTTP/1.1\r\nhost: node\r\n\r\n").as_bytes())
+                .await;
             let _ = client.read_to_string(&mut answer).await;
             answer
         };
@@ -207,12 +243,23 @@ mod tests {
     #[tokio::test]
     async fn only_metrics_and_health_are_relayed_without_authentication() {
         let metrics = ask(Protocol::Http, true, "GET /metrics?a=b").await;
-        assert!(metrics.contains("text/plain") && metrics.ends_with("served GET /metrics?a=b HTTP/1.1"), "{metrics}");
-        for request in ["GET /configz", "GET /metrics/../configz", "DELETE /metrics/slis"] {
+        assert!(
+            metrics.contains("text/plain") && metrics.ends_with("served GET /metrics?a=b HTTP/1.1"),
+            "{metrics}"
+        );
+        for request in [
+            "GET /configz",
+            "GET /metrics/../configz",
+            "DELETE /metrics/slis",
+        ] {
             let refusal = ask(Protocol::Http, true, request).await;
             assert!(refusal.starts_with("HTTP/1.1 404"), "{request}: {refusal}");
         }
-        assert!(ask(Protocol::Https, true, "GET /configz").await.ends_with("served GET /configz HTTP/1.1"));
+        assert!(
+            ask(Protocol::Https, true, "GET /configz")
+                .await
+                .ends_with("served GET /configz HTTP/1.1")
+        );
         for protocol in [Protocol::Http, Protocol::Https] {
             assert_eq!(ask(protocol, false, "GET /metrics").await, "");
         }

@@ -12,13 +12,24 @@ const MIRRORS: &str = "/etc/containerd/certs.d";
 const SOCKET: &str = "/run/containerd/containerd.sock";
 
 pub(crate) fn socket(node: &Node) -> String {
-    node.component(Service::Containerd).flag("address").unwrap_or(SOCKET).into()
+    node.component(Service::Containerd)
+        .flag("address")
+        .unwrap_or(SOCKET)
+        .into()
 }
 
 /// The command line of `ctr`, up to its subcommand.
 pub(crate) fn ctr(node: &Node) -> Vec<String> {
-    let program = if node.config.settings.containerd.skip_install { "ctr".into() } else { paths::program("ctr") };
-    vec![program, format!("--address={}", socket(node)), "--namespace=k8s.io".into()]
+    let program = if node.config.settings.containerd.skip_install {
+        "ctr".into()
+    } else {
+        paths::program("ctr")
+    };
+    vec![
+        program,
+        format!("--address={}", socket(node)),
+        "--namespace=k8s.io".into(),
+    ]
 }
 
 pub(super) fn files(node: &Node) -> Vec<File> {
@@ -28,14 +39,25 @@ pub(super) fn files(node: &Node) -> Vec<File> {
     }
     let path = format!("Environment=PATH={}", paths::search_path());
     // With KillMode=process, containers outlive a restart of containerd.
-    let settings =
-        ["Type=notify", "Delegate=yes", "KillMode=process", "TasksMax=infinity", "LimitNOFILE=1048576", &path];
+    let settings = [
+        "Type=notify",
+        "Delegate=yes",
+        "KillMode=process",
+        "TasksMax=infinity",
+        "LimitNOFILE=1048576",
+        &path,
+    ];
     let mut files = vec![node.unit(Service::Containerd, &[("config", CONFIG)], &settings)];
     match &containerd.config_override {
         Some(text) => files.push(File::new(CONFIG, text)),
         None => {
             files.push(File::new(CONFIG, toml(&config(node, containerd))));
-            files.extend(containerd.registry_mirrors.iter().map(|(registry, mirrors)| hosts(registry, mirrors)));
+            files.extend(
+                containerd
+                    .registry_mirrors
+                    .iter()
+                    .map(|(registry, mirrors)| hosts(registry, mirrors)),
+            );
         }
     }
     files
@@ -47,7 +69,8 @@ fn toml(value: &Value) -> String {
 
 /// Version 2 is the one format that containerd 1.7 and 2.x both read.
 fn config(node: &Node, containerd: &Containerd) -> Value {
-    let options = json!({ "SystemdCgroup": node.config.settings.cgroup_driver == CgroupDriver::Systemd });
+    let options =
+        json!({ "SystemdCgroup": node.config.settings.cgroup_driver == CgroupDriver::Systemd });
     let mut runtime = json!({
         "restrict_oom_score_adj": !node.host.can_lower_oom_score,
         "disable_hugetlb_controller": true,
@@ -55,9 +78,15 @@ fn config(node: &Node, containerd: &Containerd) -> Value {
         "cni": { "bin_dir": paths::CNI_BIN },
         "containerd": { "runtimes": { "runc": { "runtime_type": "io.containerd.runc.v2", "options": options } } },
     });
-    let sandbox = containerd.sandbox_image.clone().unwrap_or_else(crate::images::pause_image);
+    let sandbox = containerd
+        .sandbox_image
+        .clone()
+        .unwrap_or_else(crate::images::pause_image);
     // containerd refuses that path beside the older way to name mirrors, which an addition may use.
-    let has_old_mirrors = containerd.config_additions.keys().any(|path| path.contains(".registry.mirrors."));
+    let has_old_mirrors = containerd
+        .config_additions
+        .keys()
+        .any(|path| path.contains(".registry.mirrors."));
     let registry = if has_old_mirrors && containerd.registry_mirrors.is_empty() {
         json!({})
     } else {
@@ -74,7 +103,8 @@ fn config(node: &Node, containerd: &Containerd) -> Value {
         config["plugins"]["io.containerd.nri.v1.nri"] = json!(containerd.nri);
     }
     for (path, value) in &containerd.config_additions {
-        Containerd::keys_of(path).inspect(|keys| set_at(&mut config, keys.iter().map(String::as_str), value.clone()));
+        Containerd::keys_of(path)
+            .inspect(|keys| set_at(&mut config, keys.iter().map(String::as_str), value.clone()));
     }
     config
 }
@@ -88,6 +118,13 @@ fn hosts(registry: &str, mirrors: &[String]) -> File {
         }
         toml(&json!({ "host": { mirror: host } }))
     };
-    let folder = if registry == "*" { "_default" } else { registry };
-    File::new(format!("{MIRRORS}/{folder}/hosts.toml"), mirrors.iter().map(table).collect::<String>())
+    let folder = if registry == "*" {
+        "_default"
+    } else {
+        registry
+    };
+    File::new(
+        format!("{MIRRORS}/{folder}/hosts.toml"),
+        mirrors.iter().map(table).collect::<String>(),
+    )
 }

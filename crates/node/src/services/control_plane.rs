@@ -7,7 +7,10 @@ use crate::files::File;
 use crate::paths::{self, certificate, key};
 
 pub(super) fn files(node: &Node) -> Vec<File> {
-    let audit = File::new(paths::config("audit-policy.json"), format!("{:#}\n", audit_policy()));
+    let audit = File::new(
+        paths::config("audit-policy.json"),
+        format!("{:#}\n", audit_policy()),
+    );
     let network = &node.config.network;
     let controllers = [
         ("allocate-node-cidrs", "true"),
@@ -49,15 +52,24 @@ fn api_server(node: &Node, audit_policy: &str) -> File {
         ("etcd-cafile", &certificate("etcd-ca")),
         ("etcd-certfile", &certificate("kube-apiserver-etcd-client")),
         ("etcd-keyfile", &key("kube-apiserver-etcd-client")),
-        ("encryption-provider-config", &format!("{}/encryption.json", paths::PKI)),
+        (
+            "encryption-provider-config",
+            &format!("{}/encryption.json", paths::PKI),
+        ),
         ("kubelet-certificate-authority", &certificate("ca")),
-        ("kubelet-client-certificate", &certificate("kube-apiserver-kubelet-client")),
+        (
+            "kubelet-client-certificate",
+            &certificate("kube-apiserver-kubelet-client"),
+        ),
         ("kubelet-client-key", &key("kube-apiserver-kubelet-client")),
         ("kubelet-preferred-address-types", "InternalIP"),
         ("service-account-issuer", &network.token_issuer()),
         ("service-account-key-file", paths::TOKEN_VERIFIERS),
         ("service-account-signing-key-file", &key("service-account")),
-        ("requestheader-client-ca-file", &certificate("front-proxy-ca")),
+        (
+            "requestheader-client-ca-file",
+            &certificate("front-proxy-ca"),
+        ),
         ("requestheader-allowed-names", "front-proxy-client"),
         ("requestheader-username-headers", "X-Remote-User"),
         ("requestheader-group-headers", "X-Remote-Group"),
@@ -70,9 +82,15 @@ fn api_server(node: &Node, audit_policy: &str) -> File {
         ("audit-log-maxbackup", "3"),
     ];
     let events = format!("/events#{}", etcd::EVENTS.local_url());
-    let overrides = etcd::clusters(node).contains(&etcd::EVENTS).then_some(("etcd-servers-overrides", events.as_str()));
+    let overrides = etcd::clusters(node)
+        .contains(&etcd::EVENTS)
+        .then_some(("etcd-servers-overrides", events.as_str()));
     // A client that follows a log would hold up its end for a minute.
-    node.unit(Service::ApiServer, &[&flags, overrides.as_slice()].concat(), &["TimeoutStopSec=15"])
+    node.unit(
+        Service::ApiServer,
+        &[&flags, overrides.as_slice()].concat(),
+        &["TimeoutStopSec=15"],
+    )
 }
 
 fn component(node: &Node, service: Service, own_flags: &[(&str, &str)]) -> [File; 2] {
@@ -90,7 +108,10 @@ fn component(node: &Node, service: Service, own_flags: &[(&str, &str)]) -> [File
         ("tls-private-key-file", &key(&serving)),
         ("profiling", "false"),
     ];
-    [node.unit(service, &[&flags, own_flags].concat(), &[]), kubeconfig]
+    [
+        node.unit(service, &[&flags, own_flags].concat(), &[]),
+        kubeconfig,
+    ]
 }
 
 /// The first rule that matches counts, so the one for bodies that hold credentials comes first.

@@ -17,11 +17,28 @@ pub(crate) struct EtcdCluster {
     pub client_port: u16,
 }
 
-pub(crate) const MAIN: EtcdCluster = EtcdCluster { name: "main", service: Service::Etcd, client_port: 2379 };
-pub(crate) const EVENTS: EtcdCluster = EtcdCluster { name: "events", service: Service::EtcdEvents, client_port: 2382 };
+pub(crate) const MAIN: EtcdCluster = EtcdCluster {
+    name: "main",
+    service: Service::Etcd,
+    client_port: 2379,
+};
+pub(crate) const EVENTS: EtcdCluster = EtcdCluster {
+    name: "events",
+    service: Service::EtcdEvents,
+    client_port: 2382,
+};
 
 pub(crate) fn clusters(node: &Node) -> &'static [EtcdCluster] {
-    if node.config.settings.components.contains_key(EVENTS.service.name()) { &[MAIN, EVENTS] } else { &[MAIN] }
+    if node
+        .config
+        .settings
+        .components
+        .contains_key(EVENTS.service.name())
+    {
+        &[MAIN, EVENTS]
+    } else {
+        &[MAIN]
+    }
 }
 
 /// Peer URLs hold names, not addresses: changing a URL needs quorum, and all addresses may change at once.
@@ -43,7 +60,9 @@ impl EtcdCluster {
     }
 
     pub fn member_of(self, peer_url: &str) -> Option<&str> {
-        peer_url.strip_prefix("https://")?.strip_suffix(&format!("{DOMAIN}:{}", self.client_port + 1))
+        peer_url
+            .strip_prefix("https://")?
+            .strip_suffix(&format!("{DOMAIN}:{}", self.client_port + 1))
     }
 
     pub fn stamp_file(self, member: &Member) -> PathBuf {
@@ -61,27 +80,60 @@ impl EtcdCluster {
 }
 
 pub(super) fn files(node: &Node, member: &Member) -> Vec<File> {
-    clusters(node).iter().map(|cluster| member_unit(node, member, *cluster)).collect()
+    clusters(node)
+        .iter()
+        .map(|cluster| member_unit(node, member, *cluster))
+        .collect()
 }
 
 fn member_unit(node: &Node, member: &Member, cluster: EtcdCluster) -> File {
-    let (address, port, mut component) = (node.host.address, cluster.client_port, node.component(cluster.service));
-    let (certificate, key, authority) = (paths::certificate("etcd"), paths::key("etcd"), paths::certificate("etcd-ca"));
+    let (address, port, mut component) = (
+        node.host.address,
+        cluster.client_port,
+        node.component(cluster.service),
+    );
+    let (certificate, key, authority) = (
+        paths::certificate("etcd"),
+        paths::key("etcd"),
+        paths::certificate("etcd-ca"),
+    );
     // The agent asks for the member's health at the first of these, unless one of the operator's includes it.
     let own = format!("http://127.0.0.1:{}", port + 2);
     let listed = component.flags.remove("listen-metrics-urls");
-    let mut metrics: Vec<&str> =
-        listed.iter().filter_map(|urls| urls.as_str()).flat_map(|urls| urls.split(',')).collect();
-    if !metrics.iter().any(|url| url.replace("0.0.0.0", "127.0.0.1").replace("localhost", "127.0.0.1") == own) {
+    let mut metrics: Vec<&str> = listed
+        .iter()
+        .filter_map(|urls| urls.as_str())
+        .flat_map(|urls| urls.split(','))
+        .collect();
+    if !metrics.iter().any(|url| {
+        url.replace("0.0.0.0", "127.0.0.1")
+            .replace("localhost", "127.0.0.1")
+            == own
+    }) {
         metrics.insert(0, &own);
     }
     let flags = [
         ("name", member.name.as_str()),
-        ("data-dir", &cluster.data_folder(member).display().to_string()),
-        ("listen-client-urls", &format!("{},https://{address}:{port}", cluster.local_url())),
-        ("advertise-client-urls", &format!("https://{}:{port}", host_name(&member.name))),
-        ("listen-peer-urls", &format!("https://{address}:{}", port + 1)),
-        ("initial-advertise-peer-urls", &cluster.peer_url(&member.name)),
+        (
+            "data-dir",
+            &cluster.data_folder(member).display().to_string(),
+        ),
+        (
+            "listen-client-urls",
+            &format!("{},https://{address}:{port}", cluster.local_url()),
+        ),
+        (
+            "advertise-client-urls",
+            &format!("https://{}:{port}", host_name(&member.name)),
+        ),
+        (
+            "listen-peer-urls",
+            &format!("https://{address}:{}", port + 1),
+        ),
+        (
+            "initial-advertise-peer-urls",
+            &cluster.peer_url(&member.name),
+        ),
         ("listen-metrics-urls", &metrics.join(",")),
         ("client-cert-auth", "true"),
         ("cert-file", &certificate),
@@ -93,6 +145,15 @@ fn member_unit(node: &Node, member: &Member, cluster: EtcdCluster) -> File {
         ("peer-trusted-ca-file", &authority),
     ];
     // As a variable, because etcd refuses a flag beside the operator's variable for it.
-    component.environment.entry("ETCD_SNAPSHOT_COUNT".into()).or_insert("10000".into());
-    unit(node, cluster.service, &component, &flags, &[&format!("EnvironmentFile={}", cluster.environment_file())])
+    component
+        .environment
+        .entry("ETCD_SNAPSHOT_COUNT".into())
+        .or_insert("10000".into());
+    unit(
+        node,
+        cluster.service,
+        &component,
+        &flags,
+        &[&format!("EnvironmentFile={}", cluster.environment_file())],
+    )
 }

@@ -49,8 +49,14 @@ pub(super) fn files(node: &Node) -> Vec<File> {
     let config = File::new(paths::config("kubelet.json"), format!("{settings:#}\n"));
     let kubeconfig = kubeconfig("kubelet");
     // The control plane registers the node with all its labels. These count if kubelet has to register it again.
-    let labels = node.config.node_labels.iter().filter(|(key, _)| may_set_itself(key));
-    let labels: Vec<String> = labels.map(|(key, value)| format!("{key}={value}")).collect();
+    let labels = node
+        .config
+        .node_labels
+        .iter()
+        .filter(|(key, _)| may_set_itself(key));
+    let labels: Vec<String> = labels
+        .map(|(key, value)| format!("{key}={value}"))
+        .collect();
     let address = node.host.address.to_string();
     let (labels, login) = (labels.join(","), registry_login(node));
     let mut flags = vec![
@@ -66,7 +72,10 @@ pub(super) fn files(node: &Node) -> Vec<File> {
             ("image-credential-provider-bin-dir", agent().0),
         ]);
     }
-    [node.unit(Service::Kubelet, &flags, &[]), config, kubeconfig].into_iter().chain(login).collect()
+    [node.unit(Service::Kubelet, &flags, &[]), config, kubeconfig]
+        .into_iter()
+        .chain(login)
+        .collect()
 }
 
 /// Its folder and its name.
@@ -81,11 +90,19 @@ fn registry_login(node: &Node) -> Option<File> {
         "apiVersion": crate::registry_login::VERSION, "defaultCacheDuration": "1m",
     });
     let settings = json!({ "apiVersion": "kubelet.config.k8s.io/v1", "kind": "CredentialProviderConfig", "providers": [provider] });
-    (!registries.is_empty()).then(|| File::new(paths::config("registry-login.json"), format!("{settings:#}\n")))
+    (!registries.is_empty()).then(|| {
+        File::new(
+            paths::config("registry-login.json"),
+            format!("{settings:#}\n"),
+        )
+    })
 }
 
 /// kubelet does not start with most labels of Kubernetes' own domains.
 fn may_set_itself(label: &str) -> bool {
-    let domain = format!(".{}", label.split_once('/').map_or("", |(domain, _)| domain));
+    let domain = format!(
+        ".{}",
+        label.split_once('/').map_or("", |(domain, _)| domain)
+    );
     !domain.ends_with(".kubernetes.io") && !domain.ends_with(".k8s.io")
 }

@@ -27,7 +27,11 @@ pub(crate) const LOCAL_API: &str = "https://127.0.0.1:6443";
 const OPEN_FILES: &str = "LimitNOFILE=65536";
 
 /// The manifest adds to what these flags say, since the cluster needs its own values too.
-const ADDITIVE: [&str; 3] = ["enable-admission-plugins", "requestheader-allowed-names", "service-account-key-file"];
+const ADDITIVE: [&str; 3] = [
+    "enable-admission-plugins",
+    "requestheader-allowed-names",
+    "service-account-key-file",
+];
 
 /// All that units and files are made from.
 #[derive(Debug, Clone)]
@@ -94,18 +98,38 @@ pub fn agent_unit() -> String {
     systemd::unit(
         "Windlass node agent",
         &command,
-        &[OPEN_FILES, &variables, "", "[Install]", "WantedBy=multi-user.target"],
+        &[
+            OPEN_FILES,
+            &variables,
+            "",
+            "[Install]",
+            "WantedBy=multi-user.target",
+        ],
     )
 }
 
 impl Node {
     pub fn files(&self) -> Vec<File> {
-        let mut files = [containerd::files(self), kubelet::files(self), kube_proxy(self), hooks::files(self)].concat();
+        let mut files = [
+            containerd::files(self),
+            kubelet::files(self),
+            kube_proxy(self),
+            hooks::files(self),
+        ]
+        .concat();
         match &self.member {
-            Some(member) => files.extend([etcd::files(self, member), control_plane::files(self)].concat()),
+            Some(member) => {
+                files.extend([etcd::files(self, member), control_plane::files(self)].concat())
+            }
             None => {
                 let command = [paths::AGENT, "node", "forwarder"].map(String::from);
-                files.push(unit_file(self, Service::Forwarder, &Component::default(), &command, &[OPEN_FILES]));
+                files.push(unit_file(
+                    self,
+                    Service::Forwarder,
+                    &Component::default(),
+                    &command,
+                    &[OPEN_FILES],
+                ));
             }
         }
         files.push(sysctls::drop_in(&self.config));
@@ -117,11 +141,19 @@ impl Node {
 
     /// What the manifest says about a service.
     pub fn component(&self, service: Service) -> Component {
-        self.config.settings.components.get(service.name()).cloned().unwrap_or_default()
+        self.config
+            .settings
+            .components
+            .get(service.name())
+            .cloned()
+            .unwrap_or_default()
     }
 
     pub fn kubelet_folder(&self) -> String {
-        self.component(Service::Kubelet).flag("root-dir").unwrap_or("/var/lib/kubelet").into()
+        self.component(Service::Kubelet)
+            .flag("root-dir")
+            .unwrap_or("/var/lib/kubelet")
+            .into()
     }
 
     fn unit(&self, service: Service, defaults: &[(&str, &str)], settings: &[&str]) -> File {
@@ -130,13 +162,31 @@ impl Node {
 }
 
 /// A service's unit, with the component's flags over `defaults`.
-fn unit(node: &Node, service: Service, component: &Component, defaults: &[(&str, &str)], settings: &[&str]) -> File {
-    let kept = defaults.iter().filter(|(name, _)| ADDITIVE.contains(name) || !component.flags.contains_key(*name));
-    let mut flags: Vec<_> =
-        kept.map(|&(name, value)| (name, value.to_owned())).chain(component.flag_values()).collect();
+fn unit(
+    node: &Node,
+    service: Service,
+    component: &Component,
+    defaults: &[(&str, &str)],
+    settings: &[&str],
+) -> File {
+    let kept = defaults
+        .iter()
+        .filter(|(name, _)| ADDITIVE.contains(name) || !component.flags.contains_key(*name));
+    let mut flags: Vec<_> = kept
+        .map(|&(name, value)| (name, value.to_owned()))
+        .chain(component.flag_values())
+        .collect();
     flags.sort_by_key(|(name, _)| *name);
-    let mut command = vec![paths::program(if service == Service::EtcdEvents { "etcd" } else { service.name() })];
-    command.extend(flags.iter().map(|(name, value)| format!("--{name}={value}")));
+    let mut command = vec![paths::program(if service == Service::EtcdEvents {
+        "etcd"
+    } else {
+        service.name()
+    })];
+    command.extend(
+        flags
+            .iter()
+            .map(|(name, value)| format!("--{name}={value}")),
+    );
     unit_file(node, service, component, &command, settings)
 }
 
@@ -153,11 +203,29 @@ fn set_at<'a>(config: &mut Value, keys: impl IntoIterator<Item = &'a str>, value
     }) = value;
 }
 
-fn unit_file(node: &Node, service: Service, component: &Component, command: &[String], settings: &[&str]) -> File {
-    let environment = component.environment.iter().map(|(name, value)| systemd::environment(name, value));
-    let more: Vec<String> = environment.chain(resources::unit_settings(node, service, component)).collect();
-    let settings: Vec<&str> = settings.iter().copied().chain(more.iter().map(String::as_str)).collect();
-    File::new(format!("{}/{}.service", paths::UNITS, service.name()), systemd::unit(service.name(), command, &settings))
+fn unit_file(
+    node: &Node,
+    service: Service,
+    component: &Component,
+    command: &[String],
+    settings: &[&str],
+) -> File {
+    let environment = component
+        .environment
+        .iter()
+        .map(|(name, value)| systemd::environment(name, value));
+    let more: Vec<String> = environment
+        .chain(resources::unit_settings(node, service, component))
+        .collect();
+    let settings: Vec<&str> = settings
+        .iter()
+        .copied()
+        .chain(more.iter().map(String::as_str))
+        .collect();
+    File::new(
+        format!("{}/{}.service", paths::UNITS, service.name()),
+        systemd::unit(service.name(), command, &settings),
+    )
 }
 
 /// The kubeconfig of a component, whose credential has the same name.
@@ -171,7 +239,10 @@ pub(crate) fn kubeconfig(component: &str) -> File {
         "contexts": [{ "name": "own", "context": { "cluster": "own", "user": component } }],
         "current-context": "own",
     });
-    File::new(paths::config(&format!("{component}.kubeconfig")), format!("{config:#}\n"))
+    File::new(
+        paths::config(&format!("{component}.kubeconfig")),
+        format!("{config:#}\n"),
+    )
 }
 
 fn kube_proxy(node: &Node) -> Vec<File> {
@@ -183,15 +254,26 @@ fn kube_proxy(node: &Node) -> Vec<File> {
         ("cluster-cidr", &pods),
         ("proxy-mode", "nftables"),
     ];
-    if node.config.is_in_cloud && !node.component(Service::KubeProxy).flags.contains_key("nodeport-addresses") {
+    if node.config.is_in_cloud
+        && !node
+            .component(Service::KubeProxy)
+            .flags
+            .contains_key("nodeport-addresses")
+    {
         // A passthrough load balancer sends the health checks of `externalTrafficPolicy: Local` to its own address, not to
         // the node's. Loopback stays out, since iptables mode would turn on `route_localnet` for it.
-        flags.extend([("nodeport-addresses", "0.0.0.0/0"), ("iptables-localhost-nodeports", "false")]);
+        flags.extend([
+            ("nodeport-addresses", "0.0.0.0/0"),
+            ("iptables-localhost-nodeports", "false"),
+        ]);
     } else {
         flags.push(("nodeport-addresses", "primary"));
     }
     let before = format!("ExecStartPre=-{} node before-proxy", paths::AGENT);
-    vec![node.unit(Service::KubeProxy, &flags, &[&before]), kubeconfig]
+    vec![
+        node.unit(Service::KubeProxy, &flags, &[&before]),
+        kubeconfig,
+    ]
 }
 
 #[cfg(test)]

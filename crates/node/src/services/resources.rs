@@ -20,7 +20,9 @@ pub(super) fn unit_settings(node: &Node, service: Service, component: &Component
         amount("cpuRequest").map(cpu_weight),
         amount("memoryLimit").map(|bytes| format!("MemoryMax={bytes}")),
         memory_request(service, component).map(|bytes| format!("MemoryLow={bytes}")),
-        oom_score(service).filter(|_| node.host.can_lower_oom_score).map(|score| format!("OOMScoreAdjust={score}")),
+        oom_score(service)
+            .filter(|_| node.host.can_lower_oom_score)
+            .map(|score| format!("OOMScoreAdjust={score}")),
     ];
     settings.into_iter().flatten().collect()
 }
@@ -28,8 +30,10 @@ pub(super) fn unit_settings(node: &Node, service: Service, component: &Component
 /// A cgroup is protected only as far as its parent is, so the slice requests the sum of what its services request.
 pub(super) fn slice_drop_in(node: &Node) -> Option<File> {
     let memory = requested_memory(node);
-    let millicores: u64 =
-        services(node).into_iter().filter_map(|service| node.component(service).resources.remove("cpuRequest")).sum();
+    let millicores: u64 = services(node)
+        .into_iter()
+        .filter_map(|service| node.component(service).resources.remove("cpuRequest"))
+        .sum();
     let mut settings = Vec::new();
     if memory > 0 {
         settings.push(format!("MemoryLow={memory}"));
@@ -37,14 +41,17 @@ pub(super) fn slice_drop_in(node: &Node) -> Option<File> {
     if millicores > 0 {
         settings.push(cpu_weight(millicores));
     }
-    (!settings.is_empty()).then(|| File::new(SLICE_DROP_IN, format!("[Slice]\n{}\n", settings.join("\n"))))
+    (!settings.is_empty())
+        .then(|| File::new(SLICE_DROP_IN, format!("[Slice]\n{}\n", settings.join("\n"))))
 }
 
 /// The memory that a control plane's kubelet must keep from pods. Its services are not pods, so the scheduler does
 /// not count their requests. kubelet does not start if more is reserved than the machine has.
 pub(super) fn memory_kept_from_pods(node: &Node) -> Option<u64> {
     let kubelet = node.component(Service::Kubelet);
-    let is_left_to_manifest = RESERVING_FLAGS.iter().any(|flag| kubelet.flags.contains_key(*flag));
+    let is_left_to_manifest = RESERVING_FLAGS
+        .iter()
+        .any(|flag| kubelet.flags.contains_key(*flag));
     if node.member.is_none() || is_left_to_manifest || node.host.has_run_without_reserved_memory {
         return None;
     }
@@ -55,14 +62,21 @@ pub(super) fn memory_kept_from_pods(node: &Node) -> Option<u64> {
 fn services(node: &Node) -> Vec<Service> {
     let mut services = vec![Service::KubeProxy];
     if node.member.is_some() {
-        services.extend([Service::ApiServer, Service::ControllerManager, Service::Scheduler]);
+        services.extend([
+            Service::ApiServer,
+            Service::ControllerManager,
+            Service::Scheduler,
+        ]);
         services.extend(etcd::clusters(node).iter().map(|cluster| cluster.service));
     }
     services
 }
 
 fn requested_memory(node: &Node) -> u64 {
-    services(node).into_iter().filter_map(|service| memory_request(service, &node.component(service))).sum()
+    services(node)
+        .into_iter()
+        .filter_map(|service| memory_request(service, &node.component(service)))
+        .sum()
 }
 
 fn memory_request(service: Service, component: &Component) -> Option<u64> {
@@ -72,7 +86,11 @@ fn memory_request(service: Service, component: &Component) -> Option<u64> {
         Service::ApiServer => Some(512 * MEBIBYTE),
         _ => None,
     };
-    component.resources.get("memoryRequest").copied().or(default)
+    component
+        .resources
+        .get("memoryRequest")
+        .copied()
+        .or(default)
 }
 
 /// A unit that asks for nothing has the weight 100, so a request must come on top of that.
@@ -84,7 +102,10 @@ fn cpu_weight(millicores: u64) -> String {
 fn oom_score(service: Service) -> Option<i32> {
     match service {
         Service::Etcd | Service::EtcdEvents => Some(-998),
-        Service::ApiServer | Service::ControllerManager | Service::Scheduler | Service::Forwarder => Some(-997),
+        Service::ApiServer
+        | Service::ControllerManager
+        | Service::Scheduler
+        | Service::Forwarder => Some(-997),
         Service::Containerd => Some(-999),
         // These two set their own scores.
         Service::Kubelet | Service::KubeProxy => None,

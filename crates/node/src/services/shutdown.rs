@@ -21,15 +21,25 @@ const LEAST_INHIBIT_SECONDS: u64 = 30;
 
 /// The settings for kubelet's config file, unless the manifest has its own grace period or there should be none.
 pub(super) fn kubelet_defaults(node: &Node) -> Vec<(&'static str, String)> {
-    let Some((whole, critical)) = default_periods(node) else { return Vec::new() };
-    vec![(WHOLE_PERIOD, format!("{}s", seconds(whole))), (CRITICAL_PERIOD, format!("{}s", seconds(critical)))]
+    let Some((whole, critical)) = default_periods(node) else {
+        return Vec::new();
+    };
+    vec![
+        (WHOLE_PERIOD, format!("{}s", seconds(whole))),
+        (CRITICAL_PERIOD, format!("{}s", seconds(critical))),
+    ]
 }
 
 pub(super) fn logind_drop_in(node: &Node) -> Option<File> {
     let default = default_periods(node).map(|(whole, _)| whole);
     let whole = configured(&node.component(Service::Kubelet), WHOLE_PERIOD).or(default)?;
     let delay = seconds(whole).max(LEAST_INHIBIT_SECONDS);
-    (!whole.is_zero()).then(|| File::new(LOGIND_DROP_IN, format!("[Login]\nInhibitDelayMaxSec={delay}\n")))
+    (!whole.is_zero()).then(|| {
+        File::new(
+            LOGIND_DROP_IN,
+            format!("[Login]\nInhibitDelayMaxSec={delay}\n"),
+        )
+    })
 }
 
 /// The whole grace period, and its last part for critical pods.
@@ -39,8 +49,10 @@ fn default_periods(node: &Node) -> Option<(Duration, Duration)> {
         return None;
     }
     // kOps leaves it off with the VPC CNI too, where it leaks network interfaces.
-    let is_on_by_default = !node.host.is_container && node.config.network.provider != PodNetwork::AmazonVpc;
-    let critical = configured(&kubelet, CRITICAL_PERIOD).or(is_on_by_default.then_some(DEFAULT_FOR_CRITICAL_PODS))?;
+    let is_on_by_default =
+        !node.host.is_container && node.config.network.provider != PodNetwork::AmazonVpc;
+    let critical = configured(&kubelet, CRITICAL_PERIOD)
+        .or(is_on_by_default.then_some(DEFAULT_FOR_CRITICAL_PODS))?;
     Some((critical.saturating_add(DEFAULT_FOR_REGULAR_PODS), critical))
 }
 
@@ -51,12 +63,22 @@ fn configured(kubelet: &Component, setting: &str) -> Option<Duration> {
 /// kubelet does not start with a grace period if the feature gate is off.
 fn is_feature_off(kubelet: &Component) -> bool {
     let flags = kubelet.flag_values();
-    let gates = flags.iter().filter(|(name, _)| *name == "feature-gates").flat_map(|(_, gates)| gates.split(','));
+    let gates = flags
+        .iter()
+        .filter(|(name, _)| *name == "feature-gates")
+        .flat_map(|(_, gates)| gates.split(','));
     let gates: Vec<(&str, &str)> = gates.filter_map(|gate| gate.split_once('=')).collect();
-    let value_of = |wanted: &str| gates.iter().rfind(|(name, _)| name.trim() == wanted).map(|(_, value)| value.trim());
+    let value_of = |wanted: &str| {
+        gates
+            .iter()
+            .rfind(|(name, _)| name.trim() == wanted)
+            .map(|(_, value)| value.trim())
+    };
     // These are Go's spellings of false.
     let is_false = |value: &str| ["false", "f", "0"].contains(&value.to_lowercase().as_str());
-    value_of("GracefulNodeShutdown").or(value_of("AllBeta")).is_some_and(is_false)
+    value_of("GracefulNodeShutdown")
+        .or(value_of("AllBeta"))
+        .is_some_and(is_false)
 }
 
 fn seconds(period: Duration) -> u64 {

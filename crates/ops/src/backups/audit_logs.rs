@@ -17,9 +17,16 @@ const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(300);
 impl Session {
     /// Passes the lines to `write`, one control plane after the other and oldest first. They are those of the living
     /// cluster or, without one, of the deleted clusters of this name.
-    pub async fn read_audit_logs(&self, member: Option<&str>, write: impl Fn(&[u8]) -> Result<()>) -> Result<()> {
+    pub async fn read_audit_logs(
+        &self,
+        member: Option<&str>,
+        write: impl Fn(&[u8]) -> Result<()>,
+    ) -> Result<()> {
         let shelves = self.shelves().await?;
-        shelves.gaps.iter().for_each(|gap| self.ui.warn(&format!("warning: {gap}")));
+        shelves
+            .gaps
+            .iter()
+            .for_each(|gap| self.ui.warn(&format!("warning: {gap}")));
         let living = self.stored_lock().await?.map(|lock| lock.id);
         let mut folders = BTreeMap::new();
         for shelf in shelves.all() {
@@ -35,13 +42,23 @@ impl Session {
             }
         }
         let mut segments = audit::current(folders.keys().cloned().collect());
-        let mut members: Vec<String> = segments.iter().map(|segment| segment.member.clone()).collect();
+        let mut members: Vec<String> = segments
+            .iter()
+            .map(|segment| segment.member.clone())
+            .collect();
         members.dedup();
         segments.retain(|segment| member.is_none_or(|member| segment.member == member));
         if members.is_empty() {
-            bail!("no audit log of cluster {} is stored in {}", self.name, self.store);
+            bail!(
+                "no audit log of cluster {} is stored in {}",
+                self.name,
+                self.store
+            );
         } else if segments.is_empty() {
-            bail!("no audit log of that member is stored\nhint: there are logs of {}", members.join(", "));
+            bail!(
+                "no audit log of that member is stored\nhint: there are logs of {}",
+                members.join(", ")
+            );
         }
         for segment in segments {
             let folder = &folders[&segment];
@@ -51,7 +68,9 @@ impl Session {
                 Err(error) => {
                     let listed = audit::list(folder).await?;
                     let is_longer = |other: &&audit::Segment| {
-                        other.member == segment.member && other.start == segment.start && other.length > segment.length
+                        other.member == segment.member
+                            && other.start == segment.start
+                            && other.length > segment.length
                     };
                     read_audit_segment(folder, listed.iter().rfind(is_longer).ok_or(error)?).await?
                 }
@@ -68,26 +87,49 @@ impl Session {
     pub(crate) async fn rescue_audit_log(&self, lock: &Lock, instance: &Instance) -> Result<()> {
         let provider = self.provider(lock.cloud)?;
         // An SSH host keeps its files, and its next agent stores them.
-        let Some(member) = instance.etcd_member.as_ref().filter(|_| provider.hosts().is_none()) else { return Ok(()) };
+        let Some(member) = instance
+            .etcd_member
+            .as_ref()
+            .filter(|_| provider.hosts().is_none())
+        else {
+            return Ok(());
+        };
         let machines = provider.machines(lock).await?;
-        let machine = machines.iter().find(|machine| machine.instance.name == instance.name);
-        if !machine.and_then(|machine| machine.report.as_ref()).is_some_and(Report::predates_etcd_maintenance) {
+        let machine = machines
+            .iter()
+            .find(|machine| machine.instance.name == instance.name);
+        if !machine
+            .and_then(|machine| machine.report.as_ref())
+            .is_some_and(Report::predates_etcd_maintenance)
+        {
             return Ok(());
         }
         std::fs::create_dir_all(self.cache.root())?;
-        let folder = tempfile::Builder::new().prefix("audit-").tempdir_in(self.cache.root())?;
+        let folder = tempfile::Builder::new()
+            .prefix("audit-")
+            .tempdir_in(self.cache.root())?;
         match download_audit_log(&self.api(lock).await?, &instance.name, folder.path()).await {
-            Ok(path) => store_audit_log(&path, audit::folder(&provider.site(lock).backups, &lock.id), member).await?,
-            Err(error) => {
-                self.ui.warn(&format!("warning: the audit log of {} can't be fetched: {error:#}", instance.name))
+            Ok(path) => {
+                store_audit_log(
+                    &path,
+                    audit::folder(&provider.site(lock).backups, &lock.id),
+                    member,
+                )
+                .await?
             }
+            Err(error) => self.ui.warn(&format!(
+                "warning: the audit log of {} can't be fetched: {error:#}",
+                instance.name
+            )),
         }
         Ok(())
     }
 
     /// Copies the segments to the backups' store, where control planes can't reach that themselves.
     pub(crate) async fn store_audit_logs(&self) -> Result<()> {
-        let Some(lock) = self.stored_lock().await? else { return Ok(()) };
+        let Some(lock) = self.stored_lock().await? else {
+            return Ok(());
+        };
         let home = audit::folder(&self.backups_in(lock.backup_store.as_ref())?, &lock.id);
         let outbox = audit::folder(&self.provider(lock.cloud)?.site(&lock).outbox, &lock.id);
         if !home.takes_files() || home.to_string() == outbox.to_string() {
@@ -103,7 +145,8 @@ impl Session {
             if stored.contains(&segment) {
                 continue;
             }
-            self.ui.doing(&format!("storing the audit log of {}", segment.member));
+            self.ui
+                .doing(&format!("storing the audit log of {}", segment.member));
             match outbox.get_file(&segment.file(), &file).await {
                 // Its control plane has just replaced it with a longer one, which the next command stores.
                 Err(windlass_state::Error::Missing(_)) => continue,
@@ -120,14 +163,16 @@ impl Session {
 /// Copies the log and its rotated files into `folder` from the node's kubelet, which serves `/var/log`. Returns the log's path.
 async fn download_audit_log(client: &kube::Client, node: &str, folder: &Path) -> Result<PathBuf> {
     let get = async |name: &str| {
-        let request = http::Request::get(format!("/api/v1/nodes/{node}/proxy/logs/{name}")).body(Vec::new())?;
+        let request = http::Request::get(format!("/api/v1/nodes/{node}/proxy/logs/{name}"))
+            .body(Vec::new())?;
         let text = tokio::time::timeout(DOWNLOAD_TIMEOUT, client.request_text(request)).await;
         anyhow::Ok(text.context("its kubelet does not answer")??)
     };
     let log_name = paths::AUDIT_LOG.trim_start_matches("/var/log/");
     // The listing is a page with one link for each file.
     let listing = get("").await?;
-    let is_of_log = |name: &&str| name.starts_with(log_name.trim_end_matches(".log")) && !name.contains('/');
+    let is_of_log =
+        |name: &&str| name.starts_with(log_name.trim_end_matches(".log")) && !name.contains('/');
     for name in listing.split('"').filter(is_of_log) {
         std::fs::write(folder.join(name), get(name).await?)?;
     }

@@ -25,18 +25,31 @@ struct Upload {
 
 /// A local machine has a folder to itself. All others upload side by side, so that one listing finds them all.
 async fn uploads(dumps: &Prefix, id: &Revision, awaited: &BTreeSet<String>) -> Result<Vec<Upload>> {
-    let has_own_folder = |node: &str| dumps.below(node).folder().is_some_and(|folder| folder.is_dir());
+    let has_own_folder = |node: &str| {
+        dumps
+            .below(node)
+            .folder()
+            .is_some_and(|folder| folder.is_dir())
+    };
     let mut found = Vec::new();
     for name in requests::finished(dumps, id).await? {
         let node = name.rsplit(':').next().unwrap_or_default().to_owned();
         if awaited.contains(&node) && !has_own_folder(&node) {
-            found.push(Upload { node, prefix: dumps.clone(), name });
+            found.push(Upload {
+                node,
+                prefix: dumps.clone(),
+                name,
+            });
         }
     }
     for node in awaited.iter().filter(|node| has_own_folder(node)) {
         let prefix = dumps.below(node);
         if requests::finished(&prefix, id).await?.contains(node) {
-            found.push(Upload { node: node.clone(), prefix, name: node.clone() });
+            found.push(Upload {
+                node: node.clone(),
+                prefix,
+                name: node.clone(),
+            });
         }
     }
     Ok(found)
@@ -76,7 +89,11 @@ pub async fn collect_bundles(
         let mut new = uploads(dumps, id, &awaited).await?;
         new.retain(|upload| seen.insert(upload.name.clone()));
         on_pass(awaited.len().saturating_sub(new.len()));
-        let outcomes: Vec<_> = stream::iter(&new).map(&take).buffered(CONCURRENCY).collect().await;
+        let outcomes: Vec<_> = stream::iter(&new)
+            .map(&take)
+            .buffered(CONCURRENCY)
+            .collect()
+            .await;
         for (Upload { node, .. }, outcome) in new.iter().zip(outcomes) {
             if !awaited.contains(node) {
                 continue;
@@ -85,7 +102,10 @@ pub async fn collect_bundles(
                 Ok(Ok(())) => drop(reasons.remove(node)),
                 Err(error) => drop(reasons.insert(node.clone(), format!("{error:#}"))),
                 Ok(Err(cause)) => {
-                    reasons.insert(node.clone(), format!("a bundle under its name was ignored: {cause:#}"));
+                    reasons.insert(
+                        node.clone(),
+                        format!("a bundle under its name was ignored: {cause:#}"),
+                    );
                     continue;
                 }
             }
@@ -122,12 +142,19 @@ mod tests {
 
     /// Stores a bundle whose one file says who `author` is.
     fn upload(folder: &Path, name: &str, author: &str, trailer: &[u8]) {
-        let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), flate2::Compression::fast()));
+        let mut archive =
+            tar::Builder::new(GzEncoder::new(Vec::new(), flate2::Compression::fast()));
         let mut header = tar::Header::new_gnu();
         header.set_size(author.len() as u64);
         header.set_mode(0o600);
-        archive.append_data(&mut header, "author", author.as_bytes()).unwrap();
-        let bytes = [archive.into_inner().unwrap().finish().unwrap().as_slice(), trailer].concat();
+        archive
+            .append_data(&mut header, "author", author.as_bytes())
+            .unwrap();
+        let bytes = [
+            archive.into_inner().unwrap().finish().unwrap().as_slice(),
+            trailer,
+        ]
+        .concat();
         let path = folder.join(format!("{}/{name}.tar.gz", Revision::of(&"dump")));
         windlass_state::write_atomically(&path, bytes.as_slice()).unwrap();
     }
@@ -136,15 +163,28 @@ mod tests {
     async fn collect(store: &Path) -> [String; 2] {
         let target = tempfile::tempdir().unwrap();
         let verify = async |_: &str, upload: &[u8]| {
-            anyhow::Ok(if upload.ends_with(SIGNATURE) { Ok(()) } else { Err(anyhow!("it is not signed")) })
+            anyhow::Ok(if upload.ends_with(SIGNATURE) {
+                Ok(())
+            } else {
+                Err(anyhow!("it is not signed"))
+            })
         };
         let dumps = Prefix::in_folder(store);
         let awaited = ["a".to_owned(), "b".to_owned()].into();
-        let missing =
-            collect_bundles(&dumps, &Revision::of(&"dump"), awaited, target.path(), PASS_EVERY, &|_| (), verify).await;
+        let missing = collect_bundles(
+            &dumps,
+            &Revision::of(&"dump"),
+            awaited,
+            target.path(),
+            PASS_EVERY,
+            &|_| (),
+            verify,
+        )
+        .await;
         let missing = BTreeMap::from_iter(missing.unwrap());
         ["a", "b"].map(|node| {
-            std::fs::read_to_string(target.path().join(node).join("author")).unwrap_or_else(|_| missing[node].clone())
+            std::fs::read_to_string(target.path().join(node).join("author"))
+                .unwrap_or_else(|_| missing[node].clone())
         })
     }
 
@@ -155,7 +195,10 @@ mod tests {
             upload(store.path(), name, "somebody else", b"");
         }
         upload(store.path(), "1:a", "a", SIGNATURE);
-        assert_eq!(collect(store.path()).await, ["a", "a bundle under its name was ignored: it is not signed"]);
+        assert_eq!(
+            collect(store.path()).await,
+            ["a", "a bundle under its name was ignored: it is not signed"]
+        );
     }
 
     #[tokio::test]

@@ -19,5 +19,14 @@ async fn order(
     cluster: &str,
     action: Maintenance,
 ) -> Result<String> {
-    commander.assign(node, member, Duty::MaintainEtcd { cluster: cluster.into(), action }).await
+    commander
+        .assign(
+            node,
+            member,
+            Duty::MaintainEtcd {
+                cluster: cluster.into(),
+                action,
+            },
+        )
+        .await
 }

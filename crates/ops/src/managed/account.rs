@@ -25,16 +25,22 @@ pub trait CloudAccount {
     async fn check_account(&self, cluster: &Cluster, lock: &Lock) -> Vec<AccountCheck>;
 
     /// The load balancers that the cluster's controllers have made, with their parts.
-    async fn find_load_balancers(&self, lock: &Lock, cluster: &ManagedRemains) -> Result<Observation>;
+    async fn find_load_balancers(
+        &self,
+        lock: &Lock,
+        cluster: &ManagedRemains,
+    ) -> Result<Observation>;
 
     /// Deletes one of those. It is safe to repeat.
     async fn delete_load_balancer(&self, lock: &Lock, step: &Step) -> Result<()>;
 
     /// The disks that have the cluster's id or `name`, and those of `in_api` that exist.
-    async fn find_volumes(&self, lock: &Lock, name: &str, in_api: &[Volume]) -> Result<Vec<Volume>>;
+    async fn find_volumes(&self, lock: &Lock, name: &str, in_api: &[Volume])
+    -> Result<Vec<Volume>>;
 
     async fn delete_disk(&self, lock: &Lock, volume: &Volume) -> Result<()>;
 
     /// Tags the plan's load balancers and these disks with the cluster's id.
-    async fn tag_with_cluster_id(&self, lock: &Lock, plan: &Plan, volumes: &[Volume]) -> Result<()>;
+    async fn tag_with_cluster_id(&self, lock: &Lock, plan: &Plan, volumes: &[Volume])
+    -> Result<()>;
 }

@@ -56,9 +56,13 @@ fn may_have_load_balancer(kind: &str, object: &DynamicObject) -> bool {
 }
 
 fn driver_volume(volume: PersistentVolume) -> Option<DriverVolume> {
-    let is_provisioned = volume.annotations().contains_key("pv.kubernetes.io/provisioned-by");
+    let is_provisioned = volume
+        .annotations()
+        .contains_key("pv.kubernetes.io/provisioned-by");
     let spec = volume.spec?;
-    let claim = spec.claim_ref.and_then(|claim| Some(format!("{}/{}", claim.namespace?, claim.name?)));
+    let claim = spec
+        .claim_ref
+        .and_then(|claim| Some(format!("{}/{}", claim.namespace?, claim.name?)));
     // CSI drivers serve the older, built-in types of volume too.
     let (driver, handle) = if let Some(csi) = &spec.csi {
         (csi.driver.as_str(), csi.volume_handle.as_str())
@@ -69,10 +73,23 @@ fn driver_volume(volume: PersistentVolume) -> Option<DriverVolume> {
     } else if let Some(disk) = &spec.azure_disk {
         ("disk.csi.azure.com", disk.disk_uri.as_str())
     } else {
-        ("file.csi.azure.com", spec.azure_file.as_ref()?.share_name.as_str())
+        (
+            "file.csi.azure.com",
+            spec.azure_file.as_ref()?.share_name.as_str(),
+        )
     };
-    let attributes = spec.csi.as_ref().and_then(|csi| csi.volume_attributes.clone()).unwrap_or_default();
-    Some(DriverVolume { driver: driver.into(), handle: handle.into(), attributes, claim, is_provisioned })
+    let attributes = spec
+        .csi
+        .as_ref()
+        .and_then(|csi| csi.volume_attributes.clone())
+        .unwrap_or_default();
+    Some(DriverVolume {
+        driver: driver.into(),
+        handle: handle.into(),
+        attributes,
+        claim,
+        is_provisioned,
+    })
 }
 
 /// An operator in the cluster would make a deleted Service again, and the cloud a new load balancer for it.
@@ -96,7 +113,11 @@ impl ControlPlane {
 
     pub async fn driver_volumes(&self) -> Result<Vec<DriverVolume>> {
         let volumes: Api<PersistentVolume> = Api::all(self.client()?);
-        Ok(list_all(&volumes).await?.into_iter().filter_map(driver_volume).collect())
+        Ok(list_all(&volumes)
+            .await?
+            .into_iter()
+            .filter_map(driver_volume)
+            .collect())
     }
 
     /// The Services, Ingresses and Gateways that may have a load balancer in the cloud.
@@ -111,20 +132,41 @@ impl ControlPlane {
                 objects => objects?,
             };
             // A Gateway's controller may keep a Service for it, so the Services go last.
-            let services: Vec<ResourceId> =
-                found.iter().map(|object| object.id.clone()).filter(|id| id.kind == SERVICE).collect();
-            for object in objects.iter().filter(|object| may_have_load_balancer(kind, object)) {
-                let name = format!("{}/{}", object.namespace().unwrap_or_default(), object.name_any());
-                found.push(Observed::new(ResourceId::new(kind, name), json!({})).needs(services.clone()));
+            let services: Vec<ResourceId> = found
+                .iter()
+                .map(|object| object.id.clone())
+                .filter(|id| id.kind == SERVICE)
+                .collect();
+            for object in objects
+                .iter()
+                .filter(|object| may_have_load_balancer(kind, object))
+            {
+                let name = format!(
+                    "{}/{}",
+                    object.namespace().unwrap_or_default(),
+                    object.name_any()
+                );
+                found.push(
+                    Observed::new(ResourceId::new(kind, name), json!({})).needs(services.clone()),
+                );
             }
         }
         Ok(found)
     }
 
     /// Returns once the object is gone. Its controller lets it go only after it has deleted the load balancer.
-    pub async fn delete_load_balancer_object(&self, cluster: &ClusterName, step: &Step, ui: &dyn Ui) -> Result<()> {
+    pub async fn delete_load_balancer_object(
+        &self,
+        cluster: &ClusterName,
+        step: &Step,
+        ui: &dyn Ui,
+    ) -> Result<()> {
         let kind = step.resource.kind;
-        let (namespace, name) = step.resource.name.split_once('/').context("the step names no namespace")?;
+        let (namespace, name) = step
+            .resource
+            .name
+            .split_once('/')
+            .context("the step names no namespace")?;
         let client = self.client()?;
         if kind == SERVICE {
             forbid_new_load_balancers(&client, namespace).await?;
@@ -146,7 +188,10 @@ impl ControlPlane {
             if object.metadata.deletion_timestamp.is_none() {
                 call_if_found(api.delete(name, &DeleteParams::default())).await?;
             }
-            ui.doing(&format!("waiting for the cloud to delete the load balancer of {}", step.resource));
+            ui.doing(&format!(
+                "waiting for the cloud to delete the load balancer of {}",
+                step.resource
+            ));
             tokio::time::sleep(POLL).await;
         }
         Ok(())

@@ -28,12 +28,25 @@ pub const POOL_NODES: &str = "pool-nodes";
 const RETRY_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) fn explain_deletions(plan: &mut Plan) {
-    let created = plan.steps.iter().filter(|step| step.action == Action::Create);
-    let renewed: Vec<String> = created.filter_map(|step| step.properties["group"].as_str().map(Into::into)).collect();
-    for step in plan.steps.iter_mut().filter(|step| step.action == Action::Delete) {
+    let created = plan
+        .steps
+        .iter()
+        .filter(|step| step.action == Action::Create);
+    let renewed: Vec<String> = created
+        .filter_map(|step| step.properties["group"].as_str().map(Into::into))
+        .collect();
+    for step in plan
+        .steps
+        .iter_mut()
+        .filter(|step| step.action == Action::Delete)
+    {
         if step.resource.kind == POOL_NODES {
-            step.reason = "they are drained first, one at a time, under their PodDisruptionBudgets".into();
-        } else if let Some(group) = renewed.iter().find(|group| step.properties["group"] == **group) {
+            step.reason =
+                "they are drained first, one at a time, under their PodDisruptionBudgets".into();
+        } else if let Some(group) = renewed
+            .iter()
+            .find(|group| step.properties["group"] == **group)
+        {
             step.reason = format!("a new pool of group {group} replaces it");
         }
     }
@@ -62,7 +75,9 @@ struct OldPools<'a> {
 
 impl OldPools<'_> {
     fn pool_of<'n>(&self, node: &'n Node) -> &'n str {
-        node.labels().get(self.node_label).map_or("", String::as_str)
+        node.labels()
+            .get(self.node_label)
+            .map_or("", String::as_str)
     }
 
     fn is_old(&self, node: &Node) -> bool {
@@ -84,14 +99,24 @@ impl OldPools<'_> {
     }
 
     async fn uncordon(&self) -> Result<()> {
-        for node in list_nodes(self.client).await?.iter().filter(|node| has_our_cordon(node)) {
+        for node in list_nodes(self.client)
+            .await?
+            .iter()
+            .filter(|node| has_our_cordon(node))
+        {
             self.set_unschedulable(node, false).await?;
         }
         Ok(())
     }
 
     async fn set_unschedulable(&self, node: &Node, unschedulable: bool) -> Result<()> {
-        Drain { state: self.state, client: self.client, node: &node.name_any() }.set_unschedulable(unschedulable).await
+        Drain {
+            state: self.state,
+            client: self.client,
+            node: &node.name_any(),
+        }
+        .set_unschedulable(unschedulable)
+        .await
     }
 
     /// A cloud may report a pool as created although its nodes have not joined.
@@ -99,31 +124,55 @@ impl OldPools<'_> {
         let nodes = list_nodes(self.client).await?;
         for (group, size) in &self.groups {
             let is_successor = |node: &&Node| {
-                node.labels().get(GROUP_LABEL).is_some_and(|label| label == group)
+                node.labels()
+                    .get(GROUP_LABEL)
+                    .is_some_and(|label| label == group)
                     && !self.is_old(node)
                     && not_ready(node).is_none()
             };
             let ready = nodes.iter().filter(is_successor).count();
-            ensure!(ready >= *size as usize, "group {group} has {ready} of its {size} new nodes Ready");
+            ensure!(
+                ready >= *size as usize,
+                "group {group} has {ready} of its {size} new nodes Ready"
+            );
         }
         Ok(())
     }
 
     /// `may_drain` is asked about each node once that is cordoned, and so can get no new volume.
     async fn drain(&self, pool: &str, may_drain: impl AsyncFn(&str) -> Result<()>) -> Result<()> {
-        persist(self.waiting, self.timeout, async || self.require_successors().await).await?;
-        let rules =
-            DrainRules { timeout: self.timeout, is_cut_off: false, checks_admission: true, replaces_daemons: false };
+        persist(self.waiting, self.timeout, async || {
+            self.require_successors().await
+        })
+        .await?;
+        let rules = DrainRules {
+            timeout: self.timeout,
+            is_cut_off: false,
+            checks_admission: true,
+            replaces_daemons: false,
+        };
         let mut drained = BTreeSet::<String>::new();
         // The nodes are listed again each time, because an autoscaler may add one for the pods that were evicted.
         loop {
             let nodes = persist(self.waiting, RETRY_TIMEOUT, async || self.cordon().await).await?;
-            let mut names = nodes.iter().filter(|node| self.pool_of(node) == pool).map(Node::name_any);
-            let Some(name) = names.find(|name| !drained.contains(name)) else { return Ok(()) };
+            let mut names = nodes
+                .iter()
+                .filter(|node| self.pool_of(node) == pool)
+                .map(Node::name_any);
+            let Some(name) = names.find(|name| !drained.contains(name)) else {
+                return Ok(());
+            };
             may_drain(&name).await?;
             let waiting = |reason: &str| (self.waiting)(&format!("draining {name}: {reason}"));
-            let drain = Drain { state: self.state, client: self.client, node: &name };
-            drain.run(rules, &Mutex::new(()), &waiting).await.with_context(|| format!("can't drain {name}"))?;
+            let drain = Drain {
+                state: self.state,
+                client: self.client,
+                node: &name,
+            };
+            drain
+                .run(rules, &Mutex::new(()), &waiting)
+                .await
+                .with_context(|| format!("can't drain {name}"))?;
             drained.insert(name);
         }
     }
@@ -141,21 +190,37 @@ impl Session {
     ) -> Result<()> {
         let pool = &step.resource.name;
         if options.is_cloud_only {
-            self.ui.warn(&format!("warning: pool {pool} is deleted without a drain"));
+            self.ui
+                .warn(&format!("warning: pool {pool} is deleted without a drain"));
             return Ok(());
         }
-        let steps: Vec<&Step> = plan.steps.iter().filter(|other| other.resource.kind == POOL_NODES).collect();
+        let steps: Vec<&Step> = plan
+            .steps
+            .iter()
+            .filter(|other| other.resource.kind == POOL_NODES)
+            .collect();
         let groups = work.cluster.groups.iter();
-        let groups = groups.filter(|group| steps.iter().any(|step| step.properties["group"] == group.name));
+        let groups = groups.filter(|group| {
+            steps
+                .iter()
+                .any(|step| step.properties["group"] == group.name)
+        });
         let client = self.api(&work.lock).await?;
         let state = self.state();
         let waiting = |reason: &str| self.ui.doing(reason);
         let pools = OldPools {
             client: &client,
             state: &state,
-            node_label: step.properties["nodeLabel"].as_str().context("the step names no label")?,
-            names: steps.iter().map(|step| step.resource.name.as_str()).collect(),
-            groups: groups.map(|group| (group.name.as_str(), group.size)).collect(),
+            node_label: step.properties["nodeLabel"]
+                .as_str()
+                .context("the step names no label")?,
+            names: steps
+                .iter()
+                .map(|step| step.resource.name.as_str())
+                .collect(),
+            groups: groups
+                .map(|group| (group.name.as_str(), group.size))
+                .collect(),
             timeout: options.timeout,
             waiting: &waiting,
         };
@@ -172,7 +237,9 @@ impl Session {
             && lease.check().await.is_ok()
             && let Err(error) = pools.uncordon().await
         {
-            self.ui.warn(&format!("warning: nodes of pool {pool} may still be cordoned: {error:#}"));
+            self.ui.warn(&format!(
+                "warning: nodes of pool {pool} may still be cordoned: {error:#}"
+            ));
         }
         outcome.with_context(|| {
             format!("the pool was kept\nhint: `windlass update cluster --name {} --yes` goes on from here", self.name)

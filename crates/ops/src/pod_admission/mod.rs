@@ -68,7 +68,10 @@ impl<'a> EvictionGuard<'a> {
 
     /// Begins a round of evictions.
     pub async fn refresh(&mut self) -> Result<()> {
-        if self.read_at.is_none_or(|read_at| read_at.elapsed() > ANSWER_LIFETIME) {
+        if self
+            .read_at
+            .is_none_or(|read_at| read_at.elapsed() > ANSWER_LIFETIME)
+        {
             self.webhooks = Webhooks::read(self.client).await?;
             self.admitted.clear();
             self.read_at = Some(Instant::now());
@@ -87,8 +90,10 @@ impl<'a> EvictionGuard<'a> {
         daemons: &[&Pod],
         others_are_ending: bool,
     ) -> Result<Vec<&'p Pod>> {
-        let (backends, others): (Vec<&Pod>, Vec<&Pod>) =
-            pods.iter().copied().partition(|pod| self.webhooks.are_served_by(pod));
+        let (backends, others): (Vec<&Pod>, Vec<&Pod>) = pods
+            .iter()
+            .copied()
+            .partition(|pod| self.webhooks.are_served_by(pod));
         let mut broken_backends = Vec::new();
         for pod in backends.iter().copied().filter(|pod| !is_ready(pod)) {
             if Workload::refusal_of(self.client, pod).await?.is_none() {
@@ -116,11 +121,17 @@ impl<'a> EvictionGuard<'a> {
 
     /// Fails with [`PodsRefused`] if the API would refuse the pod's replacement now.
     pub async fn require_admitted(&mut self, pod: &Pod) -> Result<()> {
-        let Some(owner) = controller(pod).filter(|owner| !has_ended(pod) && !self.admitted.contains(&owner.uid)) else {
+        let Some(owner) =
+            controller(pod).filter(|owner| !has_ended(pod) && !self.admitted.contains(&owner.uid))
+        else {
             return Ok(());
         };
         if let Some(cause) = Workload::refusal_of(self.client, pod).await? {
-            return Err(PodsRefused(format!("pod {} could not be created again: {cause}", pod_name(pod))).into());
+            return Err(PodsRefused(format!(
+                "pod {} could not be created again: {cause}",
+                pod_name(pod)
+            ))
+            .into());
         }
         self.admitted.insert(owner.uid.clone());
         Ok(())
@@ -130,8 +141,13 @@ impl<'a> EvictionGuard<'a> {
     async fn webhook_objection(&self, pod: &Pod) -> Result<Option<String>> {
         match self.webhooks.dependence_on(self.client, pod).await? {
             None => Ok(None),
-            Some(Dependence { reason, is_lasting: false }) => Ok(Some(format!("pod {} {reason}", pod_name(pod)))),
-            Some(Dependence { reason, .. }) => Err(PodsRefused(format!("pod {} {reason}", pod_name(pod))).into()),
+            Some(Dependence {
+                reason,
+                is_lasting: false,
+            }) => Ok(Some(format!("pod {} {reason}", pod_name(pod)))),
+            Some(Dependence { reason, .. }) => {
+                Err(PodsRefused(format!("pod {} {reason}", pod_name(pod))).into())
+            }
         }
     }
 
@@ -141,12 +157,18 @@ impl<'a> EvictionGuard<'a> {
         if let Some(objection) = self.webhook_objection(pod).await? {
             return Ok(Some(objection));
         }
-        let Some(owner) = controller(pod) else { return Ok(None) };
-        let Some(workload) = Workload::of(self.client, pod).await? else { return Ok(None) };
+        let Some(owner) = controller(pod) else {
+            return Ok(None);
+        };
+        let Some(workload) = Workload::of(self.client, pod).await? else {
+            return Ok(None);
+        };
         if let Some((_, count_before)) = self.evicted.get(&owner.uid) {
             // A full quota has room again once the pod that was evicted earlier has terminated.
-            if let Some(cause) =
-                workload.why_fewer_than(*count_before).await?.filter(|cause| !is_quota_only_full(cause))
+            if let Some(cause) = workload
+                .why_fewer_than(*count_before)
+                .await?
+                .filter(|cause| !is_quota_only_full(cause))
             {
                 return Err(not_replaced(&workload, &cause));
             }
@@ -170,14 +192,25 @@ impl<'a> EvictionGuard<'a> {
 
     /// Hears how each round has ended, and says whether pods have been refused for too long to go on waiting.
     pub async fn has_waited_enough<T>(&mut self, outcome: &Result<T>) -> bool {
-        let Some(refusal) = outcome.as_ref().err().and_then(|error| error.downcast_ref::<PodsRefused>()) else {
+        let Some(refusal) = outcome
+            .as_ref()
+            .err()
+            .and_then(|error| error.downcast_ref::<PodsRefused>())
+        else {
             self.refused_since = None;
             return false;
         };
-        let waited = self.refused_since.get_or_insert_with(Instant::now).elapsed();
+        let waited = self
+            .refused_since
+            .get_or_insert_with(Instant::now)
+            .elapsed();
         waited > WEBHOOK_START_TIMEOUT
             || (waited > REFUSAL_TIMEOUT
-                && !self.webhooks.is_one_starting(self.client, &refusal.0).await.unwrap_or(true))
+                && !self
+                    .webhooks
+                    .is_one_starting(self.client, &refusal.0)
+                    .await
+                    .unwrap_or(true))
     }
 
     /// Whether a webhook that admits pods depends on this one.
@@ -187,7 +220,11 @@ impl<'a> EvictionGuard<'a> {
 
     /// Whether no pod could be created any more without this one.
     pub async fn is_irreplaceable(&self, pod: &Pod) -> Result<bool> {
-        Ok(self.webhooks.dependence_on(self.client, pod).await?.is_some_and(|dependence| dependence.is_lasting))
+        Ok(self
+            .webhooks
+            .dependence_on(self.client, pod)
+            .await?
+            .is_some_and(|dependence| dependence.is_lasting))
     }
 }
 

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use k8s_openapi::api::admissionregistration::v1::{
-    MutatingWebhookConfiguration, RuleWithOperations, ValidatingWebhook, ValidatingWebhookConfiguration,
+    MutatingWebhookConfiguration, RuleWithOperations, ValidatingWebhook,
+    ValidatingWebhookConfiguration,
 };
 use k8s_openapi::api::core::v1::{Namespace, Pod, Service};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
@@ -37,7 +38,10 @@ pub(crate) struct Dependence {
 
 fn covers_pod_creation(rule: &RuleWithOperations) -> bool {
     let lists = |values: &Option<Vec<String>>, wanted: &[&str]| {
-        values.iter().flatten().any(|value| value == "*" || wanted.contains(&value.as_str()))
+        values
+            .iter()
+            .flatten()
+            .any(|value| value == "*" || wanted.contains(&value.as_str()))
     };
     lists(&rule.api_groups, &[""])
         && lists(&rule.operations, &["CREATE"])
@@ -46,37 +50,62 @@ fn covers_pod_creation(rule: &RuleWithOperations) -> bool {
 }
 
 fn selects(selector: Option<&LabelSelector>, labels: &BTreeMap<String, String>) -> bool {
-    selector.is_none_or(|selector| Selector::try_from(selector.clone()).is_ok_and(|selector| selector.matches(labels)))
+    selector.is_none_or(|selector| {
+        Selector::try_from(selector.clone()).is_ok_and(|selector| selector.matches(labels))
+    })
 }
 
 impl Webhook {
     fn is_served_by(&self, pod: &Pod) -> bool {
-        pod.metadata.namespace.as_ref() == Some(&self.namespace) && self.backends.matches(pod.labels())
+        pod.metadata.namespace.as_ref() == Some(&self.namespace)
+            && self.backends.matches(pod.labels())
     }
 
     async fn pods(&self, client: &kube::Client) -> Result<Vec<Pod>> {
         let pods = Api::<Pod>::namespaced(client.clone(), &self.namespace);
-        list_where(&pods, ListParams::default().labels_from(&self.backends), |pod| !has_ended(pod)).await
+        list_where(
+            &pods,
+            ListParams::default().labels_from(&self.backends),
+            |pod| !has_ended(pod),
+        )
+        .await
     }
 
     /// A webhook with `matchConditions` is taken to exempt its own pods, since only the API server can evaluate those.
     async fn must_admit(&self, client: &kube::Client, pod: &Pod) -> Result<bool> {
-        let has_conditions = self.config.match_conditions.iter().flatten().next().is_some();
+        let has_conditions = self
+            .config
+            .match_conditions
+            .iter()
+            .flatten()
+            .next()
+            .is_some();
         if has_conditions || !selects(self.config.object_selector.as_ref(), pod.labels()) {
             return Ok(false);
         }
         let namespace = call(Api::<Namespace>::all(client.clone()).get(&self.namespace)).await?;
-        Ok(selects(self.config.namespace_selector.as_ref(), namespace.labels()))
+        Ok(selects(
+            self.config.namespace_selector.as_ref(),
+            namespace.labels(),
+        ))
     }
 }
 
 impl Webhooks {
     pub async fn read(client: &kube::Client) -> Result<Self> {
-        let validating = list_all(&Api::<ValidatingWebhookConfiguration>::all(client.clone())).await?;
-        let mut configs: Vec<ValidatingWebhook> =
-            validating.into_iter().flat_map(|configuration| configuration.webhooks).flatten().collect();
+        let validating =
+            list_all(&Api::<ValidatingWebhookConfiguration>::all(client.clone())).await?;
+        let mut configs: Vec<ValidatingWebhook> = validating
+            .into_iter()
+            .flat_map(|configuration| configuration.webhooks)
+            .flatten()
+            .collect();
         let mutating = list_all(&Api::<MutatingWebhookConfiguration>::all(client.clone())).await?;
-        for webhook in mutating.into_iter().flat_map(|configuration| configuration.webhooks).flatten() {
+        for webhook in mutating
+            .into_iter()
+            .flat_map(|configuration| configuration.webhooks)
+            .flatten()
+        {
             // A mutating webhook has all the fields of a validating one.
             configs.push(serde_json::from_value(serde_json::to_value(webhook)?)?);
         }
@@ -84,12 +113,20 @@ impl Webhooks {
         for config in configs {
             let is_required = config.failure_policy.as_deref() != Some("Ignore")
                 && config.rules.iter().flatten().any(covers_pod_creation);
-            let Some(target) = config.client_config.service.clone().filter(|_| is_required) else { continue };
+            let Some(target) = config.client_config.service.clone().filter(|_| is_required) else {
+                continue;
+            };
             let services = Api::<Service>::namespaced(client.clone(), &target.namespace);
             let service = call_if_found(services.get(&target.name)).await?;
-            if let Some(labels) = service.and_then(|service| service.spec?.selector).filter(|labels| !labels.is_empty())
+            if let Some(labels) = service
+                .and_then(|service| service.spec?.selector)
+                .filter(|labels| !labels.is_empty())
             {
-                webhooks.push(Webhook { config, namespace: target.namespace, backends: labels.into_iter().collect() });
+                webhooks.push(Webhook {
+                    config,
+                    namespace: target.namespace,
+                    backends: labels.into_iter().collect(),
+                });
             }
         }
         Ok(Self(webhooks))
@@ -101,8 +138,9 @@ impl Webhooks {
 
     /// Whether a webhook that the API's `refusal` names has a pod that is not ready yet.
     pub async fn is_one_starting(&self, client: &kube::Client, refusal: &str) -> Result<bool> {
-        let is_named =
-            |webhook: &&Webhook| refusal.contains(&format!("failed calling webhook {:?}", webhook.config.name));
+        let is_named = |webhook: &&Webhook| {
+            refusal.contains(&format!("failed calling webhook {:?}", webhook.config.name))
+        };
         for webhook in self.0.iter().filter(is_named) {
             if webhook.pods(client).await?.iter().any(|pod| !is_ready(pod)) {
                 return Ok(true);
@@ -112,19 +150,33 @@ impl Webhooks {
     }
 
     /// A dry run can't show this, because it passes for as long as the pod runs.
-    pub async fn dependence_on(&self, client: &kube::Client, pod: &Pod) -> Result<Option<Dependence>> {
-        for webhook in self.0.iter().filter(|webhook| is_ready(pod) && webhook.is_served_by(pod)) {
+    pub async fn dependence_on(
+        &self,
+        client: &kube::Client,
+        pod: &Pod,
+    ) -> Result<Option<Dependence>> {
+        for webhook in self
+            .0
+            .iter()
+            .filter(|webhook| is_ready(pod) && webhook.is_served_by(pod))
+        {
             let consequence = match controller(pod) {
                 None => "no controller would create it again",
-                Some(_) if webhook.must_admit(client, pod).await? => "its replacement can't be created without it",
+                Some(_) if webhook.must_admit(client, pod).await? => {
+                    "its replacement can't be created without it"
+                }
                 Some(_) => continue,
             };
             let mut peers = webhook.pods(client).await?;
             peers.retain(|other| other.uid() != pod.uid());
             if !peers.iter().any(is_ready) {
                 let name = &webhook.config.name;
-                let reason = format!("is the only ready pod of admission webhook {name}, and {consequence}");
-                return Ok(Some(Dependence { reason, is_lasting: peers.is_empty() }));
+                let reason =
+                    format!("is the only ready pod of admission webhook {name}, and {consequence}");
+                return Ok(Some(Dependence {
+                    reason,
+                    is_lasting: peers.is_empty(),
+                }));
             }
         }
         Ok(None)

@@ -35,19 +35,37 @@ pub(crate) struct Workload<'a> {
 
 impl std::fmt::Display for Workload<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} {}/{}", self.owner.kind, namespace(self.pod), self.owner.name)
+        write!(
+            f,
+            "{} {}/{}",
+            self.owner.kind,
+            namespace(self.pod),
+            self.owner.name
+        )
     }
 }
 
 impl<'a> Workload<'a> {
     /// Absent if nothing will try to replace the pod.
     pub async fn of(client: &'a kube::Client, pod: &'a Pod) -> Result<Option<Self>> {
-        let Some(owner) = controller(pod).filter(|owner| owner.kind != "Node" && !has_ended(pod)) else {
+        let Some(owner) = controller(pod).filter(|owner| owner.kind != "Node" && !has_ended(pod))
+        else {
             return Ok(None);
         };
-        let (group, version) = owner.api_version.split_once('/').unwrap_or(("", &owner.api_version));
-        let Some((.., account)) = CONTROLLERS.iter().find(|known| known.0 == group && known.1 == owner.kind) else {
-            return Ok(Some(Self { client, pod, owner, built_in: None }));
+        let (group, version) = owner
+            .api_version
+            .split_once('/')
+            .unwrap_or(("", &owner.api_version));
+        let Some((.., account)) = CONTROLLERS
+            .iter()
+            .find(|known| known.0 == group && known.1 == owner.kind)
+        else {
+            return Ok(Some(Self {
+                client,
+                pod,
+                owner,
+                built_in: None,
+            }));
         };
         let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, &owner.kind));
         let api = Api::<DynamicObject>::namespaced_with(client.clone(), &namespace(pod), &resource);
@@ -55,18 +73,32 @@ impl<'a> Workload<'a> {
         let wants_pods = |object: &DynamicObject| {
             object.metadata.deletion_timestamp.is_none() && object.data["spec"]["replicas"] != 0
         };
-        Ok(object.filter(wants_pods).map(|object| Self { client, pod, owner, built_in: Some((object.data, *account)) }))
+        Ok(object.filter(wants_pods).map(|object| Self {
+            client,
+            pod,
+            owner,
+            built_in: Some((object.data, *account)),
+        }))
     }
 
     /// Why the API would refuse the pod's replacement, once the pod itself is gone.
     pub async fn refusal_of(client: &kube::Client, pod: &Pod) -> Result<Option<String>> {
-        let Some(workload) = Workload::of(client, pod).await? else { return Ok(None) };
-        Ok(workload.dry_run().await?.filter(|cause| !is_quota_only_full(cause)))
+        let Some(workload) = Workload::of(client, pod).await? else {
+            return Ok(None);
+        };
+        Ok(workload
+            .dry_run()
+            .await?
+            .filter(|cause| !is_quota_only_full(cause)))
     }
 
     /// How many pods it has that are not being deleted. Absent if it has no fixed number of replicas.
     pub async fn count_pods(&self) -> Result<Option<usize>> {
-        let Some((object, _)) = self.built_in.as_ref().filter(|(object, _)| object["spec"]["replicas"].is_u64()) else {
+        let Some((object, _)) = self
+            .built_in
+            .as_ref()
+            .filter(|(object, _)| object["spec"]["replicas"].is_u64())
+        else {
             return Ok(None);
         };
         let mut selector = object["spec"]["selector"].clone();
@@ -80,22 +112,39 @@ impl<'a> Workload<'a> {
                 && controller(pod).is_some_and(|owner| owner.uid == self.owner.uid)
         };
         let pods = Api::<Pod>::namespaced(self.client.clone(), &namespace(self.pod));
-        Ok(Some(list_where(&pods, ListParams::default().labels_from(&selector), counts).await?.len()))
+        Ok(Some(
+            list_where(&pods, ListParams::default().labels_from(&selector), counts)
+                .await?
+                .len(),
+        ))
     }
 
     /// Why the API refuses its pods, if it has fewer than `count` although it wants that many. A workload may be short
     /// for other reasons, as a StatefulSet is while it starts its pods in order.
     pub async fn why_fewer_than(&self, count: usize) -> Result<Option<String>> {
-        let Some((object, _)) = &self.built_in else { return Ok(None) };
+        let Some((object, _)) = &self.built_in else {
+            return Ok(None);
+        };
         let wanted = count.min(object["spec"]["replicas"].as_u64().unwrap_or(0) as usize);
-        if self.count_pods().await?.is_none_or(|present| present >= wanted) {
+        if self
+            .count_pods()
+            .await?
+            .is_none_or(|present| present >= wanted)
+        {
             return Ok(None);
         }
-        let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
-        let failure =
-            conditions.find(|condition| condition["type"] == "ReplicaFailure" && condition["status"] == "True");
+        let mut conditions = object["status"]["conditions"]
+            .as_array()
+            .into_iter()
+            .flatten();
+        let failure = conditions.find(|condition| {
+            condition["type"] == "ReplicaFailure" && condition["status"] == "True"
+        });
         // A full quota refuses a ReplicaSet until the evicted pod is gone, and the condition stays until it tries again.
-        match failure.and_then(|failure| failure["message"].as_str()).filter(|cause| !is_quota_only_full(cause)) {
+        match failure
+            .and_then(|failure| failure["message"].as_str())
+            .filter(|cause| !is_quota_only_full(cause))
+        {
             Some(cause) => Ok(Some(cause.into())),
             None => self.dry_run().await,
         }
@@ -104,12 +153,16 @@ impl<'a> Workload<'a> {
     /// The pod as its controller would send it. The running pod differs, since mutating webhooks have changed it.
     fn replacement(&self) -> Value {
         let running = json!(self.pod);
-        let template = self.built_in.as_ref().map_or(&running, |(object, _)| &object["spec"]["template"]);
+        let template = self
+            .built_in
+            .as_ref()
+            .map_or(&running, |(object, _)| &object["spec"]["template"]);
         let mut spec = template["spec"].clone();
         if self.built_in.is_none()
             && let Some(fields) = spec.as_object_mut()
         {
-            fields.retain(|field, _| !["nodeName", "ephemeralContainers"].contains(&field.as_str()));
+            fields
+                .retain(|field, _| !["nodeName", "ephemeralContainers"].contains(&field.as_str()));
         }
         if self.owner.kind == "StatefulSet" {
             // Its template mounts the volumes of its volumeClaimTemplates without listing them.
@@ -135,14 +188,21 @@ impl<'a> Workload<'a> {
 
     /// The API's reason for refusing a new pod. Nothing is stored.
     async fn dry_run(&self) -> Result<Option<String>> {
-        let mut request = http::Request::post(format!("/api/v1/namespaces/{}/pods?dryRun=All", namespace(self.pod)))
-            .header(http::header::CONTENT_TYPE, "application/json");
+        let mut request = http::Request::post(format!(
+            "/api/v1/namespaces/{}/pods?dryRun=All",
+            namespace(self.pod)
+        ))
+        .header(http::header::CONTENT_TYPE, "application/json");
         if let Some((_, account)) = &self.built_in {
             // A policy may go by who asks.
-            request = request.header("Impersonate-User", format!("system:serviceaccount:kube-system:{account}"));
+            request = request.header(
+                "Impersonate-User",
+                format!("system:serviceaccount:kube-system:{account}"),
+            );
         }
         let request = request.body(serde_json::to_vec(&self.replacement())?)?;
-        let Err(error) = call_within(ADMISSION_TIMEOUT, self.client.request_text(request)).await else {
+        let Err(error) = call_within(ADMISSION_TIMEOUT, self.client.request_text(request)).await
+        else {
             return Ok(None);
         };
         let message = error.to_string();
@@ -166,7 +226,11 @@ pub(super) fn is_refusal(code: u16, message: &str, is_exact: bool) -> bool {
     if says(&["failed calling webhook", "exceeded quota: "]) {
         return true;
     }
-    let is_about_the_dry_run = says(&["does not support dry run", "cannot impersonate", "cannot create resource"]);
+    let is_about_the_dry_run = says(&[
+        "does not support dry run",
+        "cannot impersonate",
+        "cannot create resource",
+    ]);
     let needs_no_pods = says(&["because it is being terminated"]);
     let is_denial = code == 403 || says(&["admission webhook", "denied request"]);
     is_exact && is_denial && !is_about_the_dry_run && !needs_no_pods
@@ -182,7 +246,12 @@ pub(super) fn is_quota_only_full(message: &str) -> bool {
         return false;
     };
     let amounts = |list: &str| -> Vec<Option<f64>> {
-        list.split(',').map(|entry| windlass_spec::parse_amount(entry.split_once('=')?.1)).collect()
+        list.split(',')
+            .map(|entry| windlass_spec::parse_amount(entry.split_once('=')?.1))
+            .collect()
     };
-    amounts(used).into_iter().zip(amounts(limits)).all(|(used, limit)| used <= limit)
+    amounts(used)
+        .into_iter()
+        .zip(amounts(limits))
+        .all(|(used, limit)| used <= limit)
 }

@@ -33,23 +33,39 @@ impl Session {
         }
         let (requested, heard) = self.requested(lock, to, servers).await?;
         if heard < servers {
-            let message =
-                format!("only {heard} of {servers} API servers could be asked which removed APIs are requested");
-            found.push(Finding::new(Check::Api, message, "run `windlass validate cluster`").required_if(false));
+            let message = format!(
+                "only {heard} of {servers} API servers could be asked which removed APIs are requested"
+            );
+            found.push(
+                Finding::new(Check::Api, message, "run `windlass validate cluster`")
+                    .required_if(false),
+            );
         }
         for (api, resource) in requested {
-            let known = removed.iter().find(|own| own.api == api && own.resources().any(|own| own == resource));
-            let message =
-                format!("{resource} of {api} were requested since an API server started, and {to} does not serve them");
-            let fix =
-                format!("{}; the audit log names the clients, under k8s.io/removed-release", successor(known.copied()));
+            let known = removed
+                .iter()
+                .find(|own| own.api == api && own.resources().any(|own| own == resource));
+            let message = format!(
+                "{resource} of {api} were requested since an API server started, and {to} does not serve them"
+            );
+            let fix = format!(
+                "{}; the audit log names the clients, under k8s.io/removed-release",
+                successor(known.copied())
+            );
             found.push(Finding::new(Check::RemovedApi, message, fix));
         }
 
         let client = self.api(lock).await?;
         for entry in removed {
-            let Some(served) = call_if_found(client.list_api_group_resources(&entry.api)).await? else { continue };
-            for resource in served.resources.iter().filter(|own| entry.resources().any(|name| name == own.name)) {
+            let Some(served) = call_if_found(client.list_api_group_resources(&entry.api)).await?
+            else {
+                continue;
+            };
+            for resource in served
+                .resources
+                .iter()
+                .filter(|own| entry.resources().any(|name| name == own.name))
+            {
                 found.extend(stored(&client, entry, resource, to).await?);
             }
         }
@@ -68,11 +84,20 @@ impl Session {
             let request = http::Request::get("/metrics").body(Vec::new())?;
             let metrics = call(self.api(lock).await?.request_text(request)).await?;
             // No two servers have both the same start and the same identity.
-            let identifies =
-                |line: &&str| line.starts_with("process_start_time_seconds") || line.contains("apiserver_id_hash=");
-            let identity =
-                metrics.lines().filter(identifies).filter_map(|line| label(line, "apiserver_id_hash").or(Some(line)));
-            heard.insert(identity.collect::<BTreeSet<_>>().into_iter().collect::<String>());
+            let identifies = |line: &&str| {
+                line.starts_with("process_start_time_seconds")
+                    || line.contains("apiserver_id_hash=")
+            };
+            let identity = metrics
+                .lines()
+                .filter(identifies)
+                .filter_map(|line| label(line, "apiserver_id_hash").or(Some(line)));
+            heard.insert(
+                identity
+                    .collect::<BTreeSet<_>>()
+                    .into_iter()
+                    .collect::<String>(),
+            );
             requested.extend(removed_by(&metrics, to.minor()));
             if heard.len() >= servers {
                 break;
@@ -100,11 +125,21 @@ fn label<'a>(line: &'a str, name: &str) -> Option<&'a str> {
 
 /// The APIs and resources that were requested, and are gone in Kubernetes 1.`minor`.
 fn removed_by(metrics: &str, minor: u32) -> impl Iterator<Item = (String, String)> {
-    metrics.lines().filter(|line| line.starts_with("apiserver_requested_deprecated_apis{")).filter_map(move |line| {
-        label(line, "removed_release")?.strip_prefix("1.")?.parse::<u32>().ok().filter(|removed| *removed <= minor)?;
-        let api = format!("{}/{}", label(line, "group")?, label(line, "version")?);
-        Some((api.trim_start_matches('/').into(), label(line, "resource")?.into()))
-    })
+    metrics
+        .lines()
+        .filter(|line| line.starts_with("apiserver_requested_deprecated_apis{"))
+        .filter_map(move |line| {
+            label(line, "removed_release")?
+                .strip_prefix("1.")?
+                .parse::<u32>()
+                .ok()
+                .filter(|removed| *removed <= minor)?;
+            let api = format!("{}/{}", label(line, "group")?, label(line, "version")?);
+            Some((
+                api.trim_start_matches('/').into(),
+                label(line, "resource")?.into(),
+            ))
+        })
 }
 
 /// As discovery names the version in which a kind is stored.
@@ -140,31 +175,50 @@ async fn stored(
         }
     }
     // The request itself would count against an API that announces its removal, which the metric covers anyway.
-    if !resource.verbs.iter().any(|verb| verb == "list") || (through == *api && api.contains("beta")) {
+    if !resource.verbs.iter().any(|verb| verb == "list")
+        || (through == *api && api.contains("beta"))
+    {
         return Ok(None);
     }
-    let mut objects =
-        list_all(&Api::<DynamicObject>::all_with(client.clone(), &api_resource(&through, resource))).await?;
-    let is_storage = resource.storage_version_hash.as_ref() == Some(&storage_hash(api, &resource.kind));
+    let mut objects = list_all(&Api::<DynamicObject>::all_with(
+        client.clone(),
+        &api_resource(&through, resource),
+    ))
+    .await?;
+    let is_storage =
+        resource.storage_version_hash.as_ref() == Some(&storage_hash(api, &resource.kind));
     objects.retain(|object| {
-        is_storage || object.managed_fields().iter().any(|fields| fields.api_version.as_ref() == Some(api))
+        is_storage
+            || object
+                .managed_fields()
+                .iter()
+                .any(|fields| fields.api_version.as_ref() == Some(api))
     });
-    let shown =
-        objects.iter().take(SHOWN).map(|own| own.namespace().map_or(String::new(), |own| own + "/") + &own.name_any());
+    let shown = objects
+        .iter()
+        .take(SHOWN)
+        .map(|own| own.namespace().map_or(String::new(), |own| own + "/") + &own.name_any());
     let shown = shown
         .chain((objects.len() > SHOWN).then(|| format!("{} more", objects.len() - SHOWN)))
         .collect::<Vec<_>>()
         .join(", ");
     let (how, fix) = match is_storage {
-        true => ("are stored as", "save and delete them, and make them again after the upgrade".into()),
+        true => (
+            "are stored as",
+            "save and delete them, and make them again after the upgrade".into(),
+        ),
         false => (
             "were written through",
-            format!("{}, apply them again, and run `windlass upgrade storage --yes`", successor(Some(entry))),
+            format!(
+                "{}, apply them again, and run `windlass upgrade storage --yes`",
+                successor(Some(entry))
+            ),
         ),
     };
     let message = format!("the {name} {shown} {how} {api}, which {to} does not serve");
     // An object that is stored in another version stays readable, and only its manifest is out of date.
-    Ok((!objects.is_empty()).then(|| Finding::new(Check::RemovedApi, message, fix).required_if(is_storage)))
+    Ok((!objects.is_empty())
+        .then(|| Finding::new(Check::RemovedApi, message, fix).required_if(is_storage)))
 }
 
 #[cfg(test)]
@@ -179,7 +233,10 @@ mod tests {
             )
         };
         let metrics = [line("a.io", "1.34"), line("b.io", "1.35"), line("", "")].concat();
-        assert_eq!(removed_by(&metrics, 34).collect::<Vec<_>>(), [("a.io/v1beta1".into(), "things".into())]);
+        assert_eq!(
+            removed_by(&metrics, 34).collect::<Vec<_>>(),
+            [("a.io/v1beta1".into(), "things".into())]
+        );
     }
 
     #[test]

@@ -18,9 +18,17 @@ const KEPT_PUBLICATIONS: usize = 8;
 impl Session {
     /// For the end of a changing command. It does nothing for a cluster whose machines have no keys yet, or any longer.
     pub(crate) async fn finish_with_checkpoint(&self) -> Result<()> {
-        let Some(lock) = self.stored_lock().await?.filter(|lock| !lock.cloud.is_managed()) else { return Ok(()) };
+        let Some(lock) = self
+            .stored_lock()
+            .await?
+            .filter(|lock| !lock.cloud.is_managed())
+        else {
+            return Ok(());
+        };
         let site = self.provider(lock.cloud)?.site(&lock);
-        if site.keys.read(&handover::receipt()).await?.is_some() && self.save_checkpoint(&site, &lock).await? {
+        if site.keys.read(&handover::receipt()).await?.is_some()
+            && self.save_checkpoint(&site, &lock).await?
+        {
             self.keep_kit().await?;
         }
         Ok(())
@@ -34,28 +42,56 @@ impl Session {
         // The last checkpoint may be the only copy of a lost document.
         self.require_whole_state().await?;
 
-        let mut inventory = Inventory { stamp: None, pending: Vec::new(), retired: Vec::new(), ..stored.clone() };
-        let mut documents = self.read_documents(checkpoint::DOCUMENTS.map(String::from).into()).await?;
+        let mut inventory = Inventory {
+            stamp: None,
+            pending: Vec::new(),
+            retired: Vec::new(),
+            ..stored.clone()
+        };
+        let mut documents = self
+            .read_documents(checkpoint::DOCUMENTS.map(String::from).into())
+            .await?;
         let present: Vec<String> = documents.keys().cloned().collect();
-        let epoch = self.state().read(&documents::etcd(ETCD_CLUSTERS[0])).await?.map_or(1, |record| record.epoch);
+        let epoch = self
+            .state()
+            .read(&documents::etcd(ETCD_CLUSTERS[0]))
+            .await?
+            .map_or(1, |record| record.epoch);
         let digest = Revision::of(&(&inventory, &documents, epoch));
         let unchanged = stored.stamp.clone().filter(|stamp| stamp.digest == digest);
         if unchanged.is_some() && unchanged == handed {
             return Ok(false);
         }
         let serial = stored.stamp.as_ref().map_or(0, |stamp| stamp.serial) + 1;
-        let stamp = unchanged.clone().unwrap_or(Stamp { serial, digest, documents: present });
+        let stamp = unchanged.clone().unwrap_or(Stamp {
+            serial,
+            digest,
+            documents: present,
+        });
 
         let in_state = inventory.items().filter(|item| item.store.is_none());
-        documents
-            .extend(self.read_documents(in_state.map(|item| documents::private(item).into_path()).collect()).await?);
+        documents.extend(
+            self.read_documents(
+                in_state
+                    .map(|item| documents::private(item).into_path())
+                    .collect(),
+            )
+            .await?,
+        );
         let published = self.recent_published(site).await?;
         inventory.stamp = Some(stamp.clone());
         // The state goes first, so that a command which is killed here never leaves the machines ahead of it.
         if unchanged.is_none() {
-            self.change_inventory(|inventory| inventory.stamp = Some(stamp.clone())).await?;
+            self.change_inventory(|inventory| inventory.stamp = Some(stamp.clone()))
+                .await?;
         }
-        let checkpoint = Checkpoint { cluster_id: lock.id.clone(), inventory, epoch, documents, published };
+        let checkpoint = Checkpoint {
+            cluster_id: lock.id.clone(),
+            inventory,
+            epoch,
+            documents,
+            published,
+        };
         site.keys.overwrite(&checkpoint::key(), &checkpoint).await?;
         site.keys.overwrite(&checkpoint::stamp(), &stamp).await?;
         Ok(unchanged.is_none())
@@ -63,23 +99,40 @@ impl Session {
 
     /// The configs and addon lists that are published now, followed by those that the last checkpoint has.
     async fn recent_published(&self, site: &Site) -> Result<Vec<(String, Value)>> {
-        let Some(publication) = documents::published(&self.state()).await? else { return Ok(Vec::new()) };
-        let addon_lists =
-            [&publication.addons].into_iter().chain(publication.held_addons.iter().map(|held| &held.revision));
-        let mut paths: Vec<String> =
-            publication.revisions().map(|revision| documents::node_config(revision).into_path()).collect();
+        let Some(publication) = documents::published(&self.state()).await? else {
+            return Ok(Vec::new());
+        };
+        let addon_lists = [&publication.addons]
+            .into_iter()
+            .chain(publication.held_addons.iter().map(|held| &held.revision));
+        let mut paths: Vec<String> = publication
+            .revisions()
+            .map(|revision| documents::node_config(revision).into_path())
+            .collect();
         paths.extend(addon_lists.map(|revision| documents::addons(revision).into_path()));
         paths.sort();
         paths.dedup();
 
         // A damaged checkpoint is only replaced.
-        let last = site.keys.read(&checkpoint::key()).await.ok().flatten().map(|last| last.published);
-        let (mut recent, earlier): (Vec<_>, Vec<_>) =
-            last.unwrap_or_default().into_iter().partition(|(path, _)| paths.contains(path));
+        let last = site
+            .keys
+            .read(&checkpoint::key())
+            .await
+            .ok()
+            .flatten()
+            .map(|last| last.published);
+        let (mut recent, earlier): (Vec<_>, Vec<_>) = last
+            .unwrap_or_default()
+            .into_iter()
+            .partition(|(path, _)| paths.contains(path));
         let limit = paths.len() * KEPT_PUBLICATIONS;
         paths.retain(|path| !recent.iter().any(|(known, _)| known == path));
         recent.extend(self.read_documents(paths).await?);
-        recent.extend(earlier.into_iter().filter(|(path, _)| path.starts_with("configs/")));
+        recent.extend(
+            earlier
+                .into_iter()
+                .filter(|(path, _)| path.starts_with("configs/")),
+        );
         recent.truncate(limit);
         Ok(recent)
     }
@@ -87,18 +140,36 @@ impl Session {
     /// The data of those that exist, by path.
     async fn read_documents(&self, paths: Vec<String>) -> Result<BTreeMap<String, Value>> {
         let state = self.state();
-        let read =
-            async |path: String| anyhow::Ok(state.read(&checkpoint::document(&path)).await?.map(|data| (path, data)));
-        Ok(try_join_all(paths.into_iter().map(read)).await?.into_iter().flatten().collect())
+        let read = async |path: String| {
+            anyhow::Ok(
+                state
+                    .read(&checkpoint::document(&path))
+                    .await?
+                    .map(|data| (path, data)),
+            )
+        };
+        Ok(try_join_all(paths.into_iter().map(read))
+            .await?
+            .into_iter()
+            .flatten()
+            .collect())
     }
 
     /// Puts a recovered state ahead of every copy that was seen.
     pub(super) async fn raise_serial(&self, highest_seen: u64) -> Result<()> {
         self.change_inventory(|inventory| {
             let stamp = inventory.stamp.take();
-            let serial = stamp.as_ref().map_or(0, |stamp| stamp.serial).max(highest_seen) + 1;
+            let serial = stamp
+                .as_ref()
+                .map_or(0, |stamp| stamp.serial)
+                .max(highest_seen)
+                + 1;
             let documents = stamp.map(|stamp| stamp.documents).unwrap_or_default();
-            inventory.stamp = Some(Stamp { serial, digest: Revision::of(&"recovered"), documents });
+            inventory.stamp = Some(Stamp {
+                serial,
+                digest: Revision::of(&"recovered"),
+                documents,
+            });
         })
         .await
     }

@@ -35,19 +35,31 @@ pub(super) struct DocumentRepair {
 
 impl DocumentRepair {
     pub fn is_empty(&self) -> bool {
-        self.documents.is_empty() && self.manifest.is_none() && self.inventory.is_none() && self.epoch.is_none()
+        self.documents.is_empty()
+            && self.manifest.is_none()
+            && self.inventory.is_none()
+            && self.epoch.is_none()
     }
 
     pub fn describe(&self) -> Vec<String> {
-        let mut repairs: Vec<String> =
-            self.documents.keys().map(|path| format!("write {path}, from {}", self.source)).collect();
+        let mut repairs: Vec<String> = self
+            .documents
+            .keys()
+            .map(|path| format!("write {path}, from {}", self.source))
+            .collect();
         if self.manifest.is_some() {
-            repairs.push(format!("store the manifest from {} as a new revision", self.source));
+            repairs.push(format!(
+                "store the manifest from {} as a new revision",
+                self.source
+            ));
         }
         if self.inventory.is_some() {
             repairs.push(format!("use the keys and secrets from {}", self.source));
         }
-        repairs.extend(self.epoch.map(|epoch| format!("record that etcd is in epoch {epoch}")));
+        repairs.extend(
+            self.epoch
+                .map(|epoch| format!("record that etcd is in epoch {epoch}")),
+        );
         repairs
     }
 }
@@ -55,12 +67,23 @@ impl DocumentRepair {
 /// What a kit has of a checkpoint.
 fn checkpoint_from(kit: &Kit) -> Checkpoint {
     let mut documents = BTreeMap::from([
-        (documents::manifest().into_path(), json!({ "documents": kit.manifest })),
+        (
+            documents::manifest().into_path(),
+            json!({ "documents": kit.manifest }),
+        ),
         (documents::lock().into_path(), json!(kit.lock)),
     ]);
-    documents.extend(kit.hosts.clone().map(|hosts| (checkpoint::HOSTS.to_owned(), hosts)));
+    documents.extend(
+        kit.hosts
+            .clone()
+            .map(|hosts| (checkpoint::HOSTS.to_owned(), hosts)),
+    );
     for item in kit.inventory.items() {
-        documents.extend(kit.private.get(&item.copy).map(|data| (documents::private(item).into_path(), json!(data))));
+        documents.extend(
+            kit.private
+                .get(&item.copy)
+                .map(|data| (documents::private(item).into_path(), json!(data))),
+        );
     }
     Checkpoint {
         cluster_id: kit.lock.id.clone(),
@@ -83,15 +106,27 @@ impl Session {
         let kits = self.kits_of(&lock).await?;
 
         let copies = self.copies_of_state(&lock, &kits).await?;
-        let highest_serial =
-            copies.iter().map(|(_, copy)| &copy.inventory).chain(&stored).map(serial).max().unwrap_or(0);
+        let highest_serial = copies
+            .iter()
+            .map(|(_, copy)| &copy.inventory)
+            .chain(&stored)
+            .map(serial)
+            .max()
+            .unwrap_or(0);
         // Of equal ones this takes the last, and the control planes' is the more complete.
-        let newest = copies.into_iter().max_by_key(|(_, copy)| serial(&copy.inventory));
+        let newest = copies
+            .into_iter()
+            .max_by_key(|(_, copy)| serial(&copy.inventory));
         let (source, copy) = newest.unwrap_or_else(|| {
             let documents = [(documents::lock().into_path(), json!(lock))].into();
             let inventory = stored.clone().unwrap_or_default();
-            let copy =
-                Checkpoint { cluster_id: lock.id.clone(), inventory, epoch: 0, documents, published: Vec::new() };
+            let copy = Checkpoint {
+                cluster_id: lock.id.clone(),
+                inventory,
+                epoch: 0,
+                documents,
+                published: Vec::new(),
+            };
             ("its copy in the history", copy)
         });
         let is_newer = copy.is_ahead_of(stored.as_ref().and_then(|stored| stored.stamp.as_ref()))
@@ -105,11 +140,15 @@ impl Session {
             is_newer,
             documents: BTreeMap::new(),
             manifest: None,
-            inventory: Some(copy.inventory).filter(|copy| copy.keyring.is_some() && (is_newer || stored.is_none())),
+            inventory: Some(copy.inventory)
+                .filter(|copy| copy.keyring.is_some() && (is_newer || stored.is_none())),
             epoch: None,
         };
-        for (path, data) in
-            copy.documents.into_iter().chain(copy.published).filter(|(path, _)| checkpoint::is_recoverable(path))
+        for (path, data) in copy
+            .documents
+            .into_iter()
+            .chain(copy.published)
+            .filter(|(path, _)| checkpoint::is_recoverable(path))
         {
             let found = unless_lost(state.require(&checkpoint::document(&path)).await)?;
             if found.is_some() && !is_newer {
@@ -120,13 +159,18 @@ impl Session {
                 repair.manifest = data["documents"].as_array().filter(|_| differs).cloned();
             } else if found.as_ref() != Some(&data) {
                 if path == documents::lock().into_path() {
-                    repair.lock = serde_json::from_value(data.clone()).context("the copy of the lock is damaged")?;
+                    repair.lock = serde_json::from_value(data.clone())
+                        .context("the copy of the lock is damaged")?;
                 }
                 repair.documents.insert(path, data);
             }
         }
-        for path in
-            self.lost_documents(&repair.lock, Some(&stored.clone().unwrap_or_default()).filter(|_| !is_newer)).await?
+        for path in self
+            .lost_documents(
+                &repair.lock,
+                Some(&stored.clone().unwrap_or_default()).filter(|_| !is_newer),
+            )
+            .await?
         {
             anyhow::ensure!(
                 repair.documents.contains_key(path),
@@ -135,7 +179,12 @@ impl Session {
         }
         // The history may have an edit that came after the last checkpoint.
         if !is_newer && repair.manifest.is_some() {
-            repair.manifest = self.known_revisions().await?.pop().map(|last| last.documents).or(repair.manifest);
+            repair.manifest = self
+                .known_revisions()
+                .await?
+                .pop()
+                .map(|last| last.documents)
+                .or(repair.manifest);
         }
         if !repair.lock.cloud.is_managed() {
             for cluster in ETCD_CLUSTERS {
@@ -149,24 +198,53 @@ impl Session {
     }
 
     /// Each comes with the name of its place, as the operator is told.
-    async fn copies_of_state(&self, lock: &Lock, kits: &[Kit]) -> Result<Vec<(&'static str, Checkpoint)>> {
-        let mut copies: Vec<_> = kits.iter().map(|kit| ("the kit beside the backups", checkpoint_from(kit))).collect();
+    async fn copies_of_state(
+        &self,
+        lock: &Lock,
+        kits: &[Kit],
+    ) -> Result<Vec<(&'static str, Checkpoint)>> {
+        let mut copies: Vec<_> = kits
+            .iter()
+            .map(|kit| ("the kit beside the backups", checkpoint_from(kit)))
+            .collect();
         if !lock.cloud.is_managed() {
-            let handed = unless_lost(self.provider(lock.cloud)?.site(lock).keys.require(&checkpoint::key()).await)?;
-            let held = handed.into_iter().chain(self.returned_checkpoint(lock).await?);
+            let handed = unless_lost(
+                self.provider(lock.cloud)?
+                    .site(lock)
+                    .keys
+                    .require(&checkpoint::key())
+                    .await,
+            )?;
+            let held = handed
+                .into_iter()
+                .chain(self.returned_checkpoint(lock).await?);
             copies.extend(
-                held.filter(|held| held.cluster_id == lock.id).map(|held| ("the control planes' checkpoint", held)),
+                held.filter(|held| held.cluster_id == lock.id)
+                    .map(|held| ("the control planes' checkpoint", held)),
             );
         }
         Ok(copies)
     }
 
     /// A state from before the first checkpoint has no serial, so only the contents tell whether its kit is newer.
-    async fn kit_is_newer(&self, copy: &Checkpoint, kits: &[Kit], stored: Option<&Inventory>) -> Result<bool> {
-        let (Some(kit), Some(stored)) = (kits.iter().find(|kit| kit.inventory == copy.inventory), stored) else {
+    async fn kit_is_newer(
+        &self,
+        copy: &Checkpoint,
+        kits: &[Kit],
+        stored: Option<&Inventory>,
+    ) -> Result<bool> {
+        let (Some(kit), Some(stored)) = (
+            kits.iter().find(|kit| kit.inventory == copy.inventory),
+            stored,
+        ) else {
             return Ok(false);
         };
-        if kit.inventory.secrets.values().flatten().any(|kept| !stored.items().any(|item| item.version == kept.version))
+        if kit
+            .inventory
+            .secrets
+            .values()
+            .flatten()
+            .any(|kept| !stored.items().any(|item| item.version == kept.version))
             && serial(&kit.inventory) == serial(stored)
             && kit.lock.has_encryption_config
         {
@@ -178,8 +256,11 @@ impl Session {
         if kit.inventory.keyring == stored.keyring {
             return Ok(false);
         }
-        let Some(kept) = unless_lost(self.keyring_of(kit).await)? else { return Ok(false) };
-        Ok(unless_lost(self.keyring().await)?.is_none_or(|keyring| !lacking_keys(&keyring, stored, &kept).is_empty()))
+        let Some(kept) = unless_lost(self.keyring_of(kit).await)? else {
+            return Ok(false);
+        };
+        Ok(unless_lost(self.keyring().await)?
+            .is_none_or(|keyring| !lacking_keys(&keyring, stored, &kept).is_empty()))
     }
 
     /// The stored lock or a copy of it, whose id leads to the cluster's machines and its kit.
@@ -191,7 +272,10 @@ impl Session {
             }
         }
         if let Some(trust) = state.discovery().read(&discovery::trust()).await?
-            && let Some(kit) = self.backups_in(None)?.read(&backups::kit(&trust.cluster_id)).await?
+            && let Some(kit) = self
+                .backups_in(None)?
+                .read(&backups::kit(&trust.cluster_id))
+                .await?
         {
             return Ok(kit.lock);
         }
@@ -211,7 +295,11 @@ impl Session {
     }
 
     /// The inventory goes last, because its stamp says that the state is current.
-    pub(super) async fn repair_documents(&self, repair: &DocumentRepair, lease: &Lease) -> Result<()> {
+    pub(super) async fn repair_documents(
+        &self,
+        repair: &DocumentRepair,
+        lease: &Lease,
+    ) -> Result<()> {
         let state = self.state();
         for (path, data) in &repair.documents {
             lease.confirm().await?;
@@ -219,15 +307,28 @@ impl Session {
         }
         if let Some(documents) = &repair.manifest {
             state.set_damaged_manifest_aside().await?;
-            let base = state.read_versioned::<StoredManifest>(&documents::manifest()).await?;
-            state.revise(base.as_ref(), documents.clone(), &self.author).await?;
+            let base = state
+                .read_versioned::<StoredManifest>(&documents::manifest())
+                .await?;
+            state
+                .revise(base.as_ref(), documents.clone(), &self.author)
+                .await?;
         }
         if let Some(epoch) = repair.epoch {
             for key in ETCD_CLUSTERS.map(documents::etcd) {
                 let found = unless_lost(state.require(&key).await)?;
                 // A cluster that has never started, such as `events`, must still be able to.
                 let phase = found.map_or(Phase::Initialized, |found| found.phase);
-                state.overwrite(&key, &Record { epoch, phase, backup: None }).await?;
+                state
+                    .overwrite(
+                        &key,
+                        &Record {
+                            epoch,
+                            phase,
+                            backup: None,
+                        },
+                    )
+                    .await?;
             }
         }
         if repair.is_newer {

@@ -24,7 +24,10 @@ impl Session {
             others.extend(unless_lost(self.keyring_of(kit).await)?);
         }
         let site = self.provider(repair.lock.cloud)?.site(&repair.lock);
-        Ok(KeyCopies { handed: self.handed_keyring(&site).await?, others })
+        Ok(KeyCopies {
+            handed: self.handed_keyring(&site).await?,
+            others,
+        })
     }
 
     async fn keyring_unless_lost(&self) -> Result<Option<Keyring>> {
@@ -35,7 +38,10 @@ impl Session {
         }
     }
 
-    pub(super) async fn describe_key_repair(&self, repair: &DocumentRepair) -> Result<Option<String>> {
+    pub(super) async fn describe_key_repair(
+        &self,
+        repair: &DocumentRepair,
+    ) -> Result<Option<String>> {
         if repair.inventory.is_some() {
             return Ok(None);
         }
@@ -46,19 +52,24 @@ impl Session {
             Some(keyring) => all.any(|copy| !lacking_keys(&keyring, &inventory, copy).is_empty()),
             None => all.next().is_some(),
         };
-        Ok(lacks_keys.then(|| "add the keys that only the control planes or the backups have".into()))
+        Ok(lacks_keys
+            .then(|| "add the keys that only the control planes or the backups have".into()))
     }
 
     pub(super) async fn repair_keys(&self, copies: &KeyCopies, lease: &Lease) -> Result<()> {
         let inventory = self.inventory().await?;
         let stored = self.keyring_unless_lost().await?;
         // The control planes' keyring is the one in use, so it wins if it has anything that the state lacks.
-        let newer = copies
-            .handed
-            .as_ref()
-            .filter(|handed| stored.as_ref().is_none_or(|stored| !lacking_keys(stored, &inventory, handed).is_empty()));
-        let mut merged =
-            newer.or(stored.as_ref()).or(copies.others.last()).context("no copy of the keys is left")?.clone();
+        let newer = copies.handed.as_ref().filter(|handed| {
+            stored
+                .as_ref()
+                .is_none_or(|stored| !lacking_keys(stored, &inventory, handed).is_empty())
+        });
+        let mut merged = newer
+            .or(stored.as_ref())
+            .or(copies.others.last())
+            .context("no copy of the keys is left")?
+            .clone();
         let mut dropped = inventory.dropped_keys();
         for copy in copies.handed.iter().chain(&copies.others).chain(&stored) {
             merged.keep_encryption_keys_of(copy);

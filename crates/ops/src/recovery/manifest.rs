@@ -11,19 +11,26 @@ impl Session {
     pub(crate) async fn read_manifest(&self) -> Result<Option<Versioned<StoredManifest>>> {
         match self.read_manifest_or_loss().await? {
             Ok(stored) => Ok(stored),
-            Err(loss) => Err(anyhow!("{loss}, so nothing was changed\nhint: {}", self.manifest_cure().await?)),
+            Err(loss) => Err(anyhow!(
+                "{loss}, so nothing was changed\nhint: {}",
+                self.manifest_cure().await?
+            )),
         }
     }
 
     /// The inner error says how the manifest is lost.
-    pub(crate) async fn read_manifest_or_loss(&self) -> Result<Result<Option<Versioned<StoredManifest>>, String>> {
+    pub(crate) async fn read_manifest_or_loss(
+        &self,
+    ) -> Result<Result<Option<Versioned<StoredManifest>>, String>> {
         let state = self.state();
         let place = state.place(&documents::manifest());
         match state.read_versioned(&documents::manifest()).await {
-            Err(Error::Damaged { line, column, .. }) => {
-                Ok(Err(format!("{place} is damaged at line {line}, column {column}")))
+            Err(Error::Damaged { line, column, .. }) => Ok(Err(format!(
+                "{place} is damaged at line {line}, column {column}"
+            ))),
+            Ok(None) if state.holds_cluster().await? => {
+                Ok(Err(format!("{place} is missing from the cluster's state")))
             }
-            Ok(None) if state.holds_cluster().await? => Ok(Err(format!("{place} is missing from the cluster's state"))),
             stored => Ok(Ok(stored?)),
         }
     }
@@ -45,7 +52,10 @@ impl Session {
         let manifest_place = state.place(&documents::manifest());
         for error in history.damaged {
             if !matches!(&error, Error::Damaged { place, .. } if *place == manifest_place) {
-                self.ui.warn(&format!("warning: {}, and is left out", crate::first_line(&error.into())));
+                self.ui.warn(&format!(
+                    "warning: {}, and is left out",
+                    crate::first_line(&error.into())
+                ));
             }
         }
         let mut revisions = history.revisions;
@@ -53,13 +63,20 @@ impl Session {
             return Ok(revisions);
         }
         // In format 1 the history lacks the newest revision. If that was applied, the kit beside the backups has it.
-        let Ok(Some(lock)) = state.read(&documents::lock()).await else { return Ok(revisions) };
+        let Ok(Some(lock)) = state.read(&documents::lock()).await else {
+            return Ok(revisions);
+        };
         if let Some(kit) = self.kits_of(&lock).await?.pop()
-            && !revisions.iter().any(|stored| stored.documents == kit.manifest)
+            && !revisions
+                .iter()
+                .any(|stored| stored.documents == kit.manifest)
         {
             revisions.push(StoredManifest {
                 revision: state.last_revision_number().await? + 1,
-                author: Author { who: "the copy beside the backups".into(), command: "update cluster".into() },
+                author: Author {
+                    who: "the copy beside the backups".into(),
+                    command: "update cluster".into(),
+                },
                 when: Timestamp::now(),
                 documents: kit.manifest,
             });

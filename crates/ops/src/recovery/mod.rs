@@ -44,7 +44,12 @@ impl Session {
             nodes = self.plan_node_repair(&documents.lock).await?;
             repairs.extend(nodes.describe());
         }
-        Ok(RecoveryPreview { cluster: self.name.clone(), repairs, documents, nodes })
+        Ok(RecoveryPreview {
+            cluster: self.name.clone(),
+            repairs,
+            documents,
+            nodes,
+        })
     }
 
     /// Touches no machine's services, and is safe to repeat.
@@ -64,13 +69,20 @@ impl Session {
         }
         self.repair_documents(&preview.documents, lease).await?;
         self.repair_keys(&key_copies, lease).await?;
-        let nodes = if preview.documents.is_empty() { &preview.nodes } else { &self.plan_node_repair(lock).await? };
+        let nodes = if preview.documents.is_empty() {
+            &preview.nodes
+        } else {
+            &self.plan_node_repair(lock).await?
+        };
         self.repair_nodes(nodes, lock, lease).await?;
         self.raise_serial(preview.documents.highest_serial).await?;
         if has_machines {
             self.keep_handed_over(&site, &self.lock().await?).await?;
         }
         self.keep_kit().await?;
-        Ok(self.state().remove(&windlass_state::documents::checkpoint::returned()).await?)
+        Ok(self
+            .state()
+            .remove(&windlass_state::documents::checkpoint::returned())
+            .await?)
     }
 }

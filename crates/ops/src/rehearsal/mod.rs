@@ -66,13 +66,21 @@ pub struct NodeStep {
 fn node_steps(finished: &[Event]) -> Vec<NodeStep> {
     let timed = |(index, event): (usize, &Event)| {
         let (node, step, seconds) = (event.node.clone()?, event.step?, event.seconds?);
-        match finished[..index].iter().rfind(|earlier| earlier.node == event.node).filter(|_| step == Act::Confirm) {
+        match finished[..index]
+            .iter()
+            .rfind(|earlier| earlier.node == event.node)
+            .filter(|_| step == Act::Confirm)
+        {
             Some(launch) => Some(NodeStep {
                 node,
                 step: "boot".into(),
                 seconds: event.time.duration_since(launch.time).as_secs_f64(),
             }),
-            None => Some(NodeStep { node, step: step.to_string(), seconds }),
+            None => Some(NodeStep {
+                node,
+                step: step.to_string(),
+                seconds,
+            }),
         }
     };
     finished.iter().enumerate().filter_map(timed).collect()
@@ -81,7 +89,10 @@ fn node_steps(finished: &[Event]) -> Vec<NodeStep> {
 impl Rehearsal {
     async fn time<T>(&mut self, name: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
         let (start, outcome) = (Instant::now(), work.await);
-        self.steps.push(Timed { name: name.into(), seconds: start.elapsed().as_secs_f64() });
+        self.steps.push(Timed {
+            name: name.into(),
+            seconds: start.elapsed().as_secs_f64(),
+        });
         outcome
     }
 }
@@ -90,37 +101,68 @@ impl Session {
     /// The newest revision of the manifest that gives the control planes and a node of each group what they run, with its
     /// version written out. This only reads.
     pub async fn as_it_runs(&self) -> Result<Option<Manifest>> {
-        let Some(stored) = self.stored_manifest().await? else { return Ok(None) };
-        let (lock, publication) = (self.stored_lock().await?, documents::published(&self.state()).await?);
-        let Some((lock, publication)) = lock.zip(publication) else { return Ok(Some(stored)) };
-        let (configs, traits) = (Configs::new(self.state()), self.provider(lock.cloud)?.traits());
+        let Some(stored) = self.stored_manifest().await? else {
+            return Ok(None);
+        };
+        let (lock, publication) = (
+            self.stored_lock().await?,
+            documents::published(&self.state()).await?,
+        );
+        let Some((lock, publication)) = lock.zip(publication) else {
+            return Ok(Some(stored));
+        };
+        let (configs, traits) = (
+            Configs::new(self.state()),
+            self.provider(lock.cloud)?.traits(),
+        );
         let mut running = configs.of_pins(&publication).await?;
         running.sort_by_key(|pin| pin.kubernetes_version.clone());
         running.truncate(1);
         for revision in publication.groups.values() {
-            running.extend(Some(configs.get(revision).await?).filter(|config| config.role == Role::Node));
+            running.extend(
+                Some(configs.get(revision).await?).filter(|config| config.role == Role::Node),
+            );
         }
-        let version =
-            Shape { kubernetes_version: running.first().map(|pin| pin.kubernetes_version.clone()), ..Shape::default() };
+        let version = Shape {
+            kubernetes_version: running.first().map(|pin| pin.kubernetes_version.clone()),
+            ..Shape::default()
+        };
         let fits = |manifest: &Manifest| {
-            let Ok((cluster, _)) = manifest.resolve(Some(&lock)) else { return false };
+            let Ok((cluster, _)) = manifest.resolve(Some(&lock)) else {
+                return false;
+            };
             let is_as_run = |config: &NodeConfig| {
-                let Some(group) = cluster.groups.iter().find(|group| group.name == config.group) else { return false };
-                let made = NodeConfig::new(&cluster, group, &lock, traits, &config.secrets);
-                let has_programs = cluster
-                    .assets
-                    .versions
+                let Some(group) = cluster
+                    .groups
                     .iter()
-                    .all(|(name, own)| config.assets.get(name).is_none_or(|asset| asset.version == *own));
+                    .find(|group| group.name == config.group)
+                else {
+                    return false;
+                };
+                let made = NodeConfig::new(&cluster, group, &lock, traits, &config.secrets);
+                let has_programs = cluster.assets.versions.iter().all(|(name, own)| {
+                    config
+                        .assets
+                        .get(name)
+                        .is_none_or(|asset| asset.version == *own)
+                });
                 has_programs
                     && (made.settings, made.taints, made.node_labels)
-                        == (config.settings.clone(), config.taints.clone(), config.node_labels.clone())
+                        == (
+                            config.settings.clone(),
+                            config.taints.clone(),
+                            config.node_labels.clone(),
+                        )
             };
-            cluster.groups.len() == publication.groups.len() && running.iter().all(|config| is_as_run(config))
+            cluster.groups.len() == publication.groups.len()
+                && running.iter().all(|config| is_as_run(config))
         };
         for revision in self.state().history().await?.revisions.iter().rev() {
-            if let Some(manifest) =
-                self.read_stored(&revision.documents).ok().and_then(|own| version.apply(&own).ok()).filter(fits)
+            if let Some(manifest) = self
+                .read_stored(&revision.documents)
+                .ok()
+                .and_then(|own| version.apply(&own).ok())
+                .filter(fits)
             {
                 return Ok(Some(manifest));
             }
@@ -132,17 +174,34 @@ impl Session {
     }
 
     /// The version that a manifest which names none stands for, if it `is_ours`.
-    pub async fn pending_version(&self, manifest: &Manifest, is_ours: bool) -> Result<Option<KubernetesVersion>> {
-        let names_one = manifest.of_kind(Kind::Cluster).any(|own| !own.value()["spec"]["kubernetesVersion"].is_null());
-        Ok(if names_one || !is_ours { None } else { self.stored_lock().await?.map(|lock| lock.kubernetes_version) })
+    pub async fn pending_version(
+        &self,
+        manifest: &Manifest,
+        is_ours: bool,
+    ) -> Result<Option<KubernetesVersion>> {
+        let names_one = manifest
+            .of_kind(Kind::Cluster)
+            .any(|own| !own.value()["spec"]["kubernetesVersion"].is_null());
+        Ok(if names_one || !is_ours {
+            None
+        } else {
+            self.stored_lock()
+                .await?
+                .map(|lock| lock.kubernetes_version)
+        })
     }
 
     /// The archives of the images that were loaded onto this cluster, if they are on this host. This only reads.
     pub async fn loaded_images(&self) -> Result<Vec<PathBuf>> {
-        let Some(lock) = self.stored_lock().await? else { return Ok(Vec::new()) };
+        let Some(lock) = self.stored_lock().await? else {
+            return Ok(Vec::new());
+        };
         let prefix = self.machines_state(&lock)?.discovery();
         let listed = prefix.read(&discovery::images()).await?.unwrap_or_default();
-        Ok(listed.iter().filter_map(|image| prefix.file(&discovery::image(&image.sha256)).ok()).collect())
+        Ok(listed
+            .iter()
+            .filter_map(|image| prefix.file(&discovery::image(&image.sha256)).ok())
+            .collect())
     }
 
     /// Fails only if the twin can't be made as the cluster is. What the change breaks is in the result.
@@ -154,18 +213,45 @@ impl Session {
         left_out.extend(more);
         left_out.sort();
         left_out.dedup();
-        let (mut report, limit) = (Rehearsal { left_out, ..Rehearsal::default() }, script.options.validation_timeout);
+        let (mut report, limit) = (
+            Rehearsal {
+                left_out,
+                ..Rehearsal::default()
+            },
+            script.options.validation_timeout,
+        );
 
-        let built = report.time("build the twin", self.build(before, limit, lease)).await;
+        let built = report
+            .time("build the twin", self.build(before, limit, lease))
+            .await;
         built.context("the twin does not come up, even before the change")?;
         let client = self.api(&self.lock().await?).await?;
-        let started = report.time("start the workloads", script.workloads.start(self, &client, limit, lease)).await;
+        let started = report
+            .time(
+                "start the workloads",
+                script.workloads.start(self, &client, limit, lease),
+            )
+            .await;
         started.context("the workloads do not run, even before the change")?;
 
-        if let Err(error) = self.change(after, script, &client, &mut report, lease).await {
-            let lines =
-                error.chain().flat_map(|cause| cause.to_string().lines().map(str::to_owned).collect::<Vec<_>>());
-            report.failures.insert(0, lines.filter(|line| !line.starts_with("hint: ")).collect::<Vec<_>>().join("\n"));
+        if let Err(error) = self
+            .change(after, script, &client, &mut report, lease)
+            .await
+        {
+            let lines = error.chain().flat_map(|cause| {
+                cause
+                    .to_string()
+                    .lines()
+                    .map(str::to_owned)
+                    .collect::<Vec<_>>()
+            });
+            report.failures.insert(
+                0,
+                lines
+                    .filter(|line| !line.starts_with("hint: "))
+                    .collect::<Vec<_>>()
+                    .join("\n"),
+            );
         }
         report.node_steps = node_steps(&self.journal.take());
         report.passed = report.failures.is_empty();
@@ -178,7 +264,10 @@ impl Session {
         self.apply(
             &self.preview(&edit).await?,
             &edit,
-            DrainOptions { timeout: limit, ..DrainOptions::default() },
+            DrainOptions {
+                timeout: limit,
+                ..DrainOptions::default()
+            },
             lease,
         )
         .await?;
@@ -186,7 +275,12 @@ impl Session {
     }
 
     async fn require_valid(&self, limit: Duration) -> Result<()> {
-        self.validate(Patience { limit, fail_fast: true }).await?.require()
+        self.validate(Patience {
+            limit,
+            fail_fast: true,
+        })
+        .await?
+        .require()
     }
 
     async fn change(
@@ -207,25 +301,43 @@ impl Session {
         self.add_roll(&mut preview, &options).await?;
         let mut roll = preview.roll.take().context("there is no roll")?;
         if !preview.has_changes || (preview.plan.steps.is_empty() && !roll.has_changes) {
-            options.selection = Selection::Stale { groups: Vec::new(), roles: Vec::new(), force: true };
+            options.selection = Selection::Stale {
+                groups: Vec::new(),
+                roles: Vec::new(),
+                force: true,
+            };
             roll = self.preview_roll(&options).await?;
         }
         report.obstacles.clone_from(&roll.obstacles);
 
-        let is_replicated = preview.work.cluster.etcd_members.len() > 1 && self.lock().await?.etcd_members.len() > 1;
+        let is_replicated = preview.work.cluster.etcd_members.len() > 1
+            && self.lock().await?.etcd_members.len() > 1;
         let traffic = traffic::Traffic::start(self, client).await?;
         let work = async {
-            report.time("apply", self.apply(&preview, &edit, options.drain(), lease)).await?;
-            report.time("roll", self.roll(&roll, &options, lease)).await?;
-            report.time("validate", self.require_valid(options.validation_timeout)).await?;
             report
-                .time("wait for the workloads", workloads::wait_until_ready(self, client, options.validation_timeout))
+                .time("apply", self.apply(&preview, &edit, options.drain(), lease))
+                .await?;
+            report
+                .time("roll", self.roll(&roll, &options, lease))
+                .await?;
+            report
+                .time("validate", self.require_valid(options.validation_timeout))
+                .await?;
+            report
+                .time(
+                    "wait for the workloads",
+                    workloads::wait_until_ready(self, client, options.validation_timeout),
+                )
                 .await
         };
         let outcome = traffic.beside(work).await;
         (report.services, report.writes) = traffic.finish(outcome.is_ok()).await?;
-        report.failures.extend(report.services.iter().filter_map(Probed::failure));
-        report.failures.extend(report.writes.failures(is_replicated));
+        report
+            .failures
+            .extend(report.services.iter().filter_map(Probed::failure));
+        report
+            .failures
+            .extend(report.writes.failures(is_replicated));
         outcome
     }
 }

@@ -40,9 +40,16 @@ pub struct Probed {
 impl Probed {
     /// A single replica is expected to be away for a while.
     pub(super) fn failure(&self) -> Option<String> {
-        let windlass_node::Traffic { sent, failed, last_failure } = &self.traffic;
+        let windlass_node::Traffic {
+            sent,
+            failed,
+            last_failure,
+        } = &self.traffic;
         let cause = last_failure.as_ref().filter(|_| self.replicas > 1)?;
-        Some(format!("{failed} of {sent} requests to the replicated Service {} failed: {cause}", self.name))
+        Some(format!(
+            "{failed} of {sent} requests to the replicated Service {} failed: {cause}",
+            self.name
+        ))
     }
 }
 
@@ -61,10 +68,17 @@ impl Writes {
     /// A single control plane is expected to be away for a while.
     pub(super) fn failures(&self, is_replicated: bool) -> impl Iterator<Item = String> {
         let failed = self.last_failure.as_ref().filter(|_| is_replicated);
-        let failed = failed.map(|cause| format!("{} of {} API writes failed twice: {cause}", self.failed, self.sent));
-        failed
-            .into_iter()
-            .chain(self.lost.filter(|lost| *lost > 0).map(|lost| format!("{lost} acknowledged writes were lost")))
+        let failed = failed.map(|cause| {
+            format!(
+                "{} of {} API writes failed twice: {cause}",
+                self.failed, self.sent
+            )
+        });
+        failed.into_iter().chain(
+            self.lost
+                .filter(|lost| *lost > 0)
+                .map(|lost| format!("{lost} acknowledged writes were lost")),
+        )
     }
 }
 
@@ -88,27 +102,67 @@ impl<'a> Traffic<'a> {
         let (mut probes, mut listed) = (BTreeMap::new(), Vec::new());
         // The API's own Service has no selector, and the writes stand for it.
         for service in list_all(&Api::<Service>::all(client.clone())).await? {
-            let Some(spec) = service.spec.as_ref().filter(|spec| spec.selector.is_some()) else { continue };
+            let Some(spec) = service.spec.as_ref().filter(|spec| spec.selector.is_some()) else {
+                continue;
+            };
             let is_its = |slice: &&EndpointSlice| {
                 slice.namespace() == service.namespace()
                     && slice.labels().get("kubernetes.io/service-name") == Some(&service.name_any())
             };
-            let endpoints = slices.iter().filter(is_its).flat_map(|slice| &slice.endpoints);
-            let replicas =
-                endpoints.filter(|own| own.conditions.as_ref().is_some_and(|own| own.ready == Some(true))).count();
-            let port = spec.ports.iter().flatten().find(|port| port.protocol.as_deref() == Some("TCP"));
-            let address = spec.cluster_ip.as_ref().and_then(|address| address.parse().ok()).filter(|_| replicas > 0);
+            let endpoints = slices
+                .iter()
+                .filter(is_its)
+                .flat_map(|slice| &slice.endpoints);
+            let replicas = endpoints
+                .filter(|own| {
+                    own.conditions
+                        .as_ref()
+                        .is_some_and(|own| own.ready == Some(true))
+                })
+                .count();
+            let port = spec
+                .ports
+                .iter()
+                .flatten()
+                .find(|port| port.protocol.as_deref() == Some("TCP"));
+            let address = spec
+                .cluster_ip
+                .as_ref()
+                .and_then(|address| address.parse().ok())
+                .filter(|_| replicas > 0);
             if let Some((address, port)) = address.zip(port) {
-                let name = format!("{}/{}:{}", service.namespace().unwrap_or_default(), service.name_any(), port.port);
+                let name = format!(
+                    "{}/{}:{}",
+                    service.namespace().unwrap_or_default(),
+                    service.name_any(),
+                    port.port
+                );
                 let is_http = port.port == 80
-                    || [&port.name, &port.app_protocol].iter().any(|own| own.as_deref() == Some("http"));
+                    || [&port.name, &port.app_protocol]
+                        .iter()
+                        .any(|own| own.as_deref() == Some("http"));
                 probes.insert(name.clone(), replicas);
-                listed.push(Probe { name, address: SocketAddr::new(address, port.port.try_into()?), is_http });
+                listed.push(Probe {
+                    name,
+                    address: SocketAddr::new(address, port.port.try_into()?),
+                    is_http,
+                });
             }
         }
         let (lock, (heard, writes, acknowledged)) = (session.lock().await?, Default::default());
-        session.machines_state(&lock)?.discovery().update(&discovery::probes(), |_| Some(listed.clone())).await?;
-        Ok(Self { session, lock, probes, heard, writes, acknowledged })
+        session
+            .machines_state(&lock)?
+            .discovery()
+            .update(&discovery::probes(), |_| Some(listed.clone()))
+            .await?;
+        Ok(Self {
+            session,
+            lock,
+            probes,
+            heard,
+            writes,
+            acknowledged,
+        })
     }
 
     pub async fn beside<T>(&self, work: impl Future<Output = T>) -> T {
@@ -128,47 +182,83 @@ impl<'a> Traffic<'a> {
     }
 
     async fn hear(&self) -> Result<()> {
-        for machine in self.session.provider(self.lock.cloud)?.machines(&self.lock).await? {
-            self.heard
-                .borrow_mut()
-                .extend(machine.report.map(|report| ((machine.instance.name, machine.address), report.traffic)));
+        for machine in self
+            .session
+            .provider(self.lock.cloud)?
+            .machines(&self.lock)
+            .await?
+        {
+            self.heard.borrow_mut().extend(
+                machine
+                    .report
+                    .map(|report| ((machine.instance.name, machine.address), report.traffic)),
+            );
         }
         Ok(())
     }
 
     /// On a new connection each time.
     async fn ledgers(&self) -> Result<Api<ConfigMap>> {
-        Ok(Api::namespaced(self.session.api(&self.lock).await?, NAMESPACE))
+        Ok(Api::namespaced(
+            self.session.api(&self.lock).await?,
+            NAMESPACE,
+        ))
     }
 
     async fn write(&self, number: u64) {
-        let (name, manager) = (format!("{LEDGER}-{}", number / 1000), PatchParams::default());
+        let (name, manager) = (
+            format!("{LEDGER}-{}", number / 1000),
+            PatchParams::default(),
+        );
         let attempt = async || {
-            let (ledgers, data) =
-                (self.ledgers().await?, json!({ "metadata": { "name": name }, "data": { number.to_string(): "" } }));
-            match windlass_node::api::call_if_found(ledgers.patch(&name, &manager, &Patch::Merge(&data))).await? {
+            let (ledgers, data) = (
+                self.ledgers().await?,
+                json!({ "metadata": { "name": name }, "data": { number.to_string(): "" } }),
+            );
+            match windlass_node::api::call_if_found(ledgers.patch(
+                &name,
+                &manager,
+                &Patch::Merge(&data),
+            ))
+            .await?
+            {
                 Some(_) => anyhow::Ok(()),
-                None => call(ledgers.create(&Default::default(), &serde_json::from_value(data)?)).await.map(drop),
+                None => call(ledgers.create(&Default::default(), &serde_json::from_value(data)?))
+                    .await
+                    .map(drop),
             }
         };
-        let outcome = if attempt().await.is_ok() { Ok(()) } else { attempt().await };
+        let outcome = if attempt().await.is_ok() {
+            Ok(())
+        } else {
+            attempt().await
+        };
         let mut writes = self.writes.borrow_mut();
         writes.sent += 1;
         match outcome {
             Ok(()) => _ = self.acknowledged.borrow_mut().insert(number),
-            Err(error) => (writes.failed, writes.last_failure) = (writes.failed + 1, Some(error.to_string())),
+            Err(error) => {
+                (writes.failed, writes.last_failure) = (writes.failed + 1, Some(error.to_string()))
+            }
         }
     }
 
     /// If the change has gone through, the API `must_answer`.
     pub async fn finish(self, must_answer: bool) -> Result<(Vec<Probed>, Writes)> {
         self.hear().await?;
-        self.session.machines_state(&self.lock)?.discovery().remove(&discovery::probes()).await?;
+        self.session
+            .machines_state(&self.lock)?
+            .discovery()
+            .remove(&discovery::probes())
+            .await?;
         let mut writes = self.writes.take();
         match list_all(&self.ledgers().await?).await {
             Ok(ledgers) => {
-                let keys =
-                    ledgers.iter().filter(|own| own.name_any().starts_with(LEDGER)).flat_map(|own| &own.data).flatten();
+                let keys = ledgers
+                    .iter()
+                    .filter(|own| own.name_any().starts_with(LEDGER))
+                    .flat_map(|own| &own.data)
+                    .flatten();
                 let kept: BTreeSet<u64> = keys.filter_map(|(key, _)| key.parse().ok()).collect();
                 writes.lost = Some(self.acknowledged.borrow().difference(&kept).count());
             }
@@ -179,10 +269,15 @@ impl<'a> Traffic<'a> {
         let probed = |(name, replicas): (String, usize)| {
             let mut traffic = windlass_node::Traffic::default();
             for own in heard.values().filter_map(|all| all.get(&name)) {
-                (traffic.sent, traffic.failed) = (traffic.sent + own.sent, traffic.failed + own.failed);
+                (traffic.sent, traffic.failed) =
+                    (traffic.sent + own.sent, traffic.failed + own.failed);
                 traffic.last_failure = own.last_failure.clone().or(traffic.last_failure);
             }
-            Probed { name, replicas, traffic }
+            Probed {
+                name,
+                replicas,
+                traffic,
+            }
         };
         Ok((self.probes.into_iter().map(probed).collect(), writes))
     }

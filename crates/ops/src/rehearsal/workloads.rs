@@ -23,7 +23,11 @@ const SETTLING: Duration = Duration::from_secs(10);
 const CONTROLLERS: [(&str, &str, &str); 3] = [
     ("Deployment", "/spec/replicas", "/status/readyReplicas"),
     ("StatefulSet", "/spec/replicas", "/status/readyReplicas"),
-    ("DaemonSet", "/status/desiredNumberScheduled", "/status/numberReady"),
+    (
+        "DaemonSet",
+        "/status/desiredNumberScheduled",
+        "/status/numberReady",
+    ),
 ];
 
 #[derive(Default)]
@@ -40,14 +44,20 @@ impl Workloads {
 
     /// Adds the objects in a file's text.
     pub fn add(&mut self, file: &str, text: &str) -> Result<()> {
-        for document in windlass_spec::yaml::documents(text).with_context(|| format!("{file} is not YAML"))? {
-            let items = document["items"].as_array().cloned().unwrap_or(vec![document]);
+        for document in
+            windlass_spec::yaml::documents(text).with_context(|| format!("{file} is not YAML"))?
+        {
+            let items = document["items"]
+                .as_array()
+                .cloned()
+                .unwrap_or(vec![document]);
             for item in items.into_iter().filter(|item| !item.is_null()) {
                 let object = serde_json::from_value::<DynamicObject>(item)
                     .ok()
                     .filter(|own| own.types.is_some() && own.metadata.name.is_some());
-                let object = object
-                    .with_context(|| format!("{file} holds a document without apiVersion, kind and metadata.name"))?;
+                let object = object.with_context(|| {
+                    format!("{file} holds a document without apiVersion, kind and metadata.name")
+                })?;
                 self.objects.push((file.into(), object));
             }
         }
@@ -68,8 +78,9 @@ impl Workloads {
         let apply_rest = async || {
             let mut outcome = Ok(());
             for item @ (file, object) in std::mem::take(&mut pending) {
-                let applied =
-                    apply(client, object).await.with_context(|| format!("can't apply {} of {file}", object.name_any()));
+                let applied = apply(client, object)
+                    .await
+                    .with_context(|| format!("can't apply {} of {file}", object.name_any()));
                 pending.extend(applied.is_err().then_some(item));
                 outcome = outcome.and(applied);
             }
@@ -86,25 +97,41 @@ async fn apply(client: &kube::Client, object: &DynamicObject) -> Result<()> {
         .await
         .with_context(|| format!("there is no {} in {}", kind.kind, kind.api_version()))?;
     let api: Api<DynamicObject> = match traits.scope {
-        Scope::Namespaced => {
-            Api::namespaced_with(client.clone(), &object.namespace().unwrap_or("default".into()), &resource)
-        }
+        Scope::Namespaced => Api::namespaced_with(
+            client.clone(),
+            &object.namespace().unwrap_or("default".into()),
+            &resource,
+        ),
         Scope::Cluster => Api::all_with(client.clone(), &resource),
     };
-    call(api.patch(&object.name_any(), &PatchParams::apply("windlass-rehearsal").force(), &Patch::Apply(object)))
-        .await
-        .map(drop)
+    call(api.patch(
+        &object.name_any(),
+        &PatchParams::apply("windlass-rehearsal").force(),
+        &Patch::Apply(object),
+    ))
+    .await
+    .map(drop)
 }
 
-pub(super) async fn wait_until_ready(session: &Session, client: &kube::Client, limit: Duration) -> Result<()> {
+pub(super) async fn wait_until_ready(
+    session: &Session,
+    client: &kube::Client,
+    limit: Duration,
+) -> Result<()> {
     // The outer error is one that time may cure.
     let check = async || {
         let mut pods = list_all(&Api::<Pod>::all(client.clone())).await?;
-        pods.retain(|pod| !is_ready(pod) && !has_ended(pod) && pod.metadata.deletion_timestamp.is_none());
-        let cause =
-            pods.first().map(|pod| format!("; pod {}: {}", pod.name_any(), why_not_ready(pod))).unwrap_or_default();
+        pods.retain(|pod| {
+            !is_ready(pod) && !has_ended(pod) && pod.metadata.deletion_timestamp.is_none()
+        });
+        let cause = pods
+            .first()
+            .map(|pod| format!("; pod {}: {}", pod.name_any(), why_not_ready(pod)))
+            .unwrap_or_default();
         let lacks_image = |pod: &&Pod| {
-            ["Back-off pulling image", "pull policy of Never"].iter().any(|text| why_not_ready(pod).contains(text))
+            ["Back-off pulling image", "pull policy of Never"]
+                .iter()
+                .any(|text| why_not_ready(pod).contains(text))
         };
         if let Some(pod) = pods.iter().find(lacks_image) {
             return Ok(Err(anyhow::anyhow!(
@@ -115,10 +142,23 @@ pub(super) async fn wait_until_ready(session: &Session, client: &kube::Client, l
         }
         for (kind, wanted, ready) in CONTROLLERS {
             let resource = ApiResource::from_gvk(&GroupVersionKind::gvk("apps", "v1", kind));
-            for object in list_all(&Api::<DynamicObject>::all_with(client.clone(), &resource)).await? {
-                let count = |path| object.data.pointer(path).and_then(Value::as_i64).unwrap_or(0);
-                let is_current = Some(count("/status/observedGeneration")) >= object.metadata.generation;
-                let name = format!("{}/{}", object.namespace().unwrap_or_default(), object.name_any());
+            for object in
+                list_all(&Api::<DynamicObject>::all_with(client.clone(), &resource)).await?
+            {
+                let count = |path| {
+                    object
+                        .data
+                        .pointer(path)
+                        .and_then(Value::as_i64)
+                        .unwrap_or(0)
+                };
+                let is_current =
+                    Some(count("/status/observedGeneration")) >= object.metadata.generation;
+                let name = format!(
+                    "{}/{}",
+                    object.namespace().unwrap_or_default(),
+                    object.name_any()
+                );
                 ensure!(
                     is_current && count(ready) >= count(wanted),
                     "{kind} {name} has {} of {} pods ready{cause}",
@@ -129,5 +169,10 @@ pub(super) async fn wait_until_ready(session: &Session, client: &kube::Client, l
         }
         Ok(Ok(()))
     };
-    persist(&|wait| session.ui.doing(&format!("waiting: {wait}")), limit, check).await?
+    persist(
+        &|wait| session.ui.doing(&format!("waiting: {wait}")),
+        limit,
+        check,
+    )
+    .await?
 }

@@ -31,9 +31,21 @@ pub struct Event {
 }
 
 impl Event {
-    pub(super) fn new(kind: EventKind, node: &str, step: Option<Act>, message: impl Into<String>) -> Self {
+    pub(super) fn new(
+        kind: EventKind,
+        node: &str,
+        step: Option<Act>,
+        message: impl Into<String>,
+    ) -> Self {
         let node = Some(node.to_owned()).filter(|node| !node.is_empty());
-        Self { kind, time: Timestamp::now(), node, step, message: message.into(), seconds: None }
+        Self {
+            kind,
+            time: Timestamp::now(),
+            node,
+            step,
+            message: message.into(),
+            seconds: None,
+        }
     }
 }
 
@@ -42,7 +54,10 @@ pub(super) fn wording(act: Act) -> (&'static str, &'static str) {
     match act {
         Act::Snapshot => ("taking a backup", "stored backup"),
         Act::Drain => ("draining", "drained"),
-        Act::Withdraw => ("giving up leadership and leaving the balancers", "left the balancers"),
+        Act::Withdraw => (
+            "giving up leadership and leaving the balancers",
+            "left the balancers",
+        ),
         Act::Expel => ("leaving etcd", "left etcd"),
         Act::Terminate | Act::Retire => ("ending its machine", "ended its machine"),
         Act::Forget => ("deleting what is left of it", "removed"),
@@ -52,6 +67,9 @@ pub(super) fn wording(act: Act) -> (&'static str, &'static str) {
         Act::Swap => ("changing its config in place", "runs its new config"),
         Act::Confirm => ("ending its trial", "Ready"),
         Act::Restore => ("going back into service", "back in service"),
-        Act::Release => ("releasing the workers' new configs", "released the workers' new configs"),
+        Act::Release => (
+            "releasing the workers' new configs",
+            "released the workers' new configs",
+        ),
     }
 }

@@ -47,26 +47,43 @@ impl Session {
     pub(crate) async fn roster(&self, lock: &Lock) -> Result<Roster> {
         let provider = self.provider(lock.cloud)?;
         let machines = provider.machines(lock).await?;
-        Ok(Roster::new(documents::admissions(&self.machines_state(lock)?).await?, machines, Some(lock), &*provider))
+        Ok(Roster::new(
+            documents::admissions(&self.machines_state(lock)?).await?,
+            machines,
+            Some(lock),
+            &*provider,
+        ))
     }
 
     /// Carries out a previewed roll.
-    pub async fn roll(&self, preview: &RollPreview, options: &RollOptions, lease: &Lease) -> Result<()> {
+    pub async fn roll(
+        &self,
+        preview: &RollPreview,
+        options: &RollOptions,
+        lease: &Lease,
+    ) -> Result<()> {
         if !preview.has_changes {
             return Ok(());
         }
-        preview.volumes.require_consent(options.deletes_node_volumes)?;
+        preview
+            .volumes
+            .require_consent(options.deletes_node_volumes)?;
         let lock = self.lock().await?;
-        self.await_successors(&lock, options.validation_timeout, lease).await?;
+        self.await_successors(&lock, options.validation_timeout, lease)
+            .await?;
         let mut roster = self.roster(&lock).await?;
         roster.requests.clone_from(&preview.requests);
         self.stage(&lock, &preview.order).await?;
         if let Some(forced) = &preview.forced {
-            self.state().update(&documents::forced_roll(), |_| Some(forced.clone())).await?;
+            self.state()
+                .update(&documents::forced_roll(), |_| Some(forced.clone()))
+                .await?;
         }
-        self.replace_bastions(&lock, preview, options, lease).await?;
+        self.replace_bastions(&lock, preview, options, lease)
+            .await?;
         if preview.changes_nodes {
-            self.drive(&lock, roster, &preview.scope, options, lease).await?;
+            self.drive(&lock, roster, &preview.scope, options, lease)
+                .await?;
         }
         if preview.forced.is_some() {
             self.state().remove(&documents::forced_roll()).await?;
@@ -75,13 +92,31 @@ impl Session {
     }
 
     /// Gives a control plane that was removed, and is wanted again, its pin and a blank disk.
-    pub(crate) async fn bring_back(&self, instance: &Instance, work: &Work, lease: &Lease) -> Result<()> {
-        let (Some(member), Work { provider, lock, .. }) = (&instance.etcd_member, work) else { return Ok(()) };
+    pub(crate) async fn bring_back(
+        &self,
+        instance: &Instance,
+        work: &Work,
+        lease: &Lease,
+    ) -> Result<()> {
+        let (Some(member), Work { provider, lock, .. }) = (&instance.etcd_member, work) else {
+            return Ok(());
+        };
         let mut publication = self.publication().await?;
-        publication.pins.extend(work.publication.pins.get(member).map(|pin| (member.clone(), pin.clone())));
+        publication.pins.extend(
+            work.publication
+                .pins
+                .get(member)
+                .map(|pin| (member.clone(), pin.clone())),
+        );
         self.publish(&publication, &work.configs, lease).await?;
         self.keep_handed_over(&provider.site(lock), lock).await?;
-        provider.execute(&resource_step(Action::Create, provider.disk(member), json!({})), lock, None).await
+        provider
+            .execute(
+                &resource_step(Action::Create, provider.disk(member), json!({})),
+                lock,
+                None,
+            )
+            .await
     }
 
     async fn drive(
@@ -92,15 +127,26 @@ impl Session {
         options: &RollOptions,
         lease: &Lease,
     ) -> Result<()> {
-        let (provider, state, client) =
-            (&*self.provider(lock.cloud)?, self.machines_state(lock)?, self.api(lock).await?);
+        let (provider, state, client) = (
+            &*self.provider(lock.cloud)?,
+            self.machines_state(lock)?,
+            self.api(lock).await?,
+        );
         // All that a launch needs comes first, so that no machine ends which could not be made again.
         let agent = provider::agent(provider, &self.cache)?;
         provider
-            .check(&Plan { steps: vec![resource_step(Action::Replace, instance_id(""), json!({}))] }, &*self.ui)
+            .check(
+                &Plan {
+                    steps: vec![resource_step(Action::Replace, instance_id(""), json!({}))],
+                },
+                &*self.ui,
+            )
             .await?;
         if provider.groups().is_none() && provider.hosts().is_none() {
-            state.discovery().put_file(&discovery::agent(&agent), &self.cache.agent_file()?).await?;
+            state
+                .discovery()
+                .put_file(&discovery::agent(&agent), &self.cache.agent_file()?)
+                .await?;
         }
         self.keep_handed_over(&provider.site(lock), lock).await?;
         let proof = match options.is_cloud_only {
@@ -108,7 +154,10 @@ impl Session {
             true if list_nodes(&client).await.is_ok() => Proof::Report,
             true => Proof::Boot,
         };
-        let (commander, (evicting, said)) = (Commander::new(provider, lock, state.clone(), lease), Default::default());
+        let (commander, (evicting, said)) = (
+            Commander::new(provider, lock, state.clone(), lease),
+            Default::default(),
+        );
         let configs = Configs::new(self.state());
         let driver = Driver {
             known: RefCell::new(roster.admissions.keys().cloned().collect()),

@@ -111,9 +111,22 @@ impl Restarting {
             _ => Vec::new(),
         };
         // Every request restarts the agent.
-        let units = (service != "windlass-agent").then(|| format!("{service}.service")).into_iter().collect();
-        let request = Restart { id: Revision::from_random(windlass_pki::random()), units, takes_keys: false };
-        Self { request, groups, roles, withdraws: matches!(index, Some(0..3)), keys: None }
+        let units = (service != "windlass-agent")
+            .then(|| format!("{service}.service"))
+            .into_iter()
+            .collect();
+        let request = Restart {
+            id: Revision::from_random(windlass_pki::random()),
+            units,
+            takes_keys: false,
+        };
+        Self {
+            request,
+            groups,
+            roles,
+            withdraws: matches!(index, Some(0..3)),
+            keys: None,
+        }
     }
 
     pub(super) fn is_on_workers(service: &str) -> bool {
@@ -121,15 +134,24 @@ impl Restarting {
     }
 
     pub(crate) fn is_due(&self, role: Role, report: Option<&Report>) -> bool {
-        let has_keys =
-            |report: &Report| self.keys.as_ref().is_some_and(|keys| report.keys.as_ref() == Some(&keys[role as usize]));
-        report.is_none_or(|report| report.restarted.as_ref() != Some(&self.request.id) && !has_keys(report))
+        let has_keys = |report: &Report| {
+            self.keys
+                .as_ref()
+                .is_some_and(|keys| report.keys.as_ref() == Some(&keys[role as usize]))
+        };
+        report.is_none_or(|report| {
+            report.restarted.as_ref() != Some(&self.request.id) && !has_keys(report)
+        })
     }
 }
 
 impl Default for Selection {
     fn default() -> Self {
-        Self::Stale { groups: Vec::new(), roles: Vec::new(), force: false }
+        Self::Stale {
+            groups: Vec::new(),
+            roles: Vec::new(),
+            force: false,
+        }
     }
 }
 
@@ -145,42 +167,61 @@ pub(super) struct Scope {
 }
 
 impl Scope {
-    pub fn new(options: &RollOptions, cluster: Option<&Cluster>, named: Option<&Admission>) -> Self {
+    pub fn new(
+        options: &RollOptions,
+        cluster: Option<&Cluster>,
+        named: Option<&Admission>,
+    ) -> Self {
         let groups = cluster.iter().flat_map(|cluster| &cluster.groups);
         Self {
             selection: options.selection.clone(),
             max_concurrent: cluster.map_or(1, |cluster| cluster.max_concurrent_nodes as usize),
-            settings: groups.map(|group| (group.name.clone(), group.rolling_update)).collect(),
+            settings: groups
+                .map(|group| (group.name.clone(), group.rolling_update))
+                .collect(),
             is_cloud_only: options.is_cloud_only,
             named: named.map(|admission| (admission.group.clone(), admission.role)),
         }
     }
 
     pub fn replaces(&self, group: &str) -> bool {
-        self.settings.get(group).is_none_or(|settings| settings.drain_and_terminate)
+        self.settings
+            .get(group)
+            .is_none_or(|settings| settings.drain_and_terminate)
     }
 
     pub fn reaches(&self, group: &str, role: GroupRole) -> bool {
         let (groups, has_role) = match &self.selection {
-            Selection::Stale { groups, roles, .. } => (groups, roles.is_empty() || roles.contains(&role)),
-            Selection::Restart(Restarting { groups, roles, .. }) => {
-                (groups, matches!(role, GroupRole::Nodes(role) if roles.is_empty() || roles.contains(&role)))
+            Selection::Stale { groups, roles, .. } => {
+                (groups, roles.is_empty() || roles.contains(&role))
             }
+            Selection::Restart(Restarting { groups, roles, .. }) => (
+                groups,
+                matches!(role, GroupRole::Nodes(role) if roles.is_empty() || roles.contains(&role)),
+            ),
             _ => return false,
         };
         has_role && (groups.is_empty() || groups.iter().any(|name| name == group))
     }
 
     pub fn selects(&self, name: &str, admission: &Admission) -> bool {
-        let is_its_spare =
-            || admission.is_spare && self.named.as_ref().is_some_and(|(group, _)| *group == admission.group);
+        let is_its_spare = || {
+            admission.is_spare
+                && self
+                    .named
+                    .as_ref()
+                    .is_some_and(|(group, _)| *group == admission.group)
+        };
         match &self.selection {
             Selection::Stale { .. } => {
-                self.reaches(&admission.group, GroupRole::Nodes(admission.role)) && self.replaces(&admission.group)
+                self.reaches(&admission.group, GroupRole::Nodes(admission.role))
+                    && self.replaces(&admission.group)
             }
             Selection::Instance { name: named, .. } => name == named || is_its_spare(),
             Selection::Removal(names) => names.contains(name),
-            Selection::Restart(_) => self.reaches(&admission.group, GroupRole::Nodes(admission.role)),
+            Selection::Restart(_) => {
+                self.reaches(&admission.group, GroupRole::Nodes(admission.role))
+            }
         }
     }
 
@@ -192,15 +233,38 @@ impl Scope {
         let own = self.settings.get(group).copied().unwrap_or_default();
         let (max_surge, max_unavailable) = (own.max_surge as usize, own.max_unavailable as usize);
         match &self.selection {
-            Selection::Removal(_) => Limits { max_surge: 0, max_unavailable: usize::MAX },
-            Selection::Instance { .. } if self.is_cloud_only => Limits { max_surge: 0, max_unavailable: usize::MAX },
-            Selection::Instance { surge: Some(true), .. } => Limits { max_surge: max_surge.max(1), max_unavailable: 0 },
-            Selection::Instance { surge: Some(false), .. } => {
-                Limits { max_surge: 0, max_unavailable: max_unavailable.max(1) }
-            }
-            Selection::Restart(_) => Limits { max_surge: 0, max_unavailable: max_unavailable.max(1) },
-            _ if self.is_cloud_only => Limits { max_surge: 0, max_unavailable: max_unavailable.max(1) },
-            _ => Limits { max_surge, max_unavailable },
+            Selection::Removal(_) => Limits {
+                max_surge: 0,
+                max_unavailable: usize::MAX,
+            },
+            Selection::Instance { .. } if self.is_cloud_only => Limits {
+                max_surge: 0,
+                max_unavailable: usize::MAX,
+            },
+            Selection::Instance {
+                surge: Some(true), ..
+            } => Limits {
+                max_surge: max_surge.max(1),
+                max_unavailable: 0,
+            },
+            Selection::Instance {
+                surge: Some(false), ..
+            } => Limits {
+                max_surge: 0,
+                max_unavailable: max_unavailable.max(1),
+            },
+            Selection::Restart(_) => Limits {
+                max_surge: 0,
+                max_unavailable: max_unavailable.max(1),
+            },
+            _ if self.is_cloud_only => Limits {
+                max_surge: 0,
+                max_unavailable: max_unavailable.max(1),
+            },
+            _ => Limits {
+                max_surge,
+                max_unavailable,
+            },
         }
     }
 }

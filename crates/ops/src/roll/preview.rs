@@ -83,11 +83,22 @@ struct Outset<'a> {
 impl Session {
     /// A roll toward what was applied last.
     pub async fn preview_roll(&self, options: &RollOptions) -> Result<RollPreview> {
-        let (lock, publication, configs) = (self.lock().await?, self.publication().await?, Configs::new(self.state()));
+        let (lock, publication, configs) = (
+            self.lock().await?,
+            self.publication().await?,
+            Configs::new(self.state()),
+        );
         let (cluster, _) = self.manifest().await?.resolve(Some(&lock))?;
         let (provider, mut roster) = (self.provider(lock.cloud)?, self.roster(&lock).await?);
-        let resources = if provider.groups().is_none() { provider.observe(&lock).await?.resources } else { Vec::new() };
-        for resource in resources.iter().filter(|resource| resource.id.kind != INSTANCE) {
+        let resources = if provider.groups().is_none() {
+            provider.observe(&lock).await?.resources
+        } else {
+            Vec::new()
+        };
+        for resource in resources
+            .iter()
+            .filter(|resource| resource.id.kind != INSTANCE)
+        {
             if let Condition::NeedsRepair(cause) = &resource.condition {
                 bail!(
                     "{} needs repair: {cause}\nhint: run `windlass update cluster --name {} --yes` first",
@@ -98,13 +109,17 @@ impl Session {
         }
         let (mut forced, mut warnings) = (None, Vec::new());
         let bastions = match options.selection {
-            Selection::Stale { .. } | Selection::Instance { .. } => bastions::list(&*provider, &cluster, &lock).await?,
+            Selection::Stale { .. } | Selection::Instance { .. } => {
+                bastions::list(&*provider, &cluster, &lock).await?
+            }
             Selection::Removal(_) | Selection::Restart(_) => Vec::new(),
         };
         match &options.selection {
             Selection::Instance { name, .. } => {
                 let nodes = roster.in_order().into_iter().map(|(name, _)| name.as_str());
-                let names: Vec<&str> = nodes.chain(bastions.iter().map(|bastion| bastion.name.as_str())).collect();
+                let names: Vec<&str> = nodes
+                    .chain(bastions.iter().map(|bastion| bastion.name.as_str()))
+                    .collect();
                 ensure!(
                     names.contains(&name.as_str()),
                     "cluster {} has no instance {name:?}\nhint: it has {}",
@@ -113,10 +128,16 @@ impl Session {
                 );
                 roster.request(name, "its deletion was asked for");
             }
-            Selection::Stale { groups, roles, force } => {
+            Selection::Stale {
+                groups,
+                roles,
+                force,
+            } => {
                 let bastion_groups = cluster.bastion_groups();
                 self.require_groups(
-                    groups.iter().filter(|group| !bastion_groups.contains(&group.as_str())),
+                    groups
+                        .iter()
+                        .filter(|group| !bastion_groups.contains(&group.as_str())),
                     &publication,
                 )?;
                 ensure!(
@@ -131,18 +152,31 @@ impl Session {
                 }
                 if *force {
                     let scope = Scope::new(options, Some(&cluster), None);
-                    forced = Some(self.force(&mut roster, &bastions, &scope, &mut warnings).await?);
+                    forced = Some(
+                        self.force(&mut roster, &bastions, &scope, &mut warnings)
+                            .await?,
+                    );
                 }
             }
-            Selection::Restart(Restarting { groups, .. }) => self.require_groups(groups.iter(), &publication)?,
+            Selection::Restart(Restarting { groups, .. }) => {
+                self.require_groups(groups.iter(), &publication)?
+            }
             Selection::Removal(_) => {}
         }
         if !matches!(options.selection, Selection::Restart(_))
-            && self.has_unapplied_configs(&cluster, &lock, &publication).await?
+            && self
+                .has_unapplied_configs(&cluster, &lock, &publication)
+                .await?
         {
             warnings.push("the manifest has changes that are not applied, and are no part of this roll; `reconcile cluster` does both".into());
         }
-        let outset = Outset { lock: &lock, cluster: &cluster, roster, publication: &publication, configs: &configs };
+        let outset = Outset {
+            lock: &lock,
+            cluster: &cluster,
+            roster,
+            publication: &publication,
+            configs: &configs,
+        };
         let mut preview = self.draw(outset, options).await?;
         preview.warnings.extend(warnings);
         let selected = bastions::selected(&bastions, &preview.scope, forced.as_ref());
@@ -166,11 +200,20 @@ impl Session {
         }
     }
 
-    async fn has_unapplied_configs(&self, cluster: &Cluster, lock: &Lock, publication: &Publication) -> Result<bool> {
-        let (traits, secrets) = (self.provider(lock.cloud)?.traits(), self.inventory().await?.current_secrets());
+    async fn has_unapplied_configs(
+        &self,
+        cluster: &Cluster,
+        lock: &Lock,
+        publication: &Publication,
+    ) -> Result<bool> {
+        let (traits, secrets) = (
+            self.provider(lock.cloud)?.traits(),
+            self.inventory().await?.current_secrets(),
+        );
         let mut cluster = cluster.clone();
         windlass_addons::meet_needs_of_nodes(&mut cluster);
-        let target = |group: &Group| NodeConfig::new(&cluster, group, lock, traits, &secrets).revision();
+        let target =
+            |group: &Group| NodeConfig::new(&cluster, group, lock, traits, &secrets).revision();
         let differs = |group: &Group| publication.target(&group.name) != Some(&target(group));
         Ok(cluster.assets != lock.asset_settings || cluster.groups.iter().any(differs))
     }
@@ -182,30 +225,53 @@ impl Session {
         scope: &Scope,
         warnings: &mut Vec<String>,
     ) -> Result<ForcedRoll> {
-        let selected = roster.admissions.iter().filter(|(name, own)| !own.is_spare && scope.selects(name, own));
+        let selected = roster
+            .admissions
+            .iter()
+            .filter(|(name, own)| !own.is_spare && scope.selects(name, own));
         let mut forced = ForcedRoll {
             since: Timestamp::now(),
-            generations: selected.map(|(name, own)| (name.clone(), own.generation)).collect(),
+            generations: selected
+                .map(|(name, own)| (name.clone(), own.generation))
+                .collect(),
         };
-        let bastions = bastions.iter().filter(|bastion| scope.reaches(&bastion.group, GroupRole::Bastion));
-        forced.generations.extend(bastions.map(|bastion| (bastion.name.clone(), 0)));
+        let bastions = bastions
+            .iter()
+            .filter(|bastion| scope.reaches(&bastion.group, GroupRole::Bastion));
+        forced
+            .generations
+            .extend(bastions.map(|bastion| (bastion.name.clone(), 0)));
         let is_same = |earlier: &ForcedRoll| {
             // A cloud's new machines have new names.
-            let is_in_groups = roster.machines.values().any(|machine| machine.in_group.is_some());
+            let is_in_groups = roster
+                .machines
+                .values()
+                .any(|machine| machine.in_group.is_some());
             forced.since < earlier.since + FORCE_LASTS
                 && (is_in_groups || earlier.generations.keys().eq(forced.generations.keys()))
-                && earlier.generations.iter().any(|(name, generation)| forced.generations.get(name) == Some(generation))
+                && earlier
+                    .generations
+                    .iter()
+                    .any(|(name, generation)| forced.generations.get(name) == Some(generation))
         };
-        if let Some(earlier) = self.state().read(&documents::forced_roll()).await?.filter(is_same) {
+        if let Some(earlier) = self
+            .state()
+            .read(&documents::forced_roll())
+            .await?
+            .filter(is_same)
+        {
             warnings.push(format!(
                 "this goes on with the --force of {:.0}, and spares the nodes that it replaced",
                 earlier.since
             ));
             forced = earlier;
         }
-        roster
-            .requests
-            .extend(forced.generations.iter().map(|(name, generation)| (name.clone(), (*generation, "--force"))));
+        roster.requests.extend(
+            forced
+                .generations
+                .iter()
+                .map(|(name, generation)| (name.clone(), (*generation, "--force"))),
+        );
         Ok(forced)
     }
 
@@ -227,17 +293,29 @@ impl Session {
     pub async fn forecast_removals(&self, preview: &mut Preview) {
         preview.volumes = self.check_volumes_of_plan(preview).await;
         let of = |action| {
-            preview.plan.steps.iter().filter(move |step| step.resource.kind == INSTANCE && step.action == action)
+            preview
+                .plan
+                .steps
+                .iter()
+                .filter(move |step| step.resource.kind == INSTANCE && step.action == action)
         };
-        let names: Vec<&str> = of(Action::Delete).map(|step| step.resource.name.as_str()).collect();
+        let names: Vec<&str> = of(Action::Delete)
+            .map(|step| step.resource.name.as_str())
+            .collect();
         if names.is_empty() {
             return;
         }
-        match self.forecast_drains(&preview.work.lock, &names, false).await {
+        match self
+            .forecast_drains(&preview.work.lock, &names, false)
+            .await
+        {
             Ok((mut forecast, refusals)) => {
-                forecast.nodes.retain(|node| !names.contains(&node.name_any().as_str()));
-                let matters =
-                    |found: &Obstacle| found.kind != ObstacleKind::NowhereToGo || of(Action::Create).next().is_none();
+                forecast
+                    .nodes
+                    .retain(|node| !names.contains(&node.name_any().as_str()));
+                let matters = |found: &Obstacle| {
+                    found.kind != ObstacleKind::NowhereToGo || of(Action::Create).next().is_none()
+                };
                 preview.obstacles = names
                     .iter()
                     .flat_map(|name| forecast.of_node(name, false))
@@ -245,9 +323,10 @@ impl Session {
                     .chain(refusals)
                     .collect();
             }
-            Err(error) => {
-                self.ui.warn(&format!("warning: what would block a drain is not known: {}", crate::first_line(&error)))
-            }
+            Err(error) => self.ui.warn(&format!(
+                "warning: what would block a drain is not known: {}",
+                crate::first_line(&error)
+            )),
         }
     }
 
@@ -262,7 +341,11 @@ impl Session {
             // The plan has done without the marks and the reports.
             let whole = self.roster(&work.lock).await?;
             for (name, admission) in &mut roster.admissions {
-                whole.admissions.get(name).into_iter().for_each(|own| admission.clone_from(own));
+                whole
+                    .admissions
+                    .get(name)
+                    .into_iter()
+                    .for_each(|own| admission.clone_from(own));
             }
             for (name, machine) in &mut roster.machines {
                 machine.report = whole.machines.get(name).and_then(|own| own.report.clone());
@@ -275,12 +358,18 @@ impl Session {
             .into_iter()
             .filter(|own| !is_in_groups && work.publication.held.contains_key(&own.group))
         {
-            if !roster.admissions.contains_key(&instance.name) || !roster.machines.contains_key(&instance.name) {
+            if !roster.admissions.contains_key(&instance.name)
+                || !roster.machines.contains_key(&instance.name)
+            {
                 let granted = work.publication.groups.get(&instance.group).cloned();
-                let admission =
-                    Admission { granted, ..Admission::new(&instance.group, instance.role, Standing::Closed) };
+                let admission = Admission {
+                    granted,
+                    ..Admission::new(&instance.group, instance.role, Standing::Closed)
+                };
                 roster.admissions.insert(instance.name.clone(), admission);
-                roster.machines.insert(instance.name.clone(), Machine::stopped(instance));
+                roster
+                    .machines
+                    .insert(instance.name.clone(), Machine::stopped(instance));
             }
         }
         let outset = Outset {
@@ -292,7 +381,10 @@ impl Session {
         };
         let mut roll = self.draw(outset, options).await?;
         let bastion_groups = work.cluster.bastion_groups();
-        let stale = preview.stale_nodes.iter().filter(|stale| bastion_groups.contains(&stale.group.as_str()));
+        let stale = preview
+            .stale_nodes
+            .iter()
+            .filter(|stale| bastion_groups.contains(&stale.group.as_str()));
         roll.add_bastions(stale.cloned().collect());
         preview.has_changes |= roll.has_changes;
         preview.roll = Some(roll);
@@ -300,39 +392,88 @@ impl Session {
     }
 
     async fn draw(&self, outset: Outset<'_>, options: &RollOptions) -> Result<RollPreview> {
-        let Outset { lock, cluster, roster, publication, configs } = outset;
-        let named =
-            if let Selection::Instance { name, .. } = &options.selection { roster.admissions.get(name) } else { None };
-        let (scope, api) = (Scope::new(options, Some(cluster), named), ApiView::default());
-        let survey = Survey { scope: &scope, roster: &roster, publication, configs, api: &api, proof: Proof::Report };
+        let Outset {
+            lock,
+            cluster,
+            roster,
+            publication,
+            configs,
+        } = outset;
+        let named = if let Selection::Instance { name, .. } = &options.selection {
+            roster.admissions.get(name)
+        } else {
+            None
+        };
+        let (scope, api) = (
+            Scope::new(options, Some(cluster), named),
+            ApiView::default(),
+        );
+        let survey = Survey {
+            scope: &scope,
+            roster: &roster,
+            publication,
+            configs,
+            api: &api,
+            proof: Proof::Report,
+        };
         let (mut scene, groups) = survey.scene().await?;
-        let mut stale: HashMap<_, _> =
-            roster.stale_nodes(publication, configs).await?.into_iter().map(|own| (own.name.clone(), own)).collect();
+        let mut stale: HashMap<_, _> = roster
+            .stale_nodes(publication, configs)
+            .await?
+            .into_iter()
+            .map(|own| (own.name.clone(), own))
+            .collect();
 
-        let restart = if let Selection::Restart(own) = &options.selection { Some(own) } else { None };
+        let restart = if let Selection::Restart(own) = &options.selection {
+            Some(own)
+        } else {
+            None
+        };
         stale.retain(|_, _| restart.is_none());
-        let control_planes = || scene.nodes.iter().filter_map(|node| Some((node, node.control_plane.as_ref()?)));
-        let stays_held = restart.is_none() && control_planes().any(|(node, own)| own.is_behind && !node.is_selected);
-        let takes_snapshot = restart.is_none() && control_planes().any(|(node, own)| node.is_selected && own.is_risky);
+        let control_planes = || {
+            scene
+                .nodes
+                .iter()
+                .filter_map(|node| Some((node, node.control_plane.as_ref()?)))
+        };
+        let stays_held = restart.is_none()
+            && control_planes().any(|(node, own)| own.is_behind && !node.is_selected);
+        let takes_snapshot = restart.is_none()
+            && control_planes().any(|(node, own)| node.is_selected && own.is_risky);
         // With the control planes rolled, a node is stale if it differs from what its group ends up with.
-        for node in scene.nodes.iter_mut().filter(|node| !stays_held && stale.contains_key(&node.name)) {
+        for node in scene
+            .nodes
+            .iter_mut()
+            .filter(|node| !stays_held && stale.contains_key(&node.name))
+        {
             node.fate = Fate::Replace;
         }
         let mut order = Vec::new();
         for (phase, node) in roll::order(&scene) {
-            let roll::Limits { max_surge, max_unavailable } = scene.groups[node.group];
+            let roll::Limits {
+                max_surge,
+                max_unavailable,
+            } = scene.groups[node.group];
             let (name, group) = (node.name.clone(), groups[node.group].clone());
-            let reasons = stale.remove(&name).map(|own| own.reasons).unwrap_or_default();
+            let reasons = stale
+                .remove(&name)
+                .map(|own| own.reasons)
+                .unwrap_or_default();
             let target = publication.target(&group).filter(|_| restart.is_none());
-            let in_place = roster.swap(&name, target, publication, configs).await?.map(|swap| InPlace {
-                withdraws: swap.withdraws(),
-                drains: swap.drains,
-                restarts: swap
-                    .restarts
-                    .into_iter()
-                    .filter(|own| phase == Phase::ControlPlane || Restarting::is_on_workers(own))
-                    .collect(),
-            });
+            let in_place = roster
+                .swap(&name, target, publication, configs)
+                .await?
+                .map(|swap| InPlace {
+                    withdraws: swap.withdraws(),
+                    drains: swap.drains,
+                    restarts: swap
+                        .restarts
+                        .into_iter()
+                        .filter(|own| {
+                            phase == Phase::ControlPlane || Restarting::is_on_workers(own)
+                        })
+                        .collect(),
+                });
             order.push(Turn {
                 in_place,
                 name,
@@ -345,10 +486,15 @@ impl Session {
         }
 
         let mut warnings = Vec::new();
-        let first: Vec<&Turn> = order.iter().take_while(|turn| turn.phase == Phase::ControlPlane).collect();
-        if let ([only], 1, true) =
-            (first.as_slice(), cluster.etcd_members.len(), restart.is_none_or(|own| own.withdraws))
-            && only.in_place.as_ref().is_none_or(|own| own.withdraws)
+        let first: Vec<&Turn> = order
+            .iter()
+            .take_while(|turn| turn.phase == Phase::ControlPlane)
+            .collect();
+        if let ([only], 1, true) = (
+            first.as_slice(),
+            cluster.etcd_members.len(),
+            restart.is_none_or(|own| own.withdraws),
+        ) && only.in_place.as_ref().is_none_or(|own| own.withdraws)
         {
             warnings.push(format!(
                 "{} is the only control plane, so the API will be down during its turn; pods keep running",
@@ -358,15 +504,22 @@ impl Session {
         let pins = configs.of_pins(publication).await?;
         if first.len() > 1
             && takes_snapshot
-            && pins.iter().any(|pin| pin.kubernetes_version.minor() < lock.kubernetes_version.minor())
+            && pins
+                .iter()
+                .any(|pin| pin.kubernetes_version.minor() < lock.kubernetes_version.minor())
         {
-            let verb = if first[0].in_place.is_some() { "changed" } else { "replaced" };
+            let verb = if first[0].in_place.is_some() {
+                "changed"
+            } else {
+                "replaced"
+            };
             warnings.push(format!(
                 "all control planes but the last are {verb} twice, so that no kubelet is newer than an API server"
             ));
         }
         if stays_held && order.len() + stale.len() > first.len() {
-            warnings.push("workers keep the old version until every control plane has rolled".into());
+            warnings
+                .push("workers keep the old version until every control plane has rolled".into());
         }
         let mut kept: Vec<&String> = stale
             .values()
@@ -376,39 +529,70 @@ impl Session {
             .into_iter()
             .collect();
         kept.sort();
-        warnings.extend(
-            kept.iter()
-                .map(|group| format!("group {group} keeps its stale nodes, because its drainAndTerminate is false")),
-        );
-        let on_trial = scene
-            .nodes
-            .iter()
-            .filter(|node| node.is_selected && node.mark == Some(Mark::OnTrial) && node.fate == Fate::Keep);
-        warnings
-            .extend(on_trial.map(|node| format!("an earlier roll made {}, which must turn Ready first", node.name)));
-        let drained = || order.iter().filter(|turn| turn.in_place.as_ref().is_none_or(|own| own.drains));
-        if options.is_cloud_only && order.iter().any(|turn| turn.in_place.is_none()) && restart.is_none() {
-            warnings.push("--cloudonly ends machines with their pods on them, whatever their budgets say".into());
+        warnings.extend(kept.iter().map(|group| {
+            format!("group {group} keeps its stale nodes, because its drainAndTerminate is false")
+        }));
+        let on_trial = scene.nodes.iter().filter(|node| {
+            node.is_selected && node.mark == Some(Mark::OnTrial) && node.fate == Fate::Keep
+        });
+        warnings.extend(on_trial.map(|node| {
+            format!(
+                "an earlier roll made {}, which must turn Ready first",
+                node.name
+            )
+        }));
+        let drained = || {
+            order
+                .iter()
+                .filter(|turn| turn.in_place.as_ref().is_none_or(|own| own.drains))
+        };
+        if options.is_cloud_only
+            && order.iter().any(|turn| turn.in_place.is_none())
+            && restart.is_none()
+        {
+            warnings.push(
+                "--cloudonly ends machines with their pods on them, whatever their budgets say"
+                    .into(),
+            );
         }
 
         let mut obstacles = Vec::new();
         if drained().next().is_some() && !options.is_cloud_only && restart.is_none() {
-            let surges = |turn: &Turn| turn.max_surge > 0 && roster.admissions[&turn.name].role == Role::Node;
+            let surges = |turn: &Turn| {
+                turn.max_surge > 0 && roster.admissions[&turn.name].role == Role::Node
+            };
             let names: Vec<&str> = drained().map(|turn| turn.name.as_str()).collect();
-            match self.forecast_drains(lock, &names, drained().any(|turn| turn.in_place.is_none())).await {
+            match self
+                .forecast_drains(lock, &names, drained().any(|turn| turn.in_place.is_none()))
+                .await
+            {
                 Ok((forecast, refusals)) => {
-                    obstacles.extend(drained().flat_map(|turn| forecast.of_node(&turn.name, surges(turn))));
+                    obstacles.extend(
+                        drained().flat_map(|turn| forecast.of_node(&turn.name, surges(turn))),
+                    );
                     obstacles.extend(refusals);
                 }
-                Err(error) => {
-                    warnings.push(format!("what would block a drain is not known: {}", crate::first_line(&error)))
-                }
+                Err(error) => warnings.push(format!(
+                    "what would block a drain is not known: {}",
+                    crate::first_line(&error)
+                )),
             }
         }
-        let in_place: HashSet<&String> =
-            order.iter().filter(|turn| turn.in_place.is_some()).map(|turn| &turn.name).collect();
-        let doomed = scene.nodes.iter().filter(|node| node.loses_machine() && !in_place.contains(&node.name));
-        let volumes = self.check_volumes(lock, &doomed.map(|node| node.name.clone()).collect::<Vec<_>>()).await;
+        let in_place: HashSet<&String> = order
+            .iter()
+            .filter(|turn| turn.in_place.is_some())
+            .map(|turn| &turn.name)
+            .collect();
+        let doomed = scene
+            .nodes
+            .iter()
+            .filter(|node| node.loses_machine() && !in_place.contains(&node.name));
+        let volumes = self
+            .check_volumes(
+                lock,
+                &doomed.map(|node| node.name.clone()).collect::<Vec<_>>(),
+            )
+            .await;
         let (has_changes, max_concurrent_nodes) = (roll::has_work(&scene), scope.max_concurrent);
         let (cluster, requests) = (self.name.clone(), roster.requests);
         Ok(RollPreview {

@@ -30,9 +30,13 @@ const POLL: Duration = Duration::from_millis(500);
 /// Whether it is a control plane that is still starting, or whose load balancer may not have noticed it yet.
 fn may_serve_soon(machine: &Machine) -> bool {
     let is_broken = machine.report.as_ref().is_some_and(|report| {
-        let mut problems = report.services.iter().filter(|service| service.problem.is_some());
+        let mut problems = report
+            .services
+            .iter()
+            .filter(|service| service.problem.is_some());
         report.is_stuck()
-            || (report.stage == Stage::Running && problems.any(|service| service.name == "kube-apiserver"))
+            || (report.stage == Stage::Running
+                && problems.any(|service| service.name == "kube-apiserver"))
     });
     machine.instance.role == Role::ControlPlane
         && machine.address.is_some()
@@ -49,7 +53,9 @@ impl Session {
         let start = Instant::now();
         let mut hopeful_at = start;
         loop {
-            let Err(error) = call(nodes.list(&ListParams::default().limit(1))).await else { return Ok(client) };
+            let Err(error) = call(nodes.list(&ListParams::default().limit(1))).await else {
+                return Ok(client);
+            };
             if provider.machines(lock).await?.iter().any(may_serve_soon) {
                 hopeful_at = Instant::now();
             }
@@ -69,8 +75,11 @@ impl Session {
     ) -> Result<()> {
         let lock = self.lock().await?;
         let mut roster = self.roster(&lock).await?;
-        let roles: Vec<Role> =
-            names.iter().filter_map(|name| roster.admissions.get(name)).map(|admission| admission.role).collect();
+        let roles: Vec<Role> = names
+            .iter()
+            .filter_map(|name| roster.admissions.get(name))
+            .map(|admission| admission.role)
+            .collect();
         if roles.is_empty() {
             return Ok(());
         }
@@ -78,9 +87,15 @@ impl Session {
         // Control planes have the roll's own gates, and the API may be down because of one of them.
         if !roles.contains(&Role::ControlPlane) {
             // Even with --cloudonly, a short outage is no reason to skip the check of the volumes.
-            let limit = if drain.is_cloud_only { API_OUTAGE } else { validation_timeout };
+            let limit = if drain.is_cloud_only {
+                API_OUTAGE
+            } else {
+                validation_timeout
+            };
             if let Err(cause) = self.await_api(&lock, limit).await {
-                return self.remove_without_api(&lock, &roster, &names, drain, &cause, lease).await;
+                return self
+                    .remove_without_api(&lock, &roster, &names, drain, &cause, lease)
+                    .await;
             }
             roster.see(self.provider(lock.cloud)?.machines(&lock).await?);
         }
@@ -92,7 +107,14 @@ impl Session {
             validation_timeout,
             ..RollOptions::default()
         };
-        self.drive(&lock, roster, &Scope::new(&options, None, None), &options, lease).await
+        self.drive(
+            &lock,
+            roster,
+            &Scope::new(&options, None, None),
+            &options,
+            lease,
+        )
+        .await
     }
 
     /// The workers' marks have a later command delete their Nodes.
@@ -107,7 +129,11 @@ impl Session {
     ) -> Result<()> {
         let provider = self.provider(lock.cloud)?;
         let state = self.machines_state(lock)?;
-        for (name, admission) in roster.admissions.iter().filter(|(name, _)| names.contains(*name)) {
+        for (name, admission) in roster
+            .admissions
+            .iter()
+            .filter(|(name, _)| names.contains(*name))
+        {
             let has_machine = roster.machines.contains_key(name);
             if has_machine && !drain.is_cloud_only {
                 bail!(
@@ -117,10 +143,19 @@ impl Session {
                     cluster = self.name
                 );
             }
-            let how = if has_machine { "goes without a drain" } else { "has no machine" };
-            self.ui.warn(&format!("warning: {name} {how}, and its Node stays until a later `up`: {cause:#}"));
+            let how = if has_machine {
+                "goes without a drain"
+            } else {
+                "has no machine"
+            };
+            self.ui.warn(&format!(
+                "warning: {name} {how}, and its Node stays until a later `up`: {cause:#}"
+            ));
             let leaving = |stored: Option<Admission>| {
-                Some(Admission { mark: Some(Mark::Leaving), ..stored.unwrap_or(admission.clone()) })
+                Some(Admission {
+                    mark: Some(Mark::Leaving),
+                    ..stored.unwrap_or(admission.clone())
+                })
             };
             state.update(&documents::admission(name), leaving).await?;
             lease.confirm().await?;

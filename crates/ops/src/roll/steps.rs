@@ -14,7 +14,9 @@ use windlass_plan::{Action, ResourceId, Step};
 use windlass_spec::{Instance, Revision, Role};
 use windlass_state::documents::backups::Reason;
 use windlass_state::documents::requests::{self, Requests, Restart};
-use windlass_state::documents::{self, Admission, Duty, ETCD_CLUSTERS, Publication, Standing, discovery};
+use windlass_state::documents::{
+    self, Admission, Duty, ETCD_CLUSTERS, Publication, Standing, discovery,
+};
 
 use super::driver::Driver;
 use crate::admitting::{self, Admitter};
@@ -46,12 +48,25 @@ pub(super) struct Subject {
 
 pub(crate) fn resource_step(action: Action, resource: ResourceId, properties: Value) -> Step {
     let (destructive, after) = (action == Action::Delete, Default::default());
-    Step { action, resource, reason: String::new(), destructive, changes: Vec::new(), properties, after }
+    Step {
+        action,
+        resource,
+        reason: String::new(),
+        destructive,
+        changes: Vec::new(),
+        properties,
+        after,
+    }
 }
 
 impl Driver<'_> {
     /// Returns what there is to say about it.
-    pub(super) async fn carry_out(&self, act: Act, subject: Option<Subject>, waiting: Waiting<'_>) -> Result<String> {
+    pub(super) async fn carry_out(
+        &self,
+        act: Act,
+        subject: Option<Subject>,
+        waiting: Waiting<'_>,
+    ) -> Result<String> {
         self.lease.check().await?;
         let Some(subject) = subject else {
             return self
@@ -59,20 +74,32 @@ impl Driver<'_> {
                 .await
                 .map(|()| String::new());
         };
-        let (name, member) = (&subject.instance.name, subject.instance.etcd_member.as_deref().unwrap_or_default());
-        let drain = Drain { state: &self.state, client: &self.client, node: name };
+        let (name, member) = (
+            &subject.instance.name,
+            subject.instance.etcd_member.as_deref().unwrap_or_default(),
+        );
+        let drain = Drain {
+            state: &self.state,
+            client: &self.client,
+            node: name,
+        };
         if matches!(act, Act::Drain | Act::Withdraw) {
             self.require_reach(name, waiting).await?;
         }
         self.guard_volumes(act, &subject, waiting).await?;
         match act {
             Act::Snapshot => {
-                return self.session.backup_on(&self.commander, &subject.instance, Reason::BeforeRoll).await;
+                return self
+                    .session
+                    .backup_on(&self.commander, &subject.instance, Reason::BeforeRoll)
+                    .await;
             }
             Act::Drain => self.drain(&drain, &subject, waiting).await?,
             Act::Withdraw => {
                 if subject.has_api && !matches!(self.scope.selection, Selection::Restart(_)) {
-                    self.session.rescue_audit_log(self.lock, &subject.instance).await?;
+                    self.session
+                        .rescue_audit_log(self.lock, &subject.instance)
+                        .await?;
                 }
                 self.commander.withdraw(name, member).await?
             }
@@ -95,7 +122,13 @@ impl Driver<'_> {
             Act::Swap => self.swap(&subject, waiting).await?,
             Act::Confirm => self.confirm(&subject).await?,
             Act::Restore => {
-                if self.commander.withdrawn.borrow_mut().take_if(|withdrawn| withdrawn == member).is_some() {
+                if self
+                    .commander
+                    .withdrawn
+                    .borrow_mut()
+                    .take_if(|withdrawn| withdrawn == member)
+                    .is_some()
+                {
                     self.commander.ask(None).await?;
                 }
                 drain.undo_cordon(HICCUP, waiting).await?;
@@ -105,7 +138,12 @@ impl Driver<'_> {
         Ok(String::new())
     }
 
-    async fn drain(&self, drain: &Drain<'_>, subject: &Subject, waiting: Waiting<'_>) -> Result<()> {
+    async fn drain(
+        &self,
+        drain: &Drain<'_>,
+        subject: &Subject,
+        waiting: Waiting<'_>,
+    ) -> Result<()> {
         let rules = DrainRules {
             timeout: self.options.drain_timeout,
             is_cut_off: subject.is_cut_off,
@@ -115,7 +153,10 @@ impl Driver<'_> {
         };
         match drain.run(rules, &self.evicting, waiting).await {
             Err(error) if self.options.ignores_drain_errors => {
-                self.session.ui.warn(&format!("warning: {} ends with pods on it: {error:#}", drain.node));
+                self.session.ui.warn(&format!(
+                    "warning: {} ends with pods on it: {error:#}",
+                    drain.node
+                ));
             }
             drained => drained.context("the machine was kept")?,
         }
@@ -124,32 +165,51 @@ impl Driver<'_> {
     }
 
     async fn restart(&self, subject: &Subject, waiting: Waiting<'_>) -> Result<()> {
-        let (Selection::Restart(restarting), name) = (&self.scope.selection, &subject.instance.name) else {
+        let (Selection::Restart(restarting), name) =
+            (&self.scope.selection, &subject.instance.name)
+        else {
             return Ok(());
         };
         let ask = async |request: Option<&Restart>| {
             let changed = |stored: Option<Requests>| {
                 let mut requests = stored.unwrap_or_default();
                 requests.restarts.remove(name);
-                requests.restarts.extend(request.map(|request| (name.clone(), request.clone())));
+                requests
+                    .restarts
+                    .extend(request.map(|request| (name.clone(), request.clone())));
                 Some(requests)
             };
-            self.state.discovery().update(&requests::key(), changed).await
+            self.state
+                .discovery()
+                .update(&requests::key(), changed)
+                .await
         };
-        admitting::change(&self.state, name, |admission| admission.mark = admission.mark.or(Some(Mark::OnTrial)))
-            .await?;
+        admitting::change(&self.state, name, |admission| {
+            admission.mark = admission.mark.or(Some(Mark::OnTrial))
+        })
+        .await?;
         self.lease.confirm().await?;
         // The agent that starts over brings its API server back by itself.
         self.commander.withdrawn.take();
         ask(Some(&restarting.request)).await?;
         let heard = async || {
             let machines = self.provider.machines(self.lock).await?;
-            let machine = machines.iter().find(|own| own.instance.name == *name && own.address.is_some());
+            let machine = machines
+                .iter()
+                .find(|own| own.instance.name == *name && own.address.is_some());
             let has_begun = |machine: &Machine| {
-                machine.report.as_ref().is_some_and(|own| own.restarted.as_ref() == Some(&restarting.request.id))
+                machine
+                    .report
+                    .as_ref()
+                    .is_some_and(|own| own.restarted.as_ref() == Some(&restarting.request.id))
             };
-            machine.and_then(|own| own.out_of_reach.as_ref()).map_or(Ok(()), |cause| Err(anyhow!("{cause}")))?;
-            ensure!(machine.is_none_or(has_begun), "its agent has not taken up the request");
+            machine
+                .and_then(|own| own.out_of_reach.as_ref())
+                .map_or(Ok(()), |cause| Err(anyhow!("{cause}")))?;
+            ensure!(
+                machine.is_none_or(has_begun),
+                "its agent has not taken up the request"
+            );
             Ok(())
         };
         let outcome = persist(waiting, 4 * HICCUP, heard).await;
@@ -161,9 +221,14 @@ impl Driver<'_> {
         let name = &subject.instance.name;
         self.lease.intend(&instance_id(name).to_string()).await?;
         let marked = |stored: Option<Admission>| {
-            Some(Admission { mark: Some(mark), ..stored.unwrap_or(subject.admission.clone()) })
+            Some(Admission {
+                mark: Some(mark),
+                ..stored.unwrap_or(subject.admission.clone())
+            })
         };
-        self.state.update(&documents::admission(name), marked).await?;
+        self.state
+            .update(&documents::admission(name), marked)
+            .await?;
         Ok(self.lease.confirm().await?)
     }
 
@@ -173,17 +238,32 @@ impl Driver<'_> {
         let expel = async || {
             let (machines, answers) = self.commander.ask(None).await?;
             let is_healthy = |name: &String| {
-                let main = answers.get(name).and_then(|answer| answer.members.get(ETCD_CLUSTERS[0]));
-                *name != subject.instance.name && main.is_some_and(|own| own.state == MemberState::Healthy)
+                let main = answers
+                    .get(name)
+                    .and_then(|answer| answer.members.get(ETCD_CLUSTERS[0]));
+                *name != subject.instance.name
+                    && main.is_some_and(|own| own.state == MemberState::Healthy)
             };
             // etcd judges a removal by the connections of the member that is asked. One member can go on refusing while
             // another accepts, so each attempt asks the next.
-            let healthy = machines.iter().map(|machine| &machine.instance).filter(|peer| is_healthy(&peer.name));
+            let healthy = machines
+                .iter()
+                .map(|machine| &machine.instance)
+                .filter(|peer| is_healthy(&peer.name));
             let healthy: Vec<&Instance> = healthy.collect();
-            let peer = healthy.iter().cycle().nth(attempts.replace(attempts.get() + 1));
-            let Instance { name, etcd_member, .. } = peer.context("no other member is healthy")?;
-            let duty = Duty::Expel { member: member.into() };
-            self.commander.assign(name, etcd_member.as_deref().unwrap_or_default(), duty).await
+            let peer = healthy
+                .iter()
+                .cycle()
+                .nth(attempts.replace(attempts.get() + 1));
+            let Instance {
+                name, etcd_member, ..
+            } = peer.context("no other member is healthy")?;
+            let duty = Duty::Expel {
+                member: member.into(),
+            };
+            self.commander
+                .assign(name, etcd_member.as_deref().unwrap_or_default(), duty)
+                .await
         };
         persist(waiting, HICCUP, expel).await.map(drop)
     }
@@ -197,19 +277,30 @@ impl Driver<'_> {
             json!({ "seenAt": subject.address, "isLast": mark == Mark::Leaving }),
         );
         self.provider.execute(&step, self.lock, None).await?;
-        self.commander.withdrawn.borrow_mut().take_if(|own| Some(&*own) == subject.instance.etcd_member.as_ref());
+        self.commander
+            .withdrawn
+            .borrow_mut()
+            .take_if(|own| Some(&*own) == subject.instance.etcd_member.as_ref());
         Ok(self.lease.settle(&id.to_string()).await?)
     }
 
     async fn terminate(&self, subject: &Subject, drain: &Drain<'_>) -> Result<()> {
         self.end(subject, Mark::Ending).await?;
-        let (Instance { name, group, etcd_member, .. }, publication) =
-            (&subject.instance, self.session.publication().await?);
+        let (
+            Instance {
+                name,
+                group,
+                etcd_member,
+                ..
+            },
+            publication,
+        ) = (&subject.instance, self.session.publication().await?);
         // Only now, so that the old machine can never start with the new config.
         if let Some(member) = etcd_member
             && let Some(pin) = self.configs.next_pin(&publication, member, group).await?
         {
-            self.republish(|publication| drop(publication.pins.insert(member.clone(), pin))).await?;
+            self.republish(|publication| drop(publication.pins.insert(member.clone(), pin)))
+                .await?;
         }
         // A Node that stays, as the only control plane's must, passes to the new machine.
         if subject.has_api
@@ -222,44 +313,81 @@ impl Driver<'_> {
     }
 
     async fn delete_node(&self, name: &str) -> Result<()> {
-        call_if_found(kube::Api::<Node>::all(self.client.clone()).delete(name, &Default::default())).await.map(drop)
+        call_if_found(kube::Api::<Node>::all(self.client.clone()).delete(name, &Default::default()))
+            .await
+            .map(drop)
     }
 
     /// The admission goes last: while it is there, the next command knows that this removal is not finished.
     async fn forget(&self, instance: &Instance, waiting: Waiting<'_>) -> Result<()> {
         // The agent of a host that was given up may still run, and would have its Node made again.
-        admitting::change(&self.state, &instance.name, |admission| admission.standing = Standing::Closed).await?;
-        let deleted = persist(waiting, self.options.drain_timeout, async || self.delete_node(&instance.name).await);
+        admitting::change(&self.state, &instance.name, |admission| {
+            admission.standing = Standing::Closed
+        })
+        .await?;
+        let deleted = persist(waiting, self.options.drain_timeout, async || {
+            self.delete_node(&instance.name).await
+        });
         deleted.await.context("can't delete its Node")?;
         if let Some(member) = &instance.etcd_member {
             self.lease.confirm().await?;
             self.provider
-                .execute(&resource_step(Action::Delete, self.provider.disk(member), json!({})), self.lock, None)
+                .execute(
+                    &resource_step(Action::Delete, self.provider.disk(member), json!({})),
+                    self.lock,
+                    None,
+                )
                 .await?;
             let unlist = |listed: Option<std::collections::BTreeMap<String, _>>| {
-                listed.map(|listed| listed.into_iter().filter(|(other, _)| other != member).collect())
+                listed.map(|listed| {
+                    listed
+                        .into_iter()
+                        .filter(|(other, _)| other != member)
+                        .collect()
+                })
             };
-            self.state.discovery().update(&discovery::control_planes(), unlist).await?;
-            self.republish(|publication| drop(publication.pins.remove(member))).await?;
+            self.state
+                .discovery()
+                .update(&discovery::control_planes(), unlist)
+                .await?;
+            self.republish(|publication| drop(publication.pins.remove(member)))
+                .await?;
         }
-        Ok(self.state.remove(&documents::admission(&instance.name)).await?)
+        Ok(self
+            .state
+            .remove(&documents::admission(&instance.name))
+            .await?)
     }
 
     pub(super) async fn republish(&self, change: impl FnOnce(&mut Publication)) -> Result<()> {
         let mut publication = self.session.publication().await?;
         change(&mut publication);
         self.configs.release_addons(&mut publication).await?;
-        self.session.publish(&publication, &self.configs, self.lease).await?;
-        self.session.keep_handed_over(&self.provider.site(self.lock), self.lock).await
+        self.session
+            .publish(&publication, &self.configs, self.lease)
+            .await?;
+        self.session
+            .keep_handed_over(&self.provider.site(self.lock), self.lock)
+            .await
     }
 
     async fn launch(&self, subject: &Subject, action: Action) -> Result<()> {
         let (instance, mut launch) = (&subject.instance, Launch::new(&self.agent));
         if action == Action::Create {
-            let by = Admitter::Roll { is_spare: subject.admission.is_spare };
+            let by = Admitter::Roll {
+                is_spare: subject.admission.is_spare,
+            };
             let publication = self.session.publication().await?;
-            launch.assignment =
-                self.session.first_assignment(self.provider, self.lock, instance, &publication, &self.configs).await?;
+            launch.assignment = self
+                .session
+                .first_assignment(
+                    self.provider,
+                    self.lock,
+                    instance,
+                    &publication,
+                    &self.configs,
+                )
+                .await?;
             launch.token = admitting::admit(&self.state, instance, by).await?;
         } else {
             admitting::change(&self.state, &instance.name, admitting::extend_invitation).await?;
@@ -274,7 +402,13 @@ impl Driver<'_> {
                 .await?;
         }
         let id = instance_id(&instance.name);
-        self.provider.execute(&resource_step(action, id.clone(), json!(instance)), self.lock, Some(&launch)).await?;
+        self.provider
+            .execute(
+                &resource_step(action, id.clone(), json!(instance)),
+                self.lock,
+                Some(&launch),
+            )
+            .await?;
         if self.lease.inherited().contains(&id.to_string()) {
             self.lease.settle(&id.to_string()).await?;
         }
@@ -283,8 +417,17 @@ impl Driver<'_> {
 
     async fn confirm(&self, subject: &Subject) -> Result<()> {
         let Instance { name, role, .. } = &subject.instance;
-        sleep(if *role == Role::Node { self.options.node_interval } else { self.options.control_plane_interval }).await;
-        if let Some(revision) = subject.revision.as_ref().filter(|_| self.provider.hosts().is_some()) {
+        sleep(if *role == Role::Node {
+            self.options.node_interval
+        } else {
+            self.options.control_plane_interval
+        })
+        .await;
+        if let Some(revision) = subject
+            .revision
+            .as_ref()
+            .filter(|_| self.provider.hosts().is_some())
+        {
             self.follow_with_pin(&subject.instance, revision).await?;
         }
         admitting::change(&self.state, name, |admission| admission.mark = None).await

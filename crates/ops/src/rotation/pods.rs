@@ -20,18 +20,28 @@ const POLL: Duration = Duration::from_millis(500);
 
 fn uses_the_api(pod: &Pod) -> bool {
     let volumes = pod.spec.iter().flat_map(|spec| &spec.volumes).flatten();
-    let mut sources = volumes.flat_map(|volume| &volume.projected).flat_map(|projected| &projected.sources).flatten();
+    let mut sources = volumes
+        .flat_map(|volume| &volume.projected)
+        .flat_map(|projected| &projected.sources)
+        .flatten();
     !has_ended(pod) && sources.any(|source| source.service_account_token.is_some())
 }
 
 async fn all(client: &kube::Client) -> Result<Vec<Pod>> {
-    list_where(&Api::<Pod>::all(client.clone()), ListParams::default(), uses_the_api).await
+    list_where(
+        &Api::<Pod>::all(client.clone()),
+        ListParams::default(),
+        uses_the_api,
+    )
+    .await
 }
 
 /// How many have a controller, and the names of those that have none.
 pub(super) async fn users_of_the_api(client: &kube::Client) -> Result<(usize, Vec<String>)> {
-    let (managed, unmanaged): (Vec<Pod>, Vec<Pod>) =
-        all(client).await?.into_iter().partition(|pod| controller(pod).is_some());
+    let (managed, unmanaged): (Vec<Pod>, Vec<Pod>) = all(client)
+        .await?
+        .into_iter()
+        .partition(|pod| controller(pod).is_some());
     Ok((managed.len(), unmanaged.iter().map(pod_name).collect()))
 }
 
@@ -41,10 +51,17 @@ pub(super) async fn delete_older(client: &kube::Client, since: Timestamp) -> Res
     let pods = all(client).await?;
     let mut guard = EvictionGuard::new(client);
     guard.refresh().await?;
-    let mut old: Vec<&Pod> = pods.iter().filter(is_old).filter(|pod| controller(pod).is_some()).collect();
+    let mut old: Vec<&Pod> = pods
+        .iter()
+        .filter(is_old)
+        .filter(|pod| controller(pod).is_some())
+        .collect();
     // The others' replacements need the webhooks.
     old.sort_by_key(|pod| guard.serves_a_webhook(pod));
-    for pod in old.into_iter().filter(|pod| pod.metadata.deletion_timestamp.is_none()) {
+    for pod in old
+        .into_iter()
+        .filter(|pod| pod.metadata.deletion_timestamp.is_none())
+    {
         if guard.is_irreplaceable(pod).await? {
             continue;
         }
@@ -81,11 +98,16 @@ pub(super) async fn restart_older(
                 let old: Vec<&Pod> = pods.iter().copied().filter(is_old).collect();
 
                 let Some(first) = old.first() else { continue };
-                let next =
-                    old.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none()).min_by_key(|pod| is_ready(pod));
+                let next = old
+                    .iter()
+                    .filter(|pod| pod.metadata.deletion_timestamp.is_none())
+                    .min_by_key(|pod| is_ready(pod));
                 let away = pods
                     .iter()
-                    .filter(|pod| !is_ready(pod) && (pod.metadata.deletion_timestamp.is_some() || !is_old(pod)))
+                    .filter(|pod| {
+                        !is_ready(pod)
+                            && (pod.metadata.deletion_timestamp.is_some() || !is_old(pod))
+                    })
                     .count();
 
                 if let Some(pod) = next {
@@ -96,7 +118,11 @@ pub(super) async fn restart_older(
                     Some(pod) if is_ready(pod) && away >= pods.len().div_ceil(10) => {
                         format!("pod {} waits for its workload's others", pod_name(pod))
                     }
-                    Some(pod) if is_ready(pod) && pods.len() == 1 && roll_deployment(client, pod, since).await? => {
+                    Some(pod)
+                        if is_ready(pod)
+                            && pods.len() == 1
+                            && roll_deployment(client, pod, since).await? =>
+                    {
                         format!("pod {} waits for its successor", pod_name(pod))
                     }
                     Some(pod) => match guard.before_eviction(pod).await? {
@@ -113,9 +139,12 @@ pub(super) async fn restart_older(
         };
         let outcome = round.await;
         if guard.has_waited_enough(&outcome).await {
-            return outcome.map(drop).context(format!("restarted pods would not come back\n{REFUSAL_HINT}"));
+            return outcome.map(drop).context(format!(
+                "restarted pods would not come back\n{REFUSAL_HINT}"
+            ));
         }
-        let mut blockers = outcome.unwrap_or_else(|error| vec![format!("{error:#}"); left.clamp(1, 1000)]);
+        let mut blockers =
+            outcome.unwrap_or_else(|error| vec![format!("{error:#}"); left.clamp(1, 1000)]);
         if blockers.is_empty() {
             return Ok(());
         } else if std::mem::replace(&mut left, blockers.len()) > left {
@@ -137,9 +166,16 @@ pub(super) async fn restart_older(
 /// Has a lone pod's Deployment replace it, which starts the new one first. Returns whether it has one.
 async fn roll_deployment(client: &kube::Client, pod: &Pod, since: Timestamp) -> Result<bool> {
     let namespace = pod.namespace().unwrap_or_default();
-    let Some(owner) = controller(pod).filter(|owner| owner.kind == "ReplicaSet") else { return Ok(false) };
-    let set = call_if_found(Api::<ReplicaSet>::namespaced(client.clone(), &namespace).get(&owner.name)).await?;
-    let Some(deployment) = set.iter().flat_map(ResourceExt::owner_references).find(|owner| owner.kind == "Deployment")
+    let Some(owner) = controller(pod).filter(|owner| owner.kind == "ReplicaSet") else {
+        return Ok(false);
+    };
+    let set =
+        call_if_found(Api::<ReplicaSet>::namespaced(client.clone(), &namespace).get(&owner.name))
+            .await?;
+    let Some(deployment) = set
+        .iter()
+        .flat_map(ResourceExt::owner_references)
+        .find(|owner| owner.kind == "Deployment")
     else {
         return Ok(false);
     };
@@ -149,15 +185,25 @@ async fn roll_deployment(client: &kube::Client, pod: &Pod, since: Timestamp) -> 
     if spec.and_then(|spec| spec.strategy?.type_).as_deref() == Some("Recreate") {
         return Ok(false);
     }
-    let patch =
-        json!({ "spec": { "template": { "metadata": { "annotations": { "windlass/restarted-for": since } } } } });
-    call(deployments.patch(&deployment.name, &PatchParams::default(), &Patch::Merge(patch))).await?;
-    let mut conditions = status.into_iter().flat_map(|status| status.conditions).flatten();
-    if let Some(failure) =
-        conditions.find(|condition| condition.type_ == "ReplicaFailure" && condition.status == "True")
+    let patch = json!({ "spec": { "template": { "metadata": { "annotations": { "windlass/restarted-for": since } } } } });
+    call(deployments.patch(
+        &deployment.name,
+        &PatchParams::default(),
+        &Patch::Merge(patch),
+    ))
+    .await?;
+    let mut conditions = status
+        .into_iter()
+        .flat_map(|status| status.conditions)
+        .flatten();
+    if let Some(failure) = conditions
+        .find(|condition| condition.type_ == "ReplicaFailure" && condition.status == "True")
     {
         let cause = failure.message.unwrap_or_default();
-        bail!(PodsRefused(format!("Deployment {namespace}/{} can't create its new pod: {cause}", deployment.name)));
+        bail!(PodsRefused(format!(
+            "Deployment {namespace}/{} can't create its new pod: {cause}",
+            deployment.name
+        )));
     }
     Ok(true)
 }

@@ -65,7 +65,12 @@ const SIGNS: [(Cause, &[&str]); 18] = [
 /// The causes that may show only in a service's log.
 ///
 /// An etcd alarm is not among them. Agents report it while it lasts, and its traces stay in the logs long after that.
-const FOUND_IN_LOGS: [Cause; 4] = [Cause::FullDisk, Cause::ClockSkew, Cause::LostDisk, Cause::RejectedFlag];
+const FOUND_IN_LOGS: [Cause; 4] = [
+    Cause::FullDisk,
+    Cause::ClockSkew,
+    Cause::LostDisk,
+    Cause::RejectedFlag,
+];
 
 #[derive(Debug, Clone, Serialize)]
 pub struct Problem {
@@ -80,7 +85,11 @@ impl Problem {
     pub(crate) fn new(failure: Failure, cluster: &ClusterName, has_shell: bool) -> Self {
         let cause = cause_of(&failure);
         let next = next_move(cause, &failure, cluster, has_shell);
-        Self { cause, failure, next }
+        Self {
+            cause,
+            failure,
+            next,
+        }
     }
 }
 
@@ -88,19 +97,31 @@ fn cause_of(failure: &Failure) -> Cause {
     let message = failure.message.to_lowercase();
     // systemd restarts a service that fails. One that is stopped was told to stop, whatever it had logged before.
     let is_stopped = failure.service.is_some() && message.ends_with(" is stopped");
-    let log = if is_stopped { String::new() } else { failure.log.join("\n").to_lowercase() };
+    let log = if is_stopped {
+        String::new()
+    } else {
+        failure.log.join("\n").to_lowercase()
+    };
     // Only a log's clear signs count, since it may say anything.
     let shows = |(cause, signs): &&(Cause, &[&str])| match cause {
         _ if failure.kind == "Addon" => *cause == Cause::Addon,
-        Cause::FailedDownload if failure.stage == Some(Stage::Assets) && message.contains("failed") => true,
+        Cause::FailedDownload
+            if failure.stage == Some(Stage::Assets) && message.contains("failed") =>
+        {
+            true
+        }
         _ if message.contains("over ssh") => *cause == Cause::UnreachableHost,
         Cause::FailedHook => message.starts_with("hook "),
         Cause::Unapplied => failure.kind == "InstanceGroup",
         _ => signs.iter().any(|sign| {
-            message.contains(sign) || (FOUND_IN_LOGS.contains(cause) && !sign.starts_with(' ') && log.contains(sign))
+            message.contains(sign)
+                || (FOUND_IN_LOGS.contains(cause) && !sign.starts_with(' ') && log.contains(sign))
         }),
     };
-    SIGNS.iter().find(shows).map_or(Cause::Other, |(cause, _)| *cause)
+    SIGNS
+        .iter()
+        .find(shows)
+        .map_or(Cause::Other, |(cause, _)| *cause)
 }
 
 /// Every command in it works as printed.
@@ -110,7 +131,9 @@ fn next_move(cause: Cause, failure: &Failure, cluster: &ClusterName, has_shell: 
     let restore = command("backup restore latest");
     let dump = command(&format!("toolbox dump --dir {cluster}-dump"));
     // The other failures are named after a pod, a group, an addon or an address.
-    let node = ["Machine", "Service", "Node", "DNS"].contains(&failure.kind).then_some(failure.name.as_str());
+    let node = ["Machine", "Service", "Node", "DNS"]
+        .contains(&failure.kind)
+        .then_some(failure.name.as_str());
     let look_at = |what: &str, program: &str| match node {
         Some(node) => format!("`windlass exec --name {cluster} {node} -- {program}` shows {what}"),
         _ => format!("{dump} collects {what}"),
@@ -188,29 +211,54 @@ mod tests {
     }
 
     fn of_service(service: &str, message: &str, log: &str) -> Failure {
-        Failure { service: Some(service.into()), log: vec![log.into()], ..Failure::new("Service", "node-1", message) }
+        Failure {
+            service: Some(service.into()),
+            log: vec![log.into()],
+            ..Failure::new("Service", "node-1", message)
+        }
     }
 
     #[test]
     fn the_log_lines_of_a_fault_that_is_over_do_not_name_the_cause() {
-        let no_space = "E1231 apiserver received an error: etcdserver: mvcc: database space exceeded";
+        let no_space =
+            "E1231 apiserver received an error: etcdserver: mvcc: database space exceeded";
         let cases = [
             ("kube-apiserver is stopped", no_space, Cause::StoppedService),
-            ("kube-apiserver is stopped", "write /var/log/a: no space left on device", Cause::StoppedService),
+            (
+                "kube-apiserver is stopped",
+                "write /var/log/a: no space left on device",
+                Cause::StoppedService,
+            ),
             ("kube-apiserver exited", no_space, Cause::Other),
-            ("kube-apiserver exited", "Error: unknown flag: --a", Cause::RejectedFlag),
+            (
+                "kube-apiserver exited",
+                "Error: unknown flag: --a",
+                Cause::RejectedFlag,
+            ),
         ];
         for (message, log, expected) in cases {
-            assert_eq!(problem(of_service("kube-apiserver", message, log), true).cause, expected, "{message}: {log}");
+            assert_eq!(
+                problem(of_service("kube-apiserver", message, log), true).cause,
+                expected,
+                "{message}: {log}"
+            );
         }
     }
 
     #[test]
     fn each_alarm_has_its_own_command() {
-        let next =
-            |alarm| problem(Failure::new("Machine", "a", format!("etcd main has the alarm {alarm}")), false).next;
+        let next = |alarm| {
+            problem(
+                Failure::new("Machine", "a", format!("etcd main has the alarm {alarm}")),
+                false,
+            )
+            .next
+        };
         assert!(next("NOSPACE").contains("`windlass etcd defragment --name prod --yes`"));
-        assert!(next("CORRUPT").contains("`windlass up --yes --name prod`") && !next("CORRUPT").contains("defragment"));
+        assert!(
+            next("CORRUPT").contains("`windlass up --yes --name prod`")
+                && !next("CORRUPT").contains("defragment")
+        );
     }
 
     #[test]
@@ -220,17 +268,31 @@ mod tests {
             Failure::new("Pod", "kube-system/coredns", ""),
             of_service("kubelet", "", ""),
         ];
-        for cause in SIGNS.map(|(cause, _)| cause).into_iter().chain([Cause::Other]) {
-            for (failure, has_shell) in failures.iter().flat_map(|failure| [(failure, true), (failure, false)]) {
+        for cause in SIGNS
+            .map(|(cause, _)| cause)
+            .into_iter()
+            .chain([Cause::Other])
+        {
+            for (failure, has_shell) in failures
+                .iter()
+                .flat_map(|failure| [(failure, true), (failure, false)])
+            {
                 let next = next_move(cause, failure, &"prod".parse().unwrap(), has_shell);
                 for command in next.split('`').skip(1).step_by(2) {
                     let before_program = command.split(" -- ").next().unwrap();
                     assert!(
-                        before_program.starts_with("windlass ") && before_program.contains(" --name prod"),
+                        before_program.starts_with("windlass ")
+                            && before_program.contains(" --name prod"),
                         "{next}"
                     );
-                    assert!(!command.contains(char::is_uppercase) && !command.contains("coredns"), "{next}");
-                    assert!(has_shell || cause != Cause::SilentAgent || !command.contains("exec"), "{next}");
+                    assert!(
+                        !command.contains(char::is_uppercase) && !command.contains("coredns"),
+                        "{next}"
+                    );
+                    assert!(
+                        has_shell || cause != Cause::SilentAgent || !command.contains("exec"),
+                        "{next}"
+                    );
                 }
             }
         }

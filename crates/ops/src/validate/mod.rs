@@ -42,7 +42,15 @@ pub struct Validation {
 
 impl Validation {
     pub(crate) fn require(&self) -> Result<()> {
-        anyhow::ensure!(self.valid, "{}", self.failures.iter().map(Failure::in_full).collect::<String>().trim_end());
+        anyhow::ensure!(
+            self.valid,
+            "{}",
+            self.failures
+                .iter()
+                .map(Failure::in_full)
+                .collect::<String>()
+                .trim_end()
+        );
         Ok(())
     }
 }
@@ -69,7 +77,9 @@ impl fmt::Display for Failure {
 impl Failure {
     /// With its log lines below it.
     pub fn in_full(&self) -> String {
-        self.log.iter().fold(format!("{self}\n"), |text, line| text + &format!("    | {line}\n"))
+        self.log.iter().fold(format!("{self}\n"), |text, line| {
+            text + &format!("    | {line}\n")
+        })
     }
 }
 
@@ -89,27 +99,47 @@ impl Session {
             return self.validate_managed(&cluster, &lock, patience.limit).await;
         }
         let (provider, client) = (self.provider(lock.cloud)?, self.api(&lock).await?);
-        let (start, mut pulses, state) = (Instant::now(), Pulses::default(), self.machines_state(&lock)?);
-        let poll = if provider.hosts().is_some() { HOST_POLL } else { POLL };
+        let (start, mut pulses, state) = (
+            Instant::now(),
+            Pulses::default(),
+            self.machines_state(&lock)?,
+        );
+        let poll = if provider.hosts().is_some() {
+            HOST_POLL
+        } else {
+            POLL
+        };
         loop {
             let mut machines = provider.machines(&lock).await?;
             // An autoscaler's scale-in is no failure, and a machine on its way out does not fill its group.
             machines.retain(|machine| !machine.is_terminating());
             let published = documents::published(&state).await?;
             let mut heard = pulses.take(&machines, Instant::now(), state.pace(SILENCE));
-            let releases = published.as_ref().and_then(|published| crate::addons::reported(&machines, published));
-            heard.is_hopeless |= releases.is_some_and(|all| all.values().any(ReleaseReport::is_stuck));
-            let mut failures = checks::machines(&cluster, published.as_ref(), &machines, &heard.silent);
+            let releases = published
+                .as_ref()
+                .and_then(|published| crate::addons::reported(&machines, published));
+            heard.is_hopeless |=
+                releases.is_some_and(|all| all.values().any(ReleaseReport::is_stuck));
+            let mut failures =
+                checks::machines(&cluster, published.as_ref(), &machines, &heard.silent);
             if let Some(groups) = provider.groups() {
-                for failure in failures.iter_mut().filter(|failure| failure.kind == "InstanceGroup") {
-                    failure.log.extend(groups.vacancy(&lock, &failure.name).await?);
+                for failure in failures
+                    .iter_mut()
+                    .filter(|failure| failure.kind == "InstanceGroup")
+                {
+                    failure
+                        .log
+                        .extend(groups.vacancy(&lock, &failure.name).await?);
                 }
             }
             if heard.is_current {
-                failures.splice(..0, checks::clocks(&machines, &heard.silent, Timestamp::now()));
+                failures.splice(
+                    ..0,
+                    checks::clocks(&machines, &heard.silent, Timestamp::now()),
+                );
             }
-            let is_last =
-                heard.is_current && (start.elapsed() >= patience.limit || (patience.fail_fast && heard.is_hopeless));
+            let is_last = heard.is_current
+                && (start.elapsed() >= patience.limit || (patience.fail_fast && heard.is_hopeless));
 
             // The API is spared while the nodes themselves say that they are not ready.
             let asks_api = is_last || (heard.is_current && failures.is_empty());
@@ -117,20 +147,29 @@ impl Session {
                 let listed = nodes_and_failing_pods(&client).await;
                 match &listed {
                     Ok((nodes, pods)) => failures.extend(checks::objects(&machines, nodes, pods)),
-                    Err(error) => {
-                        failures.push(Failure::new("API", &self.api_url(&lock).await?.0, format!("{error:#}")))
-                    }
+                    Err(error) => failures.push(Failure::new(
+                        "API",
+                        &self.api_url(&lock).await?.0,
+                        format!("{error:#}"),
+                    )),
                 }
                 if is_last || failures.is_empty() {
                     let nodes = listed.as_ref().ok().map(|(nodes, _)| nodes.as_slice());
-                    let mut warnings = self
-                        .last_backup(&lock)
-                        .await
-                        .map_or_else(|error| vec![format!("the backups can't be listed: {error:#}")], |found| found.1);
+                    let mut warnings = self.last_backup(&lock).await.map_or_else(
+                        |error| vec![format!("the backups can't be listed: {error:#}")],
+                        |found| found.1,
+                    );
                     let ending = crate::certificates::ending(&self.inventory().await?, &machines);
-                    warnings.extend(ending.into_iter().map(|(message, fix)| format!("{message}; {fix}")));
+                    warnings.extend(
+                        ending
+                            .into_iter()
+                            .map(|(message, fix)| format!("{message}; {fix}")),
+                    );
                     warnings.extend(machines.iter().filter_map(checks::setback));
-                    let nodes = machines.iter().map(|machine| InstanceSummary::new(machine, nodes)).collect();
+                    let nodes = machines
+                        .iter()
+                        .map(|machine| InstanceSummary::new(machine, nodes))
+                        .collect();
                     return Ok(Validation {
                         cluster: self.name.clone(),
                         valid: failures.is_empty(),
@@ -143,14 +182,22 @@ impl Session {
             if let Some(first) = failures.first() {
                 self.ui.doing(&format!("waiting: {first}"));
             }
-            tokio::time::sleep(state.pace(if asks_api { API_POLL } else { poll.max(start.elapsed() / 200) })).await;
+            tokio::time::sleep(state.pace(if asks_api {
+                API_POLL
+            } else {
+                poll.max(start.elapsed() / 200)
+            }))
+            .await;
         }
     }
 }
 
 async fn nodes_and_failing_pods(client: &kube::Client) -> Result<(Vec<Node>, Vec<Pod>)> {
     let pods = Api::<Pod>::all(client.clone());
-    tokio::try_join!(list_nodes(client), list_where(&pods, ListParams::default(), |pod| of_pod(pod).is_some()))
+    tokio::try_join!(
+        list_nodes(client),
+        list_where(&pods, ListParams::default(), |pod| of_pod(pod).is_some())
+    )
 }
 
 /// Tells live reports from old ones by whether they change, because a node's clock may be wrong.
@@ -176,17 +223,39 @@ struct Heard {
 
 impl Pulses {
     fn take(&mut self, machines: &[Machine], now: Instant, silence: Duration) -> Heard {
-        let mut heard = Heard { is_current: true, is_hopeless: false, silent: Vec::new() };
-        for Machine { instance, address, report, out_of_reach, .. } in machines {
+        let mut heard = Heard {
+            is_current: true,
+            is_hopeless: false,
+            silent: Vec::new(),
+        };
+        for Machine {
+            instance,
+            address,
+            report,
+            out_of_reach,
+            ..
+        } in machines
+        {
             if address.is_none() {
                 heard.is_hopeless = true;
                 continue;
             }
             let checked_at = report.as_ref().map(|report| report.checked_at);
-            let exits = report.iter().flat_map(|report| &report.services).map(|service| service.exits);
-            let attempts = report.iter().flat_map(|report| &report.failure).map(|failure| failure.attempts);
+            let exits = report
+                .iter()
+                .flat_map(|report| &report.services)
+                .map(|service| service.exits);
+            let attempts = report
+                .iter()
+                .flat_map(|report| &report.failure)
+                .map(|failure| failure.attempts);
             let setbacks = exits.chain(attempts).fold(0, u32::saturating_add);
-            let first = Pulse { checked_at, changed: now, is_fresh: false, setbacks };
+            let first = Pulse {
+                checked_at,
+                changed: now,
+                is_fresh: false,
+                setbacks,
+            };
             let pulse = self.0.entry(instance.name.clone()).or_insert(first);
             if pulse.checked_at != checked_at {
                 (pulse.checked_at, pulse.changed, pulse.is_fresh) = (checked_at, now, true);
@@ -198,7 +267,8 @@ impl Pulses {
                 heard.is_current &= pulse.is_fresh || out_of_reach.is_some();
             }
             // Setbacks from before this command may have had a cause that it has just removed.
-            heard.is_hopeless |= report.as_ref().is_some_and(Report::is_stuck) && setbacks != pulse.setbacks;
+            heard.is_hopeless |=
+                report.as_ref().is_some_and(Report::is_stuck) && setbacks != pulse.setbacks;
             heard.is_hopeless |= report.as_ref().is_some_and(Report::has_given_up);
         }
         heard

@@ -23,7 +23,11 @@ const SETTLING: Duration = Duration::from_secs(20);
 
 /// It runs the node's own agent with the node's libraries, so it needs no image from anywhere.
 fn pod(name: &str, group: &Group) -> Value {
-    let mounts = [("agent", paths::AGENT), ("lib", "/lib"), ("lib64", "/lib64")];
+    let mounts = [
+        ("agent", paths::AGENT),
+        ("lib", "/lib"),
+        ("lib64", "/lib64"),
+    ];
     let apart = json!({ "labelSelector": { "matchLabels": { LABEL: "" } }, "topologyKey": "kubernetes.io/hostname" });
     json!({
         "metadata": { "name": name, "labels": { LABEL: "" } },
@@ -53,15 +57,25 @@ impl Session {
     /// Its namespace is deleted at the end, and so is any that a killed run has left for long.
     pub async fn smoke_test(&self) -> Result<Vec<Failure>> {
         let lock = self.lock().await?;
-        let ((cluster, _), client) = (self.manifest().await?.resolve(Some(&lock))?, self.api(&lock).await?);
+        let ((cluster, _), client) = (
+            self.manifest().await?.resolve(Some(&lock))?,
+            self.api(&lock).await?,
+        );
         let namespaces = Api::<Namespace>::all(client.clone());
         let labels = json!({ LABEL: "", "pod-security.kubernetes.io/enforce": "privileged" });
-        let wanted =
-            serde_json::from_value(json!({ "metadata": { "generateName": "windlass-smoke-", "labels": labels } }))?;
-        let own = call(namespaces.create(&Default::default(), &wanted)).await.context("can't start the smoke test")?;
+        let wanted = serde_json::from_value(
+            json!({ "metadata": { "generateName": "windlass-smoke-", "labels": labels } }),
+        )?;
+        let own = call(namespaces.create(&Default::default(), &wanted))
+            .await
+            .context("can't start the smoke test")?;
 
         let failures = self.smoke_in(&client, &own.name_any(), &cluster).await;
-        let second = |namespace: &Namespace| namespace.creation_timestamp().map_or(0, |time| time.0.as_second());
+        let second = |namespace: &Namespace| {
+            namespace
+                .creation_timestamp()
+                .map_or(0, |time| time.0.as_second())
+        };
         let all = list_where(&namespaces, ListParams::default().labels(LABEL), |_| true).await?;
         for name in all
             .iter()
@@ -72,7 +86,9 @@ impl Session {
         }
         let is_gone = async || {
             ensure!(
-                call_if_found(namespaces.get(&own.name_any())).await?.is_none(),
+                call_if_found(namespaces.get(&own.name_any()))
+                    .await?
+                    .is_none(),
                 "namespace {} is ending",
                 own.name_any()
             );
@@ -84,16 +100,30 @@ impl Session {
         failures
     }
 
-    async fn smoke_in(&self, client: &kube::Client, namespace: &str, cluster: &Cluster) -> Result<Vec<Failure>> {
-        let (pods, waiting) = (Api::<Pod>::namespaced(client.clone(), namespace), |wait: &str| {
-            self.ui.doing(&format!("smoke test: {wait}"))
-        });
+    async fn smoke_in(
+        &self,
+        client: &kube::Client,
+        namespace: &str,
+        cluster: &Cluster,
+    ) -> Result<Vec<Failure>> {
+        let (pods, waiting) = (
+            Api::<Pod>::namespaced(client.clone(), namespace),
+            |wait: &str| self.ui.doing(&format!("smoke test: {wait}")),
+        );
         let spec = json!({ "selector": { LABEL: "" }, "ports": [{ "port": SMOKE_PORT }] });
-        let service = serde_json::from_value(json!({ "metadata": { "name": "smoke" }, "spec": spec }))?;
         let service =
-            call(Api::<Service>::namespaced(client.clone(), namespace).create(&Default::default(), &service)).await?;
+            serde_json::from_value(json!({ "metadata": { "name": "smoke" }, "spec": spec }))?;
+        let service = call(
+            Api::<Service>::namespaced(client.clone(), namespace)
+                .create(&Default::default(), &service),
+        )
+        .await?;
 
-        let mut groups: Vec<&Group> = cluster.groups.iter().filter(|group| group.size > 0).collect();
+        let mut groups: Vec<&Group> = cluster
+            .groups
+            .iter()
+            .filter(|group| group.size > 0)
+            .collect();
         if let [only] = groups[..]
             && only.size > 1
         {
@@ -103,7 +133,10 @@ impl Session {
             let name = format!("smoke-{index}");
             let wanted: Pod = serde_json::from_value(pod(&name, group))?;
             // The namespace's service account comes a moment later.
-            persist(&waiting, SETTLING, async || call(pods.create(&Default::default(), &wanted)).await).await?;
+            persist(&waiting, SETTLING, async || {
+                call(pods.create(&Default::default(), &wanted)).await
+            })
+            .await?;
             let ready = async || match call(pods.get(&name)).await? {
                 pod if is_ready(&pod) => Ok(pod),
                 pod => bail!("its pod does not run: {}", why_not_ready(&pod)),
@@ -111,22 +144,46 @@ impl Session {
             persist(&waiting, STARTING, ready).await
         };
         let (mut failures, mut running) = (Vec::new(), Vec::new());
-        for (group, started) in groups.iter().zip(join_all(groups.iter().enumerate().map(start)).await) {
+        for (group, started) in groups
+            .iter()
+            .zip(join_all(groups.iter().enumerate().map(start)).await)
+        {
             match started {
                 Ok(pod) => running.push((&group.name, pod)),
-                Err(error) => failures.push(Failure::new("Smoke", &group.name, format!("{error:#}"))),
+                Err(error) => {
+                    failures.push(Failure::new("Smoke", &group.name, format!("{error:#}")))
+                }
             }
         }
 
-        let node = |pod: &Pod| pod.spec.as_ref().and_then(|spec| spec.node_name.clone()).unwrap_or_default();
+        let node = |pod: &Pod| {
+            pod.spec
+                .as_ref()
+                .and_then(|spec| spec.node_name.clone())
+                .unwrap_or_default()
+        };
         let mut checks = Vec::new();
         for ((group, pod), (_, next)) in running.iter().zip(running.iter().cycle().skip(1)) {
             let targets = [
-                (format!("the pod on {}", node(next)), next.status.as_ref().and_then(|status| status.pod_ip.clone())),
-                ("a Service".into(), service.spec.as_ref().and_then(|spec| spec.cluster_ip.clone())),
+                (
+                    format!("the pod on {}", node(next)),
+                    next.status
+                        .as_ref()
+                        .and_then(|status| status.pod_ip.clone()),
+                ),
+                (
+                    "a Service".into(),
+                    service
+                        .spec
+                        .as_ref()
+                        .and_then(|spec| spec.cluster_ip.clone()),
+                ),
                 (
                     "a Service by its DNS name".into(),
-                    Some(format!("smoke.{namespace}.svc.{}", cluster.network.dns_domain)),
+                    Some(format!(
+                        "smoke.{namespace}.svc.{}",
+                        cluster.network.dns_domain
+                    )),
                 ),
             ];
             checks.extend(targets.map(|(what, host)| async move {
@@ -136,11 +193,21 @@ impl Session {
                     host.unwrap_or_default()
                 );
                 let ask = async || {
-                    let answer = call(client.request_text(http::Request::get(&path).body(Vec::new())?)).await?;
-                    if answer.starts_with("ok ") { Ok(()) } else { bail!(answer) }
+                    let answer =
+                        call(client.request_text(http::Request::get(&path).body(Vec::new())?))
+                            .await?;
+                    if answer.starts_with("ok ") {
+                        Ok(())
+                    } else {
+                        bail!(answer)
+                    }
                 };
                 let error = persist(&waiting, SETTLING, ask).await.err()?;
-                Some(Failure::new("Smoke", group, format!("the pod on {} can't reach {what}: {error}", node(pod))))
+                Some(Failure::new(
+                    "Smoke",
+                    group,
+                    format!("the pod on {} can't reach {what}: {error}", node(pod)),
+                ))
             }));
         }
         failures.extend(join_all(checks).await.into_iter().flatten());

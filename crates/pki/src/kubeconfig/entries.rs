@@ -51,15 +51,24 @@ pub struct Exported {
 /// The body of a named entry, as in `clusters[name].cluster`, or null.
 pub(super) fn body<'a>(config: &'a Value, list: &str, name: &str) -> &'a Value {
     let mut entries = config[list].as_array().into_iter().flatten();
-    entries.find(|entry| entry["name"] == name).map_or(&Value::Null, |entry| &entry[list.trim_end_matches('s')])
+    entries
+        .find(|entry| entry["name"] == name)
+        .map_or(&Value::Null, |entry| &entry[list.trim_end_matches('s')])
 }
 
 fn body_mut<'a>(config: &'a mut Value, list: &str, name: &str) -> &'a mut Value {
-    let mut entries = if let Value::Array(entries) = config[list].take() { entries } else { Vec::new() };
-    let index = entries.iter().position(|entry| entry["name"] == name).unwrap_or_else(|| {
-        entries.push(json!({ "name": name }));
-        entries.len() - 1
-    });
+    let mut entries = if let Value::Array(entries) = config[list].take() {
+        entries
+    } else {
+        Vec::new()
+    };
+    let index = entries
+        .iter()
+        .position(|entry| entry["name"] == name)
+        .unwrap_or_else(|| {
+            entries.push(json!({ "name": name }));
+            entries.len() - 1
+        });
     config[list] = entries.into();
     let body = &mut config[list][index][list.trim_end_matches('s')];
     if !body.is_object() {
@@ -74,31 +83,54 @@ fn decode(value: &Value) -> Option<String> {
 
 /// The certificate of a user entry that Windlass wrote.
 fn our_admin(user: &Value) -> Option<Facts> {
-    Facts::from_pem(&decode(&user[CERTIFICATE])?).ok().filter(|facts| facts.common_name == ADMIN_USER)
+    Facts::from_pem(&decode(&user[CERTIFICATE])?)
+        .ok()
+        .filter(|facts| facts.common_name == ADMIN_USER)
 }
 
 fn is_our_user(user: &Value) -> bool {
-    our_admin(user).is_some() || user["exec"]["command"] == PLUGIN || user["extensions"][0]["name"] == PLUGIN
+    our_admin(user).is_some()
+        || user["exec"]["command"] == PLUGIN
+        || user["extensions"][0]["name"] == PLUGIN
 }
 
 /// One certificate in common is enough, since a rotation changes them one at a time.
 fn is_ours(cluster: &Value, authority: &str) -> bool {
-    let is_known = |certificate: &str| !certificate.trim().is_empty() && authority.contains(certificate.trim());
-    decode(&cluster[AUTHORITY]).is_some_and(|found| found.split_inclusive("-----END CERTIFICATE-----").any(is_known))
+    let is_known = |certificate: &str| {
+        !certificate.trim().is_empty() && authority.contains(certificate.trim())
+    };
+    decode(&cluster[AUTHORITY]).is_some_and(|found| {
+        found
+            .split_inclusive("-----END CERTIFICATE-----")
+            .any(is_known)
+    })
 }
 
 /// The entry with this name that is somebody else's, in words. Overwriting it would lose a login.
-pub(super) fn in_the_way(config: &Value, name: &str, authority: Option<&str>, makes_admin: bool) -> Option<String> {
+pub(super) fn in_the_way(
+    config: &Value,
+    name: &str,
+    authority: Option<&str>,
+    makes_admin: bool,
+) -> Option<String> {
     let [cluster, context, user] = LISTS.map(|list| body(config, list, name));
     let is_own = authority.is_some_and(|authority| is_ours(cluster, authority));
     if let Some(server) = cluster["server"].as_str().filter(|_| !is_own) {
         // What is left of an earlier local cluster of this name is worth nothing.
-        let has_login = context["user"].as_str().is_some_and(|user| !user.is_empty()) && !is_our_user(user);
+        let has_login = context["user"]
+            .as_str()
+            .is_some_and(|user| !user.is_empty())
+            && !is_our_user(user);
         if has_login || !server.starts_with("https://127.0.0.1:") {
-            return Some(format!("an entry {name:?} for another cluster, at {server}"));
+            return Some(format!(
+                "an entry {name:?} for another cluster, at {server}"
+            ));
         }
     }
-    if let Some(other) = context["cluster"].as_str().filter(|other| !other.is_empty() && *other != name) {
+    if let Some(other) = context["cluster"]
+        .as_str()
+        .filter(|other| !other.is_empty() && *other != name)
+    {
         return Some(format!("a context {name:?} for another cluster, {other:?}"));
     }
     let is_foreign = user.is_object() && !is_our_user(user) && context["user"] != name;
@@ -108,13 +140,16 @@ pub(super) fn in_the_way(config: &Value, name: &str, authority: Option<&str>, ma
 /// Writes the cluster's entries, and says whether its context is new.
 pub(super) fn export(config: &mut Value, endpoint: &Endpoint, user: &User) -> bool {
     let name = endpoint.name.as_str();
-    let chosen = body(config, "contexts", name)["user"].as_str().filter(|user| !user.is_empty()).map(str::to_owned);
+    let chosen = body(config, "contexts", name)["user"]
+        .as_str()
+        .filter(|user| !user.is_empty())
+        .map(str::to_owned);
     let own_entry = body(config, "users", name);
     let admin = match user {
         User::AdminIfNeeded(credential, now) => {
-            let is_operators = chosen
-                .as_ref()
-                .is_some_and(|chosen| chosen != name || (own_entry.is_object() && our_admin(own_entry).is_none()));
+            let is_operators = chosen.as_ref().is_some_and(|chosen| {
+                chosen != name || (own_entry.is_object() && our_admin(own_entry).is_none())
+            });
             let is_good = chosen.is_some()
                 && is_ours(body(config, "clusters", name), &endpoint.authority)
                 && our_admin(own_entry).is_some_and(|facts| {
@@ -125,7 +160,9 @@ pub(super) fn export(config: &mut Value, endpoint: &Endpoint, user: &User) -> bo
         User::Admin(credential) => Some(credential),
         User::Untouched | User::Named(_) | User::Plugin(_) | User::OfCloud(_) => None,
     };
-    let is_free = chosen.as_ref().is_none_or(|chosen| chosen == name && is_our_user(own_entry));
+    let is_free = chosen
+        .as_ref()
+        .is_none_or(|chosen| chosen == name && is_our_user(own_entry));
 
     let cluster = body_mut(config, "clusters", name);
     cluster["server"] = json!(endpoint.server);
@@ -151,7 +188,8 @@ pub(super) fn export(config: &mut Value, endpoint: &Endpoint, user: &User) -> bo
         body_mut(config, "contexts", name)["user"] = json!(name);
     }
     if let (User::OfCloud(exec), true) = (user, is_free) {
-        *body_mut(config, "users", name) = json!({ "exec": exec, "extensions": [{ "name": PLUGIN, "extension": {} }] });
+        *body_mut(config, "users", name) =
+            json!({ "exec": exec, "extensions": [{ "name": PLUGIN, "extension": {} }] });
         body_mut(config, "contexts", name)["user"] = json!(name);
     }
     if let User::Named(user) = user {
@@ -167,7 +205,10 @@ pub(super) fn remove(config: &mut Value, name: &str, authority: &str) -> Vec<Val
     }
     let has_admin = is_our_user(body(config, "users", name));
     let mut take = |list: &str, goes: &dyn Fn(&Value) -> bool| -> Vec<Value> {
-        let entries = config.get_mut(list).and_then(Value::as_array_mut).into_iter();
+        let entries = config
+            .get_mut(list)
+            .and_then(Value::as_array_mut)
+            .into_iter();
         entries
             .flat_map(|entries| entries.extract_if(.., |entry| goes(entry)))
             .map(|entry| entry["name"].clone())

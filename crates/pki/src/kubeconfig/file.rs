@@ -46,9 +46,14 @@ impl Kubeconfigs {
     /// The file that holds this cluster's entries, or will.
     pub fn file_for(&self, name: &ClusterName) -> Result<&Path, Error> {
         let has = |config: &Value| {
-            ["contexts", "clusters"].iter().any(|list| entries::body(config, list, name.as_str()).is_object())
+            ["contexts", "clusters"]
+                .iter()
+                .any(|list| entries::body(config, list, name.as_str()).is_object())
         };
-        let existing = self.paths().find(|path| path.exists()).unwrap_or(&self.first);
+        let existing = self
+            .paths()
+            .find(|path| path.exists())
+            .unwrap_or(&self.first);
         Ok(self.first_with(has)?.map_or(existing, |(path, _)| path))
     }
 
@@ -61,12 +66,16 @@ impl Kubeconfigs {
         makes_admin: bool,
     ) -> Result<(), Error> {
         if let Some(user) = user {
-            let found = self.first_with(|config| entries::body(config, "users", user).is_object())?;
+            let found =
+                self.first_with(|config| entries::body(config, "users", user).is_object())?;
             found.ok_or_else(|| Error::NoSuchUser(user.to_owned()))?;
         }
         let path = self.file_for(name)?;
         match entries::in_the_way(&read(path)?, name.as_str(), authority, makes_admin) {
-            Some(entry) => Err(Error::NameTaken { path: path.into(), entry }),
+            Some(entry) => Err(Error::NameTaken {
+                path: path.into(),
+                entry,
+            }),
             None => Ok(()),
         }
     }
@@ -74,15 +83,30 @@ impl Kubeconfigs {
     /// The context becomes current when it first gets a user, or when no context is current.
     pub fn export(&self, endpoint: &Endpoint, user: &User) -> Result<Exported, Error> {
         let name = endpoint.name.as_str();
-        let named = if let User::Named(user) = user { Some(user.as_str()) } else { None };
+        let named = if let User::Named(user) = user {
+            Some(user.as_str())
+        } else {
+            None
+        };
         let makes_admin = !matches!(user, User::Untouched | User::Named(_));
-        self.check(&endpoint.name, Some(&format!("{}{}", endpoint.authority, endpoint.former)), named, makes_admin)?;
+        self.check(
+            &endpoint.name,
+            Some(&format!("{}{}", endpoint.authority, endpoint.former)),
+            named,
+            makes_admin,
+        )?;
         let path = self.file_for(&endpoint.name)?;
-        let current = self.first_with(|config| config[CURRENT].as_str().is_some_and(|name| !name.is_empty()))?;
+        let current = self.first_with(|config| {
+            config[CURRENT]
+                .as_str()
+                .is_some_and(|name| !name.is_empty())
+        })?;
         let current_path = current.as_ref().map_or(path, |(path, _)| path);
         let (user, switch) = edit(path, |config| {
             let is_new = entries::export(config, endpoint, user);
-            let user = entries::body(config, "contexts", name)["user"].as_str().map(str::to_owned);
+            let user = entries::body(config, "contexts", name)["user"]
+                .as_str()
+                .map(str::to_owned);
             let switch = user.is_some() && (is_new || current.is_none());
             if switch && current_path == path {
                 config[CURRENT] = json!(name);
@@ -92,7 +116,10 @@ impl Kubeconfigs {
         if switch && current_path != path {
             edit(current_path, |config| config[CURRENT] = json!(name))?;
         }
-        Ok(Exported { user, is_current: switch || current.is_some_and(|(_, config)| config[CURRENT] == name) })
+        Ok(Exported {
+            user,
+            is_current: switch || current.is_some_and(|(_, config)| config[CURRENT] == name),
+        })
     }
 
     /// Removes the cluster's entries. Those of another cluster with the same name stay. A file that can't be changed
@@ -101,13 +128,24 @@ impl Kubeconfigs {
     pub fn remove(&self, name: &ClusterName, authority: &str) -> Vec<Error> {
         let (mut contexts, mut errors) = (Vec::new(), Vec::new());
         for path in self.paths() {
-            let removed = read(path).and_then(|config| match entries::body(&config, "clusters", name.as_str()) {
-                Value::Object(_) => edit(path, |config| entries::remove(config, name.as_str(), authority)),
-                _ => Ok(Vec::new()),
+            let removed = read(path).and_then(|config| {
+                match entries::body(&config, "clusters", name.as_str()) {
+                    Value::Object(_) => edit(path, |config| {
+                        entries::remove(config, name.as_str(), authority)
+                    }),
+                    _ => Ok(Vec::new()),
+                }
             });
-            contexts.extend(removed.map_err(|error| errors.push(error)).unwrap_or_default());
+            contexts.extend(
+                removed
+                    .map_err(|error| errors.push(error))
+                    .unwrap_or_default(),
+            );
         }
-        for path in self.paths().filter(|path| read(path).is_ok_and(|config| contexts.contains(&config[CURRENT]))) {
+        for path in self
+            .paths()
+            .filter(|path| read(path).is_ok_and(|config| contexts.contains(&config[CURRENT])))
+        {
             errors.extend(edit(path, |config| config[CURRENT] = json!("")).err());
         }
         errors
@@ -119,11 +157,19 @@ fn read(path: &Path) -> Result<Value, Error> {
 }
 
 fn read_document(path: &Path) -> Result<Document, Error> {
-    let malformed = |cause: String| Error::Malformed { path: path.into(), cause };
+    let malformed = |cause: String| Error::Malformed {
+        path: path.into(),
+        cause,
+    };
     let bytes = match fs::read(path) {
         Ok(bytes) => bytes,
         Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
-        Err(source) => return Err(Error::Io { path: path.into(), source }),
+        Err(source) => {
+            return Err(Error::Io {
+                path: path.into(),
+                source,
+            });
+        }
     };
     // A byte order mark selects UTF-16, as it does for kubectl.
     let (text, _, has_invalid_bytes) = encoding_rs::UTF_8.decode(&bytes);
@@ -137,14 +183,23 @@ fn read_document(path: &Path) -> Result<Document, Error> {
         document.value = json!({ "apiVersion": "v1", "kind": "Config" });
     }
     let config = &document.value;
-    if !config.is_object() || LISTS.iter().any(|list| !config[list].is_null() && !config[list].is_array()) {
-        return Err(malformed("expected a mapping with lists of clusters, contexts and users".into()));
+    if !config.is_object()
+        || LISTS
+            .iter()
+            .any(|list| !config[list].is_null() && !config[list].is_array())
+    {
+        return Err(malformed(
+            "expected a mapping with lists of clusters, contexts and users".into(),
+        ));
     }
     Ok(document)
 }
 
 fn edit<T>(path: &Path, change: impl FnOnce(&mut Value) -> T) -> Result<T, Error> {
-    let io = |source| Error::Io { path: path.into(), source };
+    let io = |source| Error::Io {
+        path: path.into(),
+        source,
+    };
     fs::create_dir_all(folder_of(path)).map_err(io)?;
     let _lock = Lock::take(path)?;
     let mut document = read_document(path)?;
@@ -170,7 +225,9 @@ fn replace(path: &Path, text: &str) -> io::Result<()> {
 }
 
 fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    path.parent()
+        .filter(|parent| !parent.as_os_str().is_empty())
+        .unwrap_or(Path::new("."))
 }
 
 /// kubectl's lock: a file named `<kubeconfig>.lock`. Ours is marked and held with `flock`, so that one which a killed
@@ -185,7 +242,10 @@ impl Lock {
         let path = kubeconfig.with_added_extension("lock");
         let started = Instant::now();
         loop {
-            match Self::try_take(&path).map_err(|source| Error::Io { path: path.clone(), source })? {
+            match Self::try_take(&path).map_err(|source| Error::Io {
+                path: path.clone(),
+                source,
+            })? {
                 Some(held) => return Ok(Self { path, _held: held }),
                 None if started.elapsed() > LOCK_PATIENCE => return Err(Error::Locked(path)),
                 None => std::thread::sleep(Duration::from_millis(20)),

@@ -11,7 +11,10 @@ pub use file::Kubeconfigs;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("can't use the kubeconfig {}", path.display())]
-    Io { path: PathBuf, source: std::io::Error },
+    Io {
+        path: PathBuf,
+        source: std::io::Error,
+    },
     #[error("{} is not a kubeconfig: {cause}\nhint: repair it, or set KUBECONFIG to another file", path.display())]
     Malformed { path: PathBuf, cause: String },
     #[error("another program holds {}\nhint: if none is running, remove that file", .0.display())]

@@ -6,7 +6,14 @@ const START: i64 = 1_800_000_000;
 const YEAR: i64 = 365 * DAY as i64;
 
 fn without_position(date: i64) -> Entry {
-    Entry { epoch: 1, date, position: None, is_scheduled: true, restored_date: None, restored_after: None }
+    Entry {
+        epoch: 1,
+        date,
+        position: None,
+        is_scheduled: true,
+        restored_date: None,
+        restored_after: None,
+    }
 }
 
 /// A cluster's backups in the order in which they were taken, each with the true time of that.
@@ -21,13 +28,18 @@ impl History {
     fn take(&mut self, seconds_later: u64, clock_error: i64, is_scheduled: bool) {
         self.now += seconds_later;
         let position = Some(next_position(&self.backups, self.now, seconds_later));
-        self.backups.push(Entry { position, is_scheduled, ..without_position(self.date() + clock_error) });
+        self.backups.push(Entry {
+            position,
+            is_scheduled,
+            ..without_position(self.date() + clock_error)
+        });
         self.true_times.push(self.now);
     }
 
     fn take_with_old_agent(&mut self, seconds_later: u64, clock_error: i64) {
         self.now += seconds_later;
-        self.backups.push(without_position(self.date() + clock_error));
+        self.backups
+            .push(without_position(self.date() + clock_error));
         self.true_times.push(self.now);
     }
 
@@ -38,14 +50,25 @@ impl History {
     /// Returns the removed backups, with their true ages.
     fn prune(&mut self, days: u32) -> Vec<(Entry, u64)> {
         let indices = expired(&self.backups, days).into_iter().rev();
-        indices.map(|index| (self.backups.remove(index), self.now - self.true_times.remove(index))).collect()
+        indices
+            .map(|index| {
+                (
+                    self.backups.remove(index),
+                    self.now - self.true_times.remove(index),
+                )
+            })
+            .collect()
     }
 }
 
 /// From a second to decades, in either direction, or none.
 fn clock_error(random: &mut Rng) -> i64 {
     let limit = 10_i64.pow(random.u32(0..10));
-    if random.bool() { 0 } else { random.i64(-limit..=limit) }
+    if random.bool() {
+        0
+    } else {
+        random.i64(-limit..=limit)
+    }
 }
 
 #[test]
@@ -55,9 +78,18 @@ fn backups_thin_out_with_age() {
     for _ in 0..4 * 24 * 40 {
         history.take(900, 0, true);
         history.prune(30);
-        assert_eq!(history.true_times[0] == 1000, history.now - 900 - 1000 <= 30 * DAY);
+        assert_eq!(
+            history.true_times[0] == 1000,
+            history.now - 900 - 1000 <= 30 * DAY
+        );
     }
-    let within = |age| history.true_times.iter().filter(|time| history.now - **time <= age).count();
+    let within = |age| {
+        history
+            .true_times
+            .iter()
+            .filter(|time| history.now - **time <= age)
+            .count()
+    };
     assert_eq!(within(HOUR), 5);
     assert!((27..=30).contains(&within(DAY)) && (56..=60).contains(&history.backups.len()));
 }
@@ -81,17 +113,34 @@ fn no_clock_changes_which_backups_are_kept_or_their_order() {
             wrong.take(gap, errors[random.usize(..3)], is_scheduled);
             right.prune(days);
             for (backup, true_age) in wrong.prune(days) {
-                let least = if backup.is_scheduled { HOUR } else { u64::from(days) * DAY };
-                assert!(true_age > least, "seed {seed}: {backup:?} went at the age of {true_age}s");
+                let least = if backup.is_scheduled {
+                    HOUR
+                } else {
+                    u64::from(days) * DAY
+                };
+                assert!(
+                    true_age > least,
+                    "seed {seed}: {backup:?} went at the age of {true_age}s"
+                );
             }
             assert_eq!(wrong.true_times, right.true_times, "seed {seed}");
 
             let mut listed = wrong.backups.clone();
             random.shuffle(&mut listed);
             let ordered = order(&listed, wrong.date() + clock_error(&mut random));
-            assert!(ordered.iter().map(|index| &listed[*index]).eq(&wrong.backups), "seed {seed}");
+            assert!(
+                ordered
+                    .iter()
+                    .map(|index| &listed[*index])
+                    .eq(&wrong.backups),
+                "seed {seed}"
+            );
         }
-        assert_eq!(misdated(&right.backups, right.date()), [0; 0], "seed {seed}");
+        assert_eq!(
+            misdated(&right.backups, right.date()),
+            [0; 0],
+            "seed {seed}"
+        );
     }
 }
 
@@ -107,12 +156,21 @@ fn backups_without_a_position_stay_for_the_whole_retention_under_any_clock_and_t
         for _ in 0..100 {
             history.take(HOUR, clock_error(&mut random), true);
             for (backup, true_age) in history.prune(2) {
-                assert!(backup.position.is_some() || true_age > 2 * DAY, "seed {seed}: {backup:?}");
+                assert!(
+                    backup.position.is_some() || true_age > 2 * DAY,
+                    "seed {seed}: {backup:?}"
+                );
             }
             let latest = order(&history.backups, history.date() + clock_error(&mut random)).pop();
             assert_eq!(latest, Some(history.backups.len() - 1), "seed {seed}");
         }
-        assert!(history.backups.iter().all(|backup| backup.position.is_some()), "seed {seed}");
+        assert!(
+            history
+                .backups
+                .iter()
+                .all(|backup| backup.position.is_some()),
+            "seed {seed}"
+        );
     }
 }
 
@@ -125,18 +183,31 @@ fn two_backups_from_the_future_delete_nothing_are_not_the_latest_and_are_named()
     assert_eq!(history.prune(90), []);
     let indices = order(&history.backups, history.date());
     assert_eq!(indices, [2, 3, 0, 1, 4]);
-    let ordered: Vec<Entry> = indices.iter().map(|index| history.backups[*index]).collect();
+    let ordered: Vec<Entry> = indices
+        .iter()
+        .map(|index| history.backups[*index])
+        .collect();
     assert_eq!(misdated(&ordered, history.date()), [0, 1]);
 }
 
 #[test]
 fn dates_that_contradict_the_order_are_named() {
-    let cases: [(&[i64], &[usize]); 4] =
-        [(&[0, 0, -YEAR, -YEAR, 0], &[2, 3]), (&[0, YEAR, 0, 0], &[1]), (&[0, -YEAR], &[1]), (&[0, 60, -60, 0], &[])];
+    let cases: [(&[i64], &[usize]); 4] = [
+        (&[0, 0, -YEAR, -YEAR, 0], &[2, 3]),
+        (&[0, YEAR, 0, 0], &[1]),
+        (&[0, -YEAR], &[1]),
+        (&[0, 60, -60, 0], &[]),
+    ];
     for (errors, expected) in cases {
         let mut history = History::default();
-        errors.iter().for_each(|error| history.take(5, *error, true));
-        assert_eq!(misdated(&history.backups, history.date()), expected, "{errors:?}");
+        errors
+            .iter()
+            .for_each(|error| history.take(5, *error, true));
+        assert_eq!(
+            misdated(&history.backups, history.date()),
+            expected,
+            "{errors:?}"
+        );
     }
 }
 

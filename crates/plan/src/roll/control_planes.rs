@@ -9,7 +9,11 @@ fn member(node: &Node) -> &str {
 impl Roll {
     /// Returns whether the workers must wait.
     pub(super) fn control_planes(&mut self, scene: &Scene, round: &mut Round) -> bool {
-        let all: Vec<&Node> = scene.nodes.iter().filter(|node| node.control_plane.is_some()).collect();
+        let all: Vec<&Node> = scene
+            .nodes
+            .iter()
+            .filter(|node| node.control_plane.is_some())
+            .collect();
         let selected = || all.iter().copied().filter(|node| node.is_selected);
         let has_quorum = scene.etcd.iter().all(|etcd| etcd.listed.is_some());
 
@@ -22,36 +26,49 @@ impl Roll {
                 _ => round.act(Act::Start, node),
             }
         }
-        if !round.steps.is_empty() || all.iter().any(|node| self.busy.contains(&node.name)) || self.busy.contains("") {
+        if !round.steps.is_empty()
+            || all.iter().any(|node| self.busy.contains(&node.name))
+            || self.busy.contains("")
+        {
             return true;
         }
 
-        let trials: Vec<&Node> =
-            selected().filter(|node| node.mark == Some(Mark::OnTrial) && node.fate == Fate::Keep).collect();
+        let trials: Vec<&Node> = selected()
+            .filter(|node| node.mark == Some(Mark::OnTrial) && node.fate == Fate::Keep)
+            .collect();
         let is_down = |node: &Node| {
             node.health == Health::Failed
-                || scene.etcd[..1].iter().any(|main| main.states.get(member(node)) == Some(&MemberState::Down))
+                || scene.etcd[..1]
+                    .iter()
+                    .any(|main| main.states.get(member(node)) == Some(&MemberState::Down))
         };
         let is_ailing = |node: &Node| {
-            scene
-                .etcd
-                .iter()
-                .any(|etcd| matches!(etcd.states.get(member(node)), Some(MemberState::DiskLost | MemberState::Lagging)))
+            scene.etcd.iter().any(|etcd| {
+                matches!(
+                    etcd.states.get(member(node)),
+                    Some(MemberState::DiskLost | MemberState::Lagging)
+                )
+            })
         };
-        let subject = selected().filter(|node| trials.is_empty() && node.destiny() != Fate::Keep).min_by_key(|node| {
-            (
-                !is_down(node),
-                node.destiny() != Fate::Remove,
-                !self.begun.contains_key(&node.name),
-                !is_ailing(node),
-                node.rank(),
-            )
-        });
+        let subject = selected()
+            .filter(|node| trials.is_empty() && node.destiny() != Fate::Keep)
+            .min_by_key(|node| {
+                (
+                    !is_down(node),
+                    node.destiny() != Fate::Remove,
+                    !self.begun.contains_key(&node.name),
+                    !is_ailing(node),
+                    node.rank(),
+                )
+            });
 
-        let is_held_out = |node: &&Node| self.begun.contains_key(&node.name) || (node.is_cordoned && scene.has_api);
+        let is_held_out = |node: &&Node| {
+            self.begun.contains_key(&node.name) || (node.is_cordoned && scene.has_api)
+        };
         let is_subject = |node: &Node| subject.is_some_and(|subject| subject.name == node.name);
-        if let Some(node) =
-            selected().filter(is_held_out).find(|node| !is_subject(node) && node.mark != Some(Mark::Leaving))
+        if let Some(node) = selected()
+            .filter(is_held_out)
+            .find(|node| !is_subject(node) && node.mark != Some(Mark::Leaving))
         {
             round.act(Act::Restore, node);
         } else if let Some(node) = subject {
@@ -59,9 +76,14 @@ impl Roll {
                 round.wait(node, reason);
             }
         } else if !trials.is_empty() {
-            trials.iter().for_each(|node| round.try_out(node, self.lag(scene, node)));
+            trials
+                .iter()
+                .for_each(|node| round.try_out(node, self.lag(scene, node)));
         } else if may_release(scene) {
-            round.steps.push(Step { act: Act::Release, node: String::new() });
+            round.steps.push(Step {
+                act: Act::Release,
+                node: String::new(),
+            });
         } else {
             return false;
         }
@@ -72,33 +94,53 @@ impl Roll {
     fn lag(&self, scene: &Scene, node: &Node) -> Option<Reason> {
         let lags = |etcd: &&Etcd| {
             (etcd.listed.is_some() || !self.is_cloud_only)
-                && etcd.states.get(member(node)).is_some_and(|state| *state != MemberState::Healthy)
+                && etcd
+                    .states
+                    .get(member(node))
+                    .is_some_and(|state| *state != MemberState::Healthy)
         };
-        scene.etcd.iter().find(lags).map(|etcd| Reason::MemberLags { cluster: etcd.name.clone() })
+        scene.etcd.iter().find(lags).map(|etcd| Reason::MemberLags {
+            cluster: etcd.name.clone(),
+        })
     }
 
     /// The gates hold before every step, since a drain can take long.
-    fn advance(&mut self, scene: &Scene, all: &[&Node], node: &Node, round: &mut Round) -> Result<(), Reason> {
-        let (own, is_removed) = (node.control_plane.clone().unwrap_or_default(), node.destiny() == Fate::Remove);
+    fn advance(
+        &mut self,
+        scene: &Scene,
+        all: &[&Node],
+        node: &Node,
+        round: &mut Round,
+    ) -> Result<(), Reason> {
+        let (own, is_removed) = (
+            node.control_plane.clone().unwrap_or_default(),
+            node.destiny() == Fate::Remove,
+        );
         // One missed answer must not make it pass for broken, and skip its withdrawal.
         if node.health == Health::Ready && !own.answers && !self.is_cloud_only {
             return Err(Reason::NoAnswer);
         }
-        let is_sound = |node: &Node| node.health == Health::Ready && self.lag(scene, node).is_none();
+        let is_sound =
+            |node: &Node| node.health == Health::Ready && self.lag(scene, node).is_none();
         let stays = |other: &&&Node| other.name != node.name && other.destiny() != Fate::Remove;
         // One that is broken may go while others are too, since its replacement may be the cure.
-        if let Some(other) =
-            all.iter().filter(stays).find(|other| is_sound(node) && !self.is_cloud_only && !is_sound(other))
+        if let Some(other) = all
+            .iter()
+            .filter(stays)
+            .find(|other| is_sound(node) && !self.is_cloud_only && !is_sound(other))
         {
-            return Err(Reason::OtherControlPlane { node: other.name.clone() });
+            return Err(Reason::OtherControlPlane {
+                node: other.name.clone(),
+            });
         }
         for etcd in &scene.etcd {
             match is_removed {
                 true if etcd.listed.is_some() && !etcd.lists(&own.member) => {}
                 true => etcd.may_expel(&own.member)?,
-                false => {
-                    etcd.may_stop(&own.member, self.is_cloud_only && self.blind.is_some_and(|(_, is_long)| is_long))?
-                }
+                false => etcd.may_stop(
+                    &own.member,
+                    self.is_cloud_only && self.blind.is_some_and(|(_, is_long)| is_long),
+                )?,
             }
         }
 
@@ -118,13 +160,24 @@ impl Roll {
             .into_iter()
             .find_map(|wanted| all.iter().find(|other| state(other) == Some(wanted)));
         // Going without is left to the cure of a machine that has failed, whose own disk stays as it is.
-        let (needs_snapshot, is_cure) =
-            (is_risky && !self.has_snapshot, node.health == Health::Failed || self.is_cloud_only);
+        let (needs_snapshot, is_cure) = (
+            is_risky && !self.has_snapshot,
+            node.health == Health::Failed || self.is_cloud_only,
+        );
         let (done, is_gentle) = (self.has_done(node), node.runs() && !self.is_cloud_only);
         let needs_drain = is_gentle && done.is_none() && node.is_drained_first();
-        let may_withdraw = own.answers && !matches!(node.destiny(), Fate::Swap { withdraws: false, .. });
+        let may_withdraw = own.answers
+            && !matches!(
+                node.destiny(),
+                Fate::Swap {
+                    withdraws: false,
+                    ..
+                }
+            );
         match source.filter(|source| {
-            needs_snapshot && (state(source) == Some(MemberState::Healthy) || source.health != Health::NotReady)
+            needs_snapshot
+                && (state(source) == Some(MemberState::Healthy)
+                    || source.health != Health::NotReady)
         }) {
             Some(source) => round.act(Act::Snapshot, source),
             None if needs_snapshot && !is_cure => return Err(scene.etcd[0].no_quorum()),

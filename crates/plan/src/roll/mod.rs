@@ -48,11 +48,17 @@ struct Round {
 
 impl Round {
     fn act(&mut self, act: Act, node: &Node) {
-        self.steps.push(Step { act, node: node.name.clone() });
+        self.steps.push(Step {
+            act,
+            node: node.name.clone(),
+        });
     }
 
     fn wait(&mut self, node: &Node, reason: Reason) {
-        self.waits.push(Wait { node: node.name.clone(), reason });
+        self.waits.push(Wait {
+            node: node.name.clone(),
+            reason,
+        });
     }
 
     /// Watches a new machine that is to stay. `lag` says why it is not sound although it is Ready.
@@ -60,7 +66,12 @@ impl Round {
         match (node.health, lag) {
             (Health::Ready, None) => self.act(Act::Confirm, node),
             (Health::Ready, Some(reason)) => self.wait(node, reason),
-            (Health::Failed, _) => self.failure = Some(Wait { node: node.name.clone(), reason: Reason::NotReady }),
+            (Health::Failed, _) => {
+                self.failure = Some(Wait {
+                    node: node.name.clone(),
+                    reason: Reason::NotReady,
+                })
+            }
             _ => self.wait(node, Reason::NotReady),
         }
     }
@@ -69,7 +80,11 @@ impl Round {
 impl Roll {
     /// `patience` is for each new machine, and for a wait during which nothing else happens.
     pub fn new(is_cloud_only: bool, patience: Duration) -> Self {
-        Self { is_cloud_only, patience, ..Self::default() }
+        Self {
+            is_cloud_only,
+            patience,
+            ..Self::default()
+        }
     }
 
     /// `now` is the time since the roll began. Every step in the answer must be started, and its end reported.
@@ -96,15 +111,21 @@ impl Roll {
         } else if now - self.active_at > self.patience {
             return Next::TimedOut(round.waits);
         }
-        for wait in
-            round.waits.iter().filter(|wait| matches!(wait.reason, Reason::NotReady | Reason::MemberLags { .. }))
+        for wait in round
+            .waits
+            .iter()
+            .filter(|wait| matches!(wait.reason, Reason::NotReady | Reason::MemberLags { .. }))
         {
             if now - *self.trials.entry(wait.node.clone()).or_insert(now) > self.patience {
                 return Next::TimedOut(vec![wait.clone()]);
             }
         }
-        self.busy.extend(round.steps.iter().map(|step| step.node.clone()));
-        Next::Go { steps: round.steps, waits: round.waits }
+        self.busy
+            .extend(round.steps.iter().map(|step| step.node.clone()));
+        Next::Go {
+            steps: round.steps,
+            waits: round.waits,
+        }
     }
 
     pub fn finished(&mut self, step: &Step, has_succeeded: bool) {
@@ -113,9 +134,14 @@ impl Roll {
             _ if !has_succeeded => self.stop(),
             Act::Snapshot => self.has_snapshot = true,
             Act::Drain | Act::Withdraw => _ = self.begun.insert(step.node.clone(), Some(step.act)),
-            Act::Terminate | Act::Retire | Act::Restore | Act::Start | Act::Forget => _ = self.begun.remove(&step.node),
+            Act::Terminate | Act::Retire | Act::Restore | Act::Start | Act::Forget => {
+                _ = self.begun.remove(&step.node)
+            }
             Act::Launch | Act::Restart | Act::Swap | Act::Confirm => {
-                _ = (self.begun.remove(&step.node), self.trials.remove(&step.node))
+                _ = (
+                    self.begun.remove(&step.node),
+                    self.trials.remove(&step.node),
+                )
             }
             Act::Expel | Act::Release => {}
         }
@@ -127,16 +153,26 @@ impl Roll {
     }
 
     fn wind_down(&mut self, scene: &Scene, round: &mut Round) {
-        for node in scene.nodes.iter().filter(|node| node.is_selected && !self.busy.contains(&node.name)) {
-            let is_missed = !node.is_spare && matches!(node.mark, Some(Mark::Ending | Mark::OnTrial));
+        for node in scene
+            .nodes
+            .iter()
+            .filter(|node| node.is_selected && !self.busy.contains(&node.name))
+        {
+            let is_missed =
+                !node.is_spare && matches!(node.mark, Some(Mark::Ending | Mark::OnTrial));
             let act = match node.health {
                 Health::Absent if is_missed => Act::Launch,
                 Health::Stopped if is_missed => Act::Start,
                 _ if node.mark == Some(Mark::Leaving) => continue,
-                _ if (node.is_cordoned && scene.has_api) || self.begun.contains_key(&node.name) => Act::Restore,
+                _ if (node.is_cordoned && scene.has_api) || self.begun.contains_key(&node.name) => {
+                    Act::Restore
+                }
                 _ => continue,
             };
-            if self.stopping.get_or_insert_default().insert(Step { act, node: node.name.clone() }) {
+            if self.stopping.get_or_insert_default().insert(Step {
+                act,
+                node: node.name.clone(),
+            }) {
                 round.act(act, node);
             }
         }
@@ -158,10 +194,21 @@ impl Roll {
 
 /// A cluster with none is left as it is, stopped machines and all.
 pub fn has_work(scene: &Scene) -> bool {
-    let is_pending = |node: &Node| node.fate != Fate::Keep || node.mark.is_some() || node.is_cordoned || node.is_spare;
-    may_release(scene) || scene.nodes.iter().any(|node| node.is_selected && !node.is_free_name() && is_pending(node))
+    let is_pending = |node: &Node| {
+        node.fate != Fate::Keep || node.mark.is_some() || node.is_cordoned || node.is_spare
+    };
+    may_release(scene)
+        || scene
+            .nodes
+            .iter()
+            .any(|node| node.is_selected && !node.is_free_name() && is_pending(node))
 }
 
 fn may_release(scene: &Scene) -> bool {
-    scene.is_held && !scene.nodes.iter().flat_map(|node| &node.control_plane).any(|own| own.is_behind)
+    scene.is_held
+        && !scene
+            .nodes
+            .iter()
+            .flat_map(|node| &node.control_plane)
+            .any(|own| own.is_behind)
 }

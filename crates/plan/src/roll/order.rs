@@ -17,12 +17,26 @@ pub enum Phase {
 
 /// The nodes that will be replaced or restarted, as long as none fails meanwhile.
 pub fn order(scene: &Scene) -> Vec<(Phase, &Node)> {
-    let goes =
-        |node: &&Node| node.is_selected && !node.is_spare && !matches!(node.destiny(), Fate::Keep | Fate::Remove);
-    let (mut first, mut workers): (Vec<&Node>, Vec<&Node>) =
-        scene.nodes.iter().filter(goes).partition(|node| node.control_plane.is_some());
+    let goes = |node: &&Node| {
+        node.is_selected && !node.is_spare && !matches!(node.destiny(), Fate::Keep | Fate::Remove)
+    };
+    let (mut first, mut workers): (Vec<&Node>, Vec<&Node>) = scene
+        .nodes
+        .iter()
+        .filter(goes)
+        .partition(|node| node.control_plane.is_some());
     first.sort_by_key(|node| (node.health != Health::Failed, node.rank()));
-    workers.sort_by_key(|node| (node.mark.is_none() && !node.is_cordoned, node.group, node.rank()));
+    workers.sort_by_key(|node| {
+        (
+            node.mark.is_none() && !node.is_cordoned,
+            node.group,
+            node.rank(),
+        )
+    });
     let phases = std::iter::once(Phase::Canary).chain(std::iter::repeat(Phase::Group));
-    first.into_iter().map(|node| (Phase::ControlPlane, node)).chain(phases.zip(workers)).collect()
+    first
+        .into_iter()
+        .map(|node| (Phase::ControlPlane, node))
+        .chain(phases.zip(workers))
+        .collect()
 }

@@ -8,14 +8,24 @@ use super::step::Reason;
 
 impl Etcd {
     pub(super) fn lists(&self, member: &str) -> bool {
-        self.listed.as_ref().is_some_and(|listed| listed.contains_key(member))
+        self.listed
+            .as_ref()
+            .is_some_and(|listed| listed.contains_key(member))
     }
 
     /// The voters besides `member`, and how many of them are healthy.
     fn others(&self, member: &str) -> Option<(usize, usize)> {
-        let voters = || self.listed.iter().flatten().filter(|(name, votes)| **votes && *name != member);
-        let healthy = voters().filter(|(name, _)| self.states.get(*name) == Some(&MemberState::Healthy));
-        self.listed.as_ref().map(|_| (voters().count(), healthy.count()))
+        let voters = || {
+            self.listed
+                .iter()
+                .flatten()
+                .filter(|(name, votes)| **votes && *name != member)
+        };
+        let healthy =
+            voters().filter(|(name, _)| self.states.get(*name) == Some(&MemberState::Healthy));
+        self.listed
+            .as_ref()
+            .map(|_| (voters().count(), healthy.count()))
     }
 
     fn needs(&self, healthy: usize, voters: usize) -> Result<(), Reason> {
@@ -23,26 +33,42 @@ impl Etcd {
         if healthy >= needed {
             Ok(())
         } else {
-            Err(Reason::QuorumAfterwards { cluster: self.name.clone(), healthy, needed })
+            Err(Reason::QuorumAfterwards {
+                cluster: self.name.clone(),
+                healthy,
+                needed,
+            })
         }
     }
 
     pub(super) fn no_quorum(&self) -> Reason {
-        Reason::NoQuorum { cluster: self.name.clone() }
+        Reason::NoQuorum {
+            cluster: self.name.clone(),
+        }
     }
 
     /// Whether the member's machine may end while its disk stays. `is_forced` allows that when no quorum is seen.
     pub(super) fn may_stop(&self, member: &str, is_forced: bool) -> Result<(), Reason> {
-        let state = self.states.get(member).copied().unwrap_or(MemberState::Down);
+        let state = self
+            .states
+            .get(member)
+            .copied()
+            .unwrap_or(MemberState::Down);
         match (state, self.others(member)) {
             (MemberState::Down, _) => Ok(()),
-            (MemberState::DiskLost, None | Some((0, _))) => Err(Reason::OnlyCopy { cluster: self.name.clone() }),
+            (MemberState::DiskLost, None | Some((0, _))) => Err(Reason::OnlyCopy {
+                cluster: self.name.clone(),
+            }),
             (_, None) if is_forced => Ok(()),
             (_, None) => Err(self.no_quorum()),
             // The only voter can't be replaced without an outage, of which the preview warns.
             (_, Some((0, _)))
                 if self.listed.iter().flatten().all(|(name, _)| {
-                    name == member || self.states.get(name).is_none_or(|own| *own == MemberState::Down)
+                    name == member
+                        || self
+                            .states
+                            .get(name)
+                            .is_none_or(|own| *own == MemberState::Down)
                 }) =>
             {
                 Ok(())
@@ -66,7 +92,11 @@ mod tests {
     fn etcd(states: &[MemberState]) -> Etcd {
         let names = || (0..states.len()).map(|index| index.to_string());
         let listed = Some(names().map(|name| (name, true)).collect());
-        Etcd { name: "main".into(), listed, states: names().zip(states.iter().copied()).collect() }
+        Etcd {
+            name: "main".into(),
+            listed,
+            states: names().zip(states.iter().copied()).collect(),
+        }
     }
 
     #[test]
@@ -86,7 +116,10 @@ mod tests {
         ];
         for (states, may_stop, may_expel) in cases {
             let etcd = etcd(states);
-            let allowed = (etcd.may_stop("0", true).is_ok(), etcd.may_expel("0").is_ok());
+            let allowed = (
+                etcd.may_stop("0", true).is_ok(),
+                etcd.may_expel("0").is_ok(),
+            );
             assert_eq!(allowed, (may_stop, may_expel), "{states:?}");
         }
     }

@@ -150,6 +150,11 @@ impl Node {
 
     /// The lowest goes first: what was begun, then what serves nobody.
     pub(super) fn rank(&self) -> [bool; 4] {
-        [!self.is_doomed(), self.mark.is_none(), !self.is_cordoned, self.health == Health::Ready]
+        [
+            !self.is_doomed(),
+            self.mark.is_none(),
+            !self.is_cordoned,
+            self.health == Health::Ready,
+        ]
     }
 }

@@ -40,7 +40,10 @@ pub enum Act {
 impl Act {
     /// Whether it can be dropped halfway, and undone by [`Act::Restore`].
     pub fn can_be_cancelled(self) -> bool {
-        matches!(self, Self::Snapshot | Self::Drain | Self::Withdraw | Self::Confirm)
+        matches!(
+            self,
+            Self::Snapshot | Self::Drain | Self::Withdraw | Self::Confirm
+        )
     }
 }
 
@@ -65,16 +68,34 @@ pub struct Wait {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Reason {
     NotReady,
-    MemberLags { cluster: String },
-    OtherControlPlane { node: String },
-    NoQuorum { cluster: String },
-    QuorumAfterwards { cluster: String, healthy: usize, needed: usize },
-    OnlyCopy { cluster: String },
+    MemberLags {
+        cluster: String,
+    },
+    OtherControlPlane {
+        node: String,
+    },
+    NoQuorum {
+        cluster: String,
+    },
+    QuorumAfterwards {
+        cluster: String,
+        healthy: usize,
+        needed: usize,
+    },
+    OnlyCopy {
+        cluster: String,
+    },
     NoAnswer,
     NoApi,
-    GroupIsShort { available: usize, least: usize, missing: Option<String> },
+    GroupIsShort {
+        available: usize,
+        least: usize,
+        missing: Option<String>,
+    },
     Canary,
-    Concurrency { limit: usize },
+    Concurrency {
+        limit: usize,
+    },
 }
 
 impl Reason {
@@ -92,20 +113,45 @@ impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::NotReady => write!(f, "it is on trial, and not Ready"),
-            Self::MemberLags { cluster } => write!(f, "its member of etcd {cluster} has not caught up"),
-            Self::OtherControlPlane { node } => write!(f, "control plane {node} or its etcd member is not healthy"),
-            Self::NoQuorum { cluster } => write!(f, "no member of etcd {cluster} answers with a quorum"),
-            Self::QuorumAfterwards { cluster, healthy, needed } => {
-                write!(f, "without it, etcd {cluster} would have {healthy} healthy members, and its quorum is {needed}")
+            Self::MemberLags { cluster } => {
+                write!(f, "its member of etcd {cluster} has not caught up")
+            }
+            Self::OtherControlPlane { node } => {
+                write!(f, "control plane {node} or its etcd member is not healthy")
+            }
+            Self::NoQuorum { cluster } => {
+                write!(f, "no member of etcd {cluster} answers with a quorum")
+            }
+            Self::QuorumAfterwards {
+                cluster,
+                healthy,
+                needed,
+            } => {
+                write!(
+                    f,
+                    "without it, etcd {cluster} would have {healthy} healthy members, and its quorum is {needed}"
+                )
             }
             Self::OnlyCopy { cluster } => {
-                write!(f, "its disk is lost, and the data of etcd {cluster} would end with its machine")
+                write!(
+                    f,
+                    "its disk is lost, and the data of etcd {cluster} would end with its machine"
+                )
             }
             Self::NoAnswer => write!(f, "its agent does not answer"),
             Self::NoApi => write!(f, "the API does not answer"),
-            Self::GroupIsShort { available, least, missing } => {
-                write!(f, "its group has {available} available nodes, and must keep {least}")?;
-                missing.iter().try_for_each(|node| write!(f, "; {node} is not Ready"))
+            Self::GroupIsShort {
+                available,
+                least,
+                missing,
+            } => {
+                write!(
+                    f,
+                    "its group has {available} available nodes, and must keep {least}"
+                )?;
+                missing
+                    .iter()
+                    .try_for_each(|node| write!(f, "; {node} is not Ready"))
             }
             Self::Canary => write!(f, "the canary goes first"),
             Self::Concurrency { limit } => write!(f, "maxConcurrentNodes is {limit}"),

@@ -16,7 +16,9 @@ use aws_sdk_ec2::types::{Filter, ResourceType, Tag, TagSpecification};
 use serde_json::Value;
 use tokio::sync::Mutex;
 
-pub(crate) use self::errors::{Fault, call, fault, if_found, is_call_error, mark_if_unsure, relist};
+pub(crate) use self::errors::{
+    Fault, call, fault, if_found, is_call_error, mark_if_unsure, relist,
+};
 use crate::properties::Read;
 use crate::tags;
 
@@ -33,7 +35,8 @@ macro_rules! send {
 /// Sends an EC2 request that has no token, so that a blind retry could make a twin.
 macro_rules! send_once {
     ($request:expr) => {{
-        let once = aws_sdk_ec2::Config::builder().retry_config(aws_config::retry::RetryConfig::disabled());
+        let once =
+            aws_sdk_ec2::Config::builder().retry_config(aws_config::retry::RetryConfig::disabled());
         send!($request.customize().config_override(once)).map_err($crate::api::mark_if_unsure)
     }};
 }
@@ -46,7 +49,12 @@ macro_rules! all {
     ($request:expr, $list:ident) => {
         $crate::api::call($request.into_paginator().send().try_collect())
             .await
-            .map(|pages| pages.iter().flat_map(|page| page.$list().to_vec()).collect::<Vec<_>>())
+            .map(|pages| {
+                pages
+                    .iter()
+                    .flat_map(|page| page.$list().to_vec())
+                    .collect::<Vec<_>>()
+            })
     };
 }
 
@@ -81,15 +89,29 @@ impl Api {
 
     async fn load(loader: ConfigLoader) -> Self {
         // The SDK retries what is throttled or has failed on AWS's side, with jitter, and never a refusal.
-        let retries = RetryConfig::standard().with_max_attempts(10).with_initial_backoff(Duration::from_millis(200));
-        let limits = TimeoutConfig::builder().operation_attempt_timeout(Duration::from_secs(60)).build();
-        let config = loader.retry_config(retries).timeout_config(limits).load().await;
+        let retries = RetryConfig::standard()
+            .with_max_attempts(10)
+            .with_initial_backoff(Duration::from_millis(200));
+        let limits = TimeoutConfig::builder()
+            .operation_attempt_timeout(Duration::from_secs(60))
+            .build();
+        let config = loader
+            .retry_config(retries)
+            .timeout_config(limits)
+            .load()
+            .await;
         // By default a client stops retrying after 100 retries in all. A plan sends a call for each group and each role
         // at once, so a throttled account would use those up before any call has had its ten attempts.
         macro_rules! client {
             ($sdk:ident) => {{
-                let partition = RetryPartition::custom(stringify!($sdk)).token_bucket(TokenBucket::unlimited()).build();
-                $sdk::Client::from_conf($sdk::config::Builder::from(&config).retry_partition(partition).build())
+                let partition = RetryPartition::custom(stringify!($sdk))
+                    .token_bucket(TokenBucket::unlimited())
+                    .build();
+                $sdk::Client::from_conf(
+                    $sdk::config::Builder::from(&config)
+                        .retry_partition(partition)
+                        .build(),
+                )
             }};
         }
         Self {
@@ -103,18 +125,35 @@ impl Api {
     }
 
     pub async fn account(&self) -> Result<String> {
-        Ok(send!(aws_sdk_sts::Client::new(&self.config).get_caller_identity())?.account.unwrap_or_default())
+        Ok(
+            send!(aws_sdk_sts::Client::new(&self.config).get_caller_identity())?
+                .account
+                .unwrap_or_default(),
+        )
     }
 
     /// Of anything in EC2.
     pub async fn retag(&self, want: &Value, have: &Value) -> Result<()> {
         let (set, dropped) = tags::changes(want, have);
         if !dropped.is_empty() {
-            let keys = dropped.into_iter().map(|key| Tag::builder().key(key).build()).collect();
-            send!(self.ec2.delete_tags().resources(have.word("id")).set_tags(Some(keys)))?;
+            let keys = dropped
+                .into_iter()
+                .map(|key| Tag::builder().key(key).build())
+                .collect();
+            send!(
+                self.ec2
+                    .delete_tags()
+                    .resources(have.word("id"))
+                    .set_tags(Some(keys))
+            )?;
         }
         if !set.is_null() {
-            send!(self.ec2.create_tags().resources(have.word("id")).set_tags(Some(ec2_tags(&set))))?;
+            send!(
+                self.ec2
+                    .create_tags()
+                    .resources(have.word("id"))
+                    .set_tags(Some(ec2_tags(&set)))
+            )?;
         }
         Ok(())
     }
@@ -126,7 +165,10 @@ pub(crate) fn filter(name: &str, value: &str) -> Filter {
 
 /// Matches any of `values`, of which one call takes at most [`MOST_FILTER_VALUES`].
 pub(crate) fn any_of(name: &str, values: impl IntoIterator<Item = impl Into<String>>) -> Filter {
-    Filter::builder().name(name).set_values(Some(values.into_iter().map(Into::into).collect())).build()
+    Filter::builder()
+        .name(name)
+        .set_values(Some(values.into_iter().map(Into::into).collect()))
+        .build()
 }
 
 pub(crate) fn tagged(key: &str, value: &str) -> Filter {
@@ -134,12 +176,17 @@ pub(crate) fn tagged(key: &str, value: &str) -> Filter {
 }
 
 pub(crate) fn ec2_tags(all: &Value) -> Vec<Tag> {
-    tags::pairs(all).map(|(key, value)| Tag::builder().key(key).value(value).build()).collect()
+    tags::pairs(all)
+        .map(|(key, value)| Tag::builder().key(key).value(value).build())
+        .collect()
 }
 
 /// So that nothing ever exists without its tags.
 pub(crate) fn tags_for(kind: &str, want: &Value) -> TagSpecification {
-    TagSpecification::builder().resource_type(ResourceType::from(kind)).set_tags(Some(ec2_tags(&want["tags"]))).build()
+    TagSpecification::builder()
+        .resource_type(ResourceType::from(kind))
+        .set_tags(Some(ec2_tags(&want["tags"])))
+        .build()
 }
 
 #[cfg(test)]

@@ -12,21 +12,43 @@ use crate::resources::balancers::{BALANCER, LISTENER};
 use crate::resources::dns::RECORD;
 
 /// The bastions' load balancer is replaced. The API's must keep its DNS name, which kubeconfigs have, so that is an error.
-pub(crate) fn review(subnets: &[Subnet], desired: &[Desired], observed: &mut Vec<Observed>) -> Result<()> {
+pub(crate) fn review(
+    subnets: &[Subnet],
+    desired: &[Desired],
+    observed: &mut Vec<Observed>,
+) -> Result<()> {
     let zone_of = |subnet: &str| {
-        let ours = desired.iter().find(|resource| reference(&resource.id) == subnet);
-        let shared = subnets.iter().find(|shared| shared.id.as_deref() == Some(subnet));
-        ours.and_then(|ours| ours.properties.text("availability_zone")).or(shared.map(|shared| shared.zone.clone()))
+        let ours = desired
+            .iter()
+            .find(|resource| reference(&resource.id) == subnet);
+        let shared = subnets
+            .iter()
+            .find(|shared| shared.id.as_deref() == Some(subnet));
+        ours.and_then(|ours| ours.properties.text("availability_zone"))
+            .or(shared.map(|shared| shared.zone.clone()))
     };
-    for want in desired.iter().filter(|resource| resource.id.kind == BALANCER) {
-        let is_it = |resource: &&mut Observed| resource.id == want.id && resource.condition == Condition::Sound;
-        let Some(have) = observed.iter_mut().find(is_it) else { continue };
-        let moved = want.properties.items("subnet_mapping").iter().find_map(|mapping| {
-            let zone = zone_of(mapping.word("subnet_id"))?;
-            let present = have.properties["subnets_by_zone"].text(&zone)?;
-            (present != mapping.word("subnet_id")).then_some((zone, present))
-        });
-        let Some((zone, present)) = moved else { continue };
+    for want in desired
+        .iter()
+        .filter(|resource| resource.id.kind == BALANCER)
+    {
+        let is_it = |resource: &&mut Observed| {
+            resource.id == want.id && resource.condition == Condition::Sound
+        };
+        let Some(have) = observed.iter_mut().find(is_it) else {
+            continue;
+        };
+        let moved = want
+            .properties
+            .items("subnet_mapping")
+            .iter()
+            .find_map(|mapping| {
+                let zone = zone_of(mapping.word("subnet_id"))?;
+                let present = have.properties["subnets_by_zone"].text(&zone)?;
+                (present != mapping.word("subnet_id")).then_some((zone, present))
+            });
+        let Some((zone, present)) = moved else {
+            continue;
+        };
         ensure!(
             want.id.name.starts_with(BASTION),
             "AWS can't move the API's load balancer to another subnet of {zone}, and nothing was changed\n\
@@ -38,10 +60,14 @@ pub(crate) fn review(subnets: &[Subnet], desired: &[Desired], observed: &mut Vec
         ));
         // Its listeners go with it.
         let balancer = reference(&want.id);
-        observed
-            .retain(|resource| resource.id.kind != LISTENER || resource.properties["load_balancer_arn"] != balancer);
+        observed.retain(|resource| {
+            resource.id.kind != LISTENER || resource.properties["load_balancer_arn"] != balancer
+        });
         let dns_name = reference(format!("{}#dns_name", want.id));
-        for record in observed.iter_mut().filter(|resource| resource.id.kind == RECORD) {
+        for record in observed
+            .iter_mut()
+            .filter(|resource| resource.id.kind == RECORD)
+        {
             if record.properties["target"] == dns_name {
                 record.condition = Condition::NeedsRepair("its load balancer is replaced".into());
             }
@@ -63,29 +89,57 @@ mod tests {
     fn steps(name: &str, zone: &str) -> Result<Vec<String>> {
         let balancer = ResourceId::new(BALANCER, name);
         let parts = [
-            (ResourceId::new(SUBNET, "new"), json!({ "availability_zone": zone })),
-            (ResourceId::new(LISTENER, "22"), json!({ "load_balancer_arn": reference(&balancer) })),
-            (ResourceId::new(RECORD, "in"), json!({ "target": reference(format!("{balancer}#dns_name")) })),
+            (
+                ResourceId::new(SUBNET, "new"),
+                json!({ "availability_zone": zone }),
+            ),
+            (
+                ResourceId::new(LISTENER, "22"),
+                json!({ "load_balancer_arn": reference(&balancer) }),
+            ),
+            (
+                ResourceId::new(RECORD, "in"),
+                json!({ "target": reference(format!("{balancer}#dns_name")) }),
+            ),
         ];
-        let mut desired =
-            vec![Desired::new(balancer.clone(), json!({ "subnet_mapping": [{ "subnet_id": "«subnet new»" }] }), "")];
-        let mut observed = vec![Observed::new(balancer, json!({ "subnets_by_zone": { "a": "«subnet old»" } }))];
+        let mut desired = vec![Desired::new(
+            balancer.clone(),
+            json!({ "subnet_mapping": [{ "subnet_id": "«subnet new»" }] }),
+            "",
+        )];
+        let mut observed = vec![Observed::new(
+            balancer,
+            json!({ "subnets_by_zone": { "a": "«subnet old»" } }),
+        )];
         for (id, properties) in parts {
             desired.push(Desired::new(id.clone(), properties.clone(), ""));
             observed.push(Observed::new(id, properties));
         }
         review(&[], &desired, &mut observed)?;
         let plan = windlass_plan::plan(&desired, &observed)?;
-        Ok(plan.steps.iter().map(|step| format!("{} {}", step.action, step.resource)).collect())
+        Ok(plan
+            .steps
+            .iter()
+            .map(|step| format!("{} {}", step.action, step.resource))
+            .collect())
     }
 
     #[test]
     fn a_move_within_a_zone_replaces_the_bastions_load_balancer_and_is_refused_for_the_api() {
         assert_eq!(
             steps(BASTION, "a").unwrap(),
-            ["replace balancer bastion", "create listener 22", "update record in"]
+            [
+                "replace balancer bastion",
+                "create listener 22",
+                "update record in"
+            ]
         );
-        assert!(steps(API, "a").unwrap_err().to_string().contains("hint: keep subnet old,"));
+        assert!(
+            steps(API, "a")
+                .unwrap_err()
+                .to_string()
+                .contains("hint: keep subnet old,")
+        );
         assert_eq!(steps(API, "b").unwrap(), ["update balancer api"]);
     }
 }

@@ -4,7 +4,9 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use aws_sdk_autoscaling::types::AutoScalingGroup;
-use aws_sdk_elasticloadbalancingv2::types::{TargetHealth, TargetHealthReasonEnum, TargetHealthStateEnum};
+use aws_sdk_elasticloadbalancingv2::types::{
+    TargetHealth, TargetHealthReasonEnum, TargetHealthStateEnum,
+};
 use windlass_ops::Bastion;
 
 use crate::api::{Fault, fault};
@@ -39,27 +41,58 @@ pub(crate) async fn list(scope: &Scope, templates: &[Found]) -> Result<Vec<Basti
 }
 
 /// By instance, in the cluster's own target group. `None` if that can't tell whether a bastion works.
-async fn target_health(scope: &Scope, group: &AutoScalingGroup) -> Result<Option<HashMap<String, TargetHealth>>> {
+async fn target_health(
+    scope: &Scope,
+    group: &AutoScalingGroup,
+) -> Result<Option<HashMap<String, TargetHealth>>> {
     let end_of_name = format!("{}/", balancers::mark(&scope.id));
-    let Some(arn) = group.target_group_arns().iter().find(|arn| arn.contains(&end_of_name)) else { return Ok(None) };
-    if group.suspended_processes().iter().any(|process| process.process_name() == Some("AddToLoadBalancer")) {
+    let Some(arn) = group
+        .target_group_arns()
+        .iter()
+        .find(|arn| arn.contains(&end_of_name))
+    else {
+        return Ok(None);
+    };
+    if group
+        .suspended_processes()
+        .iter()
+        .any(|process| process.process_name() == Some("AddToLoadBalancer"))
+    {
         return Ok(None);
     }
-    match send!(scope.api.balancing.describe_target_health().target_group_arn(arn)) {
+    match send!(
+        scope
+            .api
+            .balancing
+            .describe_target_health()
+            .target_group_arn(arn)
+    ) {
         Err(error) if matches!(fault(&error), Fault::Denied | Fault::Unknown) => Ok(None),
         answer => {
-            let targets = answer?.target_health_descriptions.unwrap_or_default().into_iter();
-            Ok(Some(targets.filter_map(|entry| entry.target?.id.zip(entry.target_health)).collect()))
+            let targets = answer?
+                .target_health_descriptions
+                .unwrap_or_default()
+                .into_iter();
+            Ok(Some(
+                targets
+                    .filter_map(|entry| entry.target?.id.zip(entry.target_health))
+                    .collect(),
+            ))
         }
     }
 }
 
 fn problem(health: Option<&TargetHealth>) -> Option<String> {
-    let Some(health) = health else { return Some("it is not registered with its load balancer yet".into()) };
+    let Some(health) = health else {
+        return Some("it is not registered with its load balancer yet".into());
+    };
     match health.state()? {
         TargetHealthStateEnum::Healthy => None,
         // The load balancer has no subnet in its zone, so it never checks it.
         _ if health.reason() == Some(&TargetHealthReasonEnum::NotInUse) => None,
-        state => Some(format!("its load balancer finds it {state}: {}", health.description().unwrap_or_default())),
+        state => Some(format!(
+            "its load balancer finds it {state}: {}",
+            health.description().unwrap_or_default()
+        )),
     }
 }

@@ -40,9 +40,13 @@ impl<'a> Image<'a> {
             (None, None) if text.starts_with("ami-") => Self::Id(text),
             (None, None) => Self::Named("self", text),
             // Canonical's own names start with the word that stands for it.
-            (None, Some(("ubuntu", rest))) if rest.starts_with("images") => Self::Named(CANONICAL, text),
+            (None, Some(("ubuntu", rest))) if rest.starts_with("images") => {
+                Self::Named(CANONICAL, text)
+            }
             (None, Some((owner, name))) => {
-                let known = OWNERS.iter().find(|(alias, _)| *alias == owner.trim_end_matches(".com"));
+                let known = OWNERS
+                    .iter()
+                    .find(|(alias, _)| *alias == owner.trim_end_matches(".com"));
                 Self::Named(known.map_or(owner, |(_, id)| id), name)
             }
         }
@@ -60,13 +64,20 @@ impl<'a> Image<'a> {
 }
 
 pub(crate) fn aws_name(architecture: Architecture) -> &'static str {
-    if architecture == Architecture::Arm64 { "arm64" } else { "x86_64" }
+    if architecture == Architecture::Arm64 {
+        "arm64"
+    } else {
+        "x86_64"
+    }
 }
 
 /// Whether a subnet of ours routes to the gateway of a borrowed VPC.
 pub(crate) fn needs_gateway(aws: &Aws) -> bool {
     aws.place.network_id.is_some()
-        && aws.subnets.iter().any(|own| own.id.is_none() && own.kind != SubnetKind::Private && own.egress.is_none())
+        && aws
+            .subnets
+            .iter()
+            .any(|own| own.id.is_none() && own.kind != SubnetKind::Private && own.egress.is_none())
 }
 
 pub(crate) fn is_zone_id(zone: &DnsZone) -> bool {
@@ -74,29 +85,45 @@ pub(crate) fn is_zone_id(zone: &DnsZone) -> bool {
 }
 
 pub(crate) async fn facts(scope: &Scope, aws: &Aws) -> Result<Facts> {
-    let (account, images, gateway, zone) =
-        tokio::try_join!(scope.api.account(), images(scope, aws), network(scope, aws), zone(scope))?;
+    let (account, images, gateway, zone) = tokio::try_join!(
+        scope.api.account(),
+        images(scope, aws),
+        network(scope, aws),
+        zone(scope)
+    )?;
     if let Some(((_, zone), name)) = zone.zip(aws.api_name.as_ref()) {
         ensure!(
             name.ends_with(&format!(".{zone}")),
             "the API's name {name} is not in the zone {zone}\nhint: set spec.masterPublicName"
         );
     }
-    Ok(Facts { account, images, gateway, zone: zone.map(|(id, _)| id.clone()).unwrap_or_default() })
+    Ok(Facts {
+        account,
+        images,
+        gateway,
+        zone: zone.map(|(id, _)| id.clone()).unwrap_or_default(),
+    })
 }
 
 /// Its id and its name.
 pub(crate) async fn zone(scope: &Scope) -> Result<Option<&(String, String)>> {
-    let Some(wanted) = &scope.place.dns else { return Ok(None) };
+    let Some(wanted) = &scope.place.dns else {
+        return Ok(None);
+    };
     let find = async || {
         let listed = all!(scope.api.dns.list_hosted_zones())?;
         let listed = listed.iter().map(|own| {
             let is_private = own.config().is_some_and(|own| own.private_zone);
-            (own.id().trim_start_matches("/hostedzone/"), own.name().trim_end_matches('.'), is_private)
+            (
+                own.id().trim_start_matches("/hostedzone/"),
+                own.name().trim_end_matches('.'),
+                is_private,
+            )
         });
         let fits = |(id, name, is_private): &(&str, &str, bool)| {
             *id == wanted.name
-                || (*is_private == wanted.is_private && format!(".{}", wanted.name).ends_with(&format!(".{name}")))
+                || (*is_private == wanted.is_private
+                    && format!(".{}", wanted.name).ends_with(&format!(".{name}")))
         };
         let fitting: Vec<_> = listed.filter(fits).collect();
         let (id, name, _) = fitting.iter().max_by_key(|(_, name, _)| name.len()).with_context(|| {
@@ -104,7 +131,10 @@ pub(crate) async fn zone(scope: &Scope) -> Result<Option<&(String, String)>> {
             format!("Route 53 has no {kind} zone for {}\nhint: make it, set spec.dnsZone, or set spec.topology.dns.type to None", wanted.name)
         })?;
         let count = fitting.iter().filter(|other| other.1 == *name).count();
-        ensure!(count == 1, "Route 53 has {count} zones named {name}\nhint: put the id of one into spec.dnsZone");
+        ensure!(
+            count == 1,
+            "Route 53 has {count} zones named {name}\nhint: put the id of one into spec.dnsZone"
+        );
         Ok((id.to_string(), name.to_string()))
     };
     scope.zone.get_or_try_init(find).await.map(Some)
@@ -117,7 +147,11 @@ pub(crate) async fn images(scope: &Scope, aws: &Aws) -> Result<BTreeMap<String, 
             Image::Id(id) => request.image_ids(id),
             Image::Named(owner, name) => request.owners(owner).filters(filter("name", name)),
             Image::Parameter(name) => {
-                let answer = send!(aws_sdk_ssm::Client::new(&scope.api.config).get_parameter().name(name));
+                let answer = send!(
+                    aws_sdk_ssm::Client::new(&scope.api.config)
+                        .get_parameter()
+                        .name(name)
+                );
                 request.image_ids(
                     answer
                         .with_context(|| format!("can't read {text}"))?
@@ -127,10 +161,15 @@ pub(crate) async fn images(scope: &Scope, aws: &Aws) -> Result<BTreeMap<String, 
                 )
             }
         };
-        let newest =
-            if_found(all!(request))?.into_iter().flatten().max_by(|a, b| a.creation_date.cmp(&b.creation_date));
+        let newest = if_found(all!(request))?
+            .into_iter()
+            .flatten()
+            .max_by(|a, b| a.creation_date.cmp(&b.creation_date));
         let image = newest.with_context(|| {
-            format!("{} has no image {text}\nhint: set each group's spec.image", scope.place.region)
+            format!(
+                "{} has no image {text}\nhint: set each group's spec.image",
+                scope.place.region
+            )
         })?;
         let built_for = image.architecture().map_or("", |own| own.as_str());
         for fleet in aws.groups.iter().filter(|fleet| fleet.image == *text) {
@@ -142,34 +181,73 @@ pub(crate) async fn images(scope: &Scope, aws: &Aws) -> Result<BTreeMap<String, 
                 fleet.machine_type
             );
         }
-        Ok((text.clone(), (image.image_id.unwrap_or_default(), image.root_device_name.unwrap_or_default())))
+        Ok((
+            text.clone(),
+            (
+                image.image_id.unwrap_or_default(),
+                image.root_device_name.unwrap_or_default(),
+            ),
+        ))
     };
     let names: BTreeSet<&String> = aws.groups.iter().map(|fleet| &fleet.image).collect();
-    Ok(try_join_all(names.into_iter().map(one)).await?.into_iter().collect())
+    Ok(try_join_all(names.into_iter().map(one))
+        .await?
+        .into_iter()
+        .collect())
 }
 
 /// The name of an image that is given by its id.
 pub(crate) async fn image_name(scope: &Scope, image: &str) -> Result<Option<String>> {
-    let Image::Id(id) = Image::parse(image) else { return Ok(None) };
-    let request = scope.api.ec2.describe_images().include_deprecated(true).image_ids(id);
-    Ok(if_found(all!(request))?.into_iter().flatten().find_map(|image| image.name))
+    let Image::Id(id) = Image::parse(image) else {
+        return Ok(None);
+    };
+    let request = scope
+        .api
+        .ec2
+        .describe_images()
+        .include_deprecated(true)
+        .image_ids(id);
+    Ok(if_found(all!(request))?
+        .into_iter()
+        .flatten()
+        .find_map(|image| image.name))
 }
 
 /// Returns the id of a borrowed VPC's gateway, if one is needed.
 async fn network(scope: &Scope, aws: &Aws) -> Result<String> {
-    let Some(vpc) = &aws.place.network_id else { return Ok(String::new()) };
+    let Some(vpc) = &aws.place.network_id else {
+        return Ok(String::new());
+    };
     let (ec2, inside) = (&scope.api.ec2, || filter("vpc-id", vpc));
     let (vpcs, subnets, groups, gateways) = tokio::try_join!(
         async { all!(ec2.describe_vpcs().filters(inside())) },
         async { all!(ec2.describe_subnets().filters(inside())) },
         async { all!(ec2.describe_security_groups().filters(inside())) },
-        async { all!(ec2.describe_internet_gateways().filters(filter("attachment.vpc-id", vpc))) },
+        async {
+            all!(
+                ec2.describe_internet_gateways()
+                    .filters(filter("attachment.vpc-id", vpc))
+            )
+        },
     )?;
-    ensure!(!vpcs.is_empty(), "{} has no VPC {vpc}\nhint: correct spec.networkID", scope.place.region);
-    for (subnet, id) in aws.subnets.iter().filter_map(|own| Some((own, own.id.as_ref()?))) {
-        let found = subnets.iter().find(|own| own.subnet_id.as_ref() == Some(id));
+    ensure!(
+        !vpcs.is_empty(),
+        "{} has no VPC {vpc}\nhint: correct spec.networkID",
+        scope.place.region
+    );
+    for (subnet, id) in aws
+        .subnets
+        .iter()
+        .filter_map(|own| Some((own, own.id.as_ref()?)))
+    {
+        let found = subnets
+            .iter()
+            .find(|own| own.subnet_id.as_ref() == Some(id));
         let found = found.with_context(|| format!("subnet {}: {vpc} has no {id}", subnet.name))?;
-        let (zone, range) = (found.availability_zone().unwrap_or_default(), found.cidr_block().unwrap_or_default());
+        let (zone, range) = (
+            found.availability_zone().unwrap_or_default(),
+            found.cidr_block().unwrap_or_default(),
+        );
         ensure!(
             zone == subnet.zone && subnet.range.is_none_or(|own| own.to_string() == range),
             "subnet {}: {id} is {range} in {zone}, and the manifest says otherwise",
@@ -177,8 +255,11 @@ async fn network(scope: &Scope, aws: &Aws) -> Result<String> {
         );
     }
     for fleet in &aws.groups {
-        for id in
-            fleet.spec.texts("additionalSecurityGroups").into_iter().chain(fleet.spec.text("securityGroupOverride"))
+        for id in fleet
+            .spec
+            .texts("additionalSecurityGroups")
+            .into_iter()
+            .chain(fleet.spec.text("securityGroupOverride"))
         {
             ensure!(
                 groups.iter().any(|own| own.group_id() == Some(&id)),

@@ -3,7 +3,9 @@
 use anyhow::Result;
 use async_trait::async_trait;
 use aws_sdk_ec2::types::Instance;
-use windlass_ops::{AccountCheck, CloudAccount, ManagedRemains, Observation, Provider, Subject, Volume};
+use windlass_ops::{
+    AccountCheck, CloudAccount, ManagedRemains, Observation, Provider, Subject, Volume,
+};
 use windlass_plan::{Plan, Step};
 use windlass_spec::{Cluster, Lock};
 
@@ -16,17 +18,41 @@ const CLUSTER_OF_INSTANCE: &str = "aws:eks:cluster-name";
 const ZONES_WITHOUT_EKS: [&str; 3] = ["use1-az3", "usw1-az2", "cac1-az3"];
 
 impl Aws {
-    async fn check_zones_have_eks(&self, cluster: &Cluster, lock: &Lock) -> Result<Vec<AccountCheck>> {
-        let listed = send!(self.scope(lock).await?.api.ec2.describe_availability_zones())?;
+    async fn check_zones_have_eks(
+        &self,
+        cluster: &Cluster,
+        lock: &Lock,
+    ) -> Result<Vec<AccountCheck>> {
+        let listed = send!(
+            self.scope(lock)
+                .await?
+                .api
+                .ec2
+                .describe_availability_zones()
+        )?;
         let is_refused = |name: &String| {
-            let mut zones = listed.availability_zones().iter().filter(|zone| zone.zone_name() == Some(name.as_str()));
-            zones.any(|zone| zone.zone_id().is_some_and(|id| ZONES_WITHOUT_EKS.contains(&id)))
+            let mut zones = listed
+                .availability_zones()
+                .iter()
+                .filter(|zone| zone.zone_name() == Some(name.as_str()));
+            zones.any(|zone| {
+                zone.zone_id()
+                    .is_some_and(|id| ZONES_WITHOUT_EKS.contains(&id))
+            })
         };
-        let subnets = cluster.managed.iter().flat_map(|managed| &managed.zonal_subnets);
-        let failures = subnets.filter(|subnet| is_refused(&subnet.zone)).map(|subnet| {
-            let finding = format!("EKS runs no control plane in {}, the zone of subnet {}", subnet.zone, subnet.name);
-            AccountCheck::failed(Subject::Zones, finding, "put the subnet in another zone")
-        });
+        let subnets = cluster
+            .managed
+            .iter()
+            .flat_map(|managed| &managed.zonal_subnets);
+        let failures = subnets
+            .filter(|subnet| is_refused(&subnet.zone))
+            .map(|subnet| {
+                let finding = format!(
+                    "EKS runs no control plane in {}, the zone of subnet {}",
+                    subnet.zone, subnet.name
+                );
+                AccountCheck::failed(Subject::Zones, finding, "put the subnet in another zone")
+            });
         Ok(failures.collect())
     }
 }
@@ -36,18 +62,27 @@ impl CloudAccount for Aws {
     async fn check_account(&self, cluster: &Cluster, lock: &Lock) -> Vec<AccountCheck> {
         let mut checks = Provider::check_account(self, cluster, lock).await;
         // If the zones can't be listed, the checks above have said so.
-        checks.extend(self.check_zones_have_eks(cluster, lock).await.unwrap_or_default());
+        checks.extend(
+            self.check_zones_have_eks(cluster, lock)
+                .await
+                .unwrap_or_default(),
+        );
         checks
     }
 
-    async fn find_load_balancers(&self, lock: &Lock, cluster: &ManagedRemains) -> Result<Observation> {
+    async fn find_load_balancers(
+        &self,
+        lock: &Lock,
+        cluster: &ManagedRemains,
+    ) -> Result<Observation> {
         let network = Network {
             cluster_name: &cluster.name,
             own_vpc: cluster.own_network.clone(),
             own_subnets: Default::default(),
         };
         let is_ours = |instance: &Instance| {
-            cluster.has_control_plane && instances::tag(instance, CLUSTER_OF_INSTANCE) == Some(cluster.name.as_str())
+            cluster.has_control_plane
+                && instances::tag(instance, CLUSTER_OF_INSTANCE) == Some(cluster.name.as_str())
         };
         leftovers::find(self.scope(lock).await?, network, is_ours).await
     }
@@ -56,7 +91,12 @@ impl CloudAccount for Aws {
         crate::execution::carry_out(self.scope(lock).await?, step).await
     }
 
-    async fn find_volumes(&self, lock: &Lock, name: &str, in_api: &[Volume]) -> Result<Vec<Volume>> {
+    async fn find_volumes(
+        &self,
+        lock: &Lock,
+        name: &str,
+        in_api: &[Volume],
+    ) -> Result<Vec<Volume>> {
         persistent_volumes::list(self.scope(lock).await?, name, in_api).await
     }
 
@@ -64,7 +104,12 @@ impl CloudAccount for Aws {
         self.delete_volume(lock, volume).await
     }
 
-    async fn tag_with_cluster_id(&self, lock: &Lock, plan: &Plan, volumes: &[Volume]) -> Result<()> {
+    async fn tag_with_cluster_id(
+        &self,
+        lock: &Lock,
+        plan: &Plan,
+        volumes: &[Volume],
+    ) -> Result<()> {
         let scope = self.scope(lock).await?;
         for volume in volumes {
             persistent_volumes::tag_with_cluster_id(scope, volume).await?;

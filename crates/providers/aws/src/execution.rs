@@ -23,12 +23,21 @@ pub(crate) async fn carry_out(scope: &Scope, step: &Step) -> Result<()> {
         let (doomed, _) = inventory::resolved(scope, &step.properties);
         return retry(scope, step, Some(&doomed)).await;
     }
-    let existing = scope.known.borrow().get(&step.resource.to_string()).cloned();
+    let existing = scope
+        .known
+        .borrow()
+        .get(&step.resource.to_string())
+        .cloned();
     if let Some(old) = existing.filter(|_| step.action == Action::Replace) {
         retry(scope, step, Some(&old)).await?;
         // A load balancer takes its listeners with it.
-        let stays = |resource: &Value| resource["id"] != old["id"] && resource["load_balancer_arn"] != old["id"];
-        scope.known.borrow_mut().retain(|_, resource| stays(resource));
+        let stays = |resource: &Value| {
+            resource["id"] != old["id"] && resource["load_balancer_arn"] != old["id"]
+        };
+        scope
+            .known
+            .borrow_mut()
+            .retain(|_, resource| stays(resource));
     }
     retry(scope, step, None).await
 }
@@ -73,7 +82,10 @@ async fn retry(scope: &Scope, step: &Step, doomed: Option<&Value>) -> Result<()>
             }
             _ => return Err(error),
         }
-        tokio::time::sleep((start.elapsed() / 4).clamp(Duration::from_millis(250), Duration::from_secs(10))).await;
+        tokio::time::sleep(
+            (start.elapsed() / 4).clamp(Duration::from_millis(250), Duration::from_secs(10)),
+        )
+        .await;
     }
 }
 
@@ -86,8 +98,16 @@ async fn converge(scope: &Scope, step: &Step) -> Result<()> {
         Some(have) => have,
         None => kind.create(scope, &want).await?,
     };
-    scope.known.borrow_mut().insert(id.to_string(), have.clone());
-    kind.update(scope, &want, &tag_ownership::within_plan(&want, &have, &step.changes)).await
+    scope
+        .known
+        .borrow_mut()
+        .insert(id.to_string(), have.clone());
+    kind.update(
+        scope,
+        &want,
+        &tag_ownership::within_plan(&want, &have, &step.changes),
+    )
+    .await
 }
 
 /// Observes a resource again, after a pause that grows with each `round`. Returns whether it exists.

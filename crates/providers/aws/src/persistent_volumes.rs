@@ -20,27 +20,57 @@ const VOLUME_NAME: &str = "CSIVolumeName";
 /// The tags of each matching volume, by its id.
 async fn describe(scope: &Scope, filters: Vec<Filter>) -> Result<BTreeMap<String, Value>> {
     let listed = all!(scope.api.ec2.describe_volumes().set_filters(Some(filters)))?;
-    let existing =
-        listed.iter().filter(|disk| !matches!(disk.state, Some(VolumeState::Deleting | VolumeState::Deleted)));
-    Ok(existing.filter_map(|disk| Some((disk.volume_id.clone()?, tags_of!(disk.tags())))).collect())
+    let existing = listed.iter().filter(|disk| {
+        !matches!(
+            disk.state,
+            Some(VolumeState::Deleting | VolumeState::Deleted)
+        )
+    });
+    Ok(existing
+        .filter_map(|disk| Some((disk.volume_id.clone()?, tags_of!(disk.tags()))))
+        .collect())
 }
 
 fn claim(tags: &Value) -> Option<String> {
-    Some(format!("{}/{}", tags[CLAIM_NAMESPACE].as_str()?, tags[CLAIM_NAME].as_str()?))
+    Some(format!(
+        "{}/{}",
+        tags[CLAIM_NAMESPACE].as_str()?,
+        tags[CLAIM_NAME].as_str()?
+    ))
 }
 
 /// The volumes that have the cluster's id, or only `cluster_name`, and those that its API names in `in_api`.
 ///
 /// One of `in_api` is proven if the cluster's driver has provisioned it. Such a PersistentVolume may have been copied
 /// from another cluster, so its volume's tags must not say otherwise.
-pub(crate) async fn list(scope: &Scope, cluster_name: &str, in_api: &[Volume]) -> Result<Vec<Volume>> {
+pub(crate) async fn list(
+    scope: &Scope,
+    cluster_name: &str,
+    in_api: &[Volume],
+) -> Result<Vec<Volume>> {
     let (mut found, named) = tokio::try_join!(
         describe(scope, vec![tagged(MADE_BY, scope.id.as_str())]),
-        describe(scope, vec![tagged(&tags::owned(cluster_name), "owned"), filter("tag-key", VOLUME_NAME)]),
+        describe(
+            scope,
+            vec![
+                tagged(&tags::owned(cluster_name), "owned"),
+                filter("tag-key", VOLUME_NAME)
+            ]
+        ),
     )?;
-    found.extend(named.into_iter().filter(|(_, tags)| tags[MADE_BY].is_null()));
+    found.extend(
+        named
+            .into_iter()
+            .filter(|(_, tags)| tags[MADE_BY].is_null()),
+    );
     for some in in_api.chunks(MOST_FILTER_VALUES) {
-        found.extend(describe(scope, vec![any_of("volume-id", some.iter().map(|volume| &volume.id))]).await?);
+        found.extend(
+            describe(
+                scope,
+                vec![any_of("volume-id", some.iter().map(|volume| &volume.id))],
+            )
+            .await?,
+        );
     }
     let volume = |(id, tags): (String, Value)| {
         let reported = in_api.iter().find(|volume| volume.id == id);
@@ -48,10 +78,18 @@ pub(crate) async fn list(scope: &Scope, cluster_name: &str, in_api: &[Volume]) -
             Some(cluster_id) => cluster_id == scope.id.as_str(),
             None => {
                 reported.is_some_and(|volume| volume.is_proven)
-                    && tags[tags::CLUSTER].as_str().is_none_or(|name| name == cluster_name)
+                    && tags[tags::CLUSTER]
+                        .as_str()
+                        .is_none_or(|name| name == cluster_name)
             }
         };
-        Volume { claim: reported.and_then(|volume| volume.claim.clone()).or(claim(&tags)), id, is_proven }
+        Volume {
+            claim: reported
+                .and_then(|volume| volume.claim.clone())
+                .or(claim(&tags)),
+            id,
+            is_proven,
+        }
     };
     Ok(found.into_iter().map(volume).collect())
 }
@@ -59,7 +97,11 @@ pub(crate) async fn list(scope: &Scope, cluster_name: &str, in_api: &[Volume]) -
 /// Lets [`list`] find a volume, and prove whose it is, once the cluster's API has gone.
 pub(crate) async fn tag_with_cluster_id(scope: &Scope, volume: &Volume) -> Result<()> {
     let mut want = json!({ "tags": { MADE_BY: scope.id } });
-    if let Some((namespace, name)) = volume.claim.as_ref().and_then(|claim| claim.split_once('/')) {
+    if let Some((namespace, name)) = volume
+        .claim
+        .as_ref()
+        .and_then(|claim| claim.split_once('/'))
+    {
         want["tags"][CLAIM_NAMESPACE] = json!(namespace);
         want["tags"][CLAIM_NAME] = json!(name);
     }
@@ -70,7 +112,9 @@ pub(crate) async fn tag_with_cluster_id(scope: &Scope, volume: &Volume) -> Resul
 pub(crate) async fn require_ours(scope: &Scope, volume: &Volume) -> Result<()> {
     let found = describe(scope, vec![filter("volume-id", &volume.id)]).await?;
     ensure!(
-        found.values().all(|tags| tags[MADE_BY] == scope.id.as_str()),
+        found
+            .values()
+            .all(|tags| tags[MADE_BY] == scope.id.as_str()),
         "volume {} lacks the tag {MADE_BY}={}, so it was not deleted",
         volume.id,
         scope.id

@@ -36,12 +36,18 @@ impl Read for Value {
     }
 
     fn texts(&self, key: &str) -> Vec<String> {
-        self.items(key).iter().filter_map(|item| item.as_str().map(str::to_owned)).collect()
+        self.items(key)
+            .iter()
+            .filter_map(|item| item.as_str().map(str::to_owned))
+            .collect()
     }
 
     fn beyond(&self, other: &Value, key: &str) -> Vec<String> {
         let theirs = other.texts(key);
-        self.texts(key).into_iter().filter(|own| !theirs.contains(own)).collect()
+        self.texts(key)
+            .into_iter()
+            .filter(|own| !theirs.contains(own))
+            .collect()
     }
 }
 
@@ -61,11 +67,17 @@ pub(crate) fn tidy(properties: &mut Value) {
             }
             _ => {}
         }
-        if value.as_array().is_some_and(Vec::is_empty) || value.as_object().is_some_and(|own| own.is_empty()) {
+        if value.as_array().is_some_and(Vec::is_empty)
+            || value.as_object().is_some_and(|own| own.is_empty())
+        {
             value.take();
         }
     }
-    properties.as_object_mut().into_iter().flat_map(|own| own.values_mut()).for_each(inner);
+    properties
+        .as_object_mut()
+        .into_iter()
+        .flat_map(|own| own.values_mut())
+        .for_each(inner);
 }
 
 /// IAM gives a list of one back as its item.
@@ -73,7 +85,9 @@ pub(crate) fn policy(mut document: Value) -> Value {
     fn inner(value: &mut Value) {
         match value {
             Value::Array(items)
-                if items.first().is_some_and(|one| !one.is_object() && items.iter().all(|own| own == one)) =>
+                if items
+                    .first()
+                    .is_some_and(|one| !one.is_object() && items.iter().all(|own| own == one)) =>
             {
                 *value = items.remove(0)
             }
@@ -88,7 +102,12 @@ pub(crate) fn policy(mut document: Value) -> Value {
 
 /// Without these keys, and with those of `more`.
 pub(crate) fn reshaped(properties: &Value, without: &[&str], more: Value) -> Value {
-    let kept = properties.as_object().into_iter().flatten().filter(|(key, _)| !without.contains(&key.as_str()));
+    let kept = properties
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(key, _)| !without.contains(&key.as_str()));
     let all = kept.chain(more.as_object().into_iter().flatten());
-    all.map(|(key, value)| (key.clone(), value.clone())).collect()
+    all.map(|(key, value)| (key.clone(), value.clone()))
+        .collect()
 }

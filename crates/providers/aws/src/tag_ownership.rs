@@ -30,7 +30,9 @@ fn fingerprint(key: &str) -> String {
 
 /// Adds the tag that lists the others.
 pub(crate) fn add_list(all: &mut Value) {
-    let keys = tags::pairs(all).map(|(key, _)| key).filter(|key| !key.starts_with(RESERVED_PREFIX));
+    let keys = tags::pairs(all)
+        .map(|(key, _)| key)
+        .filter(|key| !key.starts_with(RESERVED_PREFIX));
     let fingerprints: BTreeSet<String> = keys.map(fingerprint).collect();
     all[tags::MANAGED] = json!(String::from_iter(fingerprints));
 }
@@ -40,20 +42,32 @@ pub(crate) fn needs_history(observed: &[Observed]) -> bool {
     // What can't have tags is observed with a few made-up ones, and the cluster's name is not among them.
     observed.iter().any(|resource| {
         let all = &resource.properties["tags"];
-        resource.condition == Condition::Sound && all[tags::CLUSTER].is_string() && all[tags::MANAGED].is_null()
+        resource.condition == Condition::Sound
+            && all[tags::CLUSTER].is_string()
+            && all[tags::MANAGED].is_null()
     })
 }
 
-fn was_set_by_windlass(all: &Value, key: &str, value: &str, history: &BTreeSet<(String, String)>) -> bool {
+fn was_set_by_windlass(
+    all: &Value,
+    key: &str,
+    value: &str,
+    history: &BTreeSet<(String, String)>,
+) -> bool {
     match all[tags::MANAGED].as_str() {
         Some(list) => {
             let wanted = fingerprint(key);
             key.starts_with(RESERVED_PREFIX)
-                || list.as_bytes().chunks(FINGERPRINT_LENGTH).any(|listed| listed == wanted.as_bytes())
+                || list
+                    .as_bytes()
+                    .chunks(FINGERPRINT_LENGTH)
+                    .any(|listed| listed == wanted.as_bytes())
         }
         // The resource is older than the list.
         None => {
-            GENERATED_PREFIXES.iter().any(|prefix| key.starts_with(prefix))
+            GENERATED_PREFIXES
+                .iter()
+                .any(|prefix| key.starts_with(prefix))
                 || history.contains(&(key.to_owned(), value.to_owned()))
         }
     }
@@ -61,13 +75,24 @@ fn was_set_by_windlass(all: &Value, key: &str, value: &str, history: &BTreeSet<(
 
 /// Takes other people's tags out of what was observed, so that no plan sees them as a difference.
 /// `history` has the `cloudLabels` of all revisions of the manifest.
-pub(crate) fn hide_foreign(desired: &[Desired], observed: &mut [Observed], history: &BTreeSet<(String, String)>) {
-    let wanted: HashMap<_, _> = desired.iter().map(|resource| (&resource.id, &resource.properties["tags"])).collect();
+pub(crate) fn hide_foreign(
+    desired: &[Desired],
+    observed: &mut [Observed],
+    history: &BTreeSet<(String, String)>,
+) {
+    let wanted: HashMap<_, _> = desired
+        .iter()
+        .map(|resource| (&resource.id, &resource.properties["tags"]))
+        .collect();
     for resource in observed {
-        let Some(wanted) = wanted.get(&resource.id) else { continue };
+        let Some(wanted) = wanted.get(&resource.id) else {
+            continue;
+        };
         let all = &resource.properties["tags"];
         let visible: Value = tags::pairs(all)
-            .filter(|(key, value)| wanted.get(key).is_some() || was_set_by_windlass(all, key, value, history))
+            .filter(|(key, value)| {
+                wanted.get(key).is_some() || was_set_by_windlass(all, key, value, history)
+            })
             .collect();
         resource.properties["tags"] = visible;
     }
@@ -75,10 +100,15 @@ pub(crate) fn hide_foreign(desired: &[Desired], observed: &mut [Observed], histo
 
 /// `have` with only those tags that a step may touch: the wanted ones, and those whose removal the plan has shown.
 pub(crate) fn within_plan(want: &Value, have: &Value, changes: &[Change]) -> Value {
-    let is_shown = |key: &str| changes.iter().any(|change| change.path.strip_prefix("tags.") == Some(key));
+    let is_shown = |key: &str| {
+        changes
+            .iter()
+            .any(|change| change.path.strip_prefix("tags.") == Some(key))
+    };
     let mut narrowed = have.clone();
-    narrowed["tags"] =
-        tags::pairs(&have["tags"]).filter(|(key, _)| want["tags"].get(key).is_some() || is_shown(key)).collect();
+    narrowed["tags"] = tags::pairs(&have["tags"])
+        .filter(|(key, _)| want["tags"].get(key).is_some() || is_shown(key))
+        .collect();
     narrowed
 }
 
@@ -100,7 +130,10 @@ mod tests {
         let have = json!({ "tags": present });
         let desired = [Desired::new(id.clone(), want.clone(), "")];
         let mut observed = [Observed::new(id, have.clone())];
-        let history = history.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
+        let history = history
+            .iter()
+            .map(|(key, value)| (key.to_string(), value.to_string()))
+            .collect();
         hide_foreign(&desired, &mut observed, &history);
         let plan = windlass_plan::plan(&desired, &observed).unwrap();
         tags::changes(&want, &within_plan(&want, &have, &plan.steps[0].changes)).1
@@ -120,12 +153,19 @@ mod tests {
             "Name": "a", "backup": "daily", "k8s.io/cluster-autoscaler/enabled": "true", "owner": "finance", "team": "data",
         });
         let history = [("team", "data"), ("owner", "platform")];
-        assert_eq!(removed(present, &history), ["k8s.io/cluster-autoscaler/enabled", "team"]);
+        assert_eq!(
+            removed(present, &history),
+            ["k8s.io/cluster-autoscaler/enabled", "team"]
+        );
     }
 
     #[test]
     fn the_list_of_as_many_tags_as_aws_allows_fits_into_a_tag() {
-        let all = listed((1..50).map(|number| (format!("{number:0128}"), "")).collect());
+        let all = listed(
+            (1..50)
+                .map(|number| (format!("{number:0128}"), ""))
+                .collect(),
+        );
         assert_eq!(all[tags::MANAGED].as_str().unwrap().len(), 245);
     }
 }

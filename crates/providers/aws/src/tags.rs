@@ -27,21 +27,37 @@ pub(crate) fn owned(cluster: &str) -> String {
 }
 
 pub(crate) fn pairs(tags: &Value) -> impl Iterator<Item = (&str, &str)> {
-    tags.as_object().into_iter().flatten().filter_map(|(key, value)| Some((key.as_str(), value.as_str()?)))
+    tags.as_object()
+        .into_iter()
+        .flatten()
+        .filter_map(|(key, value)| Some((key.as_str(), value.as_str()?)))
 }
 
 /// AWS's own are left out.
 pub(crate) fn read<'a>(
     tags: impl IntoIterator<Item = (impl Into<Option<&'a str>>, impl Into<Option<&'a str>>)>,
 ) -> Value {
-    let all = tags.into_iter().filter_map(|(key, value)| Some((key.into()?, value.into().unwrap_or_default())));
+    let all = tags
+        .into_iter()
+        .filter_map(|(key, value)| Some((key.into()?, value.into().unwrap_or_default())));
     all.filter(|(key, _)| !key.starts_with("aws:")).collect()
 }
 
 /// The tags to set, and the keys to remove. Remove first: once [`MANAGED`] is set, a dropped key no longer counts as ours.
 pub(crate) fn changes(want: &Value, have: &Value) -> (Value, Vec<String>) {
     let (want, have) = (&want["tags"], &have["tags"]);
-    let set: Vec<_> = pairs(want).filter(|(key, value)| have[key] != *value).collect();
-    let dropped = pairs(have).filter(|(key, _)| want.get(key).is_none()).map(|(key, _)| key.to_owned());
-    (if set.is_empty() { Value::Null } else { set.into_iter().collect() }, dropped.collect())
+    let set: Vec<_> = pairs(want)
+        .filter(|(key, value)| have[key] != *value)
+        .collect();
+    let dropped = pairs(have)
+        .filter(|(key, _)| want.get(key).is_none())
+        .map(|(key, _)| key.to_owned());
+    (
+        if set.is_empty() {
+            Value::Null
+        } else {
+            set.into_iter().collect()
+        },
+        dropped.collect(),
+    )
 }

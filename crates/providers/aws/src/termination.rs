@@ -18,20 +18,35 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 
 /// Returns once the instance can never start again. Unless it `is_last`, its group launches another.
 pub(crate) async fn terminate(scope: &Scope, name: &str, is_last: bool) -> Result<()> {
-    let mut termination = Termination { scope, name, is_last, is_requested: false, has_completed_hook: false };
+    let mut termination = Termination {
+        scope,
+        name,
+        is_last,
+        is_requested: false,
+        has_completed_hook: false,
+    };
     let start = Instant::now();
     let mut shutdown_start = None;
     loop {
-        let filters = vec![tagged(tags::ID, scope.id.as_str()), filter("instance-id", name)];
+        let filters = vec![
+            tagged(tags::ID, scope.id.as_str()),
+            filter("instance-id", name),
+        ];
         // An instance that somebody has detached from its group is theirs.
-        let Some(instance) = instances::describe(&scope.api, filters).await?.pop().filter(is_managed) else {
+        let Some(instance) = instances::describe(&scope.api, filters)
+            .await?
+            .pop()
+            .filter(is_managed)
+        else {
             return Ok(());
         };
         match instance.state().and_then(|state| state.name()) {
             Some(InstanceStateName::Terminated) => return Ok(()),
             // A control plane's successor starts as soon as the etcd disks are free, and by then the caller must have
             // stored what it is to start with.
-            Some(InstanceStateName::ShuttingDown) if tag(&instance, tags::MEMBER).is_some() => return Ok(()),
+            Some(InstanceStateName::ShuttingDown) if tag(&instance, tags::MEMBER).is_some() => {
+                return Ok(());
+            }
             // The deletion of a worker's Node lets its pods start elsewhere, so they must have stopped here.
             Some(InstanceStateName::ShuttingDown) => {
                 if shutdown_start.get_or_insert_with(Instant::now).elapsed() > SHUTDOWN_TIMEOUT {
@@ -47,7 +62,10 @@ pub(crate) async fn terminate(scope: &Scope, name: &str, is_last: bool) -> Resul
                 );
             }
         }
-        tokio::time::sleep((start.elapsed() / 8).clamp(Duration::from_millis(250), Duration::from_secs(3))).await;
+        tokio::time::sleep(
+            (start.elapsed() / 8).clamp(Duration::from_millis(250), Duration::from_secs(3)),
+        )
+        .await;
     }
 }
 
@@ -64,10 +82,14 @@ impl Termination<'_> {
     /// Makes the next call for an instance that is not shutting down yet. Returns what it is waiting for.
     async fn advance(&mut self, instance: &Instance) -> Result<String> {
         let (name, region) = (self.name, &self.scope.place.region);
-        let Some(group_name) = tag(instance, OF_GROUP) else { return self.request(None).await };
+        let Some(group_name) = tag(instance, OF_GROUP) else {
+            return self.request(None).await;
+        };
         let group = groups::find(self.scope, group_name).await?;
         let mut members = group.iter().flat_map(|group| group.instances());
-        let Some(member) = members.find(|member| member.instance_id() == Some(name) && is_terminating(member)) else {
+        let Some(member) =
+            members.find(|member| member.instance_id() == Some(name) && is_terminating(member))
+        else {
             return self.request(Some(group_name)).await;
         };
         let state = lifecycle_state(member);
@@ -81,8 +103,16 @@ impl Termination<'_> {
         // The node has been drained, or was to go without that, and the termination handler may not be running.
         // If the call fails, the hook times out by itself. Other people's hooks always run their course.
         if state == "Terminating:Wait" && !self.has_completed_hook {
-            let request = self.scope.api.scaling.complete_lifecycle_action().auto_scaling_group_name(group_name);
-            let request = request.lifecycle_hook_name(HOOK).instance_id(name).lifecycle_action_result("CONTINUE");
+            let request = self
+                .scope
+                .api
+                .scaling
+                .complete_lifecycle_action()
+                .auto_scaling_group_name(group_name);
+            let request = request
+                .lifecycle_hook_name(HOOK)
+                .instance_id(name)
+                .lifecycle_action_result("CONTINUE");
             self.has_completed_hook = send!(request).is_ok();
         }
         Ok(format!(
@@ -96,7 +126,12 @@ impl Termination<'_> {
             match self.send_request(group).await {
                 Ok(()) => self.is_requested = true,
                 // Auto Scaling refuses while it is busy with the instance, and may not know a new one yet.
-                Err(error) if matches!(fault(&error), Fault::InUse | Fault::Unknown | Fault::Throttled) => {
+                Err(error)
+                    if matches!(
+                        fault(&error),
+                        Fault::InUse | Fault::Unknown | Fault::Throttled
+                    ) =>
+                {
                     return Ok(error.to_string());
                 }
                 Err(error) => return Err(error),
@@ -107,11 +142,21 @@ impl Termination<'_> {
 
     async fn send_request(&self, group: Option<&str>) -> Result<()> {
         let api = &self.scope.api;
-        let Some(group) = group else { return send!(api.ec2.terminate_instances().instance_ids(self.name)).map(drop) };
+        let Some(group) = group else {
+            return send!(api.ec2.terminate_instances().instance_ids(self.name)).map(drop);
+        };
         if self.is_last {
-            send!(api.scaling.update_auto_scaling_group().auto_scaling_group_name(group).min_size(0))?;
+            send!(
+                api.scaling
+                    .update_auto_scaling_group()
+                    .auto_scaling_group_name(group)
+                    .min_size(0)
+            )?;
         }
-        let request = api.scaling.terminate_instance_in_auto_scaling_group().instance_id(self.name);
+        let request = api
+            .scaling
+            .terminate_instance_in_auto_scaling_group()
+            .instance_id(self.name);
         send!(request.should_decrement_desired_capacity(self.is_last)).map(drop)
     }
 }

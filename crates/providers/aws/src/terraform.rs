@@ -24,7 +24,13 @@ use crate::resources::{Owner, kind_of};
 use crate::{kms, tags};
 
 fn source(identity: &str, kind: &str, label: &str, body: Value) -> Block {
-    Block { identity: identity.into(), kind: format!("data.{kind}"), label: label.into(), body, ..Block::default() }
+    Block {
+        identity: identity.into(),
+        kind: format!("data.{kind}"),
+        label: label.into(),
+        body,
+        ..Block::default()
+    }
 }
 
 fn only(name: &str, value: &str) -> Value {
@@ -44,23 +50,43 @@ pub(crate) fn sources(cluster: &Cluster, aws: &Aws) -> (Facts, Vec<Block>) {
         let identity = format!("image {}", fleet.image.replace('#', ""));
         if facts
             .images
-            .insert(fleet.image.clone(), (reference(&identity), reference(format!("{identity}#root_device_name"))))
+            .insert(
+                fleet.image.clone(),
+                (
+                    reference(&identity),
+                    reference(format!("{identity}#root_device_name")),
+                ),
+            )
             .is_some()
         {
             continue;
         }
-        let (label, parameter) = (fleet.image.rsplit('/').next().unwrap_or_default(), format!("{identity} parameter"));
-        let (owner, filter) = match Image::parse(&fleet.image).in_partition(aws.place.partition().0) {
+        let (label, parameter) = (
+            fleet.image.rsplit('/').next().unwrap_or_default(),
+            format!("{identity} parameter"),
+        );
+        let (owner, filter) = match Image::parse(&fleet.image).in_partition(aws.place.partition().0)
+        {
             Image::Id(id) => (None, only("image-id", id)),
             Image::Named(owner, name) => (Some([owner]), only("name", name)),
             Image::Parameter(name) => {
-                blocks.push(source(&parameter, "aws_ssm_parameter", label, json!({ "name": name })));
-                (None, only("image-id", &reference(format!("{parameter}#insecure_value"))))
+                blocks.push(source(
+                    &parameter,
+                    "aws_ssm_parameter",
+                    label,
+                    json!({ "name": name }),
+                ));
+                (
+                    None,
+                    only(
+                        "image-id",
+                        &reference(format!("{parameter}#insecure_value")),
+                    ),
+                )
             }
         };
         let filters = [filter, only("architecture", aws_name(fleet.architecture))];
-        let body =
-            json!({ "owners": owner, "most_recent": owner.is_some(), "include_deprecated": true, "filter": filters });
+        let body = json!({ "owners": owner, "most_recent": owner.is_some(), "include_deprecated": true, "filter": filters });
         blocks.push(source(&identity, "aws_ami", label, body));
     }
     if let Some(vpc) = aws.place.network_id.as_ref().filter(|_| needs_gateway(aws)) {
@@ -104,22 +130,52 @@ pub(crate) fn module(
         let mut body = resource.properties.clone();
         if let Some(alias) = kms::alias_of_volume(resource) {
             let identity = format!("key of {}", resource.id);
-            blocks.push(source(&identity, "aws_kms_key", &resource.id.name, json!({ "key_id": alias })));
+            blocks.push(source(
+                &identity,
+                "aws_kms_key",
+                &resource.id.name,
+                json!({ "key_id": alias }),
+            ));
             body["kms_key_id"] = json!(reference(format!("{identity}#arn")));
         }
-        let (text, label) = (body.to_string(), body["tags"].text("Name").unwrap_or(resource.id.name.clone()));
+        let (text, label) = (
+            body.to_string(),
+            body["tags"]
+                .text("Name")
+                .unwrap_or(resource.id.name.clone()),
+        );
         // A reference orders them already, and a group need not wait for every rule.
-        let needs =
-            resource.needs.iter().filter(|id| id.kind != crate::resources::firewall::RULE).map(ToString::to_string);
-        let needs = needs.filter(|identity| !text.contains(&format!("«{identity}»"))).collect();
-        body.as_object_mut().into_iter().for_each(|own| own.retain(|_, value| !value.is_null()));
-        let block = Block { identity: resource.id.to_string(), label, body, needs, ..Block::default() };
+        let needs = resource
+            .needs
+            .iter()
+            .filter(|id| id.kind != crate::resources::firewall::RULE)
+            .map(ToString::to_string);
+        let needs = needs
+            .filter(|identity| !text.contains(&format!("«{identity}»")))
+            .collect();
+        body.as_object_mut()
+            .into_iter()
+            .for_each(|own| own.retain(|_, value| !value.is_null()));
+        let block = Block {
+            identity: resource.id.to_string(),
+            label,
+            body,
+            needs,
+            ..Block::default()
+        };
         let own = kind_of(&resource.id)?.terraform(block, owner);
-        before_publishing
-            .extend(own.iter().filter(|_| [ROLE, GROUP].contains(&resource.id.kind)).map(|own| own.identity.clone()));
+        before_publishing.extend(
+            own.iter()
+                .filter(|_| [ROLE, GROUP].contains(&resource.id.kind))
+                .map(|own| own.identity.clone()),
+        );
         blocks.extend(own);
     }
-    let (bucket, path) = places.state.trim_start_matches("s3://").split_once('/').unwrap_or_default();
+    let (bucket, path) = places
+        .state
+        .trim_start_matches("s3://")
+        .split_once('/')
+        .unwrap_or_default();
     blocks.push(Block {
         identity: "publication".into(),
         kind: "aws_s3_object".into(),
@@ -130,7 +186,14 @@ pub(crate) fn module(
     });
     let extra = &cluster.addons.spec["target"]["terraform"];
     let providers = vec![
-        ("aws".into(), reshaped(&json!({ "region": aws.place.region }), &[], extra["providerExtraConfig"].clone())),
+        (
+            "aws".into(),
+            reshaped(
+                &json!({ "region": aws.place.region }),
+                &[],
+                extra["providerExtraConfig"].clone(),
+            ),
+        ),
         (
             "aws".into(),
             reshaped(
@@ -144,39 +207,74 @@ pub(crate) fn module(
         .subnets
         .iter()
         .filter(|own| own.id.is_some())
-        .map(|own| ("aws_subnet".into(), format!("{}.{}", own.name, cluster.name)));
-    let (required, outputs) =
-        (vec![["aws", "hashicorp/aws", ">= 6.0, < 7.0"].map(String::from)], outputs(cluster, aws, desired));
-    Ok(Module { required, providers, blocks, outputs, borrowed: borrowed.collect(), ..Module::default() })
+        .map(|own| {
+            (
+                "aws_subnet".into(),
+                format!("{}.{}", own.name, cluster.name),
+            )
+        });
+    let (required, outputs) = (
+        vec![["aws", "hashicorp/aws", ">= 6.0, < 7.0"].map(String::from)],
+        outputs(cluster, aws, desired),
+    );
+    Ok(Module {
+        required,
+        providers,
+        blocks,
+        outputs,
+        borrowed: borrowed.collect(),
+        ..Module::default()
+    })
 }
 
 fn outputs(cluster: &Cluster, aws: &Aws, desired: &[Desired]) -> Vec<(String, Value)> {
     let of = |kind: &'static str| desired.iter().filter(move |own| own.id.kind == kind);
     let by_name = |kind, attribute: &str| -> Value {
-        of(kind).map(|own| (&own.id.name, reference(format!("{}#{attribute}", own.id)))).collect()
+        of(kind)
+            .map(|own| (&own.id.name, reference(format!("{}#{attribute}", own.id))))
+            .collect()
     };
     let balancer = |start: &str| {
-        of(BALANCER).find(|own| own.id.name.starts_with(start)).map(|own| reference(format!("{}#dns_name", own.id)))
+        of(BALANCER)
+            .find(|own| own.id.name.starts_with(start))
+            .map(|own| reference(format!("{}#dns_name", own.id)))
     };
     let subnet = |own: &windlass_spec::aws::Subnet| {
-        let ours =
-            of(SUBNET).find(|other| other.properties["cidr_block"] == json!(own.range)).map(|own| reference(&own.id));
+        let ours = of(SUBNET)
+            .find(|other| other.properties["cidr_block"] == json!(own.range))
+            .map(|own| reference(&own.id));
         (own.name.clone(), json!(own.id.clone().or(ours)))
     };
     let all = [
         ("cluster_name", json!(cluster.name)),
         ("region", json!(aws.place.region)),
-        ("vpc_id", json!(aws.place.network_id.clone().or(of(VPC).next().map(|own| reference(&own.id))))),
+        (
+            "vpc_id",
+            json!(
+                aws.place
+                    .network_id
+                    .clone()
+                    .or(of(VPC).next().map(|own| reference(&own.id)))
+            ),
+        ),
         ("subnet_ids", aws.subnets.iter().map(subnet).collect()),
         ("security_group_ids", by_name(SECURITY_GROUP, "id")),
         ("role_arns", by_name(ROLE, "arn")),
         (
             "autoscaling_group_names",
-            of(GROUP).map(|own| (own.properties["tags"].word(tags::GROUP), reference(&own.id))).collect(),
+            of(GROUP)
+                .map(|own| (own.properties["tags"].word(tags::GROUP), reference(&own.id)))
+                .collect(),
         ),
         ("api_host", json!(aws.api_name.clone().or(balancer(API)))),
         ("bastion_host", json!(balancer(BASTION))),
-        ("oidc_provider_arn", json!(of(ISSUER).next().map(|own| reference(&own.id)))),
+        (
+            "oidc_provider_arn",
+            json!(of(ISSUER).next().map(|own| reference(&own.id))),
+        ),
     ];
-    all.into_iter().filter(|(_, value)| !value.is_null()).map(|(name, value)| (name.into(), value)).collect()
+    all.into_iter()
+        .filter(|(_, value)| !value.is_null())
+        .map(|(name, value)| (name.into(), value))
+        .collect()
 }

@@ -62,9 +62,12 @@ pub(crate) struct Api {
 
 impl Api {
     pub fn new(access: &Access, base: String) -> Result<Self> {
-        let login = GoogleLogin::new(access).map_err(|error| anyhow!("can't use Google's credentials: {error}"))?;
+        let login = GoogleLogin::new(access)
+            .map_err(|error| anyhow!("can't use Google's credentials: {error}"))?;
         Ok(Self {
-            http: reqwest::Client::builder().timeout(Duration::from_secs(60)).build()?,
+            http: reqwest::Client::builder()
+                .timeout(Duration::from_secs(60))
+                .build()?,
             login: Arc::new(login),
             base,
         })
@@ -72,27 +75,42 @@ impl Api {
 
     /// Its paths are below the project.
     pub fn compute(access: &Access, endpoint: Option<&str>, project: &str) -> Result<Self> {
-        Self::new(access, format!("{}projects/{project}/", endpoint.unwrap_or(COMPUTE)))
+        Self::new(
+            access,
+            format!("{}projects/{project}/", endpoint.unwrap_or(COMPUTE)),
+        )
     }
 
     /// The same login, for another service.
     pub fn with_base(&self, base: String) -> Self {
-        Self { http: self.http.clone(), login: self.login.clone(), base }
+        Self {
+            http: self.http.clone(),
+            login: self.login.clone(),
+            base,
+        }
     }
 
     /// The same service and login, with paths below another project.
     pub fn in_project(&self, project: &str) -> Self {
-        let service = self.base.rsplit_once("projects/").map_or(self.base.as_str(), |(service, _)| service);
+        let service = self
+            .base
+            .rsplit_once("projects/")
+            .map_or(self.base.as_str(), |(service, _)| service);
         self.with_base(format!("{service}projects/{project}/"))
     }
 
     pub async fn token(&self) -> Result<String> {
-        self.login.token().await.map_err(|error| anyhow!("Google gives no token: {error}\nhint: {LOGIN_HINT}"))
+        self.login
+            .token()
+            .await
+            .map_err(|error| anyhow!("Google gives no token: {error}\nhint: {LOGIN_HINT}"))
     }
 
     /// An empty path stands for the project itself.
     fn url_of(&self, path: &str) -> String {
-        format!("{}{path}", self.base).trim_end_matches('/').to_owned()
+        format!("{}{path}", self.base)
+            .trim_end_matches('/')
+            .to_owned()
     }
 
     /// `None` if there is no such thing. It waits and tries again where Google documents that.
@@ -103,14 +121,20 @@ impl Api {
         query: &[(&str, &str)],
         body: Option<&Value>,
     ) -> Result<Option<Value>> {
-        let mut url: url::Url = self.url_of(path).parse().with_context(|| format!("{} is no URL", self.base))?;
+        let mut url: url::Url = self
+            .url_of(path)
+            .parse()
+            .with_context(|| format!("{} is no URL", self.base))?;
         let call = format!("{method} {url}");
         for (key, value) in query.iter().filter(|(_, value)| !value.is_empty()) {
             url.query_pairs_mut().append_pair(key, value);
         }
         let mut retries = 0;
         loop {
-            let request = self.http.request(method.clone(), url.clone()).bearer_auth(self.token().await?);
+            let request = self
+                .http
+                .request(method.clone(), url.clone())
+                .bearer_auth(self.token().await?);
             let request = match body {
                 Some(body) => request.json(body),
                 None if method == Method::POST => request.header("content-length", 0),
@@ -138,7 +162,13 @@ impl Api {
                     };
                     (anyhow::Error::from(error), allowed_retries)
                 }
-                Err(error) => (anyhow!("{call} failed: {:#}", anyhow::Error::from(error.without_url())), RETRIES),
+                Err(error) => (
+                    anyhow!(
+                        "{call} failed: {:#}",
+                        anyhow::Error::from(error.without_url())
+                    ),
+                    RETRIES,
+                ),
             };
             if retries >= allowed_retries {
                 return Err(error);
@@ -173,8 +203,16 @@ impl Api {
     ) -> Result<Vec<Value>> {
         let (mut all, mut next) = (Vec::new(), String::new());
         loop {
-            let page = self.call(method.clone(), path, &[query, &[("pageToken", &next)]].concat(), body).await?;
-            let page = page.with_context(|| format!("{method} {} failed with HTTP 404", self.url_of(path)))?;
+            let page = self
+                .call(
+                    method.clone(),
+                    path,
+                    &[query, &[("pageToken", &next)]].concat(),
+                    body,
+                )
+                .await?;
+            let page = page
+                .with_context(|| format!("{method} {} failed with HTTP 404", self.url_of(path)))?;
             all.extend(take(&page));
             next = word(&page["nextPageToken"]).into();
             if next.is_empty() {
@@ -189,16 +227,31 @@ impl Api {
     }
 
     /// The same for resources that can only be in `region`, so that an outage elsewhere does not matter.
-    pub async fn in_region(&self, region: &str, kind: &str, filter: &str, fields: &str) -> Result<Vec<Value>> {
+    pub async fn in_region(
+        &self,
+        region: &str,
+        kind: &str,
+        filter: &str,
+        fields: &str,
+    ) -> Result<Vec<Value>> {
         self.aggregated(Some(region), kind, filter, fields).await
     }
 
     /// It never returns a partial list. Callers would take the missing machines for terminated ones.
-    async fn aggregated(&self, region: Option<&str>, kind: &str, filter: &str, fields: &str) -> Result<Vec<Value>> {
+    async fn aggregated(
+        &self,
+        region: Option<&str>,
+        kind: &str,
+        filter: &str,
+        fields: &str,
+    ) -> Result<Vec<Value>> {
         let path = format!("aggregated/{kind}");
-        let fields = format!("nextPageToken,unreachables,items/*/warning/code,items/*/{kind}({fields})");
+        let fields =
+            format!("nextPageToken,unreachables,items/*/warning/code,items/*/{kind}({fields})");
         let query = [("filter", filter), ("fields", fields.as_str())];
-        let pages = self.pages(Method::GET, &path, &query, |page| vec![page.clone()]).await?;
+        let pages = self
+            .pages(Method::GET, &path, &query, |page| vec![page.clone()])
+            .await?;
         let is_elsewhere = |location: &str| {
             (location.contains("zones/") || location.contains("regions/"))
                 && region.is_some_and(|region| !location.contains(region))
@@ -215,7 +268,12 @@ impl Api {
                 missing.join(", ")
             );
             all.extend(
-                page["items"].as_object().into_iter().flatten().flat_map(|(_, list)| items(&list[kind])).cloned(),
+                page["items"]
+                    .as_object()
+                    .into_iter()
+                    .flatten()
+                    .flat_map(|(_, list)| items(&list[kind]))
+                    .cloned(),
             );
         }
         Ok(all)
@@ -228,16 +286,23 @@ impl Api {
         loop {
             // With the id of a failed operation, Google would only return that failure again.
             let request = windlass_tofu::uuid(&windlass_pki::random::<16>());
-            let Some(operation) = self.call(method.clone(), path, &[("requestId", &request)], body).await? else {
+            let Some(operation) = self
+                .call(method.clone(), path, &[("requestId", &request)], body)
+                .await?
+            else {
                 return Ok(false);
             };
             let operation = self.await_operation(&call, path, operation).await?;
-            let Some(error) = ApiError::from_operation(&call, &operation) else { return Ok(true) };
+            let Some(error) = ApiError::from_operation(&call, &operation) else {
+                return Ok(true);
+            };
             // A controller, or an earlier command, has deleted it meanwhile.
             if method == Method::DELETE && error.status == StatusCode::NOT_FOUND {
                 return Ok(false);
             }
-            if retries >= RETRIES_WHEN_THROTTLED || !(error.is_rate_limit() || error.is_resource_busy()) {
+            if retries >= RETRIES_WHEN_THROTTLED
+                || !(error.is_rate_limit() || error.is_resource_busy())
+            {
                 return Err(error.into());
             }
             pause_before_retry(retries).await;
@@ -247,8 +312,15 @@ impl Api {
 
     /// `path` is that of the resource, whose zone or region has the operation.
     async fn await_operation(&self, call: &str, path: &str, mut operation: Value) -> Result<Value> {
-        let location: Vec<&str> = path.split('/').take(if path.starts_with("global/") { 1 } else { 2 }).collect();
-        let operation_path = format!("{}/operations/{}", location.join("/"), word(&operation["name"]));
+        let location: Vec<&str> = path
+            .split('/')
+            .take(if path.starts_with("global/") { 1 } else { 2 })
+            .collect();
+        let operation_path = format!(
+            "{}/operations/{}",
+            location.join("/"),
+            word(&operation["name"])
+        );
         let start = Instant::now();
         while operation["status"] != "DONE" {
             ensure!(
@@ -256,9 +328,14 @@ impl Api {
                 "{call} has not finished after {} minutes; its operation is {operation_path}",
                 OPERATION_LIMIT.as_secs() / 60
             );
-            tokio::time::sleep((start.elapsed() / 4).clamp(Duration::from_millis(250), Duration::from_secs(5))).await;
-            operation =
-                self.get(&operation_path).await?.with_context(|| format!("{call} failed: its operation has gone"))?;
+            tokio::time::sleep(
+                (start.elapsed() / 4).clamp(Duration::from_millis(250), Duration::from_secs(5)),
+            )
+            .await;
+            operation = self
+                .get(&operation_path)
+                .await?
+                .with_context(|| format!("{call} failed: its operation has gone"))?;
         }
         Ok(operation)
     }
@@ -283,7 +360,12 @@ mod tests {
         ];
         for (status, reason, calls) in cases {
             let google = FakeGoogle::start(move |_, _| error_reply(status, reason));
-            let error = google.compute().get("global/networks/a").await.unwrap_err().to_string();
+            let error = google
+                .compute()
+                .get("global/networks/a")
+                .await
+                .unwrap_err()
+                .to_string();
             let call = format!("GET {}compute/projects/shop/global/networks/a", google.url);
             assert_eq!(error, format!("{call} failed with HTTP {status}: refused"));
             assert_eq!(google.requests().len(), calls, "{reason}");
@@ -296,16 +378,37 @@ mod tests {
             0 => failed_operation(403, "RESOURCE_OPERATION_RATE_EXCEEDED"),
             _ => (200, json!({ "status": "DONE" })),
         });
-        assert!(google.compute().change(Method::POST, "zones/z/instances/a/attachDisk", None).await.unwrap());
+        assert!(
+            google
+                .compute()
+                .change(Method::POST, "zones/z/instances/a/attachDisk", None)
+                .await
+                .unwrap()
+        );
         let requests = google.requests();
-        assert!(requests.len() == 2 && requests[0] != requests[1], "{requests:?}");
+        assert!(
+            requests.len() == 2 && requests[0] != requests[1],
+            "{requests:?}"
+        );
     }
 
     #[tokio::test]
     async fn a_resource_that_goes_during_its_deletion_counts_as_deleted() {
         let google = FakeGoogle::start(|_, _| failed_operation(404, "RESOURCE_NOT_FOUND"));
-        assert!(!google.compute().change(Method::DELETE, "global/routes/a", None).await.unwrap());
-        assert!(google.compute().change(Method::POST, "zones/z/instances/a/attachDisk", None).await.is_err());
+        assert!(
+            !google
+                .compute()
+                .change(Method::DELETE, "global/routes/a", None)
+                .await
+                .unwrap()
+        );
+        assert!(
+            google
+                .compute()
+                .change(Method::POST, "zones/z/instances/a/attachDisk", None)
+                .await
+                .is_err()
+        );
     }
 
     #[tokio::test]
@@ -319,9 +422,21 @@ mod tests {
         for page in pages {
             let google = FakeGoogle::start(move |_, _| (200, page.clone()));
             let api = google.compute();
-            assert_eq!(api.in_region("us-east1", "instances", "", "name").await.unwrap().len(), 1);
-            let error = api.in_region("us-west1", "instances", "", "name").await.unwrap_err();
-            assert!(error.to_string().contains("can't reach zones/us-west1-a"), "{error}");
+            assert_eq!(
+                api.in_region("us-east1", "instances", "", "name")
+                    .await
+                    .unwrap()
+                    .len(),
+                1
+            );
+            let error = api
+                .in_region("us-west1", "instances", "", "name")
+                .await
+                .unwrap_err();
+            assert!(
+                error.to_string().contains("can't reach zones/us-west1-a"),
+                "{error}"
+            );
             assert!(api.everywhere("instances", "", "name").await.is_err());
         }
     }

@@ -30,16 +30,25 @@ impl ApiError {
         let message = match error["message"].as_str() {
             Some(message) => message.to_owned(),
             None => {
-                let start: String = String::from_utf8_lossy(body).chars().take(LONGEST_QUOTED_REPLY).collect();
+                let start: String = String::from_utf8_lossy(body)
+                    .chars()
+                    .take(LONGEST_QUOTED_REPLY)
+                    .collect();
                 format!("the reply is {start:?}")
             }
         };
         Self {
             call: call.into(),
             status,
-            reasons: causes().filter_map(|cause| cause["reason"].as_str()).map(str::to_owned).collect(),
+            reasons: causes()
+                .filter_map(|cause| cause["reason"].as_str())
+                .map(str::to_owned)
+                .collect(),
             message,
-            metadata: causes().find_map(|cause| cause.get("metadata")).cloned().unwrap_or_default(),
+            metadata: causes()
+                .find_map(|cause| cause.get("metadata"))
+                .cloned()
+                .unwrap_or_default(),
         }
     }
 
@@ -49,19 +58,29 @@ impl ApiError {
         if errors.is_empty() {
             return None;
         }
-        let status =
-            operation["httpErrorStatusCode"].as_u64().and_then(|code| StatusCode::from_u16(code.try_into().ok()?).ok());
+        let status = operation["httpErrorStatusCode"]
+            .as_u64()
+            .and_then(|code| StatusCode::from_u16(code.try_into().ok()?).ok());
         Some(Self {
             call: call.into(),
             status: status.unwrap_or(StatusCode::BAD_REQUEST),
-            reasons: errors.iter().map(|error| word(&error["code"]).to_owned()).collect(),
-            message: errors.iter().map(|error| word(&error["message"])).collect::<Vec<_>>().join("; "),
+            reasons: errors
+                .iter()
+                .map(|error| word(&error["code"]).to_owned())
+                .collect(),
+            message: errors
+                .iter()
+                .map(|error| word(&error["message"]))
+                .collect::<Vec<_>>()
+                .join("; "),
             metadata: Value::Null,
         })
     }
 
     fn has_reason(&self, wanted: &[&str]) -> bool {
-        self.reasons.iter().any(|reason| wanted.contains(&reason.as_str()))
+        self.reasons
+            .iter()
+            .any(|reason| wanted.contains(&reason.as_str()))
     }
 
     /// Compute Engine reports a rate limit with the status 403, and the other APIs with 429.
@@ -82,7 +101,8 @@ impl ApiError {
 
     /// The resource has changed since its fingerprint was read.
     pub fn is_fingerprint_stale(&self) -> bool {
-        self.status == StatusCode::PRECONDITION_FAILED || self.has_reason(&["conditionNotMet", "CONDITION_NOT_MET"])
+        self.status == StatusCode::PRECONDITION_FAILED
+            || self.has_reason(&["conditionNotMet", "CONDITION_NOT_MET"])
     }
 
     /// Google reports this as a disabled API too, but in a project of its own.
@@ -91,7 +111,11 @@ impl ApiError {
     }
 
     pub fn is_api_disabled(&self) -> bool {
-        self.has_reason(&["SERVICE_DISABLED", "accessNotConfigured", "BILLING_DISABLED"]) && !self.lacks_quota_project()
+        self.has_reason(&[
+            "SERVICE_DISABLED",
+            "accessNotConfigured",
+            "BILLING_DISABLED",
+        ]) && !self.lacks_quota_project()
     }
 
     pub fn hint(&self) -> Option<String> {
@@ -101,27 +125,40 @@ impl ApiError {
             );
         }
         if self.has_reason(&["BILLING_DISABLED"]) {
-            return Some("link the project to a billing account at https://console.cloud.google.com/billing".into());
+            return Some(
+                "link the project to a billing account at https://console.cloud.google.com/billing"
+                    .into(),
+            );
         }
         if self.is_api_disabled() {
             // It may be the project of the credentials, rather than that of the cluster.
-            let project = self.metadata["consumer"].as_str()?.trim_start_matches("projects/");
+            let project = self.metadata["consumer"]
+                .as_str()?
+                .trim_start_matches("projects/");
             let service = self.metadata["service"].as_str()?;
-            return Some(format!("run `gcloud services enable {service} --project {project}`"));
+            return Some(format!(
+                "run `gcloud services enable {service} --project {project}`"
+            ));
         }
         (self.status == StatusCode::UNAUTHORIZED).then(|| crate::api::LOGIN_HINT.into())
     }
 
     /// Without the hint.
     pub fn summary(&self) -> String {
-        format!("{} failed with HTTP {}: {}", self.call, self.status.as_u16(), self.message)
+        format!(
+            "{} failed with HTTP {}: {}",
+            self.call,
+            self.status.as_u16(),
+            self.message
+        )
     }
 }
 
 impl fmt::Display for ApiError {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(&self.summary())?;
-        self.hint().map_or(Ok(()), |hint| write!(formatter, "\nhint: {hint}"))
+        self.hint()
+            .map_or(Ok(()), |hint| write!(formatter, "\nhint: {hint}"))
     }
 }
 

@@ -30,7 +30,11 @@ pub(crate) fn claim_name(cluster: &ClusterId, api_name: &str) -> String {
 
 /// `wanted` names a zone, or the domain of one.
 fn matching_zones<'a>(zones: &'a [Value], wanted: &DnsZone) -> Vec<&'a Value> {
-    let visibility = if wanted.is_private { "private" } else { "public" };
+    let visibility = if wanted.is_private {
+        "private"
+    } else {
+        "public"
+    };
     let matches = |zone: &&Value| {
         if wanted.name.contains('.') {
             zone["dnsName"] == format!("{}.", wanted.name)
@@ -51,10 +55,17 @@ fn choose_zone(
     cluster: &ClusterName,
 ) -> Result<String> {
     let mut matching = matching_zones(zones, wanted);
-    if let Some(&zone) = matching.iter().find(|zone| zone["name"].as_str() == current) {
+    if let Some(&zone) = matching
+        .iter()
+        .find(|zone| zone["name"].as_str() == current)
+    {
         matching = vec![zone];
     }
-    let visibility = if wanted.is_private { "private" } else { "public" };
+    let visibility = if wanted.is_private {
+        "private"
+    } else {
+        "public"
+    };
     let edit = format!("windlass edit cluster --name {cluster} --set");
     let zone = match matching[..] {
         [zone] => zone,
@@ -73,7 +84,11 @@ fn choose_zone(
         [first, ..] => bail!(
             "the project has several {visibility} Cloud DNS zones for {}: {}\nhint: choose one, as with `{edit} spec.dnsZone={}`",
             wanted.name,
-            matching.iter().map(|zone| word(&zone["name"])).collect::<Vec<_>>().join(", "),
+            matching
+                .iter()
+                .map(|zone| word(&zone["name"]))
+                .collect::<Vec<_>>()
+                .join(", "),
             word(&first["name"])
         ),
     };
@@ -96,64 +111,119 @@ pub(crate) struct Dns<'a> {
 
 fn api(access: &Access, project: &str) -> Result<Api> {
     // As Google's provider for Terraform names it.
-    let endpoint = access.variable("GOOGLE_DNS_CUSTOM_ENDPOINT").unwrap_or("https://dns.googleapis.com/dns/v1/".into());
+    let endpoint = access
+        .variable("GOOGLE_DNS_CUSTOM_ENDPOINT")
+        .unwrap_or("https://dns.googleapis.com/dns/v1/".into());
     Api::new(access, format!("{endpoint}projects/{project}/"))
 }
 
 impl<'a> Dns<'a> {
-    pub fn new(access: &Access, project: &'a str, scope: &'a Scope, recorded: &'a Recorded) -> Result<Self> {
-        Ok(Self { api: api(access, project)?, project, scope, recorded })
+    pub fn new(
+        access: &Access,
+        project: &'a str,
+        scope: &'a Scope,
+        recorded: &'a Recorded,
+    ) -> Result<Self> {
+        Ok(Self {
+            api: api(access, project)?,
+            project,
+            scope,
+            recorded,
+        })
     }
 
     async fn zones(&self) -> Result<Vec<Value>> {
-        self.api.pages(Method::GET, "managedZones", &[], |page| items(&page["managedZones"]).cloned().collect()).await
+        self.api
+            .pages(Method::GET, "managedZones", &[], |page| {
+                items(&page["managedZones"]).cloned().collect()
+            })
+            .await
     }
 
     async fn record(&self, zone: &str, name: &str, record_type: &str) -> Result<Option<Value>> {
-        self.api.get(&format!("managedZones/{zone}/rrsets/{name}./{record_type}")).await
+        self.api
+            .get(&format!("managedZones/{zone}/rrsets/{name}./{record_type}"))
+            .await
     }
 
     async fn claim(&self, zone: &str, api_name: &str) -> Result<Option<Value>> {
-        self.record(zone, &claim_name(&self.scope.id, api_name), "TXT").await
+        self.record(zone, &claim_name(&self.scope.id, api_name), "TXT")
+            .await
     }
 
     /// The record at this address of OpenTofu's state, if it is in this zone.
     fn stored(&self, address: &str, zone: &str) -> Option<&Value> {
-        self.recorded.attributes.get(address).filter(|stored| stored["managed_zone"] == zone)
+        self.recorded
+            .attributes
+            .get(address)
+            .filter(|stored| stored["managed_zone"] == zone)
     }
 
     /// A record that somebody has pointed elsewhere, as when a name moves to a new cluster, is theirs from then on.
     async fn is_ours(&self, zone: &str, record: &Value) -> Result<bool> {
-        let is_as_we_wrote_it =
-            |stored: &Value| stored["name"] == record["name"] && stored["rrdatas"] == record["rrdatas"];
+        let is_as_we_wrote_it = |stored: &Value| {
+            stored["name"] == record["name"] && stored["rrdatas"] == record["rrdatas"]
+        };
         if self.stored(API_RECORD, zone).is_some_and(is_as_we_wrote_it) {
             return Ok(true);
         }
         // A command was killed before the state had the record, or the operator has applied the files.
-        let has_block = |address: &str| self.recorded.module.blocks.iter().any(|block| block.identity == address);
+        let has_block = |address: &str| {
+            self.recorded
+                .module
+                .blocks
+                .iter()
+                .any(|block| block.identity == address)
+        };
         let is_from_before_claims = has_block(API_RECORD) && !has_block(CLAIM_RECORD);
-        if !is_from_before_claims && self.claim(zone, word(&record["name"]).trim_end_matches('.')).await?.is_none() {
+        if !is_from_before_claims
+            && self
+                .claim(zone, word(&record["name"]).trim_end_matches('.'))
+                .await?
+                .is_none()
+        {
             return Ok(false);
         }
-        Ok(self.scope.addresses().await?.iter().any(|address| record["rrdatas"] == json!([address["address"]])))
+        Ok(self
+            .scope
+            .addresses()
+            .await?
+            .iter()
+            .any(|address| record["rrdatas"] == json!([address["address"]])))
     }
 
     /// Whether the record in OpenTofu's state has become somebody else's, so that OpenTofu must not touch it again.
     pub async fn has_lost_record(&self) -> Result<bool> {
-        let Some(stored) = self.recorded.attributes.get(API_RECORD) else { return Ok(false) };
+        let Some(stored) = self.recorded.attributes.get(API_RECORD) else {
+            return Ok(false);
+        };
         let zone = word(&stored["managed_zone"]);
-        match self.record(zone, word(&stored["name"]).trim_end_matches('.'), "A").await? {
+        match self
+            .record(zone, word(&stored["name"]).trim_end_matches('.'), "A")
+            .await?
+        {
             Some(record) => Ok(!self.is_ours(zone, &record).await?),
             None => Ok(false),
         }
     }
 
     /// Returns the zone for the API's record. It fails if the name is taken there.
-    pub async fn free_zone(&self, wanted: &DnsZone, api_name: &str, cluster: &ClusterName) -> Result<String> {
-        let current = self.recorded.attributes.get(API_RECORD).and_then(|stored| stored["managed_zone"].as_str());
+    pub async fn free_zone(
+        &self,
+        wanted: &DnsZone,
+        api_name: &str,
+        cluster: &ClusterName,
+    ) -> Result<String> {
+        let current = self
+            .recorded
+            .attributes
+            .get(API_RECORD)
+            .and_then(|stored| stored["managed_zone"].as_str());
         let zone = choose_zone(&self.zones().await?, wanted, current, api_name, cluster)?;
         for record_type in ["A", "CNAME"] {
-            let Some(record) = self.record(&zone, api_name, record_type).await? else { continue };
+            let Some(record) = self.record(&zone, api_name, record_type).await? else {
+                continue;
+            };
             ensure!(
                 self.is_ours(&zone, &record).await?,
                 "the Cloud DNS zone {zone} has a record {api_name} of type {record_type} that does not belong to this cluster, \
@@ -166,9 +236,17 @@ impl<'a> Dns<'a> {
     }
 
     /// Adds the cluster's records that OpenTofu's state lacks to a deletion, and lists a record of the name that is not ours.
-    pub async fn observe(&self, wanted: &DnsZone, api_name: &str, observation: &mut Observation) -> Result<()> {
+    pub async fn observe(
+        &self,
+        wanted: &DnsZone,
+        api_name: &str,
+        observation: &mut Observation,
+    ) -> Result<()> {
         let zones = self.zones().await?;
-        for zone in matching_zones(&zones, wanted).into_iter().map(|zone| word(&zone["name"])) {
+        for zone in matching_zones(&zones, wanted)
+            .into_iter()
+            .map(|zone| word(&zone["name"]))
+        {
             let name = format!("{zone}/{api_name}");
             let mut deletions = Vec::new();
             if let Some(record) = self.record(zone, api_name, "A").await? {
@@ -187,11 +265,15 @@ impl<'a> Dns<'a> {
             }
             if !deletions.is_empty() {
                 // The claim and the address are the proof, so they stay until the record has gone.
-                let proof =
-                    observation.resources.iter().filter(|resource| [RECORD_SET, ADDRESS].contains(&resource.id.kind));
+                let proof = observation
+                    .resources
+                    .iter()
+                    .filter(|resource| [RECORD_SET, ADDRESS].contains(&resource.id.kind));
                 let proof: Vec<ResourceId> = proof.map(|resource| resource.id.clone()).collect();
                 let properties = json!({ "zone": zone, "deletions": deletions });
-                observation.resources.push(Observed::new(ResourceId::new(UNTRACKED, name), properties).needs(proof));
+                observation
+                    .resources
+                    .push(Observed::new(ResourceId::new(UNTRACKED, name), properties).needs(proof));
             }
         }
         Ok(())
@@ -202,7 +284,10 @@ impl<'a> Dns<'a> {
 pub(crate) async fn delete(access: &Access, project: &str, step: &Step) -> Result<()> {
     let path = format!("managedZones/{}/changes", word(&step.properties["zone"]));
     let change = json!({ "deletions": step.properties["deletions"] });
-    api(access, project)?.call(Method::POST, &path, &[], Some(&change)).await.map(drop)
+    api(access, project)?
+        .call(Method::POST, &path, &[], Some(&change))
+        .await
+        .map(drop)
 }
 
 #[cfg(test)]
@@ -220,22 +305,58 @@ mod tests {
         .map(|(name, domain, visibility)| json!({ "name": name, "dnsName": domain, "visibility": visibility }));
         let cases = [
             ("example.test", false, None, Ok("outside")),
-            ("example.test", true, None, Err("several private Cloud DNS zones for example.test: blue, green")),
-            ("example.test", true, Some("outside"), Err("--name a.example.test --set spec.dnsZone=blue`")),
+            (
+                "example.test",
+                true,
+                None,
+                Err("several private Cloud DNS zones for example.test: blue, green"),
+            ),
+            (
+                "example.test",
+                true,
+                Some("outside"),
+                Err("--name a.example.test --set spec.dnsZone=blue`"),
+            ),
             ("example.test", true, Some("green"), Ok("green")),
             ("green", true, Some("blue"), Ok("green")),
-            ("other.test", false, None, Err("no public Cloud DNS zone for other.test")),
-            ("missing", false, None, Err("no Cloud DNS zone named missing")),
-            ("similar", false, None, Err("is not in the Cloud DNS zone similar")),
+            (
+                "other.test",
+                false,
+                None,
+                Err("no public Cloud DNS zone for other.test"),
+            ),
+            (
+                "missing",
+                false,
+                None,
+                Err("no Cloud DNS zone named missing"),
+            ),
+            (
+                "similar",
+                false,
+                None,
+                Err("is not in the Cloud DNS zone similar"),
+            ),
         ];
         for (name, is_private, current, expected) in cases {
-            let wanted = DnsZone { name: name.into(), is_private };
+            let wanted = DnsZone {
+                name: name.into(),
+                is_private,
+            };
             match (
-                choose_zone(&zones, &wanted, current, "api.a.example.test", &"a.example.test".parse().unwrap()),
+                choose_zone(
+                    &zones,
+                    &wanted,
+                    current,
+                    "api.a.example.test",
+                    &"a.example.test".parse().unwrap(),
+                ),
                 expected,
             ) {
                 (Ok(zone), Ok(expected)) => assert_eq!(zone, expected),
-                (Err(error), Err(expected)) => assert!(error.to_string().contains(expected), "{error}"),
+                (Err(error), Err(expected)) => {
+                    assert!(error.to_string().contains(expected), "{error}")
+                }
                 (outcome, _) => panic!("{name}: {outcome:?}"),
             }
         }

@@ -9,8 +9,8 @@ use async_trait::async_trait;
 use serde_json::{Value, json};
 use windlass_node::{Contents, PUBLIC_PORT};
 use windlass_ops::{
-    AccountCheck, Engine, Groups, INSTANCE, Launch, Machine, Observation, Provider, Session, Site, Ui, Volume,
-    instance_id,
+    AccountCheck, Engine, Groups, INSTANCE, Launch, Machine, Observation, Provider, Session, Site,
+    Ui, Volume, instance_id,
 };
 use windlass_plan::{Action, Desired, Observed, Plan, ResourceId, Step};
 use windlass_spec::{Asset, Cluster, ClusterName, Lock, MachineTraits, Revision, gce};
@@ -43,7 +43,11 @@ pub struct Gce {
 }
 
 fn project(lock: &Lock) -> Result<&str> {
-    Ok(&lock.place.as_ref().context("the lock names no project")?.project)
+    Ok(&lock
+        .place
+        .as_ref()
+        .context("the lock names no project")?
+        .project)
 }
 
 fn settings(cluster: &Cluster) -> Result<&gce::Gce> {
@@ -51,7 +55,11 @@ fn settings(cluster: &Cluster) -> Result<&gce::Gce> {
 }
 
 /// The machines that must be drained before their group shrinks or goes, each with the name of the group's manager.
-fn surplus<'a>(cluster: &Cluster, instances: &'a [Value], managers: &'a [Value]) -> Vec<(&'a Value, &'a Value)> {
+fn surplus<'a>(
+    cluster: &Cluster,
+    instances: &'a [Value],
+    managers: &'a [Value],
+) -> Vec<(&'a Value, &'a Value)> {
     let shares = || {
         cluster
             .gce
@@ -61,22 +69,33 @@ fn surplus<'a>(cluster: &Cluster, instances: &'a [Value], managers: &'a [Value])
     };
     let of = |manager: &'a Value| {
         let most = shares()
-            .find(|(fleet, share)| manager["name"] == gce::manager_name(&cluster.name, &fleet.name, &share.zone))
+            .find(|(fleet, share)| {
+                manager["name"] == gce::manager_name(&cluster.name, &fleet.name, &share.zone)
+            })
             .map(|(_, share)| share.max_size);
         let mut own: Vec<&Value> = instances
             .iter()
-            .filter(|own| manages(manager, own) && (most.is_none() || !names::is_spare(word(&own["name"]))))
+            .filter(|own| {
+                manages(manager, own) && (most.is_none() || !names::is_spare(word(&own["name"])))
+            })
             .collect();
         own.sort_by_key(|own| word(&own["name"]));
-        own.into_iter().skip(most.unwrap_or(0) as usize).map(|own| (own, &manager["name"]))
+        own.into_iter()
+            .skip(most.unwrap_or(0) as usize)
+            .map(|own| (own, &manager["name"]))
     };
     // A control plane has a twin only for the moment in which a roll replaces it.
     let is_kept = |manager: &&Value| {
         shares().any(|(fleet, _)| {
-            fleet.role == windlass_spec::Role::ControlPlane && instances::group_of(manager) == fleet.name
+            fleet.role == windlass_spec::Role::ControlPlane
+                && instances::group_of(manager) == fleet.name
         })
     };
-    managers.iter().filter(|own| !is_kept(own)).flat_map(of).collect()
+    managers
+        .iter()
+        .filter(|own| !is_kept(own))
+        .flat_map(of)
+        .collect()
 }
 
 impl Gce {
@@ -100,16 +119,33 @@ impl Gce {
             return Ok(scope);
         }
         let place = lock.place.as_ref().context("the lock names no project")?;
-        let api = Api::compute(self.store.access(), place.endpoint.as_deref(), &place.project)?;
-        Ok(self.scope.get_or_init(|| Scope { api, id: lock.id.clone(), region: place.region.clone() }))
+        let api = Api::compute(
+            self.store.access(),
+            place.endpoint.as_deref(),
+            &place.project,
+        )?;
+        Ok(self.scope.get_or_init(|| Scope {
+            api,
+            id: lock.id.clone(),
+            region: place.region.clone(),
+        }))
     }
 
     fn verifier<'a>(&'a self, lock: &'a Lock) -> Result<Verifier<'a>> {
-        Ok(Verifier { cluster: &lock.id, project: project(lock)?, google_keys: &self.google_keys })
+        Ok(Verifier {
+            cluster: &lock.id,
+            project: project(lock)?,
+            google_keys: &self.google_keys,
+        })
     }
 
     fn dns<'a>(&'a self, lock: &'a Lock, recorded: &'a Recorded) -> Result<Dns<'a>> {
-        Dns::new(self.store.access(), project(lock)?, self.scope(lock)?, recorded)
+        Dns::new(
+            self.store.access(),
+            project(lock)?,
+            self.scope(lock)?,
+            recorded,
+        )
     }
 
     /// It must come before each plan of OpenTofu's, which would take whatever has the API's name now for its own record.
@@ -128,22 +164,42 @@ impl Gce {
         agent: &'a str,
         previous: &'a Module,
     ) -> Result<Inputs<'a>> {
-        let (gce, state, site) = (settings(cluster)?, self.store.cluster(&self.name), self.site(lock));
-        for store in [&self.store.to_string()].into_iter().chain(&lock.backup_store) {
+        let (gce, state, site) = (
+            settings(cluster)?,
+            self.store.cluster(&self.name),
+            self.site(lock),
+        );
+        for store in [&self.store.to_string()]
+            .into_iter()
+            .chain(&lock.backup_store)
+        {
             ensure!(
                 store.starts_with("gs://"),
                 "machines on GCE can't read the store {store}\nhint: use a bucket, as in --state gs://BUCKET"
             );
         }
-        let [discovery, keys, reports, dumps, backups, state] =
-            [state.discovery(), site.keys, state.below("reports"), site.dumps, site.backups, state]
-                .map(|own| own.to_string());
+        let [discovery, keys, reports, dumps, backups, state] = [
+            state.discovery(),
+            site.keys,
+            state.below("reports"),
+            site.dumps,
+            site.backups,
+            state,
+        ]
+        .map(|own| own.to_string());
         Ok(Inputs {
             cluster,
             gce,
             lock,
             agent,
-            places: Places { state, discovery, keys, reports, dumps, backups },
+            places: Places {
+                state,
+                discovery,
+                keys,
+                reports,
+                dumps,
+                backups,
+            },
             sizes: None,
             dns_zone: None,
             previous,
@@ -155,16 +211,27 @@ impl Gce {
         if let Some(known) = self.templates.borrow().get(name) {
             return Ok(known.clone());
         }
-        let found = scope.api.get(&format!("global/instanceTemplates/{name}")).await?;
-        let template = json!(
-            found.map(|own| instances::made_with(&own["properties"]["machineType"], &own["properties"]["labels"]))
-        );
-        self.templates.borrow_mut().insert(name.into(), template.clone());
+        let found = scope
+            .api
+            .get(&format!("global/instanceTemplates/{name}"))
+            .await?;
+        let template = json!(found.map(|own| instances::made_with(
+            &own["properties"]["machineType"],
+            &own["properties"]["labels"]
+        )));
+        self.templates
+            .borrow_mut()
+            .insert(name.into(), template.clone());
         Ok(template)
     }
 
     /// Control planes first.
-    async fn in_groups(&self, scope: &Scope, instances: &[Value], managers: &[Value]) -> Result<Vec<Machine>> {
+    async fn in_groups(
+        &self,
+        scope: &Scope,
+        instances: &[Value],
+        managers: &[Value],
+    ) -> Result<Vec<Machine>> {
         let mut machines = Vec::new();
         for manager in managers {
             let template = self.template_of(scope, manager).await?;
@@ -175,7 +242,13 @@ impl Gce {
                     .filter_map(|own| instances::machine(own, template.clone())),
             );
         }
-        machines.sort_by_cached_key(|own| (own.instance.role, own.instance.group.clone(), own.instance.name.clone()));
+        machines.sort_by_cached_key(|own| {
+            (
+                own.instance.role,
+                own.instance.group.clone(),
+                own.instance.name.clone(),
+            )
+        });
         Ok(machines)
     }
 }
@@ -183,11 +256,17 @@ impl Gce {
 #[async_trait(?Send)]
 impl Provider for Gce {
     fn traits(&self) -> MachineTraits {
-        MachineTraits { is_in_cloud: true, ..MachineTraits::default() }
+        MachineTraits {
+            is_in_cloud: true,
+            ..MachineTraits::default()
+        }
     }
 
     fn api_endpoint(&self, cluster: &Cluster, _: Option<&Lock>) -> Result<(String, u16)> {
-        Ok((settings(cluster)?.api_name.clone().unwrap_or_default(), PUBLIC_PORT))
+        Ok((
+            settings(cluster)?.api_name.clone().unwrap_or_default(),
+            PUBLIC_PORT,
+        ))
     }
 
     async fn find_api_host(&self, lock: &Lock) -> Result<String> {
@@ -195,10 +274,17 @@ impl Provider for Gce {
             return Ok(lock.api_host.clone());
         };
         let own = self.scope(lock)?.addresses().await?;
-        let newest = own.iter().max_by_key(|own| word(&own["creationTimestamp"]).parse::<jiff::Timestamp>().ok());
+        let newest = own.iter().max_by_key(|own| {
+            word(&own["creationTimestamp"])
+                .parse::<jiff::Timestamp>()
+                .ok()
+        });
         Ok(word(
             &newest.with_context(|| {
-                format!("the API has no address in {}\nhint: apply the cluster first", place.region)
+                format!(
+                    "the API has no address in {}\nhint: apply the cluster first",
+                    place.region
+                )
             })?["address"],
         )
         .into())
@@ -221,28 +307,54 @@ impl Provider for Gce {
         Some(self)
     }
 
-    async fn survey(&self, cluster: &Cluster, lock: &Lock, agent: &str) -> Result<(Vec<Desired>, Observation)> {
+    async fn survey(
+        &self,
+        cluster: &Cluster,
+        lock: &Lock,
+        agent: &str,
+    ) -> Result<(Vec<Desired>, Observation)> {
         let recorded = self.tofu.recorded().await?;
         let mut inputs = self.inputs(cluster, lock, agent, &recorded.module)?;
         let scope = self.scope(lock)?;
         self.let_go_of_lost_dns_record(lock, &recorded).await?;
-        if let Some((wanted, api_name)) = inputs.gce.place.dns.as_ref().zip(inputs.gce.api_name.as_ref()) {
-            inputs.dns_zone = Some(self.dns(lock, &recorded)?.free_zone(wanted, api_name, &self.name).await?);
+        if let Some((wanted, api_name)) = inputs
+            .gce
+            .place
+            .dns
+            .as_ref()
+            .zip(inputs.gce.api_name.as_ref())
+        {
+            inputs.dns_zone = Some(
+                self.dns(lock, &recorded)?
+                    .free_zone(wanted, api_name, &self.name)
+                    .await?,
+            );
         }
         let (instances, managers) = tokio::try_join!(scope.instances(None), scope.managers())?;
         let sizes = managers
             .iter()
-            .map(|own| (word(&own["name"]).to_owned(), own["targetSize"].as_u64().unwrap_or(0)))
+            .map(|own| {
+                (
+                    word(&own["name"]).to_owned(),
+                    own["targetSize"].as_u64().unwrap_or(0),
+                )
+            })
             .collect();
-        let module = model(&Inputs { sizes: Some(sizes), ..inputs })?;
+        let module = model(&Inputs {
+            sizes: Some(sizes),
+            ..inputs
+        })?;
         let (desired, mut resources) = self.tofu.survey(&lock.id, |_| Ok(module.clone())).await?;
         for (own, manager) in surplus(cluster, &instances, &managers) {
-            let Some(Machine { instance, .. }) = instances::machine(own, Value::Null) else { continue };
+            let Some(Machine { instance, .. }) = instances::machine(own, Value::Null) else {
+                continue;
+            };
             let manager = resources
                 .iter()
                 .find(|own| own.id.kind == MANAGER && own.properties["name"] == *manager)
                 .map(|own| own.id.clone());
-            resources.push(Observed::new(instance_id(&instance.name), json!(instance)).needs(manager));
+            resources
+                .push(Observed::new(instance_id(&instance.name), json!(instance)).needs(manager));
         }
         Ok((
             desired,
@@ -254,10 +366,17 @@ impl Provider for Gce {
         ))
     }
 
-    async fn terraform(&self, cluster: &Cluster, lock: &Lock, agent: &str, proposal: &str) -> Result<Module> {
+    async fn terraform(
+        &self,
+        cluster: &Cluster,
+        lock: &Lock,
+        agent: &str,
+        proposal: &str,
+    ) -> Result<Module> {
         let recorded = self.tofu.recorded().await?;
         let inputs = self.inputs(cluster, lock, agent, &recorded.module)?;
-        model(&inputs).map(|module| crate::model::with_publication(module, &inputs.places, proposal))
+        model(&inputs)
+            .map(|module| crate::model::with_publication(module, &inputs.places, proposal))
     }
 
     async fn observe(&self, lock: &Lock) -> Result<Observation> {
@@ -267,9 +386,14 @@ impl Provider for Gce {
             return Ok(Observation::default());
         }
         self.let_go_of_lost_dns_record(lock, &recorded).await?;
-        let mut observation = Observation { resources: self.tofu.observe(&lock.id).await?, ..Observation::default() };
+        let mut observation = Observation {
+            resources: self.tofu.observe(&lock.id).await?,
+            ..Observation::default()
+        };
         if let Some(wanted) = lock.place.as_ref().and_then(|place| place.dns.as_ref()) {
-            self.dns(lock, &recorded)?.observe(wanted, &lock.api_host, &mut observation).await?;
+            self.dns(lock, &recorded)?
+                .observe(wanted, &lock.api_host, &mut observation)
+                .await?;
         }
         leftovers::observe(self.scope(lock)?, &self.name, lock, &mut observation).await?;
         Ok(observation)
@@ -284,22 +408,53 @@ impl Provider for Gce {
     }
 
     async fn machines(&self, lock: &Lock) -> Result<Vec<Machine>> {
-        let (scope, reports) = (self.scope(lock)?, self.store.cluster(&self.name).below("reports"));
+        let (scope, reports) = (
+            self.scope(lock)?,
+            self.store.cluster(&self.name).below("reports"),
+        );
         let writers = async { Ok(documents::report_writers(&reports).await?) };
-        let (instances, managers, writers) = tokio::try_join!(scope.instances(None), scope.managers(), writers)?;
+        let (instances, managers, writers) =
+            tokio::try_join!(scope.instances(None), scope.managers(), writers)?;
         let machines = self.in_groups(scope, &instances, &managers).await?;
-        self.verifier(lock)?.with_reports(machines, &instances, &reports, &writers.into_iter().collect()).await
+        self.verifier(lock)?
+            .with_reports(
+                machines,
+                &instances,
+                &reports,
+                &writers.into_iter().collect(),
+            )
+            .await
     }
 
-    async fn verify_bundle(&self, lock: &Lock, dump: &Revision, node: &str, upload: &[u8]) -> Result<Result<()>> {
+    async fn verify_bundle(
+        &self,
+        lock: &Lock,
+        dump: &Revision,
+        node: &str,
+        upload: &[u8],
+    ) -> Result<Result<()>> {
         let scope = self.scope(lock)?;
-        let instances = self.dumping_instances.get_or_try_init(|| scope.instances(None)).await?;
-        let instance = instances.iter().find(|instance| instance["name"] == node).context("its machine has ended")?;
-        self.verifier(lock)?.verify(&Statement::of_bundle(dump, upload), instance).await
+        let instances = self
+            .dumping_instances
+            .get_or_try_init(|| scope.instances(None))
+            .await?;
+        let instance = instances
+            .iter()
+            .find(|instance| instance["name"] == node)
+            .context("its machine has ended")?;
+        self.verifier(lock)?
+            .verify(&Statement::of_bundle(dump, upload), instance)
+            .await
     }
 
     async fn check_account(&self, cluster: &Cluster, lock: &Lock) -> Vec<AccountCheck> {
-        account::check_cluster(self.store.access(), cluster, lock, &self.store.cluster(&self.name).to_string()).await
+        account::check_cluster(
+            self.store.access(),
+            cluster,
+            lock,
+            &self.store.cluster(&self.name).to_string(),
+        )
+        .await
     }
 
     async fn check(&self, plan: &Plan, _: &dyn Ui) -> Result<()> {
@@ -313,15 +468,24 @@ impl Provider for Gce {
     async fn execute(&self, step: &Step, lock: &Lock, _: Option<&Launch>) -> Result<()> {
         match (step.resource.kind, step.action) {
             (INSTANCE, Action::Delete) => {
-                self.scope(lock)?.end(&step.resource.name, step.properties["isLast"] == true).await
+                self.scope(lock)?
+                    .end(&step.resource.name, step.properties["isLast"] == true)
+                    .await
             }
-            (dns::UNTRACKED, Action::Delete) => dns::delete(self.store.access(), project(lock)?, step).await,
+            (dns::UNTRACKED, Action::Delete) => {
+                dns::delete(self.store.access(), project(lock)?, step).await
+            }
             (_, Action::Delete) => leftovers::delete(&self.scope(lock)?.api, step).await,
             _ => Ok(()),
         }
     }
 
-    async fn examine_snapshot(&self, etcd: &Asset, snapshot: &Path, ui: &dyn Ui) -> Result<Contents> {
+    async fn examine_snapshot(
+        &self,
+        etcd: &Asset,
+        snapshot: &Path,
+        ui: &dyn Ui,
+    ) -> Result<Contents> {
         self.host
             .as_ref()
             .context("a backup is verified in a scratch etcd, which needs a Linux host")?
@@ -339,8 +503,13 @@ impl Engine for Gce {
     async fn run(&self, steps: &[&Step], lease: &Lease) -> Result<()> {
         // A deletion was previewed by another instance of the provider, so OpenTofu is about to plan it again.
         if !self.has_checked_dns_record.get() {
-            let lock = self.store.cluster(&self.name).require(&documents::lock()).await?;
-            self.let_go_of_lost_dns_record(&lock, &self.tofu.recorded().await?).await?;
+            let lock = self
+                .store
+                .cluster(&self.name)
+                .require(&documents::lock())
+                .await?;
+            self.let_go_of_lost_dns_record(&lock, &self.tofu.recorded().await?)
+                .await?;
         }
         self.tofu.run(steps, lease).await
     }
@@ -348,7 +517,9 @@ impl Engine for Gce {
     /// A deletion finds the DNS records by itself. Their look-ups fail if the zone is missing or the name is taken, and that
     /// must not keep it from finding the rest.
     async fn hand_out(&self, mut module: Module, lease: &Lease) -> Result<()> {
-        module.blocks.retain(|block| !block.kind.contains("google_dns_"));
+        module
+            .blocks
+            .retain(|block| !block.kind.contains("google_dns_"));
         self.tofu.hand_out(module, lease).await
     }
 }
@@ -356,8 +527,13 @@ impl Engine for Gce {
 #[async_trait(?Send)]
 impl Groups for Gce {
     fn template(&self, desired: &[Desired], group: &str) -> Option<Value> {
-        let own = desired.iter().find(|own| own.id.kind == TEMPLATE && own.properties["group"] == group)?;
-        Some(instances::made_with(&own.properties["machine_type"], &own.properties["labels"]))
+        let own = desired
+            .iter()
+            .find(|own| own.id.kind == TEMPLATE && own.properties["group"] == group)?;
+        Some(instances::made_with(
+            &own.properties["machine_type"],
+            &own.properties["labels"],
+        ))
     }
 
     async fn vacancy(&self, lock: &Lock, group: &str) -> Result<Option<String>> {

@@ -12,12 +12,18 @@ use crate::api::Api;
 pub(crate) type Reply = (u16, Value);
 
 pub(crate) fn error_reply(status: u16, reason: &str) -> Reply {
-    (status, json!({ "error": { "code": status, "message": "refused", "errors": [{ "reason": reason }] } }))
+    (
+        status,
+        json!({ "error": { "code": status, "message": "refused", "errors": [{ "reason": reason }] } }),
+    )
 }
 
 pub(crate) fn failed_operation(status: u16, code: &str) -> Reply {
     let errors = json!([{ "code": code, "message": "refused" }]);
-    (200, json!({ "status": "DONE", "httpErrorStatusCode": status, "error": { "errors": errors } }))
+    (
+        200,
+        json!({ "status": "DONE", "httpErrorStatusCode": status, "error": { "errors": errors } }),
+    )
 }
 
 pub(crate) struct FakeGoogle {
@@ -36,10 +42,18 @@ impl FakeGoogle {
         std::thread::spawn(move || {
             for mut stream in listener.incoming().flatten() {
                 let mut reader = BufReader::new(&stream);
-                let head: Vec<String> =
-                    reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-                let Some(request) = head.first() else { continue };
-                let length = head.iter().find_map(|line| line.strip_prefix("content-length: "));
+                let head: Vec<String> = reader
+                    .by_ref()
+                    .lines()
+                    .map_while(Result::ok)
+                    .take_while(|line| !line.is_empty())
+                    .collect();
+                let Some(request) = head.first() else {
+                    continue;
+                };
+                let length = head
+                    .iter()
+                    .find_map(|line| line.strip_prefix("content-length: "));
                 let mut body = vec![0; length.map_or(0, |length| length.parse().unwrap())];
                 reader.read_exact(&mut body).unwrap();
                 let mut log = log.lock().unwrap();
@@ -62,10 +76,17 @@ impl FakeGoogle {
     }
 
     pub fn access(&self) -> Access {
-        let endpoints = ["IAM", "DNS", "CONTAINER", "RESOURCE_MANAGER", "STORAGE"]
-            .map(|name| (format!("GOOGLE_{name}_CUSTOM_ENDPOINT"), format!("{}{}/", self.url, name.to_lowercase())));
+        let endpoints = ["IAM", "DNS", "CONTAINER", "RESOURCE_MANAGER", "STORAGE"].map(|name| {
+            (
+                format!("GOOGLE_{name}_CUSTOM_ENDPOINT"),
+                format!("{}{}/", self.url, name.to_lowercase()),
+            )
+        });
         let token = ("GOOGLE_OAUTH_ACCESS_TOKEN".to_owned(), "token".to_owned());
-        Access { variables: endpoints.into_iter().chain([token]).collect(), ..Access::default() }
+        Access {
+            variables: endpoints.into_iter().chain([token]).collect(),
+            ..Access::default()
+        }
     }
 
     pub fn compute_endpoint(&self) -> String {

@@ -19,22 +19,34 @@ impl GkeDisks {
     pub fn new(access: &Access, lock: &Lock) -> Result<Self> {
         let place = lock.place.as_ref().context("the lock names no project")?;
         let api = Api::compute(access, place.endpoint.as_deref(), &place.project)?;
-        Ok(Self { api, cluster_id: lock.id.to_string() })
+        Ok(Self {
+            api,
+            cluster_id: lock.id.to_string(),
+        })
     }
 
     /// Whether GKE has labelled the disk as that of this cluster, and no cluster of Windlass has. A PersistentVolume is
     /// no proof, because it may have been copied from another cluster.
     pub async fn is_made_by(&self, path: &str, cluster: &Value) -> Result<bool> {
-        Ok(self.api.get(path).await?.is_some_and(|disk| has_labels_of(&disk, cluster)))
+        Ok(self
+            .api
+            .get(path)
+            .await?
+            .is_some_and(|disk| has_labels_of(&disk, cluster)))
     }
 
     /// From then on, the disk is found and deleted as those of a cluster on GCE are. A cluster's id is never overwritten.
     pub async fn label(&self, path: &str) -> Result<()> {
-        let Some(mut disk) = self.api.get(path).await? else { return Ok(()) };
+        let Some(mut disk) = self.api.get(path).await? else {
+            return Ok(());
+        };
         if disk["labels"][VOLUME_OWNER_LABEL].is_null() {
             disk["labels"][VOLUME_OWNER_LABEL] = json!(self.cluster_id);
-            let body = json!({ "labels": disk["labels"], "labelFingerprint": disk["labelFingerprint"] });
-            self.api.change(Method::POST, &format!("{path}/setLabels"), Some(&body)).await?;
+            let body =
+                json!({ "labels": disk["labels"], "labelFingerprint": disk["labelFingerprint"] });
+            self.api
+                .change(Method::POST, &format!("{path}/setLabels"), Some(&body))
+                .await?;
         }
         Ok(())
     }
@@ -54,8 +66,7 @@ mod tests {
 
     #[test]
     fn a_disk_of_another_gke_cluster_is_not_proven_by_a_copied_persistent_volume() {
-        let disk =
-            |name| json!({ "labels": { "goog-k8s-cluster-name": name, "goog-k8s-cluster-location": "us-east1" } });
+        let disk = |name| json!({ "labels": { "goog-k8s-cluster-name": name, "goog-k8s-cluster-location": "us-east1" } });
         let green = json!({ "name": "green", "location": "us-east1" });
         assert!(has_labels_of(&disk("green"), &green));
         assert!(!has_labels_of(&disk("blue"), &green) && !has_labels_of(&json!({}), &green));

@@ -11,26 +11,49 @@ use crate::api::{Api, word};
 pub struct Kms(pub Access);
 
 impl Kms {
-    async fn ask(&self, key: &str, [verb, given, wanted]: [&str; 3], bytes: &[u8]) -> Result<Vec<u8>> {
+    async fn ask(
+        &self,
+        key: &str,
+        [verb, given, wanted]: [&str; 3],
+        bytes: &[u8],
+    ) -> Result<Vec<u8>> {
         // As Google's provider for Terraform names it.
-        let base =
-            self.0.variable("GOOGLE_KMS_CUSTOM_ENDPOINT").unwrap_or("https://cloudkms.googleapis.com/v1/".into());
-        let (api, body) = (Api::new(&self.0, base)?, json!({ given: BASE64_STANDARD.encode(bytes) }));
+        let base = self
+            .0
+            .variable("GOOGLE_KMS_CUSTOM_ENDPOINT")
+            .unwrap_or("https://cloudkms.googleapis.com/v1/".into());
+        let (api, body) = (
+            Api::new(&self.0, base)?,
+            json!({ given: BASE64_STANDARD.encode(bytes) }),
+        );
         let answer = api
-            .call(reqwest::Method::POST, &format!("{key}:{verb}"), &[], Some(&body))
+            .call(
+                reqwest::Method::POST,
+                &format!("{key}:{verb}"),
+                &[],
+                Some(&body),
+            )
             .await?
             .context("there is no such key")?;
-        BASE64_STANDARD.decode(word(&answer[wanted])).ok().filter(|bytes| !bytes.is_empty()).context("it gave nothing")
+        BASE64_STANDARD
+            .decode(word(&answer[wanted]))
+            .ok()
+            .filter(|bytes| !bytes.is_empty())
+            .context("it gave nothing")
     }
 }
 
 #[async_trait]
 impl windlass_pki::Kms for Kms {
     async fn wrap(&self, key: &str, plain: &[u8]) -> Result<Vec<u8>, String> {
-        self.ask(key, ["encrypt", "plaintext", "ciphertext"], plain).await.map_err(|error| format!("{error:#}"))
+        self.ask(key, ["encrypt", "plaintext", "ciphertext"], plain)
+            .await
+            .map_err(|error| format!("{error:#}"))
     }
 
     async fn unwrap(&self, key: &str, wrapped: &[u8]) -> Result<Vec<u8>, String> {
-        self.ask(key, ["decrypt", "ciphertext", "plaintext"], wrapped).await.map_err(|error| format!("{error:#}"))
+        self.ask(key, ["decrypt", "ciphertext", "plaintext"], wrapped)
+            .await
+            .map_err(|error| format!("{error:#}"))
     }
 }

@@ -47,7 +47,10 @@ impl Metadata {
     async fn ask(&self, path: &str) -> Result<String> {
         let request = self
             .0
-            .get(format!("http://{}/computeMetadata/v1/instance/{path}", self.1))
+            .get(format!(
+                "http://{}/computeMetadata/v1/instance/{path}",
+                self.1
+            ))
             .header("metadata-flavor", "Google");
         async { request.send().await?.error_for_status()?.text().await }
             .await
@@ -55,16 +58,35 @@ impl Metadata {
     }
 
     async fn identity_token(&self, audience: String) -> Result<String> {
-        Ok(self.ask(&format!("service-accounts/default/identity?format=full&audience={audience}")).await?.trim().into())
+        Ok(self
+            .ask(&format!(
+                "service-accounts/default/identity?format=full&audience={audience}"
+            ))
+            .await?
+            .trim()
+            .into())
     }
 }
 
 impl Machine {
     pub async fn connect(cluster: &ClusterId, settings: &Value, access: &Access) -> Result<Self> {
-        let settings: Settings = serde_json::from_value(settings.clone()).context("the boot document is damaged")?;
-        let http = reqwest::Client::builder().no_proxy().timeout(Duration::from_secs(10)).build()?;
-        let metadata = Metadata(http, access.variable("GCE_METADATA_HOST").unwrap_or("169.254.169.254".into()));
-        let (name, id, zone) = tokio::try_join!(metadata.ask("name"), metadata.ask("id"), metadata.ask("zone"))?;
+        let settings: Settings =
+            serde_json::from_value(settings.clone()).context("the boot document is damaged")?;
+        let http = reqwest::Client::builder()
+            .no_proxy()
+            .timeout(Duration::from_secs(10))
+            .build()?;
+        let metadata = Metadata(
+            http,
+            access
+                .variable("GCE_METADATA_HOST")
+                .unwrap_or("169.254.169.254".into()),
+        );
+        let (name, id, zone) = tokio::try_join!(
+            metadata.ask("name"),
+            metadata.ask("id"),
+            metadata.ask("zone")
+        )?;
         let zone = last(&json!(zone)).to_owned();
         Ok(Self {
             scope: Scope {
@@ -83,14 +105,20 @@ impl Machine {
     }
 
     async fn signing_key(&self) -> Result<CertifiedKey<'_>> {
-        self.signer.certified(|audience| self.metadata.identity_token(audience)).await
+        self.signer
+            .certified(|audience| self.metadata.identity_token(audience))
+            .await
     }
 
     async fn disk(&self, member: &str, etcd: &str) -> Result<Value> {
         let found = self
             .scope
             .api
-            .get(&format!("zones/{}/disks/{}", self.zone, names::disk(&self.settings.cluster, member, etcd)))
+            .get(&format!(
+                "zones/{}/disks/{}",
+                self.zone,
+                names::disk(&self.settings.cluster, member, etcd)
+            ))
             .await?;
         let own = found.filter(|own| own["labels"][names::ID] == self.scope.id.as_str());
         own.with_context(|| {
@@ -115,7 +143,11 @@ impl Cloud for Machine {
 
     /// Workers may create a dump but not replace one. So nobody can take the name first if nobody can guess it.
     fn dump_name(&self) -> String {
-        format!("{}:{}", Revision::from_random(windlass_pki::random()), self.name)
+        format!(
+            "{}:{}",
+            Revision::from_random(windlass_pki::random()),
+            self.name
+        )
     }
 
     async fn sign_report(&self, report: Value) -> Result<Value> {
@@ -127,13 +159,28 @@ impl Cloud for Machine {
     }
 
     async fn prove(&self, message: &str) -> Result<Value> {
-        Ok(self.metadata.identity_token(token::audience(message)).await?.into())
+        Ok(self
+            .metadata
+            .identity_token(token::audience(message))
+            .await?
+            .into())
     }
 
-    async fn verify(&self, machine: &str, message: &str, proof: &Value) -> Result<Result<Vouched, String>> {
+    async fn verify(
+        &self,
+        machine: &str,
+        message: &str,
+        proof: &Value,
+    ) -> Result<Result<Vouched, String>> {
         let keys = self.google_keys.for_token(word(proof)).await?;
         let now = Some(jiff::Timestamp::now().as_second());
-        let claims = match token::verify(word(proof), &keys, &token::audience(message), &self.settings.project, now) {
+        let claims = match token::verify(
+            word(proof),
+            &keys,
+            &token::audience(message),
+            &self.settings.project,
+            now,
+        ) {
             Ok(claims) => claims,
             Err(cause) => return Ok(Err(cause.into())),
         };
@@ -155,7 +202,11 @@ impl Cloud for Machine {
         if !is_ours || !self.scope.has_member(&manager, machine).await? {
             return Ok(Err("the machine is in no group of the cluster".into()));
         }
-        Ok(Ok(Vouched { group: group.into(), is_in_group: true, life: word(&own["id"]).into() }))
+        Ok(Ok(Vouched {
+            group: group.into(),
+            is_in_group: true,
+            life: word(&own["id"]).into(),
+        }))
     }
 
     async fn address_of(&self, machine: &str) -> Result<Option<Ipv4Addr>> {
@@ -174,20 +225,32 @@ impl Cloud for Machine {
             .await?
             .pop()
             .context("GCE does not list this machine as the cluster's")?;
-        self.scope.set_label("instances", &own, names::REVISION, revision.as_str()).await
+        self.scope
+            .set_label("instances", &own, names::REVISION, revision.as_str())
+            .await
     }
 
     async fn machines(&self) -> Result<HashSet<String>> {
-        Ok(self.scope.instances(None).await?.iter().map(|own| word(&own["name"]).into()).collect())
+        Ok(self
+            .scope
+            .instances(None)
+            .await?
+            .iter()
+            .map(|own| word(&own["name"]).into())
+            .collect())
     }
 
     async fn attach(&self, member: &str, etcd: &str) -> Result<Result<Attached, String>> {
         let (disk, device) = (self.disk(member, etcd).await?, format!("etcd-{etcd}"));
         let name = word(&disk["name"]);
         match items(&disk["users"]).map(last).next() {
-            Some(holder) if holder != self.name => return Ok(Err(format!("{holder} still has the disk {name}"))),
+            Some(holder) if holder != self.name => {
+                return Ok(Err(format!("{holder} still has the disk {name}")));
+            }
             Some(_) => {}
-            None if disk["status"] != "READY" => return Ok(Err(format!("the disk {name} is not ready yet"))),
+            None if disk["status"] != "READY" => {
+                return Ok(Err(format!("the disk {name} is not ready yet")));
+            }
             None => {
                 let body = json!({ "source": disk["selfLink"], "deviceName": device, "mode": "READ_WRITE", "autoDelete": false });
                 self.scope
@@ -200,16 +263,28 @@ impl Cloud for Machine {
                     .await?;
             }
         }
-        let (device, was_formatted) =
-            (PathBuf::from(format!("/dev/disk/by-id/google-{device}")), disk["labels"][names::FORMATTED].is_string());
+        let (device, was_formatted) = (
+            PathBuf::from(format!("/dev/disk/by-id/google-{device}")),
+            disk["labels"][names::FORMATTED].is_string(),
+        );
         Ok(device
             .exists()
-            .then_some(Attached { device, was_formatted })
+            .then_some(Attached {
+                device,
+                was_formatted,
+            })
             .ok_or(format!("the disk {name} has no device yet")))
     }
 
     async fn note_formatted(&self, member: &str, etcd: &str) -> Result<()> {
-        self.scope.set_label("disks", &self.disk(member, etcd).await?, names::FORMATTED, "true").await
+        self.scope
+            .set_label(
+                "disks",
+                &self.disk(member, etcd).await?,
+                names::FORMATTED,
+                "true",
+            )
+            .await
     }
 
     /// The record names the balancer, which stays.
@@ -218,10 +293,14 @@ impl Cloud for Machine {
     }
 
     async fn registry_login(&self, _: &str) -> Result<(String, String)> {
-        let answer: Value = serde_json::from_str(&self.metadata.ask("service-accounts/default/token").await?)?;
+        let answer: Value =
+            serde_json::from_str(&self.metadata.ask("service-accounts/default/token").await?)?;
         Ok((
             "oauth2accesstoken".into(),
-            answer["access_token"].as_str().context("the machine has no service account")?.into(),
+            answer["access_token"]
+                .as_str()
+                .context("the machine has no service account")?
+                .into(),
         ))
     }
 

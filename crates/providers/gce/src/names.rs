@@ -35,9 +35,16 @@ pub(crate) fn group_of_base(base: &str) -> &str {
 /// The same for the same `seed`. Google's own endings have four characters.
 pub(crate) fn machine(base: &str, is_spare: bool, seed: &str) -> String {
     let hash = Revision::of(&seed);
-    if is_spare { format!("{base}-{SPARE}{hash:.4}") } else { format!("{base}-{hash:.6}") }
+    if is_spare {
+        format!("{base}-{SPARE}{hash:.4}")
+    } else {
+        format!("{base}-{hash:.6}")
+    }
 }
 
 pub(crate) fn is_spare(machine: &str) -> bool {
-    machine.rsplit('-').next().is_some_and(|end| end.starts_with(SPARE))
+    machine
+        .rsplit('-')
+        .next()
+        .is_some_and(|end| end.starts_with(SPARE))
 }

@@ -33,14 +33,21 @@ impl Verifier<'_> {
     }
 
     /// The inner error says why the report does not count. A node writes it, so it must not keep the others from being seen.
-    async fn read(&self, reports: &Prefix, writer: &str, instance: &Value) -> Result<Result<Option<Report>>> {
+    async fn read(
+        &self,
+        reports: &Prefix,
+        writer: &str,
+        instance: &Value,
+    ) -> Result<Result<Option<Report>>> {
         let mut document = match reports.read(&documents::report::<Value>(writer)).await {
             Ok(Some(document)) => document,
             Ok(None) => return Ok(Ok(None)),
             Err(error @ windlass_state::Error::Unusable { .. }) => return Err(error.into()),
             Err(error) => return Ok(Err(error.into())),
         };
-        let verdict = self.verify(&Statement::of_report(&mut document), instance).await?;
+        let verdict = self
+            .verify(&Statement::of_report(&mut document), instance)
+            .await?;
         Ok(verdict.and_then(|()| Ok(Some(serde_json::from_value(document)?))))
     }
 
@@ -52,16 +59,22 @@ impl Verifier<'_> {
         reports: &Prefix,
         writers: &HashSet<String>,
     ) -> Result<Vec<Machine>> {
-        let by_name: HashMap<&str, &Value> =
-            instances.iter().map(|instance| (word(&instance["name"]), instance)).collect();
+        let by_name: HashMap<&str, &Value> = instances
+            .iter()
+            .map(|instance| (word(&instance["name"]), instance))
+            .collect();
         let with_report = async |mut machine: Machine| {
             let name = machine.instance.name.clone();
-            let Some(&instance) = by_name.get(name.as_str()) else { return anyhow::Ok(machine) };
+            let Some(&instance) = by_name.get(name.as_str()) else {
+                return anyhow::Ok(machine);
+            };
             let writer = format!("{}:{name}", word(&instance["id"]));
             if writers.contains(&writer) {
                 match self.read(reports, &writer, instance).await? {
                     Ok(report) => machine.report = report,
-                    Err(cause) => machine.console.push(format!("the report under its name is ignored: {cause:#}")),
+                    Err(cause) => machine
+                        .console
+                        .push(format!("the report under its name is ignored: {cause:#}")),
                 }
             }
             if machine.report.is_none() {
@@ -73,6 +86,10 @@ impl Verifier<'_> {
             }
             Ok(machine)
         };
-        stream::iter(machines).map(with_report).buffered(CONCURRENT_READS).try_collect().await
+        stream::iter(machines)
+            .map(with_report)
+            .buffered(CONCURRENT_READS)
+            .try_collect()
+            .await
     }
 }

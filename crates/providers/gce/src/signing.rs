@@ -31,7 +31,9 @@ struct Signature {
 }
 
 fn audience(cluster: &ClusterId, public_key: &str) -> String {
-    token::audience(&format!("report signing key of cluster {cluster}\n{public_key}"))
+    token::audience(&format!(
+        "report signing key of cluster {cluster}\n{public_key}"
+    ))
 }
 
 fn report_message(report: &Value) -> String {
@@ -57,7 +59,12 @@ impl Signer {
     pub fn new(cluster: &ClusterId) -> Result<Self> {
         let key = PrivateKey::generate()?;
         let public_key = key.public()?;
-        Ok(Self { audience: audience(cluster, &public_key), key, public_key, token: Mutex::default() })
+        Ok(Self {
+            audience: audience(cluster, &public_key),
+            key,
+            public_key,
+            token: Mutex::default(),
+        })
     }
 
     /// Returns the key with its identity token. `fetch_token` is given the audience, and is called only every half hour.
@@ -66,16 +73,28 @@ impl Signer {
         fetch_token: impl FnOnce(String) -> F,
     ) -> Result<CertifiedKey<'_>> {
         let mut cached = self.token.lock().await;
-        if cached.as_ref().is_none_or(|(fetched_at, _)| fetched_at.elapsed() > RENEW_TOKEN_AFTER) {
+        if cached
+            .as_ref()
+            .is_none_or(|(fetched_at, _)| fetched_at.elapsed() > RENEW_TOKEN_AFTER)
+        {
             match fetch_token(self.audience.clone()).await {
                 Ok(token) => *cached = Some((Instant::now(), token)),
                 // The token that we have still serves, and an outage is when reports matter most.
-                Err(error) if cached.is_some() => eprintln!("can't renew the token that signs reports: {error:#}"),
-                Err(error) => return Err(error.context("can't get an identity token to sign reports with")),
+                Err(error) if cached.is_some() => {
+                    eprintln!("can't renew the token that signs reports: {error:#}")
+                }
+                Err(error) => {
+                    return Err(error.context("can't get an identity token to sign reports with"));
+                }
             }
         }
-        let (_, identity_token) = cached.clone().context("the machine has no identity token")?;
-        Ok(CertifiedKey { signer: self, identity_token })
+        let (_, identity_token) = cached
+            .clone()
+            .context("the machine has no identity token")?;
+        Ok(CertifiedKey {
+            signer: self,
+            identity_token,
+        })
     }
 }
 
@@ -87,7 +106,11 @@ pub(crate) struct CertifiedKey<'a> {
 impl CertifiedKey<'_> {
     fn sign(self, message: &str) -> Result<Value> {
         let value = self.signer.key.sign(message)?;
-        Ok(json!(Signature { public_key: self.signer.public_key.clone(), identity_token: self.identity_token, value }))
+        Ok(json!(Signature {
+            public_key: self.signer.public_key.clone(),
+            identity_token: self.identity_token,
+            value
+        }))
     }
 
     pub fn sign_report(self, mut report: Value) -> Result<Value> {
@@ -113,7 +136,9 @@ pub(crate) struct Statement {
 impl Statement {
     /// Takes the signature out of the report.
     pub fn of_report(report: &mut Value) -> Self {
-        let signature = report.as_object_mut().and_then(|fields| fields.remove(SIGNATURE_FIELD));
+        let signature = report
+            .as_object_mut()
+            .and_then(|fields| fields.remove(SIGNATURE_FIELD));
         Self {
             message: report_message(report),
             signature: signature.and_then(|value| serde_json::from_value(value).ok()),
@@ -121,28 +146,52 @@ impl Statement {
     }
 
     pub fn of_bundle(dump: &Revision, upload: &[u8]) -> Self {
-        let (bundle, last_line) = upload.split_at(upload.iter().rposition(|byte| *byte == b'\n').unwrap_or(0));
-        Self { message: bundle_message(dump, bundle), signature: serde_json::from_slice(last_line).ok() }
+        let (bundle, last_line) =
+            upload.split_at(upload.iter().rposition(|byte| *byte == b'\n').unwrap_or(0));
+        Self {
+            message: bundle_message(dump, bundle),
+            signature: serde_json::from_slice(last_line).ok(),
+        }
     }
 
     /// The token whose issuer's key [`Statement::check`] needs.
     pub fn identity_token(&self) -> Option<&str> {
-        self.signature.as_ref().map(|signature| signature.identity_token.as_str())
+        self.signature
+            .as_ref()
+            .map(|signature| signature.identity_token.as_str())
     }
 
     /// Fails unless `instance`, as Compute Engine lists it, has made this statement.
-    pub fn check(&self, instance: &Value, cluster: &ClusterId, project: &str, google_keys: &Value) -> Result<()> {
+    pub fn check(
+        &self,
+        instance: &Value,
+        cluster: &ClusterId,
+        project: &str,
+        google_keys: &Value,
+    ) -> Result<()> {
         let Some(signature) = &self.signature else {
             // The label comes from the instance template, and no worker may change labels. An instance without it has an agent
             // from before signatures, and must be heard until it is rolled.
-            ensure!(instance["labels"][names::SIGNS].is_null(), "it is not signed");
+            ensure!(
+                instance["labels"][names::SIGNS].is_null(),
+                "it is not signed"
+            );
             return Ok(());
         };
         // The expiry does not count: the last report of a node that died hours ago is the one that says why.
         let audience = audience(cluster, &signature.public_key);
-        let claims = token::verify(&signature.identity_token, google_keys, &audience, project, None)
-            .map_err(anyhow::Error::msg)?;
-        ensure!(claims["instance_id"] == instance["id"], "another machine has signed it");
+        let claims = token::verify(
+            &signature.identity_token,
+            google_keys,
+            &audience,
+            project,
+            None,
+        )
+        .map_err(anyhow::Error::msg)?;
+        ensure!(
+            claims["instance_id"] == instance["id"],
+            "another machine has signed it"
+        );
         ensure!(
             windlass_pki::is_signed(&signature.public_key, &self.message, &signature.value),
             "it was changed after it was signed"
@@ -172,8 +221,10 @@ mod tests {
 
         fn keys(&self) -> Value {
             let key = self.0.public_key();
-            let modulus = BASE64_URL_SAFE_NO_PAD.encode(key.modulus().big_endian_without_leading_zero());
-            let exponent = BASE64_URL_SAFE_NO_PAD.encode(key.exponent().big_endian_without_leading_zero());
+            let modulus =
+                BASE64_URL_SAFE_NO_PAD.encode(key.modulus().big_endian_without_leading_zero());
+            let exponent =
+                BASE64_URL_SAFE_NO_PAD.encode(key.exponent().big_endian_without_leading_zero());
             json!({ "keys": [{ "kid": "one", "n": modulus, "e": exponent }] })
         }
 
@@ -181,17 +232,26 @@ mod tests {
         fn token(&self, instance_id: &str, audience: &str) -> String {
             let instance = json!({ "project_id": PROJECT, "instance_id": instance_id });
             let claims = json!({ "iss": "https://accounts.google.com", "aud": audience, "exp": 1, "google": { "compute_engine": instance } });
-            let text =
-                [json!({ "kid": "one" }), claims].map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
+            let text = [json!({ "kid": "one" }), claims]
+                .map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string()))
+                .join(".");
             let mut signature = [0; 256];
             self.0
-                .sign(&RSA_PKCS1_SHA256, &aws_lc_rs::rand::SystemRandom::new(), text.as_bytes(), &mut signature)
+                .sign(
+                    &RSA_PKCS1_SHA256,
+                    &aws_lc_rs::rand::SystemRandom::new(),
+                    text.as_bytes(),
+                    &mut signature,
+                )
                 .unwrap();
             format!("{text}.{}", BASE64_URL_SAFE_NO_PAD.encode(signature))
         }
 
         async fn certify<'a>(&self, signer: &'a Signer, instance_id: &str) -> CertifiedKey<'a> {
-            signer.certified(|audience| async move { Ok(self.token(instance_id, &audience)) }).await.unwrap()
+            signer
+                .certified(|audience| async move { Ok(self.token(instance_id, &audience)) })
+                .await
+                .unwrap()
         }
     }
 
@@ -211,31 +271,57 @@ mod tests {
     #[tokio::test]
     async fn a_report_counts_only_for_the_instance_that_signed_it_as_it_is() {
         let google = Issuer::new();
-        let report = json!({ "stage": "certificates", "failure": { "message": "refused", "attempts": 3 } });
+        let report =
+            json!({ "stage": "certificates", "failure": { "message": "refused", "attempts": 3 } });
         let signed_by = async |issuer: &Issuer, cluster: ClusterId, id: &str| {
-            issuer.certify(&Signer::new(&cluster).unwrap(), id).await.sign_report(report.clone()).unwrap()
+            issuer
+                .certify(&Signer::new(&cluster).unwrap(), id)
+                .await
+                .sign_report(report.clone())
+                .unwrap()
         };
         let genuine = signed_by(&google, cluster(), "1").await;
         let mut edited = genuine.clone();
         edited["stage"] = json!("running");
         let mut with_borrowed_token = signed_by(&google, cluster(), "2").await;
-        with_borrowed_token["signature"]["identityToken"] = genuine["signature"]["identityToken"].clone();
+        with_borrowed_token["signature"]["identityToken"] =
+            genuine["signature"]["identityToken"].clone();
 
         let cases = [
             (genuine, "accepted"),
             (report.clone(), "it is not signed"),
             (json!(["no report"]), "it is not signed"),
             (edited, "it was changed after it was signed"),
-            (signed_by(&google, cluster(), "2").await, "another machine has signed it"),
+            (
+                signed_by(&google, cluster(), "2").await,
+                "another machine has signed it",
+            ),
             (with_borrowed_token, "the token is for another audience"),
-            (signed_by(&google, ClusterId::from_random([2; 8]), "1").await, "the token is for another audience"),
-            (signed_by(&Issuer::new(), cluster(), "1").await, "the token is not signed by Google"),
+            (
+                signed_by(&google, ClusterId::from_random([2; 8]), "1").await,
+                "the token is for another audience",
+            ),
+            (
+                signed_by(&Issuer::new(), cluster(), "1").await,
+                "the token is not signed by Google",
+            ),
         ];
         for (mut found, expected) in cases {
-            assert_eq!(verdict(Statement::of_report(&mut found), &instance("1"), &google), expected, "{found}");
+            assert_eq!(
+                verdict(Statement::of_report(&mut found), &instance("1"), &google),
+                expected,
+                "{found}"
+            );
         }
         let from_before_signatures = json!({ "id": "1", "labels": {} });
-        assert_eq!(verdict(Statement::of_report(&mut report.clone()), &from_before_signatures, &google), "accepted");
+        assert_eq!(
+            verdict(
+                Statement::of_report(&mut report.clone()),
+                &from_before_signatures,
+                &google
+            ),
+            "accepted"
+        );
     }
 
     #[tokio::test]
@@ -244,15 +330,25 @@ mod tests {
         let signer = Signer::new(&cluster()).unwrap();
         let dump = Revision::of(&"dump");
         let bundle = b"any\nbytes\n".to_vec();
-        let upload = google.certify(&signer, "1").await.sign_bundle(&dump, bundle.clone()).unwrap();
+        let upload = google
+            .certify(&signer, "1")
+            .await
+            .sign_bundle(&dump, bundle.clone())
+            .unwrap();
         let check = |dump: &Revision, upload: &[u8], id: &str| {
             verdict(Statement::of_bundle(dump, upload), &instance(id), &google)
         };
 
         assert_eq!(check(&dump, &upload, "1"), "accepted");
         assert_eq!(check(&dump, &upload, "2"), "another machine has signed it");
-        assert_eq!(check(&Revision::of(&"later"), &upload, "1"), "it was changed after it was signed");
-        assert_eq!(check(&dump, &upload[1..], "1"), "it was changed after it was signed");
+        assert_eq!(
+            check(&Revision::of(&"later"), &upload, "1"),
+            "it was changed after it was signed"
+        );
+        assert_eq!(
+            check(&dump, &upload[1..], "1"),
+            "it was changed after it was signed"
+        );
         assert_eq!(check(&dump, &bundle, "1"), "it is not signed");
         assert_eq!(check(&dump, b"", "1"), "it is not signed");
     }

@@ -28,7 +28,9 @@ fn volume(disk: &Value, cluster: &ClusterId) -> Option<Volume> {
         Some(_) => format!("zones/{}", last(&disk["zone"])),
         None => format!("regions/{}", last(&disk["region"])),
     };
-    let claim = description[CLAIM_NAMESPACE].as_str().zip(description[CLAIM_NAME].as_str());
+    let claim = description[CLAIM_NAMESPACE]
+        .as_str()
+        .zip(description[CLAIM_NAME].as_str());
     Some(Volume {
         id: format!("{location}/disks/{}", word(&disk["name"])),
         claim: claim.map(|(namespace, name)| format!("{namespace}/{name}")),
@@ -39,13 +41,21 @@ fn volume(disk: &Value, cluster: &ClusterId) -> Option<Volume> {
 pub(crate) async fn list(scope: &Scope, cluster: &ClusterName) -> Result<Vec<Volume>> {
     let with_label = async |key: &str, value: &str| {
         let filter = format!("(labels.{key} = {value:?})");
-        scope.api.everywhere("disks", &filter, "name,zone,region,description,labels").await
+        scope
+            .api
+            .everywhere("disks", &filter, "name,zone,region,description,labels")
+            .await
     };
     let name = gce::network_name(cluster);
-    let (with_id, with_name) =
-        tokio::try_join!(with_label(VOLUME_OWNER_LABEL, scope.id.as_str()), with_label(names::CLUSTER_NAME, &name))?;
-    let mut volumes: Vec<Volume> =
-        with_id.iter().chain(&with_name).filter_map(|disk| volume(disk, &scope.id)).collect();
+    let (with_id, with_name) = tokio::try_join!(
+        with_label(VOLUME_OWNER_LABEL, scope.id.as_str()),
+        with_label(names::CLUSTER_NAME, &name)
+    )?;
+    let mut volumes: Vec<Volume> = with_id
+        .iter()
+        .chain(&with_name)
+        .filter_map(|disk| volume(disk, &scope.id))
+        .collect();
     volumes.sort_by(|left, right| left.id.cmp(&right.id));
     volumes.dedup_by(|left, right| left.id == right.id);
     Ok(volumes)
@@ -53,12 +63,18 @@ pub(crate) async fn list(scope: &Scope, cluster: &ClusterName) -> Result<Vec<Vol
 
 /// Looks at the disk again, since it may have been given to another cluster after it was listed. Safe to repeat.
 pub(crate) async fn delete(scope: &Scope, volume: &Volume) -> Result<()> {
-    let Some(disk) = scope.api.get(&volume.id).await? else { return Ok(()) };
+    let Some(disk) = scope.api.get(&volume.id).await? else {
+        return Ok(());
+    };
     ensure!(
         disk["labels"][VOLUME_OWNER_LABEL] == scope.id.as_str(),
         "the disk {} was not deleted, because it lacks the label {VOLUME_OWNER_LABEL}={}",
         volume.id,
         scope.id
     );
-    scope.api.change(Method::DELETE, &volume.id, None).await.map(drop)
+    scope
+        .api
+        .change(Method::DELETE, &volume.id, None)
+        .await
+        .map(drop)
 }

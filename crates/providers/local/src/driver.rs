@@ -36,7 +36,10 @@ pub struct Local {
 impl Local {
     pub fn new(name: &ClusterName, store: &Store, cache: &Cache) -> Self {
         Self {
-            origin: Origin { store: store.to_string(), name: name.clone() },
+            origin: Origin {
+                store: store.to_string(),
+                name: name.clone(),
+            },
             folder: store.cluster(name).folder(),
             store: store.clone(),
             cache: cache.clone(),
@@ -50,27 +53,50 @@ impl Local {
 
     async fn build_image(&self, ui: &dyn Ui) -> Result<()> {
         let archive = image::archive(&self.cache);
-        let _turn =
-            Cache::wait_for_turn(&archive).await.with_context(|| format!("can't lock {}", archive.display()))?;
+        let _turn = Cache::wait_for_turn(&archive)
+            .await
+            .with_context(|| format!("can't lock {}", archive.display()))?;
         if self.has_image() {
             return Ok(());
         }
         // sudo drops them.
-        let proxy =
-            |name: &str| Some((name.to_owned(), std::env::var(name).or(std::env::var(name.to_uppercase())).ok()?));
+        let proxy = |name: &str| {
+            Some((
+                name.to_owned(),
+                std::env::var(name)
+                    .or(std::env::var(name.to_uppercase()))
+                    .ok()?,
+            ))
+        };
         let request = Request::BuildImage {
             archive,
             owner: Owner::current(),
             proxies: PROXY_VARIABLES.into_iter().filter_map(proxy).collect(),
         };
-        let progress = |line: &str| ui.doing(&format!("making the node image, which is done once: {line}"));
-        sudo::send(&request, progress).await.context("can't make the node image")
+        let progress = |line: &str| {
+            ui.doing(&format!(
+                "making the node image, which is done once: {line}"
+            ))
+        };
+        sudo::send(&request, progress)
+            .await
+            .context("can't make the node image")
     }
 
     /// The folders of the lock's downloaded programs, below a cache.
     fn programs(&self, lock: &Lock) -> Result<Vec<PathBuf>> {
-        let below_cache = |asset| Ok(self.cache.folder(asset).strip_prefix(self.cache.root())?.to_owned());
-        lock.assets.iter().filter(|asset| asset.is_downloaded()).map(below_cache).collect()
+        let below_cache = |asset| {
+            Ok(self
+                .cache
+                .folder(asset)
+                .strip_prefix(self.cache.root())?
+                .to_owned())
+        };
+        lock.assets
+            .iter()
+            .filter(|asset| asset.is_downloaded())
+            .map(below_cache)
+            .collect()
     }
 
     fn stock(&self, lock: &Lock) -> Result<Stock> {
@@ -86,32 +112,50 @@ impl Local {
     /// Keeps `bin/kubectl` in the cache pointing at a kubectl, for a host that has none.
     fn offer_kubectl(&self, lock: &Lock) {
         let link = self.cache.root().join("bin/kubectl");
-        if let Some(asset) = lock.assets.iter().find(|asset| asset.programs.iter().any(|program| program == "kubectl"))
+        if let Some(asset) = lock
+            .assets
+            .iter()
+            .find(|asset| asset.programs.iter().any(|program| program == "kubectl"))
         {
-            let _ = (std::fs::create_dir_all(self.cache.root().join("bin")), std::fs::remove_file(&link));
+            let _ = (
+                std::fs::create_dir_all(self.cache.root().join("bin")),
+                std::fs::remove_file(&link),
+            );
             let _ = std::os::unix::fs::symlink(self.cache.folder(asset).join("kubectl"), link);
         }
     }
 }
 
 fn starts(plan: &Plan, kind: &str) -> usize {
-    plan.steps.iter().filter(|step| step.resource.kind == kind && step.action != Action::Delete).count()
+    plan.steps
+        .iter()
+        .filter(|step| step.resource.kind == kind && step.action != Action::Delete)
+        .count()
 }
 
 #[async_trait(?Send)]
 impl Provider for Local {
     fn traits(&self) -> MachineTraits {
-        MachineTraits { shares_kernel: true, shares_disk: true, ..MachineTraits::default() }
+        MachineTraits {
+            shares_kernel: true,
+            shares_disk: true,
+            ..MachineTraits::default()
+        }
     }
 
     fn api_endpoint(&self, cluster: &Cluster, lock: Option<&Lock>) -> Result<(String, u16)> {
         let free_port = || {
-            let random = || PORTS.start + u16::from_le_bytes(windlass_pki::random()) % PORTS.len() as u16;
+            let random =
+                || PORTS.start + u16::from_le_bytes(windlass_pki::random()) % PORTS.len() as u16;
             std::iter::repeat_with(random)
                 .take(100)
                 .find(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok())
         };
-        let port = cluster.local.api_port.or(lock.map(|lock| lock.api_port)).or_else(free_port);
+        let port = cluster
+            .local
+            .api_port
+            .or(lock.map(|lock| lock.api_port))
+            .or_else(free_port);
         Ok((
             Ipv4Addr::LOCALHOST.to_string(),
             port.context("can't listen on any port of 127.0.0.1\nhint: is the loopback link up?")?,
@@ -124,15 +168,24 @@ impl Provider for Local {
 
     fn site(&self, lock: &Lock) -> Site {
         let layout = Layout::new(&lock.id);
-        let store =
-            lock.backup_store.as_ref().map_or(Ok(self.store.clone()), |location| self.store.open_other(location));
-        let backups =
-            store.ok().map(|store| store.backups_of(&self.origin.name)).filter(|prefix| prefix.folder().is_some());
+        let store = lock
+            .backup_store
+            .as_ref()
+            .map_or(Ok(self.store.clone()), |location| {
+                self.store.open_other(location)
+            });
+        let backups = store
+            .ok()
+            .map(|store| store.backups_of(&self.origin.name))
+            .filter(|prefix| prefix.folder().is_some());
         Site {
             backups: backups.unwrap_or(Prefix::in_folder(layout.backups())),
             outbox: Prefix::in_folder(layout.backups()),
             dumps: Prefix::in_folder(layout.dumps()),
-            copy: self.folder.is_none().then(|| Prefix::in_folder(layout.state())),
+            copy: self
+                .folder
+                .is_none()
+                .then(|| Prefix::in_folder(layout.state())),
             keys: Prefix::in_folder(layout.keys()),
             resource: ResourceId::new(FOLDER, &self.origin.name),
         }
@@ -142,27 +195,45 @@ impl Provider for Local {
         ResourceId::new(DISK, member)
     }
 
-    async fn survey(&self, cluster: &Cluster, lock: &Lock, _: &str) -> Result<(Vec<Desired>, Observation)> {
+    async fn survey(
+        &self,
+        cluster: &Cluster,
+        lock: &Lock,
+        _: &str,
+    ) -> Result<(Vec<Desired>, Observation)> {
         Ok((model::model(cluster, lock), self.observe(lock).await?))
     }
 
     async fn observe(&self, lock: &Lock) -> Result<Observation> {
         let layout = Layout::new(&lock.id);
-        if let Some(host) = lock.host.as_ref().filter(|host| **host != host_name() && !layout.home.exists()) {
+        if let Some(host) = lock
+            .host
+            .as_ref()
+            .filter(|host| **host != host_name() && !layout.home.exists())
+        {
             bail!(
                 "the machines of this local cluster are on the host {host}\nhint: run the command there; if that host is gone, use `windlass delete cluster --unregister`"
             );
         }
         let mut observation = observe::observe(&layout, &self.origin, &self.programs(lock)?)?;
-        let discovery = self.folder.clone().unwrap_or(layout.state()).join("discovery");
-        for resource in observation.resources.iter_mut().filter(|resource| resource.condition == Condition::Sound) {
+        let discovery = self
+            .folder
+            .clone()
+            .unwrap_or(layout.state())
+            .join("discovery");
+        for resource in observation
+            .resources
+            .iter_mut()
+            .filter(|resource| resource.condition == Condition::Sound)
+        {
             let container = match resource.id.kind {
                 INSTANCE => machine_container(&resource.id.name),
                 BALANCER => BALANCER.into(),
                 _ => continue,
             };
             if layout.has_former_state_folder(&container, &discovery)? {
-                resource.condition = Condition::NeedsRepair("the state's folder was replaced while it ran".into());
+                resource.condition =
+                    Condition::NeedsRepair("the state's folder was replaced while it ran".into());
             }
         }
         Ok(observation)
@@ -170,15 +241,21 @@ impl Provider for Local {
 
     async fn check(&self, plan: &Plan, ui: &dyn Ui) -> Result<()> {
         let ours = [FOLDER, NETWORK, BALANCER, EGRESS, DISK, INSTANCE];
-        if !plan.steps.iter().any(|step| ours.contains(&step.resource.kind)) {
+        if !plan
+            .steps
+            .iter()
+            .any(|step| ours.contains(&step.resource.kind))
+        {
             return Ok(());
         }
         let builds_image = starts(plan, FOLDER) > 0 && !self.has_image();
         if builds_image {
             self.cache.require_online("the node image")?;
         }
-        let (nodes, limit) =
-            (starts(plan, INSTANCE), std::fs::read_to_string("/proc/sys/fs/inotify/max_user_instances"));
+        let (nodes, limit) = (
+            starts(plan, INSTANCE),
+            std::fs::read_to_string("/proc/sys/fs/inotify/max_user_instances"),
+        );
         if let Some(limit) = limit
             .ok()
             .and_then(|text| text.trim().parse::<usize>().ok())
@@ -190,7 +267,11 @@ impl Provider for Local {
             ));
         }
         sudo::send(
-            &Request::Check { starts_nodes: nodes > 0, builds_image, starts_egress: starts(plan, EGRESS) > 0 },
+            &Request::Check {
+                starts_nodes: nodes > 0,
+                builds_image,
+                starts_egress: starts(plan, EGRESS) > 0,
+            },
             |_| (),
         )
         .await
@@ -221,15 +302,19 @@ impl Provider for Local {
         let operation = match (step.resource.kind, step.action) {
             (FOLDER, Action::Delete) => Operation::RemoveFolder,
             (DISK, Action::Delete) => Operation::RemoveDisk { member: name },
-            (INSTANCE, Action::Delete) => {
-                Operation::RemoveMachine { name, seen_at: serde_json::from_value(step.properties["seenAt"].clone())? }
-            }
-            (container @ (NETWORK | BALANCER | EGRESS), Action::Delete) => {
-                Operation::Stop { container: container.into() }
-            }
+            (INSTANCE, Action::Delete) => Operation::RemoveMachine {
+                name,
+                seen_at: serde_json::from_value(step.properties["seenAt"].clone())?,
+            },
+            (container @ (NETWORK | BALANCER | EGRESS), Action::Delete) => Operation::Stop {
+                container: container.into(),
+            },
             (FOLDER, _) => Operation::MakeFolder(self.stock(lock)?),
             (NETWORK, _) => Operation::StartNetwork(network),
-            (BALANCER, _) => Operation::StartBalancer { port: lock.api_port, source: source()? },
+            (BALANCER, _) => Operation::StartBalancer {
+                port: lock.api_port,
+                source: source()?,
+            },
             (EGRESS, _) => Operation::StartEgress,
             (DISK, _) => Operation::MakeDisk { member: name },
             (INSTANCE, action) => Operation::StartMachine {
@@ -238,7 +323,11 @@ impl Provider for Local {
                 source: source()?,
                 anew: action != Action::Update,
                 // Made by the operator, who must be able to read what the machines put there.
-                backups: self.site(lock).dumps.make_folder().and(self.site(lock).backups.make_folder())?,
+                backups: self
+                    .site(lock)
+                    .dumps
+                    .make_folder()
+                    .and(self.site(lock).backups.make_folder())?,
                 token: launch.and_then(|launch| launch.token.clone()),
             },
             _ => bail!("a local cluster has no {}", step.resource),
@@ -246,28 +335,60 @@ impl Provider for Local {
         sudo::send(&Request::Cluster(lock.id.clone(), operation), |_| ()).await
     }
 
-    async fn examine_snapshot(&self, etcd: &Asset, snapshot: &Path, ui: &dyn Ui) -> Result<Contents> {
+    async fn examine_snapshot(
+        &self,
+        etcd: &Asset,
+        snapshot: &Path,
+        ui: &dyn Ui,
+    ) -> Result<Contents> {
         let builds_image = !self.has_image();
         if builds_image {
             self.cache.require_online("the node image")?;
         }
-        sudo::send(&Request::Check { starts_nodes: true, builds_image, starts_egress: false }, |_| ()).await?;
+        sudo::send(
+            &Request::Check {
+                starts_nodes: true,
+                builds_image,
+                starts_egress: false,
+            },
+            |_| (),
+        )
+        .await?;
         let (is_in_image, etcd) = (!etcd.is_downloaded(), self.cache.fetch(etcd, ui).await?);
         self.build_image(ui).await?;
         // The same id each time, so that the next run clears up after one that was killed.
         let id: ClusterId = Revision::of(&("scratch", &self.origin)).as_str().parse()?;
-        let origin = Origin { store: "a backup that is being verified".into(), ..self.origin.clone() };
+        let origin = Origin {
+            store: "a backup that is being verified".into(),
+            ..self.origin.clone()
+        };
         let (image_archive, cache) = (image::archive(&self.cache), self.cache.root().to_owned());
-        let stock = Stock { owner: Owner::current(), origin, image_archive, cache, programs: Vec::new() };
+        let stock = Stock {
+            owner: Owner::current(),
+            origin,
+            image_archive,
+            cache,
+            programs: Vec::new(),
+        };
         let said = std::cell::RefCell::new(String::new());
         let send = async |operation| {
-            sudo::send(&Request::Cluster(id.clone(), operation), |line| drop(said.replace(line.into()))).await
+            sudo::send(&Request::Cluster(id.clone(), operation), |line| {
+                drop(said.replace(line.into()))
+            })
+            .await
         };
         send(Operation::MakeFolder(stock)).await?;
-        let examined = send(Operation::Examine { snapshot: snapshot.into(), etcd, is_in_image }).await;
+        let examined = send(Operation::Examine {
+            snapshot: snapshot.into(),
+            etcd,
+            is_in_image,
+        })
+        .await;
         examined.and(send(Operation::RemoveFolder).await)?;
         let said = said.take();
-        serde_json::from_str(&said).ok().with_context(|| said.trim_start_matches("error: ").to_owned())
+        serde_json::from_str(&said)
+            .ok()
+            .with_context(|| said.trim_start_matches("error: ").to_owned())
     }
 
     fn shell(&self) -> Option<&dyn Shell> {

@@ -37,5 +37,8 @@ printf '[Journal]\nReadKMsg=no\nAudit=\nSystemMaxUse=200M\n' > /etc/systemd/jour
 /// The image's archive in the cache. Its checksum is beside it, with `.sha256` added, once it is complete.
 pub(crate) fn archive(cache: &Cache) -> PathBuf {
     let recipe = Revision::of(&(SUITE, PACKAGES, FINISH));
-    cache.root().join(format!("images/node-{}-{recipe}.tar", windlass_node::architecture()))
+    cache.root().join(format!(
+        "images/node-{}-{recipe}.tar",
+        windlass_node::architecture()
+    ))
 }

@@ -107,7 +107,8 @@ impl Layout {
 
     /// The container's run, if it is alive and on the network that is there now.
     pub fn running(&self, container: &str) -> Result<Option<Run>> {
-        let run = read_record::<Run>(&self.run_record(container))?.filter(|run| run.process.is_alive());
+        let run =
+            read_record::<Run>(&self.run_record(container))?.filter(|run| run.process.is_alive());
         Ok(run.filter(|run| run.network.is_none_or(|network| network.is_alive())))
     }
 }
@@ -178,7 +179,9 @@ impl Process {
 pub(crate) type Inode = (u64, u64);
 
 pub(crate) fn inode_of(path: &Path) -> Option<Inode> {
-    fs::metadata(path).ok().map(|found| (found.dev(), found.ino()))
+    fs::metadata(path)
+        .ok()
+        .map(|found| (found.dev(), found.ino()))
 }
 
 /// Only a file that is not there counts as absent. A machine that seemed absent would be made anew.
@@ -198,7 +201,10 @@ pub(crate) fn entries(folder: &Path) -> Result<Vec<String>> {
         listed => listed.and_then(Iterator::collect::<Result<Vec<_>, _>>),
     };
     let listed = listed.with_context(|| format!("can't read {}", folder.display()))?;
-    let mut names: Vec<String> = listed.iter().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+    let mut names: Vec<String> = listed
+        .iter()
+        .map(|entry| entry.file_name().to_string_lossy().into_owned())
+        .collect();
     // By length first, so that `nodes-10` follows `nodes-9`.
     names.sort_by(|a, b| (a.len(), a).cmp(&(b.len(), b)));
     Ok(names)
@@ -207,5 +213,8 @@ pub(crate) fn entries(folder: &Path) -> Result<Vec<String>> {
 pub(crate) fn last_lines(path: &Path) -> Vec<String> {
     let text = String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
     let lines: Vec<&str> = text.lines().collect();
-    lines[lines.len().saturating_sub(10)..].iter().map(|&line| line.to_owned()).collect()
+    lines[lines.len().saturating_sub(10)..]
+        .iter()
+        .map(|&line| line.to_owned())
+        .collect()
 }

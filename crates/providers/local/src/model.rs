@@ -17,27 +17,48 @@ pub(crate) fn needs(kind: &str, cluster: &ClusterName) -> Vec<ResourceId> {
         NETWORK | DISK => &[FOLDER],
         _ => &[FOLDER, NETWORK],
     };
-    kinds.iter().map(|kind| ResourceId::new(kind, cluster)).collect()
+    kinds
+        .iter()
+        .map(|kind| ResourceId::new(kind, cluster))
+        .collect()
 }
 
 pub(crate) fn disk_of(instance: &Instance) -> Option<ResourceId> {
-    instance.etcd_member.as_ref().map(|member| ResourceId::new(DISK, member))
+    instance
+        .etcd_member
+        .as_ref()
+        .map(|member| ResourceId::new(DISK, member))
 }
 
 pub(crate) fn model(cluster: &Cluster, lock: &Lock) -> Vec<Desired> {
-    let single =
-        |kind, properties, purpose: &str| Desired::new(ResourceId::new(kind, &cluster.name), properties, purpose);
+    let single = |kind, properties, purpose: &str| {
+        Desired::new(ResourceId::new(kind, &cluster.name), properties, purpose)
+    };
     let mut resources = vec![
-        single(FOLDER, json!({}), "the machines' disks and programs, on this host"),
-        single(NETWORK, json!({}), &format!("{}, in a namespace of its own", cluster.network.nodes)),
-        single(BALANCER, json!({ "port": lock.api_port }), "the API, on a loopback port"),
+        single(
+            FOLDER,
+            json!({}),
+            "the machines' disks and programs, on this host",
+        ),
+        single(
+            NETWORK,
+            json!({}),
+            &format!("{}, in a namespace of its own", cluster.network.nodes),
+        ),
+        single(
+            BALANCER,
+            json!({ "port": lock.api_port }),
+            "the API, on a loopback port",
+        ),
     ];
     if !cluster.local.isolated {
         resources.push(single(EGRESS, json!({}), "the way out for nodes and pods"));
     }
     for instance in cluster.instances() {
         resources.extend(
-            disk_of(&instance).map(|disk| Desired::new(disk, json!({}), "etcd's data, which outlives its machine")),
+            disk_of(&instance).map(|disk| {
+                Desired::new(disk, json!({}), "etcd's data, which outlives its machine")
+            }),
         );
         resources.push(instance_resource(&instance).needs(disk_of(&instance)));
     }

@@ -33,7 +33,10 @@ pub(crate) struct Owner {
 
 impl Owner {
     pub fn current() -> Self {
-        Self { user: rustix::process::geteuid().as_raw(), group: rustix::process::getegid().as_raw() }
+        Self {
+            user: rustix::process::geteuid().as_raw(),
+            group: rustix::process::getegid().as_raw(),
+        }
     }
 }
 

@@ -28,7 +28,10 @@ impl Managed {
             Cloud::Eks => self.check_aws_account(given).await,
             Cloud::Gke => self.check_google_project(given).await,
             _ => {
-                let exists = self.cluster_in_state(given.lock).await.is_ok_and(|cluster| cluster.is_some());
+                let exists = self
+                    .cluster_in_state(given.lock)
+                    .await
+                    .is_ok_and(|cluster| cluster.is_some());
                 aks_account::check(self.store.access(), given, exists).await
             }
         };
@@ -54,7 +57,12 @@ impl Managed {
             place: &given.managed.place,
             apis: vec![GoogleApi::Iam, GoogleApi::Container],
             permissions: vec!["container.clusters.create"],
-            machines: given.managed.pools.iter().map(|pool| machines_on_gke(given, pool)).collect(),
+            machines: given
+                .managed
+                .pools
+                .iter()
+                .map(|pool| machines_on_gke(given, pool))
+                .collect(),
             disks: Vec::new(),
         };
         check_project(self.store.access(), &needs).await
@@ -67,7 +75,9 @@ impl Managed {
         if std::env::split_paths(&path).any(|folder| folder.join(binary).is_file()) {
             return None;
         }
-        let finding = format!("`{binary}` is not installed, and Windlass and kubectl log in to the cluster with it");
+        let finding = format!(
+            "`{binary}` is not installed, and Windlass and kubectl log in to the cluster with it"
+        );
         Some(AccountCheck::unknown(Subject::Credentials, finding, fix))
     }
 }

@@ -19,8 +19,10 @@ const SERVER_ID: &str = "6dae42f8-4368-4678-94ff-3960e28e3630";
 /// The size of AKS's own pool.
 pub(crate) const SYSTEM_NODES: u32 = 2;
 /// Operators set these with `az` to get an upgrade through. The provider would replace the pool to unset them.
-const DRAIN_SETTINGS: [&str; 2] =
-    ["upgrade_settings[0].drain_timeout_in_minutes", "upgrade_settings[0].undrainable_node_behavior"];
+const DRAIN_SETTINGS: [&str; 2] = [
+    "upgrade_settings[0].drain_timeout_in_minutes",
+    "upgrade_settings[0].undrainable_node_behavior",
+];
 const POOLS: PoolKind = PoolKind {
     kind: POOL,
     name: "name",
@@ -45,7 +47,9 @@ pub(crate) const SERVICE: Service = Service {
     plugin: |_, _| {
         (
             "kubelogin",
-            ["get-token", "--server-id", SERVER_ID, "--login", "azurecli"].map(String::from).into(),
+            ["get-token", "--server-id", SERVER_ID, "--login", "azurecli"]
+                .map(String::from)
+                .into(),
             "run `az aks install-cli`",
         )
     },
@@ -56,8 +60,10 @@ pub(crate) const SERVICE: Service = Service {
 fn check_change(given: &Inputs) -> Result<()> {
     let mut pools = given.existing(POOL);
     pools.push(&given.attribute(CLUSTER, OWN)["default_node_pool"][0]);
-    let has_public_nodes =
-        !given.has_private_nodes() || pools.iter().any(|pool| pool["node_public_ip_enabled"] == true);
+    let has_public_nodes = !given.has_private_nodes()
+        || pools
+            .iter()
+            .any(|pool| pool["node_public_ip_enabled"] == true);
     ensure!(
         !has_public_nodes || !given.narrows_api_access(),
         "nothing was changed, because spec.kubernetesApiAccess would lock out the nodes, which have public addresses\n\
@@ -69,7 +75,9 @@ fn check_change(given: &Inputs) -> Result<()> {
 }
 
 pub(crate) fn system_machine_type<'a>(given: &'a Inputs) -> &'a str {
-    given.spec()["cloudConfig"]["azure"]["systemMachineType"].as_str().unwrap_or("Standard_D4ds_v5")
+    given.spec()["cloudConfig"]["azure"]["systemMachineType"]
+        .as_str()
+        .unwrap_or("Standard_D4ds_v5")
 }
 
 /// What every pool has.
@@ -81,28 +89,58 @@ fn common(given: &Inputs) -> Value {
 }
 
 fn model(given: &Inputs) -> Module {
-    let (Inputs { cluster, managed, lock, .. }, place) = (given, &given.managed.place);
-    let mut module =
-        Module::of("azurerm", 4, json!({ "subscription_id": place.project, "features": {} }), given.extra());
+    let (
+        Inputs {
+            cluster,
+            managed,
+            lock,
+            ..
+        },
+        place,
+    ) = (given, &given.managed.place);
+    let mut module = Module::of(
+        "azurerm",
+        4,
+        json!({ "subscription_id": place.project, "features": {} }),
+        given.extra(),
+    );
     module.require_provider(4, 74);
     // The name of the group that AKS makes for the nodes holds this one twice, and the region, in 80 characters.
-    let (name, range) = (given.name(26), managed.subnets.first().and_then(|own| own.range));
+    let (name, range) = (
+        given.name(26),
+        managed.subnets.first().and_then(|own| own.range),
+    );
     let group = format!("/subscriptions/{}/resourceGroups/{name}", place.project);
     let (network, own) = (
         format!("{group}/providers/Microsoft.Network/virtualNetworks/{name}"),
         format!("{group}/providers/Microsoft.ContainerService/managedClusters/{name}"),
     );
-    let placed = json!({ "name": name, "location": place.region, "tags=": given.tags(Value::Null) });
+    let placed =
+        json!({ "name": name, "location": place.region, "tags=": given.tags(Value::Null) });
     module.add(CALLER, OWN, json!({}), "");
-    module.add(GROUP, OWN, placed.clone(), "holds all of the cluster").found_by(&group);
-    let placed = joined(placed, json!({ "resource_group_name": attribute(GROUP, OWN, "name") }));
-    let space = Some(cluster.network.nodes).filter(|own| own.prefix_len() > 0).or(range);
     module
-        .add(NETWORK, OWN, joined(placed.clone(), json!({ "address_space": [space] })), "the cluster's network")
+        .add(GROUP, OWN, placed.clone(), "holds all of the cluster")
+        .found_by(&group);
+    let placed = joined(
+        placed,
+        json!({ "resource_group_name": attribute(GROUP, OWN, "name") }),
+    );
+    let space = Some(cluster.network.nodes)
+        .filter(|own| own.prefix_len() > 0)
+        .or(range);
+    module
+        .add(
+            NETWORK,
+            OWN,
+            joined(placed.clone(), json!({ "address_space": [space] })),
+            "the cluster's network",
+        )
         .found_by(&network);
     let subnet = managed.subnets.first().map_or("nodes", |own| &own.name);
     let body = json!({ "name": subnet, "resource_group_name": placed["resource_group_name"], "virtual_network_name": attribute(NETWORK, OWN, "name"), "address_prefixes": [range] });
-    module.add(SUBNET, OWN, body, "the nodes' addresses").found_by(format!("{network}/subnets/{subnet}"));
+    module
+        .add(SUBNET, OWN, body, "the nodes' addresses")
+        .found_by(format!("{network}/subnets/{subnet}"));
 
     // AKS's first pool can't be removed or drained, so no group is made that one.
     let system = json!({
@@ -120,7 +158,12 @@ fn model(given: &Inputs) -> Module {
     });
     let of_system_pool = DRAIN_SETTINGS.map(|setting| format!("default_node_pool[0].{setting}"));
     module
-        .add(CLUSTER, OWN, joined(placed, body), "the control plane, and two nodes for its addons")
+        .add(
+            CLUSTER,
+            OWN,
+            joined(placed, body),
+            "the control plane, and two nodes for its addons",
+        )
         .found_by(&own)
         .ignoring(&of_system_pool.each_ref().map(String::as_str))
         .is_precious = true;
@@ -147,13 +190,22 @@ fn model(given: &Inputs) -> Module {
         // The next to apply must not take it from the first.
         module
             .add("azurerm_role_assignment", label, body, purpose)
-            .found_by(format!("{scope}/providers/Microsoft.Authorization/roleAssignments/{name}"))
+            .found_by(format!(
+                "{scope}/providers/Microsoft.Authorization/roleAssignments/{name}"
+            ))
             .ignoring(&["principal_id"]);
     }
-    managed.pools.iter().for_each(|each| pool(&mut module, given, each, &own));
+    managed
+        .pools
+        .iter()
+        .for_each(|each| pool(&mut module, given, each, &own));
     module.outputs.extend(
-        [("cluster_name", (CLUSTER, "name")), ("resource_group", (GROUP, "name")), ("endpoint", (CLUSTER, "fqdn"))]
-            .map(|(output, (kind, name))| (output.into(), json!(attribute(kind, OWN, name)))),
+        [
+            ("cluster_name", (CLUSTER, "name")),
+            ("resource_group", (GROUP, "name")),
+            ("endpoint", (CLUSTER, "fqdn")),
+        ]
+        .map(|(output, (kind, name))| (output.into(), json!(attribute(kind, OWN, name)))),
     );
     module
 }
@@ -167,7 +219,10 @@ fn pool(module: &mut Module, given: &Inputs, pool: &Pool, cluster: &str) {
     let (hash, start) = (hash(pool, &fixed), pool.name.replace('-', ""));
     let (mut labels, mut taints) = (
         json!(pool.labels),
-        pool.taints.iter().map(|own| format!("{}={}:{}", own.key, own.value, own.effect)).collect::<Vec<_>>(),
+        pool.taints
+            .iter()
+            .map(|own| format!("{}={}:{}", own.key, own.value, own.effect))
+            .collect::<Vec<_>>(),
     );
     if is_spot {
         // AKS adds these, and they would read back as a change.
@@ -175,7 +230,9 @@ fn pool(module: &mut Module, given: &Inputs, pool: &Pool, cluster: &str) {
         taints.push("kubernetes.azure.com/scalesetpriority=spot:NoSchedule".into());
     }
     let name = format!("{start:.6}{hash}");
-    let size = POOLS.size_of_predecessor(given, pool, &name, None).clamp(pool.size, pool.max_size);
+    let size = POOLS
+        .size_of_predecessor(given, pool, &name, None)
+        .clamp(pool.size, pool.max_size);
     let body = json!({
         "name": name, "kubernetes_cluster_id": attribute(CLUSTER, OWN, "id"), "node_labels=": labels, "node_taints": taints,
         "node_count": size, "auto_scaling_enabled": scales, "min_count": scales.then_some(pool.size), "max_count": scales.then_some(pool.max_size),
@@ -190,7 +247,12 @@ fn pool(module: &mut Module, given: &Inputs, pool: &Pool, cluster: &str) {
         ignored.push("node_count");
     }
     module
-        .add(POOL, &pool.name, joined(joined(body, common), fixed), &purpose(pool))
+        .add(
+            POOL,
+            &pool.name,
+            joined(joined(body, common), fixed),
+            &purpose(pool),
+        )
         .found_by(format!("{cluster}/agentPools/{name}"))
         .of_group(&pool.name)
         .replaced_by_renaming(POOLS.name)

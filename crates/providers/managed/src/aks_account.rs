@@ -14,10 +14,18 @@ use crate::service::{Inputs, is_spot, items};
 
 /// `az vm list-skus` downloads the sizes of all regions, which often takes a minute.
 const CALL_TIMEOUT: Duration = Duration::from_secs(180);
-const RESOURCE_PROVIDERS: [&str; 3] = ["Microsoft.ContainerService", "Microsoft.Compute", "Microsoft.Network"];
+const RESOURCE_PROVIDERS: [&str; 3] = [
+    "Microsoft.ContainerService",
+    "Microsoft.Compute",
+    "Microsoft.Network",
+];
 /// With one of these, Terraform's provider does not use the login of `az`.
-const OTHER_LOGINS: [&str; 4] =
-    ["ARM_CLIENT_ID", "ARM_CLIENT_ID_FILE_PATH", "ARM_USE_MSI", "ARM_USE_AKS_WORKLOAD_IDENTITY"];
+const OTHER_LOGINS: [&str; 4] = [
+    "ARM_CLIENT_ID",
+    "ARM_CLIENT_ID_FILE_PATH",
+    "ARM_USE_MSI",
+    "ARM_USE_AKS_WORKLOAD_IDENTITY",
+];
 
 /// The nodes that one pool starts with.
 struct Machines<'a> {
@@ -30,43 +38,82 @@ struct Machines<'a> {
 /// `words` are separated by spaces. The manifest's values in them have been checked, and contain none.
 async fn az(subscription: &str, words: &str) -> Result<Value> {
     let mut command = tokio::process::Command::new("az");
-    command.args(words.split(' ')).args(["--subscription", subscription, "--output", "json", "--only-show-errors"]);
+    command.args(words.split(' ')).args([
+        "--subscription",
+        subscription,
+        "--output",
+        "json",
+        "--only-show-errors",
+    ]);
     let running = command.stdin(Stdio::null()).kill_on_drop(true).output();
     let output = tokio::time::timeout(CALL_TIMEOUT, running).await;
-    let output = output.with_context(|| format!("`az {words}` did not finish"))?.context("can't run `az`")?;
+    let output = output
+        .with_context(|| format!("`az {words}` did not finish"))?
+        .context("can't run `az`")?;
     let complaint = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), "`az {words}` failed: {}", complaint.lines().next().unwrap_or_default());
+    ensure!(
+        output.status.success(),
+        "`az {words}` failed: {}",
+        complaint.lines().next().unwrap_or_default()
+    );
     serde_json::from_slice(&output.stdout).with_context(|| format!("`az {words}` printed no JSON"))
 }
 
 fn unreadable(subject: Subject, error: &anyhow::Error) -> AccountCheck {
-    AccountCheck::unknown(subject, format!("{error:#}"), "run `az login` as somebody who may read the subscription")
+    AccountCheck::unknown(
+        subject,
+        format!("{error:#}"),
+        "run `az login` as somebody who may read the subscription",
+    )
 }
 
 /// The nodes of a cluster that `exists` are part of the subscription's usage already.
 pub(crate) async fn check(access: &Access, given: &Inputs<'_>, exists: bool) -> Vec<AccountCheck> {
     let subscription = given.managed.place.project.as_str();
     let region = given.managed.place.region.as_str();
-    let has_other_login = OTHER_LOGINS.iter().any(|name| access.variable(name).is_some()) || given.extra().is_object();
+    let has_other_login = OTHER_LOGINS
+        .iter()
+        .any(|name| access.variable(name).is_some())
+        || given.extra().is_object();
     if let Err(error) = az(subscription, "account show").await {
-        let fix =
-            format!("install Azure's CLI, and run `az login` as somebody who may use subscription {subscription}");
-        let was_refused = !error.is::<std::io::Error>() && !error.is::<tokio::time::error::Elapsed>();
+        let fix = format!(
+            "install Azure's CLI, and run `az login` as somebody who may use subscription {subscription}"
+        );
+        let was_refused =
+            !error.is::<std::io::Error>() && !error.is::<tokio::time::error::Elapsed>();
         if was_refused && !has_other_login {
-            return vec![AccountCheck::failed(Subject::Credentials, format!("{error:#}"), fix)];
+            return vec![AccountCheck::failed(
+                Subject::Credentials,
+                format!("{error:#}"),
+                fix,
+            )];
         }
-        return vec![AccountCheck::unknown(Subject::Credentials, format!("{error:#}"), fix)];
+        return vec![AccountCheck::unknown(
+            Subject::Credentials,
+            format!("{error:#}"),
+            fix,
+        )];
     }
-    let mut checks =
-        vec![AccountCheck::passed(Subject::Credentials, format!("`az` is logged in to subscription {subscription}"))];
+    let mut checks = vec![AccountCheck::passed(
+        Subject::Credentials,
+        format!("`az` is logged in to subscription {subscription}"),
+    )];
     for namespace in RESOURCE_PROVIDERS {
-        checks.push(match az(subscription, &format!("provider show --namespace {namespace}")).await {
-            Ok(provider) => check_registration(&provider, namespace, subscription),
-            Err(error) => unreadable(Subject::Apis, &error),
-        });
+        checks.push(
+            match az(
+                subscription,
+                &format!("provider show --namespace {namespace}"),
+            )
+            .await
+            {
+                Ok(provider) => check_registration(&provider, namespace, subscription),
+                Err(error) => unreadable(Subject::Apis, &error),
+            },
+        );
     }
 
-    let in_region = async |words: &str| az(subscription, &format!("{words} --location {region}")).await;
+    let in_region =
+        async |words: &str| az(subscription, &format!("{words} --location {region}")).await;
     let (versions, sizes, usage) = tokio::join!(
         in_region("aks get-versions"),
         in_region("vm list-skus --resource-type virtualMachines --all"),
@@ -76,8 +123,12 @@ pub(crate) async fn check(access: &Access, given: &Inputs<'_>, exists: bool) -> 
         Ok(versions) => check_version(&versions, &given.minor(), region, exists),
         Err(error) => unreadable(Subject::Apis, &error),
     });
-    let mut machines =
-        vec![Machines { size: system_machine_type(given), count: SYSTEM_NODES, zones: &[], is_spot: false }];
+    let mut machines = vec![Machines {
+        size: system_machine_type(given),
+        count: SYSTEM_NODES,
+        zones: &[],
+        is_spot: false,
+    }];
     for pool in &given.managed.pools {
         machines.push(Machines {
             size: &pool.machine_type,
@@ -88,9 +139,18 @@ pub(crate) async fn check(access: &Access, given: &Inputs<'_>, exists: bool) -> 
     }
     match sizes {
         Ok(sizes) => {
-            checks.extend(machines.iter().map(|wanted| check_size(&sizes, wanted, region)));
+            checks.extend(
+                machines
+                    .iter()
+                    .map(|wanted| check_size(&sizes, wanted, region)),
+            );
             match usage {
-                Ok(usage) => checks.extend(check_quotas(&usage, &vcpus_by_quota(&sizes, &machines), region, exists)),
+                Ok(usage) => checks.extend(check_quotas(
+                    &usage,
+                    &vcpus_by_quota(&sizes, &machines),
+                    region,
+                    exists,
+                )),
                 Err(error) => checks.push(unreadable(Subject::Quotas, &error)),
             }
         }
@@ -105,7 +165,9 @@ fn number(value: &Value) -> Option<u64> {
 }
 
 fn has_name(value: &Value, name: &str) -> bool {
-    value.as_str().is_some_and(|text| text.eq_ignore_ascii_case(name))
+    value
+        .as_str()
+        .is_some_and(|text| text.eq_ignore_ascii_case(name))
 }
 
 fn check_registration(provider: &Value, namespace: &str, subscription: &str) -> AccountCheck {
@@ -114,7 +176,9 @@ fn check_registration(provider: &Value, namespace: &str, subscription: &str) -> 
     }
     AccountCheck::unknown(
         Subject::Apis,
-        format!("{namespace} is not registered, and the first apply can register it only if it has that right"),
+        format!(
+            "{namespace} is not registered, and the first apply can register it only if it has that right"
+        ),
         format!("run `az provider register --namespace {namespace} --subscription {subscription}`"),
     )
 }
@@ -126,12 +190,19 @@ fn check_version(versions: &Value, minor: &str, region: &str, exists: bool) -> A
         plans.is_empty() || plans.into_iter().any(|plan| plan == "KubernetesOfficial")
     };
     let standard = items(&versions["values"]).into_iter().filter(is_standard);
-    let offered: Vec<&str> = standard.filter_map(|version| version["version"].as_str()).collect();
+    let offered: Vec<&str> = standard
+        .filter_map(|version| version["version"].as_str())
+        .collect();
     if offered.contains(&minor) {
-        return AccountCheck::passed(Subject::Apis, format!("AKS offers Kubernetes {minor} in {region}"));
+        return AccountCheck::passed(
+            Subject::Apis,
+            format!("AKS offers Kubernetes {minor} in {region}"),
+        );
     }
     let finding = format!("AKS does not list Kubernetes {minor} for the tier Standard in {region}");
-    let fix = format!("set spec.kubernetesVersion to one that `az aks get-versions --location {region}` lists");
+    let fix = format!(
+        "set spec.kubernetesVersion to one that `az aks get-versions --location {region}` lists"
+    );
     if exists || offered.is_empty() {
         return AccountCheck::unknown(Subject::Apis, finding, fix);
     }
@@ -139,18 +210,28 @@ fn check_version(versions: &Value, minor: &str, region: &str, exists: bool) -> A
 }
 
 fn size_named<'a>(sizes: &'a Value, name: &str) -> Option<&'a Value> {
-    items(sizes).into_iter().find(|size| has_name(&size["name"], name))
+    items(sizes)
+        .into_iter()
+        .find(|size| has_name(&size["name"], name))
 }
 
 fn check_size(sizes: &Value, wanted: &Machines, region: &str) -> AccountCheck {
     let name = wanted.size;
-    let fix =
-        format!("choose a machine type and zones that `az vm list-skus --location {region} --output table` lists");
+    let fix = format!(
+        "choose a machine type and zones that `az vm list-skus --location {region} --output table` lists"
+    );
     let Some(size) = size_named(sizes, name) else {
-        return AccountCheck::failed(Subject::MachineTypes, format!("{region} has no machine type {name}"), fix);
+        return AccountCheck::failed(
+            Subject::MachineTypes,
+            format!("{region} has no machine type {name}"),
+            fix,
+        );
     };
     let restrictions = items(&size["restrictions"]);
-    if restrictions.iter().any(|restriction| restriction["type"] == "Location") {
+    if restrictions
+        .iter()
+        .any(|restriction| restriction["type"] == "Location")
+    {
         return AccountCheck::failed(
             Subject::MachineTypes,
             format!("the subscription may not use {name} in {region}"),
@@ -160,7 +241,9 @@ fn check_size(sizes: &Value, wanted: &Machines, region: &str) -> AccountCheck {
     let lists = |zones: &Value, zone: &str| items(zones).into_iter().any(|listed| listed == zone);
     let is_usable = |zone: &str| {
         lists(&size["locationInfo"][0]["zones"], zone)
-            && !restrictions.iter().any(|restriction| lists(&restriction["restrictionInfo"]["zones"], zone))
+            && !restrictions
+                .iter()
+                .any(|restriction| lists(&restriction["restrictionInfo"]["zones"], zone))
     };
     match wanted.zones.iter().find(|zone| !is_usable(zone)) {
         Some(zone) => AccountCheck::failed(
@@ -168,7 +251,10 @@ fn check_size(sizes: &Value, wanted: &Machines, region: &str) -> AccountCheck {
             format!("the subscription can't have {name} in zone {zone} of {region}"),
             fix,
         ),
-        None => AccountCheck::passed(Subject::MachineTypes, format!("{name} is available in {region}")),
+        None => AccountCheck::passed(
+            Subject::MachineTypes,
+            format!("{name} is available in {region}"),
+        ),
     }
 }
 
@@ -176,11 +262,21 @@ fn check_size(sizes: &Value, wanted: &Machines, region: &str) -> AccountCheck {
 fn vcpus_by_quota(sizes: &Value, machines: &[Machines]) -> BTreeMap<String, u64> {
     let mut needed = BTreeMap::<String, u64>::new();
     for wanted in machines.iter().filter(|wanted| wanted.count > 0) {
-        let Some(size) = size_named(sizes, wanted.size) else { continue };
-        let vcpus = items(&size["capabilities"]).into_iter().find(|capability| capability["name"] == "vCPUs");
-        let vcpus = vcpus.and_then(|capability| number(&capability["value"])).unwrap_or(0);
+        let Some(size) = size_named(sizes, wanted.size) else {
+            continue;
+        };
+        let vcpus = items(&size["capabilities"])
+            .into_iter()
+            .find(|capability| capability["name"] == "vCPUs");
+        let vcpus = vcpus
+            .and_then(|capability| number(&capability["value"]))
+            .unwrap_or(0);
         let family = size["family"].as_str().unwrap_or_default();
-        let quotas = if wanted.is_spot { vec!["lowPriorityCores"] } else { vec!["cores", family] };
+        let quotas = if wanted.is_spot {
+            vec!["lowPriorityCores"]
+        } else {
+            vec!["cores", family]
+        };
         for quota in quotas {
             *needed.entry(quota.into()).or_default() += vcpus * u64::from(wanted.count);
         }
@@ -188,20 +284,36 @@ fn vcpus_by_quota(sizes: &Value, machines: &[Machines]) -> BTreeMap<String, u64>
     needed
 }
 
-fn check_quotas(usage: &Value, needed: &BTreeMap<String, u64>, region: &str, exists: bool) -> Vec<AccountCheck> {
+fn check_quotas(
+    usage: &Value,
+    needed: &BTreeMap<String, u64>,
+    region: &str,
+    exists: bool,
+) -> Vec<AccountCheck> {
     let check = |(quota, vcpus): (&String, &u64)| {
         let fix = format!(
             "raise it under Quotas in Azure's portal; `az vm list-usage --location {region} --output table` shows it"
         );
-        let entry =
-            items(usage).into_iter().find(|entry| has_name(&entry["name"]["value"], quota)).unwrap_or(&Value::Null);
+        let entry = items(usage)
+            .into_iter()
+            .find(|entry| has_name(&entry["name"]["value"], quota))
+            .unwrap_or(&Value::Null);
         let Some(limit) = number(&entry["limit"]) else {
-            return AccountCheck::unknown(Subject::Quotas, format!("Azure lists no quota {quota} in {region}"), fix);
+            return AccountCheck::unknown(
+                Subject::Quotas,
+                format!("Azure lists no quota {quota} in {region}"),
+                fix,
+            );
         };
-        let used = if exists { 0 } else { number(&entry["currentValue"]).unwrap_or(0) };
+        let used = if exists {
+            0
+        } else {
+            number(&entry["currentValue"]).unwrap_or(0)
+        };
         let free = limit.saturating_sub(used);
-        let finding =
-            format!("the cluster needs {vcpus} vCPUs of the quota {quota} in {region}, which has room for {free}");
+        let finding = format!(
+            "the cluster needs {vcpus} vCPUs of the quota {quota} in {region}, which has room for {free}"
+        );
         if *vcpus > free {
             return AccountCheck::failed(Subject::Quotas, finding, fix);
         }
@@ -227,7 +339,10 @@ mod tests {
         json!([
             size("Standard_Free", json!([])),
             size("Standard_Denied", json!([{ "type": "Location" }])),
-            size("Standard_Zonal", json!([{ "type": "Zone", "restrictionInfo": { "zones": ["2"] } }])),
+            size(
+                "Standard_Zonal",
+                json!([{ "type": "Zone", "restrictionInfo": { "zones": ["2"] } }])
+            ),
         ])
     }
 
@@ -243,31 +358,62 @@ mod tests {
         ];
         for (size, zone, expected) in cases {
             let zones = [zone.to_owned()];
-            let check = check_size(&sizes(), &Machines { size, count: 1, zones: &zones, is_spot: false }, "westeurope");
+            let check = check_size(
+                &sizes(),
+                &Machines {
+                    size,
+                    count: 1,
+                    zones: &zones,
+                    is_spot: false,
+                },
+                "westeurope",
+            );
             assert_eq!(check.outcome, expected, "{}", check.finding);
         }
     }
 
     #[test]
     fn each_quota_must_have_room_and_a_cluster_does_not_count_against_itself() {
-        let machines = [false, true].map(|is_spot| Machines { size: "Standard_Free", count: 2, zones: &[], is_spot });
+        let machines = [false, true].map(|is_spot| Machines {
+            size: "Standard_Free",
+            count: 2,
+            zones: &[],
+            is_spot,
+        });
         let needed = vcpus_by_quota(&sizes(), &machines);
         let quota = |name: &str, used: &str| json!({ "name": { "value": name }, "currentValue": used, "limit": "10" });
         let usage = json!([quota("cores", "2"), quota("standardDDSv5Family", "8")]);
         let outcomes = |exists: bool| -> Vec<Outcome> {
-            check_quotas(&usage, &needed, "westeurope", exists).into_iter().map(|check| check.outcome).collect()
+            check_quotas(&usage, &needed, "westeurope", exists)
+                .into_iter()
+                .map(|check| check.outcome)
+                .collect()
         };
-        assert_eq!(outcomes(false), [Outcome::Passed, Outcome::Unknown, Outcome::Failed]);
-        assert_eq!(outcomes(true), [Outcome::Passed, Outcome::Unknown, Outcome::Passed]);
+        assert_eq!(
+            outcomes(false),
+            [Outcome::Passed, Outcome::Unknown, Outcome::Failed]
+        );
+        assert_eq!(
+            outcomes(true),
+            [Outcome::Passed, Outcome::Unknown, Outcome::Passed]
+        );
     }
 
     #[test]
     fn a_minor_with_only_long_term_support_is_refused_for_a_new_cluster() {
         let version = |minor: &str, plan: &str| json!({ "version": minor, "capabilities": { "supportPlan": [plan] } });
-        let versions =
-            json!({ "values": [version("1.35", "KubernetesOfficial"), version("1.31", "AKSLongTermSupport")] });
-        assert_eq!(check_version(&versions, "1.35", "westeurope", false).outcome, Outcome::Passed);
-        assert_eq!(check_version(&versions, "1.31", "westeurope", false).outcome, Outcome::Failed);
-        assert_eq!(check_version(&versions, "1.31", "westeurope", true).outcome, Outcome::Unknown);
+        let versions = json!({ "values": [version("1.35", "KubernetesOfficial"), version("1.31", "AKSLongTermSupport")] });
+        assert_eq!(
+            check_version(&versions, "1.35", "westeurope", false).outcome,
+            Outcome::Passed
+        );
+        assert_eq!(
+            check_version(&versions, "1.31", "westeurope", false).outcome,
+            Outcome::Failed
+        );
+        assert_eq!(
+            check_version(&versions, "1.31", "westeurope", true).outcome,
+            Outcome::Unknown
+        );
     }
 }

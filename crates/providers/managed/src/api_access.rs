@@ -13,7 +13,10 @@ impl Inputs<'_> {
     fn present_api_ranges(&self) -> Vec<Ipv4Net> {
         let service = service(self.cluster.cloud);
         let ranges = (service.api_ranges)(self.attribute(service.kind, OWN));
-        ranges.into_iter().filter_map(|range| range.as_str()?.parse().ok()).collect()
+        ranges
+            .into_iter()
+            .filter_map(|range| range.as_str()?.parse().ok())
+            .collect()
     }
 
     /// Absent if the cluster needs no list. The providers of GKE and AKS don't lift a restriction that is merely left
@@ -35,7 +38,9 @@ impl Inputs<'_> {
 
     /// Nothing tells the address from which the cloud sees this command, so any narrower list may lock it out.
     pub fn refuse_lockout_before_drain(&self, observed: &[Observed]) -> Result<()> {
-        let drains = observed.iter().any(|resource| resource.id.kind == POOL_NODES);
+        let drains = observed
+            .iter()
+            .any(|resource| resource.id.kind == POOL_NODES);
         ensure!(
             !drains || !self.narrows_api_access(),
             "nothing was changed, because narrowing spec.kubernetesApiAccess could lock this command out before it has \

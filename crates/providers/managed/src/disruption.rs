@@ -3,7 +3,11 @@
 use windlass_plan::{Action, Change, Step};
 
 /// The attributes for whose change the cloud replaces every node. GKE can't give running machines other labels.
-const REPLACING: [&str; 3] = ["version", "orchestrator_version", "node_config[0].resource_labels"];
+const REPLACING: [&str; 3] = [
+    "version",
+    "orchestrator_version",
+    "node_config[0].resource_labels",
+];
 /// The attributes that limit a pool's size, on EKS, GKE and AKS. The cloud chooses which nodes go.
 const SIZES: [&str; 5] = [
     "scaling_config[0].desired_size",
@@ -14,8 +18,14 @@ const SIZES: [&str; 5] = [
 ];
 
 fn terminates_nodes(change: &Change) -> bool {
-    let is_below = |attribute: &&str| change.path == *attribute || change.path.starts_with(&format!("{attribute}."));
-    let is_lowered = change.from.as_u64().zip(change.to.as_u64()).is_some_and(|(from, to)| to < from);
+    let is_below = |attribute: &&str| {
+        change.path == *attribute || change.path.starts_with(&format!("{attribute}."))
+    };
+    let is_lowered = change
+        .from
+        .as_u64()
+        .zip(change.to.as_u64())
+        .is_some_and(|(from, to)| to < from);
     REPLACING.iter().any(is_below) || (SIZES.contains(&change.path.as_str()) && is_lowered)
 }
 
@@ -25,7 +35,10 @@ pub(crate) fn group_disrupted_by(step: &Step) -> Option<String> {
         Action::Update => step.changes.iter().any(terminates_nodes),
         Action::Replace | Action::Delete => true,
     };
-    step.properties["group"].as_str().filter(|_| disrupts).map(str::to_owned)
+    step.properties["group"]
+        .as_str()
+        .filter(|_| disrupts)
+        .map(str::to_owned)
 }
 
 #[cfg(test)]
@@ -47,18 +60,29 @@ mod tests {
             after["group"] = json!("nodes");
             desired.push(Desired::new(id, after, ""));
         }
-        group_disrupted_by(&plan(&desired, &observed).unwrap().steps[0]).is_some_and(|group| group == "nodes")
+        group_disrupted_by(&plan(&desired, &observed).unwrap().steps[0])
+            .is_some_and(|group| group == "nodes")
     }
 
     #[test]
     fn a_pool_loses_nodes_when_it_is_deleted_upgraded_or_shrunk() {
         let sized = |size: u32| json!({ "scaling_config": [{ "desired_size": size }] });
-        let labelled = |kind: &str, value: &str| json!({ "node_config": [{ kind: { "team": value } }] });
+        let labelled =
+            |kind: &str, value: &str| json!({ "node_config": [{ kind: { "team": value } }] });
         assert!(disrupts(json!({}), Value::Null));
-        assert!(disrupts(json!({ "version": "1.33" }), json!({ "version": "1.34" })));
+        assert!(disrupts(
+            json!({ "version": "1.33" }),
+            json!({ "version": "1.34" })
+        ));
         assert!(disrupts(sized(3), sized(2)));
-        assert!(disrupts(json!({ "node_count": 3 }), json!({ "node_count": 0 })));
-        assert!(disrupts(labelled("resource_labels", "a"), labelled("resource_labels", "b")));
+        assert!(disrupts(
+            json!({ "node_count": 3 }),
+            json!({ "node_count": 0 })
+        ));
+        assert!(disrupts(
+            labelled("resource_labels", "a"),
+            labelled("resource_labels", "b")
+        ));
         assert!(!disrupts(labelled("labels", "a"), labelled("labels", "b")));
         assert!(!disrupts(sized(2), sized(3)));
         assert!(!disrupts(Value::Null, sized(2)));

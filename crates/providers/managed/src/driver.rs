@@ -10,8 +10,8 @@ use serde_json::json;
 use windlass_gce::{Gce, GkeDisks};
 use windlass_node::Contents;
 use windlass_ops::{
-    AccountCheck, CloudAccount, ControlPlane, Engine, LOAD_BALANCER_OBJECTS, Launch, Observation, Provider, Session,
-    Site, Ui, Volume, cloud_labels_in_history,
+    AccountCheck, CloudAccount, ControlPlane, Engine, LOAD_BALANCER_OBJECTS, Launch, Observation,
+    Provider, Session, Site, Ui, Volume, cloud_labels_in_history,
 };
 use windlass_plan::{Desired, Plan, ResourceId, Step};
 use windlass_spec::{Asset, Cloud, Cluster, ClusterName, KubernetesVersion, Lock, MachineTraits};
@@ -23,13 +23,23 @@ use crate::service::{ID, Inputs, OWN, Service};
 use crate::{aks, eks, eks_addons, gke, volumes};
 
 const NO_MACHINES: &str = "the cloud runs this cluster's machines";
-const WITHOUT_AWS: &str = "this build of Windlass lacks the feature aws, so it can't delete an EBS volume";
+const WITHOUT_AWS: &str =
+    "this build of Windlass lacks the feature aws, so it can't delete an EBS volume";
 /// A pool that is deleted by itself waits for PodDisruptionBudgets, which can't hold while its whole cluster goes. Only
 /// EKS wants its pools deleted first.
 const DELETED_WITH_CLUSTER: [Part; 3] = [
-    Part { kind: eks_addons::ADDON, of: eks::CLUSTER },
-    Part { kind: gke::POOL, of: gke::CLUSTER },
-    Part { kind: aks::POOL, of: aks::CLUSTER },
+    Part {
+        kind: eks_addons::ADDON,
+        of: eks::CLUSTER,
+    },
+    Part {
+        kind: gke::POOL,
+        of: gke::CLUSTER,
+    },
+    Part {
+        kind: aks::POOL,
+        of: aks::CLUSTER,
+    },
 ];
 
 pub struct Managed {
@@ -51,9 +61,21 @@ pub(crate) fn service(cloud: Cloud) -> Service {
     }
 }
 
-pub(crate) fn inputs<'a>(cluster: &'a Cluster, lock: &'a Lock, known: Option<&'a Known>) -> Result<Inputs<'a>> {
-    let managed = cluster.managed.as_ref().context("the cluster is not a managed one")?;
-    Ok(Inputs { cluster, managed, lock, known })
+pub(crate) fn inputs<'a>(
+    cluster: &'a Cluster,
+    lock: &'a Lock,
+    known: Option<&'a Known>,
+) -> Result<Inputs<'a>> {
+    let managed = cluster
+        .managed
+        .as_ref()
+        .context("the cluster is not a managed one")?;
+    Ok(Inputs {
+        cluster,
+        managed,
+        lock,
+        known,
+    })
 }
 
 impl Managed {
@@ -69,7 +91,10 @@ impl Managed {
     }
 
     pub fn with_aws(self, account: Box<dyn CloudAccount>) -> Self {
-        Self { aws: Some(account), ..self }
+        Self {
+            aws: Some(account),
+            ..self
+        }
     }
 
     /// The account of a cluster on EKS.
@@ -110,7 +135,11 @@ impl Provider for Managed {
 
     async fn control_plane(&self, lock: &Lock) -> Result<Option<ControlPlane>> {
         let service = service(lock.cloud);
-        let Some(own) = self.tofu.attributes(&lock.id, &format!("{}.{OWN}", service.kind)).await? else {
+        let Some(own) = self
+            .tofu
+            .attributes(&lock.id, &format!("{}.{OWN}", service.kind))
+            .await?
+        else {
             return Ok(None);
         };
         let [server, authority, version] =
@@ -131,7 +160,12 @@ impl Provider for Managed {
         Ok(whole())
     }
 
-    async fn survey(&self, cluster: &Cluster, lock: &Lock, _: &str) -> Result<(Vec<Desired>, Observation)> {
+    async fn survey(
+        &self,
+        cluster: &Cluster,
+        lock: &Lock,
+        _: &str,
+    ) -> Result<(Vec<Desired>, Observation)> {
         let service = service(cluster.cloud);
         let model = |known: &Known| Ok((service.model)(&inputs(cluster, lock, Some(known))?));
         let (desired, mut resources) = self.tofu.survey(&lock.id, model).await?;
@@ -141,8 +175,16 @@ impl Provider for Managed {
         let given = inputs(cluster, lock, Some(&known))?;
         (service.check_change)(&given)?;
         given.refuse_lockout_before_drain(&resources)?;
-        service.pools.refuse_replacement_under_one_name(&resources)?;
-        Ok((desired, Observation { resources, ..Observation::default() }))
+        service
+            .pools
+            .refuse_replacement_under_one_name(&resources)?;
+        Ok((
+            desired,
+            Observation {
+                resources,
+                ..Observation::default()
+            },
+        ))
     }
 
     async fn terraform(&self, cluster: &Cluster, lock: &Lock, _: &str, _: &str) -> Result<Module> {
@@ -163,7 +205,9 @@ impl Provider for Managed {
     }
 
     async fn check_account(&self, cluster: &Cluster, lock: &Lock) -> Vec<AccountCheck> {
-        let Ok(given) = inputs(cluster, lock, None) else { return Vec::new() };
+        let Ok(given) = inputs(cluster, lock, None) else {
+            return Vec::new();
+        };
         self.check_account_for(&given).await
     }
 
@@ -180,7 +224,12 @@ impl Provider for Managed {
             // It has gone with the node resource group.
             Cloud::Aks => Ok(()),
             Cloud::Gke => self.gce.delete_volume(lock, volume).await,
-            _ => self.aws(lock).context(WITHOUT_AWS)?.delete_disk(lock, volume).await,
+            _ => {
+                self.aws(lock)
+                    .context(WITHOUT_AWS)?
+                    .delete_disk(lock, volume)
+                    .await
+            }
         }
     }
 
@@ -214,10 +263,17 @@ impl Provider for Managed {
 
     async fn execute(&self, step: &Step, lock: &Lock, _: Option<&Launch>) -> Result<()> {
         if LOAD_BALANCER_OBJECTS.contains(&step.resource.kind) {
-            let control_plane = self.control_plane(lock).await?.context("the cluster has no control plane")?;
-            return control_plane.delete_load_balancer_object(&self.name, step, &*self.ui).await;
+            let control_plane = self
+                .control_plane(lock)
+                .await?
+                .context("the cluster has no control plane")?;
+            return control_plane
+                .delete_load_balancer_object(&self.name, step, &*self.ui)
+                .await;
         }
-        let account = self.aws(lock).with_context(|| format!("a managed cluster has no {}", step.resource))?;
+        let account = self
+            .aws(lock)
+            .with_context(|| format!("a managed cluster has no {}", step.resource))?;
         account.delete_load_balancer(lock, step).await
     }
 

@@ -35,13 +35,22 @@ pub(crate) fn add(module: &mut Module, given: &Inputs) {
 /// take those pods, and stays once it is there.
 fn can_have_deployment(given: &Inputs, name: &str) -> bool {
     let takes_addons = |pool: &Pool| {
-        pool.size > 0 && pool.taints.iter().all(|taint| !taint.repels() || taint.key == "CriticalAddonsOnly")
+        pool.size > 0
+            && pool
+                .taints
+                .iter()
+                .all(|taint| !taint.repels() || taint.key == "CriticalAddonsOnly")
     };
     given.managed.pools.iter().any(takes_addons) || !given.attribute(ADDON, name).is_null()
 }
 
 fn add_one<'m>(module: &'m mut Module, given: &Inputs, name: &str, purpose: &str) -> &'m mut Block {
-    module.add(VERSION, name, json!({ "addon_name": name, "kubernetes_version": given.minor() }), "");
+    module.add(
+        VERSION,
+        name,
+        json!({ "addon_name": name, "kubernetes_version": given.minor() }),
+        "",
+    );
     let body = json!({
         "cluster_name": attribute(CLUSTER, OWN, "name"),
         "addon_name": name,
@@ -53,8 +62,15 @@ fn add_one<'m>(module: &'m mut Module, given: &Inputs, name: &str, purpose: &str
         "preserve": true,
         "tags=": given.tags(Value::Null),
     });
-    let pools = module.blocks.iter().filter(|block| block.kind == POOL).map(|block| block.identity.clone()).collect();
-    let block = module.add(ADDON, name, body, purpose).found_by(format!("{}:{name}", given.name(LONGEST_NAME)));
+    let pools = module
+        .blocks
+        .iter()
+        .filter(|block| block.kind == POOL)
+        .map(|block| block.identity.clone())
+        .collect();
+    let block = module
+        .add(ADDON, name, body, purpose)
+        .found_by(format!("{}:{name}", given.name(LONGEST_NAME)));
     // Its pods need nodes, and EKS asks for add-ons to be upgraded after the nodes.
     block.needs = pools;
     block.may_exist = !given.attribute(CLUSTER, OWN).is_null();
@@ -66,7 +82,13 @@ fn add_ebs_driver(module: &mut Module, given: &Inputs) {
     let first = module.blocks.len();
     let mut of_pods = trust("pods.eks");
     of_pods["Action"] = json!(["sts:AssumeRole", "sts:TagSession"]);
-    let role_name = role(module, given, EBS_ROLE, of_pods, &["service-role/AmazonEBSCSIDriverPolicy"]);
+    let role_name = role(
+        module,
+        given,
+        EBS_ROLE,
+        of_pods,
+        &["service-role/AmazonEBSCSIDriverPolicy"],
+    );
     // AWS's policy lacks these, which an account needs that encrypts new volumes under a key of its own.
     let keys = json!({
         "Effect": "Allow",
@@ -77,11 +99,26 @@ fn add_ebs_driver(module: &mut Module, given: &Inputs) {
     let policy = json!({ "Version": "2012-10-17", "Statement": [keys] }).to_string();
     let body = json!({ "name": "volume-keys", "role": attribute(ROLE, EBS_ROLE, "name"), "policy": policy });
     module
-        .add("aws_iam_role_policy", EBS_ROLE, body, "the keys of encrypted volumes")
+        .add(
+            "aws_iam_role_policy",
+            EBS_ROLE,
+            body,
+            "the keys of encrypted volumes",
+        )
         .found_by(format!("{role_name}:volume-keys"));
-    let rights: Vec<String> = module.blocks[first..].iter().map(|block| block.identity.clone()).collect();
+    let rights: Vec<String> = module.blocks[first..]
+        .iter()
+        .map(|block| block.identity.clone())
+        .collect();
 
-    let agent = add_one(module, given, IDENTITY_AGENT, "gives the EBS driver its role").identity.clone();
+    let agent = add_one(
+        module,
+        given,
+        IDENTITY_AGENT,
+        "gives the EBS driver its role",
+    )
+    .identity
+    .clone();
     if !can_have_deployment(given, EBS_DRIVER) {
         return;
     }
@@ -90,10 +127,14 @@ fn add_ebs_driver(module: &mut Module, given: &Inputs) {
         "controller": { "extraVolumeTags": { MADE_BY: given.lock.id } },
         "defaultStorageClass": { "enabled": true },
     });
-    let driver = add_one(module, given, EBS_DRIVER, "volumes for PersistentVolumeClaims, and a default StorageClass");
+    let driver = add_one(
+        module,
+        given,
+        EBS_DRIVER,
+        "volumes for PersistentVolumeClaims, and a default StorageClass",
+    );
     driver.body["configuration_values"] = json!(settings.to_string());
-    driver.body["pod_identity_association"] =
-        json!({ "role_arn": attribute(ROLE, EBS_ROLE, "arn"), "service_account": "ebs-csi-controller-sa" });
+    driver.body["pod_identity_association"] = json!({ "role_arn": attribute(ROLE, EBS_ROLE, "arn"), "service_account": "ebs-csi-controller-sa" });
     driver.needs.extend(rights);
     driver.needs.push(agent);
 }

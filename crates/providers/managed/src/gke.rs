@@ -9,7 +9,9 @@ use windlass_spec::{Share, shortened};
 use windlass_terraform::{Module, attribute};
 
 use crate::pools::PoolKind;
-use crate::service::{Inputs, OWN, Service, hash, is_spot, items, joined, purpose, root_size, taints};
+use crate::service::{
+    Inputs, OWN, Service, hash, is_spot, items, joined, purpose, root_size, taints,
+};
 
 pub(crate) const CLUSTER: &str = "google_container_cluster";
 pub(crate) const POOL: &str = "google_container_node_pool";
@@ -30,10 +32,25 @@ pub(crate) const SERVICE: Service = Service {
     check_change,
     api_ranges: |cluster| {
         let blocks = items(&cluster["master_authorized_networks_config"][0]["cidr_blocks"]);
-        blocks.into_iter().map(|block| &block["cidr_block"]).collect()
+        blocks
+            .into_iter()
+            .map(|block| &block["cidr_block"])
+            .collect()
     },
-    access: |own| [&own["endpoint"], &own["master_auth"][0]["cluster_ca_certificate"], &own["master_version"]],
-    plugin: |_, _| ("gke-gcloud-auth-plugin", Vec::new(), "run `gcloud components install gke-gcloud-auth-plugin`"),
+    access: |own| {
+        [
+            &own["endpoint"],
+            &own["master_auth"][0]["cluster_ca_certificate"],
+            &own["master_version"],
+        ]
+    },
+    plugin: |_, _| {
+        (
+            "gke-gcloud-auth-plugin",
+            Vec::new(),
+            "run `gcloud components install gke-gcloud-auth-plugin`",
+        )
+    },
 };
 
 /// The pools would keep their kind of address, and private ones would lose their NAT.
@@ -52,16 +69,32 @@ fn check_change(given: &Inputs) -> Result<()> {
 
 /// After an update, the provider waits for the cluster's other operations under the time-out of a creation.
 fn timeouts(given: &Inputs) -> Value {
-    joined(given.timeouts(), json!({ "create": given.rollout_timeout() }))
+    joined(
+        given.timeouts(),
+        json!({ "create": given.rollout_timeout() }),
+    )
 }
 
 fn model(given: &Inputs) -> Module {
-    let (Inputs { cluster, managed, lock, .. }, spec, place) = (given, given.spec(), &given.managed.place);
+    let (
+        Inputs {
+            cluster,
+            managed,
+            lock,
+            ..
+        },
+        spec,
+        place,
+    ) = (given, given.spec(), &given.managed.place);
     let mut module = windlass_gce::provider(cluster, place);
     module.require_provider(7, 33);
     let links = add_network(
         &mut module,
-        &NetworkSite { name: &cluster.name, id: &lock.id, place },
+        &NetworkSite {
+            name: &cluster.name,
+            id: &lock.id,
+            place,
+        },
         &managed.subnets,
         None::<&str>,
     );
@@ -70,10 +103,17 @@ fn model(given: &Inputs) -> Module {
         "node",
         &lock.id,
         &place.project,
-        &["container.defaultNodeServiceAccount", "artifactregistry.reader"],
+        &[
+            "container.defaultNodeServiceAccount",
+            "artifactregistry.reader",
+        ],
     );
     // GKE adds the pods' range there itself, and a subnet whose config names none keeps those that it has.
-    let ground: Vec<String> = module.blocks.iter().map(|own| own.identity.clone()).collect();
+    let ground: Vec<String> = module
+        .blocks
+        .iter()
+        .map(|own| own.identity.clone())
+        .collect();
     // Files for Terraform can't know whether the API has been restricted before.
     let ranges = given.api_ranges().or(given.known.is_none().then(|| vec![Ipv4Net::default()])).map(
         |all| json!({ "cidr_blocks": all.iter().map(|range| json!({ "cidr_block": range })).collect::<Vec<_>>() }),
@@ -94,7 +134,12 @@ fn model(given: &Inputs) -> Module {
         "workload_identity_config": { "workload_pool": format!("{}.svc.id.goog", place.project) },
         "timeouts": timeouts(given),
     });
-    let id = format!("projects/{}/locations/{}/clusters/{}", place.project, place.region, given.name(LONGEST));
+    let id = format!(
+        "projects/{}/locations/{}/clusters/{}",
+        place.project,
+        place.region,
+        given.name(LONGEST)
+    );
     let block = module
         .add(CLUSTER, OWN, body, "the control plane")
         .found_by(id)
@@ -105,9 +150,12 @@ fn model(given: &Inputs) -> Module {
             .iter()
             .for_each(|share| pool(&mut module, given, (own, share), &account));
     }
-    module.outputs.extend(
-        ["name", "endpoint"].map(|name| (name.replace("name", "cluster_name"), json!(attribute(CLUSTER, OWN, name)))),
-    );
+    module.outputs.extend(["name", "endpoint"].map(|name| {
+        (
+            name.replace("name", "cluster_name"),
+            json!(attribute(CLUSTER, OWN, name)),
+        )
+    }));
     module
 }
 
@@ -133,7 +181,9 @@ fn pool(module: &mut Module, given: &Inputs, (pool, share): (&Pool, &Share), acc
         Some(attribute(CLUSTER, OWN, "master_version"))
     };
     let scales = share.max_size > share.size;
-    let size = POOLS.size_of_predecessor(given, pool, &name, Some(&share.zone)).clamp(share.size, share.max_size);
+    let size = POOLS
+        .size_of_predecessor(given, pool, &name, Some(&share.zone))
+        .clamp(share.size, share.max_size);
     let body = json!({
         "name": name, "cluster": attribute(CLUSTER, OWN, "id"), "node_locations": [share.zone], "version": version,
         if scales { "initial_node_count" } else { "node_count" }: size,
@@ -142,7 +192,12 @@ fn pool(module: &mut Module, given: &Inputs, (pool, share): (&Pool, &Share), acc
         // Without this, GKE deletes a pool's pods regardless of their PodDisruptionBudgets.
         "node_drain_config": { "respect_pdb_during_node_pool_deletion": true },
     });
-    let id = format!("{}/{}/{}/{name}", place.project, place.region, given.name(LONGEST));
+    let id = format!(
+        "{}/{}/{}/{name}",
+        place.project,
+        place.region,
+        given.name(LONGEST)
+    );
     module
         .add(POOL, &label, body, &purpose(pool))
         .found_by(id)

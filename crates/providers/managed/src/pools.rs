@@ -23,7 +23,11 @@ pub(crate) struct PoolKind {
 impl PoolKind {
     /// The attributes of the pool that has this name in the cloud, or null.
     pub fn named<'a>(&self, given: &'a Inputs, name: &str) -> &'a Value {
-        given.existing(self.kind).into_iter().find(|pool| pool[self.name] == name).unwrap_or(&Value::Null)
+        given
+            .existing(self.kind)
+            .into_iter()
+            .find(|pool| pool[self.name] == name)
+            .unwrap_or(&Value::Null)
     }
 
     pub fn size_of(&self, pool: &Value) -> Option<u32> {
@@ -36,7 +40,13 @@ impl PoolKind {
 
     /// The size of the pool that a new one of `group` replaces, or else 0. An autoscaler may have grown that pool, and
     /// its pods need as much room in the new one. On GKE, each `zone` has a pool of its own.
-    pub fn size_of_predecessor(&self, given: &Inputs, group: &Pool, name: &str, zone: Option<&str>) -> u32 {
+    pub fn size_of_predecessor(
+        &self,
+        given: &Inputs,
+        group: &Pool,
+        name: &str,
+        zone: Option<&str>,
+    ) -> u32 {
         if !self.named(given, name).is_null() {
             return 0;
         }
@@ -56,15 +66,20 @@ impl PoolKind {
     /// Adds the nodes of each pool that is no longer wanted. The plan then drains them after it has created the new
     /// pools, and before it deletes theirs.
     pub fn add_drains(&self, desired: &[Desired], observed: &mut Vec<Observed>) {
-        let is_unwanted =
-            |pool: &Observed| pool.id.kind == self.kind && desired.iter().all(|wanted| wanted.id != pool.id);
+        let is_unwanted = |pool: &Observed| {
+            pool.id.kind == self.kind && desired.iter().all(|wanted| wanted.id != pool.id)
+        };
         let mut drains = Vec::new();
         for pool in observed.iter_mut().filter(|pool| is_unwanted(pool)) {
             if let Some(group) = self.group_of(&pool.properties).map(str::to_owned) {
                 pool.properties["group"] = json!(group);
             }
-            let id = ResourceId::new(POOL_NODES, pool.properties[self.name].as_str().unwrap_or_default());
-            let properties = json!({ "group": pool.properties["group"], "nodeLabel": self.node_label });
+            let id = ResourceId::new(
+                POOL_NODES,
+                pool.properties[self.name].as_str().unwrap_or_default(),
+            );
+            let properties =
+                json!({ "group": pool.properties["group"], "nodeLabel": self.node_label });
             drains.push(Observed::new(id, properties).needs([pool.id.clone()]));
         }
         observed.extend(drains);
@@ -72,7 +87,10 @@ impl PoolKind {
 
     /// The cloud would refuse the successor, because it would have the name of the pool that is still there.
     pub fn refuse_replacement_under_one_name(&self, observed: &[Observed]) -> Result<()> {
-        for pool in observed.iter().filter(|pool| pool.id.kind == self.kind && !has_failed(&pool.properties)) {
+        for pool in observed
+            .iter()
+            .filter(|pool| pool.id.kind == self.kind && !has_failed(&pool.properties))
+        {
             if let Condition::NeedsReplacing(cause) = &pool.condition {
                 bail!(
                     "nothing was changed, because {} would have to be replaced under its own name: {cause}\n\

@@ -56,15 +56,25 @@ impl Inputs<'_> {
     }
 
     pub fn tags(&self, own: Value) -> Value {
-        let all = [&self.spec()["cloudLabels"], &own].into_iter().filter_map(Value::as_object).flatten();
-        all.map(|(key, value)| (key.as_str(), value.clone())).chain([(ID, json!(self.lock.id))]).collect()
+        let all = [&self.spec()["cloudLabels"], &own]
+            .into_iter()
+            .filter_map(Value::as_object)
+            .flatten();
+        all.map(|(key, value)| (key.as_str(), value.clone()))
+            .chain([(ID, json!(self.lock.id))])
+            .collect()
     }
 
     /// The providers give up after about an hour, while the cloud goes on. GKE upgrades one node at a time and gives
     /// each an hour to drain, and one operation may have to wait for those on the other pools. So this allows an hour
     /// for each of the cluster's nodes, in whole days so that it seldom changes.
     pub fn rollout_timeout(&self) -> String {
-        let nodes: u64 = self.managed.pools.iter().map(|pool| u64::from(pool.max_size)).sum();
+        let nodes: u64 = self
+            .managed
+            .pools
+            .iter()
+            .map(|pool| u64::from(pool.max_size))
+            .sum();
         format!("{}h", nodes.div_ceil(24).max(1) * 24)
     }
 
@@ -80,11 +90,18 @@ impl Inputs<'_> {
     /// The attributes of each resource of this type that exists.
     pub fn existing(&self, kind: &str) -> Vec<&Value> {
         let is_of_kind = |address: &str| address.split('.').next() == Some(kind);
-        self.known.into_iter().flatten().filter(|(address, _)| is_of_kind(address)).map(|(_, found)| found).collect()
+        self.known
+            .into_iter()
+            .flatten()
+            .filter(|(address, _)| is_of_kind(address))
+            .map(|(_, found)| found)
+            .collect()
     }
 
     pub fn attribute(&self, kind: &str, label: &str) -> &Value {
-        self.known.and_then(|known| known.get(&format!("{kind}.{label}"))).unwrap_or(&Value::Null)
+        self.known
+            .and_then(|known| known.get(&format!("{kind}.{label}")))
+            .unwrap_or(&Value::Null)
     }
 }
 
@@ -108,12 +125,23 @@ pub(crate) fn purpose(pool: &Pool) -> String {
 
 /// As AWS and Google write them.
 pub(crate) fn taints(pool: &Pool) -> Vec<Value> {
-    let effect = |own: &Taint| own.effect.replace("No", "No_").replace("Prefer", "Prefer_").to_uppercase();
-    pool.taints.iter().map(|own| json!({ "key": own.key, "value": own.value, "effect": effect(own) })).collect()
+    let effect = |own: &Taint| {
+        own.effect
+            .replace("No", "No_")
+            .replace("Prefer", "Prefer_")
+            .to_uppercase()
+    };
+    pool.taints
+        .iter()
+        .map(|own| json!({ "key": own.key, "value": own.value, "effect": effect(own) }))
+        .collect()
 }
 
 pub(crate) fn joined(mut body: Value, more: Value) -> Value {
-    more.as_object().into_iter().flatten().for_each(|(key, value)| body[key] = value.clone());
+    more.as_object()
+        .into_iter()
+        .flatten()
+        .for_each(|(key, value)| body[key] = value.clone());
     body
 }
 

@@ -10,7 +10,8 @@ use crate::driver::{inputs, service};
 use crate::service::Inputs;
 use crate::{aks, eks, gke};
 
-const EKS: &str = "cloudProvider: eks, subnets: [{name: a, zone: us-east-1a}, {name: b, zone: us-east-1b}]";
+const EKS: &str =
+    "cloudProvider: eks, subnets: [{name: a, zone: us-east-1a}, {name: b, zone: us-east-1b}]";
 const GKE: &str = "cloudProvider: gke, project: p, subnets: [{name: a, region: us-east1}]";
 const AKS: &str = "cloudProvider: aks, subnets: [{name: a, region: westeurope, type: Private}], \
     cloudConfig: {azure: {subscriptionId: 00000000-0000-4000-8000-000000000001}}";
@@ -29,12 +30,27 @@ impl Case {
             let spec: Value = yaml::from_str(&format!("{{{spec}}}")).unwrap();
             json!({ "apiVersion": "windlass/v1", "kind": kind, "metadata": { "name": name }, "spec": spec })
         };
-        let documents =
-            [document("Cluster", "dev", cluster), document("InstanceGroup", "nodes", &format!("role: Node, {group}"))];
-        let cluster = Manifest::from_values("sample", &documents).unwrap().resolve(None).unwrap().0;
-        let lock =
-            Lock::new(&cluster, ClusterId::from_random([1; 8]), Architecture::Amd64, Vec::new(), (String::new(), 443));
-        Self { cluster, lock, known: Known::new() }
+        let documents = [
+            document("Cluster", "dev", cluster),
+            document("InstanceGroup", "nodes", &format!("role: Node, {group}")),
+        ];
+        let cluster = Manifest::from_values("sample", &documents)
+            .unwrap()
+            .resolve(None)
+            .unwrap()
+            .0;
+        let lock = Lock::new(
+            &cluster,
+            ClusterId::from_random([1; 8]),
+            Architecture::Amd64,
+            Vec::new(),
+            (String::new(), 443),
+        );
+        Self {
+            cluster,
+            lock,
+            known: Known::new(),
+        }
     }
 
     fn with(mut self, kind: &str, label: &str, attributes: Value) -> Self {
@@ -51,15 +67,23 @@ impl Case {
     }
 
     fn block(&self, identity: &str) -> Option<Block> {
-        self.module().blocks.into_iter().find(|block| block.identity == identity)
+        self.module()
+            .blocks
+            .into_iter()
+            .find(|block| block.identity == identity)
     }
 
     fn control_plane(&self) -> Block {
-        self.block(&format!("{}.own", service(self.cluster.cloud).kind)).unwrap()
+        self.block(&format!("{}.own", service(self.cluster.cloud).kind))
+            .unwrap()
     }
 
     fn pool(&self) -> Block {
-        self.module().blocks.into_iter().find(|block| block.group.is_some()).unwrap()
+        self.module()
+            .blocks
+            .into_iter()
+            .find(|block| block.group.is_some())
+            .unwrap()
     }
 
     fn pool_name(&self) -> Value {
@@ -67,7 +91,9 @@ impl Case {
     }
 
     fn refusal(&self) -> Option<String> {
-        (service(self.cluster.cloud).check_change)(&self.inputs()).err().map(|error| error.to_string())
+        (service(self.cluster.cloud).check_change)(&self.inputs())
+            .err()
+            .map(|error| error.to_string())
     }
 }
 
@@ -78,7 +104,10 @@ fn a_pool_that_must_be_replaced_keeps_its_address_and_is_created_first() {
         let after = Case::new(cloud, "rootVolumeSize: 200");
         assert_eq!(before.pool().identity, after.pool().identity);
         assert_ne!(before.pool_name(), after.pool_name());
-        assert_eq!(after.pool().body["lifecycle"]["create_before_destroy"], true);
+        assert_eq!(
+            after.pool().body["lifecycle"]["create_before_destroy"],
+            true
+        );
     }
 }
 
@@ -104,7 +133,9 @@ fn a_successor_starts_as_large_as_the_autoscaler_has_made_the_old_pool() {
         (AKS, aks::POOL, "/node_count"),
     ];
     for (cloud, kind, size) in cases {
-        let pool = Case::new(cloud, "minSize: 2, maxSize: 20").with(kind, "any", old.clone()).pool();
+        let pool = Case::new(cloud, "minSize: 2, maxSize: 20")
+            .with(kind, "any", old.clone())
+            .pool();
         assert_eq!(pool.body.pointer(size), Some(&json!(7)), "{cloud}");
     }
 }
@@ -112,23 +143,51 @@ fn a_successor_starts_as_large_as_the_autoscaler_has_made_the_old_pool() {
 #[test]
 fn an_old_pool_is_drained_after_the_new_one_is_created_and_before_it_is_deleted() {
     let old = json!({ "name": "nodes-b-111111", "node_config": [{ "labels": { "windlass/group": "nodes" } }] });
-    let desired = [Desired::new(ResourceId::new(gke::POOL, "new"), json!({}), "")];
+    let desired = [Desired::new(
+        ResourceId::new(gke::POOL, "new"),
+        json!({}),
+        "",
+    )];
     let mut observed = vec![Observed::new(ResourceId::new(gke::POOL, "old"), old)];
     gke::SERVICE.pools.add_drains(&desired, &mut observed);
     let plan = windlass_plan::plan(&desired, &observed).unwrap();
     let outline = plan.steps.iter().map(|step| {
         let after: Vec<&str> = step.after.iter().map(|id| id.name.as_str()).collect();
-        format!("{} {} after [{}]", step.action, step.resource.name, after.join(" "))
+        format!(
+            "{} {} after [{}]",
+            step.action,
+            step.resource.name,
+            after.join(" ")
+        )
     });
-    let expected =
-        ["create new after []", "delete nodes-b-111111 after [new]", "delete old after [new nodes-b-111111]"];
+    let expected = [
+        "create new after []",
+        "delete nodes-b-111111 after [new]",
+        "delete old after [new nodes-b-111111]",
+    ];
     assert_eq!(outline.collect::<Vec<_>>(), expected);
-    assert_eq!(plan.steps[1].properties, json!({ "group": "nodes", "nodeLabel": "cloud.google.com/gke-nodepool" }));
+    assert_eq!(
+        plan.steps[1].properties,
+        json!({ "group": "nodes", "nodeLabel": "cloud.google.com/gke-nodepool" })
+    );
 
-    assert!(Case::new(GKE, "").inputs().refuse_lockout_before_drain(&observed).is_ok());
+    assert!(
+        Case::new(GKE, "")
+            .inputs()
+            .refuse_lockout_before_drain(&observed)
+            .is_ok()
+    );
     let restricted = Case::new(&format!("{GKE}, {RESTRICTED}"), "");
-    assert!(restricted.inputs().refuse_lockout_before_drain(&observed).is_err());
-    assert_eq!(restricted.pool().body["node_drain_config"]["respect_pdb_during_node_pool_deletion"], true);
+    assert!(
+        restricted
+            .inputs()
+            .refuse_lockout_before_drain(&observed)
+            .is_err()
+    );
+    assert_eq!(
+        restricted.pool().body["node_drain_config"]["respect_pdb_during_node_pool_deletion"],
+        true
+    );
 }
 
 #[test]
@@ -136,12 +195,20 @@ fn only_a_node_group_that_eks_has_given_up_on_is_replaced_under_its_own_name() {
     let name = Case::new(EKS, "").pool_name();
     for (status, is_broken) in [("ACTIVE", false), ("CREATE_FAILED", true)] {
         let attributes = json!({ "node_group_name": name, "status": status });
-        let pool = Case::new(EKS, "").with(eks::POOL, "nodes", attributes.clone()).pool();
+        let pool = Case::new(EKS, "")
+            .with(eks::POOL, "nodes", attributes.clone())
+            .pool();
         assert_eq!(pool.is_broken, is_broken);
         assert_eq!(pool.body["lifecycle"]["create_before_destroy"], !is_broken);
         let replaced = Observed::new(ResourceId::new(eks::POOL, "nodes"), attributes)
             .condition(Condition::NeedsReplacing(String::new()));
-        assert_eq!(eks::SERVICE.pools.refuse_replacement_under_one_name(&[replaced]).is_ok(), is_broken);
+        assert_eq!(
+            eks::SERVICE
+                .pools
+                .refuse_replacement_under_one_name(&[replaced])
+                .is_ok(),
+            is_broken
+        );
     }
 }
 
@@ -160,65 +227,148 @@ fn the_api_of_aks_is_not_restricted_while_a_node_has_a_public_address() {
     let restricted = || Case::new(&format!("{AKS}, {RESTRICTED}"), "");
     assert_eq!(restricted().refusal(), None);
     let public = json!({ "node_public_ip_enabled": true });
-    assert!(restricted().with(aks::POOL, "nodes", public.clone()).refusal().unwrap().contains("lock out the nodes"));
-    assert!(restricted().with(aks::CLUSTER, "own", json!({ "default_node_pool": [public] })).refusal().is_some());
+    assert!(
+        restricted()
+            .with(aks::POOL, "nodes", public.clone())
+            .refusal()
+            .unwrap()
+            .contains("lock out the nodes")
+    );
+    assert!(
+        restricted()
+            .with(
+                aks::CLUSTER,
+                "own",
+                json!({ "default_node_pool": [public] })
+            )
+            .refusal()
+            .is_some()
+    );
 
     // A cluster whose nodes are locked out already must be able to replace them.
     let locked = json!({ "default_node_pool": [public], "api_server_access_profile": [{ "authorized_ip_ranges": ["203.0.113.0/24"] }] });
-    assert_eq!(restricted().with(aks::CLUSTER, "own", locked).refusal(), None);
+    assert_eq!(
+        restricted().with(aks::CLUSTER, "own", locked).refusal(),
+        None
+    );
 }
 
 #[test]
 fn a_restriction_that_leaves_the_manifest_is_lifted() {
-    let on_gke =
-        json!({ "master_authorized_networks_config": [{ "cidr_blocks": [{ "cidr_block": "203.0.113.0/24" }] }] });
-    let body = Case::new(GKE, "").with(gke::CLUSTER, "own", on_gke).control_plane().body;
-    assert_eq!(body["master_authorized_networks_config"]["cidr_blocks"], json!([{ "cidr_block": "0.0.0.0/0" }]));
-    let on_aks = json!({ "api_server_access_profile": [{ "authorized_ip_ranges": ["203.0.113.0/24"] }] });
-    let body = Case::new(AKS, "").with(aks::CLUSTER, "own", on_aks).control_plane().body;
-    assert_eq!(body["api_server_access_profile"]["authorized_ip_ranges"], json!(["0.0.0.0/0"]));
+    let on_gke = json!({ "master_authorized_networks_config": [{ "cidr_blocks": [{ "cidr_block": "203.0.113.0/24" }] }] });
+    let body = Case::new(GKE, "")
+        .with(gke::CLUSTER, "own", on_gke)
+        .control_plane()
+        .body;
+    assert_eq!(
+        body["master_authorized_networks_config"]["cidr_blocks"],
+        json!([{ "cidr_block": "0.0.0.0/0" }])
+    );
+    let on_aks =
+        json!({ "api_server_access_profile": [{ "authorized_ip_ranges": ["203.0.113.0/24"] }] });
+    let body = Case::new(AKS, "")
+        .with(aks::CLUSTER, "own", on_aks)
+        .control_plane()
+        .body;
+    assert_eq!(
+        body["api_server_access_profile"]["authorized_ip_ranges"],
+        json!(["0.0.0.0/0"])
+    );
     assert!(Case::new(AKS, "").control_plane().body["api_server_access_profile"].is_null());
 }
 
 #[test]
 fn the_private_nodes_of_gke_do_not_lose_their_nat() {
     let private = json!({ "private_cluster_config": [{ "enable_private_nodes": true }] });
-    assert!(Case::new(GKE, "").with(gke::CLUSTER, "own", private).refusal().unwrap().contains("type=Private"));
-    assert_eq!(Case::new(GKE, "").with(gke::CLUSTER, "own", json!({})).refusal(), None);
+    assert!(
+        Case::new(GKE, "")
+            .with(gke::CLUSTER, "own", private)
+            .refusal()
+            .unwrap()
+            .contains("type=Private")
+    );
+    assert_eq!(
+        Case::new(GKE, "")
+            .with(gke::CLUSTER, "own", json!({}))
+            .refusal(),
+        None
+    );
 }
 
 #[test]
 fn aks_pools_are_not_replaced_for_settings_that_others_have_made() {
     let text = Case::new(AKS, "").module().render(&mut Default::default());
     assert!(text.contains(">= 4.74, < 5.0"), "{text}");
-    assert!(text.contains("[gpu_driver, upgrade_settings[0].drain_timeout_in_minutes"), "{text}");
-    assert!(text.contains("[default_node_pool[0].upgrade_settings[0].drain_timeout_in_minutes"), "{text}");
+    assert!(
+        text.contains("[gpu_driver, upgrade_settings[0].drain_timeout_in_minutes"),
+        "{text}"
+    );
+    assert!(
+        text.contains("[default_node_pool[0].upgrade_settings[0].drain_timeout_in_minutes"),
+        "{text}"
+    );
 }
 
 #[test]
 fn the_control_plane_of_eks_stays_in_its_zones_when_a_zone_is_added() {
     let three = EKS.replace(']', ", {name: c, zone: us-east-1c}]");
-    let count = |case: Case| case.control_plane().body["vpc_config"]["subnet_ids"].as_array().unwrap().len();
+    let count = |case: Case| {
+        case.control_plane().body["vpc_config"]["subnet_ids"]
+            .as_array()
+            .unwrap()
+            .len()
+    };
     assert_eq!(count(Case::new(&three, "")), 3);
     let running = Case::new(&three, "")
-        .with("aws_subnet", "a", json!({ "id": "subnet-a", "availability_zone": "us-east-1a" }))
-        .with("aws_subnet", "b", json!({ "id": "subnet-b", "availability_zone": "us-east-1b" }))
-        .with(eks::CLUSTER, "own", json!({ "vpc_config": [{ "subnet_ids": ["subnet-a", "subnet-b"] }] }));
+        .with(
+            "aws_subnet",
+            "a",
+            json!({ "id": "subnet-a", "availability_zone": "us-east-1a" }),
+        )
+        .with(
+            "aws_subnet",
+            "b",
+            json!({ "id": "subnet-b", "availability_zone": "us-east-1b" }),
+        )
+        .with(
+            eks::CLUSTER,
+            "own",
+            json!({ "vpc_config": [{ "subnet_ids": ["subnet-a", "subnet-b"] }] }),
+        );
     assert_eq!(count(running), 2);
 }
 
 #[test]
 fn the_addons_of_eks_follow_its_minor_and_new_volumes_get_the_clusters_id() {
     let case = Case::new(&format!("{EKS}, kubernetesVersion: '1.35'"), "minSize: 1");
-    for name in ["vpc-cni", "kube-proxy", "coredns", "eks-pod-identity-agent", "aws-ebs-csi-driver"] {
+    for name in [
+        "vpc-cni",
+        "kube-proxy",
+        "coredns",
+        "eks-pod-identity-agent",
+        "aws-ebs-csi-driver",
+    ] {
         let version = format!("data.aws_eks_addon_version.{name}");
-        assert_eq!(case.block(&version).unwrap().body["kubernetes_version"], "1.35");
-        let before = case.block(&format!("aws_eks_addon.{name}")).unwrap().prerequisites();
-        assert!(before.contains(&version) && before.contains("aws_eks_node_group.nodes"), "{before:?}");
+        assert_eq!(
+            case.block(&version).unwrap().body["kubernetes_version"],
+            "1.35"
+        );
+        let before = case
+            .block(&format!("aws_eks_addon.{name}"))
+            .unwrap()
+            .prerequisites();
+        assert!(
+            before.contains(&version) && before.contains("aws_eks_node_group.nodes"),
+            "{before:?}"
+        );
     }
     let driver = case.block("aws_eks_addon.aws-ebs-csi-driver").unwrap();
-    let settings: Value = serde_json::from_str(driver.body["configuration_values"].as_str().unwrap()).unwrap();
-    assert_eq!(settings["controller"]["extraVolumeTags"]["windlass/made-by"], json!(case.lock.id));
+    let settings: Value =
+        serde_json::from_str(driver.body["configuration_values"].as_str().unwrap()).unwrap();
+    assert_eq!(
+        settings["controller"]["extraVolumeTags"]["windlass/made-by"],
+        json!(case.lock.id)
+    );
     assert_eq!(settings["defaultStorageClass"]["enabled"], true);
     // Until the cluster is known to be ours, an add-on of that name is another cluster's.
     assert!(!driver.may_exist);
@@ -227,6 +377,14 @@ fn the_addons_of_eks_follow_its_minor_and_new_volumes_get_the_clusters_id() {
 #[test]
 fn an_addon_whose_pods_could_not_run_is_not_created_and_not_removed() {
     let tainted = || Case::new(EKS, "minSize: 1, taints: ['a=b:NoSchedule']");
-    assert!(tainted().block("aws_eks_addon.coredns").is_none() && tainted().block("aws_eks_addon.vpc-cni").is_some());
-    assert!(tainted().with("aws_eks_addon", "coredns", json!({})).block("aws_eks_addon.coredns").is_some());
+    assert!(
+        tainted().block("aws_eks_addon.coredns").is_none()
+            && tainted().block("aws_eks_addon.vpc-cni").is_some()
+    );
+    assert!(
+        tainted()
+            .with("aws_eks_addon", "coredns", json!({}))
+            .block("aws_eks_addon.coredns")
+            .is_some()
+    );
 }

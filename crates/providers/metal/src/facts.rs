@@ -31,7 +31,10 @@ pub(crate) fn report_in(bytes: &[u8]) -> Option<Report> {
 
 impl Facts {
     pub fn add(&mut self, output: &[u8]) {
-        for (key, value) in String::from_utf8_lossy(output).split('\0').filter_map(|fact| fact.split_once('=')) {
+        for (key, value) in String::from_utf8_lossy(output)
+            .split('\0')
+            .filter_map(|fact| fact.split_once('='))
+        {
             self.0.entry(key.into()).or_default().push(value.into());
         }
     }
@@ -59,13 +62,22 @@ impl Facts {
 
     /// The minor of its glibc 2.
     pub fn glibc(&self) -> Option<u32> {
-        self.one("libc").strip_prefix("glibc 2.")?.split('.').next()?.parse().ok()
+        self.one("libc")
+            .strip_prefix("glibc 2.")?
+            .split('.')
+            .next()?
+            .parse()
+            .ok()
     }
 
     pub fn marker(&self) -> Option<Marker<'_>> {
         let mut lines = self.all("marker").next()?.lines();
         let [owner, cluster, store] = std::array::from_fn(|_| lines.next().unwrap_or_default());
-        Some(Marker { owner, cluster, store })
+        Some(Marker {
+            owner,
+            cluster,
+            store,
+        })
     }
 
     pub fn is_of(&self, owner: &str) -> bool {
@@ -74,7 +86,12 @@ impl Facts {
 
     /// The one that its node was given.
     pub fn node_address(&self) -> Option<Ipv4Addr> {
-        Some(windlass_state::decode::<Boot>("", self.one("boot").as_bytes()).ok()?.in_place?.address)
+        Some(
+            windlass_state::decode::<Boot>("", self.one("boot").as_bytes())
+                .ok()?
+                .in_place?
+                .address,
+        )
     }
 
     pub fn report(&self) -> Option<Report> {
@@ -83,9 +100,17 @@ impl Facts {
 
     /// Each address with its link's range.
     pub fn ranges(&self) -> impl Iterator<Item = (&str, Ipv4Net)> {
-        self.all("range").filter_map(|text| text.split_once(' ')).filter_map(|(link, range)| {
-            Some((link, range.parse().ok().or(range.parse::<Ipv4Addr>().ok().map(Ipv4Net::from))?))
-        })
+        self.all("range")
+            .filter_map(|text| text.split_once(' '))
+            .filter_map(|(link, range)| {
+                Some((
+                    link,
+                    range
+                        .parse()
+                        .ok()
+                        .or(range.parse::<Ipv4Addr>().ok().map(Ipv4Net::from))?,
+                ))
+            })
     }
 
     pub fn has_address(&self, address: Ipv4Addr) -> bool {
@@ -93,8 +118,19 @@ impl Facts {
     }
 
     pub fn default_address(&self) -> Option<Ipv4Addr> {
-        let after = |word: &str| self.one("route").split(' ').skip_while(|own| *own != word).nth(1);
-        let of_link = || self.ranges().find(|(link, _)| Some(*link) == after("dev")).map(|(_, range)| range.addr());
-        after("src").and_then(|address| address.parse().ok()).or_else(of_link)
+        let after = |word: &str| {
+            self.one("route")
+                .split(' ')
+                .skip_while(|own| *own != word)
+                .nth(1)
+        };
+        let of_link = || {
+            self.ranges()
+                .find(|(link, _)| Some(*link) == after("dev"))
+                .map(|(_, range)| range.addr())
+        };
+        after("src")
+            .and_then(|address| address.parse().ok())
+            .or_else(of_link)
     }
 }

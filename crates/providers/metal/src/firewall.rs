@@ -49,23 +49,36 @@ impl Chain {
 /// Reads a built-in chain from the table `filter`, with the chains that it jumps to with no condition.
 fn iptables_chain(saved: &str, name: &str) -> Chain {
     let mut chain = Chain::default();
-    let has_dropping_policy = saved.lines().any(|line| line.starts_with(&format!(":{name} DROP")));
-    chain.drops = follow_iptables(saved, name, &mut chain.accepted, &mut Vec::new()) || has_dropping_policy;
+    let has_dropping_policy = saved
+        .lines()
+        .any(|line| line.starts_with(&format!(":{name} DROP")));
+    chain.drops =
+        follow_iptables(saved, name, &mut chain.accepted, &mut Vec::new()) || has_dropping_policy;
     chain
 }
 
 /// Returns whether a rule drops every packet that comes as far.
-fn follow_iptables<'a>(saved: &'a str, name: &'a str, accepted: &mut Accepted, visited: &mut Vec<&'a str>) -> bool {
+fn follow_iptables<'a>(
+    saved: &'a str,
+    name: &'a str,
+    accepted: &mut Accepted,
+    visited: &mut Vec<&'a str>,
+) -> bool {
     if visited.contains(&name) {
         return false;
     }
     visited.push(name);
     let prefix = format!("-A {name} ");
     for rule in saved.lines().filter_map(|line| line.strip_prefix(&prefix)) {
-        let Some((conditions, target)) = rule.rsplit_once("-j ") else { continue };
+        let Some((conditions, target)) = rule.rsplit_once("-j ") else {
+            continue;
+        };
         let conditions = conditions.split("-m comment ").next().unwrap_or_default();
         let conditions: Vec<&str> = conditions.split_whitespace().collect();
-        match (&conditions[..], target.split(' ').next().unwrap_or_default()) {
+        match (
+            &conditions[..],
+            target.split(' ').next().unwrap_or_default(),
+        ) {
             (["-s", range], "ACCEPT") => accepted.sources.extend(range.parse::<Ipv4Net>()),
             (["-d", range], "ACCEPT") => accepted.destinations.extend(range.parse::<Ipv4Net>()),
             ([], "ACCEPT") => accepted.add_everything(),
@@ -86,15 +99,26 @@ fn nft_forward_chains(ruleset: &str) -> Vec<([&str; 3], Chain)> {
     let mut is_reachable = false;
     for line in ruleset.lines() {
         let rule = line.split(" comment ").next().unwrap_or_default();
-        let words: Vec<&str> = rule.split_whitespace().filter(|word| *word != "counter").collect();
+        let words: Vec<&str> = rule
+            .split_whitespace()
+            .filter(|word| *word != "counter")
+            .collect();
         match (&words[..], chains.last_mut().filter(|_| is_reachable)) {
             (["table", family, table, "{", ..], _) => place = [*family, *table, ""],
             (["chain", name, "{", ..], _) => {
                 place[2] = *name;
                 is_reachable = false;
             }
-            (["type", "filter", "hook", "forward", ..], _) if ["ip", "inet"].contains(&place[0]) => {
-                chains.push((place, Chain { drops: line.contains("policy drop;"), ..Chain::default() }));
+            (["type", "filter", "hook", "forward", ..], _)
+                if ["ip", "inet"].contains(&place[0]) =>
+            {
+                chains.push((
+                    place,
+                    Chain {
+                        drops: line.contains("policy drop;"),
+                        ..Chain::default()
+                    },
+                ));
                 is_reachable = true;
             }
             (["ip", "saddr", range, "accept"], Some((_, chain))) => {
@@ -115,9 +139,12 @@ fn nft_forward_chains(ruleset: &str) -> Vec<([&str; 3], Chain)> {
 }
 
 fn of_firewalld(facts: &Facts, pods: Ipv4Net) -> Option<String> {
-    let mut trusted =
-        facts.one("firewalld-trusted").split_whitespace().filter_map(|range| range.parse::<Ipv4Net>().ok());
-    let trusts_pods = facts.one("firewalld") == "trusted" || trusted.any(|range| range.contains(&pods));
+    let mut trusted = facts
+        .one("firewalld-trusted")
+        .split_whitespace()
+        .filter_map(|range| range.parse::<Ipv4Net>().ok());
+    let trusts_pods =
+        facts.one("firewalld") == "trusted" || trusted.any(|range| range.contains(&pods));
     (!trusts_pods).then(|| {
         format!(
             "firewalld rejects the pods' packets; run \
@@ -128,7 +155,10 @@ fn of_firewalld(facts: &Facts, pods: Ipv4Net) -> Option<String> {
 
 fn of_iptables(program: &str, saved: &str, pods: Ipv4Net) -> Option<String> {
     let forward = iptables_chain(saved, "FORWARD");
-    if saved.lines().any(|line| line.starts_with(":ufw-user-input ")) {
+    if saved
+        .lines()
+        .any(|line| line.starts_with(":ufw-user-input "))
+    {
         // Pods reach the API server and kubelet at their own node's address too.
         let input = iptables_chain(saved, "INPUT");
         let blocks = forward.blocks(pods) || (input.drops && !input.accepted.has_source(pods));
@@ -164,7 +194,8 @@ pub(crate) fn faults(facts: &Facts, pods: Ipv4Net) -> Vec<String> {
         }
     }
     for (place, chain) in nft_forward_chains(facts.one("nftables")) {
-        let is_of_iptables = place == ["ip", "filter", "FORWARD"] && !facts.one(IPTABLES[0]).is_empty();
+        let is_of_iptables =
+            place == ["ip", "filter", "FORWARD"] && !facts.one(IPTABLES[0]).is_empty();
         if place[1] != "firewalld" && !is_of_iptables && chain.blocks(pods) {
             let place = place.map(quoted).join(" ");
             faults.push(format!(
@@ -183,8 +214,7 @@ mod tests {
 
     const FROM_PODS: &str = "-s 100.96.0.0/11 -j ACCEPT";
     const TO_PODS: &str = "-d 100.96.0.0/11 -j ACCEPT";
-    const DOCKER: &str =
-        ":INPUT ACCEPT\n:FORWARD DROP\n:DOCKER-USER -\n-A FORWARD -j DOCKER-USER\n-A FORWARD -i docker0 -j ACCEPT\n";
+    const DOCKER: &str = ":INPUT ACCEPT\n:FORWARD DROP\n:DOCKER-USER -\n-A FORWARD -j DOCKER-USER\n-A FORWARD -i docker0 -j ACCEPT\n";
     const UFW: &str = ":INPUT DROP\n:FORWARD DROP\n:ufw-user-input -\n-A INPUT -j ufw-before-input\n\
         -A FORWARD -j ufw-before-forward\n-A ufw-before-forward -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT\n\
         -A ufw-before-input -j ufw-not-local\n-A ufw-not-local -m addrtype --dst-type LOCAL -j RETURN\n\
@@ -198,7 +228,10 @@ mod tests {
             facts.add(format!("{key}={value}\0").as_bytes());
         }
         let found = faults(&facts, "100.96.0.0/11".parse().unwrap());
-        assert!(found.len() == usize::from(!expected.is_empty()) && found.concat().contains(expected), "{found:?}");
+        assert!(
+            found.len() == usize::from(!expected.is_empty()) && found.concat().contains(expected),
+            "{found:?}"
+        );
     }
 
     fn ruleset(table: &str, policy: &str, rules: &str) -> String {
@@ -210,9 +243,18 @@ mod tests {
 
     #[test]
     fn firewalld_must_trust_the_pods() {
-        let its_table = ruleset("inet firewalld", "accept", "reject with icmpx admin-prohibited\n");
-        let host =
-            |zone, trusted| [("firewalld", zone), ("firewalld-trusted", trusted), ("nftables", its_table.as_str())];
+        let its_table = ruleset(
+            "inet firewalld",
+            "accept",
+            "reject with icmpx admin-prohibited\n",
+        );
+        let host = |zone, trusted| {
+            [
+                ("firewalld", zone),
+                ("firewalld-trusted", trusted),
+                ("nftables", its_table.as_str()),
+            ]
+        };
         assert_finds(&host("public", ""), "--add-source=100.96.0.0/11");
         assert_finds(&host("public", "100.96.0.0/24"), "firewalld rejects");
         assert_finds(&host("public", "ipset:office 100.64.0.0/10"), "");
@@ -221,19 +263,38 @@ mod tests {
 
     #[test]
     fn ufw_must_let_the_pods_in_and_through() {
-        let routed = format!("{UFW}-A ufw-user-forward {FROM_PODS}\n-A ufw-user-forward {TO_PODS}\n");
+        let routed =
+            format!("{UFW}-A ufw-user-forward {FROM_PODS}\n-A ufw-user-forward {TO_PODS}\n");
         assert_finds(&[("iptables", UFW)], "ufw route allow from 100.96.0.0/11");
         assert_finds(&[("iptables", &routed)], "ufw allow from 100.96.0.0/11");
-        assert_finds(&[("iptables", &format!("{routed}-A ufw-user-input {FROM_PODS}"))], "");
+        assert_finds(
+            &[(
+                "iptables",
+                &format!("{routed}-A ufw-user-input {FROM_PODS}"),
+            )],
+            "",
+        );
         // `ufw disable` leaves its chains behind.
-        assert_finds(&[("iptables", ":INPUT ACCEPT\n:FORWARD ACCEPT\n:ufw-user-input -")], "");
+        assert_finds(
+            &[(
+                "iptables",
+                ":INPUT ACCEPT\n:FORWARD ACCEPT\n:ufw-user-input -",
+            )],
+            "",
+        );
     }
 
     #[test]
     fn a_forward_chain_that_drops_must_accept_the_pods_both_ways() {
         assert_finds(&[], "");
-        assert_finds(&[("iptables", DOCKER), ("iptables-legacy", DOCKER)], "`iptables -I FORWARD -s 100.96.0.0/11");
-        assert_finds(&[("iptables", ":FORWARD ACCEPT"), ("iptables-legacy", DOCKER)], "`iptables-legacy -I");
+        assert_finds(
+            &[("iptables", DOCKER), ("iptables-legacy", DOCKER)],
+            "`iptables -I FORWARD -s 100.96.0.0/11",
+        );
+        assert_finds(
+            &[("iptables", ":FORWARD ACCEPT"), ("iptables-legacy", DOCKER)],
+            "`iptables-legacy -I",
+        );
         let one_way = format!("{DOCKER}-A DOCKER-USER {FROM_PODS}\n");
         assert_finds(&[("iptables", &one_way)], "FORWARD chain");
         let commented = r#"-A FORWARD -d 100.64.0.0/10 -m comment --comment "to pods" -j ACCEPT"#;
@@ -241,8 +302,14 @@ mod tests {
 
         let reject = "-A FORWARD -j REJECT --reject-with icmp-host-prohibited\n";
         let accept = format!("-A FORWARD {FROM_PODS}\n-A FORWARD {TO_PODS}\n");
-        assert_finds(&[("iptables", &format!(":FORWARD ACCEPT\n{reject}{accept}"))], "FORWARD chain");
-        assert_finds(&[("iptables", &format!(":FORWARD ACCEPT\n{accept}{reject}"))], "");
+        assert_finds(
+            &[("iptables", &format!(":FORWARD ACCEPT\n{reject}{accept}"))],
+            "FORWARD chain",
+        );
+        assert_finds(
+            &[("iptables", &format!(":FORWARD ACCEPT\n{accept}{reject}"))],
+            "",
+        );
     }
 
     #[test]
@@ -250,7 +317,13 @@ mod tests {
         let accept = "ip saddr 100.96.0.0/11 counter accept\nip daddr 100.96.0.0/11 accept comment \"pods\"\n";
         let fix = "`nft insert rule inet filter forward ip saddr 100.96.0.0/11 accept";
         assert_finds(&[("nftables", &ruleset("inet filter", "drop", ""))], fix);
-        assert_finds(&[("nftables", &ruleset("inet filter", "accept", &format!("drop\n{accept}")))], fix);
+        assert_finds(
+            &[(
+                "nftables",
+                &ruleset("inet filter", "accept", &format!("drop\n{accept}")),
+            )],
+            fix,
+        );
         assert_finds(&[("nftables", &ruleset("inet filter", "drop", accept))], "");
         assert_finds(&[("nftables", &ruleset("inet filter", "accept", ""))], "");
         assert_finds(&[("nftables", &ruleset("ip6 filter", "drop", ""))], "");

@@ -52,10 +52,17 @@ pub(crate) struct Host {
 impl Host {
     /// Runs nothing on a host that is no longer ours, such as one that has taken another's address.
     pub async fn run(&self, script: Script) -> Result<Vec<u8>> {
-        let outcome = self.shell.run(Script::new("own", [&self.owner]).and(script)).await;
-        outcome.map_err(
-            |error| if error.is::<OutOfReach>() { error } else { error.context(format!("on {}", self.name())) },
-        )
+        let outcome = self
+            .shell
+            .run(Script::new("own", [&self.owner]).and(script))
+            .await;
+        outcome.map_err(|error| {
+            if error.is::<OutOfReach>() {
+                error
+            } else {
+                error.context(format!("on {}", self.name()))
+            }
+        })
     }
 
     pub fn name(&self) -> &str {
@@ -86,18 +93,35 @@ impl Fleet {
     }
 
     pub fn host_of(&self, record: Enrolled) -> Host {
-        Host { shell: Shell::of(&record.login), owner: self.owner(&record.node.name), record }
+        Host {
+            shell: Shell::of(&record.login),
+            owner: self.owner(&record.node.name),
+            record,
+        }
     }
 
     /// Control planes first, and none that is given up.
     pub async fn hosts(&self) -> Result<Vec<Host>> {
-        let mut records: Vec<Enrolled> = self.records().await?.into_values().filter(|own| !own.is_given_up).collect();
+        let mut records: Vec<Enrolled> = self
+            .records()
+            .await?
+            .into_values()
+            .filter(|own| !own.is_given_up)
+            .collect();
         records.sort_by_key(|own| (own.node.role, own.node.group.clone(), own.node.name.len()));
-        Ok(records.into_iter().map(|record| self.host_of(record)).collect())
+        Ok(records
+            .into_iter()
+            .map(|record| self.host_of(record))
+            .collect())
     }
 
     pub async fn control_planes(&self) -> Result<Vec<Host>> {
-        Ok(self.hosts().await?.into_iter().filter(Host::is_control_plane).collect())
+        Ok(self
+            .hosts()
+            .await?
+            .into_iter()
+            .filter(Host::is_control_plane)
+            .collect())
     }
 
     pub async fn host(&self, name: &str) -> Result<Host> {
@@ -118,9 +142,17 @@ pub(crate) fn is_absence(error: &anyhow::Error) -> bool {
 /// one broken host stops nothing. It fails if it has failed wherever it ran.
 pub(crate) async fn broadcast(hosts: &[Host], script: &Script) -> Result<Vec<String>> {
     let outcomes = join_all(hosts.iter().map(|host| host.run(script.clone()))).await;
-    let missed: Vec<String> =
-        hosts.iter().zip(&outcomes).filter(|(_, own)| own.is_err()).map(|(host, _)| host.name().into()).collect();
-    match outcomes.into_iter().filter_map(Result::err).find(|error| !is_absence(error)) {
+    let missed: Vec<String> = hosts
+        .iter()
+        .zip(&outcomes)
+        .filter(|(_, own)| own.is_err())
+        .map(|(host, _)| host.name().into())
+        .collect();
+    match outcomes
+        .into_iter()
+        .filter_map(Result::err)
+        .find(|error| !is_absence(error))
+    {
         Some(error) if missed.len() == hosts.len() => Err(error),
         _ => Ok(missed),
     }

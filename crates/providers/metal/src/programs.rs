@@ -15,14 +15,25 @@ use crate::shell::locked;
 
 /// Where an asset's programs are on a host.
 pub(crate) fn folder(asset: &Asset) -> String {
-    Cache::new(paths::CACHE.into(), true).folder(asset).display().to_string()
+    Cache::new(paths::CACHE.into(), true)
+        .folder(asset)
+        .display()
+        .to_string()
 }
 
 pub(crate) fn agent_checksum(host: &Host, cache: &Cache) -> Result<String> {
-    Ok(host.record.agent.as_ref().map_or_else(|| cache.agent_checksum(), |agent| Ok(agent.sha256.clone()))?)
+    Ok(host
+        .record
+        .agent
+        .as_ref()
+        .map_or_else(|| cache.agent_checksum(), |agent| Ok(agent.sha256.clone()))?)
 }
 
-pub(crate) async fn fetch_agent(cache: &Cache, agent: Option<&Download>, ui: &dyn Progress) -> Result<PathBuf> {
+pub(crate) async fn fetch_agent(
+    cache: &Cache,
+    agent: Option<&Download>,
+    ui: &dyn Progress,
+) -> Result<PathBuf> {
     match agent {
         Some(agent) => Ok(cache.fetch_agent(agent, ui).await?),
         None => Ok(cache.agent_file()?),
@@ -42,23 +53,30 @@ pub(crate) async fn stage<'a>(
         Some(ui) => ui,
         None => &Silent,
     };
-    let (checksum, is_due) =
-        (agent_checksum(host, cache)?, |place: &String| !locked(&host.shell.known).staged.contains(place));
-    let assets: Vec<&Asset> = assets.filter(|asset| asset.is_downloaded() && is_due(&folder(asset))).collect();
+    let (checksum, is_due) = (agent_checksum(host, cache)?, |place: &String| {
+        !locked(&host.shell.known).staged.contains(place)
+    });
+    let assets: Vec<&Asset> = assets
+        .filter(|asset| asset.is_downloaded() && is_due(&folder(asset)))
+        .collect();
     let (agent, mut items) = (format!("{AGENTS}/{checksum}"), Vec::new());
     let mut places: Vec<String> = assets.iter().map(|asset| folder(asset)).collect();
     if is_due(&agent) {
-        items.push(Item(fetch_agent(cache, host.record.agent.as_ref(), progress).await?, agent.clone(), checksum));
+        items.push(Item(
+            fetch_agent(cache, host.record.agent.as_ref(), progress).await?,
+            agent.clone(),
+            checksum,
+        ));
         places.push(agent.clone());
     }
-    for (asset, source) in
-        assets.iter().zip(try_join_all(assets.iter().map(|asset| cache.fetch(asset, progress))).await?)
+    for (asset, source) in assets
+        .iter()
+        .zip(try_join_all(assets.iter().map(|asset| cache.fetch(asset, progress))).await?)
     {
         items.extend(
-            cache
-                .files(asset)?
-                .into_iter()
-                .map(|(name, sum)| Item(source.join(&name), format!("{}/{name}", folder(asset)), sum)),
+            cache.files(asset)?.into_iter().map(|(name, sum)| {
+                Item(source.join(&name), format!("{}/{name}", folder(asset)), sum)
+            }),
         );
     }
 

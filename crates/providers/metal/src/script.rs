@@ -36,13 +36,20 @@ pub(crate) fn prelude(mark: &str) -> String {
         ("DISK", DISK),
         ("REPORTS", REPORTS),
     ];
-    let variables: String = variables.iter().map(|(name, value)| format!("{name}={value}\n")).collect();
+    let variables: String = variables
+        .iter()
+        .map(|(name, value)| format!("{name}={value}\n"))
+        .collect();
     let folders = "FOLDERS=($DATA $CACHE ${AGENTS%/*} ${REPORTS%/*} ${MARKER%/*})";
-    format!("{variables}NOT_OURS={NOT_OURS}\n{folders}\n{}\nserve; exit\n", include_str!("host.sh"))
+    format!(
+        "{variables}NOT_OURS={NOT_OURS}\n{folders}\n{}\nserve; exit\n",
+        include_str!("host.sh")
+    )
 }
 
 pub(crate) fn quoted(word: &str) -> Cow<'_, str> {
-    let is_plain = |character: char| character.is_ascii_alphanumeric() || "/-_.:".contains(character);
+    let is_plain =
+        |character: char| character.is_ascii_alphanumeric() || "/-_.:".contains(character);
     match !word.is_empty() && word.chars().all(is_plain) {
         true => word.into(),
         false => format!("'{}'", word.replace('\'', r"'\''")).into(),
@@ -74,7 +81,9 @@ impl Script {
 
     pub fn then(mut self, command: &str, words: impl IntoIterator<Item = impl Display>) -> Self {
         self.text += command;
-        words.into_iter().for_each(|word| self.text += &format!(" {}", quoted(&word.to_string())));
+        words
+            .into_iter()
+            .for_each(|word| self.text += &format!(" {}", quoted(&word.to_string())));
         self.text.push('\n');
         self
     }
@@ -98,7 +107,10 @@ impl Script {
 
     /// As [`Script::put`], for a file that may not fit in memory.
     pub fn put_file(mut self, path: &str, source: &Path) -> Result<Self> {
-        let length = source.metadata().with_context(|| format!("can't read {}", source.display()))?.len();
+        let length = source
+            .metadata()
+            .with_context(|| format!("can't read {}", source.display()))?
+            .len();
         self.files.push(Content::File(source.into(), length));
         Ok(self.then("put", [path, "600", &length.to_string(), "conv=fsync"]))
     }
@@ -113,15 +125,25 @@ impl Script {
 
     /// A large file, with its mode and its time. It is not flushed, since its checksum tells whether it is whole.
     pub fn copy(mut self, source: &Path, path: &str) -> Result<Self> {
-        let found = source.metadata().with_context(|| format!("can't read {}", source.display()))?;
+        let found = source
+            .metadata()
+            .with_context(|| format!("can't read {}", source.display()))?;
         self.files.push(Content::File(source.into(), found.len()));
-        let mode = if found.mode() & 0o100 == 0 { "600" } else { "755" };
+        let mode = if found.mode() & 0o100 == 0 {
+            "600"
+        } else {
+            "755"
+        };
         let time = format!("--date=@{}.{:09}", found.mtime(), found.mtime_nsec());
-        Ok(self.then("put", [path, mode, &found.len().to_string()]).then("touch", [&time, path]))
+        Ok(self
+            .then("put", [path, mode, &found.len().to_string()])
+            .then("touch", [&time, path]))
     }
 }
 
 /// What `get` or `report` has printed.
 pub(crate) fn found(mut output: Vec<u8>) -> Option<Vec<u8>> {
-    (!output.is_empty()).then(|| output.remove(0)).map(|_| output)
+    (!output.is_empty())
+        .then(|| output.remove(0))
+        .map(|_| output)
 }

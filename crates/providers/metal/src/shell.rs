@@ -59,14 +59,27 @@ pub(crate) struct Known {
 
 impl Shell {
     pub fn of(login: &Login) -> Arc<Self> {
-        let new = || Arc::new(Self { login: login.clone(), pipe: Default::default(), known: Mutex::default() });
-        locked(&SHELLS).entry(login.clone()).or_insert_with(new).clone()
+        let new = || {
+            Arc::new(Self {
+                login: login.clone(),
+                pipe: Default::default(),
+                known: Mutex::default(),
+            })
+        };
+        locked(&SHELLS)
+            .entry(login.clone())
+            .or_insert_with(new)
+            .clone()
     }
 
     /// Returns the script's output. It runs to its end even if nobody waits for it any longer.
     pub async fn run(self: &Arc<Self>, script: Script) -> Result<Vec<u8>> {
         let shell = self.clone();
-        let Reply { output, code, errors } = tokio::spawn(async move { shell.exchange(&script).await }).await??;
+        let Reply {
+            output,
+            code,
+            errors,
+        } = tokio::spawn(async move { shell.exchange(&script).await }).await??;
         match code {
             0 => Ok(output),
             NOT_OURS => Err(NotOurs.into()),
@@ -84,8 +97,15 @@ impl Shell {
                 Some(pipe) => pipe,
                 None => self.connect().await.inspect_err(|cause| self.lose(cause))?,
             };
-            let is_large = script.files.iter().any(|file| matches!(file, Content::File(..)));
-            let turn = if is_large { TURNS.acquire().await.ok() } else { None };
+            let is_large = script
+                .files
+                .iter()
+                .any(|file| matches!(file, Content::File(..)));
+            let turn = if is_large {
+                TURNS.acquire().await.ok()
+            } else {
+                None
+            };
             let Some(reply) = pipe.exchange(script).await? else {
                 let cause = OutOfReach::new(&self.login, &pipe.last_words().await);
                 drop(turn);
@@ -101,18 +121,34 @@ impl Shell {
 
     async fn connect(&self) -> Result<Pipe, OutOfReach> {
         let _turn = TURNS.acquire().await;
-        let port =
-            TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|free| free.local_addr()).map(|own| own.port()).ok();
-        let flags: Vec<String> =
-            port.iter().map(|port| format!("-L127.0.0.1:{port}:127.0.0.1:{API_PORT}")).chain(["-T".into()]).collect();
+        let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))
+            .and_then(|free| free.local_addr())
+            .map(|own| own.port())
+            .ok();
+        let flags: Vec<String> = port
+            .iter()
+            .map(|port| format!("-L127.0.0.1:{port}:127.0.0.1:{API_PORT}"))
+            .chain(["-T".into()])
+            .collect();
         let start = async {
-            Pipe::start(Settings::read(&self.login).await?.command(&self.login, &flags, &["bash", "--norc", "-s"]))
+            Pipe::start(Settings::read(&self.login).await?.command(
+                &self.login,
+                &flags,
+                &["bash", "--norc", "-s"],
+            ))
         };
-        let mut pipe = start.await.map_err(|error| OutOfReach::new(&self.login, &[format!("{error:#}")]))?;
+        let mut pipe = start
+            .await
+            .map_err(|error| OutOfReach::new(&self.login, &[format!("{error:#}")]))?;
         match timeout(LOGIN_LIMIT, pipe.greet()).await {
             Ok(Some(())) => locked(&self.known).tunnel = port,
             Ok(None) => return Err(OutOfReach::new(&self.login, &pipe.last_words().await)),
-            Err(_) => return Err(OutOfReach::new(&self.login, &["the login does not finish".into()])),
+            Err(_) => {
+                return Err(OutOfReach::new(
+                    &self.login,
+                    &["the login does not finish".into()],
+                ));
+            }
         }
         Ok(pipe)
     }
@@ -154,16 +190,26 @@ struct Pipe {
 impl Pipe {
     fn start(mut command: Command) -> Result<Self> {
         // In a group of its own, since a roll still needs it after Ctrl-C. It ends with its input.
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0).kill_on_drop(true);
+        command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .process_group(0)
+            .kill_on_drop(true);
         let mut child = command.spawn().context("can't run ssh")?;
-        let ((input, output), errors) =
-            child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take()).context("ssh has no pipes")?;
+        let ((input, output), errors) = child
+            .stdin
+            .take()
+            .zip(child.stdout.take())
+            .zip(child.stderr.take())
+            .context("ssh has no pipes")?;
         let complaints = tokio::spawn(async move {
             let (mut lines, mut kept) = (BufReader::new(errors).split(b'\n'), Vec::new());
             while let Ok(Some(line)) = lines.next_segment().await {
                 let line = String::from_utf8_lossy(&line).trim().to_owned();
-                let is_noise =
-                    line.is_empty() || line.starts_with("channel ") || line.starts_with("Warning: Permanently added");
+                let is_noise = line.is_empty()
+                    || line.starts_with("channel ")
+                    || line.starts_with("Warning: Permanently added");
                 kept.extend((!is_noise).then_some(line));
                 kept.drain(..kept.len().saturating_sub(40));
             }
@@ -180,15 +226,28 @@ impl Pipe {
 
     /// Whatever a login prints comes before the mark.
     async fn greet(&mut self) -> Option<()> {
-        self.input.write_all(script::prelude(&self.mark).as_bytes()).await.ok()?;
+        self.input
+            .write_all(script::prelude(&self.mark).as_bytes())
+            .await
+            .ok()?;
         read_to_mark(&mut self.output, &self.mark).await.map(drop)
     }
 
     /// `None` says that the connection is lost.
     async fn exchange(&mut self, script: &Script) -> Result<Option<Reply>> {
-        let Self { input, output, mark, .. } = self;
+        let Self {
+            input,
+            output,
+            mark,
+            ..
+        } = self;
         let send = async {
-            let head = format!("{} {}\n{}", script.text.len(), script.files.len(), script.text);
+            let head = format!(
+                "{} {}\n{}",
+                script.text.len(),
+                script.files.len(),
+                script.text
+            );
             let mut sent = input.write_all(head.as_bytes()).await;
             for content in &script.files {
                 match content {
@@ -211,21 +270,37 @@ impl Pipe {
             .windows(mark.len())
             .rposition(|part| part == mark.as_bytes())
             .context("the host's answer is garbled")?;
-        let status = String::from_utf8_lossy(&output.split_off(start)[mark.len() + 1..]).into_owned();
+        let status =
+            String::from_utf8_lossy(&output.split_off(start)[mark.len() + 1..]).into_owned();
         let (code, errors) = status.split_once(' ').unwrap_or_default();
-        Ok(Some(Reply { output, code: code.parse().unwrap_or(1), errors: errors.trim().into() }))
+        Ok(Some(Reply {
+            output,
+            code: code.parse().unwrap_or(1),
+            errors: errors.trim().into(),
+        }))
     }
 
     async fn last_words(self) -> Vec<String> {
-        timeout(Duration::from_secs(2), self.complaints).await.ok().and_then(Result::ok).unwrap_or_default()
+        timeout(Duration::from_secs(2), self.complaints)
+            .await
+            .ok()
+            .and_then(Result::ok)
+            .unwrap_or_default()
     }
 }
 
 /// The inner result is that of the writes.
-async fn send_file(path: &std::path::Path, length: u64, to: &mut ChildStdin) -> Result<std::io::Result<()>> {
+async fn send_file(
+    path: &std::path::Path,
+    length: u64,
+    to: &mut ChildStdin,
+) -> Result<std::io::Result<()>> {
     let unreadable = || format!("can't read {}", path.display());
-    let (mut file, mut part, mut left) =
-        (std::fs::File::open(path).with_context(unreadable)?, vec![0; 1 << 16], length);
+    let (mut file, mut part, mut left) = (
+        std::fs::File::open(path).with_context(unreadable)?,
+        vec![0; 1 << 16],
+        length,
+    );
     while left > 0 {
         let part = &mut part[..left.min(1 << 16) as usize];
         std::io::Read::read_exact(&mut file, part).with_context(unreadable)?;
@@ -240,7 +315,10 @@ async fn send_file(path: &std::path::Path, length: u64, to: &mut ChildStdin) -> 
 async fn read_to_mark(from: &mut ChildStdout, mark: &str) -> Option<Vec<u8>> {
     let (end, mut bytes) = (format!("{mark}."), Vec::with_capacity(1 << 14));
     while !bytes.ends_with(end.as_bytes()) {
-        from.read_buf(&mut bytes).await.ok().filter(|count| *count > 0)?;
+        from.read_buf(&mut bytes)
+            .await
+            .ok()
+            .filter(|count| *count > 0)?;
     }
     bytes.truncate(bytes.len() - end.len());
     Some(bytes)
@@ -261,14 +339,34 @@ mod tests {
     #[tokio::test]
     async fn files_and_words_arrive_as_they_are_and_an_error_ends_its_script() {
         let (folder, mut pipe) = (tempfile::tempdir().unwrap(), pipe().await);
-        let [odd, empty] = ["a 'b' $c/d", "empty"].map(|name| folder.path().join(name).display().to_string());
+        let [odd, empty] =
+            ["a 'b' $c/d", "empty"].map(|name| folder.path().join(name).display().to_string());
         let bytes: Vec<u8> = (0..300_000u32).map(|number| number as u8).collect();
-        let script = Script::default().put(&odd, bytes.clone()).put(&empty, []).then("get", [&odd]);
-        assert_eq!(script::found(pipe.exchange(&script).await.unwrap().unwrap().output), Some(bytes));
-        let reply = pipe.exchange(&Script::plain("echo é; echo why >&2; false; echo on")).await.unwrap().unwrap();
-        assert_eq!((&reply.output[..], reply.code, &*reply.errors), ("é\n".as_bytes(), 1, "why"));
+        let script = Script::default()
+            .put(&odd, bytes.clone())
+            .put(&empty, [])
+            .then("get", [&odd]);
         assert_eq!(
-            script::found(pipe.exchange(&Script::new("get", [&empty])).await.unwrap().unwrap().output),
+            script::found(pipe.exchange(&script).await.unwrap().unwrap().output),
+            Some(bytes)
+        );
+        let reply = pipe
+            .exchange(&Script::plain("echo é; echo why >&2; false; echo on"))
+            .await
+            .unwrap()
+            .unwrap();
+        assert_eq!(
+            (&reply.output[..], reply.code, &*reply.errors),
+            ("é\n".as_bytes(), 1, "why")
+        );
+        assert_eq!(
+            script::found(
+                pipe.exchange(&Script::new("get", [&empty]))
+                    .await
+                    .unwrap()
+                    .unwrap()
+                    .output
+            ),
             Some(vec![])
         );
     }
@@ -278,15 +376,32 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("file").display().to_string();
         let (mut cut, script) = (pipe().await, Script::default().put(&path, [1; 10]));
-        cut.input.write_all(format!("{} 1\n{}half", script.text.len(), script.text).as_bytes()).await.unwrap();
-        let Pipe { _child: mut child, input, output: _open, .. } = cut;
+        cut.input
+            .write_all(format!("{} 1\n{}half", script.text.len(), script.text).as_bytes())
+            .await
+            .unwrap();
+        let Pipe {
+            _child: mut child,
+            input,
+            output: _open,
+            ..
+        } = cut;
         drop(input);
         child.wait().await.unwrap();
 
         let (mut untaken, command) = (pipe().await, format!("touch {path}"));
-        let script = Script::plain("false").put(&path, format!("{} 0\n{command}", command.len()).into_bytes());
+        let script = Script::plain("false").put(
+            &path,
+            format!("{} 0\n{command}", command.len()).into_bytes(),
+        );
         assert_eq!(untaken.exchange(&script).await.unwrap().unwrap().code, 1);
-        assert!(untaken.exchange(&Script::plain("true")).await.unwrap().is_none());
+        assert!(
+            untaken
+                .exchange(&Script::plain("true"))
+                .await
+                .unwrap()
+                .is_none()
+        );
         assert_eq!(folder.path().read_dir().unwrap().count(), 0);
     }
 }

@@ -53,8 +53,14 @@ impl Fleet {
 /// Orders the versions of a file that control planes disagree on, as after one was off. A checkpoint and its stamp go
 /// by their serial. Keyrings can only be of neighbouring stages of a rotation, and the longer has the keys of both.
 fn completeness(text: &[u8]) -> (Option<u64>, usize) {
-    let data: serde_json::Value = windlass_state::decode("a control plane's file", text).unwrap_or_default();
-    (data["serial"].as_u64().or(data["inventory"]["stamp"]["serial"].as_u64()), text.len())
+    let data: serde_json::Value =
+        windlass_state::decode("a control plane's file", text).unwrap_or_default();
+    (
+        data["serial"]
+            .as_u64()
+            .or(data["inventory"]["stamp"]["serial"].as_u64()),
+        text.len(),
+    )
 }
 
 /// Copies a file from the host on which `run` runs scripts. Returns false if the host lacks it.
@@ -65,8 +71,13 @@ where
     let mut file = AtomicFile::create(target)?;
     let mut offset: u64 = 0;
     loop {
-        let get_part = Script::new("get_part", [path, &offset.to_string(), &PART_BYTES.to_string()]);
-        let Some(part) = script::found(run(get_part).await?) else { return Ok(false) };
+        let get_part = Script::new(
+            "get_part",
+            [path, &offset.to_string(), &PART_BYTES.to_string()],
+        );
+        let Some(part) = script::found(run(get_part).await?) else {
+            return Ok(false);
+        };
         file.write_all(&part)?;
         offset += part.len() as u64;
         if part.len() < PART_BYTES {
@@ -87,7 +98,11 @@ impl Shelf {
     }
 
     async fn hosts(&self) -> Result<Vec<Host>> {
-        if self.kind == Kind::Dumps { self.fleet.hosts().await } else { self.fleet.control_planes().await }
+        if self.kind == Kind::Dumps {
+            self.fleet.hosts().await
+        } else {
+            self.fleet.control_planes().await
+        }
     }
 
     /// No host may hand in another's dump.
@@ -96,22 +111,37 @@ impl Shelf {
     }
 
     async fn read(&self, path: &str) -> Result<Option<Vec<u8>>> {
-        let get = async |host: &Host| host.run(Script::new("get", [self.path(path)])).await.map(script::found);
+        let get = async |host: &Host| {
+            host.run(Script::new("get", [self.path(path)]))
+                .await
+                .map(script::found)
+        };
         if self.kind == Kind::Keys {
             let outcomes = join_all(self.hosts().await?.iter().map(get)).await;
-            let answers = outcomes.into_iter().filter(|own| !own.as_ref().is_err_and(|error| error.is::<OutOfReach>()));
+            let answers = outcomes
+                .into_iter()
+                .filter(|own| !own.as_ref().is_err_and(|error| error.is::<OutOfReach>()));
             let mut versions: BTreeSet<_> = answers.map(|own| own.ok().flatten()).collect();
             if path == handover::receipt().into_path() {
-                return Ok(versions.pop_first().flatten().filter(|_| versions.is_empty()));
+                return Ok(versions
+                    .pop_first()
+                    .flatten()
+                    .filter(|_| versions.is_empty()));
             }
-            return Ok(versions.into_iter().flatten().max_by_key(|text| completeness(text)));
+            return Ok(versions
+                .into_iter()
+                .flatten()
+                .max_by_key(|text| completeness(text)));
         }
         let listed = locked(&self.listed).get(path).cloned();
         if let Some((_, text)) = listed.as_ref().filter(|(_, text)| !text.is_empty()) {
             return Ok(Some(text.clone()));
         }
-        for host in
-            listed.map(|(host, _)| host).into_iter().chain(self.hosts().await?).filter(|host| self.may_have(host, path))
+        for host in listed
+            .map(|(host, _)| host)
+            .into_iter()
+            .chain(self.hosts().await?)
+            .filter(|host| self.may_have(host, path))
         {
             match get(&host).await {
                 Ok(None) => {}
@@ -141,7 +171,9 @@ impl Shelf {
     /// Runs the `script` that writes or removes the file on each host that it concerns.
     async fn write(&self, path: &str, script: Script) -> Result<()> {
         let is_removal = script.files.is_empty();
-        let holder = locked(&self.listed).remove(path).filter(|_| self.kind == Kind::Dumps);
+        let holder = locked(&self.listed)
+            .remove(path)
+            .filter(|_| self.kind == Kind::Dumps);
         let mut hosts = match holder {
             Some((host, _)) => vec![host],
             None if is_removal && self.kind == Kind::Restore => Vec::new(),
@@ -149,15 +181,28 @@ impl Shelf {
         };
         hosts.retain(|host| !locked(&self.missed).contains(host.name()));
         let missed = broadcast(&hosts, &script).await?;
-        ensure!(missed.is_empty() || self.kind != Kind::Restore, "it did not reach {}", missed.join(", "));
+        ensure!(
+            missed.is_empty() || self.kind != Kind::Restore,
+            "it did not reach {}",
+            missed.join(", ")
+        );
         locked(&self.missed).extend(missed.into_iter().filter(|_| self.kind == Kind::Keys));
         Ok(())
     }
 
     async fn names(&self, folder: &str) -> Result<Vec<String>> {
         let (hosts, mut names) = (self.hosts().await?, BTreeSet::new());
-        let outcomes = join_all(hosts.iter().map(|host| host.run(Script::new("list", [self.path(folder)])))).await;
-        for (host, outcome) in hosts.iter().zip(outcomes).filter(|(_, own)| !own.as_ref().is_err_and(is_absence)) {
+        let outcomes = join_all(
+            hosts
+                .iter()
+                .map(|host| host.run(Script::new("list", [self.path(folder)]))),
+        )
+        .await;
+        for (host, outcome) in hosts
+            .iter()
+            .zip(outcomes)
+            .filter(|(_, own)| !own.as_ref().is_err_and(is_absence))
+        {
             let output = outcome?;
             let parts: Vec<&[u8]> = output.split(|byte| *byte == 0).collect();
             for [name, text] in parts.as_chunks().0 {
@@ -165,7 +210,8 @@ impl Shelf {
                 if !self.may_have(host, &format!("{folder}{name}")) {
                     continue;
                 }
-                locked(&self.listed).insert(format!("{folder}{name}"), (host.clone(), text.to_vec()));
+                locked(&self.listed)
+                    .insert(format!("{folder}{name}"), (host.clone(), text.to_vec()));
                 names.insert(name);
             }
         }
@@ -218,7 +264,9 @@ mod tests {
     async fn a_large_file_comes_from_a_host_in_parts() {
         let run = |script: Script| async move {
             let text = format!("{}\n{}", include_str!("host.sh"), script.text);
-            let output = std::process::Command::new("bash").args(["--norc", "-euc", &text]).output()?;
+            let output = std::process::Command::new("bash")
+                .args(["--norc", "-euc", &text])
+                .output()?;
             assert!(output.status.success() && output.stdout.len() <= PART_BYTES + 1);
             anyhow::Ok(output.stdout)
         };
@@ -237,8 +285,11 @@ mod tests {
     #[test]
     fn a_newer_checkpoint_wins_over_a_longer_one() {
         let rank = |data| completeness(&windlass_state::encode(&data));
-        assert!(rank(json!({ "serial": 6 })) > rank(json!({ "serial": 5, "documents": ["lock.json"] })));
-        let checkpoint = |serial, more| json!({ "inventory": { "stamp": { "serial": serial } }, "more": more });
+        assert!(
+            rank(json!({ "serial": 6 })) > rank(json!({ "serial": 5, "documents": ["lock.json"] }))
+        );
+        let checkpoint =
+            |serial, more| json!({ "inventory": { "stamp": { "serial": serial } }, "more": more });
         assert!(rank(checkpoint(10, "")) > rank(checkpoint(9, "much longer")));
     }
 }

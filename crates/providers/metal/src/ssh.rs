@@ -23,7 +23,9 @@ pub(crate) struct OutOfReach {
 impl fmt::Display for OutOfReach {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "can't reach {} over SSH: {}", self.login, self.cause)?;
-        self.hint.iter().try_for_each(|hint| write!(f, "\nhint: {hint}"))
+        self.hint
+            .iter()
+            .try_for_each(|hint| write!(f, "\nhint: {hint}"))
     }
 }
 
@@ -46,14 +48,26 @@ const REFUSALS: [(&str, Option<&str>, &str); 7] = [
 impl OutOfReach {
     /// `said` are the last lines of `ssh`'s errors.
     pub fn new(login: &Login, said: &[String]) -> Self {
-        let line_with = |sign: &str| said.iter().find(|line| line.contains(sign)).map(String::as_str);
-        let refusal = REFUSALS
-            .iter()
-            .find_map(|(sign, meaning, hint)| Some((line_with(sign).map(|line| meaning.unwrap_or(line))?, *hint)));
+        let line_with = |sign: &str| {
+            said.iter()
+                .find(|line| line.contains(sign))
+                .map(String::as_str)
+        };
+        let refusal = REFUSALS.iter().find_map(|(sign, meaning, hint)| {
+            Some((line_with(sign).map(|line| meaning.unwrap_or(line))?, *hint))
+        });
         let last = || said[said.len().saturating_sub(2)..].join("; ");
         let cause = refusal.map_or_else(last, |(cause, _)| cause.into());
-        let cause = if cause.is_empty() { "the connection was lost".into() } else { cause };
-        Self { login: login.clone(), cause, hint: refusal.map(|(_, hint)| hint) }
+        let cause = if cause.is_empty() {
+            "the connection was lost".into()
+        } else {
+            cause
+        };
+        Self {
+            login: login.clone(),
+            cause,
+            hint: refusal.map(|(_, hint)| hint),
+        }
     }
 
     /// Trying again would not help, and may get this machine banned.
@@ -68,7 +82,12 @@ pub(crate) struct Settings(HashMap<String, String>);
 fn bare(login: &Login) -> Command {
     let mut command = Command::new("ssh");
     command.args(login.user.iter().flat_map(|user| ["-l", user]));
-    command.args(login.port.iter().flat_map(|port| ["-p".into(), port.to_string()]));
+    command.args(
+        login
+            .port
+            .iter()
+            .flat_map(|port| ["-p".into(), port.to_string()]),
+    );
     command
 }
 
@@ -76,8 +95,12 @@ impl Settings {
     /// It makes no connection.
     pub async fn read(login: &Login) -> Result<Self> {
         let mut command = bare(login);
-        let output =
-            command.args(["-G", "--", &login.address]).stdin(Stdio::null()).output().await.context("can't run ssh")?;
+        let output = command
+            .args(["-G", "--", &login.address])
+            .stdin(Stdio::null())
+            .output()
+            .await
+            .context("can't run ssh")?;
         let text = String::from_utf8_lossy(&output.stdout);
         Ok(Self(
             text.lines()
@@ -89,25 +112,50 @@ impl Settings {
 
     /// The name at which this machine reaches the host by itself, unless it goes through another.
     pub fn direct_name(&self) -> Option<&str> {
-        let is_direct = !["proxyjump", "proxycommand"].iter().any(|key| self.0.contains_key(*key));
-        self.0.get("hostname").map(String::as_str).filter(|_| is_direct)
+        let is_direct = !["proxyjump", "proxycommand"]
+            .iter()
+            .any(|key| self.0.contains_key(*key));
+        self.0
+            .get("hostname")
+            .map(String::as_str)
+            .filter(|_| is_direct)
     }
 
     fn options(&self) -> Vec<String> {
-        let is = |key: &str, values: &[&str]| self.0.get(key).is_some_and(|value| values.contains(&value.as_str()));
-        let mut options =
-            ["BatchMode=yes", "ControlMaster=no", "ExitOnForwardFailure=no", "RemoteCommand=none", "LogLevel=INFO"]
-                .map(String::from)
-                .to_vec();
+        let is = |key: &str, values: &[&str]| {
+            self.0
+                .get(key)
+                .is_some_and(|value| values.contains(&value.as_str()))
+        };
+        let mut options = [
+            "BatchMode=yes",
+            "ControlMaster=no",
+            "ExitOnForwardFailure=no",
+            "RemoteCommand=none",
+            "LogLevel=INFO",
+        ]
+        .map(String::from)
+        .to_vec();
         let unless_set = [
             // With `no`, a changed key is only a warning.
-            (is("stricthostkeychecking", &["false", "no", "off"]), "StrictHostKeyChecking=accept-new"),
+            (
+                is("stricthostkeychecking", &["false", "no", "off"]),
+                "StrictHostKeyChecking=accept-new",
+            ),
             (is("connecttimeout", &["none"]), "ConnectTimeout=10"),
             (is("serveraliveinterval", &["0"]), "ServerAliveInterval=5"),
         ];
-        options.extend(unless_set.into_iter().filter(|(applies, _)| *applies).map(|(_, option)| option.into()));
+        options.extend(
+            unless_set
+                .into_iter()
+                .filter(|(applies, _)| *applies)
+                .map(|(_, option)| option.into()),
+        );
         // Processors have instructions for it, and programs are large.
-        let ciphers = self.0.get("ciphers").filter(|list| list.split(',').any(|own| own == FAST_CIPHER));
+        let ciphers = self
+            .0
+            .get("ciphers")
+            .filter(|list| list.split(',').any(|own| own == FAST_CIPHER));
         options.extend(ciphers.map(|list| format!("Ciphers={FAST_CIPHER},{list}")));
         options
     }
@@ -115,9 +163,15 @@ impl Settings {
     /// Runs `words` as root.
     pub fn command(&self, login: &Login, flags: &[String], words: &[&str]) -> Command {
         let as_root = r#"[ "$(id -u)" = 0 ] && exec "$@"; exec sudo -n "$@""#;
-        let remote: Vec<_> = ["sh", "-c", as_root, "sh"].iter().chain(words).map(|word| quoted(word)).collect();
+        let remote: Vec<_> = ["sh", "-c", as_root, "sh"]
+            .iter()
+            .chain(words)
+            .map(|word| quoted(word))
+            .collect();
         let mut command = bare(login);
-        command.args(self.options().iter().flat_map(|option| ["-o", option])).args(flags);
+        command
+            .args(self.options().iter().flat_map(|option| ["-o", option]))
+            .args(flags);
         command.args(["--", &login.address, &remote.join(" ")]);
         command
     }
@@ -130,15 +184,28 @@ mod tests {
     #[test]
     fn the_operators_settings_stay_unless_they_would_take_a_changed_key() {
         let options = |pairs: &[(&str, &str)]| {
-            Settings(pairs.iter().map(|(key, value)| ((*key).into(), (*value).into())).collect()).options()[5..]
+            Settings(
+                pairs
+                    .iter()
+                    .map(|(key, value)| ((*key).into(), (*value).into()))
+                    .collect(),
+            )
+            .options()[5..]
                 .join(" ")
         };
         assert_eq!(
-            options(&[("stricthostkeychecking", "true"), ("connecttimeout", "60"), ("ciphers", "aes256-ctr")]),
+            options(&[
+                ("stricthostkeychecking", "true"),
+                ("connecttimeout", "60"),
+                ("ciphers", "aes256-ctr")
+            ]),
             ""
         );
         assert_eq!(
-            options(&[("stricthostkeychecking", "false"), ("connecttimeout", "none")]),
+            options(&[
+                ("stricthostkeychecking", "false"),
+                ("connecttimeout", "none")
+            ]),
             "StrictHostKeyChecking=accept-new ConnectTimeout=10"
         );
     }

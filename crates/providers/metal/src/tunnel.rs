@@ -26,7 +26,9 @@ impl Fleet {
         }
         // It logs in, and tells which control planes serve.
         self.machines().await?;
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.context("can't listen on 127.0.0.1")?;
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))
+            .await
+            .context("can't listen on 127.0.0.1")?;
         let (port, fleet) = (listener.local_addr()?.port(), self.clone());
         tokio::spawn(async move {
             for turn in 0.. {
@@ -42,19 +44,33 @@ impl Fleet {
 
 /// `ssh` takes any connection, so only an answer to the client's first bytes shows that a server is behind it.
 async fn relay(mut client: TcpStream, fleet: Fleet, turn: usize) -> Option<()> {
-    let (mut hello, hosts) = (Vec::with_capacity(1 << 14), fleet.control_planes().await.ok()?);
+    let (mut hello, hosts) = (
+        Vec::with_capacity(1 << 14),
+        fleet.control_planes().await.ok()?,
+    );
     // A TLS record says its length, and may come in parts.
-    while hello.len() < 5 || hello.len() < 5 + usize::from(u16::from_be_bytes([hello[3], hello[4]])) {
-        client.read_buf(&mut hello).await.ok().filter(|count| *count > 0)?;
+    while hello.len() < 5 || hello.len() < 5 + usize::from(u16::from_be_bytes([hello[3], hello[4]]))
+    {
+        client
+            .read_buf(&mut hello)
+            .await
+            .ok()
+            .filter(|count| *count > 0)?;
     }
-    let (mut first, rest): (Vec<Host>, Vec<Host>) =
-        hosts.into_iter().partition(|host| locked(&host.shell.known).serves_api);
+    let (mut first, rest): (Vec<Host>, Vec<Host>) = hosts
+        .into_iter()
+        .partition(|host| locked(&host.shell.known).serves_api);
     let offset = turn % first.len().max(1);
     first.rotate_left(offset);
     // An sshd may forbid forwarding, or be out of reach while its API server is not.
     let ways: Vec<(bool, Host)> = [false, true]
         .into_iter()
-        .flat_map(|way| [&first[..], &rest].concat().into_iter().map(move |host| (way, host)))
+        .flat_map(|way| {
+            [&first[..], &rest]
+                .concat()
+                .into_iter()
+                .map(move |host| (way, host))
+        })
         .collect();
     for (is_direct, host) in ways {
         let attempt = async {
@@ -65,11 +81,19 @@ async fn relay(mut client: TcpStream, fleet: Fleet, turn: usize) -> Option<()> {
             };
             let mut server = TcpStream::connect(address).await.ok()?;
             server.write_all(&hello).await.ok()?;
-            server.peek(&mut [0]).await.ok().filter(|count| *count > 0).map(|_| server)
+            server
+                .peek(&mut [0])
+                .await
+                .ok()
+                .filter(|count| *count > 0)
+                .map(|_| server)
         };
         if let Ok(Some(mut server)) = timeout(ATTEMPT, attempt).await {
             let _ = (client.set_nodelay(true), server.set_nodelay(true));
-            return tokio::io::copy_bidirectional(&mut client, &mut server).await.ok().map(drop);
+            return tokio::io::copy_bidirectional(&mut client, &mut server)
+                .await
+                .ok()
+                .map(drop);
         }
     }
     None

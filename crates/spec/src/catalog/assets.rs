@@ -5,7 +5,11 @@ use crate::asset::{Architecture, Asset, AssetSource, Origin};
 use crate::cluster::{AssetSettings, Download};
 use crate::names::{InvalidValue, KubernetesVersion};
 
-const SERVER: &[&str] = &["kube-apiserver", "kube-controller-manager", "kube-scheduler"];
+const SERVER: &[&str] = &[
+    "kube-apiserver",
+    "kube-controller-manager",
+    "kube-scheduler",
+];
 const NODE: &[&str] = &["kubelet", "kube-proxy"];
 const CLIENT: &[&str] = &["kubectl"];
 const ETCD: &[&str] = &["etcd", "etcdctl", "etcdutl"];
@@ -14,22 +18,37 @@ const CNI_PLUGINS: &[&str] = &["bridge", "host-local", "loopback", "portmap", "p
 
 /// The versions that source `packages` has, for messages.
 pub fn packaged_versions() -> String {
-    let versions: Vec<String> = CATALOG.packages.kubernetes.iter().map(|set| set.version.to_string()).collect();
+    let versions: Vec<String> = CATALOG
+        .packages
+        .kubernetes
+        .iter()
+        .map(|set| set.version.to_string())
+        .collect();
     versions.join(", ")
 }
 
 pub(crate) fn is_packaged(version: &KubernetesVersion) -> bool {
-    CATALOG.packages.kubernetes.iter().any(|set| set.version == *version)
+    CATALOG
+        .packages
+        .kubernetes
+        .iter()
+        .any(|set| set.version == *version)
 }
 
 pub(crate) fn has_containerd_1(version: &KubernetesVersion, settings: &AssetSettings) -> bool {
     let assets = assets(version, settings, Architecture::Amd64).unwrap_or_default();
-    assets.iter().any(|asset| asset.name == "containerd" && (!asset.is_downloaded() || asset.version.starts_with("1.")))
+    assets.iter().any(|asset| {
+        asset.name == "containerd" && (!asset.is_downloaded() || asset.version.starts_with("1."))
+    })
 }
 
 /// The release that an asset is of, unless it is a file of the operator's.
 pub fn release_of(asset: &Asset) -> Option<KubernetesVersion> {
-    if asset.is_downloaded() { asset.version.parse().ok() } else { CATALOG.packages.debian.get(&asset.name).cloned() }
+    if asset.is_downloaded() {
+        asset.version.parse().ok()
+    } else {
+        CATALOG.packages.debian.get(&asset.name).cloned()
+    }
 }
 
 /// Every file that a cluster of this version needs.
@@ -38,51 +57,96 @@ pub fn assets(
     settings: &AssetSettings,
     architecture: Architecture,
 ) -> Result<Vec<Asset>, InvalidValue> {
-    let packaged = CATALOG.packages.kubernetes.iter().find(|set| set.version == *version);
+    let packaged = CATALOG
+        .packages
+        .kubernetes
+        .iter()
+        .find(|set| set.version == *version);
     let is_plain = settings.file_repository.is_none() && settings.versions.is_empty();
-    let mut assets = match (settings.source, packaged.filter(|_| architecture == Architecture::Amd64)) {
+    let mut assets = match (
+        settings.source,
+        packaged.filter(|_| architecture == Architecture::Amd64),
+    ) {
         (Some(AssetSource::Packages), None) => {
-            return Err(InvalidValue(format!("source packages has no Kubernetes {version} for {architecture}")));
+            return Err(InvalidValue(format!(
+                "source packages has no Kubernetes {version} for {architecture}"
+            )));
         }
         (Some(AssetSource::Packages) | None, Some(set)) if is_plain => packages(set),
         _ => upstream(version, minor(version)?, settings, architecture),
     };
     assets.retain(|asset| !settings.skips_runtime || !asset.is_runtime());
     for asset in &mut assets {
-        if let Some(Download { url, sha256 }) = settings.downloads.get(&format!("{}/{architecture}", asset.name)) {
-            asset.origin = Origin::Release { url: url.clone(), checksum_url: format!("{url}.sha256") };
+        if let Some(Download { url, sha256 }) = settings
+            .downloads
+            .get(&format!("{}/{architecture}", asset.name))
+        {
+            asset.origin = Origin::Release {
+                url: url.clone(),
+                checksum_url: format!("{url}.sha256"),
+            };
             (asset.version, asset.sha256) = ("custom".into(), Some(sha256.clone()));
         }
     }
     Ok(assets)
 }
 
-fn asset(name: &str, version: &str, origin: Origin, sha256: Option<&String>, programs: &[&str]) -> Asset {
+fn asset(
+    name: &str,
+    version: &str,
+    origin: Origin,
+    sha256: Option<&String>,
+    programs: &[&str],
+) -> Asset {
     Asset {
         name: name.into(),
         version: version.into(),
         origin,
         sha256: sha256.cloned(),
         programs: programs.iter().map(|&program| program.into()).collect(),
-        control_plane_only: programs.iter().all(|program| [SERVER, ETCD, CLIENT, &["helm"]].concat().contains(program)),
+        control_plane_only: programs
+            .iter()
+            .all(|program| [SERVER, ETCD, CLIENT, &["helm"]].concat().contains(program)),
     }
 }
 
 fn debian(name: &str, folder: &str, programs: &[&str]) -> Asset {
-    asset(name, "debian", Origin::System { folder: folder.into() }, None, programs)
+    asset(
+        name,
+        "debian",
+        Origin::System {
+            folder: folder.into(),
+        },
+        None,
+        programs,
+    )
 }
 
 fn packages(set: &KubernetesPackages) -> Vec<Asset> {
     let version = set.version.to_string();
-    let parts = [("server", &set.server, SERVER), ("node", &set.node, NODE), ("client", &set.client, CLIENT)];
+    let parts = [
+        ("server", &set.server, SERVER),
+        ("node", &set.node, NODE),
+        ("client", &set.client, CLIENT),
+    ];
     let kubernetes = parts.map(|(part, sha256, programs)| {
         let name = format!("kubernetes-{part}");
-        let origin = Origin::Conda { file: format!("{name}-{version}-{}.conda", set.build) };
+        let origin = Origin::Conda {
+            file: format!("{name}-{version}-{}.conda", set.build),
+        };
         asset(&name, &version, origin, Some(sha256), programs)
     });
     let common = CATALOG.packages.common.iter().map(|package| {
-        let origin = Origin::Conda { file: package.file.clone() };
-        asset(&package.name, &package.version, origin, Some(&package.sha256), &[&package.name])
+        let origin = Origin::Conda {
+            file: package.file.clone(),
+        };
+        asset(
+            &package.name,
+            &package.version,
+            origin,
+            Some(&package.sha256),
+            &[&package.name],
+        )
     });
     let system = [
         debian("etcd", "/usr/bin", ETCD),
@@ -94,18 +158,51 @@ fn packages(set: &KubernetesPackages) -> Vec<Asset> {
     kubernetes.into_iter().chain(common).chain(system).collect()
 }
 
-fn upstream(version: &KubernetesVersion, minor: &Minor, settings: &AssetSettings, arch: Architecture) -> Vec<Asset> {
+fn upstream(
+    version: &KubernetesVersion,
+    minor: &Minor,
+    settings: &AssetSettings,
+    arch: Architecture,
+) -> Vec<Asset> {
     // A mirror holds each file under its upstream path, without the host: the layout that kOps' mirrors have.
-    let root = |host: &str| settings.file_repository.as_deref().unwrap_or(host).trim_end_matches('/').to_owned();
+    let root = |host: &str| {
+        settings
+            .file_repository
+            .as_deref()
+            .unwrap_or(host)
+            .trim_end_matches('/')
+            .to_owned()
+    };
     let mut assets = Vec::new();
     for program in [SERVER, NODE, CLIENT].concat() {
-        let url = format!("{}/release/v{version}/bin/linux/{arch}/{program}", root("https://dl.k8s.io"));
-        let origin = Origin::Release { checksum_url: format!("{url}.sha256"), url };
-        assets.push(asset(program, &version.to_string(), origin, None, &[program]));
+        let url = format!(
+            "{}/release/v{version}/bin/linux/{arch}/{program}",
+            root("https://dl.k8s.io")
+        );
+        let origin = Origin::Release {
+            checksum_url: format!("{url}.sha256"),
+            url,
+        };
+        assets.push(asset(
+            program,
+            &version.to_string(),
+            origin,
+            None,
+            &[program],
+        ));
     }
-    let helm = settings.versions.get("helm").unwrap_or(&minor.components.helm);
-    let url = format!("{}/helm-v{helm}-linux-{arch}.tar.gz", root("https://get.helm.sh"));
-    let origin = Origin::Release { checksum_url: format!("{url}.sha256sum"), url };
+    let helm = settings
+        .versions
+        .get("helm")
+        .unwrap_or(&minor.components.helm);
+    let url = format!(
+        "{}/helm-v{helm}-linux-{arch}.tar.gz",
+        root("https://get.helm.sh")
+    );
+    let origin = Origin::Release {
+        checksum_url: format!("{url}.sha256sum"),
+        url,
+    };
     assets.push(asset("helm", helm, origin, None, &["helm"]));
     #[rustfmt::skip]
     let releases = [
@@ -124,14 +221,26 @@ fn upstream(version: &KubernetesVersion, minor: &Minor, settings: &AssetSettings
         }
         let version = settings.versions.get(name).unwrap_or(default_version);
         // Before 3.5, etcdctl does the work of etcdutl.
-        let programs = if name == "etcd" && version.starts_with("3.4.") { &programs[..2] } else { programs };
-        let folder = format!("{}/{repository}/releases/download/v{version}", root("https://github.com"));
-        let file = file.replace("{version}", version).replace("{arch}", &arch.to_string());
+        let programs = if name == "etcd" && version.starts_with("3.4.") {
+            &programs[..2]
+        } else {
+            programs
+        };
+        let folder = format!(
+            "{}/{repository}/releases/download/v{version}",
+            root("https://github.com")
+        );
+        let file = file
+            .replace("{version}", version)
+            .replace("{arch}", &arch.to_string());
         let checksum_url = format!("{folder}/{}", checksums.replace("{file}", &file));
         assets.push(asset(
             name,
             version,
-            Origin::Release { url: format!("{folder}/{file}"), checksum_url },
+            Origin::Release {
+                url: format!("{folder}/{file}"),
+                checksum_url,
+            },
             None,
             programs,
         ));
@@ -146,40 +255,76 @@ mod tests {
 
     fn urls(version: &str, settings: &AssetSettings) -> Vec<String> {
         let assets = assets(&version.parse().unwrap(), settings, Architecture::Amd64).unwrap();
-        let url = |asset: Asset| if let Origin::Release { url, .. } = asset.origin { Some(url) } else { None };
+        let url = |asset: Asset| {
+            if let Origin::Release { url, .. } = asset.origin {
+                Some(url)
+            } else {
+                None
+            }
+        };
         assets.into_iter().filter_map(url).collect()
     }
 
     #[test]
     fn the_default_version_is_packaged_and_pinned() {
-        let assets = assets(&default_version(), &AssetSettings::default(), Architecture::Amd64).unwrap();
+        let assets = assets(
+            &default_version(),
+            &AssetSettings::default(),
+            Architecture::Amd64,
+        )
+        .unwrap();
         assert!(is_tested(&default_version()));
-        assert!(assets.iter().filter(|asset| asset.is_downloaded()).all(|asset| asset.sha256.is_some()));
+        assert!(
+            assets
+                .iter()
+                .filter(|asset| asset.is_downloaded())
+                .all(|asset| asset.sha256.is_some())
+        );
     }
 
     #[test]
     fn both_sources_give_the_same_programs() {
         let programs = |source| {
-            let settings = AssetSettings { source: Some(source), ..AssetSettings::default() };
+            let settings = AssetSettings {
+                source: Some(source),
+                ..AssetSettings::default()
+            };
             let assets = assets(&default_version(), &settings, Architecture::Amd64).unwrap();
-            let mut programs: Vec<_> = assets.into_iter().flat_map(|asset| asset.programs).collect();
+            let mut programs: Vec<_> = assets
+                .into_iter()
+                .flat_map(|asset| asset.programs)
+                .collect();
             programs.sort();
             programs
         };
-        assert_eq!(programs(AssetSource::Packages), programs(AssetSource::Upstream));
+        assert_eq!(
+            programs(AssetSource::Packages),
+            programs(AssetSource::Upstream)
+        );
     }
 
     #[test]
     fn a_patch_that_is_not_packaged_comes_from_upstream() {
         let urls = urls("1.34.9", &AssetSettings::default());
-        assert!(urls.contains(&"https://dl.k8s.io/release/v1.34.9/bin/linux/amd64/kubelet".into()), "{urls:?}");
+        assert!(
+            urls.contains(&"https://dl.k8s.io/release/v1.34.9/bin/linux/amd64/kubelet".into()),
+            "{urls:?}"
+        );
     }
 
     #[test]
     fn a_mirror_replaces_every_host() {
-        let settings = AssetSettings { file_repository: Some("http://mirror.test/x/".into()), ..Default::default() };
+        let settings = AssetSettings {
+            file_repository: Some("http://mirror.test/x/".into()),
+            ..Default::default()
+        };
         let urls = urls("1.34.3", &settings);
-        assert!(urls.iter().all(|url| url.starts_with("http://mirror.test/x/")));
-        assert!(urls.contains(&"http://mirror.test/x/opencontainers/runc/releases/download/v1.5.3/runc.amd64".into()));
+        assert!(
+            urls.iter()
+                .all(|url| url.starts_with("http://mirror.test/x/"))
+        );
+        assert!(urls.contains(
+            &"http://mirror.test/x/opencontainers/runc/releases/download/v1.5.3/runc.amd64".into()
+        ));
     }
 }

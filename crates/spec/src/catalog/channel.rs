@@ -27,11 +27,13 @@ impl FromStr for ChannelName {
             "stable" => Ok(Self::Stable),
             "alpha" => Ok(Self::Alpha),
             "none" => Ok(Self::None),
-            _ if path.contains("://") => {
-                Err(InvalidValue("a channel is not downloaded: save it, and give its path".into()))
-            }
+            _ if path.contains("://") => Err(InvalidValue(
+                "a channel is not downloaded: save it, and give its path".into(),
+            )),
             _ if path.contains(['/', '.']) => Ok(Self::File(path.into())),
-            _ => Err(InvalidValue(format!("{text:?} is not stable, alpha, none or the path of a file"))),
+            _ => Err(InvalidValue(format!(
+                "{text:?} is not stable, alpha, none or the path of a file"
+            ))),
         }
     }
 }
@@ -91,18 +93,23 @@ impl TryFrom<String> for Range {
             ("", &[Equal]),
         ];
         let bound = |word: &str| {
-            let (allowed, version) =
-                signs.iter().find_map(|(sign, allowed)| Some((*allowed, word.strip_prefix(sign)?)))?;
+            let (allowed, version) = signs
+                .iter()
+                .find_map(|(sign, allowed)| Some((*allowed, word.strip_prefix(sign)?)))?;
             Some((allowed, version.parse().ok()?))
         };
         let bounds = text.split_whitespace().map(bound).collect::<Option<_>>();
-        bounds.map(Self).ok_or(InvalidValue(format!("{text:?} is not a range such as \">=1.33.0 <1.35.0\"")))
+        bounds.map(Self).ok_or(InvalidValue(format!(
+            "{text:?} is not a range such as \">=1.33.0 <1.35.0\""
+        )))
     }
 }
 
 impl Range {
     fn holds(&self, version: &KubernetesVersion) -> bool {
-        self.0.iter().all(|(allowed, bound)| allowed.contains(&version.cmp(bound)))
+        self.0
+            .iter()
+            .all(|(allowed, bound)| allowed.contains(&version.cmp(bound)))
     }
 }
 
@@ -115,8 +122,15 @@ impl Channel {
         }
         let prefers_tested = is_stable && cloud == Cloud::Local;
         let rule = |minor: &super::Minor| VersionRule {
-            range: Range(vec![(&[Ordering::Greater, Ordering::Equal], KubernetesVersion::first_of(minor.minor))]),
-            recommended_version: minor.tested_patch().filter(|_| prefers_tested).or(Some(&minor.newest_patch)).cloned(),
+            range: Range(vec![(
+                &[Ordering::Greater, Ordering::Equal],
+                KubernetesVersion::first_of(minor.minor),
+            )]),
+            recommended_version: minor
+                .tested_patch()
+                .filter(|_| prefers_tested)
+                .or(Some(&minor.newest_patch))
+                .cloned(),
             required_version: None,
         };
         let image = |image: &super::Image| ImageRule {
@@ -145,33 +159,59 @@ impl Channel {
     /// For a new cluster.
     pub fn default_version(&self) -> Option<KubernetesVersion> {
         let known = |version: &&KubernetesVersion| super::minor(version).is_ok();
-        let named = self.kops_versions.iter().flat_map(|rule| &rule.kubernetes_version).find(known);
-        let newest = || self.kubernetes_versions.iter().flat_map(|rule| &rule.recommended_version).filter(known).max();
+        let named = self
+            .kops_versions
+            .iter()
+            .flat_map(|rule| &rule.kubernetes_version)
+            .find(known);
+        let newest = || {
+            self.kubernetes_versions
+                .iter()
+                .flat_map(|rule| &rule.recommended_version)
+                .filter(known)
+                .max()
+        };
         named.or_else(newest).cloned()
     }
 
     fn rule(&self, version: &KubernetesVersion) -> Option<&VersionRule> {
-        self.kubernetes_versions.iter().find(|rule| rule.range.holds(version))
+        self.kubernetes_versions
+            .iter()
+            .find(|rule| rule.range.holds(version))
     }
 
     /// The recommended patch of Kubernetes 1.`minor`.
     pub fn patch(&self, minor: u32) -> Option<KubernetesVersion> {
-        self.rule(&KubernetesVersion::first_of(minor))?.recommended_version.clone().filter(|patch| patch.minor == minor)
+        self.rule(&KubernetesVersion::first_of(minor))?
+            .recommended_version
+            .clone()
+            .filter(|patch| patch.minor == minor)
     }
 
     /// The least version that the channel allows, if `version` is older.
     pub fn required_above(&self, version: &KubernetesVersion) -> Option<&KubernetesVersion> {
-        self.rule(version)?.required_version.as_ref().filter(|required| *required > version)
+        self.rule(version)?
+            .required_version
+            .as_ref()
+            .filter(|required| *required > version)
     }
 
     /// The next minor, as far as the channel's default has come, or else a newer patch.
     pub fn upgrade_from(&self, version: &KubernetesVersion) -> Option<KubernetesVersion> {
-        let has_next = self.default_version().is_some_and(|default| default.minor > version.minor);
+        let has_next = self
+            .default_version()
+            .is_some_and(|default| default.minor > version.minor);
         let next = self.patch(version.minor + 1).filter(|_| has_next);
-        next.or_else(|| self.patch(version.minor)).filter(|newer| newer > version)
+        next.or_else(|| self.patch(version.minor))
+            .filter(|newer| newer > version)
     }
 
-    pub fn image(&self, cloud: &str, version: &KubernetesVersion, architecture: Architecture) -> Option<&str> {
+    pub fn image(
+        &self,
+        cloud: &str,
+        version: &KubernetesVersion,
+        architecture: Architecture,
+    ) -> Option<&str> {
         let fits = |rule: &&ImageRule| {
             rule.provider == cloud
                 && rule.architecture.is_none_or(|own| own == architecture)
@@ -186,7 +226,9 @@ mod tests {
     use super::*;
 
     fn step(channel: &Channel, from: &str) -> String {
-        channel.upgrade_from(&from.parse().unwrap()).map_or("none".into(), String::from)
+        channel
+            .upgrade_from(&from.parse().unwrap())
+            .map_or("none".into(), String::from)
     }
 
     #[test]
@@ -198,7 +240,9 @@ mod tests {
             ["1.33.4", "1.34.3", "none", "none"]
         );
         assert!(step(&alpha, "1.34.3").starts_with("1.35.") && step(&none, "1.32.2") == "none");
-        assert!(alpha.default_version() > stable.default_version() && none.default_version().is_none());
+        assert!(
+            alpha.default_version() > stable.default_version() && none.default_version().is_none()
+        );
     }
 
     #[test]
@@ -221,9 +265,17 @@ mod tests {
           kubernetesVersions:
             - {range: '>=1.34.0', recommendedVersion: 1.34.7, requiredVersion: 1.34.2}
             - {range: '>=1.33.0', recommendedVersion: 1.33.9}";
-        let (channel, version) = (Channel::parse(text).unwrap(), |text: &str| text.parse().unwrap());
-        assert_eq!((step(&channel, "1.33.1"), channel.patch(35)), ("1.34.7".into(), None));
-        assert_eq!(channel.required_above(&version("1.34.1")), Some(&version("1.34.2")));
+        let (channel, version) = (Channel::parse(text).unwrap(), |text: &str| {
+            text.parse().unwrap()
+        });
+        assert_eq!(
+            (step(&channel, "1.33.1"), channel.patch(35)),
+            ("1.34.7".into(), None)
+        );
+        assert_eq!(
+            channel.required_above(&version("1.34.1")),
+            Some(&version("1.34.2"))
+        );
         let image = |at, architecture| channel.image("aws", &version(at), architecture);
         assert_eq!(
             [
@@ -233,6 +285,11 @@ mod tests {
             ],
             [Some("new-arm"), None, Some("old")]
         );
-        assert!(Channel::parse(&text.replace(">=1.33.0", "~1.33")).unwrap_err().to_string().contains("not a range"));
+        assert!(
+            Channel::parse(&text.replace(">=1.33.0", "~1.33"))
+                .unwrap_err()
+                .to_string()
+                .contains("not a range")
+        );
     }
 }

@@ -123,7 +123,8 @@ struct KubernetesPackages {
 }
 
 static CATALOG: LazyLock<Catalog> = LazyLock::new(|| {
-    crate::yaml::from_str(include_str!("../../catalog.yaml")).expect("the built-in catalog is checked by the tests")
+    crate::yaml::from_str(include_str!("../../catalog.yaml"))
+        .expect("the built-in catalog is checked by the tests")
 });
 
 pub fn refuses_cgroup_v1(version: &KubernetesVersion) -> bool {
@@ -137,7 +138,10 @@ pub fn default_version() -> KubernetesVersion {
 
 /// The version that channel `stable` gives a new cluster. Only local clusters are held back to what the tests boot.
 pub fn default_version_on(cloud: Cloud) -> KubernetesVersion {
-    match minors().iter().find(|entry| entry.minor == CATALOG.production_minor) {
+    match minors()
+        .iter()
+        .find(|entry| entry.minor == CATALOG.production_minor)
+    {
         Some(production) if cloud != Cloud::Local => production.newest_patch.clone(),
         _ => default_version(),
     }
@@ -158,17 +162,37 @@ pub fn images() -> &'static [Image] {
 
 /// The cloud's name for an image, which may be given by the catalog's.
 pub(crate) fn image_for(name: &str, cloud: Cloud, architecture: Architecture) -> String {
-    let known =
-        images().iter().find(|own| own.cloud == cloud && own.name == name).and_then(|own| own.source.as_deref());
-    let of_arm = if architecture == Architecture::Arm64 { "-arm64" } else { "" };
-    known.unwrap_or(name).replace("{arch}", &architecture.to_string()).replace("{-arm64}", of_arm)
+    let known = images()
+        .iter()
+        .find(|own| own.cloud == cloud && own.name == name)
+        .and_then(|own| own.source.as_deref());
+    let of_arm = if architecture == Architecture::Arm64 {
+        "-arm64"
+    } else {
+        ""
+    };
+    known
+        .unwrap_or(name)
+        .replace("{arch}", &architecture.to_string())
+        .replace("{-arm64}", of_arm)
 }
 
 pub fn minor(version: &KubernetesVersion) -> Result<&'static Minor, InvalidValue> {
-    CATALOG.minors.iter().find(|entry| (1, entry.minor) == (version.major, version.minor)).ok_or_else(|| {
-        let known: Vec<String> = CATALOG.minors.iter().map(|entry| format!("1.{}", entry.minor)).collect();
-        InvalidValue(format!("unknown Kubernetes version {version}: the supported minors are {}", known.join(", ")))
-    })
+    CATALOG
+        .minors
+        .iter()
+        .find(|entry| (1, entry.minor) == (version.major, version.minor))
+        .ok_or_else(|| {
+            let known: Vec<String> = CATALOG
+                .minors
+                .iter()
+                .map(|entry| format!("1.{}", entry.minor))
+                .collect();
+            InvalidValue(format!(
+                "unknown Kubernetes version {version}: the supported minors are {}",
+                known.join(", ")
+            ))
+        })
 }
 
 /// Whether the project's tests boot this version's minor.
@@ -185,17 +209,28 @@ impl Minor {
 }
 
 pub fn tested_versions() -> Vec<KubernetesVersion> {
-    CATALOG.minors.iter().filter_map(Minor::tested_patch).cloned().collect()
+    CATALOG
+        .minors
+        .iter()
+        .filter_map(Minor::tested_patch)
+        .cloned()
+        .collect()
 }
 
 /// The least patch from which etcd may leave the minor of `release`.
 pub fn etcd_step_from(release: &KubernetesVersion) -> Option<&'static KubernetesVersion> {
-    CATALOG.etcd_steps.iter().find(|least| least.line() == release.line())
+    CATALOG
+        .etcd_steps
+        .iter()
+        .find(|least| least.line() == release.line())
 }
 
 /// The least patch in the minor of `release` that Kubernetes recommends for production.
 pub fn etcd_for_production(release: &KubernetesVersion) -> Option<&'static KubernetesVersion> {
-    CATALOG.etcd_for_production.iter().find(|least| least.line() == release.line())
+    CATALOG
+        .etcd_for_production
+        .iter()
+        .find(|least| least.line() == release.line())
 }
 
 #[cfg(test)]
@@ -205,9 +240,13 @@ mod tests {
     #[test]
     fn each_minor_can_be_reached_from_the_one_before() {
         for [older, newer] in minors().array_windows() {
-            let [from, to] = [older, newer].map(|minor| minor.components.etcd.parse::<KubernetesVersion>().unwrap());
+            let [from, to] = [older, newer]
+                .map(|minor| minor.components.etcd.parse::<KubernetesVersion>().unwrap());
             assert_eq!(older.minor + 1, newer.minor);
-            assert!(from.minor == to.minor || (from.minor + 1 == to.minor && etcd_step_from(&from).unwrap() <= &from));
+            assert!(
+                from.minor == to.minor
+                    || (from.minor + 1 == to.minor && etcd_step_from(&from).unwrap() <= &from)
+            );
             assert!(newer.containerd[0] <= newer.components.containerd.parse().unwrap());
         }
     }

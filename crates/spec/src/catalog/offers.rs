@@ -29,11 +29,25 @@ pub fn offers() -> &'static Offers {
 }
 
 pub fn offer(cloud: Cloud, minor: u32) -> Option<&'static Offer> {
-    offers().minors.iter().find(|own| (own.cloud, own.minor) == (cloud, minor))
+    offers()
+        .minors
+        .iter()
+        .find(|own| (own.cloud, own.minor) == (cloud, minor))
 }
 
 /// One behind the newest that all offer.
 pub fn portable_minor() -> u32 {
-    let is_everywhere = |minor: &u32| Cloud::MANAGED.iter().all(|cloud| offer(*cloud, *minor).is_some());
-    offers().minors.iter().map(|own| own.minor).filter(is_everywhere).max().unwrap_or_default().saturating_sub(1)
+    let is_everywhere = |minor: &u32| {
+        Cloud::MANAGED
+            .iter()
+            .all(|cloud| offer(*cloud, *minor).is_some())
+    };
+    offers()
+        .minors
+        .iter()
+        .map(|own| own.minor)
+        .filter(is_everywhere)
+        .max()
+        .unwrap_or_default()
+        .saturating_sub(1)
 }

@@ -44,7 +44,9 @@ impl RemovedApi {
 
 /// The APIs that `from` serves and `to` does not.
 pub fn removed_apis(from: &KubernetesVersion, to: &KubernetesVersion) -> Vec<&'static RemovedApi> {
-    let minors = super::minors().iter().filter(|entry| (from.minor + 1..=to.minor).contains(&entry.minor));
+    let minors = super::minors()
+        .iter()
+        .filter(|entry| (from.minor + 1..=to.minor).contains(&entry.minor));
     minors.flat_map(|entry| &entry.removed.apis).collect()
 }
 
@@ -58,35 +60,71 @@ pub struct Removal {
 }
 
 pub fn removals(settings: &NodeSettings, version: &KubernetesVersion) -> Vec<Removal> {
-    let minors = || super::minors().iter().filter(|entry| entry.minor <= version.minor);
+    let minors = || {
+        super::minors()
+            .iter()
+            .filter(|entry| entry.minor <= version.minor)
+    };
     let first = |name: &str, list: &dyn Fn(&'static Minor) -> Option<&'static String>| {
-        let has_it =
-            |entry: &&'static Minor| list(entry).is_some_and(|list| list.split_whitespace().any(|word| word == name));
-        minors().find(has_it).map(|entry| format!("Kubernetes 1.{}", entry.minor))
+        let has_it = |entry: &&'static Minor| {
+            list(entry).is_some_and(|list| list.split_whitespace().any(|word| word == name))
+        };
+        minors()
+            .find(has_it)
+            .map(|entry| format!("Kubernetes 1.{}", entry.minor))
     };
     let mut found = Vec::new();
     for (program, component) in &settings.components {
         for (flag, value) in component.flag_values() {
-            let mut add = |message, fix| found.push(Removal { field: origin(component, program, flag), message, fix });
+            let mut add = |message, fix| {
+                found.push(Removal {
+                    field: origin(component, program, flag),
+                    message,
+                    fix,
+                })
+            };
             if let Some(since) = first(flag, &|entry| entry.removed.flags.get(program)) {
-                add(format!("{program} has no flag --{flag} since {since}"), "remove it".to_owned());
+                add(
+                    format!("{program} has no flag --{flag} since {since}"),
+                    "remove it".to_owned(),
+                );
             }
-            for plugin in value.split(',').filter(|_| flag.ends_with("able-admission-plugins")) {
-                if let Some(since) = first(plugin, &|entry| Some(&entry.removed.admission_plugins)) {
-                    add(format!("there is no admission plugin {plugin} since {since}"), format!("remove {plugin}"));
+            for plugin in value
+                .split(',')
+                .filter(|_| flag.ends_with("able-admission-plugins"))
+            {
+                if let Some(since) = first(plugin, &|entry| Some(&entry.removed.admission_plugins))
+                {
+                    add(
+                        format!("there is no admission plugin {plugin} since {since}"),
+                        format!("remove {plugin}"),
+                    );
                 }
             }
-            for (gate, is_on) in
-                value.split(',').filter(|_| flag == "feature-gates").filter_map(|pair| pair.split_once('='))
+            for (gate, is_on) in value
+                .split(',')
+                .filter(|_| flag == "feature-gates")
+                .filter_map(|pair| pair.split_once('='))
             {
                 let is_on = is_on.eq_ignore_ascii_case("true");
-                let refusing =
-                    |entry: &'static Minor| Some(if is_on { &entry.locked.disabled } else { &entry.locked.enabled });
+                let refusing = |entry: &'static Minor| {
+                    Some(if is_on {
+                        &entry.locked.disabled
+                    } else {
+                        &entry.locked.enabled
+                    })
+                };
                 if let Some(since) = first(gate, &|entry| Some(&entry.removed.gates)) {
-                    add(format!("there is no feature gate {gate} since {since}"), format!("remove {gate}"));
+                    add(
+                        format!("there is no feature gate {gate} since {since}"),
+                        format!("remove {gate}"),
+                    );
                 } else if let Some(since) = first(gate, &refusing) {
                     add(
-                        format!("the feature gate {gate} is locked to {} since {since}", !is_on),
+                        format!(
+                            "the feature gate {gate} is locked to {} since {since}",
+                            !is_on
+                        ),
                         format!("remove {gate}"),
                     );
                 }
@@ -97,5 +135,10 @@ pub fn removals(settings: &NodeSettings, version: &KubernetesVersion) -> Vec<Rem
 }
 
 fn origin(component: &Component, program: &str, flag: &str) -> String {
-    component.origins.0.get(flag).cloned().unwrap_or(format!("--{flag} of {program}"))
+    component
+        .origins
+        .0
+        .get(flag)
+        .cloned()
+        .unwrap_or(format!("--{flag} of {program}"))
 }

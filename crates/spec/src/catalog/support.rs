@@ -37,36 +37,69 @@ impl fmt::Display for Support {
 }
 
 /// `images` are those that groups run, by their cloud's names. Without any, the cloud's first counts.
-pub fn end_of_life_warnings(version: &KubernetesVersion, cloud: Cloud, images: &[&str], today: Date) -> Vec<String> {
+pub fn end_of_life_warnings(
+    version: &KubernetesVersion,
+    cloud: Cloud,
+    images: &[&str],
+    today: Date,
+) -> Vec<String> {
     let minor = version.minor();
-    let of_minor = match super::offer(cloud, minor) {
-        Some(offer) => match Support::on(today, offer.until) {
-            Support::Supported => None,
-            Support::EndingSoon => {
-                Some(format!("{cloud}'s standard support of Kubernetes 1.{minor} ends on {}", offer.until))
-            }
-            Support::Ended => {
-                Some(format!("{cloud}'s standard support of Kubernetes 1.{minor} ended on {}", offer.until))
-            }
-        },
-        None => super::minor(version).ok().and_then(|own| match Support::on(today, own.end_of_life) {
-            Support::Supported => None,
-            Support::EndingSoon => Some(format!("Kubernetes 1.{minor} gets no fixes after {}", own.end_of_life)),
-            Support::Ended => Some(format!("Kubernetes 1.{minor} has had no fixes since {}", own.end_of_life)),
-        }),
-    };
+    let of_minor =
+        match super::offer(cloud, minor) {
+            Some(offer) => match Support::on(today, offer.until) {
+                Support::Supported => None,
+                Support::EndingSoon => Some(format!(
+                    "{cloud}'s standard support of Kubernetes 1.{minor} ends on {}",
+                    offer.until
+                )),
+                Support::Ended => Some(format!(
+                    "{cloud}'s standard support of Kubernetes 1.{minor} ended on {}",
+                    offer.until
+                )),
+            },
+            None => super::minor(version).ok().and_then(|own| {
+                match Support::on(today, own.end_of_life) {
+                    Support::Supported => None,
+                    Support::EndingSoon => Some(format!(
+                        "Kubernetes 1.{minor} gets no fixes after {}",
+                        own.end_of_life
+                    )),
+                    Support::Ended => Some(format!(
+                        "Kubernetes 1.{minor} has had no fixes since {}",
+                        own.end_of_life
+                    )),
+                }
+            }),
+        };
     // Its release is in the name of each of its builds: `cos-121` in `cos-arm64-121-18867-652-12`.
     let is_run = |(index, image): &(usize, &super::Image)| {
         let release = format!("/{}-", image.name.replace('.', ""));
-        (images.is_empty() && *index == 0) || images.iter().any(|own| own.replace("-arm64", "").contains(&release))
+        (images.is_empty() && *index == 0)
+            || images
+                .iter()
+                .any(|own| own.replace("-arm64", "").contains(&release))
     };
-    let run = super::images().iter().filter(|image| image.cloud == cloud).enumerate().filter(is_run);
-    let of_images =
-        run.filter_map(|(_, super::Image { name, end_of_life, .. })| match Support::on(today, *end_of_life) {
+    let run = super::images()
+        .iter()
+        .filter(|image| image.cloud == cloud)
+        .enumerate()
+        .filter(is_run);
+    let of_images = run.filter_map(
+        |(
+            _,
+            super::Image {
+                name, end_of_life, ..
+            },
+        )| match Support::on(today, *end_of_life) {
             Support::Supported => None,
-            Support::EndingSoon => Some(format!("the image {name} gets no fixes after {end_of_life}")),
-            Support::Ended => Some(format!("the image {name} has had no fixes since {end_of_life}")),
-        });
+            Support::EndingSoon => Some(format!(
+                "the image {name} gets no fixes after {end_of_life}"
+            )),
+            Support::Ended => Some(format!(
+                "the image {name} has had no fixes since {end_of_life}"
+            )),
+        },
+    );
     of_minor.into_iter().chain(of_images).collect()
 }
 
@@ -76,13 +109,34 @@ mod tests {
 
     #[test]
     fn a_minor_and_an_image_warn_ahead_of_their_ends() {
-        let on = |day: &str| end_of_life_warnings(&"1.35.0".parse().unwrap(), Cloud::Local, &[], day.parse().unwrap());
+        let on = |day: &str| {
+            end_of_life_warnings(
+                &"1.35.0".parse().unwrap(),
+                Cloud::Local,
+                &[],
+                day.parse().unwrap(),
+            )
+        };
         assert_eq!(on("2026-11-29"), [""; 0]);
-        assert_eq!(on("2026-11-30"), ["Kubernetes 1.35 gets no fixes after 2027-02-28"]);
-        assert_eq!(on("2028-05-01"), ["Kubernetes 1.35 has had no fixes since 2027-02-28"]);
-        assert_eq!(on("2028-08-10")[1], "the image debian-13 has had no fixes since 2028-08-09");
+        assert_eq!(
+            on("2026-11-30"),
+            ["Kubernetes 1.35 gets no fixes after 2027-02-28"]
+        );
+        assert_eq!(
+            on("2028-05-01"),
+            ["Kubernetes 1.35 has had no fixes since 2027-02-28"]
+        );
+        assert_eq!(
+            on("2028-08-10")[1],
+            "the image debian-13 has had no fixes since 2028-08-09"
+        );
         let of = |cloud, images| {
-            end_of_life_warnings(&"1.36.0".parse().unwrap(), cloud, images, "2027-03-02".parse().unwrap())
+            end_of_life_warnings(
+                &"1.36.0".parse().unwrap(),
+                cloud,
+                images,
+                "2027-03-02".parse().unwrap(),
+            )
         };
         assert_eq!(
             of(Cloud::Gce, &["cos-cloud/cos-arm64-121-1-2"]),

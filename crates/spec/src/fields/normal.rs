@@ -8,7 +8,10 @@ use super::{Entry, Type};
 pub(crate) fn normal(value: &Value, entry: &Entry, kind: Type) -> Option<Value> {
     let field = |(key, value): (&String, &Value)| {
         let field = entry.field(key)?;
-        Some((key.clone(), normal(value, field, field.kind).filter(|value| value != "")?))
+        Some((
+            key.clone(),
+            normal(value, field, field.kind).filter(|value| value != "")?,
+        ))
     };
     match (value, kind.entry(), kind.item()) {
         (Value::Null, ..) => None,
@@ -17,11 +20,17 @@ pub(crate) fn normal(value: &Value, entry: &Entry, kind: Type) -> Option<Value> 
             Some(Value::Object(fields.iter().filter_map(field).collect()))
         }
         (Value::Object(entries), Some(part), _) => Some(Value::Object(
-            entries.iter().filter_map(|(key, value)| Some((key.clone(), normal(value, entry, part)?))).collect(),
+            entries
+                .iter()
+                .filter_map(|(key, value)| Some((key.clone(), normal(value, entry, part)?)))
+                .collect(),
         )),
-        (Value::Array(items), _, Some(part)) => {
-            Some(items.iter().filter_map(|item| normal(item, entry, part)).collect())
-        }
+        (Value::Array(items), _, Some(part)) => Some(
+            items
+                .iter()
+                .filter_map(|item| normal(item, entry, part))
+                .collect(),
+        ),
         _ => kind.read(value),
     }
 }

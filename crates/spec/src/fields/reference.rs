@@ -34,11 +34,20 @@ pub fn field_reference() -> String {
     for (name, path) in PARTS {
         let mut part = Part::default();
         part.add(shared(name), path, true, "");
-        let title = if name == "header" { "Every document" } else { name };
-        page += &format!("\n## {title}\n\n| Field | Type | Meaning |\n| --- | --- | --- |\n{}", part.rows);
+        let title = if name == "header" {
+            "Every document"
+        } else {
+            name
+        };
+        page += &format!(
+            "\n## {title}\n\n| Field | Type | Meaning |\n| --- | --- | --- |\n{}",
+            part.rows
+        );
         if !part.obsolete.is_empty() {
             page += "\n| Obsolete | Finding | Why, and what to do |\n| --- | --- | --- |\n";
-            part.obsolete.iter().for_each(|(rest, fields)| page += &format!("| {} | {rest} |\n", fields.join(", ")));
+            part.obsolete.iter().for_each(|(rest, fields)| {
+                page += &format!("| {} | {rest} |\n", fields.join(", "))
+            });
         }
         if !part.unsupported.is_empty() {
             page += &format!("\nUnsupported: {}.\n", part.unsupported.join(", "));
@@ -64,28 +73,57 @@ impl Part {
             let clouds = if entry.clouds.is_empty() {
                 clouds.into()
             } else {
-                entry.clouds_in_words().to_uppercase().replace("METAL", "metal").replace(" OR ", " or ")
+                entry
+                    .clouds_in_words()
+                    .to_uppercase()
+                    .replace("METAL", "metal")
+                    .replace(" OR ", " or ")
             };
-            let (cloud, kind) =
-                (if clouds.is_empty() { String::new() } else { format!("{clouds}: ") }, entry.kind.describe());
-            let mut row = |meaning: String| self.rows += &format!("| `{path}` | {kind} | {cloud}{meaning} |\n");
+            let (cloud, kind) = (
+                if clouds.is_empty() {
+                    String::new()
+                } else {
+                    format!("{clouds}: ")
+                },
+                entry.kind.describe(),
+            );
+            let mut row = |meaning: String| {
+                self.rows += &format!("| `{path}` | {kind} | {cloud}{meaning} |\n")
+            };
             match entry.class {
                 Class::Shared(name) => row(format!("see [{name}](#{})", name.to_lowercase())),
-                Class::Obsolete(obsolete) => {
-                    self.obsolete.entry(explain(obsolete)).or_default().push(format!("`{path}`"))
-                }
+                Class::Obsolete(obsolete) => self
+                    .obsolete
+                    .entry(explain(obsolete))
+                    .or_default()
+                    .push(format!("`{path}`")),
                 Class::Unsupported if is_honoured => self.unsupported.push(format!("`{path}`")),
                 _ => meaning(entry).into_iter().for_each(row),
             }
             if matches!(entry.class, Class::Plain | Class::Unsupported) {
-                let below = if entry.kind == Type::Sections { format!("{path}[]") } else { path };
-                self.add(entry, &below, is_honoured && entry.class == Class::Plain, &clouds);
+                let below = if entry.kind == Type::Sections {
+                    format!("{path}[]")
+                } else {
+                    path
+                };
+                self.add(
+                    entry,
+                    &below,
+                    is_honoured && entry.class == Class::Plain,
+                    &clouds,
+                );
             }
         }
     }
 }
 
-fn explain(Obsolete { why, instead, harmless }: Obsolete) -> String {
+fn explain(
+    Obsolete {
+        why,
+        instead,
+        harmless,
+    }: Obsolete,
+) -> String {
     let finding = match harmless {
         None => "error".to_owned(),
         Some("") => "warning".to_owned(),

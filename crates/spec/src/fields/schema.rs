@@ -28,17 +28,27 @@ pub fn schema() -> Value {
 
 fn of_entry(entry: &Entry, inherited: &str) -> Value {
     let (class, description, is_refused) = match entry.class {
-        Class::Obsolete(obsolete) => {
-            ("obsolete", Some(format!("Obsolete: {}; {}", obsolete.why, obsolete.instead)), obsolete.harmless.is_none())
-        }
+        Class::Obsolete(obsolete) => (
+            "obsolete",
+            Some(format!("Obsolete: {}; {}", obsolete.why, obsolete.instead)),
+            obsolete.harmless.is_none(),
+        ),
         Class::Unsupported => ("unsupported", Some("Not supported".into()), true),
         _ => (inherited, meaning(entry), false),
     };
     let mut schema = of_type(entry.kind);
     if matches!(entry.kind, Type::Section | Type::Sections) {
-        let section = if entry.kind == Type::Section { &mut schema } else { &mut schema["items"] };
-        let fields = entry.fields.iter().map(|field| (field.name.to_owned(), of_entry(field, class)));
-        (section["properties"], section["additionalProperties"]) = (Value::Object(fields.collect()), json!(false));
+        let section = if entry.kind == Type::Section {
+            &mut schema
+        } else {
+            &mut schema["items"]
+        };
+        let fields = entry
+            .fields
+            .iter()
+            .map(|field| (field.name.to_owned(), of_entry(field, class)));
+        (section["properties"], section["additionalProperties"]) =
+            (Value::Object(fields.collect()), json!(false));
     }
     schema["x-windlass-class"] = json!(class);
     if !entry.clouds.is_empty() {
@@ -57,12 +67,18 @@ fn of_type(kind: Type) -> Value {
     let text = json!({ "type": ["string", "number", "boolean", "null"] });
     let mut schema = match kind {
         Type::Text => text,
-        Type::Flag => json!({ "type": ["boolean", "string", "null"], "pattern": "^(true|false|yes|no|on|off)$" }),
+        Type::Flag => {
+            json!({ "type": ["boolean", "string", "null"], "pattern": "^(true|false|yes|no|on|off)$" })
+        }
         Type::Count => json!({ "type": ["integer", "null"], "minimum": 0 }),
         Type::Integer => json!({ "type": ["integer", "null"] }),
         Type::Number | Type::Amount => json!({ "type": ["number", "string", "null"] }),
-        Type::Duration => json!({ "type": ["string", "null"], "pattern": "^(0|([0-9.]+(ns|us|µs|ms|s|m|h))+)$" }),
-        Type::Texts | Type::Sections => json!({ "type": ["array", "null"], "items": kind.item().map(of_type) }),
+        Type::Duration => {
+            json!({ "type": ["string", "null"], "pattern": "^(0|([0-9.]+(ns|us|µs|ms|s|m|h))+)$" })
+        }
+        Type::Texts | Type::Sections => {
+            json!({ "type": ["array", "null"], "items": kind.item().map(of_type) })
+        }
         Type::Arguments => {
             json!({ "type": ["object", "null"], "additionalProperties": { "anyOf": [text, of_type(Type::Texts)] } })
         }

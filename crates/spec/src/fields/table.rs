@@ -52,7 +52,10 @@ pub(crate) enum Class {
     Plain,
     Shared(&'static str),
     Meaning(&'static str),
-    Flag { name: &'static str, is_repeated: bool },
+    Flag {
+        name: &'static str,
+        is_repeated: bool,
+    },
     Setting(&'static str),
     Obsolete(Obsolete),
     Unsupported,
@@ -72,8 +75,14 @@ impl Entry {
     }
 
     pub fn clouds_in_words(&self) -> String {
-        let all = self.clouds.iter().map(Cloud::to_string).collect::<Vec<_>>().join(", ");
-        all.rsplit_once(", ").map_or(all.clone(), |(others, last)| format!("{others} or {last}"))
+        let all = self
+            .clouds
+            .iter()
+            .map(Cloud::to_string)
+            .collect::<Vec<_>>()
+            .join(", ");
+        all.rsplit_once(", ")
+            .map_or(all.clone(), |(others, last)| format!("{others} or {last}"))
     }
 
     pub fn field(&self, name: &str) -> Option<&Entry> {
@@ -90,7 +99,14 @@ static DEFINITIONS: LazyLock<Definitions> = LazyLock::new(|| {
         let fields = fields(&mut lines, 2, &definitions);
         definitions.insert(
             name,
-            Entry { name, kind: Type::Section, class: Class::Plain, clouds: Vec::new(), is_for_any: false, fields },
+            Entry {
+                name,
+                kind: Type::Section,
+                class: Class::Plain,
+                clouds: Vec::new(),
+                is_for_any: false,
+                fields,
+            },
         );
     }
     definitions
@@ -99,7 +115,10 @@ static DEFINITIONS: LazyLock<Definitions> = LazyLock::new(|| {
 static DOCUMENTS: LazyLock<[Entry; 3]> = LazyLock::new(|| {
     Kind::ALL.map(|kind| {
         let mut document = shared("header").clone();
-        document.fields.push(Entry { name: "spec", ..shared(kind.as_str()).clone() });
+        document.fields.push(Entry {
+            name: "spec",
+            ..shared(kind.as_str()).clone()
+        });
         document
     })
 });
@@ -115,15 +134,26 @@ pub(crate) fn shared(name: &str) -> &'static Entry {
 }
 
 fn content(table: &'static str) -> impl Iterator<Item = &'static str> {
-    table.lines().filter(|line| !line.is_empty() && !line.starts_with('#'))
+    table
+        .lines()
+        .filter(|line| !line.is_empty() && !line.starts_with('#'))
 }
 
-fn fields(lines: &mut Peekable<impl Iterator<Item = &'static str>>, indent: usize, known: &Definitions) -> Vec<Entry> {
+fn fields(
+    lines: &mut Peekable<impl Iterator<Item = &'static str>>,
+    indent: usize,
+    known: &Definitions,
+) -> Vec<Entry> {
     let mut entries = Vec::new();
     while let Some(line) = lines.next_if(|line| line.len() - line.trim_start().len() == indent) {
-        let starts_class = |(at, _): &(usize, &str)| line[at + 1..].starts_with(['=', '-', '.', '~', '!', '?', '@']);
-        let (head, class) =
-            line.split_at(line.match_indices(' ').find(starts_class).map_or(line.len(), |(at, _)| at + 1));
+        let starts_class = |(at, _): &(usize, &str)| {
+            line[at + 1..].starts_with(['=', '-', '.', '~', '!', '?', '@'])
+        };
+        let (head, class) = line.split_at(
+            line.match_indices(' ')
+                .find(starts_class)
+                .map_or(line.len(), |(at, _)| at + 1),
+        );
         let (mut words, class) = (head.split_whitespace().peekable(), parse_class(class));
         let (is_for_any, mut clouds) = (words.next_if_eq(&"any").is_some(), Vec::new());
         while let Some(word) = words.next_if(|word| Type::named(word).is_none()) {
@@ -157,13 +187,25 @@ fn parse_class(text: &'static str) -> Class {
         "@" => Class::Shared(rest),
         "=" => Class::Meaning(rest.trim()),
         "." => Class::Setting(rest),
-        "-" => Class::Flag { name: rest[1..].trim_end_matches(" repeated"), is_repeated: rest.ends_with(" repeated") },
+        "-" => Class::Flag {
+            name: rest[1..].trim_end_matches(" repeated"),
+            is_repeated: rest.ends_with(" repeated"),
+        },
         _ => {
-            let (key, harmless) = rest.split_once(" unless ").map_or((rest, None), |(key, text)| (key, Some(text)));
-            let reason =
-                content(REASONS).find_map(|line| line.strip_prefix(key)?.strip_prefix(" | ")?.split_once(" | "));
+            let (key, harmless) = rest
+                .split_once(" unless ")
+                .map_or((rest, None), |(key, text)| (key, Some(text)));
+            let reason = content(REASONS).find_map(|line| {
+                line.strip_prefix(key)?
+                    .strip_prefix(" | ")?
+                    .split_once(" | ")
+            });
             let (why, instead) = reason.expect(CHECKED);
-            Class::Obsolete(Obsolete { why, instead, harmless: if mark == "~" { Some("") } else { harmless } })
+            Class::Obsolete(Obsolete {
+                why,
+                instead,
+                harmless: if mark == "~" { Some("") } else { harmless },
+            })
         }
     }
 }
@@ -175,16 +217,21 @@ mod tests {
     #[test]
     fn every_definition_is_read_whole_and_names_each_field_once() {
         fn check(section: &Entry) {
-            let names: std::collections::HashSet<_> = section.fields.iter().map(|entry| entry.name).collect();
+            let names: std::collections::HashSet<_> =
+                section.fields.iter().map(|entry| entry.name).collect();
             assert_eq!(names.len(), section.fields.len(), "{}", section.name);
             assert!(
-                section.fields.is_empty() || section.kind.item().unwrap_or(section.kind) == Type::Section,
+                section.fields.is_empty()
+                    || section.kind.item().unwrap_or(section.kind) == Type::Section,
                 "{}",
                 section.name
             );
             section.fields.iter().for_each(check);
         }
-        assert!(DEFINITIONS.keys().all(|name| !name.contains(' ')), "a line is indented wrongly");
+        assert!(
+            DEFINITIONS.keys().all(|name| !name.contains(' ')),
+            "a line is indented wrongly"
+        );
         DEFINITIONS.values().for_each(check);
         let storage = ["cloudConfig", "openstack", "blockStorage"]
             .iter()

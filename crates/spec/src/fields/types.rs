@@ -34,12 +34,20 @@ const NAMES: [(Type, &str, &str); 15] = [
     (Type::Integer, "integer", "a whole number"),
     (Type::Number, "number", "a number"),
     (Type::Amount, "amount", "an amount such as 100m or 2Gi"),
-    (Type::Duration, "duration", "a duration such as 90s or 1h30m"),
+    (
+        Type::Duration,
+        "duration",
+        "a duration such as 90s or 1h30m",
+    ),
     (Type::Texts, "texts", "a list of text"),
     (Type::Map, "map", "a mapping to text"),
     (Type::Gates, "gates", "a mapping to true or false"),
     (Type::Lists, "lists", "a mapping to lists of text"),
-    (Type::Arguments, "arguments", "a mapping from flags to their values"),
+    (
+        Type::Arguments,
+        "arguments",
+        "a mapping from flags to their values",
+    ),
     (Type::Section, "section", "a mapping"),
     (Type::Sections, "sections", "a list of mappings"),
     (Type::Anything, "anything", "anything"),
@@ -51,7 +59,10 @@ impl Type {
     }
 
     pub fn describe(self) -> &'static str {
-        NAMES.iter().find(|row| row.0 == self).map_or("", |row| row.2)
+        NAMES
+            .iter()
+            .find(|row| row.0 == self)
+            .map_or("", |row| row.2)
     }
 
     /// The type of a mapping's values, if the keys are the user's.
@@ -78,10 +89,14 @@ impl Type {
         match self {
             Self::Text => Some(text.into()),
             Self::Flag => as_flag(value).map(Value::from),
-            Self::Count => as_integer(value).filter(|number| u32::try_from(*number).is_ok()).map(Value::from),
+            Self::Count => as_integer(value)
+                .filter(|number| u32::try_from(*number).is_ok())
+                .map(Value::from),
             Self::Integer => as_integer(value).map(Value::from),
             Self::Number => parse_amount(&text).map(|number| number.to_string().into()),
-            Self::Amount => parse_amount(text.strip_suffix('%').unwrap_or(&text)).map(|_| text.into()),
+            Self::Amount => {
+                parse_amount(text.strip_suffix('%').unwrap_or(&text)).map(|_| text.into())
+            }
             Self::Duration => parse_duration(&text).map(|_| text.into()),
             _ => None,
         }
@@ -100,13 +115,18 @@ pub(crate) fn as_flag(value: &Value) -> Option<bool> {
 /// Not `010`, which YAML 1.1 reads as 8 and YAML 1.2 as 10.
 pub(crate) fn as_integer(value: &Value) -> Option<i64> {
     let text = scalar_text(value)?;
-    text.parse().ok().filter(|number: &i64| number.to_string() == text)
+    text.parse()
+        .ok()
+        .filter(|number: &i64| number.to_string() == text)
 }
 
 pub fn parse_amount(text: &str) -> Option<f64> {
     let (decimal, binary) = (|power| 1000f64.powi(power), |power| 1024f64.powi(power));
     let (number, unit) = text.split_at(text.trim_end_matches(char::is_alphabetic).len());
-    let number: f64 = number.parse().ok().filter(|number: &f64| number.is_finite() && *number >= 0.0)?;
+    let number: f64 = number
+        .parse()
+        .ok()
+        .filter(|number: &f64| number.is_finite() && *number >= 0.0)?;
     let power = |units: &[&str]| Some(units.iter().position(|known| *known == unit)? as i32);
     match unit {
         "m" => Some(number / 1000.0),
@@ -118,7 +138,15 @@ pub fn parse_amount(text: &str) -> Option<f64> {
 
 /// A duration as Go reads it.
 pub fn parse_duration(text: &str) -> Option<Duration> {
-    let units = [("ns", 1e-9), ("us", 1e-6), ("µs", 1e-6), ("ms", 1e-3), ("s", 1.0), ("m", 60.0), ("h", 3600.0)];
+    let units = [
+        ("ns", 1e-9),
+        ("us", 1e-6),
+        ("µs", 1e-6),
+        ("ms", 1e-3),
+        ("s", 1.0),
+        ("m", 60.0),
+        ("h", 3600.0),
+    ];
     let (mut rest, mut seconds) = (if text == "0" { "0s" } else { text }, 0.0);
     loop {
         let (number, after) = rest.split_at(rest.find(|c: char| !c.is_ascii_digit() && c != '.')?);
@@ -137,15 +165,28 @@ mod tests {
 
     #[test]
     fn amounts_and_durations_read_as_in_kubernetes() {
-        for (text, amount) in
-            [("2500m", Some(2.5)), ("2Ki", Some(2048.0)), ("1e3", Some(1e3)), ("2GB", None), ("inf", None)]
-        {
+        for (text, amount) in [
+            ("2500m", Some(2.5)),
+            ("2Ki", Some(2048.0)),
+            ("1e3", Some(1e3)),
+            ("2GB", None),
+            ("inf", None),
+        ] {
             assert_eq!(parse_amount(text), amount, "{text}");
         }
-        for (text, seconds) in
-            [("1h30m", Some(5400)), ("0", Some(0)), ("1.5m", Some(90)), ("5", None), ("2d", None), ("", None)]
-        {
-            assert_eq!(parse_duration(text).map(|duration| duration.as_secs()), seconds, "{text}");
+        for (text, seconds) in [
+            ("1h30m", Some(5400)),
+            ("0", Some(0)),
+            ("1.5m", Some(90)),
+            ("5", None),
+            ("2d", None),
+            ("", None),
+        ] {
+            assert_eq!(
+                parse_duration(text).map(|duration| duration.as_secs()),
+                seconds,
+                "{text}"
+            );
         }
     }
 }

@@ -10,7 +10,13 @@ use crate::yaml::join;
 
 /// Without a `cloud`, the fields of any are allowed.
 pub(crate) fn check_fields(document: &Document, cloud: Option<Cloud>, found: &mut Diagnostics) {
-    Checker { document, cloud, found, is_settled: false }.value(
+    Checker {
+        document,
+        cloud,
+        found,
+        is_settled: false,
+    }
+    .value(
         document.value(),
         fields::document(document.kind()),
         Type::Section,
@@ -36,10 +42,16 @@ impl Checker<'_> {
         match (value, expected.entry(), expected.item()) {
             _ if expected == Type::Anything => {}
             (Value::Null, ..) if !path.ends_with(']') => {}
-            (Value::Object(fields), ..) if expected == Type::Section => self.section(fields, entry, path),
+            (Value::Object(fields), ..) if expected == Type::Section => {
+                self.section(fields, entry, path)
+            }
             (Value::Object(entries), Some(part), _) => {
                 for (key, value) in entries {
-                    let part = if expected == Type::Arguments && value.is_array() { Type::Texts } else { part };
+                    let part = if expected == Type::Arguments && value.is_array() {
+                        Type::Texts
+                    } else {
+                        part
+                    };
                     self.value(value, entry, part, &join(path, key));
                 }
             }
@@ -50,13 +62,21 @@ impl Checker<'_> {
             }
             _ if expected.read(value).is_some() => {}
             _ => {
-                let message = format!("{path} must be {}, and is {}", expected.describe(), describe(value));
+                let message = format!(
+                    "{path} must be {}, and is {}",
+                    expected.describe(),
+                    describe(value)
+                );
                 let hint = match expected.item().or(expected.entry()) {
-                    Some(_) if expected.item().is_some() => "write each item on a line of its own, after \"- \"".into(),
+                    Some(_) if expected.item().is_some() => {
+                        "write each item on a line of its own, after \"- \"".into()
+                    }
                     Some(_) => "write each entry on a line of its own, as \"key: value\"".into(),
                     None => format!("write {}", expected.describe()),
                 };
-                self.report(Code::Invalid, path, message).hint(hint).mention_placeholder(value);
+                self.report(Code::Invalid, path, message)
+                    .hint(hint)
+                    .mention_placeholder(value);
             }
         }
     }
@@ -66,7 +86,8 @@ impl Checker<'_> {
             let path = join(path, key);
             let Some(entry) = section.field(key) else {
                 let hint = nearest(key, section, self.document);
-                self.report(Code::UnknownField, &path, format!("unknown field {path}")).hint(hint);
+                self.report(Code::UnknownField, &path, format!("unknown field {path}"))
+                    .hint(hint);
                 continue;
             };
             // Somebody who names a pod network means it, even without the `{}`.
@@ -76,11 +97,16 @@ impl Checker<'_> {
                 Class::Obsolete(obsolete) if is_set => self.obsolete(obsolete, value, &path),
                 Class::Unsupported if is_set => {
                     let hint = "remove it: Windlass can't act on it, and does not ignore it";
-                    self.report(Code::Unsupported, &path, format!("{path} is not supported")).hint(hint);
+                    self.report(Code::Unsupported, &path, format!("{path} is not supported"))
+                        .hint(hint);
                 }
                 _ if is_set && self.cloud.is_some_and(|cloud| !entry.suits(cloud)) => {
-                    self.report(Code::Unsupported, &path, format!("{path} needs cloud {}", entry.clouds_in_words()))
-                        .hint("remove it");
+                    self.report(
+                        Code::Unsupported,
+                        &path,
+                        format!("{path} needs cloud {}", entry.clouds_in_words()),
+                    )
+                    .hint("remove it");
                 }
                 _ if is_set && !is_open && entry.clouds.is_empty() && !self.is_settled => {
                     if let Some(cloud) = self.cloud.filter(|cloud| cloud.is_managed()) {
@@ -101,12 +127,31 @@ impl Checker<'_> {
         }
     }
 
-    fn obsolete(&mut self, Obsolete { why, instead, harmless }: Obsolete, value: &Value, path: &str) {
-        let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-        let text =
-            |value| fields::as_flag(value).map(|flag| flag.to_string()).or(scalar_text(value)).unwrap_or_default();
-        let diagnostic = self.report(Code::Obsolete, path, format!("{path} is obsolete: {why}")).hint(instead);
-        if harmless.is_some_and(|harmless| values.iter().all(|value| text(value).contains(harmless))) {
+    fn obsolete(
+        &mut self,
+        Obsolete {
+            why,
+            instead,
+            harmless,
+        }: Obsolete,
+        value: &Value,
+        path: &str,
+    ) {
+        let values = value
+            .as_array()
+            .map_or(std::slice::from_ref(value), Vec::as_slice);
+        let text = |value| {
+            fields::as_flag(value)
+                .map(|flag| flag.to_string())
+                .or(scalar_text(value))
+                .unwrap_or_default()
+        };
+        let diagnostic = self
+            .report(Code::Obsolete, path, format!("{path} is obsolete: {why}"))
+            .hint(instead);
+        if harmless
+            .is_some_and(|harmless| values.iter().all(|value| text(value).contains(harmless)))
+        {
             diagnostic.severity = Severity::Warning;
         }
     }
@@ -117,7 +162,9 @@ fn asks_nothing(value: &Value, kind: Type) -> bool {
         Value::Null => true,
         Value::Array(items) => items.is_empty(),
         // An empty section is a choice, as in `dns: {}`. One whose fields are all left null is none.
-        Value::Object(entries) if kind == Type::Section => !entries.is_empty() && entries.values().all(Value::is_null),
+        Value::Object(entries) if kind == Type::Section => {
+            !entries.is_empty() && entries.values().all(Value::is_null)
+        }
         Value::Object(entries) => entries.is_empty(),
         _ => false,
     }
@@ -135,37 +182,60 @@ fn describe(value: &Value) -> String {
 
 /// The likeliest of a section's fields for a name that it does not have.
 pub(crate) fn nearest_name(key: &str, section: &Entry) -> Option<&'static str> {
-    let plain =
-        |name: &str| name.chars().filter(char::is_ascii_alphanumeric).take(80).collect::<String>().to_lowercase();
+    let plain = |name: &str| {
+        name.chars()
+            .filter(char::is_ascii_alphanumeric)
+            .take(80)
+            .collect::<String>()
+            .to_lowercase()
+    };
     let key = plain(key);
     let likeness = |entry: &Entry| {
         let name = plain(entry.name);
-        let is_part = key.len().min(name.len()) >= 4 && (name.contains(&key) || key.contains(&name));
+        let is_part =
+            key.len().min(name.len()) >= 4 && (name.contains(&key) || key.contains(&name));
         // `volumeSize` is nearer to `rootVolumeSize` than to `volumes`.
         let bonus = if is_part { 0.3 } else { 0.0 } + if name.ends_with(&key) { 0.1 } else { 0.0 };
-        (strsim::normalized_damerau_levenshtein(&name, &key) + bonus, entry.name)
+        (
+            strsim::normalized_damerau_levenshtein(&name, &key) + bonus,
+            entry.name,
+        )
     };
-    let best = section.fields.iter().map(likeness).max_by(|a, b| a.0.total_cmp(&b.0));
-    best.filter(|(likeness, _)| *likeness >= 0.5).map(|(_, name)| name)
+    let best = section
+        .fields
+        .iter()
+        .map(likeness)
+        .max_by(|a, b| a.0.total_cmp(&b.0));
+    best.filter(|(likeness, _)| *likeness >= 0.5)
+        .map(|(_, name)| name)
 }
 
 fn nearest(key: &str, section: &Entry, document: &Document) -> String {
     let spec = fields::shared(document.kind().as_str());
     let elsewhere = match spec.field(key) {
         Some(_) => Some(format!("spec.{key}")),
-        None => {
-            section.fields.iter().find(|entry| entry.field(key).is_some()).map(|entry| format!("{}.{key}", entry.name))
-        }
+        None => section
+            .fields
+            .iter()
+            .find(|entry| entry.field(key).is_some())
+            .map(|entry| format!("{}.{key}", entry.name)),
     };
     match (nearest_name(key, section), elsewhere) {
         (Some(name), Some(path)) => format!("did you mean {name}, or {path}?"),
         (Some(name), None) => format!("did you mean {name}?"),
         (None, Some(path)) => format!("did you mean {path}?"),
-        (None, None) if section.fields.is_empty() => format!("remove it: {} takes no fields", section.name),
+        (None, None) if section.fields.is_empty() => {
+            format!("remove it: {} takes no fields", section.name)
+        }
         (None, None) if section.fields.len() <= 12 => {
             format!(
                 "this section takes {}",
-                section.fields.iter().map(|entry| entry.name).collect::<Vec<_>>().join(", ")
+                section
+                    .fields
+                    .iter()
+                    .map(|entry| entry.name)
+                    .collect::<Vec<_>>()
+                    .join(", ")
             )
         }
         (None, None) => "remove it; `windlass schema` lists every field".into(),

@@ -34,24 +34,53 @@ pub struct CloudShape {
 }
 
 impl CloudShape {
-    pub fn generate(&self, cloud: Cloud, name: &ClusterName, shape: &Shape) -> Result<Manifest, Diagnostics> {
+    pub fn generate(
+        &self,
+        cloud: Cloud,
+        name: &ClusterName,
+        shape: &Shape,
+    ) -> Result<Manifest, Diagnostics> {
         self.check(cloud, shape)?;
         let (is_zonal, is_managed) = (matches!(cloud, Cloud::Aws | Cloud::Eks), cloud.is_managed());
         let or = |list: &[String], other: Value| if list.is_empty() { other } else { json!(list) };
-        let api_access = or(&self.admin_access, json!(WORLD[..if is_managed { 1 } else { 2 }]));
+        let api_access = or(
+            &self.admin_access,
+            json!(WORLD[..if is_managed { 1 } else { 2 }]),
+        );
         let group = |role: &str, size: usize, zones: &[String]| {
-            let (machine_type, key) =
-                ((cloud == Cloud::Aws).then_some("t3.medium"), if is_zonal { "subnets" } else { "zones" });
+            let (machine_type, key) = (
+                (cloud == Cloud::Aws).then_some("t3.medium"),
+                if is_zonal { "subnets" } else { "zones" },
+            );
             let spec = json!({ "role": role, "machineType": machine_type, "minSize": size, "maxSize": size, key: or(zones, Value::Null) });
             with(spec, &self.fields[if role == "Node" { 2 } else { 1 }])
         };
-        let zones = if self.control_plane_zones.is_empty() { &self.zones } else { &self.control_plane_zones };
-        let count = shape.control_plane_count.map_or(self.control_plane_zones.len().max(1), |count| count as usize);
+        let zones = if self.control_plane_zones.is_empty() {
+            &self.zones
+        } else {
+            &self.control_plane_zones
+        };
+        let count = shape
+            .control_plane_count
+            .map_or(self.control_plane_zones.len().max(1), |count| {
+                count as usize
+            });
         let mut groups = Vec::new();
-        for (index, zone) in zones.iter().cycle().take(if is_managed { 0 } else { count.min(8) }).enumerate() {
-            let number = if count > zones.len() { format!("-{}", index / zones.len() + 1) } else { String::new() };
-            groups
-                .push((format!("control-plane-{zone}{number}"), group("ControlPlane", 1, std::slice::from_ref(zone))));
+        for (index, zone) in zones
+            .iter()
+            .cycle()
+            .take(if is_managed { 0 } else { count.min(8) })
+            .enumerate()
+        {
+            let number = if count > zones.len() {
+                format!("-{}", index / zones.len() + 1)
+            } else {
+                String::new()
+            };
+            groups.push((
+                format!("control-plane-{zone}{number}"),
+                group("ControlPlane", 1, std::slice::from_ref(zone)),
+            ));
         }
         let member = |(name, _): &(String, _)| json!({ "name": name.trim_start_matches("control-plane-"), "instanceGroup": name });
         let mut spec = json!({
@@ -67,19 +96,34 @@ impl CloudShape {
         });
         let workers = shape.node_count.map(|count| count as usize);
         if is_managed {
-            spec["kubernetesVersion"] =
-                json!(shape.kubernetes_version.as_ref().map_or("portable".into(), |own| format!("1.{}", own.minor())));
-            ["topology", "api", "etcdClusters"].iter().for_each(|key| spec[key] = Value::Null);
-            groups.push(("nodes".into(), group("Node", workers.unwrap_or(2), &self.zones)));
+            spec["kubernetesVersion"] = json!(
+                shape
+                    .kubernetes_version
+                    .as_ref()
+                    .map_or("portable".into(), |own| format!("1.{}", own.minor()))
+            );
+            ["topology", "api", "etcdClusters"]
+                .iter()
+                .for_each(|key| spec[key] = Value::Null);
+            groups.push((
+                "nodes".into(),
+                group("Node", workers.unwrap_or(2), &self.zones),
+            ));
         }
         for (index, zone) in self.zones.iter().enumerate().filter(|_| !is_managed) {
-            let size = (workers.unwrap_or(self.zones.len()) + self.zones.len() - 1 - index) / self.zones.len();
-            groups.push((format!("nodes-{zone}"), group("Node", size, std::slice::from_ref(zone))));
+            let size = (workers.unwrap_or(self.zones.len()) + self.zones.len() - 1 - index)
+                / self.zones.len();
+            groups.push((
+                format!("nodes-{zone}"),
+                group("Node", size, std::slice::from_ref(zone)),
+            ));
         }
-        groups.extend(
-            self.has_bastion
-                .then(|| ("bastions".into(), json!({ "role": "Bastion", "minSize": 1, "subnets": self.zones }))),
-        );
+        groups.extend(self.has_bastion.then(|| {
+            (
+                "bastions".into(),
+                json!({ "role": "Bastion", "minSize": 1, "subnets": self.zones }),
+            )
+        }));
         let cluster = json!({ "apiVersion": "windlass/v1", "kind": Kind::Cluster, "metadata": { "name": name }, "spec": with(spec, &self.fields[0]) });
         let mut manifest = Manifest::from_values("flags", &[cluster])?;
         for (group, spec) in groups {
@@ -93,8 +137,16 @@ impl CloudShape {
         if self.has_ssh_key {
             return api_access.clone();
         }
-        let ranges: Vec<&String> = self.admin_access.iter().filter(|range| !range.ends_with("/0")).collect();
-        if ranges.is_empty() { Value::Null } else { json!(ranges) }
+        let ranges: Vec<&String> = self
+            .admin_access
+            .iter()
+            .filter(|range| !range.ends_with("/0"))
+            .collect();
+        if ranges.is_empty() {
+            Value::Null
+        } else {
+            json!(ranges)
+        }
     }
 
     fn check(&self, cloud: Cloud, shape: &Shape) -> Result<(), Diagnostics> {
@@ -102,20 +154,43 @@ impl CloudShape {
         let fits = |ids: &Vec<String>| ids.is_empty() || ids.len() == self.zones.len();
         let sizes_control_plane = shape.control_plane_count.is_some()
             || !self.control_plane_zones.is_empty()
-            || self.fields[1].iter().any(|(path, value)| !value.is_null() && self.fields[2].get(path) != Some(value));
+            || self.fields[1]
+                .iter()
+                .any(|(path, value)| !value.is_null() && self.fields[2].get(path) != Some(value));
         let faults = [
-            (is_zonal && self.zones.is_empty(), "--zones is required, as in --zones us-east-1a,us-east-1b"),
-            (cloud == Cloud::Gce && self.zones.is_empty(), "--zones is required, as in --zones us-central1-a"),
-            (cloud == Cloud::Gke && self.zones.is_empty() && self.region.is_none(), "--region or --zones is required"),
-            (cloud == Cloud::Aks && self.region.is_none(), "--region is required, as in --region westeurope"),
-            (is_zonal && self.region.is_some(), "--region follows from --zones here"),
+            (
+                is_zonal && self.zones.is_empty(),
+                "--zones is required, as in --zones us-east-1a,us-east-1b",
+            ),
+            (
+                cloud == Cloud::Gce && self.zones.is_empty(),
+                "--zones is required, as in --zones us-central1-a",
+            ),
+            (
+                cloud == Cloud::Gke && self.zones.is_empty() && self.region.is_none(),
+                "--region or --zones is required",
+            ),
+            (
+                cloud == Cloud::Aks && self.region.is_none(),
+                "--region is required, as in --region westeurope",
+            ),
+            (
+                is_zonal && self.region.is_some(),
+                "--region follows from --zones here",
+            ),
             (
                 cloud.is_managed() && sizes_control_plane,
                 "the cloud runs this cluster's control plane, so no flag shapes it",
             ),
-            (self.zones.len() > MOST_ZONES, "--zones takes at most 7 zones"),
             (
-                !self.control_plane_zones.iter().all(|zone| self.zones.contains(zone)),
+                self.zones.len() > MOST_ZONES,
+                "--zones takes at most 7 zones",
+            ),
+            (
+                !self
+                    .control_plane_zones
+                    .iter()
+                    .all(|zone| self.zones.contains(zone)),
                 "--control-plane-zones must be among --zones",
             ),
             (
@@ -130,21 +205,29 @@ impl CloudShape {
                 !self.is_private && (self.has_bastion || !self.utility_subnets.is_empty()),
                 "--bastion and --utility-subnets need --topology private",
             ),
-            (self.range().prefix_len() > 22, "--network-cidr must be a /22 or larger"),
+            (
+                self.range().prefix_len() > 22,
+                "--network-cidr must be a /22 or larger",
+            ),
         ];
         faults
             .iter()
             .find(|(is_so, _)| *is_so)
-            .map_or(Ok(()), |(_, message)| Err(Diagnostic::new(Code::Invalid, *message).into()))
+            .map_or(Ok(()), |(_, message)| {
+                Err(Diagnostic::new(Code::Invalid, *message).into())
+            })
     }
 
     fn regional_subnet(&self) -> Value {
-        let region = self
-            .region
-            .as_deref()
-            .or(self.zones.first().map(|zone| zone.rsplit_once('-').map_or(&**zone, |(own, _)| own)));
+        let region = self.region.as_deref().or(self
+            .zones
+            .first()
+            .map(|zone| zone.rsplit_once('-').map_or(&**zone, |(own, _)| own)));
         let kind = if self.is_private { "Private" } else { "Public" };
-        with(json!({ "name": region, "region": region, "type": kind, "id": self.subnets.first() }), &BTreeMap::new())
+        with(
+            json!({ "name": region, "region": region, "type": kind, "id": self.subnets.first() }),
+            &BTreeMap::new(),
+        )
     }
 
     fn range(&self) -> Ipv4Net {
@@ -152,22 +235,40 @@ impl CloudShape {
     }
 
     fn subnets(&self) -> Vec<Value> {
-        let eighths = |range: Ipv4Net| range.subnets(range.prefix_len() + 3).into_iter().flatten().collect::<Vec<_>>();
-        let parts = eighths(self.range());
-        let of_kind = |kind: &str, prefix: &str, ranges: &[Ipv4Net], ids: &[String]| -> Vec<Value> {
-            let one = |(index, zone): (usize, &String)| {
-                let mut subnet = json!({ "name": format!("{prefix}{zone}"), "type": kind, "zone": zone });
-                match ids.get(index) {
-                    Some(id) => subnet["id"] = json!(id),
-                    None => subnet["cidr"] = json!(ranges[index]),
-                }
-                subnet
-            };
-            self.zones.iter().enumerate().map(one).collect()
+        let eighths = |range: Ipv4Net| {
+            range
+                .subnets(range.prefix_len() + 3)
+                .into_iter()
+                .flatten()
+                .collect::<Vec<_>>()
         };
-        let mut subnets = of_kind(if self.is_private { "Private" } else { "Public" }, "", &parts[1..], &self.subnets);
+        let parts = eighths(self.range());
+        let of_kind =
+            |kind: &str, prefix: &str, ranges: &[Ipv4Net], ids: &[String]| -> Vec<Value> {
+                let one = |(index, zone): (usize, &String)| {
+                    let mut subnet =
+                        json!({ "name": format!("{prefix}{zone}"), "type": kind, "zone": zone });
+                    match ids.get(index) {
+                        Some(id) => subnet["id"] = json!(id),
+                        None => subnet["cidr"] = json!(ranges[index]),
+                    }
+                    subnet
+                };
+                self.zones.iter().enumerate().map(one).collect()
+            };
+        let mut subnets = of_kind(
+            if self.is_private { "Private" } else { "Public" },
+            "",
+            &parts[1..],
+            &self.subnets,
+        );
         if self.is_private {
-            subnets.extend(of_kind("Utility", "utility-", &eighths(parts[0]), &self.utility_subnets));
+            subnets.extend(of_kind(
+                "Utility",
+                "utility-",
+                &eighths(parts[0]),
+                &self.utility_subnets,
+            ));
         }
         subnets
     }
@@ -177,6 +278,8 @@ fn with(mut spec: Value, fields: &BTreeMap<&str, Value>) -> Value {
     for (path, value) in fields.iter().filter(|(_, value)| !value.is_null()) {
         set(&mut spec, path, value.clone());
     }
-    spec.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+    spec.as_object_mut()
+        .into_iter()
+        .for_each(|fields| fields.retain(|_, value| !value.is_null()));
     spec
 }

@@ -14,15 +14,24 @@ impl Manifest {
         let (cluster, _) = self.resolve(lock)?;
         let mut values = self.values();
         for (document, value) in self.documents.iter().zip(&mut values) {
-            let group = cluster.groups.iter().find(|group| group.name == document.name());
+            let group = cluster
+                .groups
+                .iter()
+                .find(|group| group.name == document.name());
             let defaults = match (document.kind, group) {
                 (Kind::Cluster, _) => of_cluster(&cluster, lock, &value["spec"]),
                 (Kind::InstanceGroup, Some(group)) if group.hosts.is_none() => {
-                    vec![("minSize", json!(group.size)), ("maxSize", json!(group.max_size))]
+                    vec![
+                        ("minSize", json!(group.size)),
+                        ("maxSize", json!(group.max_size)),
+                    ]
                 }
                 _ => Vec::new(),
             };
-            for (path, default) in defaults.into_iter().filter(|(_, default)| !default.is_null()) {
+            for (path, default) in defaults
+                .into_iter()
+                .filter(|(_, default)| !default.is_null())
+            {
                 if let Some(field) = at(&mut value["spec"], path).filter(|field| field.is_null()) {
                     *field = default;
                 }
@@ -35,20 +44,39 @@ impl Manifest {
 fn of_cluster(cluster: &Cluster, lock: Option<&Lock>, spec: &Value) -> Vec<(&'static str, Value)> {
     let (network, is_local) = (&cluster.network, cluster.cloud == Cloud::Local);
     if cluster.cloud.is_managed() {
-        return vec![("kubernetesVersion", json!(format!("1.{}", cluster.kubernetes_version.minor())))];
+        return vec![(
+            "kubernetesVersion",
+            json!(format!("1.{}", cluster.kubernetes_version.minor())),
+        )];
     }
     let is_rbac = spec["authorization"]["alwaysAllow"].is_null();
     vec![
         ("kubernetesVersion", json!(cluster.kubernetes_version)),
-        ("local.isolated", json!(is_local.then_some(cluster.local.isolated))),
-        ("local.apiPort", json!(lock.filter(|_| is_local).map(|lock| lock.api_port))),
-        ("networkCIDR", json!(Some(network.nodes).filter(|range| range.prefix_len() > 0))),
+        (
+            "local.isolated",
+            json!(is_local.then_some(cluster.local.isolated)),
+        ),
+        (
+            "local.apiPort",
+            json!(lock.filter(|_| is_local).map(|lock| lock.api_port)),
+        ),
+        (
+            "networkCIDR",
+            json!(Some(network.nodes).filter(|range| range.prefix_len() > 0)),
+        ),
         ("nonMasqueradeCIDR", json!(network.non_masquerade)),
         ("podCIDR", json!(network.pods)),
         ("serviceClusterIPRange", json!(network.services)),
         ("clusterDNSDomain", json!(network.dns_domain)),
         ("networking", json!({ network.provider.to_string(): {} })),
-        (if is_rbac { "authorization.rbac" } else { "authorization.alwaysAllow" }, json!({})),
+        (
+            if is_rbac {
+                "authorization.rbac"
+            } else {
+                "authorization.alwaysAllow"
+            },
+            json!({}),
+        ),
         ("etcdClusters", json!([{ "name": "main" }])),
         ("kubeDNS.provider", json!("CoreDNS")),
         ("kubelet.cgroupDriver", json!("systemd")),

@@ -61,22 +61,46 @@ pub struct Document {
 }
 
 impl Document {
-    fn new(value: Value, source: Arc<Source>, places: Places, found: &mut Diagnostics) -> Option<Self> {
-        let kind = Kind::ALL.into_iter().find(|kind| value["kind"] == kind.as_str());
-        let document = Self { kind: kind.unwrap_or(Kind::Cluster), value: value.into(), source, places: places.into() };
+    fn new(
+        value: Value,
+        source: Arc<Source>,
+        places: Places,
+        found: &mut Diagnostics,
+    ) -> Option<Self> {
+        let kind = Kind::ALL
+            .into_iter()
+            .find(|kind| value["kind"] == kind.as_str());
+        let document = Self {
+            kind: kind.unwrap_or(Kind::Cluster),
+            value: value.into(),
+            source,
+            places: places.into(),
+        };
         if kind.is_none() {
             let (code, message) = match scalar_text(&document.value["kind"]) {
                 Some(kind) => (Code::Unsupported, format!("kind {kind:?} is not supported")),
-                None if document.value.is_object() => (Code::Missing, "this document has no kind".into()),
+                None if document.value.is_object() => {
+                    (Code::Missing, "this document has no kind".into())
+                }
                 None => (Code::Invalid, "a document must be a mapping".into()),
             };
-            let diagnostic = Diagnostic { kind: None, ..document.report(code, "kind", message) };
-            found.add(diagnostic).hint("a manifest holds the kinds Cluster, InstanceGroup and SSHCredential");
+            let diagnostic = Diagnostic {
+                kind: None,
+                ..document.report(code, "kind", message)
+            };
+            found
+                .add(diagnostic)
+                .hint("a manifest holds the kinds Cluster, InstanceGroup and SSHCredential");
             return None;
         }
-        if !document.value["apiVersion"].as_str().is_some_and(|version| API_VERSIONS.contains(&version)) {
+        if !document.value["apiVersion"]
+            .as_str()
+            .is_some_and(|version| API_VERSIONS.contains(&version))
+        {
             let hint = format!("use one of {}", API_VERSIONS.join(", "));
-            found.add(document.report(Code::Invalid, "apiVersion", "missing or unknown apiVersion")).hint(hint);
+            found
+                .add(document.report(Code::Invalid, "apiVersion", "missing or unknown apiVersion"))
+                .hint(hint);
         }
         if document.name().is_empty() && document.kind != Kind::SshCredential {
             found.add(document.report(Code::Missing, "metadata.name", "metadata.name is required"));
@@ -90,8 +114,18 @@ impl Document {
 
     /// A key that has no name is known by its fingerprint.
     pub fn name(&self) -> String {
-        let fingerprint = || Some(self.value["spec"]["publicKey"].as_str()?.parse::<SshKey>().ok()?.fingerprint());
-        scalar_text(&self.value["metadata"]["name"]).or_else(fingerprint).unwrap_or_default()
+        let fingerprint = || {
+            Some(
+                self.value["spec"]["publicKey"]
+                    .as_str()?
+                    .parse::<SshKey>()
+                    .ok()?
+                    .fingerprint(),
+            )
+        };
+        scalar_text(&self.value["metadata"]["name"])
+            .or_else(fingerprint)
+            .unwrap_or_default()
     }
 
     pub fn value(&self) -> &Value {
@@ -110,10 +144,17 @@ impl Document {
     /// A diagnostic that points at a field's value, or at the nearest parent that was written.
     pub(crate) fn report(&self, code: Code, path: &str, message: impl Into<String>) -> Diagnostic {
         let mut diagnostic = Diagnostic::new(code, message);
-        (diagnostic.kind, diagnostic.name, diagnostic.path) = (Some(self.kind), self.name(), path.to_owned());
+        (diagnostic.kind, diagnostic.name, diagnostic.path) =
+            (Some(self.kind), self.name(), path.to_owned());
         let parents = path.rmatch_indices(['.', '[']).map(|(end, _)| &path[..end]);
-        match std::iter::once(path).chain(parents).chain([""]).find_map(|path| self.places.get(path)) {
-            Some(place) if code == Code::Invalid => diagnostic.at(&self.source, place.value.clone()),
+        match std::iter::once(path)
+            .chain(parents)
+            .chain([""])
+            .find_map(|path| self.places.get(path))
+        {
+            Some(place) if code == Code::Invalid => {
+                diagnostic.at(&self.source, place.value.clone())
+            }
             Some(place) => diagnostic.at(&self.source, place.key.clone()),
             None => diagnostic,
         }
@@ -143,29 +184,41 @@ impl Manifest {
     pub fn parse(file: &str, bytes: &[u8]) -> Result<Self, Diagnostics> {
         let mut found = Diagnostics::default();
         let manifest = Self::read(file, bytes, &mut found);
-        if found.has_errors() { Err(found) } else { Ok(manifest) }
+        if found.has_errors() {
+            Err(found)
+        } else {
+            Ok(manifest)
+        }
     }
 
     /// As much of a file as can be read.
     fn read(file: &str, bytes: &[u8], found: &mut Diagnostics) -> Self {
         let mut refuse = |cause: &str, hint: &str| {
             let diagnostic = Diagnostic::new(Code::Syntax, format!("{file} {cause}"));
-            found.add(diagnostic.at(&Source::new(file, String::new()), 0..0)).hint(hint);
+            found
+                .add(diagnostic.at(&Source::new(file, String::new()), 0..0))
+                .hint(hint);
             Self::default()
         };
         if bytes.len() > Self::MAX_BYTES {
             return refuse("is larger than 32 MiB", "check that it is the right file");
         }
-        let Some(text) = decode(bytes) else { return refuse("is not UTF-8 or UTF-16 text", "save it as UTF-8") };
+        let Some(text) = decode(bytes) else {
+            return refuse("is not UTF-8 or UTF-16 text", "save it as UTF-8");
+        };
         let source = Source::new(file, text);
         let documents = yaml::read(&source, found).into_iter().flat_map(unlist);
-        let documents = documents.filter_map(|(value, places)| Document::new(value, source.clone(), places, found));
-        Self { documents: documents.collect() }
+        let documents = documents
+            .filter_map(|(value, places)| Document::new(value, source.clone(), places, found));
+        Self {
+            documents: documents.collect(),
+        }
     }
 
     /// Reads documents that were stored or generated. Diagnostics quote them as `to_yaml` prints them.
     pub fn from_values(origin: &str, values: &[Value]) -> Result<Self, Diagnostics> {
-        let text = to_yaml(values).map_err(|error| Diagnostic::new(Code::Syntax, format!("{origin}: {error}")))?;
+        let text = to_yaml(values)
+            .map_err(|error| Diagnostic::new(Code::Syntax, format!("{origin}: {error}")))?;
         Self::parse(origin, text.as_bytes())
     }
 
@@ -174,7 +227,10 @@ impl Manifest {
     }
 
     pub fn values(&self) -> Vec<Value> {
-        self.documents.iter().map(|document| document.value().clone()).collect()
+        self.documents
+            .iter()
+            .map(|document| document.value().clone())
+            .collect()
     }
 
     pub fn to_yaml(&self) -> Result<String, InvalidValue> {
@@ -186,12 +242,21 @@ impl Manifest {
     }
 
     pub fn of_kind(&self, kind: Kind) -> impl Iterator<Item = &Document> {
-        self.documents.iter().filter(move |document| document.kind == kind)
+        self.documents
+            .iter()
+            .filter(move |document| document.kind == kind)
     }
 
     /// Only the documents that `keep` accepts.
     pub fn filter(&self, keep: impl Fn(&Document) -> bool) -> Self {
-        Self { documents: self.documents.iter().filter(|document| keep(document)).cloned().collect() }
+        Self {
+            documents: self
+                .documents
+                .iter()
+                .filter(|document| keep(document))
+                .cloned()
+                .collect(),
+        }
     }
 
     /// Adds the documents of another file.
@@ -201,7 +266,11 @@ impl Manifest {
 
     /// The documents for which `other` has none of the same kind and name.
     pub fn without(&self, other: &Self) -> Self {
-        let names: HashSet<_> = other.documents.iter().map(|document| (document.kind, document.name())).collect();
+        let names: HashSet<_> = other
+            .documents
+            .iter()
+            .map(|document| (document.kind, document.name()))
+            .collect();
         self.filter(|document| !names.contains(&(document.kind, document.name())))
     }
 
@@ -209,7 +278,9 @@ impl Manifest {
     pub fn overlaid_with(&self, newer: &Self) -> Self {
         let mut merged = self.without(newer);
         merged.append(newer.clone());
-        merged.documents.sort_by_cached_key(|document| (document.kind, document.name()));
+        merged
+            .documents
+            .sort_by_cached_key(|document| (document.kind, document.name()));
         merged
     }
 
@@ -221,7 +292,11 @@ impl Manifest {
             return Ok(None);
         };
         let invalid = |error: InvalidValue| {
-            document.report(Code::Invalid, &path, error.0).mention_placeholder(&name.as_str().into()).clone().into()
+            document
+                .report(Code::Invalid, &path, error.0)
+                .mention_placeholder(&name.as_str().into())
+                .clone()
+                .into()
         };
         name.parse().map(Some).map_err(invalid)
     }
@@ -229,11 +304,23 @@ impl Manifest {
 
 /// `get -o json` prints a list of documents.
 fn unlist((value, places): (Value, Places)) -> Vec<(Value, Places)> {
-    let Value::Array(items) = value else { return vec![(value, places)] };
-    let mut documents: Vec<_> = items.into_iter().map(|item| (item, Places::new())).collect();
+    let Value::Array(items) = value else {
+        return vec![(value, places)];
+    };
+    let mut documents: Vec<_> = items
+        .into_iter()
+        .map(|item| (item, Places::new()))
+        .collect();
     for (path, place) in places {
-        let Some((index, path)) = path.strip_prefix('[').and_then(|rest| rest.split_once(']')) else { continue };
-        if let Some((_, places)) = index.parse().ok().and_then(|index: usize| documents.get_mut(index)) {
+        let Some((index, path)) = path.strip_prefix('[').and_then(|rest| rest.split_once(']'))
+        else {
+            continue;
+        };
+        if let Some((_, places)) = index
+            .parse()
+            .ok()
+            .and_then(|index: usize| documents.get_mut(index))
+        {
             places.insert(path.trim_start_matches('.').into(), place);
         }
     }
@@ -241,7 +328,11 @@ fn unlist((value, places): (Value, Places)) -> Vec<(Value, Places)> {
 }
 
 fn to_yaml(values: &[Value]) -> Result<String, InvalidValue> {
-    Ok(values.iter().map(yaml::to_string).collect::<Result<Vec<_>, _>>()?.join("---\n"))
+    Ok(values
+        .iter()
+        .map(yaml::to_string)
+        .collect::<Result<Vec<_>, _>>()?
+        .join("---\n"))
 }
 
 /// Decodes UTF-8, or the UTF-16 that PowerShell's `>` writes.
@@ -249,7 +340,10 @@ pub fn decode(bytes: &[u8]) -> Option<String> {
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
         let (pairs, rest) = bytes.as_chunks::<2>();
         let units = pairs.iter().map(|pair| unit(*pair));
-        char::decode_utf16(units).collect::<Result<String, _>>().ok().filter(|_| rest.is_empty())
+        char::decode_utf16(units)
+            .collect::<Result<String, _>>()
+            .ok()
+            .filter(|_| rest.is_empty())
     };
     match bytes {
         [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),

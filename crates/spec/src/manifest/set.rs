@@ -12,12 +12,27 @@ const INTERNAL_NAMES: [(&str, &str); 9] = [
     ("spec.controlPlaneKubelet", "spec.masterKubelet"),
     ("spec.networking.networkCIDR", "spec.networkCIDR"),
     ("spec.networking.podCIDR", "spec.podCIDR"),
-    ("spec.networking.nonMasqueradeCIDR", "spec.nonMasqueradeCIDR"),
-    ("spec.networking.serviceClusterIPRange", "spec.serviceClusterIPRange"),
+    (
+        "spec.networking.nonMasqueradeCIDR",
+        "spec.nonMasqueradeCIDR",
+    ),
+    (
+        "spec.networking.serviceClusterIPRange",
+        "spec.serviceClusterIPRange",
+    ),
     ("spec.api.additionalSANs", "spec.additionalSans"),
-    ("spec.authentication.oidc.issuerURL", "spec.kubeAPIServer.oidcIssuerURL"),
-    ("spec.authentication.oidc.clientID", "spec.kubeAPIServer.oidcClientID"),
-    ("spec.authentication.oidc.usernameClaim", "spec.kubeAPIServer.oidcUsernameClaim"),
+    (
+        "spec.authentication.oidc.issuerURL",
+        "spec.kubeAPIServer.oidcIssuerURL",
+    ),
+    (
+        "spec.authentication.oidc.clientID",
+        "spec.kubeAPIServer.oidcClientID",
+    ),
+    (
+        "spec.authentication.oidc.usernameClaim",
+        "spec.kubeAPIServer.oidcUsernameClaim",
+    ),
 ];
 const STARTS: [&str; 4] = ["spec.", "metadata.", "cluster.", "instancegroup."];
 
@@ -37,23 +52,52 @@ impl Settings {
     /// `manifest`, with these changes to each document of this kind.
     pub fn apply(&self, manifest: &Manifest, kind: Kind) -> Result<Manifest, Diagnostics> {
         let mut values = manifest.values();
-        let unset = self.unset.iter().flat_map(|paths| split(paths)).map(|path| ("--unset", path));
-        for (flag, item) in unset.chain(self.set.iter().flat_map(|items| split(items)).map(|item| ("--set", item))) {
+        let unset = self
+            .unset
+            .iter()
+            .flat_map(|paths| split(paths))
+            .map(|path| ("--unset", path));
+        for (flag, item) in unset.chain(
+            self.set
+                .iter()
+                .flat_map(|items| split(items))
+                .map(|item| ("--set", item)),
+        ) {
             let refuse = |(cause, hint): Fault| {
-                Diagnostic::new(Code::Invalid, format!("{flag} {item}: {cause}")).hint(hint).clone()
+                Diagnostic::new(Code::Invalid, format!("{flag} {item}: {cause}"))
+                    .hint(hint)
+                    .clone()
             };
             let (path, text) = match item.split_once('=') {
                 _ if flag == "--unset" => (item.as_str(), None),
                 Some((path, text)) => (path, Some(text)),
-                None => return Err(refuse(("it has no value".into(), "write it like spec.minSize=3".into())).into()),
+                None => {
+                    return Err(refuse((
+                        "it has no value".into(),
+                        "write it like spec.minSize=3".into(),
+                    ))
+                    .into());
+                }
             };
-            let path = path.trim_start_matches("cluster.").trim_start_matches("instancegroup.");
-            let renamed = INTERNAL_NAMES
-                .iter()
-                .find_map(|(internal, ours)| Some(format!("{ours}{}", path.strip_prefix(internal)?)));
-            for document in values.iter_mut().filter(|value| value["kind"] == kind.as_str()) {
+            let path = path
+                .trim_start_matches("cluster.")
+                .trim_start_matches("instancegroup.");
+            let renamed = INTERNAL_NAMES.iter().find_map(|(internal, ours)| {
+                Some(format!("{ours}{}", path.strip_prefix(internal)?))
+            });
+            for document in values
+                .iter_mut()
+                .filter(|value| value["kind"] == kind.as_str())
+            {
                 let path = format!(".{}", renamed.as_deref().unwrap_or(path));
-                change(document, Some(fields::document(kind)), Type::Section, &path, text).map_err(refuse)?;
+                change(
+                    document,
+                    Some(fields::document(kind)),
+                    Type::Section,
+                    &path,
+                    text,
+                )
+                .map_err(refuse)?;
             }
         }
         Manifest::from_values("the manifest, with the flags applied", &values)
@@ -64,14 +108,21 @@ impl Settings {
 fn split(items: &str) -> Vec<String> {
     let mut parts: Vec<String> = Vec::new();
     for piece in items.split(',') {
-        match parts.last_mut().filter(|_| !STARTS.iter().any(|start| piece.trim_start_matches('"').starts_with(start)))
-        {
+        match parts.last_mut().filter(|_| {
+            !STARTS
+                .iter()
+                .any(|start| piece.trim_start_matches('"').starts_with(start))
+        }) {
             Some(last) => *last += &format!(",{piece}"),
             None => parts.push(piece.into()),
         }
     }
-    let unquoted =
-        |part: &String| part.strip_prefix('"').and_then(|part| part.strip_suffix('"')).unwrap_or(part).to_owned();
+    let unquoted = |part: &String| {
+        part.strip_prefix('"')
+            .and_then(|part| part.strip_suffix('"'))
+            .unwrap_or(part)
+            .to_owned()
+    };
     parts.iter().map(unquoted).collect()
 }
 
@@ -79,14 +130,33 @@ fn split(items: &str) -> Vec<String> {
 type Fault = (String, String);
 
 /// Sets what is at `path` below `target` to `text`, or makes it null.
-fn change(target: &mut Value, entry: Option<&Entry>, kind: Type, path: &str, text: Option<&str>) -> Result<(), Fault> {
-    let mismatch =
-        || (format!("{} is {}", entry.map_or("it", |entry| entry.name), kind.describe()), "correct the path".into());
+fn change(
+    target: &mut Value,
+    entry: Option<&Entry>,
+    kind: Type,
+    path: &str,
+    text: Option<&str>,
+) -> Result<(), Fault> {
+    let mismatch = || {
+        (
+            format!(
+                "{} is {}",
+                entry.map_or("it", |entry| entry.name),
+                kind.describe()
+            ),
+            "correct the path".into(),
+        )
+    };
     if path.is_empty() {
-        return text.map_or(Ok(Value::Null), |text| assigned(target.take(), kind, text)).map(|value| *target = value);
+        return text
+            .map_or(Ok(Value::Null), |text| assigned(target.take(), kind, text))
+            .map(|value| *target = value);
     }
     if let Some((index, rest)) = path.strip_prefix('[').and_then(|path| path.split_once(']')) {
-        let (part, mut items) = (kind.item().ok_or_else(mismatch)?, target.as_array().cloned().unwrap_or_default());
+        let (part, mut items) = (
+            kind.item().ok_or_else(mismatch)?,
+            target.as_array().cloned().unwrap_or_default(),
+        );
         let chosen = match index.parse::<usize>() {
             Ok(index) if index < items.len() + usize::from(text.is_some()) => index..index + 1,
             _ if index == "*" => 0..items.len(),
@@ -98,7 +168,9 @@ fn change(target: &mut Value, entry: Option<&Entry>, kind: Type, path: &str, tex
             }
         };
         items.resize(items.len().max(chosen.end), Value::Null);
-        items[chosen].iter_mut().try_for_each(|item| change(item, entry, part, rest, text))?;
+        items[chosen]
+            .iter_mut()
+            .try_for_each(|item| change(item, entry, part, rest, text))?;
         items.retain(|item| !item.is_null());
         *target = items.into();
         return Ok(());
@@ -110,14 +182,23 @@ fn change(target: &mut Value, entry: Option<&Entry>, kind: Type, path: &str, tex
             let (name, rest) = path.split_at(path.find(['.', '[']).unwrap_or(path.len()));
             let field = section.field(name).ok_or_else(|| {
                 let hint = nearest_name(name, section).map(|name| format!("did you mean {name}?"));
-                (format!("unknown field {name}"), hint.unwrap_or("`windlass schema` lists every field".into()))
+                (
+                    format!("unknown field {name}"),
+                    hint.unwrap_or("`windlass schema` lists every field".into()),
+                )
             })?;
             (name, rest, Some(field), field.kind)
         }
         (None, None) => return Err(mismatch()),
     };
     let mut fields = target.as_object().cloned().unwrap_or_default();
-    change(fields.entry(name).or_insert(Value::Null), field, part, rest, text)?;
+    change(
+        fields.entry(name).or_insert(Value::Null),
+        field,
+        part,
+        rest,
+        text,
+    )?;
     if fields[name].is_null() {
         fields.shift_remove(name);
     }
@@ -132,19 +213,35 @@ fn assigned(mut old: Value, kind: Type, text: &str) -> Result<Value, Fault> {
     match (kind, kind.entry(), text.split_once('=')) {
         (Type::Texts, ..) => {
             let old = old.as_array().cloned().unwrap_or_default();
-            Ok(old.into_iter().chain(text.split(',').filter(|item| !item.is_empty()).map(Value::from)).collect())
+            Ok(old
+                .into_iter()
+                .chain(
+                    text.split(',')
+                        .filter(|item| !item.is_empty())
+                        .map(Value::from),
+                )
+                .collect())
         }
-        (Type::Map | Type::Gates, ..) if text.contains(',') && text.split(',').all(|pair| pair.contains('=')) => {
-            text.split(',').try_fold(old, |old, pair| assigned(old, kind, pair))
+        (Type::Map | Type::Gates, ..)
+            if text.contains(',') && text.split(',').all(|pair| pair.contains('=')) =>
+        {
+            text.split(',')
+                .try_fold(old, |old, pair| assigned(old, kind, pair))
         }
-        (_, Some(_), Some((key, value))) => change(&mut old, None, kind, &format!(".{key}"), Some(value)).map(|()| old),
-        (_, Some(_), None) => {
-            Err(("a mapping takes a key and a value".into(), "write it like spec.nodeLabels=team=data".into()))
+        (_, Some(_), Some((key, value))) => {
+            change(&mut old, None, kind, &format!(".{key}"), Some(value)).map(|()| old)
         }
-        (Type::Section, ..) if ["", "{}"].contains(&text) => Ok(if old.is_object() { old } else { json!({}) }),
-        (Type::Section | Type::Sections, ..) => {
-            Err((format!("it is {}", kind.describe()), "set its fields one by one".into()))
+        (_, Some(_), None) => Err((
+            "a mapping takes a key and a value".into(),
+            "write it like spec.nodeLabels=team=data".into(),
+        )),
+        (Type::Section, ..) if ["", "{}"].contains(&text) => {
+            Ok(if old.is_object() { old } else { json!({}) })
         }
+        (Type::Section | Type::Sections, ..) => Err((
+            format!("it is {}", kind.describe()),
+            "set its fields one by one".into(),
+        )),
         // A value of the wrong type is left to the checks.
         _ => Ok(kind.read(&text.into()).unwrap_or(text.into())),
     }

@@ -38,13 +38,22 @@ impl Shape {
             return Ok(manifest.clone());
         }
         let mut values = manifest.values();
-        for cluster in values.iter_mut().filter(|value| value["kind"] == Kind::Cluster.to_string()) {
+        for cluster in values
+            .iter_mut()
+            .filter(|value| value["kind"] == Kind::Cluster.to_string())
+        {
             if let Some(version) = &self.kubernetes_version {
-                let is_managed = Cloud::MANAGED.iter().any(|cloud| cluster["spec"]["cloudProvider"] == json!(cloud));
+                let is_managed = Cloud::MANAGED
+                    .iter()
+                    .any(|cloud| cluster["spec"]["cloudProvider"] == json!(cloud));
                 set(
                     cluster,
                     "spec.kubernetesVersion",
-                    if is_managed { json!(format!("1.{}", version.minor())) } else { json!(version) },
+                    if is_managed {
+                        json!(format!("1.{}", version.minor()))
+                    } else {
+                        json!(version)
+                    },
                 );
             }
             if let Some(isolated) = self.isolated {
@@ -52,17 +61,28 @@ impl Shape {
             }
         }
         let sizes = [
-            ("--control-plane-count", Role::ControlPlane, self.control_plane_count),
+            (
+                "--control-plane-count",
+                Role::ControlPlane,
+                self.control_plane_count,
+            ),
             ("--node-count", Role::Node, self.node_count),
         ];
         for (flag, role, size) in sizes {
             let Some(size) = size else { continue };
-            let has_role =
-                |value: &Value| value["spec"]["role"].as_str().and_then(|role| role.parse().ok()) == Some(role);
-            let mut groups: Vec<&mut Value> = values.iter_mut().filter(|value| has_role(value)).collect();
+            let has_role = |value: &Value| {
+                value["spec"]["role"]
+                    .as_str()
+                    .and_then(|role| role.parse().ok())
+                    == Some(role)
+            };
+            let mut groups: Vec<&mut Value> =
+                values.iter_mut().filter(|value| has_role(value)).collect();
             let [group] = groups.as_mut_slice() else {
-                let message =
-                    format!("{flag} needs exactly one group with role {role}, and there are {}", groups.len());
+                let message = format!(
+                    "{flag} needs exactly one group with role {role}, and there are {}",
+                    groups.len()
+                );
                 let mut diagnostic = Diagnostic::new(Code::Invalid, message);
                 diagnostic.hint("set each group's minSize in the manifest");
                 return Err(diagnostic.into());
@@ -78,7 +98,9 @@ impl Shape {
 
 /// The field at a dotted path, unless a parent has the wrong type, which the checks then report.
 pub(super) fn at<'a>(target: &'a mut Value, path: &str) -> Option<&'a mut Value> {
-    path.split('.').try_fold(target, |value, key| (value.is_null() || value.is_object()).then(|| &mut value[key]))
+    path.split('.').try_fold(target, |value, key| {
+        (value.is_null() || value.is_object()).then(|| &mut value[key])
+    })
 }
 
 pub(super) fn set(target: &mut Value, path: &str, value: Value) {
@@ -90,18 +112,35 @@ pub(super) fn set(target: &mut Value, path: &str, value: Value) {
 impl Manifest {
     /// A new group of the role's default size.
     pub fn group(cluster: &ClusterName, name: &str, role: Role) -> Result<Self, Diagnostics> {
-        Self::part(cluster, Kind::InstanceGroup, name, json!({ "role": role, "minSize": role.default_size() }))
+        Self::part(
+            cluster,
+            Kind::InstanceGroup,
+            name,
+            json!({ "role": role, "minSize": role.default_size() }),
+        )
     }
 
     pub fn ssh_credential(cluster: &ClusterName, key: &SshKey) -> Result<Self, Diagnostics> {
-        Self::part(cluster, Kind::SshCredential, "admin", json!({ "publicKey": key.to_string() }))
+        Self::part(
+            cluster,
+            Kind::SshCredential,
+            "admin",
+            json!({ "publicKey": key.to_string() }),
+        )
     }
 
-    pub(super) fn part(cluster: &ClusterName, kind: Kind, name: &str, spec: Value) -> Result<Self, Diagnostics> {
+    pub(super) fn part(
+        cluster: &ClusterName,
+        kind: Kind,
+        name: &str,
+        spec: Value,
+    ) -> Result<Self, Diagnostics> {
         let metadata = json!({ "name": name, "labels": { CLUSTER_LABEL: cluster } });
         Self::from_values(
             "flags",
-            &[json!({ "apiVersion": "windlass/v1", "kind": kind, "metadata": metadata, "spec": spec })],
+            &[
+                json!({ "apiVersion": "windlass/v1", "kind": kind, "metadata": metadata, "spec": spec }),
+            ],
         )
     }
 }

@@ -22,12 +22,21 @@ const ALWAYS: [(&str, &str); 8] = [
     ("spec.local.apiPort", "the twin gets a free port"),
     ("spec.packages", NO_NETWORK),
     ("spec.updatePolicy", NO_NETWORK),
-    ("spec.containerd.skipInstall", "the twin's machines have no containerd of their own"),
+    (
+        "spec.containerd.skipInstall",
+        "the twin's machines have no containerd of their own",
+    ),
 ];
 
 /// Fields that a cloud's pod network allows, and kubenet may not.
-const OF_THE_NETWORK: [&str; 6] =
-    ["networkCIDR", "nonMasqueradeCIDR", "podCIDR", "serviceClusterIPRange", "clusterCIDR", "maxPods"];
+const OF_THE_NETWORK: [&str; 6] = [
+    "networkCIDR",
+    "nonMasqueradeCIDR",
+    "podCIDR",
+    "serviceClusterIPRange",
+    "clusterCIDR",
+    "maxPods",
+];
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct LeftOut {
@@ -46,17 +55,35 @@ struct Twin {
 impl Manifest {
     /// The twin's manifest, and all that it lacks. It has every control plane, and one or two nodes of each group, as
     /// many as suits the cluster's size in the manifest `before` the change.
-    pub fn twin(&self, before: &Self, runs_hooks: bool) -> Result<(Self, Vec<LeftOut>), Diagnostics> {
-        let mut twin = Twin { values: self.values(), left_out: Vec::new() };
-        let workers = |value: &&Value| value["spec"]["role"] == "Node" && value["spec"]["minSize"] != 0;
-        let most = if before.values().iter().filter(workers).count() > 2 { 1 } else { 2 };
+    pub fn twin(
+        &self,
+        before: &Self,
+        runs_hooks: bool,
+    ) -> Result<(Self, Vec<LeftOut>), Diagnostics> {
+        let mut twin = Twin {
+            values: self.values(),
+            left_out: Vec::new(),
+        };
+        let workers =
+            |value: &&Value| value["spec"]["role"] == "Node" && value["spec"]["minSize"] != 0;
+        let most = if before.values().iter().filter(workers).count() > 2 {
+            1
+        } else {
+            2
+        };
         for index in 0..twin.values.len() {
-            ALWAYS.iter().for_each(|(path, reason)| twin.remove(index, path, reason));
+            ALWAYS
+                .iter()
+                .for_each(|(path, reason)| twin.remove(index, path, reason));
             for path in crate::resolve::addon_sections()
                 .filter(|path| !path.starts_with("networking"))
                 .chain(["addons", "kubeDNS.coreDNSImage"])
             {
-                twin.remove(index, &format!("spec.{path}"), "the twin has no way out to a chart or an image");
+                twin.remove(
+                    index,
+                    &format!("spec.{path}"),
+                    "the twin has no way out to a chart or an image",
+                );
             }
             if !runs_hooks {
                 twin.remove(index, "spec.hooks", "hooks run only with --run-hooks");
@@ -75,10 +102,20 @@ impl Manifest {
                 let is_its = |document: &super::Document| {
                     Some(document.kind) == diagnostic.kind && document.name() == diagnostic.name
                 };
-                if let Some((index, reason)) =
-                    manifest.documents.iter().position(is_its).zip(reason_to_drop(diagnostic))
+                if let Some((index, reason)) = manifest
+                    .documents
+                    .iter()
+                    .position(is_its)
+                    .zip(reason_to_drop(diagnostic))
                 {
-                    twin.remove(index, diagnostic.path.strip_suffix(".name").unwrap_or(&diagnostic.path), reason);
+                    twin.remove(
+                        index,
+                        diagnostic
+                            .path
+                            .strip_suffix(".name")
+                            .unwrap_or(&diagnostic.path),
+                        reason,
+                    );
                 }
             }
             if twin.left_out.len() == count {
@@ -97,7 +134,13 @@ fn reason_to_drop(diagnostic: &Diagnostic) -> Option<&'static str> {
         Code::NoEffect if diagnostic.path.starts_with("spec.sysctlParameters[") => {
             Some("this sysctl is the whole host's")
         }
-        Code::Invalid if OF_THE_NETWORK.iter().any(|end| diagnostic.path.ends_with(end)) => Some(CLOUD_ONLY),
+        Code::Invalid
+            if OF_THE_NETWORK
+                .iter()
+                .any(|end| diagnostic.path.ends_with(end)) =>
+        {
+            Some(CLOUD_ONLY)
+        }
         _ => None,
     }
 }
@@ -125,22 +168,53 @@ impl Twin {
             set(value, "spec.cloudProvider", json!("local"));
             set(value, "spec.local.isolated", json!(true));
             for item in 0..spec["etcdClusters"].as_array().map_or(0, Vec::len) {
-                self.remove(index, &format!("spec.etcdClusters[{item}].backups.backupStore"), OWN_KEYS);
+                self.remove(
+                    index,
+                    &format!("spec.etcdClusters[{item}].backups.backupStore"),
+                    OWN_KEYS,
+                );
             }
-            if spec["networking"].as_object().is_some_and(|kinds| kinds.keys().any(|kind| kind != "kubenet")) {
-                self.remove(index, "spec.networking", "the twin's pod network is kubenet");
+            if spec["networking"]
+                .as_object()
+                .is_some_and(|kinds| kinds.keys().any(|kind| kind != "kubenet"))
+            {
+                self.remove(
+                    index,
+                    "spec.networking",
+                    "the twin's pod network is kubenet",
+                );
                 self.remove(index, "spec.kubeProxy.enabled", "kubenet needs kube-proxy");
             }
             if spec["nonMasqueradeCIDR"] == spec["networkCIDR"] {
-                self.remove(index, "spec.nonMasqueradeCIDR", "with kubenet, pods have a range of their own");
+                self.remove(
+                    index,
+                    "spec.nonMasqueradeCIDR",
+                    "with kubenet, pods have a range of their own",
+                );
             }
-        } else if ["Bastion", "APIServer"].iter().any(|role| spec["role"] == *role) {
+        } else if ["Bastion", "APIServer"]
+            .iter()
+            .any(|role| spec["role"] == *role)
+        {
             self.remove(index, "", CLOUD_ONLY);
         } else if value["kind"] == Kind::InstanceGroup.as_str() {
             let hosts = spec["hosts"].as_array().map(|hosts| hosts.len() as u64);
-            let size = |name| hosts.or(crate::fields::as_integer(&spec[name]).and_then(|size| size.try_into().ok()));
+            let size = |name| {
+                hosts
+                    .or(crate::fields::as_integer(&spec[name])
+                        .and_then(|size| size.try_into().ok()))
+            };
             if spec["role"] == "Node" {
-                set(value, "spec.minSize", json!(size("minSize").or(size("maxSize")).unwrap_or(most).min(most)));
+                set(
+                    value,
+                    "spec.minSize",
+                    json!(
+                        size("minSize")
+                            .or(size("maxSize"))
+                            .unwrap_or(most)
+                            .min(most)
+                    ),
+                );
             } else if hosts.is_some() {
                 set(value, "spec.minSize", json!(hosts));
             }
@@ -151,14 +225,26 @@ impl Twin {
     fn remove(&mut self, index: usize, path: &str, reason: &str) {
         let value = &mut self.values[index];
         let name = |value: &Value| super::scalar_text(value).unwrap_or_default();
-        let document = format!("{}/{}", name(&value["kind"]), name(&value["metadata"]["name"]));
+        let document = format!(
+            "{}/{}",
+            name(&value["kind"]),
+            name(&value["metadata"]["name"])
+        );
         if let Some(taken) = take(value, path).filter(|taken| !taken.is_null()) {
             // An index would be one of the shortened list.
-            let path = match path.strip_suffix(']').and_then(|path| path.rsplit_once('[')).zip(taken.as_str()) {
+            let path = match path
+                .strip_suffix(']')
+                .and_then(|path| path.rsplit_once('['))
+                .zip(taken.as_str())
+            {
                 Some(((list, _), item)) => format!("{list}[{item}]"),
                 None => path.to_owned(),
             };
-            self.left_out.push(LeftOut { reason: reason.into(), document, path });
+            self.left_out.push(LeftOut {
+                reason: reason.into(),
+                document,
+                path,
+            });
         }
     }
 }
@@ -171,11 +257,19 @@ fn take(target: &mut Value, path: &str) -> Option<Value> {
         Value::Array(items) => {
             let (index, rest) = path.strip_prefix('[')?.split_once(']')?;
             let index = index.parse().ok().filter(|index| *index < items.len())?;
-            if rest.is_empty() { Some(items.remove(index)) } else { take(&mut items[index], rest) }
+            if rest.is_empty() {
+                Some(items.remove(index))
+            } else {
+                take(&mut items[index], rest)
+            }
         }
         Value::Object(entries) if entries.contains_key(path) => entries.shift_remove(path),
         Value::Object(entries) => entries.iter_mut().find_map(|(key, value)| {
-            take(value, path.strip_prefix(key.as_str()).filter(|rest| rest.starts_with(['.', '[']))?)
+            take(
+                value,
+                path.strip_prefix(key.as_str())
+                    .filter(|rest| rest.starts_with(['.', '[']))?,
+            )
         }),
         _ => None,
     }
@@ -212,24 +306,58 @@ mod tests {
         let original = Manifest::parse("prod.yaml", PRODUCTION.as_bytes()).unwrap();
         let (twin, left_out) = original.twin(&original, false).unwrap();
         let (cluster, _) = twin.resolve(None).unwrap();
-        assert_eq!(cluster.kubernetes_version, crate::catalog::default_version_on(Cloud::Aws));
+        assert_eq!(
+            cluster.kubernetes_version,
+            crate::catalog::default_version_on(Cloud::Aws)
+        );
         assert_eq!(cluster.assets.source, Some(crate::AssetSource::Upstream));
         assert!(cluster.local.isolated && !twin.to_yaml().unwrap().contains("s3://"));
         assert_eq!(
-            cluster.groups.iter().map(|group| (group.size, group.taints.len())).collect::<Vec<_>>(),
+            cluster
+                .groups
+                .iter()
+                .map(|group| (group.size, group.taints.len()))
+                .collect::<Vec<_>>(),
             [(3, 1), (2, 1)]
         );
         let settings = &cluster.groups[0].settings;
-        assert_eq!(settings.components["kube-apiserver"].flag_values(), [("feature-gates", "AllBeta=false".into())]);
-        assert!(settings.hooks.is_empty() && settings.sysctl_parameters.keys().eq(["net.core.somaxconn"]));
-        let listed: Vec<String> = left_out.iter().map(|item| format!("{} {}", item.document, item.path)).collect();
-        for part in
-            ["jump ", "spec.hooks", "[vm.swappiness=1]", "[fs.file-max=5]", "nodes spec.machineType", "spec.keyStore"]
-        {
-            assert!(listed.iter().any(|line| line.ends_with(part)), "{part}: {listed:?}");
+        assert_eq!(
+            settings.components["kube-apiserver"].flag_values(),
+            [("feature-gates", "AllBeta=false".into())]
+        );
+        assert!(
+            settings.hooks.is_empty()
+                && settings.sysctl_parameters.keys().eq(["net.core.somaxconn"])
+        );
+        let listed: Vec<String> = left_out
+            .iter()
+            .map(|item| format!("{} {}", item.document, item.path))
+            .collect();
+        for part in [
+            "jump ",
+            "spec.hooks",
+            "[vm.swappiness=1]",
+            "[fs.file-max=5]",
+            "nodes spec.machineType",
+            "spec.keyStore",
+        ] {
+            assert!(
+                listed.iter().any(|line| line.ends_with(part)),
+                "{part}: {listed:?}"
+            );
         }
         assert_eq!(
-            original.twin(&original, true).unwrap().0.resolve(None).unwrap().0.groups[0].settings.hooks.len(),
+            original
+                .twin(&original, true)
+                .unwrap()
+                .0
+                .resolve(None)
+                .unwrap()
+                .0
+                .groups[0]
+                .settings
+                .hooks
+                .len(),
             1
         );
     }

@@ -24,35 +24,57 @@ const SHARED_OWN_FLAGS: &str = "kubeconfig hostname-override secure-port etcd-se
     service-account-private-key-file service-cluster-ip-range cluster-cidr";
 
 /// Lays `section`, which has the fields of the table's `definition`, over `component`.
-pub(super) fn overlay(component: &mut Component, section: &Field, definition: &str, found: &mut Diagnostics) {
+pub(super) fn overlay(
+    component: &mut Component,
+    section: &Field,
+    definition: &str,
+    found: &mut Diagnostics,
+) {
     from_table(component, section, fields::shared(definition), found);
     resources(component, section, found);
     for (name, value) in environment(&section.get("env"), found) {
-        component.environment.insert(name.text().unwrap_or_default(), value);
+        component
+            .environment
+            .insert(name.text().unwrap_or_default(), value);
     }
     values::check(section, found);
     for (flag, field) in section.get("extraArgs").entries() {
         // Kubernetes reads both spellings as one flag.
         let flag = flag.replace('_', "-");
         let flag = flag.as_str();
-        let other = component
-            .origins
-            .0
-            .get(flag)
-            .filter(|origin| origin.starts_with(&format!("{}.", section.path)) && **origin != field.path);
-        if flag.starts_with('-') || flag.is_empty() || !flag.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') {
-            field.invalid(found, "this is not a flag's name").hint("write the name without dashes, as the key");
-        } else if OWN_FLAGS.contains(&(definition, flag)) || SHARED_OWN_FLAGS.split_whitespace().any(|own| own == flag)
+        let other = component.origins.0.get(flag).filter(|origin| {
+            origin.starts_with(&format!("{}.", section.path)) && **origin != field.path
+        });
+        if flag.starts_with('-')
+            || flag.is_empty()
+            || !flag.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
+        {
+            field
+                .invalid(found, "this is not a flag's name")
+                .hint("write the name without dashes, as the key");
+        } else if OWN_FLAGS.contains(&(definition, flag))
+            || SHARED_OWN_FLAGS.split_whitespace().any(|own| own == flag)
         {
             field
                 .invalid(found, format!("Windlass sets --{flag} itself"))
                 .hint("remove it; the reference lists the fields that change it");
         } else if let Some(other) = other {
-            field.invalid(found, format!("{other} sets --{flag} too")).hint("remove one of the two");
+            field
+                .invalid(found, format!("{other} sets --{flag} too"))
+                .hint("remove one of the two");
         } else if field.is_set() {
-            set_flag(component, flag, field.text().map_or_else(|| field.texts().into(), Value::from), &field);
+            set_flag(
+                component,
+                flag,
+                field
+                    .text()
+                    .map_or_else(|| field.texts().into(), Value::from),
+                &field,
+            );
         } else {
-            field.invalid(found, "the flag has no value").hint("write true for a flag that takes none");
+            field
+                .invalid(found, "the flag has no value")
+                .hint("write true for a flag that takes none");
         }
     }
 }
@@ -67,23 +89,39 @@ pub(super) fn set_flag(component: &mut Component, flag: &str, value: Value, orig
 
 fn from_table(component: &mut Component, section: &Field, table: &Entry, found: &mut Diagnostics) {
     for (name, field) in section.entries() {
-        let Some(entry) = table.field(name) else { continue };
+        let Some(entry) = table.field(name) else {
+            continue;
+        };
         match entry.class {
             Class::Flag { name, is_repeated } => {
                 if let Some(value) = flag_value(&field, entry.kind, is_repeated) {
-                    let is_sibling =
-                        |origin: &&String| origin.rsplit_once('.').is_some_and(|(parent, _)| parent == section.path);
-                    if let Some(other) =
-                        component.origins.0.get(name).filter(is_sibling).filter(|other| **other != field.path)
+                    let is_sibling = |origin: &&String| {
+                        origin
+                            .rsplit_once('.')
+                            .is_some_and(|(parent, _)| parent == section.path)
+                    };
+                    if let Some(other) = component
+                        .origins
+                        .0
+                        .get(name)
+                        .filter(is_sibling)
+                        .filter(|other| **other != field.path)
                     {
-                        let message = format!("{other} has no effect, because {} sets --{name} too", field.path);
-                        field.report(found, Code::NoEffect, message).hint("remove one of the two");
+                        let message = format!(
+                            "{other} has no effect, because {} sets --{name} too",
+                            field.path
+                        );
+                        field
+                            .report(found, Code::NoEffect, message)
+                            .hint("remove one of the two");
                     }
                     values::refuse_placeholders(&field, found);
                     set_flag(component, name, value, &field);
                 }
             }
-            Class::Setting(key) => component.config.extend(field.read(entry.kind).map(|value| (key.to_owned(), value))),
+            Class::Setting(key) => component
+                .config
+                .extend(field.read(entry.kind).map(|value| (key.to_owned(), value))),
             Class::Plain => from_table(component, &field, entry, found),
             _ => {}
         }
@@ -92,25 +130,37 @@ fn from_table(component: &mut Component, section: &Field, table: &Entry, found: 
 
 /// Empty text, lists and mappings give no flag, as in kOps. Zero and false do.
 fn flag_value(field: &Field, kind: Type, is_repeated: bool) -> Option<Value> {
-    let text = |field: &Field, kind| crate::manifest::scalar_text(&field.read(kind)?).map(Value::from);
+    let text =
+        |field: &Field, kind| crate::manifest::scalar_text(&field.read(kind)?).map(Value::from);
     let value = match (kind, kind.entry()) {
         (Type::Texts, _) if is_repeated => field.texts().into(),
         (Type::Texts, _) => field.texts().join(",").into(),
         (_, Some(part)) => {
-            let entries =
-                field.entries().into_iter().filter_map(|(key, field)| Some((key.clone(), text(&field, part)?)));
+            let entries = field
+                .entries()
+                .into_iter()
+                .filter_map(|(key, field)| Some((key.clone(), text(&field, part)?)));
             entries.collect::<Map<_, _>>().into()
         }
         _ => text(field, kind)?,
     };
-    [Value::from(""), Value::Array(Vec::new()), Map::new().into()].iter().all(|empty| *empty != value).then_some(value)
+    [Value::from(""), Value::Array(Vec::new()), Map::new().into()]
+        .iter()
+        .all(|empty| *empty != value)
+        .then_some(value)
 }
 
 pub(super) fn resources(component: &mut Component, section: &Field, found: &mut Diagnostics) {
     for name in ["cpuRequest", "cpuLimit", "memoryRequest", "memoryLimit"] {
         let field = section.get(name);
-        let Some(text) = field.read(Type::Amount).and(field.text()) else { continue };
-        let (scale, least) = if name.starts_with("cpu") { (1e3, 1.0) } else { (1.0, 1e6) };
+        let Some(text) = field.read(Type::Amount).and(field.text()) else {
+            continue;
+        };
+        let (scale, least) = if name.starts_with("cpu") {
+            (1e3, 1.0)
+        } else {
+            (1.0, 1e6)
+        };
         match parse_amount(&text).map(|amount| (amount * scale).round()) {
             Some(amount) if amount >= least && amount < 1e15 => {
                 _ = component.resources.insert(name.into(), amount as u64);
@@ -126,7 +176,10 @@ pub(super) fn resources(component: &mut Component, section: &Field, found: &mut 
 }
 
 /// The field of each variable's name, and its value.
-pub(super) fn environment<'a>(list: &Field<'a>, found: &mut Diagnostics) -> Vec<(Field<'a>, String)> {
+pub(super) fn environment<'a>(
+    list: &Field<'a>,
+    found: &mut Diagnostics,
+) -> Vec<(Field<'a>, String)> {
     let variable = |item: &Field<'a>| {
         let name = item.get("name");
         name.required(found).parse_with(found, check_variable)?;
@@ -136,7 +189,11 @@ pub(super) fn environment<'a>(list: &Field<'a>, found: &mut Diagnostics) -> Vec<
 }
 
 pub(super) fn check_variable(name: &str) -> Result<(), String> {
-    let is_valid =
-        name.starts_with(|c: char| !c.is_ascii_digit()) && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-    if is_valid { Ok(()) } else { Err(format!("{name:?} is not the name of a variable")) }
+    let is_valid = name.starts_with(|c: char| !c.is_ascii_digit())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    if is_valid {
+        Ok(())
+    } else {
+        Err(format!("{name:?} is not the name of a variable"))
+    }
 }

@@ -10,22 +10,58 @@ use crate::fields::{self, Type};
 use crate::settings::{Containerd, NodeSettings};
 
 /// The fields that go into the config file which the agent writes.
-const IN_CONFIG: [&str; 5] = ["configAdditions", "registryMirrors", "sandboxImage", "selinuxEnabled", "nri"];
-const INSTALLED: [&str; 6] = ["configOverride", "logLevel", "root", "state", "version", "packages"];
-const ECR: [&str; 3] = ["*.dkr.ecr.*.amazonaws.com", "*.dkr.ecr.*.amazonaws.com.cn", "*.dkr.ecr-fips.*.amazonaws.com"];
+const IN_CONFIG: [&str; 5] = [
+    "configAdditions",
+    "registryMirrors",
+    "sandboxImage",
+    "selinuxEnabled",
+    "nri",
+];
+const INSTALLED: [&str; 6] = [
+    "configOverride",
+    "logLevel",
+    "root",
+    "state",
+    "version",
+    "packages",
+];
+const ECR: [&str; 3] = [
+    "*.dkr.ecr.*.amazonaws.com",
+    "*.dkr.ecr.*.amazonaws.com.cn",
+    "*.dkr.ecr-fips.*.amazonaws.com",
+];
 const OLD_PLUGIN: &str = "io.containerd.grpc.v1.cri";
 
 pub(super) fn resolve(settings: &mut NodeSettings, section: &Field, found: &mut Diagnostics) {
-    overlay(settings.component_mut("containerd"), section, "containerd", found);
+    overlay(
+        settings.component_mut("containerd"),
+        section,
+        "containerd",
+        found,
+    );
     let containerd = &mut settings.containerd;
-    containerd.skip_install = section.get("skipInstall").flag().unwrap_or(containerd.skip_install);
-    containerd.selinux_enabled = section.get("selinuxEnabled").flag().unwrap_or(containerd.selinux_enabled);
-    containerd.sandbox_image = section.get("sandboxImage").word().or(containerd.sandbox_image.take());
+    containerd.skip_install = section
+        .get("skipInstall")
+        .flag()
+        .unwrap_or(containerd.skip_install);
+    containerd.selinux_enabled = section
+        .get("selinuxEnabled")
+        .flag()
+        .unwrap_or(containerd.selinux_enabled);
+    containerd.sandbox_image = section
+        .get("sandboxImage")
+        .word()
+        .or(containerd.sandbox_image.take());
     let check = |text: &str| {
-        text.parse::<toml::Table>().map(|_| text.into()).map_err(|error| format!("it is not TOML: {}", error.message()))
+        text.parse::<toml::Table>()
+            .map(|_| text.into())
+            .map_err(|error| format!("it is not TOML: {}", error.message()))
     };
     let whole = section.get("configOverride");
-    containerd.config_override = whole.word().and(whole.parse_with(found, check)).or(containerd.config_override.take());
+    containerd.config_override = whole
+        .word()
+        .and(whole.parse_with(found, check))
+        .or(containerd.config_override.take());
 
     for (path, field) in section.get("configAdditions").entries() {
         if Containerd::keys_of(path).is_none() {
@@ -34,28 +70,51 @@ pub(super) fn resolve(settings: &mut NodeSettings, section: &Field, found: &mut 
                 .hint("write it like plugins.\"io.containerd.grpc.v1.cri\".key");
         }
         // kOps takes only numbers and text here, so these two words mean booleans.
-        let is_flag = field.text().is_some_and(|text| text == "true" || text == "false");
-        let value = field.read(Type::Flag).filter(|_| is_flag).or(field.number()).or(field.read(Type::Text));
-        containerd.config_additions.extend(value.map(|value| (path.clone(), value)));
+        let is_flag = field
+            .text()
+            .is_some_and(|text| text == "true" || text == "false");
+        let value = field
+            .read(Type::Flag)
+            .filter(|_| is_flag)
+            .or(field.number())
+            .or(field.read(Type::Text));
+        containerd
+            .config_additions
+            .extend(value.map(|value| (path.clone(), value)));
     }
     for (registry, mirrors) in section.get("registryMirrors").entries() {
         let is_host = registry.starts_with(char::is_alphanumeric)
-            && registry.chars().all(|c| c.is_ascii_alphanumeric() || ".-_:".contains(c));
+            && registry
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || ".-_:".contains(c));
         if !is_host && registry != "*" {
             mirrors
                 .invalid(found, "the key is not a registry's host")
                 .hint("give the host alone, with its port if it has one, or \"*\"");
         }
         super::values::refuse_placeholders(&mirrors, found);
-        containerd.registry_mirrors.insert(registry.clone(), mirrors.texts());
+        containerd
+            .registry_mirrors
+            .insert(registry.clone(), mirrors.texts());
     }
     if section.get("nri").is_set() {
-        containerd.nri.insert("disable".into(), Value::from(section.get("nri.enabled").flag() == Some(false)));
+        containerd.nri.insert(
+            "disable".into(),
+            Value::from(section.get("nri.enabled").flag() == Some(false)),
+        );
         for (name, key) in [
-            ("nri.pluginRegistrationTimeout", "plugin_registration_timeout"),
+            (
+                "nri.pluginRegistrationTimeout",
+                "plugin_registration_timeout",
+            ),
             ("nri.pluginRequestTimeout", "plugin_request_timeout"),
         ] {
-            containerd.nri.extend(section.get(name).read(Type::Duration).map(|value| (key.to_owned(), value)));
+            containerd.nri.extend(
+                section
+                    .get(name)
+                    .read(Type::Duration)
+                    .map(|value| (key.to_owned(), value)),
+            );
         }
     }
     for field in ["root", "state", "address"].map(|name| section.get(name)) {
@@ -67,12 +126,25 @@ pub(super) fn resolve(settings: &mut NodeSettings, section: &Field, found: &mut 
 }
 
 /// The registries that get the login for ECR. `sections` are the group's and the cluster's.
-pub(super) fn in_ecr(settings: &NodeSettings, sections: [&Field; 2], found: &mut Diagnostics) -> Vec<String> {
+pub(super) fn in_ecr(
+    settings: &NodeSettings,
+    sections: [&Field; 2],
+    found: &mut Diagnostics,
+) -> Vec<String> {
     let mut registries = ECR.map(String::from).to_vec();
-    let field = sections.into_iter().map(|own| own.get("useECRCredentialsForMirrors")).find(Field::is_set);
-    let Some(field) = field.filter(|own| own.flag() == Some(true)) else { return registries };
+    let field = sections
+        .into_iter()
+        .map(|own| own.get("useECRCredentialsForMirrors"))
+        .find(Field::is_set);
+    let Some(field) = field.filter(|own| own.flag() == Some(true)) else {
+        return registries;
+    };
     if settings.containerd.registry_mirrors.is_empty() {
-        field.report(found, Code::NoEffect, format!("{} has no effect without registryMirrors", field.path));
+        field.report(
+            found,
+            Code::NoEffect,
+            format!("{} has no effect without registryMirrors", field.path),
+        );
     }
     for registry in settings.containerd.registry_mirrors.keys() {
         // For kubelet a star stands for one part of a name.
@@ -84,49 +156,94 @@ pub(super) fn in_ecr(settings: &NodeSettings, sections: [&Field; 2], found: &mut
 
 fn warn_of_overruled(containerd: &Containerd, section: &Field, found: &mut Diagnostics) {
     let (cause, overruled) = match containerd {
-        Containerd { skip_install: true, .. } => ("skipInstall", [&IN_CONFIG[..], &INSTALLED].concat()),
-        Containerd { config_override: Some(_), .. } => ("configOverride", IN_CONFIG.to_vec()),
+        Containerd {
+            skip_install: true, ..
+        } => ("skipInstall", [&IN_CONFIG[..], &INSTALLED].concat()),
+        Containerd {
+            config_override: Some(_),
+            ..
+        } => ("configOverride", IN_CONFIG.to_vec()),
         _ => return,
     };
-    for field in overruled.into_iter().map(|name| section.get(name)).filter(Field::is_set) {
+    for field in overruled
+        .into_iter()
+        .map(|name| section.get(name))
+        .filter(Field::is_set)
+    {
         field
-            .report(found, Code::NoEffect, format!("{} has no effect beside {cause}", field.path))
+            .report(
+                found,
+                Code::NoEffect,
+                format!("{} has no effect beside {cause}", field.path),
+            )
             .hint("put the setting into containerd's own config");
     }
 }
 
 /// Checks one group's settings. `sections` are the group's and the cluster's. `is_version_1` is about containerd.
-pub(super) fn check(settings: &NodeSettings, sections: [&Field; 2], is_version_1: bool, found: &mut Diagnostics) {
+pub(super) fn check(
+    settings: &NodeSettings,
+    sections: [&Field; 2],
+    is_version_1: bool,
+    found: &mut Diagnostics,
+) {
     let containerd = &settings.containerd;
     let blamed = |name: &str| {
-        sections.map(|section| section.get(name)).into_iter().find(Field::is_set).unwrap_or(sections[0].clone())
+        sections
+            .map(|section| section.get(name))
+            .into_iter()
+            .find(Field::is_set)
+            .unwrap_or(sections[0].clone())
     };
     let (field, uses_systemd) = match &containerd.config_override {
         _ if containerd.skip_install => return,
         Some(text) => {
-            let setting = text.lines().filter_map(|line| line.split('#').next()?.split_once("SystemdCgroup")).next();
-            (blamed("configOverride"), Some(setting.is_some_and(|(_, rest)| rest.contains("true"))))
+            let setting = text
+                .lines()
+                .filter_map(|line| line.split('#').next()?.split_once("SystemdCgroup"))
+                .next();
+            (
+                blamed("configOverride"),
+                Some(setting.is_some_and(|(_, rest)| rest.contains("true"))),
+            )
         }
         None => {
-            let setting =
-                containerd.config_additions.iter().find(|(path, _)| path.ends_with("runc.options.SystemdCgroup"));
-            (blamed("configAdditions"), setting.and_then(|(_, value)| fields::as_flag(value)))
+            let setting = containerd
+                .config_additions
+                .iter()
+                .find(|(path, _)| path.ends_with("runc.options.SystemdCgroup"));
+            (
+                blamed("configAdditions"),
+                setting.and_then(|(_, value)| fields::as_flag(value)),
+            )
         }
     };
     let wanted = settings.cgroup_driver == CgroupDriver::Systemd;
     if uses_systemd.is_some_and(|uses_systemd| uses_systemd != wanted) {
         field
-            .invalid(found, "containerd would have another cgroup driver than kubelet, and no pod would run")
-            .hint(format!("set SystemdCgroup = {wanted} in runc's options, or change kubelet.cgroupDriver"));
+            .invalid(
+                found,
+                "containerd would have another cgroup driver than kubelet, and no pod would run",
+            )
+            .hint(format!(
+                "set SystemdCgroup = {wanted} in runc's options, or change kubelet.cgroupDriver"
+            ));
     }
     if containerd.needs_version_3() && containerd.config_override.is_none() {
         if is_version_1 {
             field
                 .invalid(found, "these plugins' names are those of containerd 2, and the cluster has containerd 1")
                 .hint(format!("use the keys of {OLD_PLUGIN}, or set spec.containerd.version"));
-        } else if containerd.config_additions.keys().any(|path| path.contains(&format!("{OLD_PLUGIN}\".containerd"))) {
+        } else if containerd
+            .config_additions
+            .keys()
+            .any(|path| path.contains(&format!("{OLD_PLUGIN}\".containerd")))
+        {
             field
-                .invalid(found, "it mixes the keys of versions 2 and 3 of the config file")
+                .invalid(
+                    found,
+                    "it mixes the keys of versions 2 and 3 of the config file",
+                )
                 .hint("use those of version 3 alone");
         }
     }

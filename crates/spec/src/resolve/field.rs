@@ -19,18 +19,30 @@ pub(super) struct Field<'a> {
 
 impl<'a> Field<'a> {
     pub fn root(document: &'a Document) -> Self {
-        Self { document, value: document.value(), path: String::new() }
+        Self {
+            document,
+            value: document.value(),
+            path: String::new(),
+        }
     }
 
     /// A section in which nothing is set.
     pub fn nothing(document: &'a Document) -> Self {
-        Self { document, value: &Value::Null, path: String::new() }
+        Self {
+            document,
+            value: &Value::Null,
+            path: String::new(),
+        }
     }
 
     /// The field at a dotted path below this one.
     pub fn get(&self, path: &str) -> Self {
         let value = path.split('.').fold(self.value, |value, key| &value[key]);
-        Self { document: self.document, value, path: join(&self.path, path) }
+        Self {
+            document: self.document,
+            value,
+            path: join(&self.path, path),
+        }
     }
 
     pub fn is_set(&self) -> bool {
@@ -82,13 +94,32 @@ impl<'a> Field<'a> {
     }
 
     pub fn items(&self) -> Vec<Self> {
-        let item = |(index, value)| Self { document: self.document, value, path: format!("{}[{index}]", self.path) };
-        self.value.as_array().into_iter().flatten().enumerate().map(item).collect()
+        let item = |(index, value)| Self {
+            document: self.document,
+            value,
+            path: format!("{}[{index}]", self.path),
+        };
+        self.value
+            .as_array()
+            .into_iter()
+            .flatten()
+            .enumerate()
+            .map(item)
+            .collect()
     }
 
     pub fn entries(&self) -> Vec<(&'a String, Self)> {
-        let field = |key: &str, value| Self { document: self.document, value, path: join(&self.path, key) };
-        self.value.as_object().into_iter().flatten().map(|(key, value)| (key, field(key, value))).collect()
+        let field = |key: &str, value| Self {
+            document: self.document,
+            value,
+            path: join(&self.path, key),
+        };
+        self.value
+            .as_object()
+            .into_iter()
+            .flatten()
+            .map(|(key, value)| (key, field(key, value)))
+            .collect()
     }
 
     pub fn parse<T: FromStr<Err: Display>>(&self, found: &mut Diagnostics) -> Option<T> {
@@ -100,7 +131,9 @@ impl<'a> Field<'a> {
         found: &mut Diagnostics,
         parse: impl FnOnce(&str) -> Result<T, E>,
     ) -> Option<T> {
-        parse(&self.text()?).map_err(|error| self.invalid(found, error)).ok()
+        parse(&self.text()?)
+            .map_err(|error| self.invalid(found, error))
+            .ok()
     }
 
     /// Reports the field if it is absent.
@@ -112,19 +145,33 @@ impl<'a> Field<'a> {
     }
 
     pub fn require(&self, names: &[&str], found: &mut Diagnostics) {
-        names.iter().for_each(|name| _ = self.get(name).required(found));
+        names
+            .iter()
+            .for_each(|name| _ = self.get(name).required(found));
     }
 
-    pub fn invalid<'d>(&self, found: &'d mut Diagnostics, cause: impl Display) -> &'d mut Diagnostic {
-        self.report(found, Code::Invalid, format!("{}: {cause}", self.path)).mention_placeholder(self.value)
+    pub fn invalid<'d>(
+        &self,
+        found: &'d mut Diagnostics,
+        cause: impl Display,
+    ) -> &'d mut Diagnostic {
+        self.report(found, Code::Invalid, format!("{}: {cause}", self.path))
+            .mention_placeholder(self.value)
     }
 
     /// As [`Field::invalid`], with a hint that gives way to the one about a placeholder.
     pub fn invalid_with(&self, found: &mut Diagnostics, cause: impl Display, hint: &str) {
-        self.invalid(found, cause).hint(hint).mention_placeholder(self.value);
+        self.invalid(found, cause)
+            .hint(hint)
+            .mention_placeholder(self.value);
     }
 
-    pub fn report<'d>(&self, found: &'d mut Diagnostics, code: Code, message: String) -> &'d mut Diagnostic {
+    pub fn report<'d>(
+        &self,
+        found: &'d mut Diagnostics,
+        code: Code,
+        message: String,
+    ) -> &'d mut Diagnostic {
         found.add(self.document.report(code, &self.path, message))
     }
 }

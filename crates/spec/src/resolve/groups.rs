@@ -52,10 +52,16 @@ impl<'a> Base<'a> {
         if role == Role::ControlPlane {
             kubelet(&mut group, &spec.get("masterKubelet"), context, found);
         }
-        let (proxy, section) = (group.settings.component_mut("kube-proxy"), spec.get("kubeProxy"));
+        let (proxy, section) = (
+            group.settings.component_mut("kube-proxy"),
+            spec.get("kubeProxy"),
+        );
         component::overlay(proxy, &section, "kubeProxy", found);
         proxy.disabled = section.get("enabled").flag() == Some(false);
-        Self { group, spec: spec.clone() }
+        Self {
+            group,
+            spec: spec.clone(),
+        }
     }
 }
 
@@ -66,8 +72,16 @@ pub(super) fn resolve<'a>(
     context: Context,
     found: &mut Diagnostics,
 ) -> Vec<(Group, Field<'a>)> {
-    let with_spec = |document| Some((group(document, bases, context, found)?, Field::root(document).get("spec")));
-    let mut groups: Vec<_> = manifest.of_kind(Kind::InstanceGroup).filter_map(with_spec).collect();
+    let with_spec = |document| {
+        Some((
+            group(document, bases, context, found)?,
+            Field::root(document).get("spec"),
+        ))
+    };
+    let mut groups: Vec<_> = manifest
+        .of_kind(Kind::InstanceGroup)
+        .filter_map(with_spec)
+        .collect();
     groups.sort_by(|(a, _), (b, _)| (a.role, &a.name).cmp(&(b.role, &b.name)));
     groups
 }
@@ -76,50 +90,97 @@ pub(super) fn resolve<'a>(
 pub(super) fn most_nodes(manifest: &Manifest) -> u32 {
     let of = |document| {
         let spec = Field::root(document).get("spec");
-        let role = spec.get("role").text().and_then(|role| role.parse().ok()).unwrap_or(Role::Node);
+        let role = spec
+            .get("role")
+            .text()
+            .and_then(|role| role.parse().ok())
+            .unwrap_or(Role::Node);
         sizes(&spec, role, Context::default(), &mut Diagnostics::default()).1
     };
-    manifest.of_kind(Kind::InstanceGroup).map(of).fold(0, u32::saturating_add)
+    manifest
+        .of_kind(Kind::InstanceGroup)
+        .map(of)
+        .fold(0, u32::saturating_add)
 }
 
-fn group(document: &Document, bases: &[Base; 2], context: Context, found: &mut Diagnostics) -> Option<Group> {
+fn group(
+    document: &Document,
+    bases: &[Base; 2],
+    context: Context,
+    found: &mut Diagnostics,
+) -> Option<Group> {
     let (root, name) = (Field::root(document), document.name());
     let spec = root.get("spec");
-    root.get("metadata.name").parse_with(found, |name| check_dns_name(name, MAX_NAME));
+    root.get("metadata.name")
+        .parse_with(found, |name| check_dns_name(name, MAX_NAME));
     if context.is_on_aws && spec.get("role").text().as_deref() == Some("Bastion") {
         sizes(&spec, Role::ControlPlane, context, found);
         return None;
     }
     let role = role(spec.get("role").required(found), found);
     let base = &bases[role.unwrap_or(Role::Node) as usize];
-    let mut group = Group { name: name.clone(), ..base.group.clone() };
+    let mut group = Group {
+        name: name.clone(),
+        ..base.group.clone()
+    };
     (group.size, group.max_size) = sizes(&spec, group.role, context, found);
     if context.has_hosts && spec.get("hosts").is_set() {
         metal::list_hosts(&mut group, &spec, found);
     }
 
-    group.rolling_update =
-        rolling::of_group(&group, &spec.get("rollingUpdate"), &base.spec.get("rollingUpdate"), found);
-    let role_label = if group.role == Role::ControlPlane { CONTROL_PLANE } else { "node-role.kubernetes.io/node" };
-    group.labels.extend([("kops.k8s.io/instancegroup".into(), name), (role_label.into(), String::new())]);
+    group.rolling_update = rolling::of_group(
+        &group,
+        &spec.get("rollingUpdate"),
+        &base.spec.get("rollingUpdate"),
+        found,
+    );
+    let role_label = if group.role == Role::ControlPlane {
+        CONTROL_PLANE
+    } else {
+        "node-role.kubernetes.io/node"
+    };
+    group.labels.extend([
+        ("kops.k8s.io/instancegroup".into(), name),
+        (role_label.into(), String::new()),
+    ]);
     overlay(&mut group, &spec, "-ig", context, found);
     mark(&mut group, &spec, found);
-    if group.role == Role::ControlPlane && !group.taints.iter().any(|taint| taint.key == CONTROL_PLANE) {
-        group.taints.push(Taint { key: CONTROL_PLANE.into(), value: String::new(), effect: "NoSchedule".into() });
+    if group.role == Role::ControlPlane
+        && !group.taints.iter().any(|taint| taint.key == CONTROL_PLANE)
+    {
+        group.taints.push(Taint {
+            key: CONTROL_PLANE.into(),
+            value: String::new(),
+            effect: "NoSchedule".into(),
+        });
     }
 
     let runtime = spec.get("containerd");
-    for field in
-        ["version", "packages", "runc", "nvidiaGPU"].map(|name| runtime.get(name)).iter().filter(|field| field.is_set())
+    for field in ["version", "packages", "runc", "nvidiaGPU"]
+        .map(|name| runtime.get(name))
+        .iter()
+        .filter(|field| field.is_set())
     {
         field
-            .report(found, Code::Unsupported, format!("{} is not supported in a group", field.path))
+            .report(
+                found,
+                Code::Unsupported,
+                format!("{} is not supported in a group", field.path),
+            )
             .hint("set it in the Cluster");
     }
-    containerd::check(&group.settings, [&runtime, &base.spec.get("containerd")], context.has_containerd_1, found);
+    containerd::check(
+        &group.settings,
+        [&runtime, &base.spec.get("containerd")],
+        context.has_containerd_1,
+        found,
+    );
     if context.is_on_aws {
-        group.settings.cloud_registries =
-            containerd::in_ecr(&group.settings, [&runtime, &base.spec.get("containerd")], found);
+        group.settings.cloud_registries = containerd::in_ecr(
+            &group.settings,
+            [&runtime, &base.spec.get("containerd")],
+            found,
+        );
     }
     role.map(|_| group)
 }
@@ -127,7 +188,13 @@ fn group(document: &Document, bases: &[Base; 2], context: Context, found: &mut D
 fn role(field: &Field, found: &mut Diagnostics) -> Option<Role> {
     match field.text() {
         Some(name) if ["Bastion", "APIServer"].contains(&name.as_str()) => {
-            field.report(found, Code::Unsupported, format!("role {name} is not supported")).hint("remove the group");
+            field
+                .report(
+                    found,
+                    Code::Unsupported,
+                    format!("role {name} is not supported"),
+                )
+                .hint("remove the group");
             None
         }
         _ => field.parse(found),
@@ -135,15 +202,28 @@ fn role(field: &Field, found: &mut Diagnostics) -> Option<Role> {
 }
 
 /// The fields that a cluster and a group both have.
-fn overlay(group: &mut Group, spec: &Field, hook_suffix: &str, context: Context, found: &mut Diagnostics) {
+fn overlay(
+    group: &mut Group,
+    spec: &Field,
+    hook_suffix: &str,
+    context: Context,
+    found: &mut Diagnostics,
+) {
     kubelet(group, &spec.get("kubelet"), context, found);
     containerd::resolve(&mut group.settings, &spec.get("containerd"), found);
     machine::resolve(&mut group.settings, spec, group.role, hook_suffix, found);
     for (key, value) in machine::sysctls(spec, context.is_local, found) {
-        let first = group.settings.sysctl_parameters.entry(key.clone()).or_insert(value.clone());
+        let first = group
+            .settings
+            .sysctl_parameters
+            .entry(key.clone())
+            .or_insert(value.clone());
         if *first != value {
-            let message = format!("{key} stays {first}, because the cluster's value wins over a group's");
-            spec.get("sysctlParameters").report(found, Code::NoEffect, message).hint("set it in the groups alone");
+            let message =
+                format!("{key} stays {first}, because the cluster's value wins over a group's");
+            spec.get("sysctlParameters")
+                .report(found, Code::NoEffect, message)
+                .hint("set it in the groups alone");
         }
     }
 }
@@ -151,46 +231,69 @@ fn overlay(group: &mut Group, spec: &Field, hook_suffix: &str, context: Context,
 fn kubelet(group: &mut Group, section: &Field, context: Context, found: &mut Diagnostics) {
     let settings = &mut group.settings;
     component::overlay(settings.component_mut("kubelet"), section, "kubelet", found);
-    settings.cgroup_driver = section.get("cgroupDriver").parse(found).unwrap_or(settings.cgroup_driver);
+    settings.cgroup_driver = section
+        .get("cgroupDriver")
+        .parse(found)
+        .unwrap_or(settings.cgroup_driver);
     mark(group, section, found);
     let (max_pods, anonymous) = (section.get("maxPods"), section.get("anonymousAuth"));
-    if let Some(most) =
-        context.pod_addresses.filter(|most| max_pods.count().is_some_and(|count| u64::from(count) > *most))
-    {
+    if let Some(most) = context.pod_addresses.filter(|most| {
+        max_pods
+            .count()
+            .is_some_and(|count| u64::from(count) > *most)
+    }) {
         max_pods
             .invalid(found, format!("a node has addresses for {most} pods"))
             .hint("lower it, or kubeControllerManager.nodeCIDRMaskSize");
     }
     if anonymous.flag() == Some(true) {
         anonymous
-            .report(found, Code::Risky, "kubelet will take requests from anyone who can reach it".into())
+            .report(
+                found,
+                Code::Risky,
+                "kubelet will take requests from anyone who can reach it".into(),
+            )
             .hint("set it to false");
     }
 }
 
 /// Adds a section's labels and taints.
 fn mark(group: &mut Group, section: &Field, found: &mut Diagnostics) {
-    group.labels.extend(labels(&section.get("nodeLabels"), found));
+    group
+        .labels
+        .extend(labels(&section.get("nodeLabels"), found));
     for taint in taints(&section.get("taints"), found) {
-        group.taints.retain(|other| (&other.key, &other.effect) != (&taint.key, &taint.effect));
+        group
+            .taints
+            .retain(|other| (&other.key, &other.effect) != (&taint.key, &taint.effect));
         group.taints.push(taint);
     }
 }
 
 fn sizes(spec: &Field, role: Role, context: Context, found: &mut Diagnostics) -> (u32, u32) {
     let (min, max) = (spec.get("minSize"), spec.get("maxSize"));
-    let size = min.count().unwrap_or(role.default_size().min(max.count().unwrap_or(u32::MAX)));
+    let size = min
+        .count()
+        .unwrap_or(role.default_size().min(max.count().unwrap_or(u32::MAX)));
     let max_size = max.count().unwrap_or(size);
     if size.max(max_size) > MAX_SIZE {
         let field = if size > MAX_SIZE { min } else { max };
-        field.invalid(found, format!("Kubernetes supports at most {MAX_SIZE} nodes"));
+        field.invalid(
+            found,
+            format!("Kubernetes supports at most {MAX_SIZE} nodes"),
+        );
         return (1, 1);
     }
     if max_size < size {
-        max.invalid(found, format!("{max_size} is less than minSize, {size}")).hint("raise it, or remove it");
+        max.invalid(found, format!("{max_size} is less than minSize, {size}"))
+            .hint("raise it, or remove it");
     } else if max_size > size && context.is_local {
-        max.report(found, Code::NoEffect, format!("nothing scales a local group up to maxSize: it runs {size}"))
-            .hint("raise minSize to get more instances");
+        max.report(
+            found,
+            Code::NoEffect,
+            format!("nothing scales a local group up to maxSize: it runs {size}"),
+        )
+        .hint("raise minSize to get more instances");
     }
     (size, max_size)
 }
@@ -198,8 +301,13 @@ fn sizes(spec: &Field, role: Role, context: Context, found: &mut Diagnostics) ->
 fn taints(list: &Field, found: &mut Diagnostics) -> Vec<Taint> {
     let mut taints: Vec<Taint> = Vec::new();
     for item in list.items() {
-        let Some(taint) = item.parse::<Taint>(found) else { continue };
-        if taints.iter().any(|other| (&other.key, &other.effect) == (&taint.key, &taint.effect)) {
+        let Some(taint) = item.parse::<Taint>(found) else {
+            continue;
+        };
+        if taints
+            .iter()
+            .any(|other| (&other.key, &other.effect) == (&taint.key, &taint.effect))
+        {
             item.invalid(found, "another taint has the same key and effect");
         }
         taints.push(taint);

@@ -14,28 +14,66 @@ use crate::diagnostic::{Code, Diagnostics};
 use crate::settings::{FileAsset, Hook, HookAction, NodeSettings};
 
 /// What the agent keeps there, and the etcd disk, must not be overwritten.
-const OWN_FOLDERS: [&str; 5] =
-    ["/etc/kubernetes/pki/", "/etc/windlass/", "/mnt/windlass/", "/opt/windlass/", "/var/lib/windlass/"];
-const OWN_FILES: [&str; 3] =
-    ["/etc/kubernetes/audit-policy.json", "/etc/kubernetes/kubelet.json", "/etc/cni/net.d/10-kubenet.conflist"];
-const CONTAINERD_FILES: [&str; 2] = ["/etc/containerd/config.toml", "/etc/systemd/system/containerd.service"];
+const OWN_FOLDERS: [&str; 5] = [
+    "/etc/kubernetes/pki/",
+    "/etc/windlass/",
+    "/mnt/windlass/",
+    "/opt/windlass/",
+    "/var/lib/windlass/",
+];
+const OWN_FILES: [&str; 3] = [
+    "/etc/kubernetes/audit-policy.json",
+    "/etc/kubernetes/kubelet.json",
+    "/etc/cni/net.d/10-kubenet.conflist",
+];
+const CONTAINERD_FILES: [&str; 2] = [
+    "/etc/containerd/config.toml",
+    "/etc/systemd/system/containerd.service",
+];
 const OWN_SERVICES: &str = "etcd etcd-events kubelet kube-proxy kube-apiserver kube-controller-manager kube-scheduler windlass-agent windlass-forwarder";
-const UNIT_TYPES: [&str; 11] =
-    ["automount", "device", "mount", "path", "scope", "service", "slice", "socket", "swap", "target", "timer"];
+const UNIT_TYPES: [&str; 11] = [
+    "automount",
+    "device",
+    "mount",
+    "path",
+    "scope",
+    "service",
+    "slice",
+    "socket",
+    "swap",
+    "target",
+    "timer",
+];
 /// kOps' other roles, which no group here has.
-const OTHER_ROLES: [&str; 5] = ["Bastion", "APIServer", "Etcd", "Scheduler", "KubeControllerManager"];
+const OTHER_ROLES: [&str; 5] = [
+    "Bastion",
+    "APIServer",
+    "Etcd",
+    "Scheduler",
+    "KubeControllerManager",
+];
 /// Under `net`, but one for the whole kernel.
 const GLOBAL_NETWORK_SYSCTLS: &str = "net.core.rmem_ net.core.wmem_ net.core.netdev_ net.core.default_qdisc net.core.bpf_ \
     net.netfilter.nf_conntrack_max net.netfilter.nf_conntrack_buckets net.nf_conntrack_max net.ipv4.neigh.default. \
     net.ipv6.neigh.default. net.ipv4.tcp_mem net.ipv4.udp_mem net.ipv4.tcp_max_orphans";
 
 /// Lays what `spec` says for this role over `settings`. `suffix` ends the names of hooks that have none.
-pub(super) fn resolve(settings: &mut NodeSettings, spec: &Field, role: Role, suffix: &str, found: &mut Diagnostics) {
+pub(super) fn resolve(
+    settings: &mut NodeSettings,
+    spec: &Field,
+    role: Role,
+    suffix: &str,
+    found: &mut Diagnostics,
+) {
     let mut paths = HashSet::new();
     for item in spec.get("fileAssets").items() {
         if let (Some((path, file)), true) = (file_asset(&item, found), is_for(role, &item, found)) {
-            if is_own_file(&path) || (CONTAINERD_FILES.contains(&path.as_str()) && !settings.containerd.skip_install) {
-                item.get("path").invalid(found, "the agent writes this file").hint("put yours under /srv/kubernetes");
+            if is_own_file(&path)
+                || (CONTAINERD_FILES.contains(&path.as_str()) && !settings.containerd.skip_install)
+            {
+                item.get("path")
+                    .invalid(found, "the agent writes this file")
+                    .hint("put yours under /srv/kubernetes");
             } else if !paths.insert(path.clone()) {
                 item.get("path")
                     .invalid(found, format!("another file has the path {path}"))
@@ -46,8 +84,10 @@ pub(super) fn resolve(settings: &mut NodeSettings, spec: &Field, role: Role, suf
     }
     let mut names = HashSet::new();
     for (index, item) in spec.get("hooks").items().iter().enumerate() {
-        let name =
-            item.get("name").parse_with(found, hook_name).unwrap_or(format!("kops-hook-{index}{suffix}.service"));
+        let name = item
+            .get("name")
+            .parse_with(found, hook_name)
+            .unwrap_or(format!("kops-hook-{index}{suffix}.service"));
         if name == "containerd.service" && !settings.containerd.skip_install {
             item.get("name")
                 .invalid(found, "the agent writes this unit")
@@ -55,26 +95,54 @@ pub(super) fn resolve(settings: &mut NodeSettings, spec: &Field, role: Role, suf
         }
         if let (Some(hook), true) = (hook(item, found), is_for(role, item, found)) {
             if !names.insert(name.clone()) {
-                item.get("name").invalid(found, format!("another hook is named {name}")).hint("rename one of the two");
+                item.get("name")
+                    .invalid(found, format!("another hook is named {name}"))
+                    .hint("rename one of the two");
             }
             settings.hooks.insert(name, hook);
         }
     }
-    settings.packages.extend(spec.get("packages").items().iter().filter_map(|item| item.parse_with(found, package)));
+    settings.packages.extend(
+        spec.get("packages")
+            .items()
+            .iter()
+            .filter_map(|item| item.parse_with(found, package)),
+    );
     settings.packages.sort();
     settings.packages.dedup();
-    settings.update_policy = spec.get("updatePolicy").parse(found).or(settings.update_policy);
+    settings.update_policy = spec
+        .get("updatePolicy")
+        .parse(found)
+        .or(settings.update_policy);
 }
 
 fn is_for(role: Role, item: &Field, found: &mut Diagnostics) -> bool {
     let roles = item.get("roles").items();
-    let parse = |text: &str| if OTHER_ROLES.contains(&text) { Ok(None) } else { text.parse::<Role>().map(Some) };
-    let named: Vec<Role> = roles.iter().filter_map(|item| item.parse_with(found, parse)).flatten().collect();
+    let parse = |text: &str| {
+        if OTHER_ROLES.contains(&text) {
+            Ok(None)
+        } else {
+            text.parse::<Role>().map(Some)
+        }
+    };
+    let named: Vec<Role> = roles
+        .iter()
+        .filter_map(|item| item.parse_with(found, parse))
+        .flatten()
+        .collect();
     if !roles.is_empty()
-        && roles.iter().all(|role| role.text().is_some_and(|text| OTHER_ROLES.contains(&text.as_str())))
+        && roles.iter().all(|role| {
+            role.text()
+                .is_some_and(|text| OTHER_ROLES.contains(&text.as_str()))
+        })
     {
-        let message = format!("{} has no effect, because no group can have these roles", item.path);
-        item.get("roles").report(found, Code::NoEffect, message).hint("use ControlPlane or Node");
+        let message = format!(
+            "{} has no effect, because no group can have these roles",
+            item.path
+        );
+        item.get("roles")
+            .report(found, Code::NoEffect, message)
+            .hint("use ControlPlane or Node");
     }
     roles.is_empty() || named.contains(&role)
 }
@@ -86,39 +154,76 @@ fn file_asset(item: &Field, found: &mut Diagnostics) -> Option<(String, FileAsse
     if is_base64 {
         text.retain(|character| !character.is_whitespace() && character != '=');
         if STANDARD_NO_PAD.decode(&text).is_err() {
-            content.invalid(found, "this is not Base64").hint("encode it, or remove isBase64");
+            content
+                .invalid(found, "this is not Base64")
+                .hint("encode it, or remove isBase64");
         }
     }
     let octal = |text: &str| {
-        let mode = u32::from_str_radix(text.trim_start_matches("0o"), 8).ok().filter(|mode| *mode <= 0o7777);
-        mode.map(|mode| format!("{mode:04o}")).ok_or(format!("{text:?} is not a mode such as \"0644\""))
+        let mode = u32::from_str_radix(text.trim_start_matches("0o"), 8)
+            .ok()
+            .filter(|mode| *mode <= 0o7777);
+        mode.map(|mode| format!("{mode:04o}"))
+            .ok_or(format!("{text:?} is not a mode such as \"0644\""))
     };
-    let mode = item.get("mode").parse_with(found, octal).unwrap_or("0440".into());
+    let mode = item
+        .get("mode")
+        .parse_with(found, octal)
+        .unwrap_or("0440".into());
     let (blamed, path) = match path.word() {
         Some(text) => (path, text),
         None => (name, format!("/srv/kubernetes/assets/{}", name_text?)),
     };
-    if !path.starts_with('/') || path[1..].split('/').any(|part| ["", ".", ".."].contains(&part) || part.contains('\0'))
+    if !path.starts_with('/')
+        || path[1..]
+            .split('/')
+            .any(|part| ["", ".", ".."].contains(&part) || part.contains('\0'))
     {
-        blamed.invalid(found, format!("{path:?} is not the plain, absolute path of a file"));
+        blamed.invalid(
+            found,
+            format!("{path:?} is not the plain, absolute path of a file"),
+        );
     } else if let Some(folder) = OWN_FOLDERS.iter().find(|folder| path.starts_with(**folder)) {
-        blamed.invalid(found, format!("{folder} belongs to the agent")).hint("put the file under /srv/kubernetes");
+        blamed
+            .invalid(found, format!("{folder} belongs to the agent"))
+            .hint("put the file under /srv/kubernetes");
     }
-    Some((path, FileAsset { content: text.into(), is_base64, mode }))
+    Some((
+        path,
+        FileAsset {
+            content: text.into(),
+            is_base64,
+            mode,
+        },
+    ))
 }
 
 fn unit_name(text: &str) -> Result<String, String> {
-    let is_valid = |character: char| character.is_ascii_alphanumeric() || ":-_.\\@".contains(character);
-    if !(1..=200).contains(&text.len()) || text.starts_with(['-', '.']) || !text.chars().all(is_valid) {
+    let is_valid =
+        |character: char| character.is_ascii_alphanumeric() || ":-_.\\@".contains(character);
+    if !(1..=200).contains(&text.len())
+        || text.starts_with(['-', '.'])
+        || !text.chars().all(is_valid)
+    {
         return Err(format!("{text:?} is not the name of a systemd unit"));
     }
-    let has_type = text.rsplit_once('.').is_some_and(|(_, kind)| UNIT_TYPES.contains(&kind));
-    Ok(if has_type { text.into() } else { format!("{text}.service") })
+    let has_type = text
+        .rsplit_once('.')
+        .is_some_and(|(_, kind)| UNIT_TYPES.contains(&kind));
+    Ok(if has_type {
+        text.into()
+    } else {
+        format!("{text}.service")
+    })
 }
 
 fn hook_name(text: &str) -> Result<String, String> {
     let name = unit_name(text)?;
-    if is_own(name.strip_suffix(".service")) { Err(format!("the agent writes {name}")) } else { Ok(name) }
+    if is_own(name.strip_suffix(".service")) {
+        Err(format!("the agent writes {name}"))
+    } else {
+        Ok(name)
+    }
 }
 
 fn is_own(service: Option<&str>) -> bool {
@@ -134,13 +239,23 @@ fn is_own_file(path: &str) -> bool {
 
 fn hook(item: &Field, found: &mut Diagnostics) -> Option<Hook> {
     let [before, requires] = ["before", "requires"].map(|list| {
-        item.get(list).items().iter().filter_map(|unit| unit.parse_with(found, unit_name)).collect::<Vec<_>>()
+        item.get(list)
+            .items()
+            .iter()
+            .filter_map(|unit| unit.parse_with(found, unit_name))
+            .collect::<Vec<_>>()
     });
-    let (manifest, container, raw) = (item.get("manifest"), item.get("execContainer"), item.get("useRawManifest"));
+    let (manifest, container, raw) = (
+        item.get("manifest"),
+        item.get("execContainer"),
+        item.get("useRawManifest"),
+    );
     let action = match (manifest.word(), container.is_set()) {
         _ if item.get("disabled").flag() == Some(true) => HookAction::Disabled {},
         (Some(text), false) if raw.flag() != Some(true) => HookAction::Manifest(text.into()),
-        (Some(text), false) if before.is_empty() && requires.is_empty() => HookAction::RawManifest(text.into()),
+        (Some(text), false) if before.is_empty() && requires.is_empty() => {
+            HookAction::RawManifest(text.into())
+        }
         (None, true) if raw.flag() != Some(true) => {
             let mut environment = BTreeMap::new();
             for (name, field) in container.get("environment").entries() {
@@ -148,45 +263,81 @@ fn hook(item: &Field, found: &mut Diagnostics) -> Option<Hook> {
                 environment.insert(name.clone(), field.text().unwrap_or_default());
             }
             let image = container.get("image").required(found).text()?;
-            HookAction::ExecContainer { image, command: container.get("command").texts(), environment }
+            HookAction::ExecContainer {
+                image,
+                command: container.get("command").texts(),
+                environment,
+            }
         }
         (None, false) | (Some(_), true) => {
-            item.invalid(found, "a hook needs either manifest or execContainer").hint("give exactly one of the two");
+            item.invalid(found, "a hook needs either manifest or execContainer")
+                .hint("give exactly one of the two");
             return None;
         }
         _ => {
-            raw.invalid(found, "a raw manifest is the whole unit").hint("remove execContainer, before and requires");
+            raw.invalid(found, "a raw manifest is the whole unit")
+                .hint("remove execContainer, before and requires");
             return None;
         }
     };
-    Some(Hook { before, requires, action })
+    Some(Hook {
+        before,
+        requires,
+        action,
+    })
 }
 
 fn package(text: &str) -> Result<String, String> {
     let is_valid = text.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && text.chars().all(|c| c.is_ascii_alphanumeric() || "+-._:=~".contains(c));
-    if is_valid { Ok(text.into()) } else { Err(format!("{text:?} is not the name of a package")) }
+        && text
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "+-._:=~".contains(c));
+    if is_valid {
+        Ok(text.into())
+    } else {
+        Err(format!("{text:?} is not the name of a package"))
+    }
 }
 
 /// With `shares_kernel`, those that would change the host are left out.
-pub(super) fn sysctls(spec: &Field, shares_kernel: bool, found: &mut Diagnostics) -> BTreeMap<String, String> {
+pub(super) fn sysctls(
+    spec: &Field,
+    shares_kernel: bool,
+    found: &mut Diagnostics,
+) -> BTreeMap<String, String> {
     let parse = |text: &str| {
-        let pair = text.split_once('=').map(|(key, value)| (key.trim().to_owned(), value.trim().to_owned()));
+        let pair = text
+            .split_once('=')
+            .map(|(key, value)| (key.trim().to_owned(), value.trim().to_owned()));
         let is_key = |key: &str| {
-            key.split(['.', '/'])
-                .all(|part| !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c)))
+            key.split(['.', '/']).all(|part| {
+                !part.is_empty()
+                    && part
+                        .chars()
+                        .all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
+            })
         };
-        pair.filter(|(key, _)| is_key(key)).ok_or(format!("{text:?} is not key=value, as net.core.somaxconn=4096 is"))
+        pair.filter(|(key, _)| is_key(key)).ok_or(format!(
+            "{text:?} is not key=value, as net.core.somaxconn=4096 is"
+        ))
     };
     let mut sysctls = BTreeMap::new();
     for item in spec.get("sysctlParameters").items() {
-        let Some((key, value)) = item.parse_with(found, parse) else { continue };
+        let Some((key, value)) = item.parse_with(found, parse) else {
+            continue;
+        };
         let dotted = key.replace('/', ".");
         let is_global = !dotted.starts_with("net.")
-            || GLOBAL_NETWORK_SYSCTLS.split_whitespace().any(|start| dotted.starts_with(start));
+            || GLOBAL_NETWORK_SYSCTLS
+                .split_whitespace()
+                .any(|start| dotted.starts_with(start));
         if shares_kernel && is_global {
-            item.report(found, Code::NoEffect, format!("{key} is not set, because local nodes share it with the host"))
-                .hint("set it on the host yourself, if you need it");
+            item.report(
+                found,
+                Code::NoEffect,
+                format!("{key} is not set, because local nodes share it with the host"),
+            )
+            .hint("set it on the host yourself, if you need it");
         } else {
             sysctls.insert(key, value);
         }
@@ -203,11 +354,17 @@ pub(super) fn image(
     found: &mut Diagnostics,
 ) -> String {
     let image = crate::catalog::image_for(name, cloud, architecture);
-    let others: &[&str] =
-        if architecture == Architecture::Arm64 { &["amd64", "x86_64"] } else { &["arm64", "aarch64"] };
+    let others: &[&str] = if architecture == Architecture::Arm64 {
+        &["amd64", "x86_64"]
+    } else {
+        &["arm64", "aarch64"]
+    };
     if let Some(other) = others.iter().find(|other| image.contains(**other)) {
         field
-            .invalid(found, format!("the image is for {other}, and {machine_type} is {architecture}"))
+            .invalid(
+                found,
+                format!("the image is for {other}, and {machine_type} is {architecture}"),
+            )
             .hint("remove it, and the default image follows the machine type");
     }
     image

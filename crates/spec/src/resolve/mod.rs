@@ -61,25 +61,43 @@ impl Manifest {
 
     fn check_documents(&self) -> Diagnostics {
         let (mut found, mut names) = (Diagnostics::default(), HashSet::new());
-        let cluster = self.of_kind(Kind::Cluster).next().map(|cluster| cluster.name());
+        let cluster = self
+            .of_kind(Kind::Cluster)
+            .next()
+            .map(|cluster| cluster.name());
         // A group may be for any cloud until its cluster says which.
-        let cloud =
-            self.of_kind(Kind::Cluster).find_map(|cluster| Field::root(cluster).get("spec.cloudProvider").text());
+        let cloud = self
+            .of_kind(Kind::Cluster)
+            .find_map(|cluster| Field::root(cluster).get("spec.cloudProvider").text());
         let cloud = cloud.and_then(|name| serde_json::from_value(name.into()).ok());
         for document in self.documents() {
             check_fields(document, cloud, &mut found);
-            let (kind, name, field) = (document.kind(), document.name(), Field::root(document).get("metadata.name"));
+            let (kind, name, field) = (
+                document.kind(),
+                document.name(),
+                Field::root(document).get("metadata.name"),
+            );
             if kind == Kind::Cluster && names.iter().any(|(kind, _)| *kind == Kind::Cluster) {
-                field.invalid(&mut found, "a second Cluster").hint("give one cluster at a time");
+                field
+                    .invalid(&mut found, "a second Cluster")
+                    .hint("give one cluster at a time");
             } else if !names.insert((kind, name.clone())) && !name.is_empty() {
                 field
-                    .invalid(&mut found, format!("there is another {kind} named {name:?}"))
+                    .invalid(
+                        &mut found,
+                        format!("there is another {kind} named {name:?}"),
+                    )
                     .hint("rename one of the two");
-            } else if let Some(((path, owner), cluster)) =
-                document.owner().zip(cluster.as_ref()).filter(|((_, owner), cluster)| owner != *cluster)
+            } else if let Some(((path, owner), cluster)) = document
+                .owner()
+                .zip(cluster.as_ref())
+                .filter(|((_, owner), cluster)| owner != *cluster)
             {
-                let message = format!("{kind} {name:?} belongs to cluster {owner:?}, not to {cluster:?}");
-                found.add(document.report(Code::Invalid, &path, message)).mention_placeholder(&owner.into());
+                let message =
+                    format!("{kind} {name:?} belongs to cluster {owner:?}, not to {cluster:?}");
+                found
+                    .add(document.report(Code::Invalid, &path, message))
+                    .mention_placeholder(&owner.into());
             }
         }
         found
@@ -99,26 +117,41 @@ impl Manifest {
     }
 
     fn groups_alone(&self, found: &mut Diagnostics) -> Vec<Group> {
-        let Some(document) = self.documents().first() else { return Vec::new() };
+        let Some(document) = self.documents().first() else {
+            return Vec::new();
+        };
         let bases = [Role::ControlPlane, Role::Node]
             .map(|role| Base::new(&Field::nothing(document), role, Context::default(), found));
-        groups::resolve(self, &bases, Context { is_on_aws: true, has_hosts: true, ..Context::default() }, found)
-            .into_iter()
-            .map(|(group, _)| group)
-            .collect()
+        groups::resolve(
+            self,
+            &bases,
+            Context {
+                is_on_aws: true,
+                has_hosts: true,
+                ..Context::default()
+            },
+            found,
+        )
+        .into_iter()
+        .map(|(group, _)| group)
+        .collect()
     }
 
     /// The channel that the `Cluster` names, if that is usable.
     pub fn channel(&self) -> ChannelName {
-        let name = self.of_kind(Kind::Cluster).find_map(|cluster| Field::root(cluster).get("spec.channel").word());
+        let name = self
+            .of_kind(Kind::Cluster)
+            .find_map(|cluster| Field::root(cluster).get("spec.channel").word());
         name.and_then(|name| name.parse().ok()).unwrap_or_default()
     }
 
     /// The cloud that the `Cluster` names, or `local` if it names none that is known.
     pub fn cloud(&self) -> Cloud {
-        let name =
-            self.of_kind(Kind::Cluster).find_map(|cluster| Field::root(cluster).get("spec.cloudProvider").word());
-        name.and_then(|name| serde_json::from_value(name.into()).ok()).unwrap_or(Cloud::Local)
+        let name = self
+            .of_kind(Kind::Cluster)
+            .find_map(|cluster| Field::root(cluster).get("spec.cloudProvider").word());
+        name.and_then(|name| serde_json::from_value(name.into()).ok())
+            .unwrap_or(Cloud::Local)
     }
 
     /// Where the keys go, which is known before the cluster has any group.
@@ -128,7 +161,11 @@ impl Manifest {
             .of_kind(Kind::Cluster)
             .next()
             .map(|cluster| keys::resolve(&Field::root(cluster).get("spec"), &mut found));
-        if found.has_errors() { Err(found) } else { Ok(settings.unwrap_or_default()) }
+        if found.has_errors() {
+            Err(found)
+        } else {
+            Ok(settings.unwrap_or_default())
+        }
     }
 
     /// The warnings, if the manifest may be stored. Until the cluster is applied, that includes a `Cluster` whose
@@ -138,12 +175,18 @@ impl Manifest {
             Ok((_, warnings)) => return Ok(warnings),
             Err(found) => found,
         };
-        for diagnostic in
-            found.0.iter_mut().filter(|diagnostic| lock.is_none() && diagnostic.code == Code::NoControlPlane)
+        for diagnostic in found
+            .0
+            .iter_mut()
+            .filter(|diagnostic| lock.is_none() && diagnostic.code == Code::NoControlPlane)
         {
             diagnostic.severity = Severity::Warning;
         }
-        if found.has_errors() { Err(found) } else { Ok(found) }
+        if found.has_errors() {
+            Err(found)
+        } else {
+            Ok(found)
+        }
     }
 }
 
@@ -154,17 +197,35 @@ fn resolve(
     found: &mut Diagnostics,
 ) -> Option<Cluster> {
     let Some(root) = manifest.of_kind(Kind::Cluster).next().map(Field::root) else {
-        found.add(Diagnostic::new(Code::Missing, "there is no document of kind Cluster"));
+        found.add(Diagnostic::new(
+            Code::Missing,
+            "there is no document of kind Cluster",
+        ));
         return None;
     };
     let spec = root.get("spec");
     let name: Option<ClusterName> = root.get("metadata.name").parse(found);
     let cloud = cloud(&spec.get("cloudProvider"), found);
-    let channel = spec.get("channel").word().and(spec.get("channel").parse(found)).unwrap_or_default();
-    let (version, is_portable) = version::resolve(&spec.get("kubernetesVersion"), cloud, (&channel, file), lock, found);
-    let (most_nodes, is_managed) = (groups::most_nodes(manifest), cloud.is_some_and(Cloud::is_managed));
-    let (network, mut assets) =
-        (network::resolve(&spec, cloud, most_nodes, lock, found), assets::resolve(&spec, cloud, &version, lock, found));
+    let channel = spec
+        .get("channel")
+        .word()
+        .and(spec.get("channel").parse(found))
+        .unwrap_or_default();
+    let (version, is_portable) = version::resolve(
+        &spec.get("kubernetesVersion"),
+        cloud,
+        (&channel, file),
+        lock,
+        found,
+    );
+    let (most_nodes, is_managed) = (
+        groups::most_nodes(manifest),
+        cloud.is_some_and(Cloud::is_managed),
+    );
+    let (network, mut assets) = (
+        network::resolve(&spec, cloud, most_nodes, lock, found),
+        assets::resolve(&spec, cloud, &version, lock, found),
+    );
     let context = Context {
         is_local: cloud == Some(Cloud::Local),
         is_on_aws: cloud.is_none_or(|cloud| cloud == Cloud::Aws),
@@ -172,39 +233,71 @@ fn resolve(
         pod_addresses: network::pod_addresses(&network),
         has_containerd_1: catalog::has_containerd_1(&version, &assets),
     };
-    let mut bases = [Role::ControlPlane, Role::Node].map(|role| Base::new(&spec, role, context, found));
+    let mut bases =
+        [Role::ControlPlane, Role::Node].map(|role| Base::new(&spec, role, context, found));
     let registry = assets::registry(&spec, &mut bases, found);
     control_plane::resolve(&mut bases[0].group.settings, &spec, &network, found);
     etcd::components(&mut bases[0].group.settings, &spec, found);
     let mut groups = groups::resolve(manifest, &bases, context, found);
     let on_aws = |name| aws::resolve(manifest, name, &spec, &network, &mut groups, lock, found);
-    let aws = name.as_ref().filter(|_| cloud == Some(Cloud::Aws)).map(on_aws);
+    let aws = name
+        .as_ref()
+        .filter(|_| cloud == Some(Cloud::Aws))
+        .map(on_aws);
     let mut ssh_keys = keys::ssh_keys(manifest, found);
-    let common = regional::Common { root: &root, network: &network, most_nodes, lock };
-    let gce =
-        (cloud == Some(Cloud::Gce)).then(|| gce::resolve(&common, &mut groups, std::mem::take(&mut ssh_keys), found));
-    let managed = cloud.filter(|_| is_managed).map(|cloud| managed::resolve(cloud, &common, &groups, found));
-    let metal = context.has_hosts.then(|| metal::resolve(&spec, &network, &mut groups, found));
-    assets.skips_runtime = !groups.is_empty() && groups.iter().all(|(group, _)| group.settings.containerd.skip_install);
-    lock.iter().zip(cloud).for_each(|(lock, cloud)| keep(&spec.get("cloudProvider"), &cloud, &lock.cloud, found));
+    let common = regional::Common {
+        root: &root,
+        network: &network,
+        most_nodes,
+        lock,
+    };
+    let gce = (cloud == Some(Cloud::Gce))
+        .then(|| gce::resolve(&common, &mut groups, std::mem::take(&mut ssh_keys), found));
+    let managed = cloud
+        .filter(|_| is_managed)
+        .map(|cloud| managed::resolve(cloud, &common, &groups, found));
+    let metal = context
+        .has_hosts
+        .then(|| metal::resolve(&spec, &network, &mut groups, found));
+    assets.skips_runtime = !groups.is_empty()
+        && groups
+            .iter()
+            .all(|(group, _)| group.settings.containerd.skip_install);
+    lock.iter()
+        .zip(cloud)
+        .for_each(|(lock, cloud)| keep(&spec.get("cloudProvider"), &cloud, &lock.cloud, found));
     if matches!(cloud, Some(Cloud::Aws | Cloud::Metal | Cloud::Gce)) && spec.get("local").is_set() {
-        spec.get("local").invalid(found, "the cluster is not local").hint("remove it");
+        spec.get("local")
+            .invalid(found, "the cluster is not local")
+            .hint("remove it");
     }
     let mut additional_sans = additional_sans(&spec.get("additionalSans"), found);
-    additional_sans.extend(aws.iter().filter_map(|aws| aws.api_name.clone().or(spec.get("masterPublicName").word())));
+    additional_sans.extend(
+        aws.iter()
+            .filter_map(|aws| aws.api_name.clone().or(spec.get("masterPublicName").word())),
+    );
     additional_sans.extend(gce.iter().filter_map(|gce| gce.api_name.clone()));
     additional_sans.extend(metal.iter().filter_map(|metal| metal.api_address.clone()));
-    let most = |(group, _): &(Group, _)| u64::from(group.max_size + group.rolling_update.max_surge.min(group.max_size));
+    let most = |(group, _): &(Group, _)| {
+        u64::from(group.max_size + group.rolling_update.max_surge.min(group.max_size))
+    };
     network::check(&spec, &network, groups.iter().map(most).sum(), cloud, found);
     // For another version than the running one, the pre-flight reports these.
     if lock.is_none_or(|lock| lock.kubernetes_version == version) {
         warn_of_removals(&root, &groups, &version, found);
     }
-    let workers = groups.iter().filter(|(group, _)| group.role == Role::Node).map(|(group, _)| group.size).sum();
+    let workers = groups
+        .iter()
+        .filter(|(group, _)| group.role == Role::Node)
+        .map(|(group, _)| group.size)
+        .sum();
     let (upkeep, backup_store) = upkeep::resolve(&spec, found);
     Some(Cluster {
         addons: match is_managed {
-            true => Addons { spec: spec.normal("Cluster"), ..Addons::default() },
+            true => Addons {
+                spec: spec.normal("Cluster"),
+                ..Addons::default()
+            },
             false => addons::resolve(&spec, cloud, &network, &groups, registry, found),
         },
         upkeep,
@@ -215,7 +308,11 @@ fn resolve(
         metal,
         gce,
         managed,
-        etcd_members: if is_managed { [].into() } else { etcd::members(&spec, &groups, lock, found) },
+        etcd_members: if is_managed {
+            [].into()
+        } else {
+            etcd::members(&spec, &groups, lock, found)
+        },
         keys: keys::resolve(&spec, found),
         has_encryption_config: keys::has_encryption_config(&spec, lock, found),
         ssh_keys,
@@ -236,7 +333,11 @@ fn cloud(field: &Field, found: &mut Diagnostics) -> Option<Cloud> {
     let cloud = serde_json::from_value(name.as_str().into()).ok();
     if cloud.is_none() {
         field
-            .report(found, Code::Unsupported, format!("cloud {name:?} is not supported"))
+            .report(
+                found,
+                Code::Unsupported,
+                format!("cloud {name:?} is not supported"),
+            )
             .hint("use local, metal, aws, gce, eks, gke or aks")
             .mention_placeholder(&name.as_str().into());
     }
@@ -244,26 +345,49 @@ fn cloud(field: &Field, found: &mut Diagnostics) -> Option<Cloud> {
 }
 
 /// Only warnings, because the catalog may be wrong about a minor that is not tested.
-fn warn_of_removals(cluster: &Field, groups: &[(Group, Field)], version: &KubernetesVersion, found: &mut Diagnostics) {
+fn warn_of_removals(
+    cluster: &Field,
+    groups: &[(Group, Field)],
+    version: &KubernetesVersion,
+    found: &mut Diagnostics,
+) {
     for (group, spec) in groups {
         for removal in catalog::removals(&group.settings, version) {
-            let own = Some(spec.get(removal.field.trim_start_matches("spec."))).filter(Field::is_set);
-            let message = format!("{}: {}, and it will not start", removal.field, removal.message);
-            own.unwrap_or(cluster.get(&removal.field)).report(found, Code::Risky, message).hint(removal.fix);
+            let own =
+                Some(spec.get(removal.field.trim_start_matches("spec."))).filter(Field::is_set);
+            let message = format!(
+                "{}: {}, and it will not start",
+                removal.field, removal.message
+            );
+            own.unwrap_or(cluster.get(&removal.field))
+                .report(found, Code::Risky, message)
+                .hint(removal.fix);
         }
     }
 }
 
 /// Reports a change to a value that a running cluster can't change.
-fn keep<T: PartialEq + std::fmt::Display>(field: &Field, wanted: &T, running: &T, found: &mut Diagnostics) {
+fn keep<T: PartialEq + std::fmt::Display>(
+    field: &Field,
+    wanted: &T,
+    running: &T,
+    found: &mut Diagnostics,
+) {
     if wanted != running {
-        let cause = format!("the cluster was made with {running}, and Windlass can't change that to {wanted}");
-        field.invalid(found, cause).hint("set it back, or make another cluster");
+        let cause = format!(
+            "the cluster was made with {running}, and Windlass can't change that to {wanted}"
+        );
+        field
+            .invalid(found, cause)
+            .hint("set it back, or make another cluster");
     }
 }
 
 fn check_word(field: &Field, words: &str, found: &mut Diagnostics) {
-    if let Some(text) = field.word().filter(|text| !words.split(' ').any(|word| word == text)) {
+    if let Some(text) = field
+        .word()
+        .filter(|text| !words.split(' ').any(|word| word == text))
+    {
         field.invalid_with(
             found,
             format!("{text:?} is not known"),
@@ -273,11 +397,16 @@ fn check_word(field: &Field, words: &str, found: &mut Diagnostics) {
 }
 
 fn local(section: &Field, found: &mut Diagnostics) -> Local {
-    Local { isolated: section.get("isolated").flag().unwrap_or(false), api_port: port(&section.get("apiPort"), found) }
+    Local {
+        isolated: section.get("isolated").flag().unwrap_or(false),
+        api_port: port(&section.get("apiPort"), found),
+    }
 }
 
 fn port(field: &Field, found: &mut Diagnostics) -> Option<u16> {
-    let valid = u16::try_from(field.count()?).ok().filter(|number| *number > 0);
+    let valid = u16::try_from(field.count()?)
+        .ok()
+        .filter(|number| *number > 0);
     if valid.is_none() {
         field.invalid(found, "a port is between 1 and 65535");
     }
@@ -287,7 +416,12 @@ fn port(field: &Field, found: &mut Diagnostics) -> Option<u16> {
 fn additional_sans(list: &Field, found: &mut Diagnostics) -> Vec<String> {
     let check = |name: &str| match name.parse::<IpAddr>() {
         Ok(_) => Ok(name.to_owned()),
-        Err(_) => check_dns_name(name.strip_prefix("*.").unwrap_or(name), 253).map(|()| name.to_owned()),
+        Err(_) => {
+            check_dns_name(name.strip_prefix("*.").unwrap_or(name), 253).map(|()| name.to_owned())
+        }
     };
-    list.items().iter().filter_map(|item| item.parse_with(found, check)).collect()
+    list.items()
+        .iter()
+        .filter_map(|item| item.parse_with(found, check))
+        .collect()
 }

@@ -15,8 +15,15 @@ const NON_MASQUERADE: Ipv4Net = Ipv4Net::new_assert(std::net::Ipv4Addr::new(100,
 const SERVICES: Ipv4Net = Ipv4Net::new_assert(std::net::Ipv4Addr::new(100, 64, 0, 0), 13);
 /// The fields that may give each range. All that are set must agree.
 const NODE_FIELDS: &[&str] = &["networkCIDR"];
-const POD_FIELDS: &[&str] = &["podCIDR", "kubeControllerManager.clusterCIDR", "kubeProxy.clusterCIDR"];
-const SERVICE_FIELDS: &[&str] = &["serviceClusterIPRange", "kubeAPIServer.serviceClusterIPRange"];
+const POD_FIELDS: &[&str] = &[
+    "podCIDR",
+    "kubeControllerManager.clusterCIDR",
+    "kubeProxy.clusterCIDR",
+];
+const SERVICE_FIELDS: &[&str] = &[
+    "serviceClusterIPRange",
+    "kubeAPIServer.serviceClusterIPRange",
+];
 const NODE_PREFIX: &str = "kubeControllerManager.nodeCIDRMaskSize";
 /// This network, loopback, link-local, and multicast with all above it.
 const RESERVED: [&str; 4] = ["0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3"];
@@ -31,45 +38,97 @@ pub(super) fn resolve(
     let running = lock.map(|lock| &lock.network);
     let mut range = |names: &[&str], running: Option<Ipv4Net>, default: Ipv4Net| {
         let first = given(spec, names);
-        let range = first.parse_with(found, parse_range).or(running).unwrap_or(default);
-        running.iter().for_each(|running| keep(&first, &range, running, found));
-        for other in
-            names.iter().map(|name| spec.get(name)).filter(|other| other.is_set() && other.text() != first.text())
+        let range = first
+            .parse_with(found, parse_range)
+            .or(running)
+            .unwrap_or(default);
+        running
+            .iter()
+            .for_each(|running| keep(&first, &range, running, found));
+        for other in names
+            .iter()
+            .map(|name| spec.get(name))
+            .filter(|other| other.is_set() && other.text() != first.text())
         {
             other.invalid_with(found, format!("{} says {range}", first.path), "remove it");
         }
         range
     };
-    let non_masquerade = range(&["nonMasqueradeCIDR"], running.map(|network| network.non_masquerade), NON_MASQUERADE);
+    let non_masquerade = range(
+        &["nonMasqueradeCIDR"],
+        running.map(|network| network.non_masquerade),
+        NON_MASQUERADE,
+    );
     let halves = non_masquerade.subnets(non_masquerade.prefix_len() + 1);
-    let upper_half = halves.ok().and_then(Iterator::last).unwrap_or(non_masquerade);
-    let default_nodes = if matches!(cloud, Some(Cloud::Metal | Cloud::Gce | Cloud::Gke | Cloud::Aks)) {
+    let upper_half = halves
+        .ok()
+        .and_then(Iterator::last)
+        .unwrap_or(non_masquerade);
+    let default_nodes = if matches!(
+        cloud,
+        Some(Cloud::Metal | Cloud::Gce | Cloud::Gke | Cloud::Aks)
+    ) {
         Ipv4Net::default()
     } else {
         NODES
     };
-    let nodes = range(NODE_FIELDS, running.map(|network| network.nodes), default_nodes);
+    let nodes = range(
+        NODE_FIELDS,
+        running.map(|network| network.nodes),
+        default_nodes,
+    );
     // An alias range takes its addresses from the whole network. It can't grow, so there is room for twice the nodes.
-    let for_nodes = most_nodes.saturating_mul(2).clamp(1024, 1 << 16).next_power_of_two().ilog2();
-    let length = spec.get(NODE_PREFIX).count().unwrap_or(24).min(28).saturating_sub(for_nodes) as u8;
+    let for_nodes = most_nodes
+        .saturating_mul(2)
+        .clamp(1024, 1 << 16)
+        .next_power_of_two()
+        .ilog2();
+    let length = spec
+        .get(NODE_PREFIX)
+        .count()
+        .unwrap_or(24)
+        .min(28)
+        .saturating_sub(for_nodes) as u8;
     let aliases = Ipv4Net::new(upper_half.network(), length.max(upper_half.prefix_len())).ok();
-    let default_pods = aliases.filter(|_| spec.get("networking").has("gce")).unwrap_or(upper_half);
-    let pods = range(POD_FIELDS, running.map(|network| network.pods), default_pods);
-    let services = range(SERVICE_FIELDS, running.map(|network| network.services), SERVICES);
+    let default_pods = aliases
+        .filter(|_| spec.get("networking").has("gce"))
+        .unwrap_or(upper_half);
+    let pods = range(
+        POD_FIELDS,
+        running.map(|network| network.pods),
+        default_pods,
+    );
+    let services = range(
+        SERVICE_FIELDS,
+        running.map(|network| network.services),
+        SERVICES,
+    );
 
     let prefix = spec.get(NODE_PREFIX);
-    let length =
-        |text: &str| text.parse().ok().filter(|length| (16..=28).contains(length)).ok_or("it must be from 16 to 28");
-    let node_prefix = (prefix.count().and_then(|_| prefix.parse_with(found, length)))
-        .or(running.map(|network| network.node_prefix))
-        .unwrap_or(24);
-    running.iter().for_each(|running| keep(&prefix, &node_prefix, &running.node_prefix, found));
+    let length = |text: &str| {
+        text.parse()
+            .ok()
+            .filter(|length| (16..=28).contains(length))
+            .ok_or("it must be from 16 to 28")
+    };
+    let node_prefix = (prefix
+        .count()
+        .and_then(|_| prefix.parse_with(found, length)))
+    .or(running.map(|network| network.node_prefix))
+    .unwrap_or(24);
+    running
+        .iter()
+        .for_each(|running| keep(&prefix, &node_prefix, &running.node_prefix, found));
 
     let domain = spec.get("clusterDNSDomain");
-    let dns_domain = (domain.parse_with(found, |name| check_dns_name(name, 200).map(|()| name.to_owned())))
-        .or(running.map(|network| network.dns_domain.clone()))
-        .unwrap_or("cluster.local".into());
-    running.iter().for_each(|running| keep(&domain, &dns_domain, &running.dns_domain, found));
+    let dns_domain = (domain.parse_with(found, |name| {
+        check_dns_name(name, 200).map(|()| name.to_owned())
+    }))
+    .or(running.map(|network| network.dns_domain.clone()))
+    .unwrap_or("cluster.local".into());
+    running
+        .iter()
+        .for_each(|running| keep(&domain, &dns_domain, &running.dns_domain, found));
 
     let (section, named) = (spec.get("networking"), spec.get("networking").entries());
     let default = match cloud {
@@ -78,56 +137,113 @@ pub(super) fn resolve(
         _ => PodNetwork::Kubenet,
     };
     // The field check has reported any other name.
-    let provider =
-        named.first().map(|(name, _)| serde_json::from_value(name.as_str().into()).unwrap_or(PodNetwork::Cni));
-    let provider = provider.or(running.map(|network| network.provider)).unwrap_or(default);
-    running.iter().for_each(|running| keep(&section, &provider, &running.provider, found));
+    let provider = named
+        .first()
+        .map(|(name, _)| serde_json::from_value(name.as_str().into()).unwrap_or(PodNetwork::Cni));
+    let provider = provider
+        .or(running.map(|network| network.provider))
+        .unwrap_or(default);
+    running
+        .iter()
+        .for_each(|running| keep(&section, &provider, &running.provider, found));
     for (_, other) in named.iter().skip(1) {
         other
-            .invalid(found, format!("a cluster has one pod network, and {} names another", named[0].1.path))
+            .invalid(
+                found,
+                format!(
+                    "a cluster has one pod network, and {} names another",
+                    named[0].1.path
+                ),
+            )
             .hint("remove one");
     }
 
-    Network { nodes, pods, services, non_masquerade, dns_domain, node_prefix, provider }
+    Network {
+        nodes,
+        pods,
+        services,
+        non_masquerade,
+        dns_domain,
+        node_prefix,
+        provider,
+    }
 }
 
 /// The first of these fields that is set, or else the first.
 fn given<'a>(spec: &Field<'a>, names: &[&str]) -> Field<'a> {
-    names.iter().map(|name| spec.get(name)).find(Field::is_set).unwrap_or(spec.get(names[0]))
+    names
+        .iter()
+        .map(|name| spec.get(name))
+        .find(Field::is_set)
+        .unwrap_or(spec.get(names[0]))
 }
 
 /// A node's range also holds its own address, its gateway's and that for broadcasts.
 pub(super) fn pod_addresses(network: &Network) -> Option<u64> {
-    network.provider.is_built_in().then(|| (1 << (32 - network.node_prefix)) - 3)
+    network
+        .provider
+        .is_built_in()
+        .then(|| (1 << (32 - network.node_prefix)) - 3)
 }
 
 /// `nodes` is how many the groups may have.
-pub(super) fn check(spec: &Field, network: &Network, nodes: u64, cloud: Option<Cloud>, found: &mut Diagnostics) {
+pub(super) fn check(
+    spec: &Field,
+    network: &Network,
+    nodes: u64,
+    cloud: Option<Cloud>,
+    found: &mut Diagnostics,
+) {
     // There, pods have addresses of the nodes' network.
     let has_pod_range = !spec.get("networking").has("amazonvpc")
         && cloud != Some(Cloud::Eks)
         && spec.get("networking.cilium.ipam").text().as_deref() != Some("eni");
     check_overlaps(spec, network, has_pod_range, found);
-    check_sizes(spec, network, nodes, cloud == Some(Cloud::Local), has_pod_range, found);
+    check_sizes(
+        spec,
+        network,
+        nodes,
+        cloud == Some(Cloud::Local),
+        has_pod_range,
+        found,
+    );
     if network.provider == PodNetwork::Kubenet {
-        let (allocate, proxy) = (spec.get("kubeControllerManager.allocateNodeCIDRs"), spec.get("kubeProxy.enabled"));
+        let (allocate, proxy) = (
+            spec.get("kubeControllerManager.allocateNodeCIDRs"),
+            spec.get("kubeProxy.enabled"),
+        );
         if allocate.flag() == Some(false) {
-            allocate.invalid(found, "kubenet needs a range for each node").hint("remove it");
+            allocate
+                .invalid(found, "kubenet needs a range for each node")
+                .hint("remove it");
         }
         if proxy.flag() == Some(false) {
             proxy
-                .report(found, Code::Risky, "with kubenet and no kube-proxy, no Service works, DNS included".into())
+                .report(
+                    found,
+                    Code::Risky,
+                    "with kubenet and no kube-proxy, no Service works, DNS included".into(),
+                )
                 .hint("remove it, unless you install a replacement");
         }
     }
 }
 
 pub(super) fn parse_range(text: &str) -> Result<Ipv4Net, String> {
-    let range: Ipv4Net = text.parse().map_err(|_| format!("{text:?} is not an IPv4 range such as 10.0.0.0/16"))?;
+    let range: Ipv4Net = text
+        .parse()
+        .map_err(|_| format!("{text:?} is not an IPv4 range such as 10.0.0.0/16"))?;
     if range != range.trunc() {
-        return Err(format!("{range} has host bits set; the range is {}", range.trunc()));
+        return Err(format!(
+            "{range} has host bits set; the range is {}",
+            range.trunc()
+        ));
     }
-    match RESERVED.iter().find(|reserved| reserved.parse().is_ok_and(|reserved| overlap(range, reserved))) {
+    match RESERVED.iter().find(|reserved| {
+        reserved
+            .parse()
+            .is_ok_and(|reserved| overlap(range, reserved))
+    }) {
         Some(reserved) => Err(format!("{range} overlaps {reserved}, which is reserved")),
         None => Ok(range),
     }
@@ -138,20 +254,36 @@ pub(super) fn overlap(a: Ipv4Net, b: Ipv4Net) -> bool {
 }
 
 fn check_overlaps(spec: &Field, network: &Network, has_pod_range: bool, found: &mut Diagnostics) {
-    let ranges = [(NODE_FIELDS, network.nodes), (POD_FIELDS, network.pods), (SERVICE_FIELDS, network.services)];
+    let ranges = [
+        (NODE_FIELDS, network.nodes),
+        (POD_FIELDS, network.pods),
+        (SERVICE_FIELDS, network.services),
+    ];
     let ranges: Vec<_> = ranges
         .into_iter()
         .filter(|(names, range)| (has_pod_range || *names != POD_FIELDS) && range.prefix_len() > 0)
         .map(|(names, range)| (given(spec, names), range))
         .collect();
     for (index, first) in ranges.iter().enumerate() {
-        for second in ranges[index + 1..].iter().filter(|second| overlap(first.1, second.1)) {
-            let (blamed, other) = if second.0.is_set() { (second, first) } else { (first, second) };
-            let (default, name) =
-                (if other.0.is_set() { "" } else { "the default " }, other.0.path.trim_start_matches("spec."));
+        for second in ranges[index + 1..]
+            .iter()
+            .filter(|second| overlap(first.1, second.1))
+        {
+            let (blamed, other) = if second.0.is_set() {
+                (second, first)
+            } else {
+                (first, second)
+            };
+            let (default, name) = (
+                if other.0.is_set() { "" } else { "the default " },
+                other.0.path.trim_start_matches("spec."),
+            );
             blamed
                 .0
-                .invalid(found, format!("{} overlaps {default}{name} {}", blamed.1, other.1))
+                .invalid(
+                    found,
+                    format!("{} overlaps {default}{name} {}", blamed.1, other.1),
+                )
                 .hint("give nodes, pods and Services ranges that are apart");
         }
     }
@@ -168,17 +300,30 @@ fn check_sizes(
     let addresses = |range: Ipv4Net| 1u64 << (32 - range.prefix_len());
     // A local machine never gets the address that it had, so each needs a spare. Three go to the network itself.
     let machines = addresses(network.nodes).saturating_sub(3) / if is_local { 2 } else { 1 };
-    let ranges = if has_pod_range { addresses(network.pods) >> (32 - network.node_prefix) } else { u64::MAX };
-    for (names, range, capacity) in [(NODE_FIELDS, network.nodes, machines), (POD_FIELDS, network.pods, ranges)] {
+    let ranges = if has_pod_range {
+        addresses(network.pods) >> (32 - network.node_prefix)
+    } else {
+        u64::MAX
+    };
+    for (names, range, capacity) in [
+        (NODE_FIELDS, network.nodes, machines),
+        (POD_FIELDS, network.pods, ranges),
+    ] {
         if capacity < nodes {
             given(spec, names)
-                .invalid(found, format!("{range} fits {capacity} nodes, and the groups have up to {nodes}"))
+                .invalid(
+                    found,
+                    format!("{range} fits {capacity} nodes, and the groups have up to {nodes}"),
+                )
                 .hint("use a larger range, or lower the groups' maxSize");
         }
     }
     // The API server's own limit, and room for the DNS Service's address.
     if !(12..=28).contains(&network.services.prefix_len()) {
-        given(spec, SERVICE_FIELDS).invalid(found, format!("{} is not between /12 and /28", network.services));
+        given(spec, SERVICE_FIELDS).invalid(
+            found,
+            format!("{} is not between /12 and /28", network.services),
+        );
     }
     // The controller manager's limit.
     if has_pod_range && network.pods.prefix_len() + 16 < network.node_prefix {
@@ -191,6 +336,8 @@ fn check_sizes(
                     network.node_prefix
                 ),
             )
-            .hint(format!("make podCIDR a /{most} or smaller, or lower {NODE_PREFIX}"));
+            .hint(format!(
+                "make podCIDR a /{most} or smaller, or lower {NODE_PREFIX}"
+            ));
     }
 }

@@ -5,14 +5,19 @@ use crate::cluster::Upkeep;
 use crate::diagnostic::{Code, Diagnostics};
 use crate::fields::parse_duration;
 
-const SETTINGS: [&str; 3] = ["backups.backupStore", "manager.backupInterval", "manager.backupRetentionDays"];
+const SETTINGS: [&str; 3] = [
+    "backups.backupStore",
+    "manager.backupInterval",
+    "manager.backupRetentionDays",
+];
 /// Half of an authority's life.
 const LONGEST: u64 = 5 * 365 * 86_400;
 
 /// With the store of the backups.
 pub(super) fn resolve(spec: &Field, found: &mut Diagnostics) -> (Upkeep, Option<String>) {
-    let (clusters, is_main) =
-        (spec.get("etcdClusters").items(), |cluster: &&Field| cluster.get("name").text().as_deref() == Some("main"));
+    let (clusters, is_main) = (spec.get("etcdClusters").items(), |cluster: &&Field| {
+        cluster.get("name").text().as_deref() == Some("main")
+    });
     for field in clusters
         .iter()
         .filter(|cluster| !is_main(cluster))
@@ -22,11 +27,19 @@ pub(super) fn resolve(spec: &Field, found: &mut Diagnostics) -> (Upkeep, Option<
         field.report(
             found,
             Code::NoEffect,
-            format!("{} has no effect: only main is backed up, since Events expire within the hour", field.path),
+            format!(
+                "{} has no effect: only main is backed up, since Events expire within the hour",
+                field.path
+            ),
         );
     }
-    let main = clusters.iter().find(is_main).cloned().unwrap_or(spec.get("etcdClusters"));
-    let ([store, interval, retention], default) = (SETTINGS.map(|path| main.get(path)), Upkeep::default());
+    let main = clusters
+        .iter()
+        .find(is_main)
+        .cloned()
+        .unwrap_or(spec.get("etcdClusters"));
+    let ([store, interval, retention], default) =
+        (SETTINGS.map(|path| main.get(path)), Upkeep::default());
 
     let mut seconds = |field: &Field, least: u64, may_be_zero: bool| {
         let seconds = parse_duration(&field.text()?)?;
@@ -37,16 +50,26 @@ pub(super) fn resolve(spec: &Field, found: &mut Diagnostics) -> (Upkeep, Option<
         u32::try_from(seconds.as_secs()).ok()
     };
     let upkeep = Upkeep {
-        backup_interval_seconds: seconds(&interval, 5, true).unwrap_or(default.backup_interval_seconds),
+        backup_interval_seconds: seconds(&interval, 5, true)
+            .unwrap_or(default.backup_interval_seconds),
         certificate_lifetime_seconds: seconds(&spec.get("certificateLifetime"), 60, false),
         backup_retention_days: retention.count().unwrap_or(default.backup_retention_days),
     };
     if upkeep.backup_retention_days == 0 {
-        retention.invalid(found, "no backup would be kept").hint("use 1 or more");
+        retention
+            .invalid(found, "no backup would be kept")
+            .hint("use 1 or more");
     }
-    let location = store.word().and(store.parse_with(found, super::keys::parse_store));
-    if location.as_ref().is_some_and(|location| location.starts_with("vault://")) {
-        store.invalid(found, "Vault holds no files").hint("use a bucket, or a folder");
+    let location = store
+        .word()
+        .and(store.parse_with(found, super::keys::parse_store));
+    if location
+        .as_ref()
+        .is_some_and(|location| location.starts_with("vault://"))
+    {
+        store
+            .invalid(found, "Vault holds no files")
+            .hint("use a bucket, or a folder");
     }
     (upkeep, location)
 }

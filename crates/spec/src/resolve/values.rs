@@ -6,42 +6,70 @@ use crate::fields::{Type, parse_duration};
 
 const CHOICES: [(&str, &str); 5] = [
     ("cpuManagerPolicy", "none, static"),
-    ("topologyManagerPolicy", "none, best-effort, restricted, single-numa-node"),
+    (
+        "topologyManagerPolicy",
+        "none, best-effort, restricted, single-numa-node",
+    ),
     ("memorySwapBehavior", "NoSwap, LimitedSwap"),
     ("proxyMode", "iptables, ipvs, nftables"),
-    ("tlsMinVersion", "VersionTLS10, VersionTLS11, VersionTLS12, VersionTLS13"),
+    (
+        "tlsMinVersion",
+        "VersionTLS10, VersionTLS11, VersionTLS12, VersionTLS13",
+    ),
 ];
 
 /// `section` is any component's.
 pub(super) fn check(section: &Field, found: &mut Diagnostics) {
     for (name, choices) in CHOICES {
         let field = section.get(name);
-        if let Some(word) = field.word().filter(|word| !choices.split(", ").any(|choice| choice == word)) {
-            field.invalid_with(found, format!("{word:?} is not known"), &format!("use one of {choices}"));
+        if let Some(word) = field
+            .word()
+            .filter(|word| !choices.split(", ").any(|choice| choice == word))
+        {
+            field.invalid_with(
+                found,
+                format!("{word:?} is not known"),
+                &format!("use one of {choices}"),
+            );
         }
     }
-    for field in ["imageGCHighThresholdPercent", "imageGCLowThresholdPercent"].map(|name| section.get(name)) {
+    for field in
+        ["imageGCHighThresholdPercent", "imageGCLowThresholdPercent"].map(|name| section.get(name))
+    {
         if field.count().is_some_and(|percent| percent > 100) {
             field.invalid(found, "a percentage is at most 100");
         }
     }
     for field in ["evictionHard", "evictionSoft"].map(|name| section.get(name)) {
         let is_threshold = |text: &str| {
-            text.split_once('<').is_some_and(|(_, amount)| Type::Amount.read(&amount.trim().into()).is_some())
+            text.split_once('<')
+                .is_some_and(|(_, amount)| Type::Amount.read(&amount.trim().into()).is_some())
         };
-        if field.word().is_some_and(|text| !text.split_terminator(',').all(is_threshold)) {
+        if field
+            .word()
+            .is_some_and(|text| !text.split_terminator(',').all(is_threshold))
+        {
             let hint = "write it like memory.available<100Mi,nodefs.available<10%";
             field.invalid_with(found, "this is not a list of thresholds", hint);
         }
     }
-    for (_, field) in ["kubeReserved", "systemReserved"].iter().flat_map(|name| section.get(name).entries()) {
+    for (_, field) in ["kubeReserved", "systemReserved"]
+        .iter()
+        .flat_map(|name| section.get(name).entries())
+    {
         if field.is_set() && field.read(Type::Number).is_none() {
             field.invalid_with(found, "this is not an amount", "write it like 100m or 1Gi");
         }
     }
-    let (whole, critical) = (section.get("shutdownGracePeriod"), section.get("shutdownGracePeriodCriticalPods"));
+    let (whole, critical) = (
+        section.get("shutdownGracePeriod"),
+        section.get("shutdownGracePeriodCriticalPods"),
+    );
     let length = |field: &Field| parse_duration(&field.text()?);
-    if length(&whole).zip(length(&critical)).is_some_and(|(whole, critical)| critical > whole) {
+    if length(&whole)
+        .zip(length(&critical))
+        .is_some_and(|(whole, critical)| critical > whole)
+    {
         critical.invalid_with(
             found,
             "it is longer than shutdownGracePeriod",
@@ -52,9 +80,15 @@ pub(super) fn check(section: &Field, found: &mut Diagnostics) {
 
 /// For text that is otherwise free, and the items or entries of `field`.
 pub(super) fn refuse_placeholders(field: &Field, found: &mut Diagnostics) {
-    let parts = field.items().into_iter().chain(field.entries().into_iter().map(|(_, part)| part));
+    let parts = field
+        .items()
+        .into_iter()
+        .chain(field.entries().into_iter().map(|(_, part)| part));
     for part in parts.chain([field.clone()]) {
-        if part.text().is_some_and(|text| text.split_once("${").is_some_and(|(_, rest)| rest.contains('}'))) {
+        if part.text().is_some_and(|text| {
+            text.split_once("${")
+                .is_some_and(|(_, rest)| rest.contains('}'))
+        }) {
             part.invalid(found, "it holds a placeholder");
         }
     }

@@ -15,15 +15,23 @@ pub(super) fn resolve(
     lock: Option<&Lock>,
     found: &mut Diagnostics,
 ) -> (KubernetesVersion, bool) {
-    let (managed, running) =
-        (cloud.filter(|cloud| cloud.is_managed()), lock.map(|lock| lock.kubernetes_version.clone()));
+    let (managed, running) = (
+        cloud.filter(|cloud| cloud.is_managed()),
+        lock.map(|lock| lock.kubernetes_version.clone()),
+    );
     let cloud = cloud.unwrap_or(Cloud::Local);
     let stable = catalog::default_version_on(cloud);
-    let channel = file.cloned().unwrap_or_else(|| Channel::built_in(name, cloud));
+    let channel = file
+        .cloned()
+        .unwrap_or_else(|| Channel::built_in(name, cloud));
     let portable = || {
         let minor = catalog::portable_minor();
-        let patch = channel.patch(minor).or_else(|| Channel::built_in(&ChannelName::Stable, cloud).patch(minor));
-        let first = patch.filter(|_| managed.is_none()).unwrap_or(KubernetesVersion::first_of(minor));
+        let patch = channel
+            .patch(minor)
+            .or_else(|| Channel::built_in(&ChannelName::Stable, cloud).patch(minor));
+        let first = patch
+            .filter(|_| managed.is_none())
+            .unwrap_or(KubernetesVersion::first_of(minor));
         lock.and_then(|lock| lock.portable.clone())
             .or(running.clone().filter(|own| own.minor >= minor))
             .unwrap_or(first)
@@ -35,17 +43,37 @@ pub(super) fn resolve(
         _ => channel.default_version(),
     });
     if !field.is_set() && default.is_none() {
-        field.report(found, Code::Missing, format!("{} is required, because the channel recommends none", field.path));
+        field.report(
+            found,
+            Code::Missing,
+            format!(
+                "{} is required, because the channel recommends none",
+                field.path
+            ),
+        );
     }
-    let given = if is_portable { Some(portable()) } else { given(field, managed, &stable, found) };
+    let given = if is_portable {
+        Some(portable())
+    } else {
+        given(field, managed, &stable, found)
+    };
     let version = given.or(default).unwrap_or_else(|| stable.clone());
     match (catalog::minor(&version), managed) {
         _ if running.as_ref() == Some(&version) => {}
-        (Err(error), _) => drop(field.report(found, Code::Invalid, error.0).hint(format!("the default is {stable}"))),
+        (Err(error), _) => drop(
+            field
+                .report(found, Code::Invalid, error.0)
+                .hint(format!("the default is {stable}")),
+        ),
         (_, Some(cloud)) if catalog::offer(cloud, version.minor).is_none() => {
-            let message =
-                format!("{cloud} did not offer Kubernetes 1.{} on {}", version.minor, catalog::offers().as_of);
-            field.report(found, Code::Risky, message).hint("`windlass get versions` lists what it did");
+            let message = format!(
+                "{cloud} did not offer Kubernetes 1.{} on {}",
+                version.minor,
+                catalog::offers().as_of
+            );
+            field
+                .report(found, Code::Risky, message)
+                .hint("`windlass get versions` lists what it did");
         }
         _ => {}
     }
@@ -59,14 +87,27 @@ fn given(
     found: &mut Diagnostics,
 ) -> Option<KubernetesVersion> {
     let text = field.text()?;
-    let minor = text.trim_start_matches('v').strip_prefix("1.").and_then(|minor| minor.parse().ok());
+    let minor = text
+        .trim_start_matches('v')
+        .strip_prefix("1.")
+        .and_then(|minor| minor.parse().ok());
     if let Some(minor) = minor.filter(|_| managed.is_some()) {
         return Some(KubernetesVersion::first_of(minor));
     }
     let hint = format!("write all three numbers, as in {example}");
-    let version: KubernetesVersion = text.parse().map_err(|error| field.invalid_with(found, error, &hint)).ok()?;
-    let Some(cloud) = managed.filter(|_| version.major == 1) else { return Some(version) };
-    let message = format!("the patch number of {} has no effect: {cloud} chooses that", field.path);
-    field.report(found, Code::NoEffect, message).hint(format!("write \"1.{}\"", version.minor));
+    let version: KubernetesVersion = text
+        .parse()
+        .map_err(|error| field.invalid_with(found, error, &hint))
+        .ok()?;
+    let Some(cloud) = managed.filter(|_| version.major == 1) else {
+        return Some(version);
+    };
+    let message = format!(
+        "the patch number of {} has no effect: {cloud} chooses that",
+        field.path
+    );
+    field
+        .report(found, Code::NoEffect, message)
+        .hint(format!("write \"1.{}\"", version.minor));
     Some(KubernetesVersion::first_of(version.minor))
 }

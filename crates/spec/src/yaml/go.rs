@@ -26,7 +26,11 @@ pub struct Document {
 impl Document {
     pub fn parse(text: &str) -> Result<Self, InvalidValue> {
         let (first, later_documents) = split_first_document(text);
-        let Parsed { value, places, comments } = parse_one(first)?;
+        let Parsed {
+            value,
+            places,
+            comments,
+        } = parse_one(first)?;
         let source = Source::new("", first.to_owned());
         let mut fields: Vec<(usize, String)> = stable_paths(&value)
             .into_iter()
@@ -40,7 +44,11 @@ impl Document {
             (field.map(|(_, path)| path.clone()), comment)
         };
         let comments = comments.into_iter().map(with_field).collect();
-        Ok(Self { value, comments, later_documents: later_documents.to_owned() })
+        Ok(Self {
+            value,
+            comments,
+            later_documents: later_documents.to_owned(),
+        })
     }
 
     /// The text with the current `value`. Each comment goes above its field, or to the end if that field is gone.
@@ -50,7 +58,9 @@ impl Document {
         let source = Source::new("", plain.clone());
         let line_of: HashMap<String, usize> = stable_paths(&self.value)
             .into_iter()
-            .filter_map(|(path, stable_path)| Some((stable_path, source.line_at(places.get(&path)?.key.start).0)))
+            .filter_map(|(path, stable_path)| {
+                Some((stable_path, source.line_at(places.get(&path)?.key.start).0))
+            })
             .collect();
         let mut comments_above: HashMap<Option<usize>, Vec<&str>> = HashMap::new();
         for (path, comment) in &self.comments {
@@ -95,7 +105,11 @@ pub(super) type Comments = Vec<(usize, String)>;
 fn parse_one(text: &str) -> Result<Parsed, InvalidValue> {
     let (mut documents, comments) = parse(text)?;
     let (value, places) = documents.pop().unwrap_or_default();
-    Ok(Parsed { value, places, comments })
+    Ok(Parsed {
+        value,
+        places,
+        comments,
+    })
 }
 
 fn parse(text: &str) -> Result<(Vec<(Value, Places)>, Comments), InvalidValue> {
@@ -104,9 +118,13 @@ fn parse(text: &str) -> Result<(Vec<(Value, Places)>, Comments), InvalidValue> {
     let mut reader = Reader::new(&source, Dialect::Go, &mut unused);
     let mut documents = Vec::new();
     // The message does not show the line itself, which may hold a key or a password.
-    reader
-        .documents(&mut documents)
-        .map_err(|fault| InvalidValue(format!("line {}: {}", fault.line().unwrap_or(1), fault.message)))?;
+    reader.documents(&mut documents).map_err(|fault| {
+        InvalidValue(format!(
+            "line {}: {}",
+            fault.line().unwrap_or(1),
+            fault.message
+        ))
+    })?;
     Ok((documents, reader.comments))
 }
 
@@ -119,8 +137,14 @@ fn stable_paths(root: &Value) -> Vec<(String, String)> {
             pending.push((field, join(&path, key), join(&stable_path, key)));
         }
         for (index, item) in value.as_array().into_iter().flatten().enumerate() {
-            let name = item["name"].as_str().map_or(index.to_string(), |name| format!("name={name}"));
-            pending.push((item, format!("{path}[{index}]"), format!("{stable_path}[{name}]")));
+            let name = item["name"]
+                .as_str()
+                .map_or(index.to_string(), |name| format!("name={name}"));
+            pending.push((
+                item,
+                format!("{path}[{index}]"),
+                format!("{stable_path}[{name}]"),
+            ));
         }
         if !path.is_empty() {
             paths.push((path, stable_path));
@@ -129,16 +153,28 @@ fn stable_paths(root: &Value) -> Vec<(String, String)> {
     paths
 }
 
-pub(super) fn scalar(text: &str, style: ScalarStyle, tag: Option<&Tag>) -> Result<Value, &'static str> {
+pub(super) fn scalar(
+    text: &str,
+    style: ScalarStyle,
+    tag: Option<&Tag>,
+) -> Result<Value, &'static str> {
     let Some(tag) = tag else {
-        return if style == ScalarStyle::Plain { plain_scalar(text) } else { Ok(text.into()) };
+        return if style == ScalarStyle::Plain {
+            plain_scalar(text)
+        } else {
+            Ok(text.into())
+        };
     };
     match tag.core_suffix() {
         Some("bool" | "int" | "float" | "null") => plain_scalar(text),
         _ if tag.suffix() == "binary" => {
-            let bytes = BASE64_STANDARD.decode(text.replace(['\r', '\n', ' '], "")).ok();
+            let bytes = BASE64_STANDARD
+                .decode(text.replace(['\r', '\n', ' '], ""))
+                .ok();
             let decoded = bytes.and_then(|bytes| String::from_utf8(bytes).ok());
-            decoded.map(Value::from).ok_or("this !!binary value is not text in base64")
+            decoded
+                .map(Value::from)
+                .ok_or("this !!binary value is not text in base64")
         }
         _ => Ok(text.into()),
     }
@@ -147,10 +183,20 @@ pub(super) fn scalar(text: &str, style: ScalarStyle, tag: Option<&Tag>) -> Resul
 fn plain_scalar(text: &str) -> Result<Value, &'static str> {
     Ok(match text {
         "" | "~" | "null" | "Null" | "NULL" => Value::Null,
-        "y" | "Y" | "yes" | "Yes" | "YES" | "true" | "True" | "TRUE" | "on" | "On" | "ON" => true.into(),
-        "n" | "N" | "no" | "No" | "NO" | "false" | "False" | "FALSE" | "off" | "Off" | "OFF" => false.into(),
-        ".nan" | ".NaN" | ".NAN" => return Err("NaN is not allowed; put it in quotes if it is text"),
-        _ if matches!(text.strip_prefix(['+', '-']).unwrap_or(text), ".inf" | ".Inf" | ".INF") => {
+        "y" | "Y" | "yes" | "Yes" | "YES" | "true" | "True" | "TRUE" | "on" | "On" | "ON" => {
+            true.into()
+        }
+        "n" | "N" | "no" | "No" | "NO" | "false" | "False" | "FALSE" | "off" | "Off" | "OFF" => {
+            false.into()
+        }
+        ".nan" | ".NaN" | ".NAN" => {
+            return Err("NaN is not allowed; put it in quotes if it is text");
+        }
+        _ if matches!(
+            text.strip_prefix(['+', '-']).unwrap_or(text),
+            ".inf" | ".Inf" | ".INF"
+        ) =>
+        {
             return Err("infinity is not allowed; put it in quotes if it is text");
         }
         _ => number(text).unwrap_or_else(|| text.into()),
@@ -165,15 +211,21 @@ fn number(text: &str) -> Option<Value> {
     };
     match parse_integer(&digits) {
         Some(integer) => Some(integer.into()),
-        None => parse_float(&digits).filter(|number| number.is_finite()).map(Value::from),
+        None => parse_float(&digits)
+            .filter(|number| number.is_finite())
+            .map(Value::from),
     }
 }
 
 /// A decimal number as Go writes it, which may have `_` between two digits.
 pub fn parse_float(text: &str) -> Option<f64> {
     let is_digit = |character: char| character.is_ascii_digit();
-    let is_between_digits = |at: usize| text[..at].ends_with(is_digit) && text[at + 1..].starts_with(is_digit);
-    text.replace('_', "").parse().ok().filter(|_| text.match_indices('_').all(|(at, _)| is_between_digits(at)))
+    let is_between_digits =
+        |at: usize| text[..at].ends_with(is_digit) && text[at + 1..].starts_with(is_digit);
+    text.replace('_', "")
+        .parse()
+        .ok()
+        .filter(|_| text.match_indices('_').all(|(at, _)| is_between_digits(at)))
 }
 
 /// An integer as Go writes it: `0x1f`, `0b11`, `0o17`, and `017`, which is octal too.
@@ -190,5 +242,10 @@ pub fn parse_integer(text: &str) -> Option<i64> {
         return None;
     }
     let magnitude = i128::from_str_radix(digits, radix).ok()?;
-    i64::try_from(if text.starts_with('-') { -magnitude } else { magnitude }).ok()
+    i64::try_from(if text.starts_with('-') {
+        -magnitude
+    } else {
+        magnitude
+    })
+    .ok()
 }

@@ -29,16 +29,26 @@ pub(super) struct Bucket {
 
 /// The library's own would keep a command silent for three minutes. These leave time to send a request again that has stalled.
 pub(super) fn retries() -> RetryConfig {
-    RetryConfig { max_retries: 5, retry_timeout: Duration::from_secs(45), ..RetryConfig::default() }
+    RetryConfig {
+        max_retries: 5,
+        retry_timeout: Duration::from_secs(45),
+        ..RetryConfig::default()
+    }
 }
 
 impl Bucket {
     pub fn new(scheme: &str, rest: &str, access: &Access) -> Option<Self> {
         let mut parts = rest.split('/');
-        let name = parts
-            .next()
-            .filter(|name| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c)))?;
-        let root: String = parts.filter(|part| !part.is_empty()).map(|part| format!("{part}/")).collect();
+        let name = parts.next().filter(|name| {
+            !name.is_empty()
+                && name
+                    .chars()
+                    .all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
+        })?;
+        let root: String = parts
+            .filter(|part| !part.is_empty())
+            .map(|part| format!("{part}/"))
+            .collect();
         Path::parse(&root).ok()?;
         Some(Self {
             scheme: scheme.into(),
@@ -62,19 +72,35 @@ impl Bucket {
                 Ok((google::connect(&self.name, &self.access).await?, None))
             }
         };
-        let (client, _) = self.client.get_or_try_init(connect).await.map_err(Error::at(self.place("")))?;
-        Ok((client.as_ref(), Path::parse(format!("{}{path}", self.root)).map_err(Error::at(self.place(path)))?))
+        let (client, _) = self
+            .client
+            .get_or_try_init(connect)
+            .await
+            .map_err(Error::at(self.place("")))?;
+        Ok((
+            client.as_ref(),
+            Path::parse(format!("{}{path}", self.root)).map_err(Error::at(self.place(path)))?,
+        ))
     }
 
     /// S3 compares entity tags, and Google generations.
-    fn version(&self, tag: Option<String>, generation: Option<String>, path: &str) -> Result<Version, Error> {
+    fn version(
+        &self,
+        tag: Option<String>,
+        generation: Option<String>,
+        path: &str,
+    ) -> Result<Version, Error> {
         let text = if self.is_s3() { tag } else { generation };
         text.map(|text| Version(text.into()))
             .ok_or_else(|| Error::at(self.place(path))("the store gives objects no version"))
     }
 
     /// `None` if the object is not there. A bucket that is not there is an error.
-    pub fn found<T>(&self, path: &str, result: object_store::Result<T>) -> Result<Option<T>, Error> {
+    pub fn found<T>(
+        &self,
+        path: &str,
+        result: object_store::Result<T>,
+    ) -> Result<Option<T>, Error> {
         let error = match result {
             Ok(value) => return Ok(Some(value)),
             Err(error) => error,
@@ -83,12 +109,22 @@ impl Bucket {
         let between = |open: &str, close: &str| Some(text.split_once(open)?.1.split_once(close)?.0);
         let cause = match (&error, between("<Code>", "</Code>")) {
             (_, Some("NoSuchBucket")) => {
-                format!("there is no bucket {}\nhint: make it first; Windlass never does", self.name)
+                format!(
+                    "there is no bucket {}\nhint: make it first; Windlass never does",
+                    self.name
+                )
             }
             (object_store::Error::NotFound { .. }, _) => return Ok(None),
-            (_, Some(code)) => format!("{code}: {}", between("<Message>", "</Message>").unwrap_or_default()),
+            (_, Some(code)) => format!(
+                "{code}: {}",
+                between("<Message>", "</Message>").unwrap_or_default()
+            ),
             // The library repeats each cause in the message around it.
-            _ => match std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source()).last() {
+            _ => match std::iter::successors(Some(&error as &dyn std::error::Error), |error| {
+                error.source()
+            })
+            .last()
+            {
                 Some(root) if !text.contains(&root.to_string()) => format!("{text}: {root}"),
                 _ => text,
             },
@@ -98,7 +134,8 @@ impl Bucket {
 
     /// For a call that needs no object to exist, such as a write, to which "not found" is a failure.
     pub fn required<T>(&self, path: &str, result: object_store::Result<T>) -> Result<T, Error> {
-        self.found(path, result)?.ok_or_else(|| Error::at(self.place(path))("the store answers 404 Not Found"))
+        self.found(path, result)?
+            .ok_or_else(|| Error::at(self.place(path))("the store answers 404 Not Found"))
     }
 
     pub async fn delete(&self, path: &str) -> Result<(), Error> {
@@ -110,26 +147,55 @@ impl Bucket {
 #[async_trait]
 impl Backend for Bucket {
     fn place(&self, path: &str) -> String {
-        format!("{}://{}/{}{path}", self.scheme, self.name, self.root).trim_end_matches('/').into()
+        format!("{}://{}/{}{path}", self.scheme, self.name, self.root)
+            .trim_end_matches('/')
+            .into()
     }
 
     async fn get(&self, path: &str) -> Result<Option<(Vec<u8>, Version)>, Error> {
         let (client, location) = self.open(path).await?;
-        let Some(object) = self.found(path, client.get(&location).await)? else { return Ok(None) };
+        let Some(object) = self.found(path, client.get(&location).await)? else {
+            return Ok(None);
+        };
         let version = self.version(object.meta.e_tag.clone(), object.meta.version.clone(), path)?;
-        Ok(Some((object.bytes().await.map_err(Error::at(self.place(path)))?.into(), version)))
+        Ok(Some((
+            object
+                .bytes()
+                .await
+                .map_err(Error::at(self.place(path)))?
+                .into(),
+            version,
+        )))
     }
 
-    async fn put(&self, path: &str, bytes: &[u8], expected: Option<&Version>) -> Result<Option<Version>, Error> {
+    async fn put(
+        &self,
+        path: &str,
+        bytes: &[u8],
+        expected: Option<&Version>,
+    ) -> Result<Option<Version>, Error> {
         let (client, location) = self.open(path).await?;
         let mode = match expected.map(Version::text) {
             None => PutMode::Create,
             // MinIO takes a condition on an object that is gone as met.
-            Some(_) if self.is_s3() && self.found(path, client.head(&location).await)?.is_none() => return Ok(None),
-            Some(version) => PutMode::Update(UpdateVersion { e_tag: Some(version.clone()), version: Some(version) }),
+            Some(_)
+                if self.is_s3() && self.found(path, client.head(&location).await)?.is_none() =>
+            {
+                return Ok(None);
+            }
+            Some(version) => PutMode::Update(UpdateVersion {
+                e_tag: Some(version.clone()),
+                version: Some(version),
+            }),
         };
-        match client.put_opts(&location, bytes.to_vec().into(), mode.into()).await {
-            Err(object_store::Error::Precondition { .. } | object_store::Error::AlreadyExists { .. }) => Ok(None),
+        match client
+            .put_opts(&location, bytes.to_vec().into(), mode.into())
+            .await
+        {
+            Err(
+                object_store::Error::Precondition { .. }
+                | object_store::Error::AlreadyExists { .. },
+            ) => Ok(None),
             result => {
                 let written = self.required(path, result)?;
                 self.version(written.e_tag, written.version, path).map(Some)
@@ -139,10 +205,16 @@ impl Backend for Bucket {
 
     async fn overwrite(&self, path: &str, bytes: &[u8]) -> Result<(), Error> {
         let (client, location) = self.open(path).await?;
-        self.required(path, client.put(&location, bytes.to_vec().into()).await).map(drop)
+        self.required(path, client.put(&location, bytes.to_vec().into()).await)
+            .map(drop)
     }
 
-    async fn put_file(&self, path: &str, source: &std::path::Path, if_exists: IfExists) -> Result<(), Error> {
+    async fn put_file(
+        &self,
+        path: &str,
+        source: &std::path::Path,
+        if_exists: IfExists,
+    ) -> Result<(), Error> {
         self.upload(path, source, if_exists).await
     }
 
@@ -155,7 +227,11 @@ impl Backend for Bucket {
     }
 
     fn write_interval(&self) -> Duration {
-        if self.is_s3() { Duration::ZERO } else { Duration::from_secs(1) }
+        if self.is_s3() {
+            Duration::ZERO
+        } else {
+            Duration::from_secs(1)
+        }
     }
 
     /// Many stores speak S3's protocol, and some of them ignore its conditions without an error.
@@ -164,9 +240,16 @@ impl Backend for Bucket {
             return Ok(());
         }
         let (client, location) = self.open(path).await?;
-        let no_such_version = UpdateVersion { e_tag: Some(format!("\"{:032}\"", 0)), version: None };
+        let no_such_version = UpdateVersion {
+            e_tag: Some(format!("\"{:032}\"", 0)),
+            version: None,
+        };
         for mode in [PutMode::Create, PutMode::Update(no_such_version)] {
-            if client.put_opts(&location, bytes.to_vec().into(), mode.into()).await.is_ok() {
+            if client
+                .put_opts(&location, bytes.to_vec().into(), mode.into())
+                .await
+                .is_ok()
+            {
                 self.remove(path).await?;
                 return Err(Error::IgnoresConditions(self.place(path)));
             }
@@ -186,11 +269,21 @@ impl Backend for Bucket {
 
     async fn list(&self, folder: &str) -> Result<Vec<String>, Error> {
         let (client, location) = self.open(folder).await?;
-        let Some(listed) = self.found(folder, client.list_with_delimiter(Some(&location)).await)? else {
+        let Some(listed) = self.found(folder, client.list_with_delimiter(Some(&location)).await)?
+        else {
             return Ok(Vec::new());
         };
-        let folders = listed.common_prefixes.iter().filter_map(|path| Some(format!("{}/", path.filename()?)));
-        let objects = listed.objects.iter().filter(|object| object.location != location);
-        Ok(objects.filter_map(|object| object.location.filename().map(str::to_owned)).chain(folders).collect())
+        let folders = listed
+            .common_prefixes
+            .iter()
+            .filter_map(|path| Some(format!("{}/", path.filename()?)));
+        let objects = listed
+            .objects
+            .iter()
+            .filter(|object| object.location != location);
+        Ok(objects
+            .filter_map(|object| object.location.filename().map(str::to_owned))
+            .chain(folders)
+            .collect())
     }
 }

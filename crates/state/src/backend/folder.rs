@@ -34,10 +34,16 @@ fn turn_if(path: &Path, expected: Option<&Version>) -> io::Result<Option<File>> 
     let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
     loop {
         // Whoever had the turn before may have removed the folder.
-        let Some(turn) = if_present(make_folder(folder).and_then(|()| File::open(folder)))? else { continue };
+        let Some(turn) = if_present(make_folder(folder).and_then(|()| File::open(folder)))? else {
+            continue;
+        };
         turn.lock()?;
-        if if_present(fs::metadata(folder))?.map(|found| found.ino()) == Some(turn.metadata()?.ino()) {
-            return Ok((if_present(fs::read(path))?.map(Version).as_ref() == expected).then_some(turn));
+        if if_present(fs::metadata(folder))?.map(|found| found.ino())
+            == Some(turn.metadata()?.ino())
+        {
+            return Ok(
+                (if_present(fs::read(path))?.map(Version).as_ref() == expected).then_some(turn),
+            );
         }
     }
 }
@@ -53,12 +59,21 @@ impl Backend for Folder {
     }
 
     async fn get(&self, path: &str) -> Result<Option<(Vec<u8>, Version)>, Error> {
-        Ok(self.with(path, |path| if_present(fs::read(path)))?.map(|bytes| (bytes.clone(), Version(bytes))))
+        Ok(self
+            .with(path, |path| if_present(fs::read(path)))?
+            .map(|bytes| (bytes.clone(), Version(bytes))))
     }
 
-    async fn put(&self, path: &str, bytes: &[u8], expected: Option<&Version>) -> Result<Option<Version>, Error> {
+    async fn put(
+        &self,
+        path: &str,
+        bytes: &[u8],
+        expected: Option<&Version>,
+    ) -> Result<Option<Version>, Error> {
         self.with(path, |path| {
-            let Some(_turn) = turn_if(path, expected)? else { return Ok(None) };
+            let Some(_turn) = turn_if(path, expected)? else {
+                return Ok(None);
+            };
             write_atomically(path, bytes).map(|()| Some(Version(bytes.into())))
         })
     }
@@ -69,12 +84,19 @@ impl Backend for Folder {
         if if_exists == IfExists::Keep && target.exists() {
             return Ok(());
         }
-        copy_atomically(file, &target).await.map_err(Error::at(target.display()))
+        copy_atomically(file, &target)
+            .await
+            .map_err(Error::at(target.display()))
     }
 
     async fn get_file(&self, path: &str, target: &Path) -> Result<bool, Error> {
-        let Some(file) = self.with(path, |path| if_present(File::open(path)))? else { return Ok(false) };
-        copy_atomically(file, target).await.map(|()| true).map_err(Error::at(target.display()))
+        let Some(file) = self.with(path, |path| if_present(File::open(path)))? else {
+            return Ok(false);
+        };
+        copy_atomically(file, target)
+            .await
+            .map(|()| true)
+            .map_err(Error::at(target.display()))
     }
 
     async fn remove(&self, path: &str) -> Result<(), Error> {
@@ -83,7 +105,9 @@ impl Backend for Folder {
 
     async fn remove_if(&self, path: &str, expected: &Version) -> Result<bool, Error> {
         self.with(path, |path| {
-            let Some(_turn) = turn_if(path, Some(expected))? else { return Ok(false) };
+            let Some(_turn) = turn_if(path, Some(expected))? else {
+                return Ok(false);
+            };
             fs::remove_file(path)?;
             // As in a bucket, a folder goes with its last file.
             let _ = path.parent().map(fs::remove_dir);
@@ -94,15 +118,27 @@ impl Backend for Folder {
     async fn list(&self, folder: &str) -> Result<Vec<String>, Error> {
         let name = |entry: io::Result<fs::DirEntry>| {
             let entry = entry?;
-            Ok(format!("{}{}", entry.file_name().to_string_lossy(), if entry.path().is_dir() { "/" } else { "" }))
+            Ok(format!(
+                "{}{}",
+                entry.file_name().to_string_lossy(),
+                if entry.path().is_dir() { "/" } else { "" }
+            ))
         };
         self.with(folder, |folder| match fs::read_dir(folder) {
-            Err(error) if error.kind() == io::ErrorKind::NotADirectory && self.root.is_dir() => Ok(Vec::new()),
-            listed => if_present(listed)?.into_iter().flatten().map(name).collect(),
+            Err(error) if error.kind() == io::ErrorKind::NotADirectory && self.root.is_dir() => {
+                Ok(Vec::new())
+            }
+            listed => if_present(listed)?
+                .into_iter()
+                .flatten()
+                .map(name)
+                .collect(),
         })
     }
 
     async fn remove_folder(&self, folder: &str) -> Result<(), Error> {
-        self.with(folder, |folder| if_present(fs::remove_dir_all(folder)).map(drop))
+        self.with(folder, |folder| {
+            if_present(fs::remove_dir_all(folder)).map(drop)
+        })
     }
 }

@@ -13,15 +13,29 @@ use super::transport::Connector;
 use crate::Cause;
 
 pub(super) async fn connect(bucket: &str, access: &Access) -> Result<Box<dyn Client>, Cause> {
-    let builder =
-        GoogleCloudStorageBuilder::new().with_bucket_name(bucket).with_retry(retries()).with_http_connector(Connector);
+    let builder = GoogleCloudStorageBuilder::new()
+        .with_bucket_name(bucket)
+        .with_retry(retries())
+        .with_http_connector(Connector);
     if let Some(host) = access.variable("STORAGE_EMULATOR_HOST") {
-        let url = if host.contains("://") { host } else { format!("http://{host}") };
-        return Ok(Box::new(builder.with_config(GoogleConfigKey::BaseUrl, url).with_bearer_token("emulator").build()?));
+        let url = if host.contains("://") {
+            host
+        } else {
+            format!("http://{host}")
+        };
+        return Ok(Box::new(
+            builder
+                .with_config(GoogleConfigKey::BaseUrl, url)
+                .with_bearer_token("emulator")
+                .build()?,
+        ));
     }
     let login = Arc::new(GoogleLogin::new(access)?);
     let client = builder.with_credentials(login.clone()).build()?;
-    login.token().await.map_err(|error| format!("{error}\n{HINT}"))?;
+    login
+        .token()
+        .await
+        .map_err(|error| format!("{error}\n{HINT}"))?;
     Ok(Box::new(client))
 }
 
@@ -32,7 +46,10 @@ impl CredentialProvider for GoogleLogin {
     async fn get_credential(&self) -> object_store::Result<Arc<GcpCredential>> {
         match self.token().await {
             Ok(bearer) => Ok(Arc::new(GcpCredential { bearer })),
-            Err(error) => Err(object_store::Error::Generic { store: "GCS", source: format!("{error}\n{HINT}").into() }),
+            Err(error) => Err(object_store::Error::Generic {
+                store: "GCS",
+                source: format!("{error}\n{HINT}").into(),
+            }),
         }
     }
 }

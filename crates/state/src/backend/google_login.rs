@@ -7,8 +7,9 @@ use std::fmt;
 use std::time::Duration;
 
 use google_cloud_auth::credentials::{
-    AccessToken, AccessTokenCredentials, AccessTokenCredentialsProvider, CacheableResource, CredentialsProvider,
-    EntityTag, external_account, external_account_authorized_user, impersonated, mds, service_account, user_account,
+    AccessToken, AccessTokenCredentials, AccessTokenCredentialsProvider, CacheableResource,
+    CredentialsProvider, EntityTag, external_account, external_account_authorized_user,
+    impersonated, mds, service_account, user_account,
 };
 use google_cloud_auth::errors::CredentialsError;
 use http::header::AUTHORIZATION;
@@ -24,8 +25,12 @@ pub(super) const HINT: &str =
     "hint: run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS";
 
 /// Each holds a credentials file's path or its contents. The first that is set counts.
-const FILE_VARIABLES: [&str; 4] =
-    ["GOOGLE_CREDENTIALS", "GOOGLE_CLOUD_KEYFILE_JSON", "GCLOUD_KEYFILE_JSON", "GOOGLE_APPLICATION_CREDENTIALS"];
+const FILE_VARIABLES: [&str; 4] = [
+    "GOOGLE_CREDENTIALS",
+    "GOOGLE_CLOUD_KEYFILE_JSON",
+    "GCLOUD_KEYFILE_JSON",
+    "GOOGLE_APPLICATION_CREDENTIALS",
+];
 const GCLOUD_FILE: &str = ".config/gcloud/application_default_credentials.json";
 const METADATA_SERVER: &str = "169.254.169.254";
 
@@ -90,7 +95,11 @@ impl GoogleLogin {
                 }
                 Ok(Err(error)) if error.is_transient() && attempt < ATTEMPTS => {}
                 Ok(Err(error)) => return Err(self.failure(crate::describe(&error))),
-                Err(_) => return Err(self.failure(format!("there was no answer within {} s", limit.as_secs()))),
+                Err(_) => {
+                    return Err(
+                        self.failure(format!("there was no answer within {} s", limit.as_secs()))
+                    );
+                }
             }
             sleep(Duration::from_millis(250) * attempt).await;
         }
@@ -99,28 +108,39 @@ impl GoogleLogin {
     fn build(&self) -> Result<AccessTokenCredentials, String> {
         let built = match &self.source {
             Source::Token(token) => Ok(FixedToken(token.clone()).into()),
-            Source::MetadataServer(host) => {
-                mds::Builder::default().with_endpoint(format!("http://{host}")).build_access_token_credentials()
-            }
+            Source::MetadataServer(host) => mds::Builder::default()
+                .with_endpoint(format!("http://{host}"))
+                .build_access_token_credentials(),
             Source::File { contents, .. } => {
                 let json = contents.clone();
                 match contents["type"].as_str().unwrap_or_default() {
-                    "authorized_user" => user_account::Builder::new(json).build_access_token_credentials(),
-                    "service_account" => service_account::Builder::new(json).build_access_token_credentials(),
-                    "external_account" => external_account::Builder::new(json).build_access_token_credentials(),
-                    "external_account_authorized_user" => {
-                        external_account_authorized_user::Builder::new(json).build_access_token_credentials()
+                    "authorized_user" => {
+                        user_account::Builder::new(json).build_access_token_credentials()
                     }
-                    "impersonated_service_account" => impersonated::Builder::new(json).build_access_token_credentials(),
+                    "service_account" => {
+                        service_account::Builder::new(json).build_access_token_credentials()
+                    }
+                    "external_account" => {
+                        external_account::Builder::new(json).build_access_token_credentials()
+                    }
+                    "external_account_authorized_user" => {
+                        external_account_authorized_user::Builder::new(json)
+                            .build_access_token_credentials()
+                    }
+                    "impersonated_service_account" => {
+                        impersonated::Builder::new(json).build_access_token_credentials()
+                    }
                     other => return Err(format!("the type {other:?} is not supported")),
                 }
             }
             Source::Nothing => return Err("there are no Google credentials".into()),
         };
         let built = match (built, &self.impersonated) {
-            (Ok(source), Some(account)) => impersonated::Builder::from_source_credentials(source.into())
-                .with_target_principal(account)
-                .build_access_token_credentials(),
+            (Ok(source), Some(account)) => {
+                impersonated::Builder::from_source_credentials(source.into())
+                    .with_target_principal(account)
+                    .build_access_token_credentials()
+            }
             (built, _) => built,
         };
         built.map_err(|error| crate::describe(&error))
@@ -131,7 +151,9 @@ impl GoogleLogin {
         let origin = match &self.source {
             Source::Token(_) => "GOOGLE_OAUTH_ACCESS_TOKEN".to_owned(),
             Source::File { origin, .. } => format!("the credentials in {origin}"),
-            Source::MetadataServer(host) => format!("the metadata server at {host}, as no other credentials are set"),
+            Source::MetadataServer(host) => {
+                format!("the metadata server at {host}, as no other credentials are set")
+            }
             Source::Nothing => return cause.into(),
         };
         match &self.impersonated {
@@ -147,19 +169,23 @@ impl Source {
             return Ok(Self::Token(token.trim().into()));
         }
         for name in FILE_VARIABLES {
-            let Some(value) = access.variable(name) else { continue };
+            let Some(value) = access.variable(name) else {
+                continue;
+            };
             if value.trim_start().starts_with('{') {
                 return Self::parse(name.into(), &value);
             }
             // The value is left out of the error, since it may be a key in another encoding.
-            let text = std::fs::read_to_string(&value)
-                .map_err(|error| format!("{name} is neither JSON nor a file that can be read: {error}"))?;
+            let text = std::fs::read_to_string(&value).map_err(|error| {
+                format!("{name} is neither JSON nor a file that can be read: {error}")
+            })?;
             return Self::parse(format!("{value} ({name})"), &text);
         }
         if let Some(home) = access.variable("HOME") {
             let path = format!("{home}/{GCLOUD_FILE}");
             if std::path::Path::new(&path).exists() {
-                let text = std::fs::read_to_string(&path).map_err(|error| format!("can't read {path}: {error}"))?;
+                let text = std::fs::read_to_string(&path)
+                    .map_err(|error| format!("can't read {path}: {error}"))?;
                 return Self::parse(path, &text);
             }
         }
@@ -188,7 +214,10 @@ impl fmt::Debug for FixedToken {
 }
 
 impl CredentialsProvider for FixedToken {
-    async fn headers(&self, _: Extensions) -> Result<CacheableResource<HeaderMap>, CredentialsError> {
+    async fn headers(
+        &self,
+        _: Extensions,
+    ) -> Result<CacheableResource<HeaderMap>, CredentialsError> {
         let mut value = HeaderValue::from_str(&format!("Bearer {}", self.0))
             .map_err(|error| CredentialsError::from_source(false, error))?;
         value.set_sensitive(true);
@@ -201,6 +230,8 @@ impl CredentialsProvider for FixedToken {
 
 impl AccessTokenCredentialsProvider for FixedToken {
     async fn access_token(&self) -> Result<AccessToken, CredentialsError> {
-        Ok(AccessToken { token: self.0.clone() })
+        Ok(AccessToken {
+            token: self.0.clone(),
+        })
     }
 }

@@ -54,7 +54,10 @@ pub struct Access {
 impl Access {
     /// An empty one counts as unset.
     pub fn variable(&self, name: &str) -> Option<String> {
-        self.variables.get(name).filter(|value| !value.is_empty()).cloned()
+        self.variables
+            .get(name)
+            .filter(|value| !value.is_empty())
+            .cloned()
     }
 }
 
@@ -85,11 +88,24 @@ pub(crate) trait Backend: Send + Sync {
     async fn get(&self, path: &str) -> Result<Option<(Vec<u8>, Version)>, Error>;
 
     /// Writes in one step, if the document is still at `expected`, or still absent. `None` says that it was not.
-    async fn put(&self, path: &str, bytes: &[u8], expected: Option<&Version>) -> Result<Option<Version>, Error>;
+    async fn put(
+        &self,
+        path: &str,
+        bytes: &[u8],
+        expected: Option<&Version>,
+    ) -> Result<Option<Version>, Error>;
 
     /// Writes over whatever is there. A bucket needs no right to read for that.
     async fn overwrite(&self, path: &str, bytes: &[u8]) -> Result<(), Error> {
-        while self.put(path, bytes, self.get(path).await?.map(|(_, version)| version).as_ref()).await?.is_none() {}
+        while self
+            .put(
+                path,
+                bytes,
+                self.get(path).await?.map(|(_, version)| version).as_ref(),
+            )
+            .await?
+            .is_none()
+        {}
         Ok(())
     }
 
@@ -99,7 +115,12 @@ pub(crate) trait Backend: Send + Sync {
     }
 
     /// Stores a file of any size, in bounded memory. No reader ever sees a part of it.
-    async fn put_file(&self, path: &str, _source: &Path, _if_exists: IfExists) -> Result<(), Error> {
+    async fn put_file(
+        &self,
+        path: &str,
+        _source: &Path,
+        _if_exists: IfExists,
+    ) -> Result<(), Error> {
         Err(Error::at(self.place(path))(HOLDS_NO_FILES))
     }
 
@@ -135,8 +156,17 @@ pub(crate) trait Backend: Send + Sync {
     async fn list(&self, folder: &str) -> Result<Vec<String>, Error>;
 
     async fn remove_folder(&self, folder: &str) -> Result<(), Error> {
-        for path in self.list(folder).await?.iter().map(|name| format!("{folder}{name}")) {
-            if path.ends_with('/') { self.remove_folder(&path).await? } else { self.remove(&path).await? }
+        for path in self
+            .list(folder)
+            .await?
+            .iter()
+            .map(|name| format!("{folder}{name}"))
+        {
+            if path.ends_with('/') {
+                self.remove_folder(&path).await?
+            } else {
+                self.remove(&path).await?
+            }
         }
         Ok(())
     }
@@ -151,12 +181,16 @@ impl fmt::Debug for dyn Backend {
 /// Makes no call, and needs no credentials yet.
 pub(crate) fn open(location: &str, access: &Access) -> Result<Arc<dyn Backend>, Error> {
     let unsupported = || Error::UnsupportedStore(location.to_owned());
-    Ok(match location.split_once("://").unwrap_or(("file", location)) {
-        ("file", path) if !path.is_empty() => {
-            Arc::new(Folder::new(std::path::absolute(path).map_err(Error::at(path))?))
-        }
-        (scheme @ ("s3" | "gs"), rest) => Arc::new(bucket::Bucket::new(scheme, rest, access).ok_or_else(unsupported)?),
-        ("vault", _) => Arc::new(vault::Vault::new(location, access).ok_or_else(unsupported)?),
-        _ => return Err(unsupported()),
-    })
+    Ok(
+        match location.split_once("://").unwrap_or(("file", location)) {
+            ("file", path) if !path.is_empty() => Arc::new(Folder::new(
+                std::path::absolute(path).map_err(Error::at(path))?,
+            )),
+            (scheme @ ("s3" | "gs"), rest) => {
+                Arc::new(bucket::Bucket::new(scheme, rest, access).ok_or_else(unsupported)?)
+            }
+            ("vault", _) => Arc::new(vault::Vault::new(location, access).ok_or_else(unsupported)?),
+            _ => return Err(unsupported()),
+        },
+    )
 }

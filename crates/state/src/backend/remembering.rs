@@ -48,13 +48,22 @@ impl Backend for Remembering {
         }
         let found = self.inner.get(path).await?;
         // The lease is renewed meanwhile, and must always be read anew.
-        if let Some(known) = self.known().as_mut().filter(|_| !path.ends_with(crate::documents::LEASE)) {
+        if let Some(known) = self
+            .known()
+            .as_mut()
+            .filter(|_| !path.ends_with(crate::documents::LEASE))
+        {
             known.insert(path.into(), found.clone());
         }
         Ok(found)
     }
 
-    async fn put(&self, path: &str, bytes: &[u8], expected: Option<&Version>) -> Result<Option<Version>, Error> {
+    async fn put(
+        &self,
+        path: &str,
+        bytes: &[u8],
+        expected: Option<&Version>,
+    ) -> Result<Option<Version>, Error> {
         self.forget(path);
         self.inner.put(path, bytes, expected).await
     }

@@ -48,31 +48,58 @@ impl Backend for Elsewhere {
     }
 
     async fn get(&self, path: &str) -> Result<Option<(Vec<u8>, Version)>, Error> {
-        Ok(self.0.get(path).await.map_err(Error::at(self.place(path)))?.map(|bytes| (bytes, Version(Vec::new()))))
+        Ok(self
+            .0
+            .get(path)
+            .await
+            .map_err(Error::at(self.place(path)))?
+            .map(|bytes| (bytes, Version(Vec::new()))))
     }
 
-    async fn put(&self, path: &str, bytes: &[u8], _: Option<&Version>) -> Result<Option<Version>, Error> {
-        self.overwrite(path, bytes).await.map(|()| Some(Version(Vec::new())))
+    async fn put(
+        &self,
+        path: &str,
+        bytes: &[u8],
+        _: Option<&Version>,
+    ) -> Result<Option<Version>, Error> {
+        self.overwrite(path, bytes)
+            .await
+            .map(|()| Some(Version(Vec::new())))
     }
 
     async fn overwrite(&self, path: &str, bytes: &[u8]) -> Result<(), Error> {
-        self.0.set(path, Some(bytes)).await.map_err(Error::at(self.place(path)))
+        self.0
+            .set(path, Some(bytes))
+            .await
+            .map_err(Error::at(self.place(path)))
     }
 
     async fn put_file(&self, path: &str, source: &Path, _: IfExists) -> Result<(), Error> {
-        self.0.put_file(path, source).await.map_err(Error::at(self.place(path)))
+        self.0
+            .put_file(path, source)
+            .await
+            .map_err(Error::at(self.place(path)))
     }
 
     async fn get_file(&self, path: &str, target: &Path) -> Result<bool, Error> {
-        self.0.get_file(path, target).await.map_err(Error::at(self.place(path)))
+        self.0
+            .get_file(path, target)
+            .await
+            .map_err(Error::at(self.place(path)))
     }
 
     async fn remove(&self, path: &str) -> Result<(), Error> {
-        self.0.set(path, None).await.map_err(Error::at(self.place(path)))
+        self.0
+            .set(path, None)
+            .await
+            .map_err(Error::at(self.place(path)))
     }
 
     async fn list(&self, folder: &str) -> Result<Vec<String>, Error> {
-        self.0.list(folder).await.map_err(Error::at(self.place(folder)))
+        self.0
+            .list(folder)
+            .await
+            .map_err(Error::at(self.place(folder)))
     }
 }
 
@@ -86,7 +113,10 @@ pub(crate) struct Followed {
 impl Followed {
     async fn tell(&self, path: &str, bytes: Option<&[u8]>) -> Result<(), Error> {
         let below = path.strip_prefix(&self.root).unwrap_or(path);
-        self.follower.changed(below, bytes).await.map_err(Error::at(self.place(path)))
+        self.follower
+            .changed(below, bytes)
+            .await
+            .map_err(Error::at(self.place(path)))
     }
 }
 
@@ -108,7 +138,12 @@ impl Backend for Followed {
         self.inner.get(path).await
     }
 
-    async fn put(&self, path: &str, bytes: &[u8], expected: Option<&Version>) -> Result<Option<Version>, Error> {
+    async fn put(
+        &self,
+        path: &str,
+        bytes: &[u8],
+        expected: Option<&Version>,
+    ) -> Result<Option<Version>, Error> {
         let version = self.inner.put(path, bytes, expected).await?;
         if version.is_some() {
             self.tell(path, Some(bytes)).await?;
@@ -119,7 +154,10 @@ impl Backend for Followed {
     async fn put_file(&self, path: &str, source: &Path, if_exists: IfExists) -> Result<(), Error> {
         self.inner.put_file(path, source, if_exists).await?;
         let below = path.strip_prefix(&self.root).unwrap_or(path);
-        self.follower.added_file(below, source).await.map_err(Error::at(self.place(path)))
+        self.follower
+            .added_file(below, source)
+            .await
+            .map_err(Error::at(self.place(path)))
     }
 
     async fn get_file(&self, path: &str, target: &Path) -> Result<bool, Error> {

@@ -22,17 +22,27 @@ use crate::{Cause, Error};
 const DEFAULT_REGION: &str = "us-east-1";
 const REFRESH_BEFORE: Duration = Duration::from_secs(120);
 
-pub(super) async fn connect(bucket: &str, access: &Access) -> Result<(Box<dyn Client>, Option<String>), Cause> {
-    let mut builder =
-        AmazonS3Builder::new().with_bucket_name(bucket).with_retry(retries()).with_http_connector(Connector);
+pub(super) async fn connect(
+    bucket: &str,
+    access: &Access,
+) -> Result<(Box<dyn Client>, Option<String>), Cause> {
+    let mut builder = AmazonS3Builder::new()
+        .with_bucket_name(bucket)
+        .with_retry(retries())
+        .with_http_connector(Connector);
     // Objects are deleted one at a time, and not every store that is like S3 can delete in bulk.
     builder = builder.with_config(AmazonS3ConfigKey::DisableBulkDelete, "true");
     let config = sdk_config(access).await;
     if let Some((id, secret)) = static_keys(access) {
-        builder = builder.with_access_key_id(id).with_secret_access_key(secret);
+        builder = builder
+            .with_access_key_id(id)
+            .with_secret_access_key(secret);
     } else {
         let config = config.as_ref().ok_or(NO_CREDENTIALS)?;
-        let chain = Chain { provider: config.credentials_provider().ok_or(NO_CREDENTIALS)?, last: Mutex::default() };
+        let chain = Chain {
+            provider: config.credentials_provider().ok_or(NO_CREDENTIALS)?,
+            last: Mutex::default(),
+        };
         chain.current().await?;
         builder = builder.with_credentials(Arc::new(chain));
     }
@@ -43,25 +53,38 @@ pub(super) async fn connect(bucket: &str, access: &Access) -> Result<(Box<dyn Cl
         }
         None => {
             // A state bucket often serves clusters in other regions than its own.
-            region = s3_region::look_up(bucket, &s3_region::endpoints_near(&region)).await?.unwrap_or(region);
+            region = s3_region::look_up(bucket, &s3_region::endpoints_near(&region))
+                .await?
+                .unwrap_or(region);
             // The library knows only the host names of the commercial partition.
             builder = builder.with_endpoint(s3_region::endpoint(&region));
         }
     }
-    Ok((Box::new(builder.with_region(&region).build()?), Some(region)))
+    Ok((
+        Box::new(builder.with_region(&region).build()?),
+        Some(region),
+    ))
 }
 
 /// The region of a bucket in the partition of `near_region`. `None` if S3 names none, as for a bucket that does not exist.
-pub async fn s3_bucket_region(bucket: &str, near_region: &str, access: &Access) -> Result<Option<String>, Error> {
+pub async fn s3_bucket_region(
+    bucket: &str,
+    near_region: &str,
+    access: &Access,
+) -> Result<Option<String>, Error> {
     let endpoints = match custom_endpoint(access, sdk_config(access).await.as_ref()) {
         Some(url) => vec![url],
         None => s3_region::endpoints_near(near_region),
     };
-    s3_region::look_up(bucket, &endpoints).await.map_err(Error::at(format!("s3://{bucket}")))
+    s3_region::look_up(bucket, &endpoints)
+        .await
+        .map_err(Error::at(format!("s3://{bucket}")))
 }
 
 fn static_keys(access: &Access) -> Option<(String, String)> {
-    access.variable("S3_ACCESS_KEY_ID").zip(access.variable("S3_SECRET_ACCESS_KEY"))
+    access
+        .variable("S3_ACCESS_KEY_ID")
+        .zip(access.variable("S3_SECRET_ACCESS_KEY"))
 }
 
 /// With kOps' own variables for the keys, the store is not AWS's, and AWS's settings are not read.
@@ -70,25 +93,40 @@ async fn sdk_config(access: &Access) -> Option<SdkConfig> {
         return None;
     }
     // Not the default chain, which would wait for a metadata service on every laptop.
-    let regions = RegionProviderChain::first_try(access.variable("AWS_REGION").map(aws_config::Region::new))
-        .or_else(EnvironmentVariableRegionProvider::new())
-        .or_else(ProfileFileRegionProvider::new());
-    Some(aws_config::from_env().region(regions.or_else(DEFAULT_REGION)).load().await)
+    let regions =
+        RegionProviderChain::first_try(access.variable("AWS_REGION").map(aws_config::Region::new))
+            .or_else(EnvironmentVariableRegionProvider::new())
+            .or_else(ProfileFileRegionProvider::new());
+    Some(
+        aws_config::from_env()
+            .region(regions.or_else(DEFAULT_REGION))
+            .load()
+            .await,
+    )
 }
 
 fn configured_region(access: &Access, config: Option<&SdkConfig>) -> String {
     let from_sdk = config.and_then(SdkConfig::region).map(ToString::to_string);
-    access.variable("S3_REGION").or(from_sdk).unwrap_or(DEFAULT_REGION.into())
+    access
+        .variable("S3_REGION")
+        .or(from_sdk)
+        .unwrap_or(DEFAULT_REGION.into())
 }
 
 fn custom_endpoint(access: &Access, config: Option<&SdkConfig>) -> Option<String> {
     let from_sdk = config.and_then(SdkConfig::endpoint_url).map(str::to_owned);
-    let url = access.variable("S3_ENDPOINT").or(access.variable("AWS_ENDPOINT_URL_S3")).or(from_sdk)?;
-    Some(if url.contains("://") { url } else { format!("https://{url}") })
+    let url = access
+        .variable("S3_ENDPOINT")
+        .or(access.variable("AWS_ENDPOINT_URL_S3"))
+        .or(from_sdk)?;
+    Some(if url.contains("://") {
+        url
+    } else {
+        format!("https://{url}")
+    })
 }
 
-const NO_CREDENTIALS: &str =
-    "there are no AWS credentials\nhint: set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY";
+const NO_CREDENTIALS: &str = "there are no AWS credentials\nhint: set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY";
 
 /// The SDK's chain of providers, which remembers nothing by itself.
 #[derive(Debug)]
@@ -100,13 +138,19 @@ struct Chain {
 impl Chain {
     async fn current(&self) -> Result<Credentials, Cause> {
         let mut last = self.last.lock().await;
-        let is_good = |last: &&Credentials| last.expiry().is_none_or(|end| end > SystemTime::now() + REFRESH_BEFORE);
+        let is_good = |last: &&Credentials| {
+            last.expiry()
+                .is_none_or(|end| end > SystemTime::now() + REFRESH_BEFORE)
+        };
         match last.as_ref().filter(is_good) {
             Some(credentials) => Ok(credentials.clone()),
             None => {
                 let provided = self.provider.provide_credentials().await.map_err(|error| {
                     let root =
-                        std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source()).last();
+                        std::iter::successors(Some(&error as &dyn std::error::Error), |error| {
+                            error.source()
+                        })
+                        .last();
                     NO_CREDENTIALS.replacen(
                         '\n',
                         &format!(": {}\n", root.map(ToString::to_string).unwrap_or_default()),
@@ -124,7 +168,13 @@ impl CredentialProvider for Chain {
     type Credential = AwsCredential;
 
     async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
-        let current = self.current().await.map_err(|source| object_store::Error::Generic { store: "S3", source })?;
+        let current = self
+            .current()
+            .await
+            .map_err(|source| object_store::Error::Generic {
+                store: "S3",
+                source,
+            })?;
         Ok(Arc::new(AwsCredential {
             key_id: current.access_key_id().into(),
             secret_key: current.secret_access_key().into(),

@@ -10,7 +10,9 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use futures::StreamExt;
-use object_store::{GetOptions, GetRange, MultipartId, ObjectStoreExt, PutMode, PutOptions, PutPayload};
+use object_store::{
+    GetOptions, GetRange, MultipartId, ObjectStoreExt, PutMode, PutOptions, PutPayload,
+};
 use tokio::io::AsyncReadExt;
 use tokio::time::sleep;
 use windlass_spec::Revision;
@@ -39,20 +41,31 @@ fn split(path: &str) -> (&str, &str) {
 /// It starts with a dot, so that a prefix does not list it.
 fn new_marker(target: &str) -> String {
     let (folder, name) = split(target);
-    format!("{folder}.{name}.{}{MARKER_ENDING}", Revision::from_random(windlass_pki::random()))
+    format!(
+        "{folder}.{name}.{}{MARKER_ENDING}",
+        Revision::from_random(windlass_pki::random())
+    )
 }
 
 /// The object that is being uploaded, if `path` is a marker.
 pub(crate) fn upload_target(path: &str) -> Option<String> {
     let (folder, name) = split(path);
-    let (target, random) = name.strip_prefix('.')?.strip_suffix(MARKER_ENDING)?.rsplit_once('.')?;
-    random.parse::<Revision>().ok().map(|_| format!("{folder}{target}"))
+    let (target, random) = name
+        .strip_prefix('.')?
+        .strip_suffix(MARKER_ENDING)?
+        .rsplit_once('.')?;
+    random
+        .parse::<Revision>()
+        .ok()
+        .map(|_| format!("{folder}{target}"))
 }
 
 /// A token can expire during a long transfer, and the next attempt gets a new one.
 fn is_transient(error: &object_store::Error) -> bool {
-    matches!(error, object_store::Error::Generic { .. } | object_store::Error::Unauthenticated { .. })
-        && !error.to_string().contains("NoSuchUpload")
+    matches!(
+        error,
+        object_store::Error::Generic { .. } | object_store::Error::Unauthenticated { .. }
+    ) && !error.to_string().contains("NoSuchUpload")
 }
 
 /// The library stops retrying some time after a request began, and on a slow line one part takes longer than that.
@@ -71,8 +84,16 @@ where
 }
 
 impl Bucket {
-    pub(super) async fn upload(&self, path: &str, source: &Path, if_exists: IfExists) -> Result<(), Error> {
-        let size = source.metadata().map_err(Error::at(source.display()))?.len();
+    pub(super) async fn upload(
+        &self,
+        path: &str,
+        source: &Path,
+        if_exists: IfExists,
+    ) -> Result<(), Error> {
+        let size = source
+            .metadata()
+            .map_err(Error::at(source.display()))?
+            .len();
         if size <= PART_BYTES {
             let bytes = std::fs::read(source).map_err(Error::at(source.display()))?;
             return match if_exists {
@@ -85,7 +106,10 @@ impl Bucket {
         }
         let outcome = self.upload_large(path, source, size).await;
         // The answer to the last request may have been lost, or another writer may have finished the same file.
-        if outcome.is_err() && if_exists == IfExists::Keep && self.size(path).await.ok() == Some(Some(size)) {
+        if outcome.is_err()
+            && if_exists == IfExists::Keep
+            && self.size(path).await.ok() == Some(Some(size))
+        {
             return Ok(());
         }
         outcome
@@ -97,8 +121,13 @@ impl Bucket {
             // On Cloud Storage, multipart uploads have permissions of their own, which a custom role may lack.
             Err(object_store::Error::PermissionDenied { .. }) if !self.is_s3() => {
                 let mut options = PutOptions::from(PutMode::Overwrite);
-                options.extensions.insert(FileBody { path: source.into(), size });
-                let stored = with_retries(|| client.put_opts(&location, PutPayload::new(), options.clone())).await;
+                options.extensions.insert(FileBody {
+                    path: source.into(),
+                    size,
+                });
+                let stored =
+                    with_retries(|| client.put_opts(&location, PutPayload::new(), options.clone()))
+                        .await;
                 return self.required(path, stored).map(drop);
             }
             created => self.required(path, created)?,
@@ -122,24 +151,38 @@ impl Bucket {
     ) -> Result<(), Error> {
         self.overwrite(marker, id.as_bytes()).await?;
         let mut marked_at = Instant::now();
-        let rivals = self.abort_abandoned_uploads(path, marker).await.unwrap_or_default();
+        let rivals = self
+            .abort_abandoned_uploads(path, marker)
+            .await
+            .unwrap_or_default();
 
         let (client, location) = self.open(path).await?;
-        let mut file = tokio::fs::File::open(source).await.map_err(Error::at(source.display()))?;
+        let mut file = tokio::fs::File::open(source)
+            .await
+            .map_err(Error::at(source.display()))?;
         let part_bytes = PART_BYTES.max(size.div_ceil(MOST_PARTS));
         let mut parts = Vec::new();
         for index in 0..size.div_ceil(part_bytes) {
             let mut bytes = vec![0; part_bytes.min(size - index * part_bytes) as usize];
-            let length = file.read_exact(&mut bytes).await.map_err(Error::at(source.display()))?;
+            let length = file
+                .read_exact(&mut bytes)
+                .await
+                .map_err(Error::at(source.display()))?;
             let payload = PutPayload::from(bytes);
-            let sent = with_retries(|| client.put_part(&location, id, index as usize, payload.clone())).await;
+            let sent =
+                with_retries(|| client.put_part(&location, id, index as usize, payload.clone()))
+                    .await;
             parts.push(self.required(path, sent)?);
-            self.uploaded_bytes.fetch_add(length as u64, Ordering::Relaxed);
-            if marked_at.elapsed() > REFRESH_MARKER_EVERY && self.overwrite(marker, id.as_bytes()).await.is_ok() {
+            self.uploaded_bytes
+                .fetch_add(length as u64, Ordering::Relaxed);
+            if marked_at.elapsed() > REFRESH_MARKER_EVERY
+                && self.overwrite(marker, id.as_bytes()).await.is_ok()
+            {
                 marked_at = Instant::now();
             }
         }
-        let completed = with_retries(|| client.complete_multipart(&location, id, parts.clone())).await;
+        let completed =
+            with_retries(|| client.complete_multipart(&location, id, parts.clone())).await;
         self.required(path, completed)?;
         for rival in rivals {
             let _ = self.remove(&rival).await;
@@ -148,7 +191,11 @@ impl Bucket {
     }
 
     /// Returns the markers of the other recent uploads to `path`, which are of no use once this one is complete.
-    async fn abort_abandoned_uploads(&self, path: &str, own_marker: &str) -> Result<Vec<String>, Error> {
+    async fn abort_abandoned_uploads(
+        &self,
+        path: &str,
+        own_marker: &str,
+    ) -> Result<Vec<String>, Error> {
         let folder = split(path).0;
         let (client, location) = self.open(folder).await?;
         let listed = self.required(folder, client.list_with_delimiter(Some(&location)).await)?;
@@ -157,10 +204,14 @@ impl Bucket {
             let name = object.location.filename().unwrap_or_default();
             objects.push((format!("{folder}{name}"), object.last_modified.timestamp()));
         }
-        let Some(&(_, now)) = objects.iter().find(|(other, _)| other == own_marker) else { return Ok(Vec::new()) };
+        let Some(&(_, now)) = objects.iter().find(|(other, _)| other == own_marker) else {
+            return Ok(Vec::new());
+        };
         let mut rivals = Vec::new();
         for (marker, modified) in objects {
-            let Some(target) = upload_target(&marker) else { continue };
+            let Some(target) = upload_target(&marker) else {
+                continue;
+            };
             if now - modified > ABANDONED_AFTER_SECONDS {
                 self.remove(&marker).await?;
             } else if target == path && marker != own_marker {
@@ -172,9 +223,14 @@ impl Bucket {
 
     /// Aborts the upload that the object at `path` stands for, if it is a marker.
     pub(super) async fn abort_marked_upload(&self, path: &str) -> Result<(), Error> {
-        let Some(target) = upload_target(path) else { return Ok(()) };
-        let Some((id, _)) = self.get(path).await? else { return Ok(()) };
-        self.abort(&target, &String::from_utf8_lossy(&id).into_owned()).await
+        let Some(target) = upload_target(path) else {
+            return Ok(());
+        };
+        let Some((id, _)) = self.get(path).await? else {
+            return Ok(());
+        };
+        self.abort(&target, &String::from_utf8_lossy(&id).into_owned())
+            .await
     }
 
     async fn abort(&self, path: &str, id: &MultipartId) -> Result<(), Error> {
@@ -188,13 +244,17 @@ impl Bucket {
 
     async fn size(&self, path: &str) -> Result<Option<u64>, Error> {
         let (client, location) = self.open(path).await?;
-        Ok(self.found(path, client.head(&location).await)?.map(|object| object.size))
+        Ok(self
+            .found(path, client.head(&location).await)?
+            .map(|object| object.size))
     }
 
     /// Returns false if there is no such object. After a broken connection it goes on where it has stopped.
     pub(super) async fn download(&self, path: &str, target: &Path) -> Result<bool, Error> {
         let (client, location) = self.open(path).await?;
-        let Some(mut response) = self.found(path, client.get(&location).await)? else { return Ok(false) };
+        let Some(mut response) = self.found(path, client.get(&location).await)? else {
+            return Ok(false);
+        };
         let first = response.meta.clone();
         let mut file = AtomicFile::create(target).map_err(Error::at(target.display()))?;
         let mut received = 0;
@@ -205,7 +265,8 @@ impl Bucket {
             while let Some(chunk) = chunks.next().await {
                 match chunk {
                     Ok(chunk) => {
-                        file.write_all(&chunk).map_err(Error::at(target.display()))?;
+                        file.write_all(&chunk)
+                            .map_err(Error::at(target.display()))?;
                         received += chunk.len() as u64;
                         failures = 0;
                     }
@@ -216,15 +277,24 @@ impl Bucket {
                 }
             }
             if received == first.size {
-                return file.commit_in_background().await.map(|()| true).map_err(Error::at(target.display()));
+                return file
+                    .commit_in_background()
+                    .await
+                    .map(|()| true)
+                    .map_err(Error::at(target.display()));
             }
             failures += 1;
             if failures == ATTEMPTS {
                 return Err(Error::at(self.place(path))(cause));
             }
-            let rest = GetOptions { range: Some(GetRange::Offset(received)), ..GetOptions::default() };
+            let rest = GetOptions {
+                range: Some(GetRange::Offset(received)),
+                ..GetOptions::default()
+            };
             let resumed = with_retries(|| client.get_opts(&location, rest.clone())).await;
-            let Some(resumed) = self.found(path, resumed)? else { return Ok(false) };
+            let Some(resumed) = self.found(path, resumed)? else {
+                return Ok(false);
+            };
             if resumed.meta.e_tag != first.e_tag || resumed.meta.version != first.version {
                 return Err(Error::Conflict(self.place(path)));
             }
@@ -242,7 +312,12 @@ mod tests {
         for target in ["agents/0a1b", "backups/20260101-000000-3fa1.db", "kubelet"] {
             assert_eq!(upload_target(&new_marker(target)).as_deref(), Some(target));
         }
-        for other in ["agents/0a1b", ".upload", "files/.notes.txt.upload", "files/a.0123456789abcdef.upload"] {
+        for other in [
+            "agents/0a1b",
+            ".upload",
+            "files/.notes.txt.upload",
+            "files/a.0123456789abcdef.upload",
+        ] {
             assert_eq!(upload_target(other), None, "{other}");
         }
     }

@@ -16,7 +16,8 @@ use http_body_util::BodyExt;
 use hyper::body::{Body, Bytes, Frame, SizeHint};
 use object_store::ClientOptions;
 use object_store::client::{
-    HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpResponseBody, HttpService,
+    HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse,
+    HttpResponseBody, HttpService,
 };
 use tokio::io::AsyncReadExt;
 use tokio::sync::Notify;
@@ -47,8 +48,14 @@ impl HttpConnector for Connector {
     fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
         let client = client_builder()
             .build()
-            .map_err(|error| object_store::Error::Generic { store: "HTTP client", source: error.into() })?;
-        Ok(HttpClient::new(Transport { client, stall_timeout: STALL_TIMEOUT }))
+            .map_err(|error| object_store::Error::Generic {
+                store: "HTTP client",
+                source: error.into(),
+            })?;
+        Ok(HttpClient::new(Transport {
+            client,
+            stall_timeout: STALL_TIMEOUT,
+        }))
     }
 }
 
@@ -78,7 +85,12 @@ impl HttpService for Transport {
         loop {
             let response = self.send(&head, &body).await?;
             let status = response.status();
-            if ![StatusCode::TOO_MANY_REQUESTS, StatusCode::SERVICE_UNAVAILABLE, StatusCode::CONFLICT].contains(&status)
+            if ![
+                StatusCode::TOO_MANY_REQUESTS,
+                StatusCode::SERVICE_UNAVAILABLE,
+                StatusCode::CONFLICT,
+            ]
+            .contains(&status)
             {
                 return Ok(response);
             }
@@ -90,7 +102,10 @@ impl HttpService for Transport {
             }
             if start.elapsed() > THROTTLE_TIMEOUT {
                 // Not as a response, since the library takes any 409 for an object that exists.
-                return Err(HttpError::new_boxed(HttpErrorKind::Unknown, format!("{status}: {text}").into()));
+                return Err(HttpError::new_boxed(
+                    HttpErrorKind::Unknown,
+                    format!("{status}: {text}").into(),
+                ));
             }
             // Between half of the pause and all of it, so that writers that have collided don't do so again.
             sleep(pause / 2 + pause * u32::from(windlass_pki::random::<1>()[0]) / 512).await;
@@ -105,7 +120,10 @@ impl HttpService for Transport {
 /// 409 to a conditional write that has raced with another request, which does not say that the condition has failed.
 fn asks_to_retry(status: StatusCode, body: &str) -> bool {
     let codes = ["SlowDown", "ConditionalRequestConflict", "OperationAborted"];
-    status == StatusCode::TOO_MANY_REQUESTS || codes.iter().any(|code| body.contains(&format!("<Code>{code}")))
+    status == StatusCode::TOO_MANY_REQUESTS
+        || codes
+            .iter()
+            .any(|code| body.contains(&format!("<Code>{code}")))
 }
 
 impl Transport {
@@ -113,7 +131,12 @@ impl Transport {
         let (size, chunks) = match head.extensions.get::<FileBody>() {
             Some(FileBody { path, size }) => {
                 let file = tokio::fs::File::open(path).await;
-                (*size, chunks_of_file(file.map_err(|error| HttpError::new(HttpErrorKind::Unknown, error))?))
+                (
+                    *size,
+                    chunks_of_file(
+                        file.map_err(|error| HttpError::new(HttpErrorKind::Unknown, error))?,
+                    ),
+                )
             }
             None => (body.len() as u64, chunks_of(body)),
         };
@@ -121,11 +144,16 @@ impl Transport {
         if head.method == Method::PUT || head.method == Method::POST {
             headers.insert(CONTENT_LENGTH, size.into());
         }
-        let mut request = self.client.request(head.method.clone(), head.uri.to_string()).headers(headers);
+        let mut request = self
+            .client
+            .request(head.method.clone(), head.uri.to_string())
+            .headers(headers);
         let progress = Arc::new(Notify::new());
         if size > 0 {
             let progress = progress.clone();
-            request = request.body(reqwest::Body::wrap_stream(chunks.inspect(move |_| progress.notify_one())));
+            request = request.body(reqwest::Body::wrap_stream(
+                chunks.inspect(move |_| progress.notify_one()),
+            ));
         }
 
         // Progress shows only when the buffers take more, so a slow line gets time to empty them.
@@ -139,13 +167,20 @@ impl Transport {
             }
         };
         let (head, body) = http::Response::<reqwest::Body>::from(response).into_parts();
-        let body = WatchedBody { body, limit: self.stall_timeout, timer: None };
+        let body = WatchedBody {
+            body,
+            limit: self.stall_timeout,
+            timer: None,
+        };
         Ok(HttpResponse::from_parts(head, HttpResponseBody::new(body)))
     }
 }
 
 fn chunks_of(body: &Bytes) -> BoxStream<'static, io::Result<Bytes>> {
-    let chunks: Vec<io::Result<Bytes>> = body.chunks(CHUNK_BYTES).map(|chunk| Ok(body.slice_ref(chunk))).collect();
+    let chunks: Vec<io::Result<Bytes>> = body
+        .chunks(CHUNK_BYTES)
+        .map(|chunk| Ok(body.slice_ref(chunk)))
+        .collect();
     stream::iter(chunks).boxed()
 }
 
@@ -161,12 +196,19 @@ fn chunks_of_file(file: tokio::fs::File) -> BoxStream<'static, io::Result<Bytes>
 /// The library sends a request again after an error of the kind `Request`, even a conditional write. That is safe,
 /// because [`Prefix::write`](crate::Prefix::write) recognises its own first attempt.
 fn failed(error: reqwest::Error) -> HttpError {
-    let kind = if error.is_builder() { HttpErrorKind::Unknown } else { HttpErrorKind::Request };
+    let kind = if error.is_builder() {
+        HttpErrorKind::Unknown
+    } else {
+        HttpErrorKind::Request
+    };
     HttpError::new(kind, error.without_url())
 }
 
 fn stalled(limit: Duration) -> HttpError {
-    HttpError::new_boxed(HttpErrorKind::Request, format!("no data has moved for {limit:?}").into())
+    HttpError::new_boxed(
+        HttpErrorKind::Request,
+        format!("no data has moved for {limit:?}").into(),
+    )
 }
 
 /// A response's body, which fails if its reader has waited too long for the next bytes.
@@ -181,13 +223,21 @@ impl Body for WatchedBody {
     type Data = Bytes;
     type Error = HttpError;
 
-    fn poll_frame(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, HttpError>>> {
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, HttpError>>> {
         let Self { body, limit, timer } = self.get_mut();
         if let Poll::Ready(frame) = Pin::new(body).poll_frame(context) {
             *timer = None;
             return Poll::Ready(frame.map(|frame| frame.map_err(failed)));
         }
-        ready!(timer.get_or_insert_with(|| Box::pin(sleep(*limit))).as_mut().poll(context));
+        ready!(
+            timer
+                .get_or_insert_with(|| Box::pin(sleep(*limit)))
+                .as_mut()
+                .poll(context)
+        );
         Poll::Ready(Some(Err(stalled(*limit))))
     }
 
@@ -208,18 +258,35 @@ mod tests {
 
     /// Makes one request to a server that runs `serve` once it has read the head. Both are on one thread, so a busy
     /// host holds up both alike.
-    async fn exchange(body: Vec<u8>, serve: impl AsyncFnOnce(&mut BufReader<TcpStream>)) -> Result<Bytes, HttpError> {
+    async fn exchange(
+        body: Vec<u8>,
+        serve: impl AsyncFnOnce(&mut BufReader<TcpStream>),
+    ) -> Result<Bytes, HttpError> {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let request = http::Request::put(format!("http://{}/", listener.local_addr().unwrap()));
-        let client = client_builder().no_proxy().tls_certs_only([]).build().unwrap();
-        let transport = Transport { client, stall_timeout: LIMIT };
+        let client = client_builder()
+            .no_proxy()
+            .tls_certs_only([])
+            .build()
+            .unwrap();
+        let transport = Transport {
+            client,
+            stall_timeout: LIMIT,
+        };
         let server = async {
             let mut stream = BufReader::new(listener.accept().await.unwrap().0);
             while stream.read_line(&mut String::new()).await.unwrap() > "\r\n".len() {}
             serve(&mut stream).await;
             std::future::pending().await
         };
-        let call = async { transport.call(request.body(body.into()).unwrap()).await?.into_body().bytes().await };
+        let call = async {
+            transport
+                .call(request.body(body.into()).unwrap())
+                .await?
+                .into_body()
+                .bytes()
+                .await
+        };
         tokio::select! {
             biased;
             never = server => never,
@@ -236,19 +303,27 @@ mod tests {
                 stream.read_exact(&mut part).await.unwrap();
                 sleep(STEP).await;
             }
-            stream.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 12\r\n\r\n").await.unwrap();
+            stream
+                .write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 12\r\n\r\n")
+                .await
+                .unwrap();
             for byte in b"all is there" {
                 stream.write_all(&[*byte]).await.unwrap();
                 sleep(STEP).await;
             }
         };
-        assert_eq!(exchange(vec![0; STEPS << 20], slow_line).await.unwrap(), "all is there");
+        assert_eq!(
+            exchange(vec![0; STEPS << 20], slow_line).await.unwrap(),
+            "all is there"
+        );
     }
 
     #[tokio::test]
     async fn a_transfer_that_stalls_fails() {
         for sent in ["", "HTTP/1.1 200 OK\r\nContent-Length: 12\r\n\r\nall is"] {
-            let stall = async |stream: &mut BufReader<TcpStream>| stream.write_all(sent.as_bytes()).await.unwrap();
+            let stall = async |stream: &mut BufReader<TcpStream>| {
+                stream.write_all(sent.as_bytes()).await.unwrap()
+            };
             let error = exchange(Vec::new(), stall).await.unwrap_err();
             assert!(error.to_string().contains("no data has moved"), "{error}");
         }

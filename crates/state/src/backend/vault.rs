@@ -25,10 +25,16 @@ pub(super) struct Vault {
 
 impl Vault {
     pub fn new(location: &str, access: &Access) -> Option<Self> {
-        let url = Url::parse(location).ok().filter(|url| url.username().is_empty())?;
+        let url = Url::parse(location)
+            .ok()
+            .filter(|url| url.username().is_empty())?;
         let mut parts = url.path_segments()?.filter(|part| !part.is_empty());
         Some(Self {
-            host: format!("{}{}", url.host_str()?, url.port().map_or(String::new(), |port| format!(":{port}"))),
+            host: format!(
+                "{}{}",
+                url.host_str()?,
+                url.port().map_or(String::new(), |port| format!(":{port}"))
+            ),
             has_tls: match url.query() {
                 None | Some("tls=true") => true,
                 Some("tls=false") => false,
@@ -43,43 +49,79 @@ impl Vault {
 
     /// The client, and the token.
     fn connect(&self) -> Result<(Client, String), Cause> {
-        let saved = || std::fs::read_to_string(format!("{}/.vault-token", self.access.variable("HOME")?)).ok();
-        let token =
-            self.access.variable("VAULT_TOKEN").or_else(saved).ok_or(format!("there is no Vault token\n{HINT}"))?;
-        let mut builder = Client::builder().connect_timeout(Duration::from_secs(10)).timeout(Duration::from_secs(30));
+        let saved = || {
+            std::fs::read_to_string(format!("{}/.vault-token", self.access.variable("HOME")?)).ok()
+        };
+        let token = self
+            .access
+            .variable("VAULT_TOKEN")
+            .or_else(saved)
+            .ok_or(format!("there is no Vault token\n{HINT}"))?;
+        let mut builder = Client::builder()
+            .connect_timeout(Duration::from_secs(10))
+            .timeout(Duration::from_secs(30));
         if let Some(file) = self.access.variable("VAULT_CACERT") {
-            let bundle = std::fs::read(&file).map_err(|error| format!("can't read VAULT_CACERT, {file}: {error}"))?;
+            let bundle = std::fs::read(&file)
+                .map_err(|error| format!("can't read VAULT_CACERT, {file}: {error}"))?;
             builder = builder.tls_certs_only(Certificate::from_pem_bundle(&bundle)?);
         }
         Ok((builder.build()?, token.trim().into()))
     }
 
     /// The answer's `data`, which is null if there is nothing at the path. `None` is a failed check-and-set.
-    async fn call(&self, method: Method, area: &str, path: &str, body: Option<Value>) -> Result<Option<Value>, Error> {
+    async fn call(
+        &self,
+        method: Method,
+        area: &str,
+        path: &str,
+        body: Option<Value>,
+    ) -> Result<Option<Value>, Error> {
         let call = async {
             let (client, token) = self.client.get_or_try_init(async || self.connect()).await?;
             let scheme = if self.has_tls { "https" } else { "http" };
-            let url = format!("{scheme}://{}/v1/{}/{area}/{}{path}", self.host, self.mount, self.root);
+            let url = format!(
+                "{scheme}://{}/v1/{}/{area}/{}{path}",
+                self.host, self.mount, self.root
+            );
             let mut request = client.request(method, url).header("X-Vault-Token", token);
             if let Some(namespace) = self.access.variable("VAULT_NAMESPACE") {
                 request = request.header("X-Vault-Namespace", namespace);
             }
-            let response = body.iter().fold(request, |request, body| request.json(body)).send().await?;
+            let response = body
+                .iter()
+                .fold(request, |request, body| request.json(body))
+                .send()
+                .await?;
             let (status, body) = (response.status(), response.bytes().await?);
             // An answer that is cut off, or is a proxy's own page, must not read as "nothing is there".
             let mut answer = match serde_json::from_slice::<Value>(&body) {
-                Err(_) if status != StatusCode::NO_CONTENT => Err(format!("the answer, {status}, is not Vault's"))?,
+                Err(_) if status != StatusCode::NO_CONTENT => {
+                    Err(format!("the answer, {status}, is not Vault's"))?
+                }
                 answer => answer.unwrap_or_default(),
             };
-            let errors = answer["errors"].as_array().into_iter().flatten().filter_map(Value::as_str);
-            let errors = errors.flat_map(str::split_whitespace).collect::<Vec<_>>().join(" ");
+            let errors = answer["errors"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter_map(Value::as_str);
+            let errors = errors
+                .flat_map(str::split_whitespace)
+                .collect::<Vec<_>>()
+                .join(" ");
             match status {
                 // A path that is under no mount has an error, and a missing secret has none.
-                _ if status.is_success() || (status == StatusCode::NOT_FOUND && errors.is_empty()) => {
-                    Ok(Some(answer.get_mut("data").map(Value::take).unwrap_or_default()))
+                _ if status.is_success()
+                    || (status == StatusCode::NOT_FOUND && errors.is_empty()) =>
+                {
+                    Ok(Some(
+                        answer.get_mut("data").map(Value::take).unwrap_or_default(),
+                    ))
                 }
                 StatusCode::BAD_REQUEST if errors.contains("check-and-set") => Ok(None),
-                StatusCode::FORBIDDEN => Err(format!("Vault refuses the token: {errors}\n{HINT}").into()),
+                StatusCode::FORBIDDEN => {
+                    Err(format!("Vault refuses the token: {errors}\n{HINT}").into())
+                }
                 _ => Err(Cause::from(format!("Vault answers {status}: {errors}"))),
             }
         };
@@ -87,9 +129,16 @@ impl Vault {
     }
 
     fn version(&self, number: &Value, path: &str) -> Result<Version, Error> {
-        let other_engine =
-            || Error::at(self.place(path))(format!("{} is not a key-value engine of version 2", self.mount));
-        number.as_u64().map(|number| Version(number.to_string().into())).ok_or_else(other_engine)
+        let other_engine = || {
+            Error::at(self.place(path))(format!(
+                "{} is not a key-value engine of version 2",
+                self.mount
+            ))
+        };
+        number
+            .as_u64()
+            .map(|number| Version(number.to_string().into()))
+            .ok_or_else(other_engine)
     }
 }
 
@@ -97,27 +146,51 @@ impl Vault {
 impl Backend for Vault {
     fn place(&self, path: &str) -> String {
         let url = format!("vault://{}/{}/{}{path}", self.host, self.mount, self.root);
-        format!("{}{}", url.trim_end_matches('/'), if self.has_tls { "" } else { "?tls=false" })
+        format!(
+            "{}{}",
+            url.trim_end_matches('/'),
+            if self.has_tls { "" } else { "?tls=false" }
+        )
     }
 
     async fn get(&self, path: &str) -> Result<Option<(Vec<u8>, Version)>, Error> {
-        let Some(secret) = self.call(Method::GET, "data", path, None).await?.filter(|data| !data.is_null()) else {
+        let Some(secret) = self
+            .call(Method::GET, "data", path, None)
+            .await?
+            .filter(|data| !data.is_null())
+        else {
             return Ok(None);
         };
         let version = self.version(&secret["metadata"]["version"], path)?;
         let deleted = || {
-            Error::at(self.place(path))("its newest version is deleted\nhint: bring it back with `vault kv undelete`")
+            Error::at(self.place(path))(
+                "its newest version is deleted\nhint: bring it back with `vault kv undelete`",
+            )
         };
-        Ok(Some((secret["data"]["document"].as_str().ok_or_else(deleted)?.into(), version)))
+        Ok(Some((
+            secret["data"]["document"]
+                .as_str()
+                .ok_or_else(deleted)?
+                .into(),
+            version,
+        )))
     }
 
     fn takes_files(&self) -> bool {
         false
     }
 
-    async fn put(&self, path: &str, bytes: &[u8], expected: Option<&Version>) -> Result<Option<Version>, Error> {
-        let expected: u64 = expected.and_then(|version| version.text().parse().ok()).unwrap_or(0);
-        let text = std::str::from_utf8(bytes).map_err(|_| Error::at(self.place(path))("Vault holds only text"))?;
+    async fn put(
+        &self,
+        path: &str,
+        bytes: &[u8],
+        expected: Option<&Version>,
+    ) -> Result<Option<Version>, Error> {
+        let expected: u64 = expected
+            .and_then(|version| version.text().parse().ok())
+            .unwrap_or(0);
+        let text = std::str::from_utf8(bytes)
+            .map_err(|_| Error::at(self.place(path))("Vault holds only text"))?;
         let body = json!({ "options": { "cas": expected }, "data": { "document": text } });
         self.call(Method::POST, "data", path, Some(body))
             .await?
@@ -126,12 +199,21 @@ impl Backend for Vault {
     }
 
     async fn remove(&self, path: &str) -> Result<(), Error> {
-        self.call(Method::DELETE, "metadata", path, None).await.map(drop)
+        self.call(Method::DELETE, "metadata", path, None)
+            .await
+            .map(drop)
     }
 
     async fn list(&self, folder: &str) -> Result<Vec<String>, Error> {
-        let listed =
-            self.call(Method::GET, "metadata", &format!("{folder}?list=true"), None).await?.unwrap_or_default();
+        let listed = self
+            .call(
+                Method::GET,
+                "metadata",
+                &format!("{folder}?list=true"),
+                None,
+            )
+            .await?
+            .unwrap_or_default();
         Ok(listed["keys"]
             .as_array()
             .into_iter()

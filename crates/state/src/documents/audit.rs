@@ -24,7 +24,10 @@ pub struct Segment {
 
 impl Segment {
     pub fn file(&self) -> Key<File> {
-        Key::new(format!("{}-{:020}-{}{ENDING}", self.member, self.start, self.length))
+        Key::new(format!(
+            "{}-{:020}-{}{ENDING}",
+            self.member, self.start, self.length
+        ))
     }
 
     pub fn end(&self) -> u64 {
@@ -34,7 +37,11 @@ impl Segment {
     fn parse(name: &str) -> Option<Self> {
         let (rest, length) = name.rsplit_once('-')?;
         let (member, start) = rest.rsplit_once('-')?;
-        Some(Self { member: member.into(), start: start.parse().ok()?, length: length.parse().ok()? })
+        Some(Self {
+            member: member.into(),
+            start: start.parse().ok()?,
+            length: length.parse().ok()?,
+        })
     }
 }
 
@@ -44,8 +51,12 @@ pub fn folder(backups: &Prefix, cluster: &ClusterId) -> Prefix {
 
 /// Every segment in a [`folder`], by member and then oldest first.
 pub async fn list(folder: &Prefix) -> Result<Vec<Segment>, Error> {
-    let mut segments: Vec<Segment> =
-        folder.names_ending(ENDING).await?.iter().filter_map(|name| Segment::parse(name)).collect();
+    let mut segments: Vec<Segment> = folder
+        .names_ending(ENDING)
+        .await?
+        .iter()
+        .filter_map(|name| Segment::parse(name))
+        .collect();
     segments.sort();
     Ok(segments)
 }
@@ -54,7 +65,9 @@ pub async fn list(folder: &Prefix) -> Result<Vec<Segment>, Error> {
 pub fn current(mut segments: Vec<Segment>) -> Vec<Segment> {
     segments.sort();
     segments.reverse();
-    segments.dedup_by(|shorter, longer| shorter.member == longer.member && shorter.start == longer.start);
+    segments.dedup_by(|shorter, longer| {
+        shorter.member == longer.member && shorter.start == longer.start
+    });
     let mut kept = Vec::new();
     for of_member in segments.chunk_by(|a, b| a.member == b.member) {
         let mut bytes: u64 = 0;
@@ -71,7 +84,10 @@ pub fn current(mut segments: Vec<Segment>) -> Vec<Segment> {
 /// Removes those of the `stored` segments that are not [`current`], and returns the others.
 pub async fn prune(folder: &Prefix, stored: Vec<Segment>) -> Result<Vec<Segment>, Error> {
     let kept = current(stored.clone());
-    for segment in stored.iter().filter(|segment| kept.binary_search(segment).is_err()) {
+    for segment in stored
+        .iter()
+        .filter(|segment| kept.binary_search(segment).is_err())
+    {
         folder.remove(&segment.file()).await?;
     }
     Ok(kept)
@@ -92,7 +108,11 @@ mod tests {
 
     #[test]
     fn shorter_copies_and_the_oldest_segments_of_each_member_go() {
-        let segment = |member: &str, start, length| Segment { member: member.into(), start, length };
+        let segment = |member: &str, start, length| Segment {
+            member: member.into(),
+            start,
+            length,
+        };
         let half = KEPT_BYTES / 2;
         let stored = vec![
             segment("zone-a", 0, half),
@@ -101,7 +121,13 @@ mod tests {
             segment("zone-a", KEPT_BYTES, 200),
             segment("zone-b", 0, half),
         ];
-        assert_eq!(current(stored.clone()), [1, 3, 4].map(|index| stored[index].clone()));
-        assert_eq!(Segment::parse("zone-a-00000000000000000007-9"), Some(segment("zone-a", 7, 9)));
+        assert_eq!(
+            current(stored.clone()),
+            [1, 3, 4].map(|index| stored[index].clone())
+        );
+        assert_eq!(
+            Segment::parse("zone-a-00000000000000000007-9"),
+            Some(segment("zone-a", 7, 9))
+        );
     }
 }

@@ -110,14 +110,23 @@ pub async fn ids(backups: &Prefix) -> Result<Vec<String>, Error> {
 }
 
 pub async fn kits(backups: &Prefix) -> Result<Vec<ClusterId>, Error> {
-    Ok(backups.below("kits").names_ending(".json").await?.iter().filter_map(|name| name.parse().ok()).collect())
+    Ok(backups
+        .below("kits")
+        .names_ending(".json")
+        .await?
+        .iter()
+        .filter_map(|name| name.parse().ok())
+        .collect())
 }
 
 /// Oldest first. The second part has the errors of the records that are damaged, which must not hide the others.
 pub async fn all(backups: &Prefix) -> Result<(Vec<Backup>, Vec<Error>), Error> {
     let (mut found, mut damaged) = (Vec::new(), Vec::new());
     for ids in ids(backups).await?.chunks(16) {
-        for read in futures::future::join_all(ids.iter().map(async |id| backups.read(&record(id)).await)).await {
+        for read in
+            futures::future::join_all(ids.iter().map(async |id| backups.read(&record(id)).await))
+                .await
+        {
             match read {
                 Err(error @ Error::Damaged { .. }) => damaged.push(error),
                 read => found.extend(read?),
@@ -130,22 +139,37 @@ pub async fn all(backups: &Prefix) -> Result<(Vec<Backup>, Vec<Error>), Error> {
 
 /// One cluster's backups, and beside each what the retention needs of it.
 fn of_cluster<'a>(backups: &'a [Backup], cluster: &ClusterId) -> (Vec<&'a Backup>, Vec<Entry>) {
-    backups.iter().filter(|backup| backup.cluster_id == *cluster).map(|backup| (backup, backup.entry())).unzip()
+    backups
+        .iter()
+        .filter(|backup| backup.cluster_id == *cluster)
+        .map(|backup| (backup, backup.entry()))
+        .unzip()
 }
 
 /// Puts them oldest first. Clusters of one name have no order but their dates, so each one's backups stay together.
 pub fn sort(backups: &mut Vec<Backup>) {
     let mut clusters: Vec<Vec<Backup>> = Vec::new();
     for backup in backups.iter() {
-        if !clusters.iter().any(|sorted| sorted[0].cluster_id == backup.cluster_id) {
+        if !clusters
+            .iter()
+            .any(|sorted| sorted[0].cluster_id == backup.cluster_id)
+        {
             let (records, entries) = of_cluster(backups, &backup.cluster_id);
             let order = retention::order(&entries, Timestamp::now().as_second());
-            clusters.push(order.into_iter().map(|index| records[index].clone()).collect());
+            clusters.push(
+                order
+                    .into_iter()
+                    .map(|index| records[index].clone())
+                    .collect(),
+            );
         }
     }
     clusters.sort_by_cached_key(|sorted| {
         let misdated = misdated(sorted, &sorted[0].cluster_id);
-        sorted.iter().rfind(|backup| !misdated.contains(backup)).map(|backup| backup.when)
+        sorted
+            .iter()
+            .rfind(|backup| !misdated.contains(backup))
+            .map(|backup| backup.when)
     });
     *backups = clusters.concat();
 }
@@ -153,7 +177,10 @@ pub fn sort(backups: &mut Vec<Backup>) {
 /// Those of one cluster whose date is in the future, or contradicts their order. `sorted` is oldest first.
 pub fn misdated<'a>(sorted: &'a [Backup], cluster: &ClusterId) -> Vec<&'a Backup> {
     let (records, entries) = of_cluster(sorted, cluster);
-    retention::misdated(&entries, Timestamp::now().as_second()).into_iter().map(|index| records[index]).collect()
+    retention::misdated(&entries, Timestamp::now().as_second())
+        .into_iter()
+        .map(|index| records[index])
+        .collect()
 }
 
 /// How long the cluster had run at its last backup.
@@ -161,15 +188,32 @@ pub fn running_seconds(backups: &[Backup], cluster: &ClusterId) -> u64 {
     retention::running_seconds(&of_cluster(backups, cluster).1)
 }
 
-pub fn next_position(backups: &[Backup], cluster: &ClusterId, revision: u64, seconds_since_last: u64) -> Position {
-    retention::next_position(&of_cluster(backups, cluster).1, revision, seconds_since_last)
+pub fn next_position(
+    backups: &[Backup],
+    cluster: &ClusterId,
+    revision: u64,
+    seconds_since_last: u64,
+) -> Position {
+    retention::next_position(
+        &of_cluster(backups, cluster).1,
+        revision,
+        seconds_since_last,
+    )
 }
 
 pub async fn newest(backups: &Prefix, cluster: &ClusterId) -> Result<Option<Backup>, Error> {
-    Ok(all(backups).await?.0.into_iter().rfind(|backup| backup.cluster_id == *cluster))
+    Ok(all(backups)
+        .await?
+        .0
+        .into_iter()
+        .rfind(|backup| backup.cluster_id == *cluster))
 }
 
-pub async fn put(backups: &Prefix, backup: &Backup, snapshot: &std::path::Path) -> Result<(), Error> {
+pub async fn put(
+    backups: &Prefix,
+    backup: &Backup,
+    snapshot: &std::path::Path,
+) -> Result<(), Error> {
     backups.put_file(&file(&backup.id), snapshot).await?;
     let recorded = backups.create_once(&record(&backup.id), backup).await;
     // Retention goes by the records, so it would never remove a file that has none.
@@ -187,7 +231,10 @@ pub async fn remove(backups: &Prefix, id: &str) -> Result<(), Error> {
 /// Those of one cluster that have passed their retention. An earlier cluster of the same name keeps its own.
 pub fn expired<'a>(backups: &'a [Backup], cluster: &ClusterId, days: u32) -> Vec<&'a Backup> {
     let (records, entries) = of_cluster(backups, cluster);
-    retention::expired(&entries, days).into_iter().map(|index| records[index]).collect()
+    retention::expired(&entries, days)
+        .into_iter()
+        .map(|index| records[index])
+        .collect()
 }
 
 #[cfg(test)]
@@ -198,12 +245,18 @@ mod tests {
     fn neither_a_backup_that_is_being_restored_nor_another_clusters_expires() {
         let day = |day: i64| Timestamp::from_second(day * 86_400).unwrap();
         let [own, other] = [1, 2].map(|byte| ClusterId::from_random([byte; 8]));
-        let manifest = windlass_spec::Shape::default().generate(&"dev".parse().unwrap(), "local").unwrap();
+        let manifest = windlass_spec::Shape::default()
+            .generate(&"dev".parse().unwrap(), "local")
+            .unwrap();
         let (cluster, _) = manifest.resolve(None).unwrap();
         let backup = |(when, cluster_id, restored): (i64, &ClusterId, Option<i64>)| Backup {
             id: when.to_string(),
             when: day(when),
-            position: Some(Position { revision: 1, running_seconds: when as u64 * 86_400, follows_date: None }),
+            position: Some(Position {
+                revision: 1,
+                running_seconds: when as u64 * 86_400,
+                follows_date: None,
+            }),
             reason: Reason::Manual,
             sha256: String::new(),
             bytes: 0,
@@ -226,6 +279,11 @@ mod tests {
             (200, &own, None),
         ]
         .map(backup);
-        assert!(expired(&all, &own, 90).iter().map(|backup| &backup.id).eq(["3", "4"]));
+        assert!(
+            expired(&all, &own, 90)
+                .iter()
+                .map(|backup| &backup.id)
+                .eq(["3", "4"])
+        );
     }
 }

@@ -42,7 +42,8 @@ impl Stamp {
     /// Whether a state with the stamp `other` lacks something that this one stands for.
     pub fn is_ahead_of(&self, other: Option<&Self>) -> bool {
         other.is_none_or(|other| {
-            self.serial > other.serial || (self.serial == other.serial && self.digest != other.digest)
+            self.serial > other.serial
+                || (self.serial == other.serial && self.digest != other.digest)
         })
     }
 }
@@ -96,10 +97,15 @@ pub fn document(path: &str) -> Key<Value> {
 /// Whether a recovery may write this path. A checkpoint comes from a machine, which must not choose any other.
 pub fn is_recoverable(path: &str) -> bool {
     let is_named_by_revision = |folder: &&str| {
-        let name = path.strip_prefix(*folder).and_then(|name| name.strip_suffix(".json"));
+        let name = path
+            .strip_prefix(*folder)
+            .and_then(|name| name.strip_suffix(".json"));
         name.is_some_and(|name| name.parse::<Revision>().is_ok())
     };
-    DOCUMENTS.contains(&path) || ["configs/", "addons/", "private/"].iter().any(is_named_by_revision)
+    DOCUMENTS.contains(&path)
+        || ["configs/", "addons/", "private/"]
+            .iter()
+            .any(is_named_by_revision)
 }
 
 #[cfg(test)]
@@ -108,7 +114,11 @@ mod tests {
 
     #[test]
     fn a_stamp_is_ahead_of_an_earlier_one_and_of_a_fork() {
-        let stamp = |serial, contents: &str| Stamp { serial, digest: Revision::of(&contents), documents: Vec::new() };
+        let stamp = |serial, contents: &str| Stamp {
+            serial,
+            digest: Revision::of(&contents),
+            documents: Vec::new(),
+        };
         let second = stamp(2, "b");
         assert!(second.is_ahead_of(None) && second.is_ahead_of(Some(&stamp(1, "a"))));
         assert!(second.is_ahead_of(Some(&stamp(2, "fork"))));
@@ -118,7 +128,12 @@ mod tests {
     #[test]
     fn a_checkpoint_can_name_no_path_outside_the_state() {
         assert!(is_recoverable("lock.json") && is_recoverable("configs/0123456789abcdef.json"));
-        for path in ["../other/lock.json", "configs/../../x.json", "/etc/passwd", "lease.json"] {
+        for path in [
+            "../other/lock.json",
+            "configs/../../x.json",
+            "/etc/passwd",
+            "lease.json",
+        ] {
             assert!(!is_recoverable(path), "{path}");
         }
     }

@@ -18,7 +18,9 @@ use serde_json::Value;
 use windlass_pki::{DroppedKeys, Guarded, JoinToken, Rotated};
 use windlass_plan::etcd;
 use windlass_plan::roll::Mark;
-use windlass_spec::{Architecture, ClusterId, Lock, NodeConfig, Revision, Role, Secret, SecretName, Upkeep};
+use windlass_spec::{
+    Architecture, ClusterId, Lock, NodeConfig, Revision, Role, Secret, SecretName, Upkeep,
+};
 
 use crate::{Error, Key, Prefix, StoredManifest};
 
@@ -47,17 +49,33 @@ pub async fn stored_lock(state: &Prefix) -> Result<Option<Lock>, Error> {
         return Ok(Some(lock));
     }
     // Only an apply writes these, and only after the lock. A deletion removes them before it.
-    let applied = ["publication.json", "proposal.json", "terraform.json", "hosts.json", APPLIED];
+    let applied = [
+        "publication.json",
+        "proposal.json",
+        "terraform.json",
+        "hosts.json",
+        APPLIED,
+    ];
     let entries = state.list().await?;
-    let mut was_applied = entries.iter().any(|entry| applied.contains(&entry.as_str()));
-    for (folder, name) in [("discovery/", "trust.json"), ("private/", "tofu.json"), ("history/", LOCK)] {
+    let mut was_applied = entries
+        .iter()
+        .any(|entry| applied.contains(&entry.as_str()));
+    for (folder, name) in [
+        ("discovery/", "trust.json"),
+        ("private/", "tofu.json"),
+        ("history/", LOCK),
+    ] {
         if !was_applied && entries.iter().any(|entry| entry == folder) {
             was_applied = state.bytes(&format!("{folder}{name}")).await?.is_some();
         }
     }
     // An apply that runs meanwhile may have written the lock since the first read.
     match was_applied {
-        true => state.read(&lock()).await?.map(Some).ok_or_else(|| Error::LockMissing(state.place(&lock()))),
+        true => state
+            .read(&lock())
+            .await?
+            .map(Some)
+            .ok_or_else(|| Error::LockMissing(state.place(&lock()))),
         false => Ok(None),
     }
 }
@@ -125,7 +143,9 @@ impl std::fmt::Display for RotationStage {
 impl Inventory {
     /// Every certificate that the cluster's authority has had.
     pub fn all_authorities(&self) -> Option<String> {
-        self.authority.as_ref().map(|present| format!("{present}{}", self.former_authorities))
+        self.authority
+            .as_ref()
+            .map(|present| format!("{present}{}", self.former_authorities))
     }
 
     pub fn dropped_keys(&self) -> DroppedKeys {
@@ -145,7 +165,10 @@ impl Inventory {
     }
 
     pub fn current_secrets(&self) -> BTreeMap<SecretName, Revision> {
-        self.secrets.iter().filter_map(|(name, versions)| Some((*name, versions.last()?.version.clone()))).collect()
+        self.secrets
+            .iter()
+            .filter_map(|(name, versions)| Some((*name, versions.last()?.version.clone())))
+            .collect()
     }
 }
 
@@ -274,7 +297,10 @@ impl Publication {
     }
 
     pub fn revisions(&self) -> impl Iterator<Item = &Revision> {
-        self.groups.values().chain(self.pins.values()).chain(self.held.values())
+        self.groups
+            .values()
+            .chain(self.pins.values())
+            .chain(self.held.values())
     }
 }
 
@@ -291,19 +317,25 @@ pub fn proposal() -> Key<Publication> {
 pub async fn published(state: &Prefix) -> Result<Option<Publication>, Error> {
     let keys = (publication(), proposal());
     let (stored, proposed) = futures::try_join!(state.read(&keys.0), state.read(&keys.1))?;
-    let Some(mut proposed) = proposed else { return Ok(stored) };
+    let Some(mut proposed) = proposed else {
+        return Ok(stored);
+    };
     proposed.proposal = Some(Revision::of(&proposed));
     Ok(Some(match stored {
         Some(stored) if stored.proposal == proposed.proposal => stored,
         stored => {
-            proposed.pins.extend(stored.into_iter().flat_map(|stored| stored.pins));
+            proposed
+                .pins
+                .extend(stored.into_iter().flat_map(|stored| stored.pins));
             proposed
         }
     }))
 }
 
 pub async fn require_published(state: &Prefix) -> Result<Publication, Error> {
-    published(state).await?.ok_or_else(|| Error::Missing(state.place(&publication())))
+    published(state)
+        .await?
+        .ok_or_else(|| Error::Missing(state.place(&publication())))
 }
 
 /// The addresses of the Terraform files that were written so far.
@@ -368,7 +400,11 @@ impl Admission {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(tag = "name", rename_all = "camelCase", rename_all_fields = "camelCase")]
+#[serde(
+    tag = "name",
+    rename_all = "camelCase",
+    rename_all_fields = "camelCase"
+)]
 pub enum Standing {
     /// Nobody may join under this name. Control planes stay so, because they certify themselves.
     Closed,
@@ -389,12 +425,21 @@ pub fn admission(instance: &str) -> Key<Admission> {
 }
 
 pub async fn admitted(state: &Prefix) -> Result<Vec<String>, Error> {
-    state.below("private/admissions").names_ending(".json").await
+    state
+        .below("private/admissions")
+        .names_ending(".json")
+        .await
 }
 
 pub async fn admissions(state: &Prefix) -> Result<BTreeMap<String, Admission>, Error> {
-    let read = async |name: String| Ok::<_, Error>(state.read(&admission(&name)).await?.map(|own| (name, own)));
-    let all: Vec<_> = stream::iter(admitted(state).await?).map(read).buffered(32).try_collect().await?;
+    let read = async |name: String| {
+        Ok::<_, Error>(state.read(&admission(&name)).await?.map(|own| (name, own)))
+    };
+    let all: Vec<_> = stream::iter(admitted(state).await?)
+        .map(read)
+        .buffered(32)
+        .try_collect()
+        .await?;
     Ok(all.into_iter().flatten().collect())
 }
 
@@ -425,7 +470,10 @@ pub enum Duty {
     /// Take a member out of every etcd cluster.
     Expel { member: String },
     /// `cluster` is `main` or `events`.
-    MaintainEtcd { cluster: String, action: windlass_plan::etcd_maintenance::Maintenance },
+    MaintainEtcd {
+        cluster: String,
+        action: windlass_plan::etcd_maintenance::Maintenance,
+    },
 }
 
 pub fn orders() -> Key<Orders> {

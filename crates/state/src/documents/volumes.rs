@@ -11,7 +11,12 @@ pub fn lock(cluster: &ClusterId) -> Key<Lock> {
 
 pub async fn locks(records: &Prefix) -> Result<Vec<Lock>, Error> {
     let mut locks = Vec::new();
-    for cluster in records.names_ending(".json").await?.iter().filter_map(|name| name.parse().ok()) {
+    for cluster in records
+        .names_ending(".json")
+        .await?
+        .iter()
+        .filter_map(|name| name.parse().ok())
+    {
         locks.extend(records.read(&lock(&cluster)).await?);
     }
     Ok(locks)

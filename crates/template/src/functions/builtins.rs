@@ -17,18 +17,30 @@ pub const FUNCTIONS: &[Function] = &[
     Function::new("gt", 2, |call| Ok(order(call, 1)?.is_gt().into())),
     Function::new("ge", 2, |call| Ok(order(call, 1)?.is_ge().into())),
     Function::new("len", 1, |call| {
-        let length = call.arguments[0].length().ok_or_else(|| call.wrong_type(0, "a string, a list or a mapping"))?;
+        let length = call.arguments[0]
+            .length()
+            .ok_or_else(|| call.wrong_type(0, "a string, a list or a mapping"))?;
         Ok(Value::Int(length as i64))
     }),
     Function::at_least("index", 1, index),
     Function::at_least("print", 0, |call| Ok(print(call, call.arguments)?.into())),
     Function::at_least("println", 0, |call| {
-        let texts = call.arguments.iter().map(|argument| call.print(argument)).collect::<Result<Vec<_>>>()?;
+        let texts = call
+            .arguments
+            .iter()
+            .map(|argument| call.print(argument))
+            .collect::<Result<Vec<_>>>()?;
         Ok((texts.join(" ") + "\n").into())
     }),
-    Function::at_least("printf", 1, |call| Ok(printf(call.text(0)?, &call.arguments[1..], call.budget)?.into())),
-    Function::at_least("urlquery", 0, |call| Ok(escape_query(&text_to_escape(call)?).into())),
-    Function::at_least("html", 0, |call| Ok(escape_html(text_to_escape(call)?).into())),
+    Function::at_least("printf", 1, |call| {
+        Ok(printf(call.text(0)?, &call.arguments[1..], call.budget)?.into())
+    }),
+    Function::at_least("urlquery", 0, |call| {
+        Ok(escape_query(&text_to_escape(call)?).into())
+    }),
+    Function::at_least("html", 0, |call| {
+        Ok(escape_html(text_to_escape(call)?).into())
+    }),
 ];
 
 fn equals_any(call: &Call) -> Result<bool> {
@@ -52,11 +64,21 @@ fn order(call: &Call, other: usize) -> Result<Ordering> {
     let floats = |left: f64, right: f64| left.partial_cmp(&right).unwrap_or(Ordering::Equal);
     Ok(match (&call.arguments[0], &call.arguments[other]) {
         (Value::Text(_), Value::Text(_)) => call.text(0)?.cmp(call.text(other)?),
-        (Value::Int(left) | Value::Int64(left), Value::Int(right) | Value::Int64(right)) => left.cmp(right),
+        (Value::Int(left) | Value::Int64(left), Value::Int(right) | Value::Int64(right)) => {
+            left.cmp(right)
+        }
         (Value::Float(left), Value::Float(right)) => floats(*left, *right),
-        (Value::Float(left), Value::Int(right) | Value::Int64(right)) => floats(*left, *right as f64),
-        (Value::Int(left) | Value::Int64(left), Value::Float(right)) => floats(*left as f64, *right),
-        (left, right) => bail!("it can't compare {} with {}", left.description(), right.description()),
+        (Value::Float(left), Value::Int(right) | Value::Int64(right)) => {
+            floats(*left, *right as f64)
+        }
+        (Value::Int(left) | Value::Int64(left), Value::Float(right)) => {
+            floats(*left as f64, *right)
+        }
+        (left, right) => bail!(
+            "it can't compare {} with {}",
+            left.description(),
+            right.description()
+        ),
     })
 }
 
@@ -66,13 +88,20 @@ fn index(call: &Call) -> Result<Value> {
     for position in 1..call.arguments.len() {
         value = match &value {
             Value::Map(map) => {
-                let missing = if map.item_type == ItemType::Text { "".into() } else { Value::Nil };
+                let missing = if map.item_type == ItemType::Text {
+                    "".into()
+                } else {
+                    Value::Nil
+                };
                 map.get(call.text(position)?).unwrap_or(missing)
             }
             Value::List(list) => {
                 let index = call.count(position)?;
                 let items = list.items();
-                items.get(index).with_context(|| format!("a list of {} has no item {index}", items.len()))?.clone()
+                items
+                    .get(index)
+                    .with_context(|| format!("a list of {} has no item {index}", items.len()))?
+                    .clone()
             }
             _ => bail!("it needs a list or a mapping, not {}", value.description()),
         };
@@ -96,20 +125,40 @@ fn print(call: &Call, arguments: &[Value]) -> Result<String> {
 }
 
 fn text_to_escape(call: &Call) -> Result<String> {
-    let printable = |argument: &Value| if argument.is_nil() { "<no value>".into() } else { argument.clone() };
-    print(call, &call.arguments.iter().map(printable).collect::<Vec<_>>())
+    let printable = |argument: &Value| {
+        if argument.is_nil() {
+            "<no value>".into()
+        } else {
+            argument.clone()
+        }
+    };
+    print(
+        call,
+        &call.arguments.iter().map(printable).collect::<Vec<_>>(),
+    )
 }
 
 fn escape_query(text: &str) -> String {
     let escape = |byte: u8| match byte {
         b' ' => "+".to_owned(),
-        _ if byte.is_ascii_alphanumeric() || b"-_.~".contains(&byte) => char::from(byte).to_string(),
+        _ if byte.is_ascii_alphanumeric() || b"-_.~".contains(&byte) => {
+            char::from(byte).to_string()
+        }
         _ => format!("%{byte:02X}"),
     };
     text.bytes().map(escape).collect()
 }
 
 fn escape_html(text: String) -> String {
-    let escapes = [('&', "&amp;"), ('"', "&#34;"), ('\'', "&#39;"), ('<', "&lt;"), ('>', "&gt;"), ('\0', "\u{fffd}")];
-    escapes.into_iter().fold(text, |text, (character, escape)| text.replace(character, escape))
+    let escapes = [
+        ('&', "&amp;"),
+        ('"', "&#34;"),
+        ('\'', "&#39;"),
+        ('<', "&lt;"),
+        ('>', "&gt;"),
+        ('\0', "\u{fffd}"),
+    ];
+    escapes.into_iter().fold(text, |text, (character, escape)| {
+        text.replace(character, escape)
+    })
 }

@@ -17,21 +17,28 @@ pub struct Call<'a> {
 
 impl Call<'_> {
     pub fn text(&self, index: usize) -> Result<&str> {
-        let Value::Text(text) = &self.arguments[index] else { return Err(self.wrong_type(index, "a string")) };
+        let Value::Text(text) = &self.arguments[index] else {
+            return Err(self.wrong_type(index, "a string"));
+        };
         self.budget.spend_on_text(text.len())?;
         Ok(text)
     }
 
     pub fn integer(&self, index: usize) -> Result<i64> {
-        self.arguments[index].as_integer().ok_or_else(|| self.wrong_type(index, "a whole number"))
+        self.arguments[index]
+            .as_integer()
+            .ok_or_else(|| self.wrong_type(index, "a whole number"))
     }
 
     pub fn count(&self, index: usize) -> Result<usize> {
-        usize::try_from(self.integer(index)?).map_err(|_| anyhow!("argument {} must not be negative", index + 1))
+        usize::try_from(self.integer(index)?)
+            .map_err(|_| anyhow!("argument {} must not be negative", index + 1))
     }
 
     pub fn list(&self, index: usize) -> Result<Vec<Value>> {
-        let Value::List(list) = &self.arguments[index] else { return Err(self.wrong_type(index, "a list")) };
+        let Value::List(list) = &self.arguments[index] else {
+            return Err(self.wrong_type(index, "a list"));
+        };
         self.budget.spend(list.items().len())?;
         Ok(list.items().clone())
     }
@@ -57,11 +64,21 @@ impl Call<'_> {
     }
 
     /// Reads every argument from `first` on with one of the methods above.
-    pub fn each_from<'s, T>(&'s self, first: usize, read: fn(&'s Self, usize) -> Result<T>) -> Result<Vec<T>> {
-        (first..self.arguments.len()).map(|index| read(self, index)).collect()
+    pub fn each_from<'s, T>(
+        &'s self,
+        first: usize,
+        read: fn(&'s Self, usize) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        (first..self.arguments.len())
+            .map(|index| read(self, index))
+            .collect()
     }
 
     pub fn wrong_type(&self, index: usize, expected: &str) -> anyhow::Error {
-        anyhow!("argument {} must be {expected}, not {}", index + 1, self.arguments[index].description())
+        anyhow!(
+            "argument {} must be {expected}, not {}",
+            index + 1,
+            self.arguments[index].description()
+        )
     }
 }

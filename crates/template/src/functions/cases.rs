@@ -4,23 +4,47 @@ use super::Function;
 use super::text::ascii;
 
 pub const FUNCTIONS: &[Function] = &[
-    Function::new("upper", 1, |call| Ok(call.text(0)?.chars().map(upper).collect::<String>().into())),
-    Function::new("lower", 1, |call| Ok(call.text(0)?.chars().map(lower).collect::<String>().into())),
-    Function::new("title", 1, |call| Ok(change_first_letters(call.text(0)?, separates_title_words, title).into())),
-    Function::new("untitle", 1, |call| Ok(change_first_letters(call.text(0)?, char::is_whitespace, lower).into())),
+    Function::new("upper", 1, |call| {
+        Ok(call.text(0)?.chars().map(upper).collect::<String>().into())
+    }),
+    Function::new("lower", 1, |call| {
+        Ok(call.text(0)?.chars().map(lower).collect::<String>().into())
+    }),
+    Function::new("title", 1, |call| {
+        Ok(change_first_letters(call.text(0)?, separates_title_words, title).into())
+    }),
+    Function::new("untitle", 1, |call| {
+        Ok(change_first_letters(call.text(0)?, char::is_whitespace, lower).into())
+    }),
     Function::new("swapcase", 1, |call| {
-        let swap = |letter: char| if letter.is_uppercase() { lower(letter) } else { upper(letter) };
+        let swap = |letter: char| {
+            if letter.is_uppercase() {
+                lower(letter)
+            } else {
+                upper(letter)
+            }
+        };
         Ok(ascii(call, 0)?.chars().map(swap).collect::<String>().into())
     }),
-    Function::new("camelcase", 1, |call| Ok(pascal_case(ascii(call, 0)?).into())),
-    Function::new("snakecase", 1, |call| Ok(join_words(ascii(call, 0)?, '_').into())),
-    Function::new("kebabcase", 1, |call| Ok(join_words(ascii(call, 0)?, '-').into())),
+    Function::new("camelcase", 1, |call| {
+        Ok(pascal_case(ascii(call, 0)?).into())
+    }),
+    Function::new("snakecase", 1, |call| {
+        Ok(join_words(ascii(call, 0)?, '_').into())
+    }),
+    Function::new("kebabcase", 1, |call| {
+        Ok(join_words(ascii(call, 0)?, '-').into())
+    }),
 ];
 
 /// Go never turns one letter into several, so `ß` stays.
 fn upper(letter: char) -> char {
     let mut capitals = letter.to_uppercase();
-    if capitals.len() == 1 { capitals.next().unwrap_or(letter) } else { letter }
+    if capitals.len() == 1 {
+        capitals.next().unwrap_or(letter)
+    } else {
+        letter
+    }
 }
 
 /// Rust has no title case. It differs from upper case only for four digraphs, and for Georgian, which has none.
@@ -47,9 +71,19 @@ fn separates_title_words(character: char) -> bool {
     }
 }
 
-fn change_first_letters(text: &str, is_separator: fn(char) -> bool, change: fn(char) -> char) -> String {
+fn change_first_letters(
+    text: &str,
+    is_separator: fn(char) -> bool,
+    change: fn(char) -> char,
+) -> String {
     let previous_characters = std::iter::once(' ').chain(text.chars());
-    let changed = |(character, previous)| if is_separator(previous) { change(character) } else { character };
+    let changed = |(character, previous)| {
+        if is_separator(previous) {
+            change(character)
+        } else {
+            character
+        }
+    };
     text.chars().zip(previous_characters).map(changed).collect()
 }
 
@@ -73,7 +107,8 @@ fn pascal_case(text: &str) -> String {
             output.extend((!is_before_word).then_some(character));
             starts_word = true;
         } else {
-            is_in_leading_capitals = character.is_uppercase() && (starts_word || is_in_leading_capitals);
+            is_in_leading_capitals =
+                character.is_uppercase() && (starts_word || is_in_leading_capitals);
             output.push(match character {
                 _ if starts_word => upper(character),
                 _ if is_in_leading_capitals => lower(character),
@@ -102,18 +137,32 @@ fn is_punctuation(character: char) -> bool {
 
 /// The first word of an ASCII text that is not empty, and its length. `HTTPServer` starts with the word `HTTP`.
 fn first_word(text: &str) -> (Word, usize) {
-    let run = |from: usize, belongs: fn(char) -> bool| text.len() - text[from..].trim_start_matches(belongs).len();
+    let run = |from: usize, belongs: fn(char) -> bool| {
+        text.len() - text[from..].trim_start_matches(belongs).len()
+    };
     match char::from(text.as_bytes()[0]) {
         first if is_joint(first) => (Word::Joint, run(0, is_joint)),
         first if is_punctuation(first) => (Word::Punctuation, run(0, is_punctuation)),
         'A'..='Z' => {
             let capitals = run(0, char::is_uppercase);
             let end = run(capitals, char::is_lowercase);
-            (Word::Capitalised, if capitals > 1 && end > capitals { capitals - 1 } else { end })
+            (
+                Word::Capitalised,
+                if capitals > 1 && end > capitals {
+                    capitals - 1
+                } else {
+                    end
+                },
+            )
         }
         'a'..='z' => (Word::Lowercase, run(0, char::is_lowercase)),
         '0'..='9' => (Word::Number, run(0, char::is_numeric)),
-        _ => (Word::Symbol, run(0, |next| !is_joint(next) && !next.is_alphanumeric() && !is_punctuation(next))),
+        _ => (
+            Word::Symbol,
+            run(0, |next| {
+                !is_joint(next) && !next.is_alphanumeric() && !is_punctuation(next)
+            }),
+        ),
     }
 }
 
@@ -130,7 +179,9 @@ fn join_words(text: &str, joint: char) -> String {
     let mut output = String::new();
     let mut previous = Word::Joint;
     for (index, (kind, word)) in words.iter().copied().enumerate() {
-        let is_before_lowercase = words.get(index + 1).is_some_and(|(next, _)| *next == Word::Lowercase);
+        let is_before_lowercase = words
+            .get(index + 1)
+            .is_some_and(|(next, _)| *next == Word::Lowercase);
         let needs_joint = match (previous, kind) {
             (Word::Joint | Word::Punctuation, _) | (_, Word::Joint | Word::Punctuation) => false,
             (Word::Number, Word::Lowercase | Word::Number) => false,
@@ -138,7 +189,13 @@ fn join_words(text: &str, joint: char) -> String {
             _ => true,
         };
         output.extend(needs_joint.then_some(joint));
-        output.extend(word.chars().map(|character| if kind == Word::Joint { joint } else { lower(character) }));
+        output.extend(word.chars().map(|character| {
+            if kind == Word::Joint {
+                joint
+            } else {
+                lower(character)
+            }
+        }));
         // Letters that joined a number count as part of it.
         if previous != Word::Number || kind != Word::Lowercase {
             previous = kind;

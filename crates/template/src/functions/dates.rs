@@ -42,11 +42,21 @@ const LAYOUT_PARTS: [(&str, &str); 28] = [
 ];
 
 pub const FUNCTIONS: &[Function] = &[
-    Function::new("now", 0, |call| Ok(Value::Time(call.options.now.timestamp()))),
-    Function::new("date", 2, |call| format(call.text(0)?, &time(call, 1, "Local")?)),
-    Function::new("dateInZone date_in_zone", 3, |call| format(call.text(0)?, &time(call, 1, call.text(2)?)?)),
-    Function::new("htmlDate", 1, |call| format(ISO_DATE, &time(call, 0, "Local")?)),
-    Function::new("htmlDateInZone", 2, |call| format(ISO_DATE, &time(call, 0, call.text(1)?)?)),
+    Function::new("now", 0, |call| {
+        Ok(Value::Time(call.options.now.timestamp()))
+    }),
+    Function::new("date", 2, |call| {
+        format(call.text(0)?, &time(call, 1, "Local")?)
+    }),
+    Function::new("dateInZone date_in_zone", 3, |call| {
+        format(call.text(0)?, &time(call, 1, call.text(2)?)?)
+    }),
+    Function::new("htmlDate", 1, |call| {
+        format(ISO_DATE, &time(call, 0, "Local")?)
+    }),
+    Function::new("htmlDateInZone", 2, |call| {
+        format(ISO_DATE, &time(call, 0, call.text(1)?)?)
+    }),
     Function::new("unixEpoch", 1, |call| match call.arguments[0] {
         Value::Time(time) => Ok(time.as_second().to_string().into()),
         _ => Err(call.wrong_type(0, "a time")),
@@ -72,10 +82,15 @@ fn format(layout: &str, time: &Zoned) -> Result<Value> {
     let mut output = String::new();
     let mut rest = layout;
     while let Some(character) = rest.chars().next() {
-        ensure!(!starts_with_unsupported_part(rest), "the layout {layout:?} is not supported");
+        ensure!(
+            !starts_with_unsupported_part(rest),
+            "the layout {layout:?} is not supported"
+        );
         let is_next = |(part, _): &&(&str, &str)| {
             // `Jan` in `Janet` is plain text.
-            let is_word = |after: &str| ["Jan", "Mon"].contains(part) && after.starts_with(char::is_lowercase);
+            let is_word = |after: &str| {
+                ["Jan", "Mon"].contains(part) && after.starts_with(char::is_lowercase)
+            };
             rest.strip_prefix(part).is_some_and(|after| !is_word(after))
         };
         let Some((part, directive)) = LAYOUT_PARTS.iter().find(is_next) else {
@@ -96,13 +111,22 @@ fn format(layout: &str, time: &Zoned) -> Result<Value> {
 /// Fractions of a second, and zone offsets with seconds or without minutes.
 fn starts_with_unsupported_part(layout: &str) -> bool {
     let is_fraction = |digit: char| {
-        let digits = layout.strip_prefix(['.', ',']).filter(|digits| digits.starts_with(digit));
-        digits.is_some_and(|digits| !digits.trim_start_matches(digit).starts_with(|next: char| next.is_ascii_digit()))
+        let digits = layout
+            .strip_prefix(['.', ','])
+            .filter(|digits| digits.starts_with(digit));
+        digits.is_some_and(|digits| {
+            !digits
+                .trim_start_matches(digit)
+                .starts_with(|next: char| next.is_ascii_digit())
+        })
     };
-    let is_odd_offset = layout.strip_prefix(['-', 'Z']).and_then(|rest| rest.strip_prefix("07")).is_some_and(|rest| {
-        let has_minutes = rest.starts_with("00") || rest.starts_with(":00");
-        !has_minutes || rest.starts_with("0000") || rest.starts_with(":00:00")
-    });
+    let is_odd_offset = layout
+        .strip_prefix(['-', 'Z'])
+        .and_then(|rest| rest.strip_prefix("07"))
+        .is_some_and(|rest| {
+            let has_minutes = rest.starts_with("00") || rest.starts_with(":00");
+            !has_minutes || rest.starts_with("0000") || rest.starts_with(":00:00")
+        });
     is_fraction('0') || is_fraction('9') || is_odd_offset
 }
 
@@ -113,13 +137,20 @@ fn duration(call: &Call) -> Result<Value> {
         Value::Int64(seconds) => *seconds,
         _ => 0,
     };
-    seconds.checked_mul(1_000_000_000).context("a duration is at most 292 years")?;
+    seconds
+        .checked_mul(1_000_000_000)
+        .context("a duration is at most 292 years")?;
     let sign = if seconds < 0 { "-" } else { "" };
     let seconds = seconds.abs();
     Ok(match seconds {
         0..60 => format!("{sign}{seconds}s"),
         60..3600 => format!("{sign}{}m{}s", seconds / 60, seconds % 60),
-        _ => format!("{sign}{}h{}m{}s", seconds / 3600, seconds / 60 % 60, seconds % 60),
+        _ => format!(
+            "{sign}{}h{}m{}s",
+            seconds / 3600,
+            seconds / 60 % 60,
+            seconds % 60
+        ),
     }
     .into())
 }

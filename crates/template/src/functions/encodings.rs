@@ -9,29 +9,59 @@ use crate::value::{Value, make_numbers_floats};
 use crate::{limits, print};
 
 pub const FUNCTIONS: &[Function] = &[
-    Function::new("toJson mustToJson", 1, |call| Ok(escape_html(&to_json(call.walked(0)?, false)?).into())),
-    Function::new("toPrettyJson mustToPrettyJson", 1, |call| Ok(escape_html(&to_json(call.walked(0)?, true)?).into())),
-    Function::new("toRawJson mustToRawJson", 1, |call| Ok(to_json(call.walked(0)?, false)?.into())),
-    Function::new("fromJson", 1, |call| match serde_json::from_str(call.text(0)?) {
-        Ok(json) => decoded(call, json),
-        Err(error) if error.to_string().starts_with("recursion limit") => bail!("the JSON is nested too deeply"),
-        Err(_) => Ok(Value::Nil),
+    Function::new("toJson mustToJson", 1, |call| {
+        Ok(escape_html(&to_json(call.walked(0)?, false)?).into())
+    }),
+    Function::new("toPrettyJson mustToPrettyJson", 1, |call| {
+        Ok(escape_html(&to_json(call.walked(0)?, true)?).into())
+    }),
+    Function::new("toRawJson mustToRawJson", 1, |call| {
+        Ok(to_json(call.walked(0)?, false)?.into())
+    }),
+    Function::new("fromJson", 1, |call| {
+        match serde_json::from_str(call.text(0)?) {
+            Ok(json) => decoded(call, json),
+            Err(error) if error.to_string().starts_with("recursion limit") => {
+                bail!("the JSON is nested too deeply")
+            }
+            Err(_) => Ok(Value::Nil),
+        }
     }),
     Function::new("mustFromJson", 1, |call| {
-        decoded(call, serde_json::from_str(call.text(0)?).context("it is not JSON")?)
+        decoded(
+            call,
+            serde_json::from_str(call.text(0)?).context("it is not JSON")?,
+        )
     }),
-    Function::new("toYaml", 1, |call| Ok(to_yaml(call.walked(0)?)?.trim_end().into())),
-    Function::new("fromYaml", 1, |call| decoded(call, windlass_spec::yaml::go::first_document(call.text(0)?)?)),
-    Function::new("b64enc", 1, |call| Ok(BASE64.encode(call.text(0)?.as_bytes()).into())),
+    Function::new("toYaml", 1, |call| {
+        Ok(to_yaml(call.walked(0)?)?.trim_end().into())
+    }),
+    Function::new("fromYaml", 1, |call| {
+        decoded(
+            call,
+            windlass_spec::yaml::go::first_document(call.text(0)?)?,
+        )
+    }),
+    Function::new("b64enc", 1, |call| {
+        Ok(BASE64.encode(call.text(0)?.as_bytes()).into())
+    }),
     Function::new("b64dec", 1, |call| decode(call, &BASE64)),
-    Function::new("b32enc", 1, |call| Ok(BASE32.encode(call.text(0)?.as_bytes()).into())),
+    Function::new("b32enc", 1, |call| {
+        Ok(BASE32.encode(call.text(0)?.as_bytes()).into())
+    }),
     Function::new("b32dec", 1, |call| decode(call, &BASE32)),
     Function::new("sha1sum", 1, |call| {
-        Ok(HEXLOWER.encode(&<sha1::Sha1 as sha1::Digest>::digest(call.text(0)?)).into())
+        Ok(HEXLOWER
+            .encode(&<sha1::Sha1 as sha1::Digest>::digest(call.text(0)?))
+            .into())
     }),
     Function::new("sha256sum", 1, sha2_sum::<sha2::Sha256>),
     Function::new("sha512sum", 1, sha2_sum::<sha2::Sha512>),
-    Function::new("adler32sum", 1, |call| Ok(adler2::adler32_slice(call.text(0)?.as_bytes()).to_string().into())),
+    Function::new("adler32sum", 1, |call| {
+        Ok(adler2::adler32_slice(call.text(0)?.as_bytes())
+            .to_string()
+            .into())
+    }),
 ];
 
 fn sha2_sum<Hash: sha2::Digest>(call: &Call) -> Result<Value> {
@@ -40,8 +70,13 @@ fn sha2_sum<Hash: sha2::Digest>(call: &Call) -> Result<Value> {
 
 /// For bad input, sprig gives its error message as the value.
 fn decode(call: &Call, encoding: &Encoding) -> Result<Value> {
-    let bytes = encoding.decode(call.text(0)?.replace(['\r', '\n'], "").as_bytes()).context("it can't be decoded")?;
-    Ok(String::from_utf8(bytes).ok().context("decoded data that is not UTF-8 text is not supported")?.into())
+    let bytes = encoding
+        .decode(call.text(0)?.replace(['\r', '\n'], "").as_bytes())
+        .context("it can't be decoded")?;
+    Ok(String::from_utf8(bytes)
+        .ok()
+        .context("decoded data that is not UTF-8 text is not supported")?
+        .into())
 }
 
 fn decoded(call: &Call, mut json: Json) -> Result<Value> {
@@ -60,11 +95,15 @@ pub fn to_yaml(value: &Value) -> Result<String> {
 fn to_json(value: &Value, is_pretty: bool) -> Result<String> {
     let mut output = String::new();
     write_json(value, is_pretty.then_some("\n"), &mut output)?;
-    Ok(output.replace('\u{2028}', r"\u2028").replace('\u{2029}', r"\u2029"))
+    Ok(output
+        .replace('\u{2028}', r"\u2028")
+        .replace('\u{2029}', r"\u2029"))
 }
 
 fn escape_html(json: &str) -> String {
-    json.replace('<', r"\u003c").replace('>', r"\u003e").replace('&', r"\u0026")
+    json.replace('<', r"\u003c")
+        .replace('>', r"\u003e")
+        .replace('&', r"\u0026")
 }
 
 /// `line_start` is a line break with the indentation of this value, or `None` for JSON on one line.
@@ -79,17 +118,30 @@ fn write_json(value: &Value, line_start: Option<&str>, output: &mut String) -> R
         Value::Float(number) => *output += &print::scientific(*number, None).replace("e-0", "e-"),
         Value::Text(text) => *output += &serde_json::to_string(&**text)?,
         Value::Version(version) => *output += &format!("\"{version}\""),
-        Value::Time(_) => bail!("a time in JSON or YAML is not supported\nhint: format it with `date`"),
+        Value::Time(_) => {
+            bail!("a time in JSON or YAML is not supported\nhint: format it with `date`")
+        }
         Value::List(list) if list.is_nil => *output += "null",
         Value::Map(map) if map.is_nil => *output += "null",
         Value::List(list) => {
             output.push('[');
-            write_members(list.items().iter().map(|item| (None, item)), line_start, output)?;
+            write_members(
+                list.items().iter().map(|item| (None, item)),
+                line_start,
+                output,
+            )?;
             output.push(']');
         }
         Value::Map(map) => {
             output.push('{');
-            write_members(map.entries.borrow().iter().map(|(key, entry)| (Some(&**key), entry)), line_start, output)?;
+            write_members(
+                map.entries
+                    .borrow()
+                    .iter()
+                    .map(|(key, entry)| (Some(&**key), entry)),
+                line_start,
+                output,
+            )?;
             output.push('}');
         }
     }

@@ -15,7 +15,12 @@ pub const FUNCTIONS: &[Function] = &[
     // The recommended patch of a version's minor, unless that is older.
     Function::new("ChannelRecommendedKubernetesUpgradeVersion", 1, |call| {
         let version: KubernetesVersion = call.text(0)?.parse()?;
-        recommendation(call.options.channel.patch(version.minor()).map(|patch| patch.max(version)))
+        recommendation(
+            call.options
+                .channel
+                .patch(version.minor())
+                .map(|patch| patch.max(version)),
+        )
     }),
     Function::new("ChannelRecommendedImage", 3, |call| {
         let architecture = match call.text(2)? {
@@ -23,7 +28,11 @@ pub const FUNCTIONS: &[Function] = &[
             "arm64" => Architecture::Arm64,
             _ => bail!("the architecture must be amd64 or arm64"),
         };
-        recommendation(call.options.channel.image(call.text(0)?, &call.text(1)?.parse()?, architecture))
+        recommendation(call.options.channel.image(
+            call.text(0)?,
+            &call.text(1)?.parse()?,
+            architecture,
+        ))
     }),
 ];
 
@@ -42,6 +51,8 @@ fn indent(call: &Call) -> Result<Value> {
 }
 
 fn recommendation(answer: Option<impl Into<String>>) -> Result<Value> {
-    let answer: String = answer.context("the channel recommends none; give it as a value, or use --channel")?.into();
+    let answer: String = answer
+        .context("the channel recommends none; give it as a value, or use --channel")?
+        .into();
     Ok(answer.into())
 }

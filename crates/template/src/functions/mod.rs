@@ -51,7 +51,11 @@ static NOT_SUPPORTED: Function = Function::at_least(
      genCAWithKey genPrivateKey genSelfSignedCert genSelfSignedCertWithKey genSignedCert genSignedCertWithKey \
      getHostByName hello htpasswd js mustDateModify mustToDate must_date_modify toDate urlJoin",
     0,
-    |_| bail!("this function is not supported\nhint: compute the value beforehand, and pass it with --set"),
+    |_| {
+        bail!(
+            "this function is not supported\nhint: compute the value beforehand, and pass it with --set"
+        )
+    },
 );
 
 type Body = fn(&Call) -> Result<Value>;
@@ -66,11 +70,21 @@ pub struct Function {
 
 impl Function {
     const fn new(names: &'static str, arguments: usize, body: Body) -> Self {
-        Self { names, arguments, takes_more: false, body }
+        Self {
+            names,
+            arguments,
+            takes_more: false,
+            body,
+        }
     }
 
     const fn at_least(names: &'static str, arguments: usize, body: Body) -> Self {
-        Self { names, arguments, takes_more: true, body }
+        Self {
+            names,
+            arguments,
+            takes_more: true,
+            body,
+        }
     }
 
     pub fn call(&self, call: &Call) -> Result<Value> {
@@ -94,7 +108,10 @@ impl Function {
                 call.budget.spend(list.items().len())?;
             }
             Value::Float(number) => {
-                ensure!(number.is_finite(), "a result that is not a finite number is not supported")
+                ensure!(
+                    number.is_finite(),
+                    "a result that is not a finite number is not supported"
+                )
             }
             _ => {}
         }
@@ -105,7 +122,9 @@ impl Function {
 pub fn find(name: &str) -> Option<&'static Function> {
     static BY_NAME: LazyLock<HashMap<&str, &Function>> = LazyLock::new(|| {
         let functions = TOPICS.into_iter().flatten().chain([&NOT_SUPPORTED]);
-        functions.flat_map(|function| function.names.split(' ').map(move |name| (name, function))).collect()
+        functions
+            .flat_map(|function| function.names.split(' ').map(move |name| (name, function)))
+            .collect()
     });
     BY_NAME.get(name).copied()
 }

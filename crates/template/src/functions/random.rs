@@ -7,9 +7,15 @@ use crate::limits;
 use crate::value::Value;
 
 pub const FUNCTIONS: &[Function] = &[
-    Function::new("randAlphaNum", 1, |call| random_text(call, char::is_ascii_alphanumeric)),
-    Function::new("randAlpha", 1, |call| random_text(call, char::is_ascii_alphabetic)),
-    Function::new("randNumeric", 1, |call| random_text(call, char::is_ascii_digit)),
+    Function::new("randAlphaNum", 1, |call| {
+        random_text(call, char::is_ascii_alphanumeric)
+    }),
+    Function::new("randAlpha", 1, |call| {
+        random_text(call, char::is_ascii_alphabetic)
+    }),
+    Function::new("randNumeric", 1, |call| {
+        random_text(call, char::is_ascii_digit)
+    }),
     Function::new("randAscii", 1, |call| random_text(call, |_| true)),
     Function::new("randBytes", 1, |call| {
         limits::check_text(call.count(0)?)?;
@@ -21,7 +27,9 @@ pub const FUNCTIONS: &[Function] = &[
         let min = call.integer(0)?;
         let max = call.integer(1)?;
         ensure!(min < max, "the first number must be less than the second");
-        Ok(Value::Int(min.wrapping_add_unsigned(below(max.abs_diff(min))?)))
+        Ok(Value::Int(
+            min.wrapping_add_unsigned(below(max.abs_diff(min))?),
+        ))
     }),
     Function::new("shuffle", 1, |call| {
         call.budget.spend(call.text(0)?.len())?;

@@ -11,17 +11,37 @@ use crate::value::{ItemType, Value};
 const STEPS_TO_COMPILE: usize = 200;
 
 pub const FUNCTIONS: &[Function] = &[
-    Function::new("regexMatch mustRegexMatch", 2, |call| Ok(compile(call)?.is_match(call.text(1)?).into())),
+    Function::new("regexMatch mustRegexMatch", 2, |call| {
+        Ok(compile(call)?.is_match(call.text(1)?).into())
+    }),
     Function::new("regexFind mustRegexFind", 2, |call| {
-        Ok(compile(call)?.find(call.text(1)?).map_or("", |found| found.as_str()).into())
+        Ok(compile(call)?
+            .find(call.text(1)?)
+            .map_or("", |found| found.as_str())
+            .into())
     }),
     Function::new("regexFindAll mustRegexFindAll", 3, |call| {
         let regex = compile(call)?;
-        let found = Value::texts(regex.find_iter(call.text(1)?).take(max_results(call)?).map(|found| found.as_str()))?;
-        Ok(if found.is_empty() { Value::nil_list(ItemType::Text) } else { found })
+        let found = Value::texts(
+            regex
+                .find_iter(call.text(1)?)
+                .take(max_results(call)?)
+                .map(|found| found.as_str()),
+        )?;
+        Ok(if found.is_empty() {
+            Value::nil_list(ItemType::Text)
+        } else {
+            found
+        })
     }),
-    Function::new("regexReplaceAll mustRegexReplaceAll", 3, |call| replace_all(call, true)),
-    Function::new("regexReplaceAllLiteral mustRegexReplaceAllLiteral", 3, |call| replace_all(call, false)),
+    Function::new("regexReplaceAll mustRegexReplaceAll", 3, |call| {
+        replace_all(call, true)
+    }),
+    Function::new(
+        "regexReplaceAllLiteral mustRegexReplaceAllLiteral",
+        3,
+        |call| replace_all(call, false),
+    ),
     Function::new("regexSplit mustRegexSplit", 3, split),
     Function::new("regexQuoteMeta", 1, |call| {
         let mut quoted = String::new();
@@ -63,13 +83,22 @@ fn expand(replacement: &str, captures: &Captures, output: &mut String) -> Result
         *output += text;
         let in_braces = reference.strip_prefix('{');
         let name_start = in_braces.unwrap_or(reference);
-        let after_name = name_start.trim_start_matches(|next: char| next.is_alphanumeric() || next == '_');
+        let after_name =
+            name_start.trim_start_matches(|next: char| next.is_alphanumeric() || next == '_');
         let name = &name_start[..name_start.len() - after_name.len()];
-        let after_reference = if in_braces.is_some() { after_name.strip_prefix('}') } else { Some(after_name) };
+        let after_reference = if in_braces.is_some() {
+            after_name.strip_prefix('}')
+        } else {
+            Some(after_name)
+        };
         match after_reference.filter(|_| !name.is_empty()) {
             Some(after_reference) => {
-                let number = name.parse::<usize>().ok().filter(|number| number.to_string() == name);
-                let group = number.map_or_else(|| captures.name(name), |number| captures.get(number));
+                let number = name
+                    .parse::<usize>()
+                    .ok()
+                    .filter(|number| number.to_string() == name);
+                let group =
+                    number.map_or_else(|| captures.name(name), |number| captures.get(number));
                 *output += group.map_or("", |group| group.as_str());
                 limits::check_text(output.len())?;
                 rest = after_reference;
@@ -119,7 +148,11 @@ fn compile(call: &Call) -> Result<Regex> {
     Regex::new(&translate(pattern)?).map_err(|error| {
         // The lines before the last one show the translated pattern, which the user did not write.
         let cause = error.to_string();
-        let cause = cause.lines().last().unwrap_or_default().trim_start_matches("error: ");
+        let cause = cause
+            .lines()
+            .last()
+            .unwrap_or_default()
+            .trim_start_matches("error: ");
         anyhow!("the regular expression is invalid or not supported: {cause}")
     })
 }
@@ -147,9 +180,14 @@ fn take_character(rest: &mut &str) -> Option<char> {
 }
 
 fn starts_repetition(after_brace: &str) -> bool {
-    let after_counts = after_brace.trim_start_matches(|next: char| next.is_ascii_digit() || next == ',');
+    let after_counts =
+        after_brace.trim_start_matches(|next: char| next.is_ascii_digit() || next == ',');
     let counts = &after_brace[..after_brace.len() - after_counts.len()];
-    let is_count = |count: &str| count.parse::<u32>().is_ok_and(|number| number.to_string() == count);
+    let is_count = |count: &str| {
+        count
+            .parse::<u32>()
+            .is_ok_and(|number| number.to_string() == count)
+    };
     let (min, max) = counts.split_once(',').unwrap_or((counts, ""));
     after_counts.starts_with('}') && is_count(min) && (max.is_empty() || is_count(max))
 }
@@ -171,8 +209,9 @@ fn translate_escape(rest: &mut &str) -> Result<String> {
             regex::escape(literal)
         }
         'p' | 'P' | 'x' if rest.starts_with('{') => {
-            let (argument, after_argument) =
-                rest.split_once('}').context("a { in the regular expression is not closed")?;
+            let (argument, after_argument) = rest
+                .split_once('}')
+                .context("a { in the regular expression is not closed")?;
             *rest = after_argument;
             format!(r"\{letter}{argument}}}")
         }
@@ -189,8 +228,14 @@ fn translate_class(rest: &mut &str, output: &mut String) -> Result<()> {
     }
     let mut is_first = true;
     while std::mem::take(&mut is_first) || !rest.starts_with(']') {
-        if let Some((name, after_name)) = rest.strip_prefix("[:").and_then(|named| named.split_once(":]")) {
-            ensure!(name.trim_start_matches('^').chars().all(char::is_lowercase), "[:{name}:] is not a class");
+        if let Some((name, after_name)) = rest
+            .strip_prefix("[:")
+            .and_then(|named| named.split_once(":]"))
+        {
+            ensure!(
+                name.trim_start_matches('^').chars().all(char::is_lowercase),
+                "[:{name}:] is not a class"
+            );
             *output += &format!("[:{name}:]");
             *rest = after_name;
             continue;

@@ -12,7 +12,9 @@ use super::Function;
 use crate::value::Value;
 
 pub const FUNCTIONS: &[Function] = &[
-    Function::new("semver", 1, |call| Ok(Value::Version(Rc::new(Version::parse(call.text(0)?)?)))),
+    Function::new("semver", 1, |call| {
+        Ok(Value::Version(Rc::new(Version::parse(call.text(0)?)?)))
+    }),
     Function::new("semverCompare", 2, |call| {
         Ok(satisfies(&Version::parse(call.text(1)?)?.parsed, call.text(0)?)?.into())
     }),
@@ -27,9 +29,15 @@ impl Version {
     /// It may start with `v`, and lack the minor and patch numbers.
     fn parse(text: &str) -> Result<Self> {
         let (numbers, suffix) = split_suffix(text);
-        let numbers = numbers.split('.').map(|number| number.parse().ok()).collect::<Option<Vec<u64>>>();
+        let numbers = numbers
+            .split('.')
+            .map(|number| number.parse().ok())
+            .collect::<Option<Vec<u64>>>();
         let parsed = numbers.and_then(|numbers| build(&numbers, suffix));
-        Ok(Self { parsed: parsed.context("the version is not a semantic version")?, original: text.to_owned() })
+        Ok(Self {
+            parsed: parsed.context("the version is not a semantic version")?,
+            original: text.to_owned(),
+        })
     }
 
     pub fn original(&self) -> &str {
@@ -64,7 +72,10 @@ fn split_suffix(version: &str) -> (&str, &str) {
 
 fn build(numbers: &[u64], suffix: &str) -> Option<semver::Version> {
     let [major, minor, patch] = [0, 1, 2].map(|index| numbers.get(index).copied().unwrap_or(0));
-    format!("{major}.{minor}.{patch}{suffix}").parse().ok().filter(|_| numbers.len() <= 3)
+    format!("{major}.{minor}.{patch}{suffix}")
+        .parse()
+        .ok()
+        .filter(|_| numbers.len() <= 3)
 }
 
 /// `constraints` has alternatives between `||`, each with comparisons between commas or spaces.
@@ -73,9 +84,13 @@ fn satisfies(version: &semver::Version, constraints: &str) -> Result<bool> {
     for alternative in constraints.split("||") {
         let comparisons = parse_comparisons(alternative)?;
         // A prerelease matches only if a comparison names one, which is what the `-0` in `>=1.30-0` is for.
-        let allows_prereleases = comparisons.iter().any(|comparison| !comparison.bound.pre.is_empty());
+        let allows_prereleases = comparisons
+            .iter()
+            .any(|comparison| !comparison.bound.pre.is_empty());
         is_satisfied |= (version.pre.is_empty() || allows_prereleases)
-            && comparisons.iter().all(|comparison| comparison.accepts(version));
+            && comparisons
+                .iter()
+                .all(|comparison| comparison.accepts(version));
     }
     Ok(is_satisfied)
 }
@@ -83,7 +98,9 @@ fn satisfies(version: &semver::Version, constraints: &str) -> Result<bool> {
 fn parse_comparisons(alternative: &str) -> Result<Vec<Comparison<'_>>> {
     static NEXT_COMPARISON: LazyLock<Regex> = LazyLock::new(|| {
         let version = "[0-9A-Za-z*][0-9A-Za-z*.+-]*";
-        let pattern = format!(r"^\s*(!=|>=|=>|<=|=<|~>|[=<>~^]|)\s*({version})(?:\s+-\s+({version}))?(?:\s*,|\s+|$)");
+        let pattern = format!(
+            r"^\s*(!=|>=|=>|<=|=<|~>|[=<>~^]|)\s*({version})(?:\s+-\s+({version}))?(?:\s*,|\s+|$)"
+        );
         Regex::new(&pattern).expect("the pattern is valid")
     });
     let invalid = || format!("the constraint {alternative:?} is invalid");
@@ -115,13 +132,25 @@ struct Comparison<'a> {
 impl<'a> Comparison<'a> {
     fn parse(operator: &'a str, version: &str) -> Option<Self> {
         let (numbers, suffix) = split_suffix(version);
-        let given = numbers.split('.').take_while(|number| !["x", "X", "*"].contains(number));
-        let given = given.map(|number| number.parse().ok()).collect::<Option<Vec<u64>>>()?;
-        Some(Self { operator, bound: build(&given, suffix)?, given_numbers: given.len() })
+        let given = numbers
+            .split('.')
+            .take_while(|number| !["x", "X", "*"].contains(number));
+        let given = given
+            .map(|number| number.parse().ok())
+            .collect::<Option<Vec<u64>>>()?;
+        Some(Self {
+            operator,
+            bound: build(&given, suffix)?,
+            given_numbers: given.len(),
+        })
     }
 
     fn accepts(&self, version: &semver::Version) -> bool {
-        let Self { operator, bound, given_numbers } = self;
+        let Self {
+            operator,
+            bound,
+            given_numbers,
+        } = self;
         let order = version.cmp_precedence(bound);
         let major_order = version.major.cmp(&bound.major);
         let minor_order = major_order.then(version.minor.cmp(&bound.minor));

@@ -41,35 +41,58 @@ pub struct Front {
 pub(super) type Shared = Arc<Mutex<Front>>;
 
 pub(super) fn lock(front: &Shared) -> MutexGuard<'_, Front> {
-    front.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    front
+        .lock()
+        .unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
 fn reply(status: u16, body: impl Into<Bytes>) -> Response<Full<Bytes>> {
-    Response::builder().status(status).body(Full::new(body.into())).expect("a response")
+    Response::builder()
+        .status(status)
+        .body(Full::new(body.into()))
+        .expect("a response")
 }
 
 fn refusal(call: &Call, status: u16, code: &str) -> Response<Full<Bytes>> {
     let error = format!("<Error><Code>{code}</Code><Message>from the rig</Message></Error>");
     match call.service.as_str() {
         "s3" => reply(status, error),
-        "ec2" => reply(status, format!("<Response><Errors>{error}</Errors></Response>")),
-        "kms" | "sqs" | "events" | "ssm" | "servicequotas" => reply(status, json!({ "__type": code }).to_string()),
+        "ec2" => reply(
+            status,
+            format!("<Response><Errors>{error}</Errors></Response>"),
+        ),
+        "kms" | "sqs" | "events" | "ssm" | "servicequotas" => {
+            reply(status, json!({ "__type": code }).to_string())
+        }
         _ => reply(status, format!("<ErrorResponse>{error}</ErrorResponse>")),
     }
 }
 
 pub(super) async fn account(http: &reqwest::Client) -> reqwest::Result<Value> {
-    http.get(format!("http://{MOTO}/rig")).send().await?.error_for_status()?.json().await
+    http.get(format!("http://{MOTO}/rig"))
+        .send()
+        .await?
+        .error_for_status()?
+        .json()
+        .await
 }
 
 pub(super) async fn serve(listener: TcpListener, front: Shared) {
-    let http =
-        reqwest::Client::builder().no_proxy().tls_certs_only([]).pool_max_idle_per_host(0).build().expect("a client");
+    let http = reqwest::Client::builder()
+        .no_proxy()
+        .tls_certs_only([])
+        .pool_max_idle_per_host(0)
+        .build()
+        .expect("a client");
     while let Ok((stream, peer)) = listener.accept().await {
         let (front, http, _) = (front.clone(), http.clone(), stream.set_nodelay(true));
-        let service =
-            hyper::service::service_fn(move |request| answer(request, peer.ip(), front.clone(), http.clone()));
-        tokio::spawn(hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(stream), service));
+        let service = hyper::service::service_fn(move |request| {
+            answer(request, peer.ip(), front.clone(), http.clone())
+        });
+        tokio::spawn(
+            hyper::server::conn::http1::Builder::new()
+                .serve_connection(TokioIo::new(stream), service),
+        );
     }
 }
 
@@ -88,8 +111,9 @@ async fn answer(
     }
     let call = Call::read(&head, &body);
     let forward = async || {
-        let request =
-            http.request(head.method.clone(), format!("http://{MOTO}{}", head.uri)).headers(head.headers.clone());
+        let request = http
+            .request(head.method.clone(), format!("http://{MOTO}{}", head.uri))
+            .headers(head.headers.clone());
         let answer = request.body(body.clone()).send().await?;
         let mut response = Response::builder().status(answer.status());
         *response.headers_mut().expect("headers") = answer.headers().clone();
@@ -98,16 +122,22 @@ async fn answer(
     if let Some(machine) = call.machine() {
         let account = account(&http).await?;
         let own = &account["instances"][machine];
-        if own.is_null() || (call.service == "sts" && !permissions::is_signed(&head, &body, machine)) {
+        if own.is_null()
+            || (call.service == "sts" && !permissions::is_signed(&head, &body, machine))
+        {
             return Ok(refusal(&call, 403, "SignatureDoesNotMatch"));
         }
-        let user = format!("{}:{machine}", own["role"]["id"].as_str().unwrap_or_default());
+        let user = format!(
+            "{}:{machine}",
+            own["role"]["id"].as_str().unwrap_or_default()
+        );
         if call.service == "sts" {
             let arn = format!(
                 "arn:aws:sts::{ACCOUNT}:assumed-role/{}/{machine}",
                 own["role"]["name"].as_str().unwrap_or_default()
             );
-            let result = format!("<Arn>{arn}</Arn><UserId>{user}</UserId><Account>{ACCOUNT}</Account>");
+            let result =
+                format!("<Arn>{arn}</Arn><UserId>{user}</UserId><Account>{ACCOUNT}</Account>");
             return Ok(reply(
                 200,
                 format!(
@@ -115,7 +145,9 @@ async fn answer(
                 ),
             ));
         } else if !permissions::allows(&own["role"]["policies"], &call, &user, &account) {
-            lock(&front).denied.push(format!("{} {call}", own["role"]["name"]));
+            lock(&front)
+                .denied
+                .push(format!("{} {call}", own["role"]["name"]));
             return Ok(refusal(&call, 403, "AccessDenied"));
         }
         lock(&front).allowed.push(call.action.clone());
@@ -130,9 +162,16 @@ async fn answer(
         // No call fails so often that a sound client would give up.
         let failures = front
             .failures
-            .entry(format!("{} {} {:?}", call.action, head.uri, &body[..body.len().min(4096)]))
+            .entry(format!(
+                "{} {} {:?}",
+                call.action,
+                head.uri,
+                &body[..body.len().min(4096)]
+            ))
             .or_default();
-        let fault = every.filter(|every| count.is_multiple_of(*every) && *failures < 2).map(|every| count / every % 2);
+        let fault = every
+            .filter(|every| count.is_multiple_of(*every) && *failures < 2)
+            .map(|every| count / every % 2);
         *failures = fault.map_or(0, |_| *failures + 1);
         let is_stalled = front.stalls_at == Some(&call.action);
         (front.delay, is_stalled, fault)
@@ -143,7 +182,9 @@ async fn answer(
         (Some(0), "s3") => Ok(refusal(&call, 503, "SlowDown")),
         (Some(0), "ec2") => Ok(refusal(&call, 503, "RequestLimitExceeded")),
         (Some(0), _) => Ok(refusal(&call, 400, "Throttling")),
-        (Some(_), _) => forward().await.map(|_| refusal(&call, 500, "InternalError")),
+        (Some(_), _) => forward()
+            .await
+            .map(|_| refusal(&call, 500, "InternalError")),
         (None, _) => forward().await,
     };
     end_of_round(&front).await;
@@ -159,7 +200,10 @@ async fn end_of_round(front: &Shared) {
     while round.is_some() && lock(front).rounds == round {
         sleep(Duration::from_millis(5)).await;
         let mut front = lock(front);
-        if front.rounds == round && front.open == 0 && front.stirred.is_some_and(|at| at.elapsed() > QUIET) {
+        if front.rounds == round
+            && front.open == 0
+            && front.stirred.is_some_and(|at| at.elapsed() > QUIET)
+        {
             front.rounds = round.map(|count| count + 1);
         }
     }
@@ -171,14 +215,23 @@ fn metadata(head: &http::request::Parts, peer: IpAddr, account: &Value) -> Respo
     let Some((name, own)) = instances.find(|(_, own)| own["address"] == peer.to_string()) else {
         return reply(403, "");
     };
-    match head.uri.path().strip_prefix("/latest/meta-data/iam/security-credentials/") {
+    match head
+        .uri
+        .path()
+        .strip_prefix("/latest/meta-data/iam/security-credentials/")
+    {
         _ if head.uri.path() == "/latest/api/token" => {
             let mut response = reply(200, "token");
-            response.headers_mut().insert("x-aws-ec2-metadata-token-ttl-seconds", 21_600.into());
+            response
+                .headers_mut()
+                .insert("x-aws-ec2-metadata-token-ttl-seconds", 21_600.into());
             response
         }
         _ if !head.headers.contains_key("x-aws-ec2-metadata-token") => reply(401, ""),
-        Some("") => reply(200, own["role"]["name"].as_str().unwrap_or_default().to_owned()),
+        Some("") => reply(
+            200,
+            own["role"]["name"].as_str().unwrap_or_default().to_owned(),
+        ),
         Some(_) => {
             let (id, secret) = permissions::keys(name);
             let keys = json!({

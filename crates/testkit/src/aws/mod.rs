@@ -31,7 +31,11 @@ pub struct Aws {
 }
 
 fn client() -> reqwest::Client {
-    reqwest::Client::builder().no_proxy().tls_certs_only([]).build().expect("a client")
+    reqwest::Client::builder()
+        .no_proxy()
+        .tls_certs_only([])
+        .build()
+        .expect("a client")
 }
 
 fn account() -> Value {
@@ -48,9 +52,13 @@ impl Aws {
             ("WINDLASS_STATE_STORE", "s3://state"),
             ("no_proxy", "*"),
         ];
-        let rig = variables.iter().fold(Rig::new(&program, name), |rig, (name, value)| rig.with(name, value));
-        let of_machines =
-            ["AWS_ENDPOINT_URL", "AWS_EC2_METADATA_SERVICE_ENDPOINT"].map(|name| (name, format!("http://{FRONT}")));
+        let rig = variables
+            .iter()
+            .fold(Rig::new(&program, name), |rig, (name, value)| {
+                rig.with(name, value)
+            });
+        let of_machines = ["AWS_ENDPOINT_URL", "AWS_EC2_METADATA_SERVICE_ENDPOINT"]
+            .map(|name| (name, format!("http://{FRONT}")));
         let ground = Ground::start(program.as_ref(), &of_machines);
 
         let source = catalog::images()
@@ -65,7 +73,11 @@ impl Aws {
                 "virtualization_type": "hvm", "hypervisor": "xen", "image_location": "",
             })
         };
-        let images = [("ami-0a1", "x86_64", "amd64"), ("ami-0a2", "arm64", "arm64")].map(image);
+        let images = [
+            ("ami-0a1", "x86_64", "amd64"),
+            ("ami-0a2", "arm64", "arm64"),
+        ]
+        .map(image);
         fs::write(rig.path("images.json"), json!(images).to_string()).expect("the images");
         let mut moto = rig.command(crate::cache().root().join("moto/bin/python"));
         moto.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/moto/serve.py"))
@@ -77,9 +89,15 @@ impl Aws {
             .stdin(Stdio::null())
             .stdout(Stdio::null());
         let moto = moto.spawn().expect("moto, which scripts/test installs");
-        let mut aws = Self { rig, front: Arc::default(), moto, ground };
+        let mut aws = Self {
+            rig,
+            front: Arc::default(),
+            moto,
+            ground,
+        };
         let front = aws.front.clone();
-        aws.ground.serve(FRONT, move |listener| front::serve(listener, front));
+        aws.ground
+            .serve(FRONT, move |listener| front::serve(listener, front));
         eventually(|| aws.request("s3", "PUT", "/state", &[], ""));
         aws
     }
@@ -116,14 +134,25 @@ impl Aws {
             "AWS4-HMAC-SHA256 Credential=other/20260101/{REGION}/{service}/aws4_request, SignedHeaders=host, Signature=0"
         );
         let request = client()
-            .request(method.parse().expect("a method"), format!("http://{MOTO}{path}"))
+            .request(
+                method.parse().expect("a method"),
+                format!("http://{MOTO}{path}"),
+            )
             .header("authorization", signature);
-        let request =
-            headers.iter().fold(request, |request, (name, value)| request.header(*name, *value)).body(body.to_owned());
+        let request = headers
+            .iter()
+            .fold(request, |request, (name, value)| {
+                request.header(*name, *value)
+            })
+            .body(body.to_owned());
         block_on(async {
             let answer = request.send().await.map_err(|error| error.to_string())?;
             let (status, text) = (answer.status(), answer.text().await.unwrap_or_default());
-            if status.is_success() { Ok(text) } else { Err(text) }
+            if status.is_success() {
+                Ok(text)
+            } else {
+                Err(text)
+            }
         })
     }
 
@@ -131,14 +160,21 @@ impl Aws {
     #[track_caller]
     pub fn call(&self, words: &str, field: &str) -> String {
         let answer = self.answer(words);
-        answer.split_once(&format!("<{field}>")).and_then(|(_, rest)| rest.split('<').next()).unwrap_or_default().into()
+        answer
+            .split_once(&format!("<{field}>"))
+            .and_then(|(_, rest)| rest.split('<').next())
+            .unwrap_or_default()
+            .into()
     }
 
     /// As [`Aws::call`], and returns the whole answer.
     #[track_caller]
     pub fn answer(&self, words: &str) -> String {
         let mut words = words.split_whitespace();
-        let (service, action) = words.next().zip(words.next()).expect("a service and an action");
+        let (service, action) = words
+            .next()
+            .zip(words.next())
+            .expect("a service and an action");
         let version = if service == "elb" {
             "2012-06-01"
         } else if service == "elbv2" {
@@ -146,13 +182,19 @@ impl Aws {
         } else {
             "2016-11-15"
         };
-        let mut body = url::form_urlencoded::Serializer::new(format!("Action={action}&Version={version}"));
+        let mut body =
+            url::form_urlencoded::Serializer::new(format!("Action={action}&Version={version}"));
         body.extend_pairs(words.filter_map(|word| word.split_once('=')));
         let (service, form) = (
-            if service.starts_with("elb") { "elasticloadbalancing" } else { service },
+            if service.starts_with("elb") {
+                "elasticloadbalancing"
+            } else {
+                service
+            },
             ("content-type", "application/x-www-form-urlencoded"),
         );
-        self.request(service, "POST", "/", &[form], &body.finish()).expect("the call")
+        self.request(service, "POST", "/", &[form], &body.finish())
+            .expect("the call")
     }
 
     /// Starts a command on the cluster, and returns once it is held up in its first call of `action`. So it has come
@@ -162,11 +204,18 @@ impl Aws {
         self.front().calls.clear();
         self.front().stalls_at = Some(action);
         let mut command = self.rig.bare(&format!("--name {} {words}", self.rig.name));
-        let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().expect("the command");
+        let mut child = command
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped())
+            .spawn()
+            .expect("the command");
         // It either makes the call or exits. How long that takes depends on the machine's load, so it has no limit here.
         while !self.front().calls.iter().any(|call| call == action) {
             if child.try_wait().expect("its status").is_some() {
-                panic!("`{words}` ended before it called {action}: {:?}", child.wait_with_output());
+                panic!(
+                    "`{words}` ended before it called {action}: {:?}",
+                    child.wait_with_output()
+                );
             }
             std::thread::sleep(std::time::Duration::from_millis(50));
         }
@@ -177,10 +226,14 @@ impl Aws {
     /// Returns the group's id.
     pub fn make_classic_balancer(&self, cluster: &str, name: &str, subnet: &str) -> String {
         let vpc = self.call(&format!("ec2 DescribeSubnets SubnetId.1={subnet}"), "vpcId");
-        let group =
-            self.call(&format!("ec2 CreateSecurityGroup VpcId={vpc} GroupName={name} GroupDescription=a"), "groupId");
+        let group = self.call(
+            &format!("ec2 CreateSecurityGroup VpcId={vpc} GroupName={name} GroupDescription=a"),
+            "groupId",
+        );
         let key = format!("kubernetes.io/cluster/{cluster}");
-        self.answer(&format!("ec2 CreateTags ResourceId.1={group} Tag.1.Key={key} Tag.1.Value=owned"));
+        self.answer(&format!(
+            "ec2 CreateTags ResourceId.1={group} Tag.1.Key={key} Tag.1.Value=owned"
+        ));
         self.answer(&format!(
             "elb CreateLoadBalancer LoadBalancerName={name} Subnets.member.1={subnet} SecurityGroups.member.1={group} \
              Listeners.member.1.Protocol=tcp Listeners.member.1.LoadBalancerPort=80 Listeners.member.1.InstancePort=80 \
@@ -191,9 +244,14 @@ impl Aws {
 
     /// Makes an EBS volume with these tags, and returns its id.
     pub fn make_volume(&self, tags: &[(&str, &str)]) -> String {
-        let volume = self.call("ec2 CreateVolume AvailabilityZone=us-east-1a Size=1", "volumeId");
+        let volume = self.call(
+            "ec2 CreateVolume AvailabilityZone=us-east-1a Size=1",
+            "volumeId",
+        );
         for (key, value) in tags {
-            self.answer(&format!("ec2 CreateTags ResourceId.1={volume} Tag.1.Key={key} Tag.1.Value={value}"));
+            self.answer(&format!(
+                "ec2 CreateTags ResourceId.1={volume} Tag.1.Key={key} Tag.1.Value={value}"
+            ));
         }
         volume
     }
@@ -204,17 +262,37 @@ impl Aws {
             "<CreateHostedZoneRequest><Name>{name}</Name><CallerReference>{name}</CallerReference></CreateHostedZoneRequest>"
         );
         let answer = self
-            .request("route53", "POST", "/2013-04-01/hostedzone", &[("content-type", "text/xml")], &body)
+            .request(
+                "route53",
+                "POST",
+                "/2013-04-01/hostedzone",
+                &[("content-type", "text/xml")],
+                &body,
+            )
             .expect("the zone");
-        answer.split_once("/hostedzone/").and_then(|(_, rest)| rest.split('<').next()).expect("its id").into()
+        answer
+            .split_once("/hostedzone/")
+            .and_then(|(_, rest)| rest.split('<').next())
+            .expect("its id")
+            .into()
     }
 
     /// Returns its ARN.
     pub fn make_key(&self) -> String {
-        let headers = [("x-amz-target", "TrentService.CreateKey"), ("content-type", "application/x-amz-json-1.1")];
-        let answer: Value =
-            serde_json::from_str(&self.request("kms", "POST", "/", &headers, "{}").expect("the key")).expect("JSON");
-        answer["KeyMetadata"]["Arn"].as_str().expect("its ARN").into()
+        let headers = [
+            ("x-amz-target", "TrentService.CreateKey"),
+            ("content-type", "application/x-amz-json-1.1"),
+        ];
+        let answer: Value = serde_json::from_str(
+            &self
+                .request("kms", "POST", "/", &headers, "{}")
+                .expect("the key"),
+        )
+        .expect("JSON");
+        answer["KeyMetadata"]["Arn"]
+            .as_str()
+            .expect("its ARN")
+            .into()
     }
 }
 

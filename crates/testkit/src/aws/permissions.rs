@@ -13,7 +13,10 @@ const OF_MACHINE: &str = "ASIA";
 
 /// A machine's access key and its secret.
 pub(super) fn keys(machine: &str) -> (String, String) {
-    (format!("{OF_MACHINE}{machine}"), format!("secret-of-{machine}"))
+    (
+        format!("{OF_MACHINE}{machine}"),
+        format!("secret-of-{machine}"),
+    )
 }
 
 pub(super) struct Call {
@@ -33,7 +36,10 @@ impl fmt::Display for Call {
 }
 
 fn header<'a>(head: &'a Parts, name: &str) -> &'a str {
-    head.headers.get(name).and_then(|own| own.to_str().ok()).unwrap_or_default()
+    head.headers
+        .get(name)
+        .and_then(|own| own.to_str().ok())
+        .unwrap_or_default()
 }
 
 fn after<'a>(text: &'a str, mark: &str, end: char) -> Option<&'a str> {
@@ -42,10 +48,19 @@ fn after<'a>(text: &'a str, mark: &str, end: char) -> Option<&'a str> {
 
 impl Call {
     pub fn read(head: &Parts, body: &[u8]) -> Self {
-        let scope: Vec<&str> =
-            after(header(head, "authorization"), "Credential=", ',').unwrap_or_default().split('/').collect();
-        let (service, path) = (scope.get(3).copied().unwrap_or("s3"), head.uri.path().replace("%3A", ":"));
-        let text = if service == "s3" { "".into() } else { String::from_utf8_lossy(body) };
+        let scope: Vec<&str> = after(header(head, "authorization"), "Credential=", ',')
+            .unwrap_or_default()
+            .split('/')
+            .collect();
+        let (service, path) = (
+            scope.get(3).copied().unwrap_or("s3"),
+            head.uri.path().replace("%3A", ":"),
+        );
+        let text = if service == "s3" {
+            "".into()
+        } else {
+            String::from_utf8_lossy(body)
+        };
         let fields: BTreeMap<_, _> = url::form_urlencoded::parse(text.as_bytes()).collect();
         let (action, resources) = match (service, head.method.as_str()) {
             ("s3", method) => {
@@ -58,10 +73,17 @@ impl Call {
                     _ if query.contains("list-type") => "ListBucket",
                     _ => "GetObject",
                 };
-                (action.to_owned(), vec![(format!("arn:aws:s3:::{}", path.trim_matches('/')), None)])
+                (
+                    action.to_owned(),
+                    vec![(format!("arn:aws:s3:::{}", path.trim_matches('/')), None)],
+                )
             }
             ("route53", method) => {
-                let action = if method == "POST" { "ChangeResourceRecordSets" } else { "ListResourceRecordSets" };
+                let action = if method == "POST" {
+                    "ChangeResourceRecordSets"
+                } else {
+                    "ListResourceRecordSets"
+                };
                 (
                     action.into(),
                     vec![(
@@ -74,24 +96,46 @@ impl Call {
                 )
             }
             _ if head.headers.contains_key("x-amz-target") => {
-                let key =
-                    serde_json::from_str::<Value>(&text).ok().and_then(|own| own["KeyId"].as_str().map(str::to_owned));
+                let key = serde_json::from_str::<Value>(&text)
+                    .ok()
+                    .and_then(|own| own["KeyId"].as_str().map(str::to_owned));
                 (
-                    header(head, "x-amz-target").rsplit('.').next().unwrap_or_default().into(),
+                    header(head, "x-amz-target")
+                        .rsplit('.')
+                        .next()
+                        .unwrap_or_default()
+                        .into(),
                     key.map(|key| (key, None)).into_iter().collect(),
                 )
             }
             _ => {
                 let named = fields.iter().filter(|(key, _)| {
-                    ["InstanceId", "VolumeId"].contains(&key.as_ref()) || key.starts_with("ResourceId.")
+                    ["InstanceId", "VolumeId"].contains(&key.as_ref())
+                        || key.starts_with("ResourceId.")
                 });
-                let named =
-                    named.map(|(_, id)| (format!("arn:aws:ec2:{REGION}:{ACCOUNT}:any/{id}"), Some(id.to_string())));
-                (fields.get("Action").map(ToString::to_string).unwrap_or_default(), named.collect())
+                let named = named.map(|(_, id)| {
+                    (
+                        format!("arn:aws:ec2:{REGION}:{ACCOUNT}:any/{id}"),
+                        Some(id.to_string()),
+                    )
+                });
+                (
+                    fields
+                        .get("Action")
+                        .map(ToString::to_string)
+                        .unwrap_or_default(),
+                    named.collect(),
+                )
             }
         };
         let record = after(&text, "<Name>", '<').map(str::to_owned);
-        Self { key: scope[0].into(), service: service.into(), action: format!("{service}:{action}"), resources, record }
+        Self {
+            key: scope[0].into(),
+            service: service.into(),
+            action: format!("{service}:{action}"),
+            resources,
+            record,
+        }
     }
 
     pub fn machine(&self) -> Option<&str> {
@@ -100,15 +144,18 @@ impl Call {
 }
 
 fn list(value: &Value) -> impl Iterator<Item = &Value> {
-    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter()
+    value
+        .as_array()
+        .map_or(std::slice::from_ref(value), Vec::as_slice)
+        .iter()
 }
 
 fn matches(pattern: &str, text: &str) -> bool {
     match pattern.split_once('*') {
         None => pattern == text,
-        Some((start, rest)) => {
-            text.strip_prefix(start).is_some_and(|text| (0..=text.len()).any(|at| matches(rest, &text[at..])))
-        }
+        Some((start, rest)) => text
+            .strip_prefix(start)
+            .is_some_and(|text| (0..=text.len()).any(|at| matches(rest, &text[at..]))),
     }
 }
 
@@ -116,32 +163,54 @@ fn condition_holds(operator: &str, expected: &Value, actual: Option<&str>) -> bo
     let mut expected = list(expected).filter_map(Value::as_str);
     match operator {
         "StringEquals" => expected.any(|text| actual == Some(text)),
-        "ForAllValues:StringEquals" => actual.is_none() || expected.any(|text| actual == Some(text)),
-        "StringLike" => expected.any(|pattern| actual.is_some_and(|actual| matches(pattern, actual))),
+        "ForAllValues:StringEquals" => {
+            actual.is_none() || expected.any(|text| actual == Some(text))
+        }
+        "StringLike" => {
+            expected.any(|pattern| actual.is_some_and(|actual| matches(pattern, actual)))
+        }
         "Null" => expected.any(|text| (text == "true") == actual.is_none()),
         other => panic!("the rig does not know IAM's operator {other}"),
     }
 }
 
 /// Whether a list of policy documents allows an action on a resource. `context` has the request's condition keys.
-pub fn is_allowed(policies: &Value, action: &str, resource: &str, context: &[(&str, &str)]) -> bool {
-    let value_of = |key: &str| context.iter().find(|(name, _)| *name == key).map(|(_, value)| *value);
+pub fn is_allowed(
+    policies: &Value,
+    action: &str,
+    resource: &str,
+    context: &[(&str, &str)],
+) -> bool {
+    let value_of = |key: &str| {
+        context
+            .iter()
+            .find(|(name, _)| *name == key)
+            .map(|(_, value)| *value)
+    };
     let any_matches = |patterns: &Value, text: &str| {
         let user = value_of("aws:userid").unwrap_or_default();
-        list(patterns).filter_map(Value::as_str).any(|pattern| matches(&pattern.replace("${aws:userid}", user), text))
+        list(patterns)
+            .filter_map(Value::as_str)
+            .any(|pattern| matches(&pattern.replace("${aws:userid}", user), text))
     };
     let all_hold = |conditions: &Value| {
-        conditions.as_object().into_iter().flatten().all(|(operator, keys)| {
-            let mut keys = keys.as_object().into_iter().flatten();
-            keys.all(|(key, expected)| condition_holds(operator, expected, value_of(key)))
-        })
+        conditions
+            .as_object()
+            .into_iter()
+            .flatten()
+            .all(|(operator, keys)| {
+                let mut keys = keys.as_object().into_iter().flatten();
+                keys.all(|(key, expected)| condition_holds(operator, expected, value_of(key)))
+            })
     };
-    list(policies).flat_map(|policy| list(&policy["Statement"])).any(|statement| {
-        statement["Effect"] == "Allow"
-            && any_matches(&statement["Action"], action)
-            && any_matches(&statement["Resource"], resource)
-            && all_hold(&statement["Condition"])
-    })
+    list(policies)
+        .flat_map(|policy| list(&policy["Statement"]))
+        .any(|statement| {
+            statement["Effect"] == "Allow"
+                && any_matches(&statement["Action"], action)
+                && any_matches(&statement["Resource"], resource)
+                && all_hold(&statement["Condition"])
+        })
 }
 
 /// The rig treats every bucket and volume as encrypted with a customer managed key. These are the calls that S3 and EC2
@@ -155,26 +224,50 @@ fn may_use_key(policies: &Value, call: &Call) -> bool {
     };
     let key = format!("arn:aws:kms:{REGION}:{ACCOUNT}:key/customer-managed");
     let service = format!("{}.{REGION}.amazonaws.com", call.service);
-    actions.iter().all(|action| is_allowed(policies, action, &key, &[("kms:ViaService", service.as_str())]))
+    actions.iter().all(|action| {
+        is_allowed(
+            policies,
+            action,
+            &key,
+            &[("kms:ViaService", service.as_str())],
+        )
+    })
 }
 
 pub(super) fn allows(policies: &Value, call: &Call, user: &str, account: &Value) -> bool {
     let allows_on = |(arn, id): &(String, Option<String>)| {
-        let tags = ["instances", "volumes"].iter().find_map(|kind| account[kind][id.as_ref()?]["tags"].as_object());
+        let tags = ["instances", "volumes"]
+            .iter()
+            .find_map(|kind| account[kind][id.as_ref()?]["tags"].as_object());
         let tags: Vec<(String, &str)> = tags
             .into_iter()
             .flatten()
-            .map(|(key, value)| (format!("aws:ResourceTag/{key}"), value.as_str().unwrap_or_default()))
+            .map(|(key, value)| {
+                (
+                    format!("aws:ResourceTag/{key}"),
+                    value.as_str().unwrap_or_default(),
+                )
+            })
             .collect();
-        let mut context: Vec<(&str, &str)> = tags.iter().map(|(key, value)| (key.as_str(), *value)).collect();
+        let mut context: Vec<(&str, &str)> = tags
+            .iter()
+            .map(|(key, value)| (key.as_str(), *value))
+            .collect();
         context.push(("aws:userid", user));
         if let Some(record) = &call.record {
-            context.push(("route53:ChangeResourceRecordSetsNormalizedRecordNames", record.as_str()));
+            context.push((
+                "route53:ChangeResourceRecordSetsNormalizedRecordNames",
+                record.as_str(),
+            ));
         }
         is_allowed(policies, &call.action, arn, &context)
     };
     let whole = [("*".to_owned(), None)];
-    let resources = if call.resources.is_empty() { &whole[..] } else { &call.resources };
+    let resources = if call.resources.is_empty() {
+        &whole[..]
+    } else {
+        &call.resources
+    };
     resources.iter().all(allows_on) && may_use_key(policies, call)
 }
 
@@ -190,7 +283,12 @@ impl Aws {
             resources: vec![(format!("arn:aws:s3:::state/{object}"), None)],
             record: None,
         };
-        allows(&role["policies"], &call, &format!("{}:{instance}", role["id"].as_str().expect("its role")), &account)
+        allows(
+            &role["policies"],
+            &call,
+            &format!("{}:{instance}", role["id"].as_str().expect("its role")),
+            &account,
+        )
     }
 }
 
@@ -206,13 +304,27 @@ pub(super) fn is_signed(head: &Parts, body: &[u8], machine: &str) -> bool {
             .in_tz("UTC")
             .ok()?
             .timestamp();
-        let identity = aws_credential_types::Credentials::new(id, secret, Some("session".into()), None, "rig").into();
-        let parameters = aws_sigv4::sign::v4::SigningParams::builder().identity(&identity).region(REGION).name("sts");
-        let parameters = parameters.time(time.into()).settings(SigningSettings::default()).build().ok()?.into();
+        let identity =
+            aws_credential_types::Credentials::new(id, secret, Some("session".into()), None, "rig")
+                .into();
+        let parameters = aws_sigv4::sign::v4::SigningParams::builder()
+            .identity(&identity)
+            .region(REGION)
+            .name("sts");
+        let parameters = parameters
+            .time(time.into())
+            .settings(SigningSettings::default())
+            .build()
+            .ok()?
+            .into();
         let url = format!("http://{}{}", header(head, "host"), head.uri);
-        let request =
-            SignableRequest::new("POST", url, names.map(|name| (name, header(head, name))), SignableBody::Bytes(body))
-                .ok()?;
+        let request = SignableRequest::new(
+            "POST",
+            url,
+            names.map(|name| (name, header(head, name))),
+            SignableBody::Bytes(body),
+        )
+        .ok()?;
         Some(authorization.ends_with(sign(request, &parameters).ok()?.signature()))
     };
     expected() == Some(true)

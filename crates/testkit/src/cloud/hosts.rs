@@ -26,11 +26,16 @@ exec systemd-run --unit=cloud-final --collect bash -c '
 "#;
 
 pub(super) fn start(program: &Path, variables: &[(&str, String)]) -> Yard {
-    let variables: Vec<String> = variables.iter().map(|(name, value)| format!("{name}={value}")).collect();
+    let variables: Vec<String> = variables
+        .iter()
+        .map(|(name, value)| format!("{name}={value}"))
+        .collect();
     let yard = Yard::start(
         program,
         &newest_image(),
-        &CLOUD_INIT.replace("SHARED", SHARED).replace("VARIABLES", &variables.join(" ")),
+        &CLOUD_INIT
+            .replace("SHARED", SHARED)
+            .replace("VARIABLES", &variables.join(" ")),
     );
     for name in ["tools", "libraries", "user-data"] {
         fs::create_dir_all(yard.shared().join(name)).expect("the folder");
@@ -38,8 +43,14 @@ pub(super) fn start(program: &Path, variables: &[(&str, String)]) -> Yard {
     let copy = r#"path=$(PATH=$PATH:/usr/sbin command -v "$0"); cp -L "$path" $(ldd "$path" | grep -o '/[^ ]*') "$1/libraries/"
         printf '#!/bin/sh\nexec %s/ld-linux* --library-path %s %s/%s "$@"\n' "$2" "$2" "$2" "$0" > "$1/tools/$0"; chmod 755 "$1/tools/$0""#;
     for tool in TOOLS {
-        run(Command::new("sh").args(["-ec", copy, tool]).arg(yard.shared()).arg(format!("{SHARED}/libraries")), "")
-            .ok();
+        run(
+            Command::new("sh")
+                .args(["-ec", copy, tool])
+                .arg(yard.shared())
+                .arg(format!("{SHARED}/libraries")),
+            "",
+        )
+        .ok();
     }
     yard
 }

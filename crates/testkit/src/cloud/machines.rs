@@ -31,7 +31,9 @@ pub(super) struct Machines {
 
 impl Machines {
     pub fn follow(&mut self, account: &Value) {
-        let (instances, text) = (&account["instances"], |value: &Value| value.as_str().unwrap_or_default().to_owned());
+        let (instances, text) = (&account["instances"], |value: &Value| {
+            value.as_str().unwrap_or_default().to_owned()
+        });
         // First, so that two machines never have one disk.
         self.running
             .extract_if(|name, address| instances[name]["address"] != *address)
@@ -40,29 +42,52 @@ impl Machines {
             .as_object()
             .into_iter()
             .flatten()
-            .filter(|(name, own)| self.running.insert((*name).clone(), own["address"].clone()).is_none())
+            .filter(|(name, own)| {
+                self.running
+                    .insert((*name).clone(), own["address"].clone())
+                    .is_none()
+            })
         {
-            let user_data = BASE64_STANDARD.decode(text(&own["userData"])).expect("Base64");
-            hosts::boot(&self.hosts, name, text(&own["address"]).parse().expect("an address"), &user_data);
+            let user_data = BASE64_STANDARD
+                .decode(text(&own["userData"]))
+                .expect("Base64");
+            hosts::boot(
+                &self.hosts,
+                name,
+                text(&own["address"]).parse().expect("an address"),
+                &user_data,
+            );
         }
         let volumes = account["volumes"].as_object().into_iter().flatten();
-        for (name, own) in volumes.filter(|(_, own)| self.running.contains_key(&text(&own["instance"]))) {
+        for (name, own) in
+            volumes.filter(|(_, own)| self.running.contains_key(&text(&own["instance"])))
+        {
             let node = self
                 .hosts
                 .process(&format!("node-{}", text(&own["instance"])))
                 .join(format!("root{}", text(&own["device"])));
             if !node.exists()
-                && ["windlass/etcd-member", "windlass-etcd-member"].iter().any(|key| own["tags"][key].is_string())
+                && ["windlass/etcd-member", "windlass-etcd-member"]
+                    .iter()
+                    .any(|key| own["tags"][key].is_string())
             {
-                node.parent().into_iter().try_for_each(std::fs::create_dir_all).expect("its folder");
+                node.parent()
+                    .into_iter()
+                    .try_for_each(std::fs::create_dir_all)
+                    .expect("its folder");
                 let device = self.devices.entry(name.clone()).or_insert_with(|| {
                     File::create(self.hosts.folder.path().join(name))
                         .and_then(|file| file.set_len(DISK_BYTES))
                         .expect("the disk");
-                    run(Command::new("losetup").args(["--find", "--show"]).arg(self.hosts.folder.path().join(name)), "")
-                        .ok()
-                        .trim()
-                        .into()
+                    run(
+                        Command::new("losetup")
+                            .args(["--find", "--show"])
+                            .arg(self.hosts.folder.path().join(name)),
+                        "",
+                    )
+                    .ok()
+                    .trim()
+                    .into()
                 });
                 mknodat(
                     CWD,
@@ -79,15 +104,19 @@ impl Machines {
             .into_iter()
             .flatten()
             .flat_map(|(_, own)| own.as_array().into_iter().flatten());
-        *self.targets.lock().expect("the targets") =
-            behind.map(|name| text(&instances[text(name)]["address"])).filter(|own| !own.is_empty()).collect();
+        *self.targets.lock().expect("the targets") = behind
+            .map(|name| text(&instances[text(name)]["address"]))
+            .filter(|own| !own.is_empty())
+            .collect();
     }
 }
 
 impl Drop for Machines {
     fn drop(&mut self) {
         self.running.keys().for_each(|name| self.hosts.end(name));
-        self.devices.values().for_each(|device| drop(run(Command::new("losetup").args(["--detach", device]), "")));
+        self.devices
+            .values()
+            .for_each(|device| drop(run(Command::new("losetup").args(["--detach", device]), "")));
     }
 }
 
@@ -97,8 +126,11 @@ pub(super) async fn balance(listener: TcpListener, targets: Arc<Mutex<Vec<String
         let targets = targets.lock().expect("the targets").clone();
         tokio::spawn(async move {
             for target in targets {
-                if let Ok(Ok(_)) =
-                    tokio::time::timeout(Duration::from_secs(1), TcpStream::connect((&*target, HEALTH_PORT))).await
+                if let Ok(Ok(_)) = tokio::time::timeout(
+                    Duration::from_secs(1),
+                    TcpStream::connect((&*target, HEALTH_PORT)),
+                )
+                .await
                 {
                     return tokio::io::copy_bidirectional(
                         &mut client,

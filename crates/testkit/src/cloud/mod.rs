@@ -29,11 +29,23 @@ impl Ground {
     /// Each service of a machine has these `variables`.
     pub fn start(program: &Path, variables: &[(&str, String)]) -> Self {
         let hosts = Arc::new(hosts::start(program, variables));
-        Self { _visit: hosts.visit(), hosts, is_ending: Arc::default(), threads: Vec::new() }
+        Self {
+            _visit: hosts.visit(),
+            hosts,
+            is_ending: Arc::default(),
+            threads: Vec::new(),
+        }
     }
 
-    pub fn serve<F: Future>(&mut self, address: &str, work: impl FnOnce(TcpListener) -> F + Send + 'static) {
-        let (listener, is_ending) = (std::net::TcpListener::bind(address).expect("the port"), self.is_ending.clone());
+    pub fn serve<F: Future>(
+        &mut self,
+        address: &str,
+        work: impl FnOnce(TcpListener) -> F + Send + 'static,
+    ) {
+        let (listener, is_ending) = (
+            std::net::TcpListener::bind(address).expect("the port"),
+            self.is_ending.clone(),
+        );
         listener.set_nonblocking(true).expect("the port");
         let until_end = async move {
             while !is_ending.load(Ordering::SeqCst) {
@@ -47,10 +59,16 @@ impl Ground {
 
     /// From now on, every instance is a real machine. `account` has the `instances`, the `volumes` and the `targetGroups`.
     pub fn run_machines(&mut self, account: impl Fn() -> Value + Send + 'static) {
-        let mut machines =
-            Machines { hosts: self.hosts.clone(), running: [].into(), devices: [].into(), targets: Arc::default() };
+        let mut machines = Machines {
+            hosts: self.hosts.clone(),
+            running: [].into(),
+            devices: [].into(),
+            targets: Arc::default(),
+        };
         let (targets, is_ending) = (machines.targets.clone(), self.is_ending.clone());
-        self.serve(&format!("{ADDRESS}:443"), move |listener| machines::balance(listener, targets));
+        self.serve(&format!("{ADDRESS}:443"), move |listener| {
+            machines::balance(listener, targets)
+        });
         self.threads.push(std::thread::spawn(move || {
             while !is_ending.load(Ordering::SeqCst) {
                 machines.follow(&account());
@@ -65,7 +83,9 @@ impl Ground {
 
     pub fn stop(&mut self) {
         self.is_ending.store(true, Ordering::SeqCst);
-        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+        self.threads
+            .drain(..)
+            .for_each(|thread| drop(thread.join()));
     }
 }
 

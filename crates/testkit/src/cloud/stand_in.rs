@@ -35,7 +35,10 @@ done
 
 /// Serves its chart from the mirror, and returns the fields of a `Cluster` that put it in the addons' place.
 pub fn spec(mirror: &Mirror) -> Value {
-    let (name, folder) = (json!({ "name": "stand-in" }), mirror.file("charts/charts.test"));
+    let (name, folder) = (
+        json!({ "name": "stand-in" }),
+        mirror.file("charts/charts.test"),
+    );
     let container = json!({
         "name": "own", "image": "localhost/windlass/catatonit:node", "securityContext": { "privileged": true },
         "command": ["/host/usr/bin/busybox", "sh", "-c", "TOKEN=$(/host/usr/bin/busybox cat /var/run/secrets/kubernetes.io/serviceaccount/token) exec /host/usr/bin/busybox chroot /host bash -c \"$0\"", SCRIPT],
@@ -56,13 +59,30 @@ pub fn spec(mirror: &Mirror) -> Value {
         json!({ "apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": name, "spec": { "selector": { "matchLabels": name }, "template": { "metadata": { "labels": name }, "spec": pod } } }),
     ];
     let files = [
-        ("Chart.yaml", json!({ "apiVersion": "v2", "name": "stand-in", "version": "1.0.0" }).to_string()),
-        ("objects.yaml", objects.map(|own| format!("---\n{own}\n")).concat()),
-        ("templates/all.yaml", r#"{{ .Files.Get "objects.yaml" }}"#.into()),
+        (
+            "Chart.yaml",
+            json!({ "apiVersion": "v2", "name": "stand-in", "version": "1.0.0" }).to_string(),
+        ),
+        (
+            "objects.yaml",
+            objects.map(|own| format!("---\n{own}\n")).concat(),
+        ),
+        (
+            "templates/all.yaml",
+            r#"{{ .Files.Get "objects.yaml" }}"#.into(),
+        ),
     ];
     fs::create_dir_all(folder.join("stand-in/templates")).expect("the folder");
-    files.iter().for_each(|(path, text)| fs::write(folder.join("stand-in").join(path), text).expect("the chart"));
-    run(Command::new("tar").args(["-czf", "stand-in-1.0.0.tgz", "stand-in"]).current_dir(folder), "").ok();
+    files.iter().for_each(|(path, text)| {
+        fs::write(folder.join("stand-in").join(path), text).expect("the chart")
+    });
+    run(
+        Command::new("tar")
+            .args(["-czf", "stand-in-1.0.0.tgz", "stand-in"])
+            .current_dir(folder),
+        "",
+    )
+    .ok();
     json!({
         "networking": { "kubenet": {} },
         "addons": [{ "name": "cloud-controller-manager", "repository": "https://charts.test", "chart": "stand-in", "version": "1.0.0" }],

@@ -17,7 +17,10 @@ pub struct Account {
 
 impl Default for Account {
     fn default() -> Self {
-        Self { quotas: [("CPUS", 1000), ("SSD_TOTAL_GB", 100_000)].into(), has_uniform_bucket_access: true }
+        Self {
+            quotas: [("CPUS", 1000), ("SSD_TOTAL_GB", 100_000)].into(),
+            has_uniform_bucket_access: true,
+        }
     }
 }
 
@@ -29,8 +32,9 @@ impl Account {
         Some(match method {
             "compute.projects.get" => Ok(json!({ "name": name })),
             "compute.regions.get" => {
-                let zones =
-                    ["b", "c", "d"].map(|letter| format!("{}-{letter}", self_link.replace("/regions/", "/zones/")));
+                let zones = ["b", "c", "d"].map(|letter| {
+                    format!("{}-{letter}", self_link.replace("/regions/", "/zones/"))
+                });
                 let quotas: Vec<Value> = self
                     .quotas
                     .iter()
@@ -40,17 +44,24 @@ impl Account {
             }
             "compute.machineTypes.get" if MACHINE_SERIES.contains(&name.split('-').next()?) => {
                 let cpus = name.rsplit('-').next()?.parse::<u32>();
-                Ok(json!({ "name": name, "isSharedCpu": cpus.is_err(), "guestCpus": cpus.unwrap_or(2) }))
+                Ok(
+                    json!({ "name": name, "isSharedCpu": cpus.is_err(), "guestCpus": cpus.unwrap_or(2) }),
+                )
             }
             "storage.buckets.get" => {
                 let uniform = json!({ "enabled": self.has_uniform_bucket_access });
-                Ok(json!({ "name": name, "iamConfiguration": { "uniformBucketLevelAccess": uniform } }))
+                Ok(
+                    json!({ "name": name, "iamConfiguration": { "uniformBucketLevelAccess": uniform } }),
+                )
             }
             "storage.buckets.setIamPolicy"
                 if !self.has_uniform_bucket_access
                     && items(&body["bindings"]).any(|binding| binding["condition"].is_object()) =>
             {
-                Err((412, "IAM conditions need uniform bucket-level access".into()))
+                Err((
+                    412,
+                    "IAM conditions need uniform bucket-level access".into(),
+                ))
             }
             _ => return None,
         })

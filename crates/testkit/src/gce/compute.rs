@@ -26,7 +26,8 @@ pub struct Compute {
 /// From `projects/` on.
 fn path_of(url: &Value) -> String {
     let text = word(url);
-    text.find("projects/").map_or(format!("projects/{PROJECT}/{text}"), |at| text[at..].into())
+    text.find("projects/")
+        .map_or(format!("projects/{PROJECT}/{text}"), |at| text[at..].into())
 }
 
 fn parent(path: &str) -> &str {
@@ -39,19 +40,27 @@ fn kind(path: &str) -> &str {
 
 /// Of conditions in brackets, all of which must hold.
 fn passes(resource: &Value, filter: &str) -> bool {
-    filter.split('(').filter_map(|own| own.split_once(" = ")).all(|(path, wanted)| {
-        path.split('.').fold(resource, |value, key| &value[key]) == wanted.trim_matches(['"', ')', ' '])
-    })
+    filter
+        .split('(')
+        .filter_map(|own| own.split_once(" = "))
+        .all(|(path, wanted)| {
+            path.split('.').fold(resource, |value, key| &value[key])
+                == wanted.trim_matches(['"', ')', ' '])
+        })
 }
 
 impl Compute {
     pub fn of_kind<'a>(&'a self, wanted: &'a str) -> impl Iterator<Item = (&'a String, &'a Value)> {
-        self.resources.iter().filter(move |(path, _)| kind(path) == wanted)
+        self.resources
+            .iter()
+            .filter(move |(path, _)| kind(path) == wanted)
     }
 
     /// Makes a resource as a controller or another user would. `collection` is below the project. Returns its URL.
     pub fn add(&mut self, collection: &str, resource: Value) -> String {
-        let path = self.insert(&format!("projects/{PROJECT}/{collection}"), resource).expect("a new name");
+        let path = self
+            .insert(&format!("projects/{PROJECT}/{collection}"), resource)
+            .expect("a new name");
         format!("{ROOT}{path}")
     }
 
@@ -61,9 +70,15 @@ impl Compute {
             return Err((409, format!("{path} already exists")));
         }
         self.count += 1;
-        (own["selfLink"], own["id"], own["creationTimestamp"]) =
-            (json!(format!("{ROOT}{path}")), json!(self.count.to_string()), json!(jiff::Timestamp::now()));
-        if let Some(scope) = kind(parent(collection)).strip_suffix('s').filter(|own| ["zone", "region"].contains(own)) {
+        (own["selfLink"], own["id"], own["creationTimestamp"]) = (
+            json!(format!("{ROOT}{path}")),
+            json!(self.count.to_string()),
+            json!(jiff::Timestamp::now()),
+        );
+        if let Some(scope) = kind(parent(collection))
+            .strip_suffix('s')
+            .filter(|own| ["zone", "region"].contains(own))
+        {
             own[scope] = json!(format!("{ROOT}{}", parent(collection)));
         }
         let given = match kind(&path) {
@@ -84,10 +99,17 @@ impl Compute {
 
     fn launch(&mut self, group: &str, name: Option<&str>) -> Result<(), (u16, String)> {
         let manager = self.resources[group].clone();
-        let (template, zone) =
-            (&self.resources[&path_of(&manager["instanceTemplate"])]["properties"], parent(parent(group)));
-        let name = name.map_or(format!("{}-{:04}", word(&manager["baseInstanceName"]), self.count), str::to_owned);
-        let subnet = self.resources.get(&path_of(&template["networkInterfaces"][0]["subnetwork"]));
+        let (template, zone) = (
+            &self.resources[&path_of(&manager["instanceTemplate"])]["properties"],
+            parent(parent(group)),
+        );
+        let name = name.map_or(
+            format!("{}-{:04}", word(&manager["baseInstanceName"]), self.count),
+            str::to_owned,
+        );
+        let subnet = self
+            .resources
+            .get(&path_of(&template["networkInterfaces"][0]["subnetwork"]));
         let network = subnet.map(|subnet| &subnet["network"]);
         let instance = json!({
             "name": name, "status": "RUNNING", "labelFingerprint": "AA==", "machineType": format!("{ROOT}{zone}/machineTypes/{}", word(&template["machineType"])),
@@ -100,7 +122,10 @@ impl Compute {
     }
 
     fn end(&mut self, instance: &str) {
-        (_, _) = (self.resources.remove(instance), self.members.remove(instance));
+        (_, _) = (
+            self.resources.remove(instance),
+            self.members.remove(instance),
+        );
         let disks = self
             .resources
             .values_mut()
@@ -121,31 +146,61 @@ impl Compute {
     }
 
     fn members_of(&self, group: &str) -> Vec<String> {
-        self.members.iter().filter(|(_, own)| *own == group).map(|(path, _)| path.clone()).collect()
+        self.members
+            .iter()
+            .filter(|(_, own)| *own == group)
+            .map(|(path, _)| path.clone())
+            .collect()
     }
 
     /// Without a `size`, the group takes that of its members.
     fn settle(&mut self, group: &str, size: Option<u64>) -> Result<(), (u16, String)> {
-        let (members, manager) = (self.members_of(group), self.resources.get_mut(group).expect("the group"));
+        let (members, manager) = (
+            self.members_of(group),
+            self.resources.get_mut(group).expect("the group"),
+        );
         let size = size.unwrap_or(members.len() as u64);
-        (manager["targetSize"], manager["instanceTemplate"]) =
-            (json!(size), manager["versions"][0]["instanceTemplate"].clone());
-        members.iter().skip(size as usize).for_each(|path| self.end(path));
+        (manager["targetSize"], manager["instanceTemplate"]) = (
+            json!(size),
+            manager["versions"][0]["instanceTemplate"].clone(),
+        );
+        members
+            .iter()
+            .skip(size as usize)
+            .for_each(|path| self.end(path));
         (members.len() as u64..size).try_for_each(|_| self.launch(group, None))
     }
 
     fn page(&self, all: Vec<Value>, query: &HashMap<String, String>) -> (Vec<Value>, Value) {
-        let start = query.get("pageToken").map_or(0, |own| own.parse().expect("our token"));
+        let start = query
+            .get("pageToken")
+            .map_or(0, |own| own.parse().expect("our token"));
         let next = (start + PAGE < all.len()).then(|| (start + PAGE).to_string());
-        (all.into_iter().skip(start).take(PAGE).collect(), json!(next))
+        (
+            all.into_iter().skip(start).take(PAGE).collect(),
+            json!(next),
+        )
     }
 
     /// `verb` is the end of the method's id.
-    pub(super) fn answer(&mut self, verb: &str, path: &str, query: &HashMap<String, String>, body: Value) -> Reply {
+    pub(super) fn answer(
+        &mut self,
+        verb: &str,
+        path: &str,
+        query: &HashMap<String, String>,
+        body: Value,
+    ) -> Reply {
         let text = |name: &str| query.get(name).map_or("", String::as_str);
-        let named = if path.ends_with(&format!("/{verb}")) { parent(path) } else { path };
+        let named = if path.ends_with(&format!("/{verb}")) {
+            parent(path)
+        } else {
+            path
+        };
         // An id does as well as a name.
-        let by_id = self.resources.iter().find(|(own, all)| named == format!("{}/{}", parent(own), word(&all["id"])));
+        let by_id = self
+            .resources
+            .iter()
+            .find(|(own, all)| named == format!("{}/{}", parent(own), word(&all["id"])));
         let target = &by_id.map_or(named, |(own, _)| own).to_owned();
         let is_googles = ["zones", "diskTypes", "images", "family"].contains(&kind(path));
         match verb {
@@ -159,11 +214,14 @@ impl Compute {
                     query,
                 );
                 for mut own in page {
-                    let list = &mut zones
-                        [parent(parent(&path_of(&own["selfLink"]))).replace(&format!("projects/{PROJECT}/"), "")]
-                        [wanted];
+                    let list = &mut zones[parent(parent(&path_of(&own["selfLink"])))
+                        .replace(&format!("projects/{PROJECT}/"), "")][wanted];
                     own.as_object_mut().into_iter().for_each(|own| {
-                        own.retain(|key, _| text("fields").split(['(', ',', '/', ')']).any(|field| field == key))
+                        own.retain(|key, _| {
+                            text("fields")
+                                .split(['(', ',', '/', ')'])
+                                .any(|field| field == key)
+                        })
                     });
                     *list = items(list).cloned().chain([own]).collect();
                 }
@@ -171,15 +229,23 @@ impl Compute {
             }
             "list" => {
                 let (page, next) = self.page(
-                    self.resources.iter().filter(|(own, _)| parent(own) == path).map(|(_, own)| own.clone()).collect(),
+                    self.resources
+                        .iter()
+                        .filter(|(own, _)| parent(own) == path)
+                        .map(|(_, own)| own.clone())
+                        .collect(),
                     query,
                 );
                 return Ok(json!({ "items": page, "nextPageToken": next }));
             }
             "get" | "getFromFamily" if is_googles => {
-                return Ok(json!({ "name": path.rsplit('/').next(), "selfLink": format!("{ROOT}{path}") }));
+                return Ok(
+                    json!({ "name": path.rsplit('/').next(), "selfLink": format!("{ROOT}{path}") }),
+                );
             }
-            "get" if kind(path) == "operations" => return Ok(json!({ "name": "done", "status": "DONE" })),
+            "get" if kind(path) == "operations" => {
+                return Ok(json!({ "name": "done", "status": "DONE" }));
+            }
             "insert" => {
                 let (size, made) = (body["targetSize"].as_u64(), self.insert(path, body)?);
                 if kind(&made) == "instanceGroupManagers" {
@@ -192,7 +258,8 @@ impl Compute {
             "get" => return Ok(self.resources[target].clone()),
             "listManagedInstances" => {
                 let entry = |path: &String| json!({ "name": path.rsplit('/').next(), "instance": format!("{ROOT}{path}"), "currentAction": "NONE" });
-                let (page, next) = self.page(self.members_of(target).iter().map(entry).collect(), query);
+                let (page, next) =
+                    self.page(self.members_of(target).iter().map(entry).collect(), query);
                 return Ok(json!({ "managedInstances": page, "nextPageToken": next }));
             }
             "listInstances" | "listNetworkEndpoints" => {
@@ -200,15 +267,20 @@ impl Compute {
                     "listInstances" => json!({ "instance": format!("{ROOT}{path}") }),
                     _ => json!({ "networkEndpoint": { "instance": path.rsplit('/').next() } }),
                 };
-                let members =
-                    self.endpoints.get(target).into_iter().flatten().filter(|path| self.resources.contains_key(*path));
+                let members = self
+                    .endpoints
+                    .get(target)
+                    .into_iter()
+                    .flatten()
+                    .filter(|path| self.resources.contains_key(*path));
                 let (page, next) = self.page(members.map(entry).collect(), query);
                 return Ok(json!({ "items": page, "nextPageToken": next }));
             }
             _ => self.change(verb, target, text("size"), body)?,
         }
         let scope = path.splitn(5, '/').take(4).collect::<Vec<_>>().join("/");
-        let mut operation = json!({ "name": "done", "status": "DONE", "targetLink": format!("{ROOT}{target}") });
+        let mut operation =
+            json!({ "name": "done", "status": "DONE", "targetLink": format!("{ROOT}{target}") });
         operation["targetId"] = json!((verb == "insert").then(|| self.count.to_string()));
         if let Some(key) = kind(&scope).strip_suffix('s') {
             operation[key] = json!(format!("{ROOT}{scope}"));
@@ -216,44 +288,67 @@ impl Compute {
         Ok(operation)
     }
 
-    fn change(&mut self, verb: &str, path: &str, size: &str, body: Value) -> Result<(), (u16, String)> {
+    fn change(
+        &mut self,
+        verb: &str,
+        path: &str,
+        size: &str,
+        body: Value,
+    ) -> Result<(), (u16, String)> {
         let own = self.resources.get_mut(path).expect("the resource");
         match verb {
             "patch" | "update" => windlass_addons::merge(own, body),
             "setLabels"
-                if !own["labelFingerprint"].is_null() && own["labelFingerprint"] != body["labelFingerprint"] =>
+                if !own["labelFingerprint"].is_null()
+                    && own["labelFingerprint"] != body["labelFingerprint"] =>
             {
                 return Err((412, "the fingerprint is old".into()));
             }
             "setLabels" => {
-                (own["labels"], own["labelFingerprint"]) =
-                    (body["labels"].clone(), json!(format!("{:08}", fastrand::u16(..))))
+                (own["labels"], own["labelFingerprint"]) = (
+                    body["labels"].clone(),
+                    json!(format!("{:08}", fastrand::u16(..))),
+                )
             }
             "resize" => return self.settle(path, size.parse().ok()),
-            "createInstances" => {
-                items(&body["instances"]).try_for_each(|own| self.launch(path, own["name"].as_str()))?
-            }
+            "createInstances" => items(&body["instances"])
+                .try_for_each(|own| self.launch(path, own["name"].as_str()))?,
             "deleteInstances" => items(&body["instances"]).for_each(|own| self.end(&path_of(own))),
             "attachDisk" => {
-                own["disks"] = items(&own["disks"]).cloned().chain([body.clone()]).collect();
-                let disk = self.resources.get_mut(&path_of(&body["source"])).filter(|own| own["users"][0].is_null());
-                disk.ok_or((400, "the disk is in use".to_owned()))?["users"] = json!([format!("{ROOT}{path}")]);
+                own["disks"] = items(&own["disks"])
+                    .cloned()
+                    .chain([body.clone()])
+                    .collect();
+                let disk = self
+                    .resources
+                    .get_mut(&path_of(&body["source"]))
+                    .filter(|own| own["users"][0].is_null());
+                disk.ok_or((400, "the disk is in use".to_owned()))?["users"] =
+                    json!([format!("{ROOT}{path}")]);
             }
             "delete" => {
-                let names =
-                    [path, &path.replace("instanceGroupManagers", "instanceGroups")].map(|own| format!("{own}\""));
-                let user = self
-                    .resources
-                    .iter()
-                    .find(|(other, own)| *other != path && names.iter().any(|name| own.to_string().contains(name)));
-                user.map_or(Ok(()), |(other, _)| Err((400, format!("{path} is already being used by {other}"))))?;
+                let names = [
+                    path,
+                    &path.replace("instanceGroupManagers", "instanceGroups"),
+                ]
+                .map(|own| format!("{own}\""));
+                let user = self.resources.iter().find(|(other, own)| {
+                    *other != path && names.iter().any(|name| own.to_string().contains(name))
+                });
+                user.map_or(Ok(()), |(other, _)| {
+                    Err((400, format!("{path} is already being used by {other}")))
+                })?;
                 self.members_of(path).iter().for_each(|own| self.end(own));
                 self.resources.remove(path);
                 return Ok(());
             }
             _ => return Err((501, format!("the mock has no {verb}"))),
         }
-        if kind(path) == "instanceGroupManagers" { self.settle(path, None) } else { Ok(()) }
+        if kind(path) == "instanceGroupManagers" {
+            self.settle(path, None)
+        } else {
+            Ok(())
+        }
     }
 
     /// In the form from which the rig makes machines. `prepare` gives what comes before an instance's start-up script.
@@ -266,14 +361,17 @@ impl Compute {
             .map(|own| path_of(&own["group"]))
             .collect();
         for (path, own) in self.of_kind("instances") {
-            let (name, script) =
-                (word(&own["name"]), items(&own["metadata"]["items"]).find(|own| own["key"] == "startup-script"));
+            let (name, script) = (
+                word(&own["name"]),
+                items(&own["metadata"]["items"]).find(|own| own["key"] == "startup-script"),
+            );
             let script = base64::prelude::BASE64_STANDARD.encode(format!(
                 "{}{}",
                 prepare(own),
                 word(&script.expect("a script")["value"])
             ));
-            instances[name] = json!({ "address": own["networkInterfaces"][0]["networkIP"], "userData": script });
+            instances[name] =
+                json!({ "address": own["networkInterfaces"][0]["networkIP"], "userData": script });
             for attached in items(&own["disks"]).skip(1) {
                 let (disk, device) = (
                     &self.resources[&path_of(&attached["source"])],
@@ -285,7 +383,9 @@ impl Compute {
             targets.extend(
                 self.members
                     .get(path)
-                    .filter(|group| behind.contains(&group.replace("instanceGroupManagers", "instanceGroups")))
+                    .filter(|group| {
+                        behind.contains(&group.replace("instanceGroupManagers", "instanceGroups"))
+                    })
                     .map(|_| name),
             );
         }

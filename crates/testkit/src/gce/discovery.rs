@@ -6,7 +6,14 @@ use serde_json::Value;
 
 use super::{items, word};
 
-const SERVICES: [&str; 6] = ["compute.v1", "dns.v1", "iam.v1", "cloudresourcemanager.v1", "cloudkms.v1", "storage.v1"];
+const SERVICES: [&str; 6] = [
+    "compute.v1",
+    "dns.v1",
+    "iam.v1",
+    "cloudresourcemanager.v1",
+    "cloudkms.v1",
+    "storage.v1",
+];
 
 pub(super) struct Discovery(Vec<Value>);
 
@@ -18,29 +25,42 @@ pub(super) struct Call<'a> {
 }
 
 fn methods(owner: &Value) -> Vec<&Value> {
-    let of = |key: &str| owner[key].as_object().into_iter().flat_map(|all| all.values());
-    of("methods").chain(of("resources").flat_map(methods)).collect()
+    let of = |key: &str| {
+        owner[key]
+            .as_object()
+            .into_iter()
+            .flat_map(|all| all.values())
+    };
+    of("methods")
+        .chain(of("resources").flat_map(methods))
+        .collect()
 }
 
 fn fits(template: &str, path: &str) -> bool {
     let part = |(wanted, given): (&str, &str)| match wanted.split_once('}') {
-        Some((_, verb)) => given.strip_suffix(verb).is_some_and(|name| !name.contains(':')),
+        Some((_, verb)) => given
+            .strip_suffix(verb)
+            .is_some_and(|name| !name.contains(':')),
         None => wanted == given,
     };
-    template.split('/').count() == path.split('/').count() && template.split('/').zip(path.split('/')).all(part)
+    template.split('/').count() == path.split('/').count()
+        && template.split('/').zip(path.split('/')).all(part)
 }
 
 impl Discovery {
     pub fn load() -> Self {
-        let python =
-            std::fs::read_dir(crate::cache().root().join("moto/lib")).ok().and_then(|mut all| all.next()?.ok());
+        let python = std::fs::read_dir(crate::cache().root().join("moto/lib"))
+            .ok()
+            .and_then(|mut all| all.next()?.ok());
         let folder = python
             .expect("Python's tools, which scripts/test installs")
             .path()
             .join("site-packages/googleapiclient/discovery_cache/documents");
         let read = |name| {
-            serde_json::from_slice(&std::fs::read(folder.join(format!("{name}.json"))).expect("the document"))
-                .expect("JSON")
+            serde_json::from_slice(
+                &std::fs::read(folder.join(format!("{name}.json"))).expect("the document"),
+            )
+            .expect("JSON")
         };
         let with_methods = |mut service: Value| {
             service["all"] = methods(&service).into_iter().cloned().collect();
@@ -61,7 +81,8 @@ impl Discovery {
                 let whole = method["flatPath"].as_str().unwrap_or(word(&method["path"]));
                 whole.strip_prefix(&start).unwrap_or(whole).to_owned()
             };
-            let fitting = items(&service["all"]).filter(|own| own["httpMethod"] == verb && fits(&template(own), path));
+            let fitting = items(&service["all"])
+                .filter(|own| own["httpMethod"] == verb && fits(&template(own), path));
             Some(Call {
                 service,
                 method: fitting.min_by_key(|own| template(own).matches('{').count())?,
@@ -78,21 +99,28 @@ impl Call<'_> {
     }
 
     pub fn faults_of_request(&self, query: &HashMap<String, String>, body: &Value) -> Vec<String> {
-        let is_known =
-            |name: &&String| [self.method, self.service].iter().any(|own| own["parameters"][name].is_object());
+        let is_known = |name: &&String| {
+            [self.method, self.service]
+                .iter()
+                .any(|own| own["parameters"][name].is_object())
+        };
         let required = self.method["parameters"]
             .as_object()
             .into_iter()
             .flatten()
             .filter(|(_, own)| own["required"] == true && own["location"] == "query");
-        let mut faults: Vec<String> =
-            query.keys().filter(|name| !is_known(name)).map(|name| format!("it takes no parameter {name}")).collect();
+        let mut faults: Vec<String> = query
+            .keys()
+            .filter(|name| !is_known(name))
+            .map(|name| format!("it takes no parameter {name}"))
+            .collect();
         faults.extend(
             required
                 .filter(|(name, _)| !query.contains_key(*name))
                 .map(|(name, _)| format!("it needs the parameter {name}")),
         );
-        if self.method["request"].is_object() || body.as_object().is_some_and(|own| !own.is_empty()) {
+        if self.method["request"].is_object() || body.as_object().is_some_and(|own| !own.is_empty())
+        {
             self.check(&self.method["request"], body, "request", &mut faults);
         }
         faults
@@ -105,20 +133,29 @@ impl Call<'_> {
     }
 
     fn check(&self, schema: &Value, value: &Value, at: &str, faults: &mut Vec<String>) {
-        let schema = schema["$ref"].as_str().map_or(schema, |name| &self.service["schemas"][name]);
+        let schema = schema["$ref"]
+            .as_str()
+            .map_or(schema, |name| &self.service["schemas"][name]);
         match (word(&schema["type"]), value) {
-            (_, Value::Null) | ("any", _) | ("boolean", Value::Bool(_)) | ("integer" | "number", Value::Number(_)) => {}
+            (_, Value::Null)
+            | ("any", _)
+            | ("boolean", Value::Bool(_))
+            | ("integer" | "number", Value::Number(_)) => {}
             // Google's provider sends these for what is not set.
             _ if *value == "" || value.as_array().is_some_and(Vec::is_empty) => {}
             // A number of 64 bits is written as text, and is read either way.
-            ("string", Value::Number(_)) if word(&schema["format"]).ends_with("int64") && at.starts_with("request") => {
-            }
+            ("string", Value::Number(_))
+                if word(&schema["format"]).ends_with("int64") && at.starts_with("request") => {}
             ("string", Value::String(_))
                 if schema["enum"].is_null() || items(&schema["enum"]).any(|own| own == value) => {}
-            ("array", Value::Array(all)) => all.iter().for_each(|own| self.check(&schema["items"], own, at, faults)),
+            ("array", Value::Array(all)) => all
+                .iter()
+                .for_each(|own| self.check(&schema["items"], own, at, faults)),
             ("object", Value::Object(all)) => {
                 for (key, own) in all {
-                    let inner = schema["properties"].get(key).unwrap_or(&schema["additionalProperties"]);
+                    let inner = schema["properties"]
+                        .get(key)
+                        .unwrap_or(&schema["additionalProperties"]);
                     self.check(inner, own, &format!("{at}.{key}"), faults);
                 }
             }

@@ -49,16 +49,26 @@ impl Project {
     }
 
     fn permits(&mut self, machine: &Value, permission: &str, resource: &str, name: &str) -> bool {
-        let is_allowed = self.iam.allows(word(&machine["serviceAccounts"][0]["email"]), permission, resource, name);
-        self.faults.extend((!is_allowed).then(|| format!("{} may not {permission} {name}", machine["name"])));
+        let is_allowed = self.iam.allows(
+            word(&machine["serviceAccounts"][0]["email"]),
+            permission,
+            resource,
+            name,
+        );
+        self.faults.extend(
+            (!is_allowed).then(|| format!("{} may not {permission} {name}", machine["name"])),
+        );
         self.used.insert(permission.into());
         is_allowed
     }
 
     /// Whether an instance's service account has a permission, such as `get`, on an object of the bucket.
     pub fn may_access_object(&self, instance: &str, verb: &str, object: &str) -> bool {
-        let (_, machine) =
-            self.compute.of_kind("instances").find(|(_, found)| found["name"] == instance).expect("the instance");
+        let (_, machine) = self
+            .compute
+            .of_kind("instances")
+            .find(|(_, found)| found["name"] == instance)
+            .expect("the instance");
         let account = word(&machine["serviceAccounts"][0]["email"]);
         self.iam.allows(
             account,
@@ -70,7 +80,9 @@ impl Project {
 
     /// The bucket knows a machine by its address.
     pub(super) fn permits_object(&mut self, caller: IpAddr, method: &str, object: &str) -> bool {
-        let Some(machine) = self.machine_at(caller) else { return true };
+        let Some(machine) = self.machine_at(caller) else {
+            return true;
+        };
         if method.starts_with("multipartUploads.") {
             let name = format!("projects/_/buckets/state/objects/{object}");
             return self.permits(&machine, &format!("storage.{method}"), "b/state", &name);
@@ -93,17 +105,34 @@ impl Project {
     }
 
     fn permits_call(&mut self, machine: &Value, call: &Call) -> bool {
-        let key = call.path.trim_start_matches("v1/").split(':').next().unwrap_or_default();
-        let account = format!("projects/{PROJECT}/serviceAccounts/{}", word(&machine["serviceAccounts"][0]["email"]));
-        let id = call.id().replace("aggregatedList", "list").replace("listManagedInstances", "list");
+        let key = call
+            .path
+            .trim_start_matches("v1/")
+            .split(':')
+            .next()
+            .unwrap_or_default();
+        let account = format!(
+            "projects/{PROJECT}/serviceAccounts/{}",
+            word(&machine["serviceAccounts"][0]["email"])
+        );
+        let id = call
+            .id()
+            .replace("aggregatedList", "list")
+            .replace("listManagedInstances", "list");
         let needed = match id.as_str() {
             "compute.instances.attachDisk" => {
-                vec![(&*id, ""), ("compute.disks.use", ""), ("iam.serviceAccounts.actAs", &account)]
+                vec![
+                    (&*id, ""),
+                    ("compute.disks.use", ""),
+                    ("iam.serviceAccounts.actAs", &account),
+                ]
             }
             _ if id.ends_with(".decrypt") => vec![("cloudkms.cryptoKeyVersions.useToDecrypt", key)],
             _ => vec![(&*id, "")],
         };
-        needed.into_iter().all(|(permission, resource)| self.permits(machine, permission, resource, ""))
+        needed
+            .into_iter()
+            .all(|(permission, resource)| self.permits(machine, permission, resource, ""))
     }
 
     fn answer(&mut self, call: &Call, query: &HashMap<String, String>, body: Value) -> Reply {
@@ -115,9 +144,15 @@ impl Project {
         match verb {
             "encrypt" => Ok(json!({ "ciphertext": format!("KMS0{}", word(&body["plaintext"])) })),
             "decrypt" => Ok(json!({ "plaintext": word(&body["ciphertext"]).strip_prefix("KMS0") })),
-            "listManagedInstances" if matches!(self.flaw, Some((_, Flaw::OfNoGroup))) => Ok(json!({})),
-            _ if call.id().starts_with("compute.") => self.compute.answer(verb, &call.path, query, body),
-            _ if call.id().starts_with("dns.") => self.dns.answer(call.id(), &call.path, query, body),
+            "listManagedInstances" if matches!(self.flaw, Some((_, Flaw::OfNoGroup))) => {
+                Ok(json!({}))
+            }
+            _ if call.id().starts_with("compute.") => {
+                self.compute.answer(verb, &call.path, query, body)
+            }
+            _ if call.id().starts_with("dns.") => {
+                self.dns.answer(call.id(), &call.path, query, body)
+            }
             _ => self.iam.answer(verb, &call.path, body),
         }
     }
@@ -125,28 +160,53 @@ impl Project {
 
 impl Front {
     pub fn new() -> Arc<Self> {
-        Arc::new(Self { project: Mutex::default(), discovery: Discovery::load(), signer: Signer::new() })
+        Arc::new(Self {
+            project: Mutex::default(),
+            discovery: Discovery::load(),
+            signer: Signer::new(),
+        })
     }
 
     pub fn project(&self) -> MutexGuard<'_, Project> {
         self.project.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn answer(&self, head: &http::request::Parts, body: &[u8], caller: IpAddr) -> Result<String, (u16, String)> {
+    fn answer(
+        &self,
+        head: &http::request::Parts,
+        body: &[u8],
+        caller: IpAddr,
+    ) -> Result<String, (u16, String)> {
         let query: HashMap<String, String> =
-            url::form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes()).into_owned().collect();
+            url::form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes())
+                .into_owned()
+                .collect();
         let (mut project, path) = (self.project(), head.uri.path().replace("%40", "@"));
         let (machine, header) = (project.machine_at(caller), |name| {
-            head.headers.get(name).and_then(|own| own.to_str().ok()).unwrap_or_default()
+            head.headers
+                .get(name)
+                .and_then(|own| own.to_str().ok())
+                .unwrap_or_default()
         });
         if path == KEYS_PATH {
             return Ok(self.signer.keys().to_string());
-        } else if let Some(own) = machine.as_ref().filter(|_| header("metadata-flavor") == "Google") {
-            let flaw =
-                project.flaw.as_ref().filter(|(start, _)| word(&own["name"]).starts_with(start)).map(|(_, flaw)| *flaw);
+        } else if let Some(own) = machine
+            .as_ref()
+            .filter(|_| header("metadata-flavor") == "Google")
+        {
+            let flaw = project
+                .flaw
+                .as_ref()
+                .filter(|(start, _)| word(&own["name"]).starts_with(start))
+                .map(|(_, flaw)| *flaw);
             return self
                 .signer
-                .answer(own, &path, |name| query.get(name).cloned().unwrap_or_default(), flaw)
+                .answer(
+                    own,
+                    &path,
+                    |name| query.get(name).cloned().unwrap_or_default(),
+                    flaw,
+                )
                 .ok_or((404, path));
         } else if header("authorization").strip_prefix("Bearer ")
             != Some(machine.as_ref().map_or(OPERATOR, |own| word(&own["name"])))
@@ -154,7 +214,9 @@ impl Front {
             return Err((401, "the token is not the caller's".into()));
         }
         let Some(call) = self.discovery.find(head.method.as_str(), &path) else {
-            project.faults.push(format!("Google has no {} {path}", head.method));
+            project
+                .faults
+                .push(format!("Google has no {} {path}", head.method));
             return Err((400, path));
         };
         let body = serde_json::from_slice(body).unwrap_or_default();
@@ -164,8 +226,16 @@ impl Front {
         }
         let reply = project.answer(&call, &query, body).map(without_blanks);
         faults.extend(reply.iter().flat_map(|own| call.faults_of_reply(own)));
-        faults.extend(reply.as_ref().err().filter(|(code, _)| *code == 501).map(|(_, cause)| cause.clone()));
-        project.faults.extend(faults.iter().map(|fault| format!("{}: {fault}", call.id())));
+        faults.extend(
+            reply
+                .as_ref()
+                .err()
+                .filter(|(code, _)| *code == 501)
+                .map(|(_, cause)| cause.clone()),
+        );
+        project
+            .faults
+            .extend(faults.iter().map(|fault| format!("{}: {fault}", call.id())));
         reply.map(|own| own.to_string())
     }
 
@@ -176,7 +246,10 @@ impl Front {
                 let (front, (head, body)) = (front.clone(), request.into_parts());
                 async move {
                     let refusal = |(code, message): (u16, String)| {
-                        (code, json!({ "error": { "code": code, "message": message } }).to_string())
+                        (
+                            code,
+                            json!({ "error": { "code": code, "message": message } }).to_string(),
+                        )
                     };
                     let (code, text) = front
                         .answer(&head, &body.collect().await?.to_bytes(), peer.ip())
@@ -192,7 +265,10 @@ impl Front {
                     )
                 }
             });
-            tokio::spawn(hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(stream), service));
+            tokio::spawn(
+                hyper::server::conn::http1::Builder::new()
+                    .serve_connection(TokioIo::new(stream), service),
+            );
         }
     }
 }
@@ -201,9 +277,11 @@ impl Front {
 fn without_blanks(value: Value) -> Value {
     let is_set = |own: &Value| ![json!(null), json!(""), json!([]), json!({})].contains(own);
     match value {
-        Value::Object(all) => {
-            all.into_iter().map(|(key, own)| (key, without_blanks(own))).filter(|(_, own)| is_set(own)).collect()
-        }
+        Value::Object(all) => all
+            .into_iter()
+            .map(|(key, own)| (key, without_blanks(own)))
+            .filter(|(_, own)| is_set(own))
+            .collect(),
         Value::Array(all) => all.into_iter().map(without_blanks).filter(is_set).collect(),
         other => other,
     }

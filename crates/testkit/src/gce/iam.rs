@@ -10,15 +10,24 @@ use super::{PROJECT, items, permissions, word};
 /// The predefined roles that the product grants, as far as the mock has their permissions.
 const ROLES: [(&str, &str); 7] = [
     ("roles/storage.objectCreator", "storage.objects.create"),
-    ("roles/storage.legacyBucketWriter", "storage.objects.list storage.objects.create storage.objects.delete"),
-    ("roles/storage.objectViewer", "storage.objects.get storage.objects.list"),
+    (
+        "roles/storage.legacyBucketWriter",
+        "storage.objects.list storage.objects.create storage.objects.delete",
+    ),
+    (
+        "roles/storage.objectViewer",
+        "storage.objects.get storage.objects.list",
+    ),
     (
         "roles/storage.objectUser",
         "storage.objects.get storage.objects.list storage.objects.create storage.objects.delete \
          storage.multipartUploads.create storage.multipartUploads.abort",
     ),
     ("roles/storage.legacyBucketReader", "storage.objects.list"),
-    ("roles/cloudkms.cryptoKeyDecrypter", "cloudkms.cryptoKeyVersions.useToDecrypt"),
+    (
+        "roles/cloudkms.cryptoKeyDecrypter",
+        "cloudkms.cryptoKeyVersions.useToDecrypt",
+    ),
     ("roles/iam.serviceAccountUser", "iam.serviceAccounts.actAs"),
 ];
 
@@ -33,9 +42,18 @@ pub struct Iam {
 /// A permission or a predefined role in a request that Google does not have.
 fn unknown_name(body: &Value) -> Option<&str> {
     let known = permissions::known();
-    let listed = [&body["role"]["includedPermissions"], &body["includedPermissions"], &body["permissions"]];
-    let roles = items(&body.get("policy").unwrap_or(body)["bindings"]).map(|binding| word(&binding["role"]));
-    let mut names = listed.into_iter().flat_map(items).map(word).chain(roles.filter(|role| role.starts_with("roles/")));
+    let listed = [
+        &body["role"]["includedPermissions"],
+        &body["includedPermissions"],
+        &body["permissions"],
+    ];
+    let roles = items(&body.get("policy").unwrap_or(body)["bindings"])
+        .map(|binding| word(&binding["role"]));
+    let mut names = listed
+        .into_iter()
+        .flat_map(items)
+        .map(word)
+        .chain(roles.filter(|role| role.starts_with("roles/")));
     names.find(|name| !known.contains(*name))
 }
 
@@ -54,8 +72,13 @@ impl Iam {
         }
         if verb == "setIamPolicy" {
             let bindings = body.get("policy").unwrap_or(&body)["bindings"].clone();
-            self.policies
-                .insert(name.clone(), items(&bindings).filter(|own| own["members"][0].is_string()).cloned().collect());
+            self.policies.insert(
+                name.clone(),
+                items(&bindings)
+                    .filter(|own| own["members"][0].is_string())
+                    .cloned()
+                    .collect(),
+            );
             self.policies.retain(|_, own| own[0].is_object());
         }
         match verb {
@@ -64,7 +87,10 @@ impl Iam {
             }
             "testIamPermissions" => Ok(json!({ "permissions": body["permissions"] })),
             "list" => {
-                let accounts = self.things.values().filter(|thing| thing["email"].is_string());
+                let accounts = self
+                    .things
+                    .values()
+                    .filter(|thing| thing["email"].is_string());
                 Ok(json!({ "accounts": accounts.collect::<Vec<_>>() }))
             }
             "create" => {
@@ -89,13 +115,23 @@ impl Iam {
                 .get_mut(&name)
                 .map(|own| (windlass_addons::merge(own, body), own.clone()).1)
                 .ok_or_else(missing),
-            "delete" => self.things.remove(&name).map(|_| json!({})).ok_or_else(missing),
+            "delete" => self
+                .things
+                .remove(&name)
+                .map(|_| json!({}))
+                .ok_or_else(missing),
             _ => Err((501, format!("the mock has no {verb}"))),
         }
     }
 
     /// By the project's policy or by `resource`'s. `name` is what a condition is about.
-    pub(super) fn allows(&self, account: &str, permission: &str, resource: &str, name: &str) -> bool {
+    pub(super) fn allows(
+        &self,
+        account: &str,
+        permission: &str,
+        resource: &str,
+        name: &str,
+    ) -> bool {
         let has = |role: &Value| match ROLES.iter().find(|(own, _)| role == own) {
             Some((_, all)) => all.split(' ').any(|own| own == permission),
             None => self
@@ -105,10 +141,17 @@ impl Iam {
         };
         let holds = |condition: &Value| {
             condition.is_null()
-                || word(&condition["expression"]).split('"').skip(1).step_by(2).any(|start| name.starts_with(start))
+                || word(&condition["expression"])
+                    .split('"')
+                    .skip(1)
+                    .step_by(2)
+                    .any(|start| name.starts_with(start))
         };
         let project = format!("projects/{PROJECT}");
-        let mut bindings = [&project, resource].into_iter().filter_map(|own| self.policies.get(own)).flat_map(items);
+        let mut bindings = [&project, resource]
+            .into_iter()
+            .filter_map(|own| self.policies.get(own))
+            .flat_map(items);
         bindings.any(|own| {
             has(&own["role"])
                 && holds(&own["condition"])

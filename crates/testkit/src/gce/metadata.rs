@@ -26,21 +26,31 @@ pub(super) struct Signer {
 
 impl Signer {
     pub fn new() -> Self {
-        let [googles, forgers] = [(); 2].map(|()| KeyPair::generate(KeySize::Rsa2048).expect("a key"));
+        let [googles, forgers] =
+            [(); 2].map(|()| KeyPair::generate(KeySize::Rsa2048).expect("a key"));
         Self { googles, forgers }
     }
 
     pub fn keys(&self) -> Value {
         let key = self.googles.public_key();
-        let [n, e] =
-            [key.modulus().big_endian_without_leading_zero(), key.exponent().big_endian_without_leading_zero()]
-                .map(|own| BASE64_URL_SAFE_NO_PAD.encode(own));
+        let [n, e] = [
+            key.modulus().big_endian_without_leading_zero(),
+            key.exponent().big_endian_without_leading_zero(),
+        ]
+        .map(|own| BASE64_URL_SAFE_NO_PAD.encode(own));
         json!({ "keys": [{ "kid": "one", "kty": "RSA", "alg": "RS256", "n": n, "e": e }] })
     }
 
     fn token(&self, instance: &Value, audience: &str, flaw: Option<Flaw>) -> String {
-        let unless = |own: Flaw, value: &str| if flaw == Some(own) { "another".to_owned() } else { value.into() };
-        let issued = jiff::Timestamp::now().as_second() - if flaw == Some(Flaw::Expired) { 7200 } else { 0 };
+        let unless = |own: Flaw, value: &str| {
+            if flaw == Some(own) {
+                "another".to_owned()
+            } else {
+                value.into()
+            }
+        };
+        let issued =
+            jiff::Timestamp::now().as_second() - if flaw == Some(Flaw::Expired) { 7200 } else { 0 };
         let machine = json!({
             "project_id": unless(Flaw::OfAnotherProject, PROJECT), "instance_id": unless(Flaw::OfAnotherMachine, word(&instance["id"])),
             "instance_name": instance["name"], "zone": word(&instance["zone"]).rsplit('/').next(),
@@ -49,9 +59,21 @@ impl Signer {
         let text = [json!({ "alg": "RS256", "kid": "one" }), claims]
             .map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string()))
             .join(".");
-        let (key, mut signature) = (if flaw == Some(Flaw::Forged) { &self.forgers } else { &self.googles }, [0; 256]);
-        key.sign(&RSA_PKCS1_SHA256, &aws_lc_rs::rand::SystemRandom::new(), text.as_bytes(), &mut signature)
-            .expect("the signature");
+        let (key, mut signature) = (
+            if flaw == Some(Flaw::Forged) {
+                &self.forgers
+            } else {
+                &self.googles
+            },
+            [0; 256],
+        );
+        key.sign(
+            &RSA_PKCS1_SHA256,
+            &aws_lc_rs::rand::SystemRandom::new(),
+            text.as_bytes(),
+            &mut signature,
+        )
+        .expect("the signature");
         format!("{text}.{}", BASE64_URL_SAFE_NO_PAD.encode(signature))
     }
 

@@ -55,7 +55,10 @@ impl Gce {
             ("GOOGLE_KMS_CUSTOM_ENDPOINT", format!("{API}/cloudkms/v1/")),
             ("WINDLASS_GOOGLE_KEYS_URL", format!("{API}{KEYS_PATH}")),
         ];
-        let of_machines = [("GCE_METADATA_HOST", METADATA.into()), ("GCE_METADATA_IP", METADATA.into())];
+        let of_machines = [
+            ("GCE_METADATA_HOST", METADATA.into()),
+            ("GCE_METADATA_IP", METADATA.into()),
+        ];
         let endpoints = [
             ("DNS", "dns/v1"),
             ("IAM", "iam/v1"),
@@ -70,29 +73,57 @@ impl Gce {
             .with("https_proxy", API)
             .with("no_proxy", format!("{ADDRESS},127.0.0.1"));
         let rig = endpoints.iter().fold(rig, |rig, (name, path)| {
-            rig.with(&format!("GOOGLE_{name}_CUSTOM_ENDPOINT"), format!("{API}/{path}/"))
+            rig.with(
+                &format!("GOOGLE_{name}_CUSTOM_ENDPOINT"),
+                format!("{API}/{path}/"),
+            )
         });
-        let rig = shared.iter().fold(rig, |rig, (name, value)| rig.with(name, value));
+        let rig = shared
+            .iter()
+            .fold(rig, |rig, (name, value)| rig.with(name, value));
 
-        let (mut ground, front) =
-            (Ground::start(program.as_ref(), &[&shared[..], &of_machines].concat()), Front::new());
-        run(Command::new("ip").args(["address", "add", METADATA, "dev", "bridge0"]), "").ok();
+        let (mut ground, front) = (
+            Ground::start(program.as_ref(), &[&shared[..], &of_machines].concat()),
+            Front::new(),
+        );
+        run(
+            Command::new("ip").args(["address", "add", METADATA, "dev", "bridge0"]),
+            "",
+        )
+        .ok();
         for address in [API.trim_start_matches("http://"), &format!("{METADATA}:80")] {
             let front = front.clone();
             ground.serve(address, move |listener| front.serve(listener));
         }
         let guard = front.clone();
-        let allows =
-            Arc::new(move |caller, method: &str, object: &str| guard.project().permits_object(caller, method, object));
-        let bucket = crate::gcs::serve(std::net::TcpListener::bind(STORE).expect("the port"), allows);
-        Self { rig, front, bucket, ground }
+        let allows = Arc::new(move |caller, method: &str, object: &str| {
+            guard.project().permits_object(caller, method, object)
+        });
+        let bucket = crate::gcs::serve(
+            std::net::TcpListener::bind(STORE).expect("the port"),
+            allows,
+        );
+        Self {
+            rig,
+            front,
+            bucket,
+            ground,
+        }
     }
 
     /// From now on, every instance is a real machine.
     pub fn run_machines(&mut self) {
-        let (front, is_sealed) = (self.front.clone(), |own: &Value| own["disks"][0].to_string().contains("cos-cloud"));
+        let (front, is_sealed) = (self.front.clone(), |own: &Value| {
+            own["disks"][0].to_string().contains("cos-cloud")
+        });
         self.ground.run_machines(move || {
-            front.project().compute.as_account(|own| if is_sealed(own) { include_str!("sealed.sh") } else { "" })
+            front.project().compute.as_account(|own| {
+                if is_sealed(own) {
+                    include_str!("sealed.sh")
+                } else {
+                    ""
+                }
+            })
         });
     }
 
@@ -103,13 +134,18 @@ impl Gce {
     /// The contents of a document of the cluster's state, such as `lock.json`.
     pub fn document(&self, name: &str) -> Value {
         let bucket = self.bucket.lock().expect("the bucket");
-        let bytes = bucket.get(&format!("windlass/{}/{name}", self.rig.name)).expect("the document");
+        let bytes = bucket
+            .get(&format!("windlass/{}/{name}", self.rig.name))
+            .expect("the document");
         serde_json::from_slice::<Value>(bytes).expect("JSON")["data"].take()
     }
 
     pub fn write_document(&self, name: &str, contents: &Value) {
         let name = format!("windlass/{}/{name}", self.rig.name);
-        self.bucket.lock().expect("the bucket").put(&name, windlass_state::encode(contents));
+        self.bucket
+            .lock()
+            .expect("the bucket")
+            .put(&name, windlass_state::encode(contents));
     }
 
     /// The names of the instances that start so.

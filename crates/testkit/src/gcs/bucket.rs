@@ -29,16 +29,25 @@ pub(super) struct Response {
 
 impl Response {
     fn new(status: u16, body: impl Into<Vec<u8>>) -> Self {
-        Self { status, headers: Vec::new(), body: body.into() }
+        Self {
+            status,
+            headers: Vec::new(),
+            body: body.into(),
+        }
     }
 
     pub fn refusal(status: u16, code: &str) -> Self {
-        Self::new(status, format!("<Error><Code>{code}</Code><Message>refused</Message></Error>"))
+        Self::new(
+            status,
+            format!("<Error><Code>{code}</Code><Message>refused</Message></Error>"),
+        )
     }
 
     fn with_generation(mut self, generation: u64) -> Self {
-        self.headers.push(format!("x-goog-generation: {generation}"));
-        self.headers.push("Last-Modified: Thu, 01 Jan 2026 00:00:00 GMT".into());
+        self.headers
+            .push(format!("x-goog-generation: {generation}"));
+        self.headers
+            .push("Last-Modified: Thu, 01 Jan 2026 00:00:00 GMT".into());
         self
     }
 }
@@ -91,7 +100,11 @@ impl Bucket {
     /// Returns its generation. No limit applies.
     pub fn put(&mut self, name: &str, bytes: Vec<u8>) -> u64 {
         self.generation += 1;
-        let object = Object { generation: self.generation, modified: Timestamp::now() + self.clock_offset, bytes };
+        let object = Object {
+            generation: self.generation,
+            modified: Timestamp::now() + self.clock_offset,
+            bytes,
+        };
         self.objects.insert(name.into(), object);
         self.generation
     }
@@ -105,8 +118,19 @@ impl Bucket {
         self.uploads.len()
     }
 
-    pub(super) fn answer(&mut self, request: Request, allows: &dyn Fn(&str, &str) -> bool) -> Response {
-        let Request { method, path, query, headers, body, .. } = request;
+    pub(super) fn answer(
+        &mut self,
+        request: Request,
+        allows: &dyn Fn(&str, &str) -> bool,
+    ) -> Response {
+        let Request {
+            method,
+            path,
+            query,
+            headers,
+            body,
+            ..
+        } = request;
         if path != "/state" && !path.starts_with("/state/") {
             return Response::refusal(404, "NoSuchBucket");
         }
@@ -114,7 +138,11 @@ impl Bucket {
         let name = path.strip_prefix("/state/").unwrap_or_default();
         let generation = self.objects.get(name).map(|object| object.generation);
         let is_multipart = query.contains_key("uploads") || query.contains_key("uploadId");
-        let write = if generation.is_some() { "PUT" } else { "CREATE" };
+        let write = if generation.is_some() {
+            "PUT"
+        } else {
+            "CREATE"
+        };
         let actions = match method.as_str() {
             "DELETE" if is_multipart => vec!["multipartUploads.abort"],
             _ if is_multipart => vec!["multipartUploads.create", write],
@@ -124,7 +152,9 @@ impl Bucket {
         if !actions.iter().all(|action| allows(action, name)) {
             return Response::refusal(403, "AccessDenied");
         }
-        let condition = headers.get("x-goog-if-generation-match").and_then(|text| text.parse::<u64>().ok());
+        let condition = headers
+            .get("x-goog-if-generation-match")
+            .and_then(|text| text.parse::<u64>().ok());
         match method.as_str() {
             _ if is_multipart => self.multipart(&method, name, &query, body),
             "GET" if name.is_empty() => Response::new(200, self.list(&query)),
@@ -147,7 +177,9 @@ impl Bucket {
     }
 
     fn is_throttled(&self, name: &str) -> bool {
-        self.changed_at.get(name).is_some_and(|at| at.elapsed() < self.write_interval)
+        self.changed_at
+            .get(name)
+            .is_some_and(|at| at.elapsed() < self.write_interval)
     }
 
     fn note_change(&mut self, name: &str) {
@@ -155,21 +187,34 @@ impl Bucket {
         *self.writes.entry(name.into()).or_default() += 1;
     }
 
-    fn multipart(&mut self, method: &str, name: &str, query: &HashMap<String, String>, body: Vec<u8>) -> Response {
+    fn multipart(
+        &mut self,
+        method: &str,
+        name: &str,
+        query: &HashMap<String, String>,
+        body: Vec<u8>,
+    ) -> Response {
         let Some(id) = query.get("uploadId") else {
             self.generation += 1;
             let id = format!("upload-{}", self.generation);
-            self.uploads.insert((name.into(), id.clone()), BTreeMap::new());
-            let result =
-                format!("<InitiateMultipartUploadResult><UploadId>{id}</UploadId></InitiateMultipartUploadResult>");
+            self.uploads
+                .insert((name.into(), id.clone()), BTreeMap::new());
+            let result = format!(
+                "<InitiateMultipartUploadResult><UploadId>{id}</UploadId></InitiateMultipartUploadResult>"
+            );
             return Response::new(200, result);
         };
         let key = (name.to_owned(), id.clone());
         let is_throttled = self.is_throttled(name);
-        let Some(parts) = self.uploads.get_mut(&key) else { return Response::refusal(404, "NoSuchUpload") };
+        let Some(parts) = self.uploads.get_mut(&key) else {
+            return Response::refusal(404, "NoSuchUpload");
+        };
         match method {
             "PUT" => {
-                parts.insert(query["partNumber"].parse().expect("the part's number"), body);
+                parts.insert(
+                    query["partNumber"].parse().expect("the part's number"),
+                    body,
+                );
                 Response::new(200, "")
             }
             "DELETE" => {
@@ -177,14 +222,28 @@ impl Bucket {
                 Response::new(204, "")
             }
             _ if is_throttled => Response::refusal(429, "SlowDown"),
-            _ if String::from_utf8_lossy(&body).matches("<PartNumber>").count() != parts.len() => {
+            _ if String::from_utf8_lossy(&body)
+                .matches("<PartNumber>")
+                .count()
+                != parts.len() =>
+            {
                 Response::refusal(400, "InvalidPart")
             }
-            _ if parts.values().rev().skip(1).any(|part| part.len() < LEAST_PART_BYTES) => {
+            _ if parts
+                .values()
+                .rev()
+                .skip(1)
+                .any(|part| part.len() < LEAST_PART_BYTES) =>
+            {
                 Response::refusal(400, "InvalidArgument")
             }
             _ => {
-                let parts: Vec<Vec<u8>> = self.uploads.remove(&key).unwrap_or_default().into_values().collect();
+                let parts: Vec<Vec<u8>> = self
+                    .uploads
+                    .remove(&key)
+                    .unwrap_or_default()
+                    .into_values()
+                    .collect();
                 self.note_change(name);
                 let result = "<CompleteMultipartUploadResult><ETag>same</ETag></CompleteMultipartUploadResult>";
                 Response::new(200, result).with_generation(self.put(name, parts.concat()))
@@ -197,22 +256,45 @@ impl Bucket {
         let prefix = query.get("prefix").map_or("", String::as_str);
         let after = query.get("continuation-token").map_or("", String::as_str);
         let mut entries = BTreeMap::new();
-        for (name, Object { modified, bytes, .. }) in &self.objects {
-            let Some(rest) = name.strip_prefix(prefix) else { continue };
+        for (
+            name,
+            Object {
+                modified, bytes, ..
+            },
+        ) in &self.objects
+        {
+            let Some(rest) = name.strip_prefix(prefix) else {
+                continue;
+            };
             if let Some((folder, _)) = rest.split_once('/') {
                 let folder = format!("{prefix}{folder}/");
-                entries.insert(folder.clone(), format!("<CommonPrefixes><Prefix>{folder}</Prefix></CommonPrefixes>"));
+                entries.insert(
+                    folder.clone(),
+                    format!("<CommonPrefixes><Prefix>{folder}</Prefix></CommonPrefixes>"),
+                );
             } else {
-                let fields =
-                    format!("<Key>{name}</Key><Size>{}</Size><LastModified>{modified:.3}</LastModified>", bytes.len());
+                let fields = format!(
+                    "<Key>{name}</Key><Size>{}</Size><LastModified>{modified:.3}</LastModified>",
+                    bytes.len()
+                );
                 entries.insert(name.clone(), format!("<Contents>{fields}</Contents>"));
             }
         }
-        let rest: Vec<(String, String)> = entries.into_iter().filter(|(name, _)| name.as_str() > after).collect();
-        let mut page: Vec<String> = rest.iter().take(PAGE).map(|(_, entry)| entry.clone()).collect();
+        let rest: Vec<(String, String)> = entries
+            .into_iter()
+            .filter(|(name, _)| name.as_str() > after)
+            .collect();
+        let mut page: Vec<String> = rest
+            .iter()
+            .take(PAGE)
+            .map(|(_, entry)| entry.clone())
+            .collect();
         page.sort();
         if rest.len() > PAGE {
-            page.push(format!("<NextContinuationToken>{}</NextContinuationToken>", rest[PAGE - 1].0));
+            page.push(format!(
+                "<NextContinuationToken>{}</NextContinuationToken>",
+                rest[PAGE - 1].0
+            ));
         }
         format!("<ListBucketResult>{}</ListBucketResult>", page.concat())
     }
@@ -220,13 +302,25 @@ impl Bucket {
 
 /// A range always runs to the object's end here.
 fn read(object: &Object, range: Option<&String>) -> Response {
-    let start = range.and_then(|range| range.strip_prefix("bytes=")?.split('-').next()?.parse::<usize>().ok());
-    let Some(start) = start else { return Response::new(200, object.bytes.clone()).with_generation(object.generation) };
+    let start = range.and_then(|range| {
+        range
+            .strip_prefix("bytes=")?
+            .split('-')
+            .next()?
+            .parse::<usize>()
+            .ok()
+    });
+    let Some(start) = start else {
+        return Response::new(200, object.bytes.clone()).with_generation(object.generation);
+    };
     let size = object.bytes.len();
     if start >= size {
         return Response::refusal(416, "InvalidRange");
     }
-    let mut response = Response::new(206, &object.bytes[start..]).with_generation(object.generation);
-    response.headers.push(format!("Content-Range: bytes {start}-{}/{size}", size - 1));
+    let mut response =
+        Response::new(206, &object.bytes[start..]).with_generation(object.generation);
+    response
+        .headers
+        .push(format!("Content-Range: bytes {start}-{}/{size}", size - 1));
     response
 }

@@ -37,8 +37,14 @@ pub struct Picture(BTreeSet<String>);
 
 /// The archive of a bare host's files, which is made once.
 fn image() -> PathBuf {
-    let archive = cache().root().join(format!("hosts/{}.tar", Revision::of(&(newest_image(), RECIPE))));
-    let (checksum, _turn) = (archive.with_added_extension("sha256"), crate::block_on(Cache::wait_for_turn(&archive)));
+    let archive = cache().root().join(format!(
+        "hosts/{}.tar",
+        Revision::of(&(newest_image(), RECIPE))
+    ));
+    let (checksum, _turn) = (
+        archive.with_added_extension("sha256"),
+        crate::block_on(Cache::wait_for_turn(&archive)),
+    );
     if !checksum.exists() {
         let (root, script) = (
             crate::scratch(),
@@ -46,9 +52,17 @@ fn image() -> PathBuf {
             chroot . bash -c "$2"; chmod 755 .; tar -cf "$1" --numeric-owner ."#,
         );
         let mut command = Command::new("unshare");
-        command.args(["--mount", "--pid", "--fork", "sh", "-ec", script]).arg(newest_image()).arg(&archive).arg(RECIPE);
+        command
+            .args(["--mount", "--pid", "--fork", "sh", "-ec", script])
+            .arg(newest_image())
+            .arg(&archive)
+            .arg(RECIPE);
         run(command.current_dir(root.path()), "").ok();
-        fs::write(checksum, windlass_assets::sha256_of_file(&archive).expect("its checksum")).expect("the checksum");
+        fs::write(
+            checksum,
+            windlass_assets::sha256_of_file(&archive).expect("its checksum"),
+        )
+        .expect("the checksum");
     }
     archive
 }
@@ -56,54 +70,100 @@ fn image() -> PathBuf {
 impl Metal {
     /// The hosts are known to the operator's `ssh` by their names.
     pub fn start(program: impl AsRef<Path>, name: &str, hosts: &[&str]) -> Self {
-        let rig = Rig::new(&program, name).with_version("1.33.4").with_version(&Rig::default_version());
+        let rig = Rig::new(&program, name)
+            .with_version("1.33.4")
+            .with_version(&Rig::default_version());
         let yard = Yard::start(program.as_ref(), &image(), "");
         let (_visit, home) = (yard.visit(), rig.home.path().to_owned());
         let mirror = Mirror::start();
         mirror.add_version("1.33.4");
 
-        run(Command::new("ssh-keygen").args(["-q", "-t", "ed25519", "-N", "", "-f"]).arg(rig.path("key")), "").ok();
+        run(
+            Command::new("ssh-keygen")
+                .args(["-q", "-t", "ed25519", "-N", "", "-f"])
+                .arg(rig.path("key")),
+            "",
+        )
+        .ok();
         fs::copy(rig.path("key.pub"), yard.shared().join("key.pub")).expect("the key");
         // `ssh` finds its config by the user's entry in /etc/passwd, whatever HOME says.
         let real = run(Command::new("sh").args(["-c", "command -v ssh"]), "").ok();
         fs::create_dir(rig.path("bin")).expect("the folder");
         fs::write(
             rig.path("bin/ssh"),
-            format!("#!/bin/sh\nexec {} -F {}/ssh_config \"$@\"\n", real.trim(), home.display()),
+            format!(
+                "#!/bin/sh\nexec {} -F {}/ssh_config \"$@\"\n",
+                real.trim(),
+                home.display()
+            ),
         )
         .expect("ssh");
         fs::set_permissions(rig.path("bin/ssh"), fs::Permissions::from_mode(0o755)).expect("ssh");
-        let path = format!("{}/bin:{}", home.display(), std::env::var("PATH").expect("PATH"));
+        let path = format!(
+            "{}/bin:{}",
+            home.display(),
+            std::env::var("PATH").expect("PATH")
+        );
         let rig = rig
             .with("PATH", path)
             .with("WINDLASS_CACHE", home.join("cache"))
             .with("WINDLASS_OFFLINE", "")
             .with("no_proxy", "*");
 
-        let metal = Self { rig, mirror, names: hosts.iter().map(|&name| name.into()).collect(), yard, _visit };
+        let metal = Self {
+            rig,
+            mirror,
+            names: hosts.iter().map(|&name| name.into()).collect(),
+            yard,
+            _visit,
+        };
         metal.configure_ssh("");
-        hosts.iter().for_each(|name| metal.yard.boot(name, metal.address(name), true));
+        hosts
+            .iter()
+            .for_each(|name| metal.yard.boot(name, metal.address(name), true));
         hosts.iter().for_each(|name| metal.await_boot(name));
         metal
     }
 
     /// Writes the operator's SSH config, with these lines first.
     pub fn configure_ssh(&self, first: &str) {
-        let hosts: String =
-            self.names.iter().map(|name| format!("Host {name}\nHostName {}\n", self.address(name))).collect();
+        let hosts: String = self
+            .names
+            .iter()
+            .map(|name| format!("Host {name}\nHostName {}\n", self.address(name)))
+            .collect();
         let home = self.rig.home.path().display();
         let all = format!(
             "IdentityFile {home}/key\nIdentitiesOnly yes\nUserKnownHostsFile {home}/known_hosts\nStrictHostKeyChecking no\n"
         );
-        fs::write(self.rig.path("ssh_config"), format!("{first}\n{hosts}Host *\n{all}")).expect("the config");
+        fs::write(
+            self.rig.path("ssh_config"),
+            format!("{first}\n{hosts}Host *\n{all}"),
+        )
+        .expect("the config");
     }
 
     pub fn address(&self, name: &str) -> Ipv4Addr {
-        Ipv4Addr::new(172, 20, 0, 10 + self.names.iter().position(|own| own == name).expect("a host") as u8)
+        Ipv4Addr::new(
+            172,
+            20,
+            0,
+            10 + self
+                .names
+                .iter()
+                .position(|own| own == name)
+                .expect("a host") as u8,
+        )
     }
 
     fn await_boot(&self, name: &str) {
-        eventually(|| self.on(name, "systemctl is-active ssh multi-user.target; systemctl is-active ssh").result());
+        eventually(|| {
+            self.on(
+                name,
+                "systemctl is-active ssh multi-user.target; systemctl is-active ssh",
+            )
+            .result()
+        });
     }
 
     /// Writes `cluster.yaml`, with these control planes and workers. The workers are reached through sudo.
@@ -115,22 +175,45 @@ impl Metal {
             "kubeProxy": { "conntrackMaxPerCore": 0 },
             "kubelet": { "failSwapOn": false, "evictionHard": "memory.available<100Mi", "imageGCHighThresholdPercent": 100 },
         });
-        [shared, fields].into_iter().for_each(|more| windlass_addons::merge(&mut spec, more));
-        let hosts =
-            |names: &[&str], user: &str| Vec::from_iter(names.iter().map(|name| json!({ "name": name, "user": user })));
+        [shared, fields]
+            .into_iter()
+            .for_each(|more| windlass_addons::merge(&mut spec, more));
+        let hosts = |names: &[&str], user: &str| {
+            Vec::from_iter(
+                names
+                    .iter()
+                    .map(|name| json!({ "name": name, "user": user })),
+            )
+        };
         let groups = [
-            ("control-plane", json!({ "role": "ControlPlane", "hosts": hosts(control_planes, "root") })),
-            ("nodes", json!({ "role": "Node", "hosts": hosts(workers, USER) })),
+            (
+                "control-plane",
+                json!({ "role": "ControlPlane", "hosts": hosts(control_planes, "root") }),
+            ),
+            (
+                "nodes",
+                json!({ "role": "Node", "hosts": hosts(workers, USER) }),
+            ),
         ];
         self.rig.write_manifest(spec, &groups);
     }
 
     /// Downloads the programs of `cluster.yaml` into the operator's cache.
     pub fn fill_cache(&self) {
-        let manifest = Manifest::parse("cluster.yaml", &fs::read(self.rig.path("cluster.yaml")).expect("the manifest"));
-        let (cluster, _) = manifest.and_then(|manifest| manifest.resolve(None)).expect("the cluster");
+        let manifest = Manifest::parse(
+            "cluster.yaml",
+            &fs::read(self.rig.path("cluster.yaml")).expect("the manifest"),
+        );
+        let (cluster, _) = manifest
+            .and_then(|manifest| manifest.resolve(None))
+            .expect("the cluster");
         let own = Cache::new(self.rig.path("cache"), false);
-        for asset in catalog::assets(&cluster.kubernetes_version, &cluster.assets, Architecture::Amd64).expect("assets")
+        for asset in catalog::assets(
+            &cluster.kubernetes_version,
+            &cluster.assets,
+            Architecture::Amd64,
+        )
+        .expect("assets")
         {
             crate::block_on(own.fetch(&asset, &Silent)).expect("the download");
         }
@@ -147,17 +230,24 @@ impl Metal {
         cache::extract_from_image(&paths, &self.yard.shared());
         self.on(
             name,
-            &format!("cd {}; for path in {}; do cp .$path $path; done", crate::yard::SHARED, paths.join(" ")),
+            &format!(
+                "cd {}; for path in {}; do cp .$path $path; done",
+                crate::yard::SHARED,
+                paths.join(" ")
+            ),
         )
         .ok();
     }
 
     /// How many SSH connections a host has accepted.
     pub fn logins(&self, name: &str) -> usize {
-        self.on(name, "journalctl --sync; journalctl --unit=ssh --output=cat")
-            .ok()
-            .matches("Accepted publickey")
-            .count()
+        self.on(
+            name,
+            "journalctl --sync; journalctl --unit=ssh --output=cat",
+        )
+        .ok()
+        .matches("Accepted publickey")
+        .count()
     }
 
     pub fn cut_power(&self, name: &str) {
@@ -179,14 +269,25 @@ impl Metal {
     }
 
     pub fn picture(&self, name: &str) -> Picture {
-        Picture(self.on(name, include_str!("picture.sh")).ok().lines().map(str::to_owned).collect())
+        Picture(
+            self.on(name, include_str!("picture.sh"))
+                .ok()
+                .lines()
+                .map(str::to_owned)
+                .collect(),
+        )
     }
 
     #[track_caller]
     pub fn assert_as_before(&self, name: &str, Picture(before): &Picture) {
         let Picture(now) = self.picture(name);
         assert!(before.len() > 3000, "{}", before.len());
-        assert!(now == *before, "{name} has gained {:#?} and lost {:#?}", &now - before, before - &now);
+        assert!(
+            now == *before,
+            "{name} has gained {:#?} and lost {:#?}",
+            &now - before,
+            before - &now
+        );
     }
 
     pub fn load(&self, service: &str) -> Load {
@@ -195,11 +296,17 @@ impl Metal {
 
     /// Starts a balancer of the operator's own at [`ADDRESS`], once the cluster is applied.
     pub fn balance(&self, port: u16) {
-        let (listener, discovery) =
-            (TcpListener::bind((ADDRESS, port)).expect("the port"), self.rig.state().join("hosts/discovery"));
+        let (listener, discovery) = (
+            TcpListener::bind((ADDRESS, port)).expect("the port"),
+            self.rig.state().join("hosts/discovery"),
+        );
         listener.set_nonblocking(true).expect("the port");
         let serve = async move || {
-            windlass_node::forward(tokio::net::TcpListener::from_std(listener)?, &Prefix::in_folder(discovery)).await
+            windlass_node::forward(
+                tokio::net::TcpListener::from_std(listener)?,
+                &Prefix::in_folder(discovery),
+            )
+            .await
         };
         std::thread::spawn(move || crate::block_on(serve()));
     }

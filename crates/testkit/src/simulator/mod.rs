@@ -84,7 +84,12 @@ struct Running {
 
 impl Simulator {
     pub fn new(world: World, seed: u64, timing: Timing) -> Self {
-        Self { world, random: Rng::with_seed(seed), timing, effects: 0 }
+        Self {
+            world,
+            random: Rng::with_seed(seed),
+            timing,
+            effects: 0,
+        }
     }
 
     pub fn now(&self) -> Millis {
@@ -95,8 +100,13 @@ impl Simulator {
     pub fn roll(&mut self, mut faults: Faults) -> Ending {
         let (mut roll, mut running) = (Roll::new(false, PATIENCE), Vec::<Running>::new());
         let (start, first_effect, mut ending) = (self.world.now, self.effects, Ending::Done);
-        let indices: HashMap<String, usize> =
-            self.world.instances.iter().enumerate().map(|(index, instance)| (instance.name.clone(), index)).collect();
+        let indices: HashMap<String, usize> = self
+            .world
+            .instances
+            .iter()
+            .enumerate()
+            .map(|(index, instance)| (instance.name.clone(), index))
+            .collect();
         // An agent comes back when the orders no longer tell it to withdraw.
         self.world
             .instances
@@ -104,18 +114,34 @@ impl Simulator {
             .flat_map(|instance| &mut instance.machine)
             .for_each(|own| own.is_withdrawn = false);
         loop {
-            let stop = match roll.next(&self.world.scene(), Duration::from_millis(self.world.now - start)) {
+            let stop = match roll.next(
+                &self.world.scene(),
+                Duration::from_millis(self.world.now - start),
+            ) {
                 Next::Done => return ending,
                 Next::Failed(_) => Some(Ending::Failed),
-                Next::TimedOut(waits) => panic!("the roll is stuck: {waits:?} in {:?}", self.world.scene()),
+                Next::TimedOut(waits) => {
+                    panic!("the roll is stuck: {waits:?} in {:?}", self.world.scene())
+                }
                 Next::Go { steps, .. } => {
                     for step in steps {
                         let index = indices.get(&step.node).copied().unwrap_or_default();
                         let draining = running.iter().filter(|other| other.step.act == Act::Drain);
-                        self.world.check_step(step.act, index, &draining.map(|other| other.index).collect::<Vec<_>>());
-                        running.push(Running { effects: effects_of(step.act), step, index, due: self.world.now + LAG });
+                        self.world.check_step(
+                            step.act,
+                            index,
+                            &draining.map(|other| other.index).collect::<Vec<_>>(),
+                        );
+                        running.push(Running {
+                            effects: effects_of(step.act),
+                            step,
+                            index,
+                            due: self.world.now + LAG,
+                        });
                     }
-                    let is_due = faults.interrupt_after.is_some_and(|count| self.effects - first_effect >= count);
+                    let is_due = faults
+                        .interrupt_after
+                        .is_some_and(|count| self.effects - first_effect >= count);
                     (is_due && ending == Ending::Done).then_some(Ending::Interrupted)
                 }
             };
@@ -138,29 +164,48 @@ impl Simulator {
                     self.world.check();
                 }
             }
-            running.extract_if(.., |own| own.effects.is_empty()).for_each(|own| roll.finished(&own.step, true));
+            running
+                .extract_if(.., |own| own.effects.is_empty())
+                .for_each(|own| roll.finished(&own.step, true));
             self.world.join_members();
             if faults.mishaps > 0 && self.random.u8(..12) == 0 {
                 faults.mishaps -= 1;
                 self.mishap();
             }
-            assert!(self.world.now - start < 100 * 3_600_000, "the roll does not end");
+            assert!(
+                self.world.now - start < 100 * 3_600_000,
+                "the roll does not end"
+            );
         }
     }
 
     fn next_event(&self, running: &[Running]) -> Millis {
         let now = self.world.now;
-        let machines = self.world.instances.iter().filter_map(|instance| instance.running());
-        let changes =
-            machines.flat_map(|own| [own.ready_at, own.caught_up_at, own.silent_until]).filter(|at| *at > now);
-        changes.chain(running.iter().map(|own| own.due)).min().unwrap_or(now + 10_000).max(now + LAG)
+        let machines = self
+            .world
+            .instances
+            .iter()
+            .filter_map(|instance| instance.running());
+        let changes = machines
+            .flat_map(|own| [own.ready_at, own.caught_up_at, own.silent_until])
+            .filter(|at| *at > now);
+        changes
+            .chain(running.iter().map(|own| own.due))
+            .min()
+            .unwrap_or(now + 10_000)
+            .max(now + LAG)
     }
 
     fn mishap(&mut self) {
-        let (count, until) = (self.world.instances.len(), self.world.now + self.random.u64(..120_000));
+        let (count, until) = (
+            self.world.instances.len(),
+            self.world.now + self.random.u64(..120_000),
+        );
         // Control planes come first in the list, and are hit more often.
         let index = self.random.usize(..count).min(self.random.usize(..count));
-        let Some(machine) = &mut self.world.instances[index].machine else { return };
+        let Some(machine) = &mut self.world.instances[index].machine else {
+            return;
+        };
         match self.random.u8(..4) {
             0 => machine.is_stopped = true,
             1 => machine.caught_up_at = until,
@@ -176,8 +221,14 @@ impl Simulator {
 
     /// Returns the time until the step's next effect.
     fn apply(&mut self, effect: Effect, index: usize) -> Millis {
-        let (ready_at, lag) = (self.world.now + self.about(self.timing.boot), self.random.u64(..20_000));
-        let (next, world) = (self.world.next_config(&self.world.instances[index]), &mut self.world);
+        let (ready_at, lag) = (
+            self.world.now + self.about(self.timing.boot),
+            self.random.u64(..20_000),
+        );
+        let (next, world) = (
+            self.world.next_config(&self.world.instances[index]),
+            &mut self.world,
+        );
         let instance = &mut world.instances[index];
         match effect {
             Effect::Snapshot => world.snapshots += 1,
@@ -185,9 +236,15 @@ impl Simulator {
                 instance.is_cordoned = true;
                 return self.about(self.timing.drain);
             }
-            Effect::Empty => instance.machine.iter_mut().for_each(|own| own.is_drained = true),
+            Effect::Empty => instance
+                .machine
+                .iter_mut()
+                .for_each(|own| own.is_drained = true),
             Effect::Withdraw => {
-                instance.machine.iter_mut().for_each(|own| own.is_withdrawn = true);
+                instance
+                    .machine
+                    .iter_mut()
+                    .for_each(|own| own.is_withdrawn = true);
                 return self.timing.withdrawal;
             }
             Effect::Note(mark) => instance.mark = mark,
@@ -196,7 +253,11 @@ impl Simulator {
             Effect::MovePin => instance.pin = instance.pin.as_ref().map(|_| next),
             Effect::DeleteNode => instance.is_cordoned = false,
             Effect::DeleteDisk => {
-                assert!(!world.members.contains_key(&instance.name), "the disk of member {} is deleted", instance.name);
+                assert!(
+                    !world.members.contains_key(&instance.name),
+                    "the disk of member {} is deleted",
+                    instance.name
+                );
                 instance.has_data = false;
             }
             Effect::Dismiss => {
@@ -206,24 +267,47 @@ impl Simulator {
             }
             Effect::Admit => {
                 instance.is_admitted = true;
-                instance.mark = instance.mark.filter(|mark| *mark == Mark::Leaving).or(Some(Mark::OnTrial));
+                instance.mark = instance
+                    .mark
+                    .filter(|mark| *mark == Mark::Leaving)
+                    .or(Some(Mark::OnTrial));
             }
             Effect::Boot => {
-                let config = instance.machine.take().map(|own| own.config).or(instance.pin.clone()).unwrap_or(next);
+                let config = instance
+                    .machine
+                    .take()
+                    .map(|own| own.config)
+                    .or(instance.pin.clone())
+                    .unwrap_or(next);
                 // Its node may be Ready well before its member has caught up.
-                instance.machine = Some(Machine::new(config, ready_at, ready_at - self.timing.boot / 2 + lag));
+                instance.machine = Some(Machine::new(
+                    config,
+                    ready_at,
+                    ready_at - self.timing.boot / 2 + lag,
+                ));
             }
             Effect::Take => {
-                instance.machine = Some(Machine::new(next, ready_at, ready_at - self.timing.boot / 2 + lag));
+                instance.machine = Some(Machine::new(
+                    next,
+                    ready_at,
+                    ready_at - self.timing.boot / 2 + lag,
+                ));
                 return ready_at - world.now;
             }
             Effect::FollowPin => {
                 let runs = instance.machine.as_ref().filter(|_| world.is_in_place);
-                instance.pin.iter_mut().zip(runs).for_each(|(pin, own)| *pin = own.config.clone());
+                instance
+                    .pin
+                    .iter_mut()
+                    .zip(runs)
+                    .for_each(|(pin, own)| *pin = own.config.clone());
             }
             Effect::Restore => {
                 instance.is_cordoned = false;
-                instance.machine.iter_mut().for_each(|own| (own.is_drained, own.is_withdrawn) = (false, false));
+                instance
+                    .machine
+                    .iter_mut()
+                    .for_each(|own| (own.is_drained, own.is_withdrawn) = (false, false));
             }
             Effect::Release => world.published = world.target.clone(),
         }

@@ -34,7 +34,13 @@ impl Setup {
         let contents = pattern.repeat((2 * PART + 1000) / pattern.len());
         let source = folder.path().join("snapshot");
         std::fs::write(&source, &contents).unwrap();
-        Self { backups: open(&store).root().below("backups"), store, contents, source, folder }
+        Self {
+            backups: open(&store).root().below("backups"),
+            store,
+            contents,
+            source,
+            folder,
+        }
     }
 
     fn is_stored(&self, name: &str) -> bool {
@@ -61,13 +67,31 @@ impl Setup {
 async fn an_upload_goes_in_parts_and_survives_broken_connections() {
     let setup = Setup::new();
     plan_faults(&setup.store, "partNumber=2", Fault::LoseAnswer, 2);
-    plan_faults(&setup.store, "partNumber=3", Fault::Refuse(400, "RequestTimeout"), 1);
-    plan_faults(&setup.store, "POST /state/team/backups/a.db?uploadId", Fault::LoseAnswer, 1);
-    setup.backups.put_file(&key("a.db"), &setup.source).await.unwrap();
+    plan_faults(
+        &setup.store,
+        "partNumber=3",
+        Fault::Refuse(400, "RequestTimeout"),
+        1,
+    );
+    plan_faults(
+        &setup.store,
+        "POST /state/team/backups/a.db?uploadId",
+        Fault::LoseAnswer,
+        1,
+    );
+    setup
+        .backups
+        .put_file(&key("a.db"), &setup.source)
+        .await
+        .unwrap();
     assert!(setup.is_stored("a.db"));
     assert_eq!(setup.backups.uploaded_bytes(), setup.contents.len() as u64);
 
-    setup.backups.put_file(&key("a.db"), &setup.source).await.unwrap();
+    setup
+        .backups
+        .put_file(&key("a.db"), &setup.source)
+        .await
+        .unwrap();
     let bucket = setup.store.bucket();
     assert!(bucket.faults.is_empty());
     assert_eq!(bucket.largest_request, PART);
@@ -78,7 +102,10 @@ async fn an_upload_goes_in_parts_and_survives_broken_connections() {
 #[tokio::test]
 async fn a_download_goes_on_where_each_connection_broke() {
     let setup = Setup::new();
-    setup.store.bucket().put("team/backups/a.db", setup.contents.clone());
+    setup
+        .store
+        .bucket()
+        .put("team/backups/a.db", setup.contents.clone());
     // More often than any one request is retried.
     plan_faults(&setup.store, "GET", Fault::CutAfter(1 << 20), 7);
     let target = setup.folder.path().join("copy");
@@ -89,8 +116,17 @@ async fn a_download_goes_on_where_each_connection_broke() {
 #[tokio::test]
 async fn an_upload_that_fails_leaves_nothing() {
     let setup = Setup::new();
-    plan_faults(&setup.store, "partNumber=2", Fault::Refuse(403, "AccessDenied"), 1);
-    setup.backups.put_file(&key("a.db"), &setup.source).await.unwrap_err();
+    plan_faults(
+        &setup.store,
+        "partNumber=2",
+        Fault::Refuse(403, "AccessDenied"),
+        1,
+    );
+    setup
+        .backups
+        .put_file(&key("a.db"), &setup.source)
+        .await
+        .unwrap_err();
     assert_eq!(setup.store.bucket().unfinished_uploads(), 0);
     assert!(setup.store.bucket().names().is_empty());
 }
@@ -105,24 +141,44 @@ async fn the_parts_of_a_killed_upload_are_removed_later() {
     assert!(setup.backups.paths().await.unwrap().is_empty());
 
     // That of another file may still be running.
-    setup.backups.put_file(&key("a.db"), &setup.source).await.unwrap();
+    setup
+        .backups
+        .put_file(&key("a.db"), &setup.source)
+        .await
+        .unwrap();
     assert_eq!(unfinished(), 1);
 
     setup.store.bucket().clock_offset = Duration::from_secs(2 * 3600);
-    setup.backups.put_file(&key("c.db"), &setup.source).await.unwrap();
+    setup
+        .backups
+        .put_file(&key("c.db"), &setup.source)
+        .await
+        .unwrap();
     assert_eq!(unfinished(), 0);
 
     setup.abandon_upload("d.db").await;
     setup.backups.abort_uploads().await.unwrap();
     assert_eq!(unfinished(), 0);
-    assert_eq!(setup.store.bucket().names(), ["team/backups/a.db", "team/backups/c.db"]);
+    assert_eq!(
+        setup.store.bucket().names(),
+        ["team/backups/a.db", "team/backups/c.db"]
+    );
 }
 
 #[tokio::test]
 async fn without_the_right_to_multipart_uploads_a_file_is_streamed_in_one_request() {
     let setup = Setup::new();
-    plan_faults(&setup.store, "?uploads", Fault::Refuse(403, "AccessDenied"), 1);
-    setup.backups.put_file(&key("a.db"), &setup.source).await.unwrap();
+    plan_faults(
+        &setup.store,
+        "?uploads",
+        Fault::Refuse(403, "AccessDenied"),
+        1,
+    );
+    setup
+        .backups
+        .put_file(&key("a.db"), &setup.source)
+        .await
+        .unwrap();
     assert!(setup.is_stored("a.db"));
     assert_eq!(setup.store.bucket().largest_request, setup.contents.len());
 }
@@ -130,8 +186,14 @@ async fn without_the_right_to_multipart_uploads_a_file_is_streamed_in_one_reques
 #[tokio::test]
 async fn a_mirrors_file_replaces_the_one_that_is_there() {
     let setup = Setup::new();
-    setup.store.bucket().put("team/backups/kubelet", b"corrupt".into());
-    open(&setup.store).put_mirrored_file("backups/kubelet", &setup.source).await.unwrap();
+    setup
+        .store
+        .bucket()
+        .put("team/backups/kubelet", b"corrupt".into());
+    open(&setup.store)
+        .put_mirrored_file("backups/kubelet", &setup.source)
+        .await
+        .unwrap();
     assert!(setup.is_stored("kubelet"));
     assert_eq!(setup.store.bucket().largest_request, PART);
 }

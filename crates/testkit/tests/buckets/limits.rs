@@ -37,16 +37,27 @@ async fn the_lease_is_written_only_for_news_and_steps_share_a_write() {
     let store = with_googles_write_limit();
     let writes = || store.bucket().writes["team/windlass/dev/lease.json"];
     let name: ClusterName = "dev".parse().unwrap();
-    let author = Author { who: "ada".into(), command: "test".into() };
+    let author = Author {
+        who: "ada".into(),
+        command: "test".into(),
+    };
     // So long that no renewal falls due.
-    let term = Term { length: Duration::from_secs(3600), is_brief: false };
+    let term = Term {
+        length: Duration::from_secs(3600),
+        is_brief: false,
+    };
     let lease = open(&store).lease(&name, &author, term).await.unwrap();
     for _ in 0..5 {
         lease.confirm().await.unwrap();
     }
     assert_eq!(writes(), 1);
 
-    let intended = tokio::join!(lease.intend("a"), lease.intend("b"), lease.intend("c"), lease.intend("d"));
+    let intended = tokio::join!(
+        lease.intend("a"),
+        lease.intend("b"),
+        lease.intend("c"),
+        lease.intend("d")
+    );
     assert!(matches!(intended, (Ok(()), Ok(()), Ok(()), Ok(()))));
     assert_eq!(writes(), 3);
 
@@ -62,7 +73,12 @@ async fn the_lease_is_written_only_for_news_and_steps_share_a_write() {
 async fn a_conditional_request_conflict_is_not_taken_for_an_object_that_exists() {
     let store = TestStore::gcs();
     let state = open(&store).root();
-    plan_faults(&store, "PUT", Fault::Refuse(409, "ConditionalRequestConflict"), 2);
+    plan_faults(
+        &store,
+        "PUT",
+        Fault::Refuse(409, "ConditionalRequestConflict"),
+        2,
+    );
     state.create_once(&counter(), &1).await.unwrap();
     assert_eq!(state.read(&counter()).await.unwrap(), Some(1));
 }
@@ -80,7 +96,10 @@ async fn a_conditional_write_whose_answer_is_lost_counts_once() {
     let state = open(&store).root();
     for expected in 1..=2 {
         plan_faults(&store, "PUT", Fault::LoseAnswer, 1);
-        state.update(&counter(), |count| Some(count.unwrap_or(0) + 1)).await.unwrap();
+        state
+            .update(&counter(), |count| Some(count.unwrap_or(0) + 1))
+            .await
+            .unwrap();
         assert_eq!(state.read(&counter()).await.unwrap(), Some(expected));
     }
 }
@@ -90,15 +109,29 @@ async fn a_write_that_gets_a_404_has_failed() {
     let store = TestStore::gcs();
     let state = open(&store).root();
     plan_faults(&store, "PUT", Fault::Refuse(404, "NotFound"), 2);
-    assert!(matches!(state.overwrite(&counter(), &1).await, Err(Error::Unusable { .. })));
-    assert!(matches!(state.create_once(&counter(), &1).await, Err(Error::Unusable { .. })));
+    assert!(matches!(
+        state.overwrite(&counter(), &1).await,
+        Err(Error::Unusable { .. })
+    ));
+    assert!(matches!(
+        state.create_once(&counter(), &1).await,
+        Err(Error::Unusable { .. })
+    ));
 }
 
 #[tokio::test]
 async fn a_listing_has_every_page() {
     let store = TestStore::gcs();
     for number in 0..2001 {
-        store.bucket().put(&format!("team/nodes-{number}.json"), Vec::new());
+        store
+            .bucket()
+            .put(&format!("team/nodes-{number}.json"), Vec::new());
     }
-    assert_eq!(documents::report_writers(&open(&store).root()).await.unwrap().len(), 2001);
+    assert_eq!(
+        documents::report_writers(&open(&store).root())
+            .await
+            .unwrap()
+            .len(),
+        2001
+    );
 }

@@ -10,11 +10,17 @@ use windlass_testkit::gcs::Fault;
 
 /// Each call gives a client of its own, as another process would have.
 fn open(store: &TestStore) -> Store {
-    let access = Access { variables: store.variables.iter().cloned().collect(), ..Access::default() };
+    let access = Access {
+        variables: store.variables.iter().cloned().collect(),
+        ..Access::default()
+    };
     Store::open(&store.location, access).unwrap()
 }
 
 /// The next `count` requests that contain `text` get this fault.
 fn plan_faults(store: &TestStore, text: &str, fault: Fault, count: usize) {
-    store.bucket().faults.extend(vec![(text.to_owned(), fault); count]);
+    store
+        .bucket()
+        .faults
+        .extend(vec![(text.to_owned(), fault); count]);
 }

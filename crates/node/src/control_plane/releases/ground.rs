@@ -19,18 +19,34 @@ use crate::postrender::documents;
 
 const MANAGER: &str = "windlass";
 
-pub(super) async fn prepare(client: &kube::Client, helm: &Helm, release: &Release, chart: &Path) -> Result<()> {
+pub(super) async fn prepare(
+    client: &kube::Client,
+    helm: &Helm,
+    release: &Release,
+    chart: &Path,
+) -> Result<()> {
     let version = call(client.apiserver_version()).await?.git_version;
     // Only a rendering leaves out the subcharts that are switched off. A chart that needs the cluster for it has none.
     let (definitions, templates) = match helm.template(release, chart, &version).await {
         Ok(text) => split(&text),
-        Err(_) => (helm.run(&["show", "crds", &chart.display().to_string()], "").await?, String::new()),
+        Err(_) => (
+            helm.run(&["show", "crds", &chart.display().to_string()], "")
+                .await?,
+            String::new(),
+        ),
     };
-    make_namespace(client, release, &templates).await.context("can't make its namespace")?;
+    make_namespace(client, release, &templates)
+        .await
+        .context("can't make its namespace")?;
     for document in documents(&definitions) {
-        for definition in yaml::documents(document)?.iter().filter(|own| own["kind"] == "CustomResourceDefinition") {
+        for definition in yaml::documents(document)?
+            .iter()
+            .filter(|own| own["kind"] == "CustomResourceDefinition")
+        {
             let name = definition["metadata"]["name"].as_str().unwrap_or_default();
-            define(client, name, definition).await.with_context(|| format!("can't apply the definition {name}"))?;
+            define(client, name, definition)
+                .await
+                .with_context(|| format!("can't apply the definition {name}"))?;
         }
     }
     Ok(())
@@ -38,40 +54,75 @@ pub(super) async fn prepare(client: &kube::Client, helm: &Helm, release: &Releas
 
 /// A rendering's files from `crds/`, and its templates.
 fn split(rendered: &str) -> (String, String) {
-    let is_definition =
-        |file: &&str| file.lines().next().is_some_and(|path| path.contains("/crds/") && !path.contains("/templates/"));
-    let (definitions, templates): (Vec<_>, Vec<_>) = rendered.split("---\n# Source: ").skip(1).partition(is_definition);
-    let join = |files: Vec<&str>| files.iter().map(|file| format!("\n---\n# {file}")).collect();
+    let is_definition = |file: &&str| {
+        file.lines()
+            .next()
+            .is_some_and(|path| path.contains("/crds/") && !path.contains("/templates/"))
+    };
+    let (definitions, templates): (Vec<_>, Vec<_>) = rendered
+        .split("---\n# Source: ")
+        .skip(1)
+        .partition(is_definition);
+    let join = |files: Vec<&str>| {
+        files
+            .iter()
+            .map(|file| format!("\n---\n# {file}"))
+            .collect()
+    };
     (join(definitions), join(templates))
 }
 
 /// Helm's own way would write over a namespace that is there, and with that over the mark that keeps it.
 async fn make_namespace(client: &kube::Client, release: &Release, templates: &str) -> Result<()> {
     let namespaces = Api::<Namespace>::all(client.clone());
-    if call_if_found(namespaces.get_metadata(&release.namespace)).await?.is_some() {
+    if call_if_found(namespaces.get_metadata(&release.namespace))
+        .await?
+        .is_some()
+    {
         return Ok(());
     }
     let mut metadata = json!({ "name": release.namespace });
-    let objects = documents(templates).filter(|text| text.contains("Namespace")).flat_map(yaml::documents).flatten();
-    if objects.into_iter().any(|own| own["kind"] == "Namespace" && own["metadata"]["name"] == *release.namespace) {
+    let objects = documents(templates)
+        .filter(|text| text.contains("Namespace"))
+        .flat_map(yaml::documents)
+        .flatten();
+    if objects
+        .into_iter()
+        .any(|own| own["kind"] == "Namespace" && own["metadata"]["name"] == *release.namespace)
+    {
         metadata["labels"] = json!({ "app.kubernetes.io/managed-by": "Helm" });
-        metadata["annotations"] =
-            json!({ "meta.helm.sh/release-name": release.name, "meta.helm.sh/release-namespace": release.namespace });
+        metadata["annotations"] = json!({ "meta.helm.sh/release-name": release.name, "meta.helm.sh/release-namespace": release.namespace });
     }
-    let namespace = Patch::Apply(json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": metadata }));
-    call(namespaces.patch(&release.namespace, &PatchParams::apply(MANAGER), &namespace)).await.map(drop)
+    let namespace =
+        Patch::Apply(json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": metadata }));
+    call(namespaces.patch(&release.namespace, &PatchParams::apply(MANAGER), &namespace))
+        .await
+        .map(drop)
 }
 
 /// Helm would install it once, and never upgrade it. One that somebody else has made stays theirs.
 async fn define(client: &kube::Client, name: &str, definition: &Value) -> Result<()> {
     let api = Api::<CustomResourceDefinition>::all(client.clone());
     let found = call_if_found(api.get_metadata(name)).await?;
-    if found.is_some_and(|found| !found.managed_fields().iter().any(|own| own.manager.as_deref() == Some(MANAGER))) {
+    if found.is_some_and(|found| {
+        !found
+            .managed_fields()
+            .iter()
+            .any(|own| own.manager.as_deref() == Some(MANAGER))
+    }) {
         return Ok(());
     }
-    let mut stored = call(api.patch(name, &PatchParams::apply(MANAGER).force(), &Patch::Apply(definition))).await?;
+    let mut stored = call(api.patch(
+        name,
+        &PatchParams::apply(MANAGER).force(),
+        &Patch::Apply(definition),
+    ))
+    .await?;
     let is_served = |own: &CustomResourceDefinition| {
-        let mut conditions = own.status.iter().flat_map(|status| status.conditions.iter().flatten());
+        let mut conditions = own
+            .status
+            .iter()
+            .flat_map(|status| status.conditions.iter().flatten());
         conditions.any(|condition| condition.type_ == "Established" && condition.status == "True")
     };
     let served = async {
@@ -81,7 +132,14 @@ async fn define(client: &kube::Client, name: &str, definition: &Value) -> Result
         }
         anyhow::Ok(())
     };
-    ensure!(timeout(Duration::from_secs(30), served).await.ok().transpose()?.is_some(), "the API does not serve it");
+    ensure!(
+        timeout(Duration::from_secs(30), served)
+            .await
+            .ok()
+            .transpose()?
+            .is_some(),
+        "the API does not serve it"
+    );
     Ok(())
 }
 
@@ -99,10 +157,15 @@ mod tests {
         ];
         let numbers = |text: &str| {
             Vec::from_iter(
-                documents(text).flat_map(|own| yaml::documents(own).unwrap()).filter_map(|own| own["n"].as_u64()),
+                documents(text)
+                    .flat_map(|own| yaml::documents(own).unwrap())
+                    .filter_map(|own| own["n"].as_u64()),
             )
         };
         let (definitions, templates) = split(&files.concat());
-        assert_eq!((numbers(&definitions), numbers(&templates)), (vec![1, 2, 4], vec![3]));
+        assert_eq!(
+            (numbers(&definitions), numbers(&templates)),
+            (vec![1, 2, 4], vec![3])
+        );
     }
 }

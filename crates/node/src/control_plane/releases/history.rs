@@ -33,25 +33,41 @@ impl History {
     }
 
     pub fn is_at(&self, revision: &str) -> bool {
-        self.0.last().is_some_and(|last| last.status == "deployed" && last.revision.as_deref() == Some(revision))
+        self.0.last().is_some_and(|last| {
+            last.status == "deployed" && last.revision.as_deref() == Some(revision)
+        })
     }
 }
 
 /// By name and namespace.
 pub(super) async fn read(client: &kube::Client) -> Result<BTreeMap<(String, String), History>> {
     let mut all = BTreeMap::<_, History>::new();
-    for secret in
-        call(Api::<Secret>::all(client.clone()).list_metadata(&ListParams::default().labels("owner=helm"))).await?
+    for secret in call(
+        Api::<Secret>::all(client.clone())
+            .list_metadata(&ListParams::default().labels("owner=helm")),
+    )
+    .await?
     {
         let label = |name: &str| secret.labels().get(name).cloned();
-        let (Some(name), Some(Ok(number)), Some(status)) =
-            (label("name"), label("version").map(|text| text.parse()), label("status"))
-        else {
+        let (Some(name), Some(Ok(number)), Some(status)) = (
+            label("name"),
+            label("version").map(|text| text.parse()),
+            label("status"),
+        ) else {
             continue;
         };
-        let version = Version { number, status, revision: label(LABEL), secret: secret.name_any() };
-        all.entry((name, secret.namespace().unwrap_or_default())).or_default().0.push(version);
+        let version = Version {
+            number,
+            status,
+            revision: label(LABEL),
+            secret: secret.name_any(),
+        };
+        all.entry((name, secret.namespace().unwrap_or_default()))
+            .or_default()
+            .0
+            .push(version);
     }
-    all.values_mut().for_each(|history| history.0.sort_by_key(|version| version.number));
+    all.values_mut()
+        .for_each(|history| history.0.sort_by_key(|version| version.number));
     Ok(all)
 }

@@ -30,7 +30,10 @@ pub(super) struct Installer {
 
 impl Installer {
     pub fn new(client: &kube::Client) -> Result<Self> {
-        let (kubeconfig, logins) = (services::kubeconfig(AGENT), Path::new(paths::REGISTRY_LOGINS));
+        let (kubeconfig, logins) = (
+            services::kubeconfig(AGENT),
+            Path::new(paths::REGISTRY_LOGINS),
+        );
         kubeconfig.write()?;
         let helm = Helm {
             program: paths::program("helm").into(),
@@ -46,7 +49,13 @@ impl Installer {
     }
 
     async fn run(&self, namespace: &str, arguments: &[&str], input: &str) -> Result<()> {
-        self.helm.run(&[arguments, &[&self.kubeconfig, "--namespace", namespace]].concat(), input).await.map(drop)
+        self.helm
+            .run(
+                &[arguments, &[&self.kubeconfig, "--namespace", namespace]].concat(),
+                input,
+            )
+            .await
+            .map(drop)
     }
 
     /// A failure of the release is recorded, and is no error.
@@ -58,7 +67,9 @@ impl Installer {
         waits: bool,
     ) -> Result<()> {
         let mut record = ReleaseReport::new(release, ReleaseState::Installing, Timestamp::now());
-        if let Some(before) = before.filter(|own| own.revision == record.revision && own.failures > 0) {
+        if let Some(before) =
+            before.filter(|own| own.revision == record.revision && own.failures > 0)
+        {
             (record.failures, record.message) = (before.failures, before.message.clone());
         }
         self.records.set(&release.name, Some(&record)).await?;
@@ -66,7 +77,9 @@ impl Installer {
             self.clear_pending(release, history).await?;
             let chart = self.helm.fetch(&release.chart).await?;
             prepare(&self.client, &self.helm, release, &chart).await?;
-            self.helm.install_plugin().map(|()| chart.display().to_string())
+            self.helm
+                .install_plugin()
+                .map(|()| chart.display().to_string())
         };
         let (state, cause) = match prepared.await {
             Err(error) => (ReleaseState::Failed, error),
@@ -89,9 +102,13 @@ impl Installer {
 
     /// Helm refuses to touch a release that a killed Helm has left.
     async fn clear_pending(&self, release: &Release, history: &History) -> Result<()> {
-        let Some(last) = history.0.last() else { return Ok(()) };
+        let Some(last) = history.0.last() else {
+            return Ok(());
+        };
         if last.status == "uninstalling" {
-            return self.run(&release.namespace, &["uninstall", &release.name], "").await;
+            return self
+                .run(&release.namespace, &["uninstall", &release.name], "")
+                .await;
         } else if !last.status.starts_with("pending") {
             return Ok(());
         } else if let Some(deployed) = history.deployed() {
@@ -99,14 +116,28 @@ impl Installer {
             self.roll_back(release, deployed.number).await?;
         }
         let secrets = Api::<Secret>::namespaced(self.client.clone(), &release.namespace);
-        call_if_found(secrets.delete(&last.secret, &Default::default())).await.map(drop)
+        call_if_found(secrets.delete(&last.secret, &Default::default()))
+            .await
+            .map(drop)
     }
 
     async fn upgrade(&self, release: &Release, chart: &str, waits: bool) -> Result<()> {
-        let label = format!("--labels={LABEL}={}{}", release.revision(), if waits { "" } else { UNCHECKED });
+        let label = format!(
+            "--labels={LABEL}={}{}",
+            release.revision(),
+            if waits { "" } else { UNCHECKED }
+        );
         let timeout = format!("--timeout={}s", release.timeout_seconds);
-        let mut arguments =
-            vec!["upgrade", "--install", &release.name, chart, &label, &timeout, "--values=-", "--reset-values"];
+        let mut arguments = vec![
+            "upgrade",
+            "--install",
+            &release.name,
+            chart,
+            &label,
+            &timeout,
+            "--values=-",
+            "--reset-values",
+        ];
         arguments.extend([
             "--skip-crds",
             "--history-max=10",
@@ -117,7 +148,8 @@ impl Installer {
         let wishes = crate::postrender::wishes(release);
         arguments.extend(["--post-renderer-args", &wishes]);
         arguments.extend(waits.then_some("--wait=watcher"));
-        self.run(&release.namespace, &arguments, &release.values.to_string()).await
+        self.run(&release.namespace, &arguments, &release.values.to_string())
+            .await
     }
 
     async fn roll_back(&self, release: &Release, number: u32) -> Result<()> {
@@ -133,26 +165,55 @@ impl Installer {
     }
 
     /// Goes back to the last version that worked. A first install stays, since it may be the pod network.
-    async fn undo(&self, release: &Release, cause: anyhow::Error) -> Result<(ReleaseState, anyhow::Error)> {
+    async fn undo(
+        &self,
+        release: &Release,
+        cause: anyhow::Error,
+    ) -> Result<(ReleaseState, anyhow::Error)> {
         let history = super::history::read(&self.client)
             .await?
             .remove(&(release.name.clone(), release.namespace.clone()))
             .unwrap_or_default();
-        let has_worked =
-            |own: &&super::history::Version| own.revision.as_ref().is_none_or(|own| !own.ends_with(UNCHECKED));
-        let is_touched = history.0.last().is_some_and(|last| last.status != "deployed");
+        let has_worked = |own: &&super::history::Version| {
+            own.revision
+                .as_ref()
+                .is_none_or(|own| !own.ends_with(UNCHECKED))
+        };
+        let is_touched = history
+            .0
+            .last()
+            .is_some_and(|last| last.status != "deployed");
         let Some(good) = history.deployed().filter(has_worked).filter(|_| is_touched) else {
             return Ok((ReleaseState::Failed, cause));
         };
         Ok(match self.roll_back(release, good.number).await {
             Ok(()) => (ReleaseState::RolledBack, cause),
-            Err(error) => (ReleaseState::Failed, cause.context(format!("the rollback failed too ({error})"))),
+            Err(error) => (
+                ReleaseState::Failed,
+                cause.context(format!("the rollback failed too ({error})")),
+            ),
         })
     }
 
-    pub async fn remove(&self, name: &str, namespace: &str, before: Option<&ReleaseReport>) -> Result<()> {
-        let Err(error) =
-            self.run(namespace, &["uninstall", name, "--ignore-not-found", "--wait=watcher", "--timeout=2m"], "").await
+    pub async fn remove(
+        &self,
+        name: &str,
+        namespace: &str,
+        before: Option<&ReleaseReport>,
+    ) -> Result<()> {
+        let Err(error) = self
+            .run(
+                namespace,
+                &[
+                    "uninstall",
+                    name,
+                    "--ignore-not-found",
+                    "--wait=watcher",
+                    "--timeout=2m",
+                ],
+                "",
+            )
+            .await
         else {
             return Ok(());
         };
@@ -160,7 +221,9 @@ impl Installer {
             revision: Revision::of(&name),
             state: ReleaseState::Removing,
             message: Some(format!("{error:#}")),
-            failures: 1 + before.filter(|own| own.state == ReleaseState::Removing).map_or(0, |own| own.failures),
+            failures: 1 + before
+                .filter(|own| own.state == ReleaseState::Removing)
+                .map_or(0, |own| own.failures),
             since: Timestamp::now(),
             after: before.map(|own| own.after.clone()).unwrap_or_default(),
         };

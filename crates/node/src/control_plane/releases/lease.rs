@@ -25,19 +25,31 @@ pub(super) struct Leadership {
 
 impl Leadership {
     pub fn new(client: &kube::Client) -> Self {
-        let holder = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        Self { api: Api::namespaced(client.clone(), super::NAMESPACE), holder, seen: (None, Instant::now()) }
+        let holder = rustix::system::uname()
+            .nodename()
+            .to_string_lossy()
+            .into_owned();
+        Self {
+            api: Api::namespaced(client.clone(), super::NAMESPACE),
+            holder,
+            seen: (None, Instant::now()),
+        }
     }
 
     /// Takes or renews it, unless another holds it.
     pub async fn claim(&mut self) -> Result<bool> {
         let found = call_if_found(self.api.get(super::NAME)).await?;
-        let version = found.as_ref().and_then(|lease| lease.metadata.resource_version.clone());
+        let version = found
+            .as_ref()
+            .and_then(|lease| lease.metadata.resource_version.clone());
         if version != self.seen.0 {
             self.seen = (version.clone(), Instant::now());
         }
-        let holder = found.as_ref().and_then(|lease| lease.spec.as_ref()?.holder_identity.as_ref());
-        if holder.is_some_and(|holder| *holder != self.holder) && self.seen.1.elapsed() < TAKE_OVER {
+        let holder = found
+            .as_ref()
+            .and_then(|lease| lease.spec.as_ref()?.holder_identity.as_ref());
+        if holder.is_some_and(|holder| *holder != self.holder) && self.seen.1.elapsed() < TAKE_OVER
+        {
             return Ok(false);
         }
         let spec = json!({ "holderIdentity": self.holder, "leaseDurationSeconds": TAKE_OVER.as_secs(), "renewTime": format!("{:.6}", jiff::Timestamp::now()) });
@@ -45,7 +57,13 @@ impl Leadership {
             json!({ "metadata": { "name": super::NAME, "resourceVersion": version }, "spec": spec }),
         )?;
         match found {
-            Some(_) => call(self.api.replace(super::NAME, &PostParams::default(), &lease)).await?,
+            Some(_) => {
+                call(
+                    self.api
+                        .replace(super::NAME, &PostParams::default(), &lease),
+                )
+                .await?
+            }
             None => call(self.api.create(&PostParams::default(), &lease)).await?,
         };
         Ok(true)

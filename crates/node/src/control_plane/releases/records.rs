@@ -22,15 +22,31 @@ impl Records {
     }
 
     pub async fn all(&self) -> Result<BTreeMap<String, ReleaseReport>> {
-        let data = call_if_found(self.0.get(NAME)).await?.and_then(|map| map.data).unwrap_or_default();
-        Ok(data.into_iter().filter_map(|(name, text)| Some((name, serde_json::from_str(&text).ok()?))).collect())
+        let data = call_if_found(self.0.get(NAME))
+            .await?
+            .and_then(|map| map.data)
+            .unwrap_or_default();
+        Ok(data
+            .into_iter()
+            .filter_map(|(name, text)| Some((name, serde_json::from_str(&text).ok()?)))
+            .collect())
     }
 
     pub async fn set(&self, name: &str, record: Option<&ReleaseReport>) -> Result<()> {
-        let empty = json!({ "apiVersion": "v1", "kind": "ConfigMap", "metadata": { "name": NAME } });
-        call(self.0.patch(NAME, &PatchParams::apply("windlass"), &Patch::Apply(empty))).await?;
+        let empty =
+            json!({ "apiVersion": "v1", "kind": "ConfigMap", "metadata": { "name": NAME } });
+        call(
+            self.0
+                .patch(NAME, &PatchParams::apply("windlass"), &Patch::Apply(empty)),
+        )
+        .await?;
         let patch = json!({ "data": { name: record.map(|record| json!(record).to_string()) } });
-        call(self.0.patch(NAME, &PatchParams::default(), &Patch::Merge(patch))).await.map(drop)
+        call(
+            self.0
+                .patch(NAME, &PatchParams::default(), &Patch::Merge(patch)),
+        )
+        .await
+        .map(drop)
     }
 }
 
@@ -42,7 +58,9 @@ pub(crate) fn report(
     let mut report = BTreeMap::new();
     for release in wanted {
         let pending = ReleaseReport::new(release, ReleaseState::Pending, Timestamp::UNIX_EPOCH);
-        let own = records.remove(&release.name).filter(|own| own.revision == pending.revision);
+        let own = records
+            .remove(&release.name)
+            .filter(|own| own.revision == pending.revision);
         report.insert(release.name.clone(), own.unwrap_or(pending));
     }
     for (name, own) in records {
@@ -52,7 +70,12 @@ pub(crate) fn report(
             if is_begun {
                 own
             } else {
-                ReleaseReport { state: ReleaseState::Removing, message: None, failures: 0, ..own }
+                ReleaseReport {
+                    state: ReleaseState::Removing,
+                    message: None,
+                    failures: 0,
+                    ..own
+                }
             },
         );
     }

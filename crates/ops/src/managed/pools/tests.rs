@@ -21,25 +21,45 @@ impl FakeCluster {
         match parts[..] {
             ["nodes"] => list(self.nodes.clone()),
             ["nodes", name] => {
-                let node = self.nodes.iter_mut().find(|node| node["metadata"]["name"] == name).unwrap();
+                let node = self
+                    .nodes
+                    .iter_mut()
+                    .find(|node| node["metadata"]["name"] == name)
+                    .unwrap();
                 if request.method == "PATCH" {
                     let cordons = request.body["spec"]["unschedulable"] == true;
                     node["spec"] = request.body["spec"].clone();
-                    node["metadata"]["annotations"] = if cordons { json!({ CORDONED: "" }) } else { json!({}) };
-                    self.log.push(format!("{} {name}", if cordons { "cordon" } else { "uncordon" }));
+                    node["metadata"]["annotations"] = if cordons {
+                        json!({ CORDONED: "" })
+                    } else {
+                        json!({})
+                    };
+                    self.log.push(format!(
+                        "{} {name}",
+                        if cordons { "cordon" } else { "uncordon" }
+                    ));
                 }
                 (200, node.clone())
             }
             ["pods"] => {
-                let names = self.nodes.iter().filter_map(|node| node["metadata"]["name"].as_str());
-                let names =
-                    names.filter(|name| request.query.contains(name) && !self.log.contains(&format!("evict {name}")));
+                let names = self
+                    .nodes
+                    .iter()
+                    .filter_map(|node| node["metadata"]["name"].as_str());
+                let names = names.filter(|name| {
+                    request.query.contains(name) && !self.log.contains(&format!("evict {name}"))
+                });
                 list(names.map(|name| json!({ "metadata": { "name": name, "namespace": "shop", "uid": name } })))
             }
-            [.., "eviction"] if self.has_strict_budget => failure(429, "it would violate the pod's disruption budget"),
+            [.., "eviction"] if self.has_strict_budget => {
+                failure(429, "it would violate the pod's disruption budget")
+            }
             [.., name, "eviction"] => {
                 self.log.push(format!("evict {name}"));
-                (201, json!({ "kind": "Status", "apiVersion": "v1", "status": "Success" }))
+                (
+                    201,
+                    json!({ "kind": "Status", "apiVersion": "v1", "status": "Success" }),
+                )
             }
             _ => list([]),
         }
@@ -89,24 +109,65 @@ async fn drain(cluster: FakeCluster, timeout: Duration) -> (Result<()>, Vec<Stri
 async fn the_whole_old_pool_is_cordoned_before_its_first_pod_is_evicted() {
     let kept_after_all = cordoned(node("new-1", true), json!({ CORDONED: "" }));
     let nodes = vec![kept_after_all, node("old-1", true), node("old-2", true)];
-    let (outcome, log) = drain(FakeCluster { nodes, ..FakeCluster::default() }, Duration::from_secs(120)).await;
+    let (outcome, log) = drain(
+        FakeCluster {
+            nodes,
+            ..FakeCluster::default()
+        },
+        Duration::from_secs(120),
+    )
+    .await;
     outcome.unwrap();
-    assert_eq!(log, ["uncordon new-1", "cordon old-1", "cordon old-2", "evict old-1", "evict old-2"]);
+    assert_eq!(
+        log,
+        [
+            "uncordon new-1",
+            "cordon old-1",
+            "cordon old-2",
+            "evict old-1",
+            "evict old-2"
+        ]
+    );
 }
 
 #[tokio::test]
 async fn no_old_node_is_touched_while_the_new_ones_are_not_ready() {
     let nodes = vec![node("new-1", false), node("old-1", true)];
-    let (outcome, log) = drain(FakeCluster { nodes, ..FakeCluster::default() }, Duration::ZERO).await;
-    assert_eq!(outcome.unwrap_err().to_string(), "group nodes has 0 of its 1 new nodes Ready");
+    let (outcome, log) = drain(
+        FakeCluster {
+            nodes,
+            ..FakeCluster::default()
+        },
+        Duration::ZERO,
+    )
+    .await;
+    assert_eq!(
+        outcome.unwrap_err().to_string(),
+        "group nodes has 0 of its 1 new nodes Ready"
+    );
     assert!(log.is_empty(), "{log:?}");
 }
 
 #[tokio::test]
 async fn a_budget_stops_the_drain_and_only_our_cordons_are_undone() {
-    let nodes = vec![node("new-1", true), node("old-1", true), cordoned(node("old-2", true), json!({}))];
-    let (outcome, log) = drain(FakeCluster { nodes, has_strict_budget: true, log: Vec::new() }, Duration::ZERO).await;
+    let nodes = vec![
+        node("new-1", true),
+        node("old-1", true),
+        cordoned(node("old-2", true), json!({})),
+    ];
+    let (outcome, log) = drain(
+        FakeCluster {
+            nodes,
+            has_strict_budget: true,
+            log: Vec::new(),
+        },
+        Duration::ZERO,
+    )
+    .await;
     let error = format!("{:#}", outcome.unwrap_err());
-    assert!(error.contains("pod shop/old-1") && error.contains("disruption budget"), "{error}");
+    assert!(
+        error.contains("pod shop/old-1") && error.contains("disruption budget"),
+        "{error}"
+    );
     assert_eq!(log, ["cordon old-1", "uncordon old-1"]);
 }

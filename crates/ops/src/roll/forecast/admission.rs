@@ -17,7 +17,14 @@ const MOST_REFUSALS: usize = 16;
 fn obstacle(node: &str, pod: &Pod, what: &str, fix: &str) -> Obstacle {
     let pod = pod_name(pod);
     let message = format!("pod {pod} on {node} {what}");
-    Obstacle { kind: ObstacleKind::Refused, node: node.into(), pod, budgets: Vec::new(), message, fix: fix.into() }
+    Obstacle {
+        kind: ObstacleKind::Refused,
+        node: node.into(),
+        pod,
+        budgets: Vec::new(),
+        message,
+        fix: fix.into(),
+    }
 }
 
 impl Forecast {
@@ -28,8 +35,12 @@ impl Forecast {
         nodes: &[&str],
         replaces_daemons: bool,
     ) -> Result<Vec<Obstacle>> {
-        let pods = nodes.iter().flat_map(|node| self.pods_on(node).map(move |pod| (*node, pod)));
-        let pods: Vec<(&str, &Pod)> = pods.filter(|(_, pod)| pod.metadata.deletion_timestamp.is_none()).collect();
+        let pods = nodes
+            .iter()
+            .flat_map(|node| self.pods_on(node).map(move |pod| (*node, pod)));
+        let pods: Vec<(&str, &Pod)> = pods
+            .filter(|(_, pod)| pod.metadata.deletion_timestamp.is_none())
+            .collect();
 
         let mut owners = HashSet::new();
         let samples = pods.iter().filter(|(_, pod)| {
@@ -40,9 +51,16 @@ impl Forecast {
             // A request that fails for another reason is made again by the drain.
             let cause = Workload::refusal_of(client, pod).await.ok()??;
             let what = format!("could not be created again, so the drain would stop: {cause}");
-            Some(obstacle(node, pod, &what, "repair or remove what refuses the pod"))
+            Some(obstacle(
+                node,
+                pod,
+                &what,
+                "repair or remove what refuses the pod",
+            ))
         });
-        let refused = stream::iter(dry_runs).buffered(CONCURRENT_DRY_RUNS).filter_map(std::future::ready);
+        let refused = stream::iter(dry_runs)
+            .buffered(CONCURRENT_DRY_RUNS)
+            .filter_map(std::future::ready);
         let mut found: Vec<Obstacle> = refused.take(MOST_REFUSALS).collect().await;
 
         let webhooks = Webhooks::read(client).await?;

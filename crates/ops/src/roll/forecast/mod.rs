@@ -54,24 +54,39 @@ pub(crate) struct Forecast {
 }
 
 fn selects(selector: Option<&LabelSelector>, pod: &Pod) -> bool {
-    selector.and_then(|own| Selector::try_from(own.clone()).ok()).is_some_and(|own| own.matches(pod.labels()))
+    selector
+        .and_then(|own| Selector::try_from(own.clone()).ok())
+        .is_some_and(|own| own.matches(pod.labels()))
 }
 
 impl Forecast {
     pub async fn read(client: &kube::Client) -> Result<Self> {
         let (pods, budgets) = (Api::all(client.clone()), Api::all(client.clone()));
-        let (nodes, pods, budgets) = tokio::try_join!(list_nodes(client), list_all(&pods), list_all(&budgets))?;
+        let (nodes, pods, budgets) =
+            tokio::try_join!(list_nodes(client), list_all(&pods), list_all(&budgets))?;
         Ok(Self::new(nodes, pods, budgets))
     }
 
     fn new(nodes: Vec<Node>, pods: Vec<Pod>, budgets: Vec<PodDisruptionBudget>) -> Self {
-        let mut forecast = Self { nodes, pods: HashMap::new(), budgets: HashMap::new() };
+        let mut forecast = Self {
+            nodes,
+            pods: HashMap::new(),
+            budgets: HashMap::new(),
+        };
         for pod in pods.into_iter().filter(|pod| !has_ended(pod)) {
-            let node = pod.spec.as_ref().and_then(|spec| spec.node_name.clone()).unwrap_or_default();
+            let node = pod
+                .spec
+                .as_ref()
+                .and_then(|spec| spec.node_name.clone())
+                .unwrap_or_default();
             forecast.pods.entry(node).or_default().push(pod);
         }
         for budget in budgets {
-            forecast.budgets.entry(budget.namespace().unwrap_or_default()).or_default().push(budget);
+            forecast
+                .budgets
+                .entry(budget.namespace().unwrap_or_default())
+                .or_default()
+                .push(budget);
         }
         forecast
     }
@@ -87,7 +102,14 @@ impl Forecast {
             let name = format!("{}/{}", pod.namespace().unwrap_or_default(), pod.name_any());
             let mut add = |kind, budgets, what: String, fix: &str| {
                 let message = format!("pod {name} on {node} {what}");
-                found.push(Obstacle { kind, node: node.into(), pod: name.clone(), budgets, message, fix: fix.into() });
+                found.push(Obstacle {
+                    kind,
+                    node: node.into(),
+                    pod: name.clone(),
+                    budgets,
+                    message,
+                    fix: fix.into(),
+                });
             };
             if let Some(finalizers) = finalizers(pod) {
                 let what = format!("holds up the drain until something removes its {finalizers}");
@@ -122,12 +144,23 @@ impl Forecast {
     }
 
     /// As the eviction API decides.
-    fn budget_problem(&self, pod: &Pod) -> Option<(ObstacleKind, Vec<String>, String, &'static str)> {
+    fn budget_problem(
+        &self,
+        pod: &Pod,
+    ) -> Option<(ObstacleKind, Vec<String>, String, &'static str)> {
         let all = self.budgets.get(&pod.namespace()?)?.iter();
-        let budgets: Vec<_> =
-            all.filter(|own| selects(own.spec.as_ref().and_then(|spec| spec.selector.as_ref()), pod)).collect();
-        let names: Vec<String> =
-            budgets.iter().map(|own| format!("{}/{}", own.namespace().unwrap_or_default(), own.name_any())).collect();
+        let budgets: Vec<_> = all
+            .filter(|own| {
+                selects(
+                    own.spec.as_ref().and_then(|spec| spec.selector.as_ref()),
+                    pod,
+                )
+            })
+            .collect();
+        let names: Vec<String> = budgets
+            .iter()
+            .map(|own| format!("{}/{}", own.namespace().unwrap_or_default(), own.name_any()))
+            .collect();
         let listed = names.join(" and ");
         let [budget] = budgets.as_slice() else {
             let what = format!("can't be evicted, because both budgets {listed} select it");
@@ -140,18 +173,35 @@ impl Forecast {
         };
         let (spec, status) = (budget.spec.as_ref()?, budget.status.as_ref()?);
         let (healthy, desired) = (status.current_healthy, status.desired_healthy);
-        let is_pending = pod.status.as_ref().is_some_and(|own| own.phase.as_deref() == Some("Pending"));
-        let frees_unready =
-            spec.unhealthy_pod_eviction_policy.as_deref() == Some("AlwaysAllow") || (healthy >= desired && desired > 0);
+        let is_pending = pod
+            .status
+            .as_ref()
+            .is_some_and(|own| own.phase.as_deref() == Some("Pending"));
+        let frees_unready = spec.unhealthy_pod_eviction_policy.as_deref() == Some("AlwaysAllow")
+            || (healthy >= desired && desired > 0);
         if status.disruptions_allowed > 0 || is_pending || (!is_ready(pod) && frees_unready) {
             None
         } else if desired >= status.expected_pods {
-            let what =
-                format!("would block the drain: budget {listed} needs {desired} of {} pods", status.expected_pods);
-            Some((ObstacleKind::Blocked, names, what, "add a replica, or loosen the budget"))
+            let what = format!(
+                "would block the drain: budget {listed} needs {desired} of {} pods",
+                status.expected_pods
+            );
+            Some((
+                ObstacleKind::Blocked,
+                names,
+                what,
+                "add a replica, or loosen the budget",
+            ))
         } else {
-            let what = format!("would delay the drain: budget {listed} needs {desired} ready pods, and has {healthy}");
-            Some((ObstacleKind::Delayed, names, what, "get the workload's other pods ready"))
+            let what = format!(
+                "would delay the drain: budget {listed} needs {desired} ready pods, and has {healthy}"
+            );
+            Some((
+                ObstacleKind::Delayed,
+                names,
+                what,
+                "get the workload's other pods ready",
+            ))
         }
     }
 }
@@ -172,15 +222,13 @@ mod tests {
     }
 
     fn pod(name: &str, node: &str, mut spec: Value) -> Pod {
-        let owner =
-            json!({ "apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "r", "uid": "1", "controller": true });
-        let metadata =
-            json!({ "name": name, "namespace": "n", "labels": { "app": "web" }, "ownerReferences": [owner] });
-        spec["containers"] =
-            json!([{ "name": "c", "resources": { "requests": { "cpu": spec["cpu"].as_str().unwrap_or("0") } } }]);
+        let owner = json!({ "apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "r", "uid": "1", "controller": true });
+        let metadata = json!({ "name": name, "namespace": "n", "labels": { "app": "web" }, "ownerReferences": [owner] });
+        spec["containers"] = json!([{ "name": "c", "resources": { "requests": { "cpu": spec["cpu"].as_str().unwrap_or("0") } } }]);
         spec["nodeName"] = json!(node);
         let status = json!({ "conditions": [{ "type": "Ready", "status": "True" }] });
-        serde_json::from_value(json!({ "metadata": metadata, "spec": spec, "status": status })).unwrap()
+        serde_json::from_value(json!({ "metadata": metadata, "spec": spec, "status": status }))
+            .unwrap()
     }
 
     fn budget(name: &str, healthy: u32, desired: u32, expected: u32) -> PodDisruptionBudget {
@@ -201,11 +249,21 @@ mod tests {
                 vec![pod("p", "a", json!({}))],
                 budgets,
             );
-            forecast.of_node("a", false).iter().map(|found| (found.kind, found.budgets.join(" "))).collect::<Vec<_>>()
+            forecast
+                .of_node("a", false)
+                .iter()
+                .map(|found| (found.kind, found.budgets.join(" ")))
+                .collect::<Vec<_>>()
         };
         assert_eq!(kinds(vec![budget("x", 2, 1, 2)]), []);
-        assert_eq!(kinds(vec![budget("x", 1, 1, 1)]), [(ObstacleKind::Blocked, "n/x".into())]);
-        assert_eq!(kinds(vec![budget("x", 1, 1, 2)]), [(ObstacleKind::Delayed, "n/x".into())]);
+        assert_eq!(
+            kinds(vec![budget("x", 1, 1, 1)]),
+            [(ObstacleKind::Blocked, "n/x".into())]
+        );
+        assert_eq!(
+            kinds(vec![budget("x", 1, 1, 2)]),
+            [(ObstacleKind::Delayed, "n/x".into())]
+        );
         assert_eq!(
             kinds(vec![budget("x", 2, 1, 2), budget("y", 2, 1, 2)]),
             [(ObstacleKind::Blocked, "n/x n/y".into())]
@@ -214,10 +272,8 @@ mod tests {
 
     #[test]
     fn a_pod_has_nowhere_to_go_for_the_reasons_that_the_scheduler_has() {
-        let apart =
-            json!({ "labelSelector": { "matchLabels": { "app": "web" } }, "topologyKey": "kubernetes.io/hostname" });
-        let apart =
-            json!({ "affinity": { "podAntiAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": [apart] } } });
+        let apart = json!({ "labelSelector": { "matchLabels": { "app": "web" } }, "topologyKey": "kubernetes.io/hostname" });
+        let apart = json!({ "affinity": { "podAntiAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": [apart] } } });
         let terms = json!([{ "matchExpressions": [{ "key": "zone", "operator": "NotIn", "values": ["b"] }] }]);
         let near = json!({ "affinity": { "nodeAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": { "nodeSelectorTerms": terms } } } });
         let tainted = json!({ "taints": [{ "key": "k", "effect": "NoSchedule" }] });
@@ -226,17 +282,40 @@ mod tests {
             (json!({}), json!({ "cpu": "400m" }), "room", ""),
             (json!({}), apart, "anti-affinity", "anti-affinity"),
             (json!({}), near, "", ""),
-            (json!({}), json!({ "nodeSelector": { "kubernetes.io/hostname": "a" } }), "selects", "selects"),
+            (
+                json!({}),
+                json!({ "nodeSelector": { "kubernetes.io/hostname": "a" } }),
+                "selects",
+                "selects",
+            ),
             (tainted.clone(), json!({}), "taints", ""),
-            (tainted, json!({ "tolerations": [{ "key": "k", "operator": "Exists" }] }), "", ""),
-            (json!({ "unschedulable": true }), json!({}), "no other node", ""),
+            (
+                tainted,
+                json!({ "tolerations": [{ "key": "k", "operator": "Exists" }] }),
+                "",
+                "",
+            ),
+            (
+                json!({ "unschedulable": true }),
+                json!({}),
+                "no other node",
+                "",
+            ),
         ];
         for (other, spec, alone, with_spare) in cases {
-            let pods =
-                vec![pod("p", "a", spec.clone()), pod("q", "a", spec.clone()), pod("r", "b", json!({ "cpu": "500m" }))];
-            let forecast = Forecast::new(vec![node("a", json!({})), node("b", other)], pods, vec![]);
+            let pods = vec![
+                pod("p", "a", spec.clone()),
+                pod("q", "a", spec.clone()),
+                pod("r", "b", json!({ "cpu": "500m" })),
+            ];
+            let forecast =
+                Forecast::new(vec![node("a", json!({})), node("b", other)], pods, vec![]);
             for (has_spare, expected) in [(false, alone), (true, with_spare)] {
-                let said: String = forecast.of_node("a", has_spare).into_iter().map(|found| found.message).collect();
+                let said: String = forecast
+                    .of_node("a", has_spare)
+                    .into_iter()
+                    .map(|found| found.message)
+                    .collect();
                 assert!(
                     said.contains(expected) && said.is_empty() == expected.is_empty(),
                     "{spec} {has_spare}: {said}"

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use anyhow::Result;
-use k8s_openapi::api::core::v1::{Node, NodeSelector, NodeSelectorTerm, PersistentVolume, PersistentVolumeClaim, Pod};
+use k8s_openapi::api::core::v1::{
+    Node, NodeSelector, NodeSelectorTerm, PersistentVolume, PersistentVolumeClaim, Pod,
+};
 use kube::api::{ListParams, ObjectMeta};
 use kube::{Api, ResourceExt};
 use windlass_node::api::list_where;
@@ -27,28 +29,55 @@ pub(super) struct Storage {
 /// A volume's type, and its path or its CSI driver.
 fn source(volume: &PersistentVolume) -> Option<(&'static str, &str)> {
     let spec = volume.spec.as_ref()?;
-    let host_path = spec.host_path.as_ref().map(|source| ("hostPath", source.path.as_str()));
-    let local = spec.local.as_ref().map(|source| ("local", source.path.as_str()));
-    let csi = spec.csi.as_ref().map(|source| ("csi", source.driver.as_str()));
+    let host_path = spec
+        .host_path
+        .as_ref()
+        .map(|source| ("hostPath", source.path.as_str()));
+    let local = spec
+        .local
+        .as_ref()
+        .map(|source| ("local", source.path.as_str()));
+    let csi = spec
+        .csi
+        .as_ref()
+        .map(|source| ("csi", source.driver.as_str()));
     host_path.or(local).or(csi)
 }
 
 fn affinity(volume: &PersistentVolume) -> Option<&NodeSelector> {
-    volume.spec.as_ref()?.node_affinity.as_ref()?.required.as_ref()
+    volume
+        .spec
+        .as_ref()?
+        .node_affinity
+        .as_ref()?
+        .required
+        .as_ref()
 }
 
 fn is_released(volume: &PersistentVolume) -> bool {
-    matches!(volume.status.as_ref().and_then(|status| status.phase.as_deref()), Some("Released" | "Failed"))
+    matches!(
+        volume
+            .status
+            .as_ref()
+            .and_then(|status| status.phase.as_deref()),
+        Some("Released" | "Failed")
+    )
 }
 
 /// The namespace and name of the claim whose data the volume holds. Deleting a claim gives up its data, unless the
 /// reclaim policy is `Retain`.
 fn claim(volume: &PersistentVolume) -> Option<(&str, &str)> {
     let spec = volume.spec.as_ref()?;
-    let is_given_up =
-        is_released(volume) && matches!(spec.persistent_volume_reclaim_policy.as_deref(), Some("Delete" | "Recycle"));
+    let is_given_up = is_released(volume)
+        && matches!(
+            spec.persistent_volume_reclaim_policy.as_deref(),
+            Some("Delete" | "Recycle")
+        );
     let reference = spec.claim_ref.as_ref().filter(|_| !is_given_up)?;
-    Some((reference.namespace.as_deref().unwrap_or_default(), reference.name.as_deref()?))
+    Some((
+        reference.namespace.as_deref().unwrap_or_default(),
+        reference.name.as_deref()?,
+    ))
 }
 
 /// Whether the affinity singles out the node by its name. A CSI driver for local disks does that, under a label of
@@ -56,9 +85,19 @@ fn claim(volume: &PersistentVolume) -> Option<(&str, &str)> {
 fn names_node(affinity: &NodeSelector, node: &Node) -> bool {
     let names = [node.metadata.name.as_ref(), node.labels().get(HOSTNAME)];
     let names_it = |term: &NodeSelectorTerm| {
-        let mut rules = term.match_expressions.iter().chain(&term.match_fields).flatten();
-        rules
-            .any(|rule| rule.operator == "In" && rule.values.iter().flatten().any(|value| names.contains(&Some(value))))
+        let mut rules = term
+            .match_expressions
+            .iter()
+            .chain(&term.match_fields)
+            .flatten();
+        rules.any(|rule| {
+            rule.operator == "In"
+                && rule
+                    .values
+                    .iter()
+                    .flatten()
+                    .any(|value| names.contains(&Some(value)))
+        })
     };
     affinity.node_selector_terms.iter().any(names_it)
 }
@@ -68,18 +107,38 @@ impl Storage {
     pub async fn read(client: &kube::Client) -> Result<Self> {
         let may_be_on_a_node = |volume: &PersistentVolume| {
             claim(volume).is_some()
-                && source(volume).is_some_and(|(kind, _)| kind != "csi" || affinity(volume).is_some())
+                && source(volume)
+                    .is_some_and(|(kind, _)| kind != "csi" || affinity(volume).is_some())
         };
-        let volumes = list_where(&Api::all(client.clone()), ListParams::default(), may_be_on_a_node).await?;
+        let volumes = list_where(
+            &Api::all(client.clone()),
+            ListParams::default(),
+            may_be_on_a_node,
+        )
+        .await?;
         if volumes.is_empty() {
             return Ok(Self::default());
         }
-        let mut storage = Self { volumes, nodes: list_nodes(client).await?, used_on: HashMap::new() };
-        let unpinned = storage.volumes.iter().filter(|volume| affinity(volume).is_none());
-        let namespaces: BTreeSet<String> = unpinned.filter_map(claim).map(|(namespace, _)| namespace.into()).collect();
+        let mut storage = Self {
+            volumes,
+            nodes: list_nodes(client).await?,
+            used_on: HashMap::new(),
+        };
+        let unpinned = storage
+            .volumes
+            .iter()
+            .filter(|volume| affinity(volume).is_none());
+        let namespaces: BTreeSet<String> = unpinned
+            .filter_map(claim)
+            .map(|(namespace, _)| namespace.into())
+            .collect();
         for namespace in namespaces {
             let pods = list_all(&Api::<Pod>::namespaced(client.clone(), &namespace)).await?;
-            let claims = list_all(&Api::<PersistentVolumeClaim>::namespaced(client.clone(), &namespace)).await?;
+            let claims = list_all(&Api::<PersistentVolumeClaim>::namespaced(
+                client.clone(),
+                &namespace,
+            ))
+            .await?;
             storage.note_use(&namespace, &pods, &claims);
         }
         Ok(storage)
@@ -87,11 +146,16 @@ impl Storage {
 
     pub fn note_use(&mut self, namespace: &str, pods: &[Pod], claims: &[PersistentVolumeClaim]) {
         let mut note = |claim: &str, node: &String| {
-            self.used_on.entry(format!("{namespace}/{claim}")).or_default().insert(node.clone());
+            self.used_on
+                .entry(format!("{namespace}/{claim}"))
+                .or_default()
+                .insert(node.clone());
         };
         for pod in pods {
             let Some(spec) = &pod.spec else { continue };
-            let Some(node) = &spec.node_name else { continue };
+            let Some(node) = &spec.node_name else {
+                continue;
+            };
             for volume in spec.volumes.iter().flatten() {
                 if let Some(source) = &volume.persistent_volume_claim {
                     note(&source.claim_name, node);
@@ -107,19 +171,38 @@ impl Storage {
 
     /// A machine whose Node was deleted still has its disk, and is known by its name alone.
     fn node(&self, name: &str) -> Node {
-        self.nodes.iter().find(|node| node.metadata.name.as_deref() == Some(name)).cloned().unwrap_or_else(|| {
-            let labels = BTreeMap::from([(HOSTNAME.to_owned(), name.to_owned())]);
-            let metadata = ObjectMeta { name: Some(name.into()), labels: Some(labels), ..ObjectMeta::default() };
-            Node { metadata, ..Node::default() }
-        })
+        self.nodes
+            .iter()
+            .find(|node| node.metadata.name.as_deref() == Some(name))
+            .cloned()
+            .unwrap_or_else(|| {
+                let labels = BTreeMap::from([(HOSTNAME.to_owned(), name.to_owned())]);
+                let metadata = ObjectMeta {
+                    name: Some(name.into()),
+                    labels: Some(labels),
+                    ..ObjectMeta::default()
+                };
+                Node {
+                    metadata,
+                    ..Node::default()
+                }
+            })
     }
 
     pub fn on_node(&self, name: &str) -> Vec<NodeVolume> {
         let node = self.node(name);
-        self.volumes.iter().filter_map(|volume| self.locate(volume, name, &node)).collect()
+        self.volumes
+            .iter()
+            .filter_map(|volume| self.locate(volume, name, &node))
+            .collect()
     }
 
-    fn locate(&self, volume: &PersistentVolume, node_name: &str, node: &Node) -> Option<NodeVolume> {
+    fn locate(
+        &self,
+        volume: &PersistentVolume,
+        node_name: &str,
+        node: &Node,
+    ) -> Option<NodeVolume> {
         let (kind, location) = source(volume)?;
         let (namespace, claim_name) = claim(volume)?;
         let mut is_certain = true;
@@ -128,7 +211,11 @@ impl Storage {
             Some(affinity) => matches_node(affinity, node) || names_node(affinity, node),
             None if kind == "csi" => false,
             // Its data is wherever its pods have run. A new claim may have the name of one that was released.
-            None => match self.used_on.get(&format!("{namespace}/{claim_name}")).filter(|_| !is_released(volume)) {
+            None => match self
+                .used_on
+                .get(&format!("{namespace}/{claim_name}"))
+                .filter(|_| !is_released(volume))
+            {
                 Some(nodes) => nodes.contains(node_name),
                 None => {
                     is_certain = false;
@@ -164,27 +251,42 @@ mod tests {
         if !claim.is_empty() {
             spec["claimRef"] = json!({ "namespace": "n", "name": claim });
         }
-        let volume = json!({ "metadata": { "name": "pv" }, "spec": spec, "status": { "phase": phase } });
+        let volume =
+            json!({ "metadata": { "name": "pv" }, "spec": spec, "status": { "phase": phase } });
         let node = |name: &str, zone: &str| {
             from_value(
                 json!({ "metadata": { "name": name, "labels": { HOSTNAME: format!("host-{name}"), "zone": zone } } }),
             )
         };
         let nodes = vec![node("a", "east").unwrap(), node("b", "west").unwrap()];
-        let mut storage = Storage { volumes: vec![from_value(volume).unwrap()], nodes, ..Storage::default() };
+        let mut storage = Storage {
+            volumes: vec![from_value(volume).unwrap()],
+            nodes,
+            ..Storage::default()
+        };
         let mounts = json!([{ "name": "v", "persistentVolumeClaim": { "claimName": "mounted" } }]);
         let pod = json!({ "spec": { "nodeName": "b", "containers": [], "volumes": mounts } });
-        let selected = json!({ "metadata": { "name": "selected", "annotations": { SELECTED_NODE: "a" } } });
-        storage.note_use("n", &[from_value(pod).unwrap()], &[from_value(selected).unwrap()]);
-        let found = ["a", "b", "gone"].into_iter().flat_map(|name| storage.on_node(name));
-        found.map(|volume| volume.node + if volume.is_certain { "" } else { "?" }).collect::<Vec<_>>().join(" ")
+        let selected =
+            json!({ "metadata": { "name": "selected", "annotations": { SELECTED_NODE: "a" } } });
+        storage.note_use(
+            "n",
+            &[from_value(pod).unwrap()],
+            &[from_value(selected).unwrap()],
+        );
+        let found = ["a", "b", "gone"]
+            .into_iter()
+            .flat_map(|name| storage.on_node(name));
+        found
+            .map(|volume| volume.node + if volume.is_certain { "" } else { "?" })
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 
     #[test]
     fn a_volume_is_found_on_each_node_that_may_hold_its_data() {
-        let local = |key, value| json!({ "local": { "path": "/d" }, "nodeAffinity": pinned(key, value) });
-        let csi =
-            |key, value| json!({ "csi": { "driver": "d", "volumeHandle": "h" }, "nodeAffinity": pinned(key, value) });
+        let local =
+            |key, value| json!({ "local": { "path": "/d" }, "nodeAffinity": pinned(key, value) });
+        let csi = |key, value| json!({ "csi": { "driver": "d", "volumeHandle": "h" }, "nodeAffinity": pinned(key, value) });
         let host_path = || json!({ "hostPath": { "path": "/d" } });
         let with_policy = |policy: &str| {
             let mut spec = local(HOSTNAME, "host-a");
@@ -205,11 +307,25 @@ mod tests {
             (host_path(), "Released", "mounted", "a? b? gone?"),
             (csi("topology.example.com/node", "b"), "Bound", "c", "b"),
             (csi("zone", "west"), "Bound", "c", ""),
-            (json!({ "csi": { "driver": "d", "volumeHandle": "h" } }), "Bound", "mounted", ""),
-            (json!({ "nfs": { "server": "s", "path": "/d" } }), "Bound", "mounted", ""),
+            (
+                json!({ "csi": { "driver": "d", "volumeHandle": "h" } }),
+                "Bound",
+                "mounted",
+                "",
+            ),
+            (
+                json!({ "nfs": { "server": "s", "path": "/d" } }),
+                "Bound",
+                "mounted",
+                "",
+            ),
         ];
         for (spec, phase, claim, expected) in cases {
-            assert_eq!(found_on(spec.clone(), phase, claim), expected, "{spec} {phase} {claim}");
+            assert_eq!(
+                found_on(spec.clone(), phase, claim),
+                expected,
+                "{spec} {phase} {claim}"
+            );
         }
     }
 }

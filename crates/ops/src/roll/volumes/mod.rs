@@ -44,10 +44,24 @@ pub struct NodeVolume {
 
 impl std::fmt::Display for NodeVolume {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { node, claim, volume, kind, location, .. } = self;
-        let subject = if self.is_released { "deleted claim" } else { "claim" };
+        let Self {
+            node,
+            claim,
+            volume,
+            kind,
+            location,
+            ..
+        } = self;
+        let subject = if self.is_released {
+            "deleted claim"
+        } else {
+            "claim"
+        };
         let verb = if self.is_certain { "has" } else { "may have" };
-        write!(f, "{subject} {claim} {verb} data on {node} (PersistentVolume {volume}, {kind} {location})")?;
+        write!(
+            f,
+            "{subject} {claim} {verb} data on {node} (PersistentVolume {volume}, {kind} {location})"
+        )?;
         if !self.is_certain {
             f.write_str(": it has no node affinity, and no pod shows where it was used")?;
         }
@@ -74,31 +88,57 @@ pub struct VolumeCheck {
 impl VolumeCheck {
     fn new(found: Result<Vec<NodeVolume>>) -> Self {
         match found {
-            Ok(node_volumes) => Self { node_volumes, ..Self::default() },
-            Err(error) => Self { node_volumes_error: Some(crate::first_line(&error)), ..Self::default() },
+            Ok(node_volumes) => Self {
+                node_volumes,
+                ..Self::default()
+            },
+            Err(error) => Self {
+                node_volumes_error: Some(crate::first_line(&error)),
+                ..Self::default()
+            },
         }
     }
 
     pub(crate) fn require_consent(&self, deletes_node_volumes: bool) -> Result<()> {
-        if deletes_node_volumes { Ok(()) } else { refuse(&self.node_volumes).context("nothing was changed") }
+        if deletes_node_volumes {
+            Ok(())
+        } else {
+            refuse(&self.node_volumes).context("nothing was changed")
+        }
     }
 
     /// If the API could not be asked, a restore goes by the volumes that its backup holds.
-    pub(crate) fn require_consent_by_backup(&self, volumes: &[Value], deletes_node_volumes: bool) -> Result<()> {
+    pub(crate) fn require_consent_by_backup(
+        &self,
+        volumes: &[Value],
+        deletes_node_volumes: bool,
+    ) -> Result<()> {
         if deletes_node_volumes || self.unchecked_nodes.is_empty() {
             return Ok(());
         }
-        let volumes = volumes.iter().map(PersistentVolume::deserialize).collect::<Result<_, _>>();
-        let storage =
-            Storage { volumes: volumes.context("can't read the backup's PersistentVolumes")?, ..Storage::default() };
-        let found: Vec<NodeVolume> = self.unchecked_nodes.iter().flat_map(|node| storage.on_node(node)).collect();
+        let volumes = volumes
+            .iter()
+            .map(PersistentVolume::deserialize)
+            .collect::<Result<_, _>>();
+        let storage = Storage {
+            volumes: volumes.context("can't read the backup's PersistentVolumes")?,
+            ..Storage::default()
+        };
+        let found: Vec<NodeVolume> = self
+            .unchecked_nodes
+            .iter()
+            .flat_map(|node| storage.on_node(node))
+            .collect();
         refuse(&found).context("nothing was stopped")
     }
 }
 
 /// Fails unless there are no volumes.
 fn refuse<'a>(volumes: impl IntoIterator<Item = &'a NodeVolume>) -> Result<()> {
-    let listed: String = volumes.into_iter().map(|volume| format!("\n    {volume}")).collect();
+    let listed: String = volumes
+        .into_iter()
+        .map(|volume| format!("\n    {volume}"))
+        .collect();
     if listed.is_empty() {
         return Ok(());
     }
@@ -110,7 +150,10 @@ fn refuse<'a>(volumes: impl IntoIterator<Item = &'a NodeVolume>) -> Result<()> {
 
 async fn find(client: &kube::Client, nodes: &[String]) -> Result<Vec<NodeVolume>> {
     let storage = Storage::read(client).await?;
-    Ok(nodes.iter().flat_map(|node| storage.on_node(node)).collect())
+    Ok(nodes
+        .iter()
+        .flat_map(|node| storage.on_node(node))
+        .collect())
 }
 
 impl Work {
@@ -118,10 +161,19 @@ impl Work {
     fn machines_of(&self, group: &str) -> Vec<String> {
         let is_member = |machine: &&Machine| {
             machine.instance.group == group
-                && self.roster.admissions.get(&machine.instance.name).is_some_and(|admission| !admission.is_spare)
+                && self
+                    .roster
+                    .admissions
+                    .get(&machine.instance.name)
+                    .is_some_and(|admission| !admission.is_spare)
         };
-        let mut names: Vec<String> =
-            self.roster.machines.values().filter(is_member).map(|machine| machine.instance.name.clone()).collect();
+        let mut names: Vec<String> = self
+            .roster
+            .machines
+            .values()
+            .filter(is_member)
+            .map(|machine| machine.instance.name.clone())
+            .collect();
         names.sort();
         names
     }
@@ -129,25 +181,35 @@ impl Work {
     /// The group in which the cloud terminates machines of its own choice because of a step.
     fn group_disrupted_by(&self, step: &Step) -> Option<String> {
         let shrunk = self.cluster.groups.iter().find(|group| {
-            self.provider.groups().and_then(|groups| groups.resource(&group.name)).as_ref() == Some(&step.resource)
+            self.provider
+                .groups()
+                .and_then(|groups| groups.resource(&group.name))
+                .as_ref()
+                == Some(&step.resource)
                 && group.role == Role::Node
                 && self.machines_of(&group.name).len() > group.max_size as usize
         });
-        shrunk.map(|group| group.name.clone()).or_else(|| self.provider.group_disrupted_by(step))
+        shrunk
+            .map(|group| group.name.clone())
+            .or_else(|| self.provider.group_disrupted_by(step))
     }
 
     /// A host whose node is made anew keeps its files.
     fn is_terminated_by(&self, step: &Step) -> bool {
         step.resource.kind == INSTANCE
             && self.roster.machines.contains_key(&step.resource.name)
-            && (step.action == Action::Delete || (step.action == Action::Replace && self.provider.hosts().is_none()))
+            && (step.action == Action::Delete
+                || (step.action == Action::Replace && self.provider.hosts().is_none()))
     }
 }
 
 impl Preview {
     /// Those of the plan, and of the roll that follows it.
     pub(crate) fn node_volumes(&self) -> impl Iterator<Item = &NodeVolume> {
-        self.volumes.node_volumes.iter().chain(self.roll.iter().flat_map(|roll| &roll.volumes.node_volumes))
+        self.volumes
+            .node_volumes
+            .iter()
+            .chain(self.roll.iter().flat_map(|roll| &roll.volumes.node_volumes))
     }
 
     /// Fails if the plan or its roll would destroy data, or might, and no flag has asked for that.
@@ -186,7 +248,11 @@ impl Session {
         let Preview { plan, work, .. } = preview;
         let terminated = plan.steps.iter().filter(|step| work.is_terminated_by(step));
         let mut nodes: Vec<String> = terminated.map(|step| step.resource.name.clone()).collect();
-        let mut groups: Vec<String> = plan.steps.iter().filter_map(|step| work.group_disrupted_by(step)).collect();
+        let mut groups: Vec<String> = plan
+            .steps
+            .iter()
+            .filter_map(|step| work.group_disrupted_by(step))
+            .collect();
         groups.sort();
         groups.dedup();
         let check = if work.cluster.managed.is_some() && !groups.is_empty() {
@@ -198,17 +264,32 @@ impl Session {
         };
         // A pool that is made again under its name is one whose creation was interrupted, perhaps before the API existed.
         let is_unguarded = |group: &String| {
-            let mut steps = plan.steps.iter().filter(|step| step.action != Action::Replace);
+            let mut steps = plan
+                .steps
+                .iter()
+                .filter(|step| step.action != Action::Replace);
             steps.any(|step| work.group_disrupted_by(step).as_ref() == Some(group))
         };
-        VolumeCheck { unguarded_groups: groups.into_iter().filter(is_unguarded).collect(), ..check }
+        VolumeCheck {
+            unguarded_groups: groups.into_iter().filter(is_unguarded).collect(),
+            ..check
+        }
     }
 
     /// Only the API knows the nodes of a managed cluster.
     async fn volumes_in_pools(&self, lock: &Lock, groups: &[String]) -> Result<Vec<NodeVolume>> {
         let client = self.api(lock).await?;
-        let is_in_group = |node: &&Node| node.labels().get(GROUP_LABEL).is_some_and(|group| groups.contains(group));
-        let nodes: Vec<String> = list_nodes(&client).await?.iter().filter(is_in_group).map(Node::name_any).collect();
+        let is_in_group = |node: &&Node| {
+            node.labels()
+                .get(GROUP_LABEL)
+                .is_some_and(|group| groups.contains(group))
+        };
+        let nodes: Vec<String> = list_nodes(&client)
+            .await?
+            .iter()
+            .filter(is_in_group)
+            .map(Node::name_any)
+            .collect();
         find(&client, &nodes).await
     }
 
@@ -223,10 +304,16 @@ impl Session {
         resumes: bool,
     ) -> Result<VolumeCheck> {
         let has_hosts = self.provider(lock.cloud)?.hosts().is_some();
-        let instances = machines.iter().map(|machine| &machine.instance).filter(|instance| match has_hosts {
-            true => !cluster.wants(instance),
-            false => ended.contains(&instance.name) || (instance.role == Role::ControlPlane && !resumes),
-        });
+        let instances = machines
+            .iter()
+            .map(|machine| &machine.instance)
+            .filter(|instance| match has_hosts {
+                true => !cluster.wants(instance),
+                false => {
+                    ended.contains(&instance.name)
+                        || (instance.role == Role::ControlPlane && !resumes)
+                }
+            });
         let nodes: Vec<String> = instances.map(|instance| instance.name.clone()).collect();
         Ok(self.check_volumes(lock, &nodes).await)
     }

@@ -4,7 +4,9 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
 use aws_credential_types::provider::ProvideCredentials;
-use aws_sigv4::http_request::{PayloadChecksumKind, SignableBody, SignableRequest, SigningSettings, sign};
+use aws_sigv4::http_request::{
+    PayloadChecksumKind, SignableBody, SignableRequest, SigningSettings, sign,
+};
 use windlass_ops::{AccountCheck, Subject};
 use windlass_spec::Lock;
 use windlass_state::Store;
@@ -18,9 +20,16 @@ pub(super) async fn check(scope: &Scope, store: &Store, lock: &Lock) -> Vec<Acco
     let mut checks = Vec::new();
     let state = store.to_string();
     for location in [&state].into_iter().chain(&lock.backup_store) {
-        let Some(bucket) = location.strip_prefix("s3://").and_then(|path| path.split('/').next()) else {
+        let Some(bucket) = location
+            .strip_prefix("s3://")
+            .and_then(|path| path.split('/').next())
+        else {
             let finding = format!("Machines on AWS can't read the store {location}.");
-            checks.push(AccountCheck::failed(Subject::Bucket, finding, "use a bucket, as in s3://BUCKET"));
+            checks.push(AccountCheck::failed(
+                Subject::Bucket,
+                finding,
+                "use a bucket, as in s3://BUCKET",
+            ));
             continue;
         };
         let region = match region_if_readable(scope, store, location).await {
@@ -31,8 +40,10 @@ pub(super) async fn check(scope: &Scope, store: &Store, lock: &Lock) -> Vec<Acco
                 continue;
             }
         };
-        checks
-            .push(AccountCheck::passed(Subject::Bucket, format!("Bucket {bucket} is in {region}, and can be listed.")));
+        checks.push(AccountCheck::passed(
+            Subject::Bucket,
+            format!("Bucket {bucket} is in {region}, and can be listed."),
+        ));
         // With kOps' S3_ENDPOINT the store is not AWS's, and these credentials are not for it.
         if *location == state && std::env::var("S3_ENDPOINT").unwrap_or_default().is_empty() {
             checks.push(check_versioning(scope, bucket, &region).await);
@@ -49,45 +60,86 @@ async fn region_if_readable(scope: &Scope, store: &Store, location: &str) -> Res
 
 async fn check_versioning(scope: &Scope, bucket: &str, region: &str) -> AccountCheck {
     match is_versioned(scope, bucket, region).await {
-        Ok(true) => {
-            AccountCheck::passed(Subject::Bucket, format!("Bucket {bucket} keeps earlier versions of its objects."))
-        }
+        Ok(true) => AccountCheck::passed(
+            Subject::Bucket,
+            format!("Bucket {bucket} keeps earlier versions of its objects."),
+        ),
         Ok(false) => AccountCheck::unknown(
             Subject::Bucket,
-            format!("Bucket {bucket} has no versioning, so what is deleted from it by mistake is lost."),
+            format!(
+                "Bucket {bucket} has no versioning, so what is deleted from it by mistake is lost."
+            ),
             format!(
                 "run `aws s3api put-bucket-versioning --bucket {bucket} --versioning-configuration Status=Enabled`, and \
                  add a lifecycle rule that expires noncurrent versions, since nodes rewrite their reports every few seconds"
             ),
         ),
-        Err(error) => unchecked(Subject::Bucket, &format!("The versioning of bucket {bucket}"), &error),
+        Err(error) => unchecked(
+            Subject::Bucket,
+            &format!("The versioning of bucket {bucket}"),
+            &error,
+        ),
     }
 }
 
 /// The state's own client can't read a bucket's settings, and one call is not worth building S3's whole SDK.
 async fn is_versioned(scope: &Scope, bucket: &str, region: &str) -> Result<bool> {
     let config = &scope.api.config;
-    let endpoint = std::env::var("AWS_ENDPOINT_URL_S3").ok().filter(|url| !url.is_empty());
+    let endpoint = std::env::var("AWS_ENDPOINT_URL_S3")
+        .ok()
+        .filter(|url| !url.is_empty());
     let endpoint = endpoint.or(config.endpoint_url().map(str::to_owned));
     let endpoint = endpoint.unwrap_or(format!("https://s3.{region}.{}", scope.place.partition().1));
     let url = format!("{}/{bucket}?versioning", endpoint.trim_end_matches('/'));
 
-    let identity =
-        config.credentials_provider().context("there are no credentials")?.provide_credentials().await?.into();
+    let identity = config
+        .credentials_provider()
+        .context("there are no credentials")?
+        .provide_credentials()
+        .await?
+        .into();
     let mut settings = SigningSettings::default();
     settings.payload_checksum_kind = PayloadChecksumKind::XAmzSha256;
-    let parameters = aws_sigv4::sign::v4::SigningParams::builder().identity(&identity).region(region).name("s3");
-    let parameters = parameters.time(SystemTime::now()).settings(settings).build()?.into();
-    let signable = SignableRequest::new("GET", url.as_str(), std::iter::empty(), SignableBody::Bytes(&[]))?;
+    let parameters = aws_sigv4::sign::v4::SigningParams::builder()
+        .identity(&identity)
+        .region(region)
+        .name("s3");
+    let parameters = parameters
+        .time(SystemTime::now())
+        .settings(settings)
+        .build()?
+        .into();
+    let signable = SignableRequest::new(
+        "GET",
+        url.as_str(),
+        std::iter::empty(),
+        SignableBody::Bytes(&[]),
+    )?;
     let signed = sign(signable, &parameters)?;
 
-    let client = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).timeout(TIMEOUT).build()?;
-    let request =
-        signed.output().headers().fold(client.get(&url), |request, (name, value)| request.header(name, value));
-    let reply = request.send().await.context("S3 GetBucketVersioning failed")?;
+    let client = reqwest::Client::builder()
+        .redirect(reqwest::redirect::Policy::none())
+        .timeout(TIMEOUT)
+        .build()?;
+    let request = signed
+        .output()
+        .headers()
+        .fold(client.get(&url), |request, (name, value)| {
+            request.header(name, value)
+        });
+    let reply = request
+        .send()
+        .await
+        .context("S3 GetBucketVersioning failed")?;
     match reply.status().as_u16() {
-        200 => Ok(reply.text().await.context("S3 GetBucketVersioning failed")?.contains("<Status>Enabled</Status>")),
-        403 => bail!("S3 GetBucketVersioning failed with HTTP 403\nhint: allow s3:GetBucketVersioning on the bucket"),
+        200 => Ok(reply
+            .text()
+            .await
+            .context("S3 GetBucketVersioning failed")?
+            .contains("<Status>Enabled</Status>")),
+        403 => bail!(
+            "S3 GetBucketVersioning failed with HTTP 403\nhint: allow s3:GetBucketVersioning on the bucket"
+        ),
         status => bail!("S3 GetBucketVersioning failed with HTTP {status}"),
     }
 }

@@ -20,8 +20,7 @@ use crate::properties::Read;
 
 const SUBJECT: Subject = Subject::EncryptionKeys;
 const SCALING_ROLE: &str = "AWSServiceRoleForAutoScaling";
-const SCALING_OPERATIONS: &str =
-    "Encrypt Decrypt ReEncryptFrom ReEncryptTo GenerateDataKey GenerateDataKeyWithoutPlaintext DescribeKey CreateGrant";
+const SCALING_OPERATIONS: &str = "Encrypt Decrypt ReEncryptFrom ReEncryptTo GenerateDataKey GenerateDataKeyWithoutPlaintext DescribeKey CreateGrant";
 const MANAGED_BY_AWS: &str = "alias/aws/ebs";
 
 /// Each asks more of its key than the one before.
@@ -40,15 +39,28 @@ fn keys_in_use(cluster: &Cluster, aws: &Aws) -> BTreeMap<Option<String>, Usage> 
     if let Some(key) = &cluster.keys.kms_key {
         keys.insert(Some(key.clone()), Usage::Keyring);
     }
-    let members = cluster.addons.spec.items("etcdClusters").iter().flat_map(|etcd| etcd.items("etcdMembers"));
+    let members = cluster
+        .addons
+        .spec
+        .items("etcdClusters")
+        .iter()
+        .flat_map(|etcd| etcd.items("etcdMembers"));
     for key in members.filter_map(|member| member.text("kmsKeyId")) {
         keys.insert(Some(key), Usage::EtcdVolume);
     }
     for group in &aws.groups {
         if group.spec["rootVolumeEncryption"] != false {
-            keys.insert(group.spec.text("rootVolumeEncryptionKey"), Usage::GroupVolume);
+            keys.insert(
+                group.spec.text("rootVolumeEncryptionKey"),
+                Usage::GroupVolume,
+            );
         }
-        for volume in group.spec.items("volumes").iter().filter(|volume| volume["encrypted"] != false) {
+        for volume in group
+            .spec
+            .items("volumes")
+            .iter()
+            .filter(|volume| volume["encrypted"] != false)
+        {
             keys.insert(volume.text("key"), Usage::GroupVolume);
         }
     }
@@ -57,48 +69,98 @@ fn keys_in_use(cluster: &Cluster, aws: &Aws) -> BTreeMap<Option<String>, Usage> 
 
 pub(super) async fn check(api: &Api, cluster: &Cluster, aws: &Aws) -> Vec<AccountCheck> {
     let check = async |(key, usage): (Option<String>, Usage)| {
-        let what = key.as_ref().map_or("The account's default key for EBS".into(), |key| format!("The key {key}"));
-        check_key(api, aws, key, usage).await.unwrap_or_else(|error| unchecked(SUBJECT, &what, &error))
+        let what = key
+            .as_ref()
+            .map_or("The account's default key for EBS".into(), |key| {
+                format!("The key {key}")
+            });
+        check_key(api, aws, key, usage)
+            .await
+            .unwrap_or_else(|error| unchecked(SUBJECT, &what, &error))
     };
     join_all(keys_in_use(cluster, aws).into_iter().map(check)).await
 }
 
-async fn check_key(api: &Api, aws: &Aws, key: Option<String>, usage: Usage) -> Result<AccountCheck> {
+async fn check_key(
+    api: &Api,
+    aws: &Aws,
+    key: Option<String>,
+    usage: Usage,
+) -> Result<AccountCheck> {
     let region = &aws.place.region;
     let name = match key {
         Some(key) => key,
-        None => send!(api.ec2.get_ebs_default_kms_key_id())?.kms_key_id.unwrap_or(MANAGED_BY_AWS.into()),
+        None => send!(api.ec2.get_ebs_default_kms_key_id())?
+            .kms_key_id
+            .unwrap_or(MANAGED_BY_AWS.into()),
     };
     // AWS creates this key when it is first used.
     if name.ends_with(MANAGED_BY_AWS) {
-        return Ok(AccountCheck::passed(SUBJECT, "Volumes without a key of yours get the key that AWS manages."));
+        return Ok(AccountCheck::passed(
+            SUBJECT,
+            "Volumes without a key of yours get the key that AWS manages.",
+        ));
     }
     let key_region = name.split(':').nth(3).unwrap_or(region);
     if usage != Usage::Keyring && key_region != region {
         let finding = format!("The key {name} can't encrypt volumes in {region}.");
-        return Ok(AccountCheck::failed(SUBJECT, finding, format!("name a key in {region}")));
+        return Ok(AccountCheck::failed(
+            SUBJECT,
+            finding,
+            format!("name a key in {region}"),
+        ));
     }
     let kms = aws_sdk_kms::Client::new(&Api::connect(key_region).await.config);
-    let Some(key) = if_found(send!(kms.describe_key().key_id(&name)))?.and_then(|answer| answer.key_metadata) else {
+    let Some(key) =
+        if_found(send!(kms.describe_key().key_id(&name)))?.and_then(|answer| answer.key_metadata)
+    else {
         let fix = format!("name one of those that `aws kms list-keys --region {key_region}` lists");
-        return Ok(AccountCheck::failed(SUBJECT, format!("The key {name} does not exist."), fix));
+        return Ok(AccountCheck::failed(
+            SUBJECT,
+            format!("The key {name} does not exist."),
+            fix,
+        ));
     };
     let arn = key.arn().unwrap_or(&name);
-    if let Some(state) = key.key_state().filter(|state| ![KeyState::Enabled, KeyState::Updating].contains(state)) {
+    if let Some(state) = key
+        .key_state()
+        .filter(|state| ![KeyState::Enabled, KeyState::Updating].contains(state))
+    {
         let finding = format!("The key {name} is in the state {}.", state.as_str());
-        return Ok(AccountCheck::failed(SUBJECT, finding, "enable the key in KMS, or name another"));
+        return Ok(AccountCheck::failed(
+            SUBJECT,
+            finding,
+            "enable the key in KMS, or name another",
+        ));
     }
-    if usage != Usage::Keyring && key.key_spec().is_some_and(|spec| *spec != KeySpec::SymmetricDefault) {
-        let finding = format!("The key {name} is not a symmetric encryption key, and EBS takes no other.");
-        return Ok(AccountCheck::failed(SUBJECT, finding, "name a key whose spec is SYMMETRIC_DEFAULT"));
+    if usage != Usage::Keyring
+        && key
+            .key_spec()
+            .is_some_and(|spec| *spec != KeySpec::SymmetricDefault)
+    {
+        let finding =
+            format!("The key {name} is not a symmetric encryption key, and EBS takes no other.");
+        return Ok(AccountCheck::failed(
+            SUBJECT,
+            finding,
+            "name a key whose spec is SYMMETRIC_DEFAULT",
+        ));
     }
     if usage != Usage::GroupVolume || key.key_manager() == Some(&KeyManagerType::Aws) {
-        return Ok(AccountCheck::passed(SUBJECT, format!("The key {name} is enabled.")));
+        return Ok(AccountCheck::passed(
+            SUBJECT,
+            format!("The key {name} is enabled."),
+        ));
     }
     check_auto_scaling(api, aws, &kms, arn).await
 }
 
-async fn check_auto_scaling(api: &Api, aws: &Aws, kms: &aws_sdk_kms::Client, key: &str) -> Result<AccountCheck> {
+async fn check_auto_scaling(
+    api: &Api,
+    aws: &Aws,
+    kms: &aws_sdk_kms::Client,
+    key: &str,
+) -> Result<AccountCheck> {
     let role = format!(
         "arn:{}:iam::{}:role/aws-service-role/autoscaling.amazonaws.com/{SCALING_ROLE}",
         aws.place.partition().0,
@@ -110,27 +172,39 @@ async fn check_auto_scaling(api: &Api, aws: &Aws, kms: &aws_sdk_kms::Client, key
     );
     let passed = AccountCheck::passed(SUBJECT, format!("Auto Scaling may use the key {key}."));
     // An account gets the role with its first group, and no grant can name it before.
-    if matches!(if_found(send!(api.iam.get_role().role_name(SCALING_ROLE))), Ok(None)) {
+    if matches!(
+        if_found(send!(api.iam.get_role().role_name(SCALING_ROLE))),
+        Ok(None)
+    ) {
         fix = format!(
             "run `aws iam create-service-linked-role --aws-service-name autoscaling.amazonaws.com`, then {fix}"
         );
     } else {
         let grants = all!(kms.list_grants().key_id(key).grantee_principal(&role))?;
-        if grants.iter().any(|grant| grant.grantee_principal() == Some(role.as_str())) {
+        if grants
+            .iter()
+            .any(|grant| grant.grantee_principal() == Some(role.as_str()))
+        {
             return Ok(passed);
         }
     }
     // Only the key's own account can read its policy.
     let policy = send!(kms.get_key_policy().key_id(key).policy_name("default"));
-    let policy = policy.ok().and_then(|answer| answer.policy?.parse::<Value>().ok());
+    let policy = policy
+        .ok()
+        .and_then(|answer| answer.policy?.parse::<Value>().ok());
     let consequence = "and without that right no machine with a volume under it can start.";
     Ok(match policy.and_then(|policy| admits(&policy, &role)) {
         Some(true) => passed,
-        Some(false) => {
-            AccountCheck::failed(SUBJECT, format!("Auto Scaling may not use the key {key}, {consequence}"), fix)
-        }
+        Some(false) => AccountCheck::failed(
+            SUBJECT,
+            format!("Auto Scaling may not use the key {key}, {consequence}"),
+            fix,
+        ),
         None => {
-            let finding = format!("It is not clear whether Auto Scaling may use the key {key}, {consequence}");
+            let finding = format!(
+                "It is not clear whether Auto Scaling may use the key {key}, {consequence}"
+            );
             AccountCheck::unknown(SUBJECT, finding, fix)
         }
     })
@@ -138,14 +212,24 @@ async fn check_auto_scaling(api: &Api, aws: &Aws, kms: &aws_sdk_kms::Client, key
 
 /// Whether a key policy names the role. `None` if that depends on the conditions of a statement for anybody.
 fn admits(policy: &Value, role: &str) -> Option<bool> {
-    let statements = policy["Statement"].as_array().map_or(std::slice::from_ref(&policy["Statement"]), Vec::as_slice);
-    let allowing: Vec<&Value> = statements.iter().filter(|statement| statement["Effect"] == "Allow").collect();
-    let names =
-        |statement: &Value, principal: &str| statement["Principal"].to_string().contains(&format!("\"{principal}\""));
+    let statements = policy["Statement"]
+        .as_array()
+        .map_or(std::slice::from_ref(&policy["Statement"]), Vec::as_slice);
+    let allowing: Vec<&Value> = statements
+        .iter()
+        .filter(|statement| statement["Effect"] == "Allow")
+        .collect();
+    let names = |statement: &Value, principal: &str| {
+        statement["Principal"]
+            .to_string()
+            .contains(&format!("\"{principal}\""))
+    };
     if allowing.iter().any(|statement| names(statement, role)) {
         return Some(true);
     }
-    let is_for_anybody = allowing.iter().any(|statement| names(statement, "*") || statement["Principal"].is_null());
+    let is_for_anybody = allowing
+        .iter()
+        .any(|statement| names(statement, "*") || statement["Principal"].is_null());
     (!is_for_anybody).then_some(false)
 }
 
@@ -157,17 +241,39 @@ mod tests {
 
     #[test]
     fn only_a_policy_that_cannot_admit_auto_scaling_is_a_certain_failure() {
-        let role = format!("arn:aws:iam::1:role/aws-service-role/autoscaling.amazonaws.com/{SCALING_ROLE}");
+        let role = format!(
+            "arn:aws:iam::1:role/aws-service-role/autoscaling.amazonaws.com/{SCALING_ROLE}"
+        );
         for (effect, principal, expected) in [
-            ("Allow", json!({ "AWS": ["arn:aws:iam::1:root", role] }), Some(true)),
-            ("Allow", json!({ "AWS": "arn:aws:iam::1:root" }), Some(false)),
-            ("Allow", json!({ "AWS": format!("{role}_other") }), Some(false)),
+            (
+                "Allow",
+                json!({ "AWS": ["arn:aws:iam::1:root", role] }),
+                Some(true),
+            ),
+            (
+                "Allow",
+                json!({ "AWS": "arn:aws:iam::1:root" }),
+                Some(false),
+            ),
+            (
+                "Allow",
+                json!({ "AWS": format!("{role}_other") }),
+                Some(false),
+            ),
             ("Deny", json!({ "AWS": role }), Some(false)),
             ("Allow", json!({ "AWS": "*" }), None),
         ] {
             let statement = json!({ "Effect": effect, "Principal": principal });
-            assert_eq!(admits(&json!({ "Statement": [statement] }), &role), expected, "{statement}");
-            assert_eq!(admits(&json!({ "Statement": statement }), &role), expected, "{statement}");
+            assert_eq!(
+                admits(&json!({ "Statement": [statement] }), &role),
+                expected,
+                "{statement}"
+            );
+            assert_eq!(
+                admits(&json!({ "Statement": statement }), &role),
+                expected,
+                "{statement}"
+            );
         }
     }
 }

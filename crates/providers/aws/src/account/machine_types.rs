@@ -16,14 +16,26 @@ use crate::resources::Scope;
 type Offerings = HashMap<String, BTreeSet<String>>;
 
 /// Those of the cluster's machine types that the region has, by name.
-pub(super) async fn describe(scope: &Scope, needs: &Needs) -> Result<HashMap<String, InstanceTypeInfo>> {
+pub(super) async fn describe(
+    scope: &Scope,
+    needs: &Needs,
+) -> Result<HashMap<String, InstanceTypeInfo>> {
     let mut types = HashMap::new();
     // By a filter, since a list of names fails as a whole if one of them is unknown.
     for names in Vec::from_iter(needs.machine_types()).chunks(MOST_FILTER_VALUES) {
-        for info in
-            all!(scope.api.ec2.describe_instance_types().filters(any_of("instance-type", names.iter().copied())))?
-        {
-            types.insert(info.instance_type().map_or("", |name| name.as_str()).to_owned(), info);
+        for info in all!(
+            scope
+                .api
+                .ec2
+                .describe_instance_types()
+                .filters(any_of("instance-type", names.iter().copied()))
+        )? {
+            types.insert(
+                info.instance_type()
+                    .map_or("", |name| name.as_str())
+                    .to_owned(),
+                info,
+            );
         }
     }
     Ok(types)
@@ -32,9 +44,16 @@ pub(super) async fn describe(scope: &Scope, needs: &Needs) -> Result<HashMap<Str
 async fn offerings(scope: &Scope, needs: &Needs) -> Result<Offerings> {
     let mut offerings = Offerings::new();
     for names in Vec::from_iter(needs.machine_types()).chunks(MOST_FILTER_VALUES) {
-        let request = scope.api.ec2.describe_instance_type_offerings().location_type(LocationType::AvailabilityZone);
+        let request = scope
+            .api
+            .ec2
+            .describe_instance_type_offerings()
+            .location_type(LocationType::AvailabilityZone);
         for offering in all!(request.filters(any_of("instance-type", names.iter().copied())))? {
-            let name = offering.instance_type().map_or("", |name| name.as_str()).to_owned();
+            let name = offering
+                .instance_type()
+                .map_or("", |name| name.as_str())
+                .to_owned();
             offerings.entry(name).or_default().extend(offering.location);
         }
     }
@@ -44,35 +63,73 @@ async fn offerings(scope: &Scope, needs: &Needs) -> Result<Offerings> {
 pub(super) async fn check(scope: &Scope, needs: &Needs) -> Result<Vec<AccountCheck>> {
     let (types, offerings) = tokio::try_join!(describe(scope, needs), offerings(scope, needs))?;
     let problem = |group: &GroupNeeds| {
-        architecture_problem(group, &types).or_else(|| offering_problem(&scope.place.region, group, &offerings))
+        architecture_problem(group, &types)
+            .or_else(|| offering_problem(&scope.place.region, group, &offerings))
     };
     let mut checks: Vec<AccountCheck> = needs.groups.iter().filter_map(problem).collect();
     if checks.is_empty() {
-        checks.push(AccountCheck::passed(Subject::MachineTypes, "Each group's machine type is offered in its zones."));
+        checks.push(AccountCheck::passed(
+            Subject::MachineTypes,
+            "Each group's machine type is offered in its zones.",
+        ));
     }
     Ok(checks)
 }
 
 /// Windlass tells a machine type's architecture from its name, and chooses the image and the binaries by that.
-fn architecture_problem(group: &GroupNeeds, types: &HashMap<String, InstanceTypeInfo>) -> Option<AccountCheck> {
+fn architecture_problem(
+    group: &GroupNeeds,
+    types: &HashMap<String, InstanceTypeInfo>,
+) -> Option<AccountCheck> {
     let wanted = aws_name(group.architecture);
     let cannot_run = |name: &&String| {
         let processor = types.get(*name).and_then(|info| info.processor_info());
-        processor
-            .is_some_and(|processor| processor.supported_architectures().iter().all(|kind| kind.as_str() != wanted))
+        processor.is_some_and(|processor| {
+            processor
+                .supported_architectures()
+                .iter()
+                .all(|kind| kind.as_str() != wanted)
+        })
     };
     let name = group.machine_types.iter().find(cannot_run)?;
-    let finding = format!("Machine type {name} of group {} can't run an image for {wanted}.", group.name);
-    Some(AccountCheck::failed(Subject::MachineTypes, finding, "give the group another machine type"))
+    let finding = format!(
+        "Machine type {name} of group {} can't run an image for {wanted}.",
+        group.name
+    );
+    Some(AccountCheck::failed(
+        Subject::MachineTypes,
+        finding,
+        "give the group another machine type",
+    ))
 }
 
-fn offering_problem(region: &str, group: &GroupNeeds, offerings: &Offerings) -> Option<AccountCheck> {
-    let offered: BTreeSet<&str> =
-        group.machine_types.iter().filter_map(|name| offerings.get(name)).flatten().map(String::as_str).collect();
-    let lacking: Vec<&str> = group.zones.iter().map(String::as_str).filter(|zone| !offered.contains(zone)).collect();
+fn offering_problem(
+    region: &str,
+    group: &GroupNeeds,
+    offerings: &Offerings,
+) -> Option<AccountCheck> {
+    let offered: BTreeSet<&str> = group
+        .machine_types
+        .iter()
+        .filter_map(|name| offerings.get(name))
+        .flatten()
+        .map(String::as_str)
+        .collect();
+    let lacking: Vec<&str> = group
+        .zones
+        .iter()
+        .map(String::as_str)
+        .filter(|zone| !offered.contains(zone))
+        .collect();
     let Some(zone) = lacking.first() else {
-        let unknown = group.machine_types.iter().find(|name| !offerings.contains_key(*name))?;
-        let finding = format!("Machine type {unknown} of group {} is not offered in {region}.", group.name);
+        let unknown = group
+            .machine_types
+            .iter()
+            .find(|name| !offerings.contains_key(*name))?;
+        let finding = format!(
+            "Machine type {unknown} of group {} is not offered in {region}.",
+            group.name
+        );
         return Some(AccountCheck::unknown(
             Subject::MachineTypes,
             finding,
@@ -90,14 +147,19 @@ fn offering_problem(region: &str, group: &GroupNeeds, offerings: &Offerings) -> 
          --filters Name=location,Values={zone}` lists"
     );
     if !offered.is_empty() {
-        fix += &format!(", or one of these zones: {}", Vec::from_iter(offered).join(", "));
+        fix += &format!(
+            ", or one of these zones: {}",
+            Vec::from_iter(offered).join(", ")
+        );
     }
     // Auto Scaling launches in a group's other zones, if it has any.
-    Some(if lacking.len() == group.zones.len() && group.min_size > 0 {
-        AccountCheck::failed(Subject::MachineTypes, finding, fix)
-    } else {
-        AccountCheck::unknown(Subject::MachineTypes, finding, fix)
-    })
+    Some(
+        if lacking.len() == group.zones.len() && group.min_size > 0 {
+            AccountCheck::failed(Subject::MachineTypes, finding, fix)
+        } else {
+            AccountCheck::unknown(Subject::MachineTypes, finding, fix)
+        },
+    )
 }
 
 #[cfg(test)]
@@ -120,7 +182,8 @@ mod tests {
             (&["mistyped"], 1, Some(Outcome::Failed)),
         ];
         for (types, size, expected) in cases {
-            let problem = offering_problem("us-east-1", &GroupNeeds::sample(types, size), &offerings);
+            let problem =
+                offering_problem("us-east-1", &GroupNeeds::sample(types, size), &offerings);
             assert_eq!(problem.map(|check| check.outcome), expected, "{types:?}");
         }
     }

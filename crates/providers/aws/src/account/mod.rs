@@ -19,7 +19,12 @@ use crate::api::{Fault, fault, is_call_error};
 use crate::borrowed;
 use crate::resources::Scope;
 
-pub(crate) async fn check(scope: &Scope, cluster: &Cluster, store: &Store, lock: &Lock) -> Vec<AccountCheck> {
+pub(crate) async fn check(
+    scope: &Scope,
+    cluster: &Cluster,
+    store: &Store,
+    lock: &Lock,
+) -> Vec<AccountCheck> {
     let region = &scope.place.region;
     let caller = match send!(aws_sdk_sts::Client::new(&scope.api.config).get_caller_identity()) {
         Ok(caller) => caller,
@@ -31,13 +36,18 @@ pub(crate) async fn check(scope: &Scope, cluster: &Cluster, store: &Store, lock:
         Err(error) => return vec![unchecked(Subject::Credentials, "The credentials", &error)],
     };
     let identity = caller.arn().unwrap_or_default();
-    let mut checks =
-        vec![AccountCheck::passed(Subject::Credentials, format!("The credentials are those of {identity}."))];
+    let mut checks = vec![AccountCheck::passed(
+        Subject::Credentials,
+        format!("The credentials are those of {identity}."),
+    )];
 
     let needs = Needs::of(cluster);
     let self_hosted = async {
         match &cluster.aws {
-            Some(aws) => (bucket::check(scope, store, lock).await, Some(check_images(scope, aws).await)),
+            Some(aws) => (
+                bucket::check(scope, store, lock).await,
+                Some(check_images(scope, aws).await),
+            ),
             None => (Vec::new(), None),
         }
     };
@@ -49,10 +59,15 @@ pub(crate) async fn check(scope: &Scope, cluster: &Cluster, store: &Store, lock:
     );
     checks.extend(buckets);
     checks.extend(quotas);
-    checks.extend(zones.unwrap_or_else(|error| vec![unchecked(Subject::Zones, "The zones", &error)]));
-    checks.extend(
-        machine_types.unwrap_or_else(|error| vec![unchecked(Subject::MachineTypes, "The machine types", &error)]),
-    );
+    checks
+        .extend(zones.unwrap_or_else(|error| vec![unchecked(Subject::Zones, "The zones", &error)]));
+    checks.extend(machine_types.unwrap_or_else(|error| {
+        vec![unchecked(
+            Subject::MachineTypes,
+            "The machine types",
+            &error,
+        )]
+    }));
     checks.extend(images);
     if let Some(aws) = &cluster.aws {
         checks.extend(issuer::check(aws, store).await);
@@ -64,23 +79,42 @@ pub(crate) async fn check(scope: &Scope, cluster: &Cluster, store: &Store, lock:
 /// An error's message with its causes, and its first hint.
 fn cause_and_hint(error: &anyhow::Error) -> (String, String) {
     let messages: Vec<String> = error.chain().map(ToString::to_string).collect();
-    let causes: Vec<&str> = messages.iter().filter_map(|message| message.lines().next()).collect();
-    let hint = messages.iter().flat_map(|message| message.lines()).find_map(|line| line.strip_prefix("hint: "));
-    (causes.join(": "), hint.unwrap_or("fix that, and run `windlass doctor` again").into())
+    let causes: Vec<&str> = messages
+        .iter()
+        .filter_map(|message| message.lines().next())
+        .collect();
+    let hint = messages
+        .iter()
+        .flat_map(|message| message.lines())
+        .find_map(|line| line.strip_prefix("hint: "));
+    (
+        causes.join(": "),
+        hint.unwrap_or("fix that, and run `windlass doctor` again")
+            .into(),
+    )
 }
 
 /// For a check whose own call has failed, which says nothing about the cluster.
 pub(crate) fn unchecked(subject: Subject, what: &str, error: &anyhow::Error) -> AccountCheck {
     let (cause, hint) = cause_and_hint(error);
-    AccountCheck::unknown(subject, format!("{what} could not be checked: {cause}"), hint)
+    AccountCheck::unknown(
+        subject,
+        format!("{what} could not be checked: {cause}"),
+        hint,
+    )
 }
 
 async fn check_images(scope: &Scope, aws: &Aws) -> AccountCheck {
     match borrowed::images(scope, aws).await {
         Ok(images) => {
-            let names: Vec<String> = images.iter().map(|(name, (id, _))| format!("{name} ({id})")).collect();
-            let finding =
-                format!("Each group's image exists, and has its machine type's architecture: {}.", names.join(", "));
+            let names: Vec<String> = images
+                .iter()
+                .map(|(name, (id, _))| format!("{name} ({id})"))
+                .collect();
+            let finding = format!(
+                "Each group's image exists, and has its machine type's architecture: {}.",
+                names.join(", ")
+            );
             AccountCheck::passed(Subject::Image, finding)
         }
         Err(error) => image_problem(&error),
@@ -92,28 +126,48 @@ fn image_problem(error: &anyhow::Error) -> AccountCheck {
     if is_call_error(error) && fault(error) != Fault::Unknown {
         return unchecked(Subject::Image, "The images", error);
     }
-    let fix = "set the group's spec.image to an image of this region that is built for its machine type";
+    let fix =
+        "set the group's spec.image to an image of this region that is built for its machine type";
     AccountCheck::failed(Subject::Image, cause_and_hint(error).0, fix)
 }
 
 async fn check_zones(scope: &Scope, needs: &Needs) -> Result<Vec<AccountCheck>> {
-    let answer = send!(scope.api.ec2.describe_availability_zones().all_availability_zones(true))?;
-    let problem = |zone: &String| zone_problem(&scope.place.region, zone, answer.availability_zones());
+    let answer = send!(
+        scope
+            .api
+            .ec2
+            .describe_availability_zones()
+            .all_availability_zones(true)
+    )?;
+    let problem =
+        |zone: &String| zone_problem(&scope.place.region, zone, answer.availability_zones());
     let mut checks: Vec<AccountCheck> = needs.zones.iter().filter_map(problem).collect();
     if checks.is_empty() {
         let zones = Vec::from_iter(needs.zones.iter().map(String::as_str)).join(", ");
-        checks.push(AccountCheck::passed(Subject::Zones, format!("Each zone is available: {zones}.")));
+        checks.push(AccountCheck::passed(
+            Subject::Zones,
+            format!("Each zone is available: {zones}."),
+        ));
     }
     Ok(checks)
 }
 
 fn zone_problem(region: &str, name: &str, all: &[AvailabilityZone]) -> Option<AccountCheck> {
-    let needs_opt_in = |zone: &AvailabilityZone| zone.opt_in_status() == Some(&AvailabilityZoneOptInStatus::NotOptedIn);
+    let needs_opt_in = |zone: &AvailabilityZone| {
+        zone.opt_in_status() == Some(&AvailabilityZoneOptInStatus::NotOptedIn)
+    };
     let Some(zone) = all.iter().find(|zone| zone.zone_name() == Some(name)) else {
-        let usable: Vec<&str> =
-            all.iter().filter(|zone| !needs_opt_in(zone)).filter_map(|zone| zone.zone_name()).collect();
+        let usable: Vec<&str> = all
+            .iter()
+            .filter(|zone| !needs_opt_in(zone))
+            .filter_map(|zone| zone.zone_name())
+            .collect();
         let fix = format!("use one of these in spec.subnets: {}", usable.join(", "));
-        return Some(AccountCheck::failed(Subject::Zones, format!("This account has no zone {name}."), fix));
+        return Some(AccountCheck::failed(
+            Subject::Zones,
+            format!("This account has no zone {name}."),
+            fix,
+        ));
     };
     if needs_opt_in(zone) {
         let fix = format!(
@@ -126,9 +180,15 @@ fn zone_problem(region: &str, name: &str, all: &[AvailabilityZone]) -> Option<Ac
             fix,
         ));
     }
-    let state = zone.state().filter(|state| **state != AvailabilityZoneState::Available)?;
+    let state = zone
+        .state()
+        .filter(|state| **state != AvailabilityZoneState::Available)?;
     let finding = format!("AWS reports the state of zone {name} as {state}.");
-    Some(AccountCheck::unknown(Subject::Zones, finding, "use another zone in spec.subnets"))
+    Some(AccountCheck::unknown(
+        Subject::Zones,
+        finding,
+        "use another zone in spec.subnets",
+    ))
 }
 
 #[cfg(test)]
@@ -149,14 +209,22 @@ mod tests {
             let scope = fake::scope(move |_, _| reply.clone()).await;
             let check = image_problem(&all!(scope.api.ec2.describe_images()).unwrap_err());
             assert_eq!(check.outcome, expected, "{}", check.finding);
-            assert!(check.finding.contains("EC2 DescribeImages failed"), "{}", check.finding);
+            assert!(
+                check.finding.contains("EC2 DescribeImages failed"),
+                "{}",
+                check.finding
+            );
         }
     }
 
     #[test]
     fn a_zone_must_exist_and_be_opted_in_to() {
         let zone = |name: &str, opt_in: &str, state: &str| {
-            AvailabilityZone::builder().zone_name(name).opt_in_status(opt_in.into()).state(state.into()).build()
+            AvailabilityZone::builder()
+                .zone_name(name)
+                .opt_in_status(opt_in.into())
+                .state(state.into())
+                .build()
         };
         let all = [
             zone("a", "opt-in-not-required", "available"),
@@ -164,7 +232,16 @@ mod tests {
             zone("local", "not-opted-in", "available"),
         ];
         let outcome = |name: &str| zone_problem("us-east-1", name, &all).map(|check| check.outcome);
-        assert_eq!(["a", "b", "local"].map(outcome), [None, Some(Outcome::Unknown), Some(Outcome::Failed)]);
-        assert!(zone_problem("us-east-1", "c", &all).unwrap().fix.unwrap().ends_with(": a, b"));
+        assert_eq!(
+            ["a", "b", "local"].map(outcome),
+            [None, Some(Outcome::Unknown), Some(Outcome::Failed)]
+        );
+        assert!(
+            zone_problem("us-east-1", "c", &all)
+                .unwrap()
+                .fix
+                .unwrap()
+                .ends_with(": a, b")
+        );
     }
 }

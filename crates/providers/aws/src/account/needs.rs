@@ -43,26 +43,38 @@ impl GroupNeeds {
     /// How many of `size` instances are On-Demand. Auto Scaling rounds in their favour.
     pub fn on_demand(&self, size: u32) -> u32 {
         let base = size.min(self.on_demand_base);
-        base + (size - base).saturating_mul(self.on_demand_percentage.min(100)).div_ceil(100)
+        base + (size - base)
+            .saturating_mul(self.on_demand_percentage.min(100))
+            .div_ceil(100)
     }
 
     fn of_fleet(fleet: &Fleet, subnets: &[Subnet]) -> Self {
         let policy = &fleet.spec["mixedInstancesPolicy"];
-        let count = |key: &str| policy[key].as_u64().and_then(|count| u32::try_from(count).ok());
+        let count = |key: &str| {
+            policy[key]
+                .as_u64()
+                .and_then(|count| u32::try_from(count).ok())
+        };
         let mixed_types = policy.texts("instances");
         Self {
             name: fleet.name.clone(),
-            machine_types: if mixed_types.is_empty() { vec![fleet.machine_type.clone()] } else { mixed_types },
+            machine_types: if mixed_types.is_empty() {
+                vec![fleet.machine_type.clone()]
+            } else {
+                mixed_types
+            },
             architecture: fleet.architecture,
             zones: zones_of(&fleet.subnets, subnets),
             min_size: fleet.size,
             max_size: fleet.max_size,
             on_demand_base: count("onDemandBase").unwrap_or(0),
-            on_demand_percentage: count("onDemandAboveBase").unwrap_or(if fleet.spec["maxPrice"].is_null() {
-                100
-            } else {
-                0
-            }),
+            on_demand_percentage: count("onDemandAboveBase").unwrap_or(
+                if fleet.spec["maxPrice"].is_null() {
+                    100
+                } else {
+                    0
+                },
+            ),
         }
     }
 
@@ -81,32 +93,60 @@ impl GroupNeeds {
 }
 
 fn zones_of(names: &[String], subnets: &[Subnet]) -> BTreeSet<String> {
-    subnets.iter().filter(|subnet| names.contains(&subnet.name)).map(|subnet| subnet.zone.clone()).collect()
+    subnets
+        .iter()
+        .filter(|subnet| names.contains(&subnet.name))
+        .map(|subnet| subnet.zone.clone())
+        .collect()
 }
 
 impl Needs {
     pub fn of(cluster: &Cluster) -> Self {
         match (&cluster.aws, &cluster.managed) {
             (Some(aws), _) => Self::self_hosted(aws, &cluster.addons.spec),
-            (None, Some(managed)) => Self::on_eks(managed, shortened(&cluster.name.dashed(), LONGEST_EKS_NAME)),
+            (None, Some(managed)) => {
+                Self::on_eks(managed, shortened(&cluster.name.dashed(), LONGEST_EKS_NAME))
+            }
             (None, None) => Self::default(),
         }
     }
 
     /// Every machine type of any group.
     pub fn machine_types(&self) -> BTreeSet<&String> {
-        self.groups.iter().flat_map(|group| &group.machine_types).collect()
+        self.groups
+            .iter()
+            .flat_map(|group| &group.machine_types)
+            .collect()
     }
 
     fn self_hosted(aws: &Aws, spec: &Value) -> Self {
-        let api_ports = if aws.balancer.as_ref().is_some_and(|balancer| balancer.has_certificate) { 2 } else { 1 };
+        let api_ports = if aws
+            .balancer
+            .as_ref()
+            .is_some_and(|balancer| balancer.has_certificate)
+        {
+            2
+        } else {
+            1
+        };
         let rules = |is_ipv6: bool| {
-            let count = |list: &str| spec.texts(list).iter().filter(|range| range.contains(':') == is_ipv6).count();
+            let count = |list: &str| {
+                spec.texts(list)
+                    .iter()
+                    .filter(|range| range.contains(':') == is_ipv6)
+                    .count()
+            };
             // Node ports are opened for TCP and for UDP.
-            (count("kubernetesApiAccess") * api_ports).max(count("nodePortAccess") * 2).max(count("sshAccess"))
+            (count("kubernetesApiAccess") * api_ports)
+                .max(count("nodePortAccess") * 2)
+                .max(count("sshAccess"))
         };
         Self {
-            groups: aws.groups.iter().map(|fleet| GroupNeeds::of_fleet(fleet, &aws.subnets)).collect(),
+            groups: aws
+                .groups
+                .iter()
+                .map(|fleet| GroupNeeds::of_fleet(fleet, &aws.subnets))
+                .collect(),
             security_group_rules: rules(false).max(rules(true)),
             ..Self::of_network(&aws.subnets, aws.place.network_id.is_none())
         }
@@ -114,7 +154,11 @@ impl Needs {
 
     fn on_eks(managed: &Managed, name: String) -> Self {
         Self {
-            groups: managed.pools.iter().map(|pool| GroupNeeds::of_pool(pool, &managed.zonal_subnets)).collect(),
+            groups: managed
+                .pools
+                .iter()
+                .map(|pool| GroupNeeds::of_pool(pool, &managed.zonal_subnets))
+                .collect(),
             eks_name: Some(name),
             ..Self::of_network(&managed.zonal_subnets, managed.place.network_id.is_none())
         }
@@ -125,7 +169,12 @@ impl Needs {
         let gateways: BTreeSet<(&String, Option<&String>)> = subnets
             .iter()
             .filter(|subnet| subnet.kind == SubnetKind::Private && subnet.id.is_none())
-            .filter(|subnet| subnet.egress.as_ref().is_none_or(|egress| egress.starts_with("eipalloc-")))
+            .filter(|subnet| {
+                subnet
+                    .egress
+                    .as_ref()
+                    .is_none_or(|egress| egress.starts_with("eipalloc-"))
+            })
             .map(|subnet| (&subnet.zone, subnet.egress.as_ref()))
             .collect();
         let mut nat_gateways = BTreeMap::<String, usize>::new();
@@ -135,7 +184,10 @@ impl Needs {
         Self {
             zones: subnets.iter().map(|subnet| subnet.zone.clone()).collect(),
             has_own_vpc,
-            elastic_ips: gateways.iter().filter(|(_, address)| address.is_none()).count(),
+            elastic_ips: gateways
+                .iter()
+                .filter(|(_, address)| address.is_none())
+                .count(),
             nat_gateways,
             ..Self::default()
         }

@@ -17,7 +17,12 @@ use crate::tags;
 /// Each class of instances that has vCPU quotas of its own: its name, the letters that its families start with, and
 /// the codes of its quotas for On-Demand and for Spot instances.
 const VCPU_QUOTAS: [(&str, &[&str], &str, &str); 8] = [
-    ("standard", &["a", "c", "d", "h", "i", "im", "is", "m", "r", "t", "z"], "L-1216C47A", "L-34B43A08"),
+    (
+        "standard",
+        &["a", "c", "d", "h", "i", "im", "is", "m", "r", "t", "z"],
+        "L-1216C47A",
+        "L-34B43A08",
+    ),
     ("DL", &["dl"], "L-6E869C2A", "L-85EED4F7"),
     ("F", &["f"], "L-74FC7D96", "L-88CF9481"),
     ("G and VT", &["g", "gr", "vt"], "L-DB2E81BA", "L-3819A6DF"),
@@ -42,12 +47,32 @@ struct Demand {
 }
 
 impl Demand {
-    fn fixed(service: &'static str, code: &'static str, unit: &str, needed: usize, used_by_others: usize) -> Self {
-        Self { service, code, unit: unit.into(), needed, at_most: needed, used_by_others }
+    fn fixed(
+        service: &'static str,
+        code: &'static str,
+        unit: &str,
+        needed: usize,
+        used_by_others: usize,
+    ) -> Self {
+        Self {
+            service,
+            code,
+            unit: unit.into(),
+            needed,
+            at_most: needed,
+            used_by_others,
+        }
     }
 
     fn judge(&self, region: &str, quota: usize) -> AccountCheck {
-        let Self { service, code, unit, needed, at_most, used_by_others } = self;
+        let Self {
+            service,
+            code,
+            unit,
+            needed,
+            at_most,
+            used_by_others,
+        } = self;
         let free = quota.saturating_sub(*used_by_others);
         let room = format!("the quota is {quota}, of which others use {used_by_others}");
         let fix = format!(
@@ -56,12 +81,21 @@ impl Demand {
             used_by_others + at_most
         );
         if *needed > free {
-            AccountCheck::failed(Subject::Quotas, format!("{unit}: the cluster needs {needed}, and {room}."), fix)
+            AccountCheck::failed(
+                Subject::Quotas,
+                format!("{unit}: the cluster needs {needed}, and {room}."),
+                fix,
+            )
         } else if *at_most > free {
-            let finding = format!("{unit}: the cluster needs {at_most} with its groups at their maxSize, and {room}.");
+            let finding = format!(
+                "{unit}: the cluster needs {at_most} with its groups at their maxSize, and {room}."
+            );
             AccountCheck::unknown(Subject::Quotas, finding, fix)
         } else {
-            AccountCheck::passed(Subject::Quotas, format!("{unit}: the cluster needs {needed}, and {room}."))
+            AccountCheck::passed(
+                Subject::Quotas,
+                format!("{unit}: the cluster needs {needed}, and {room}."),
+            )
         }
     }
 }
@@ -75,18 +109,37 @@ pub(super) async fn check(scope: &Scope, needs: &Needs, account: &str) -> Vec<Ac
     );
     let mut checks = Vec::new();
     let mut demands = Vec::new();
-    for (name, counted) in [("vCPUs", vcpus), ("VPCs", vpcs), ("Elastic IPs", addresses), ("NAT gateways", gateways)] {
+    for (name, counted) in [
+        ("vCPUs", vcpus),
+        ("VPCs", vpcs),
+        ("Elastic IPs", addresses),
+        ("NAT gateways", gateways),
+    ] {
         match counted {
             Ok(counted) => demands.extend(counted),
-            Err(error) => checks.push(unchecked(Subject::Quotas, &format!("The quota of {name}"), &error)),
+            Err(error) => checks.push(unchecked(
+                Subject::Quotas,
+                &format!("The quota of {name}"),
+                &error,
+            )),
         }
     }
     if needs.security_group_rules > 0 {
-        demands.push(Demand::fixed("vpc", "L-0EA8095F", "Rules in one security group", needs.security_group_rules, 0));
+        demands.push(Demand::fixed(
+            "vpc",
+            "L-0EA8095F",
+            "Rules in one security group",
+            needs.security_group_rules,
+            0,
+        ));
     }
     let judge = async |demand: &Demand| match quota(scope, demand).await {
         Ok(quota) => demand.judge(&scope.place.region, quota),
-        Err(error) => unchecked(Subject::Quotas, &format!("The quota \"{}\"", demand.unit), &error),
+        Err(error) => unchecked(
+            Subject::Quotas,
+            &format!("The quota \"{}\"", demand.unit),
+            &error,
+        ),
     };
     checks.extend(join_all(demands.iter().map(judge)).await);
     checks
@@ -94,33 +147,73 @@ pub(super) async fn check(scope: &Scope, needs: &Needs, account: &str) -> Vec<Ac
 
 async fn quota(scope: &Scope, demand: &Demand) -> Result<usize> {
     let client = aws_sdk_servicequotas::Client::new(&scope.api.config);
-    let answer = send!(client.get_service_quota().service_code(demand.service).quota_code(demand.code))?;
-    let value =
-        answer.quota().and_then(|quota| quota.value()).context("Service Quotas GetServiceQuota gave no value")?;
+    let answer = send!(
+        client
+            .get_service_quota()
+            .service_code(demand.service)
+            .quota_code(demand.code)
+    )?;
+    let value = answer
+        .quota()
+        .and_then(|quota| quota.value())
+        .context("Service Quotas GetServiceQuota gave no value")?;
     Ok(value as usize)
 }
 
 /// The name of a machine type's class, and the code of the quota that it counts against.
 fn vcpu_quota(machine_type: &str, is_spot: bool) -> Option<(&'static str, &'static str)> {
-    let letters = machine_type.split(|character: char| !character.is_ascii_alphabetic()).next()?;
-    let (class, _, on_demand, spot) = VCPU_QUOTAS.into_iter().find(|(_, starts, ..)| starts.contains(&letters))?;
+    let letters = machine_type
+        .split(|character: char| !character.is_ascii_alphabetic())
+        .next()?;
+    let (class, _, on_demand, spot) = VCPU_QUOTAS
+        .into_iter()
+        .find(|(_, starts, ..)| starts.contains(&letters))?;
     Some((class, if is_spot { spot } else { on_demand }))
 }
 
 /// By quota code. A group with a choice of machine types counts with its smallest, so that no need is overstated.
-fn vcpu_demands(groups: &[GroupNeeds], sizes: &HashMap<String, usize>) -> BTreeMap<&'static str, Demand> {
+fn vcpu_demands(
+    groups: &[GroupNeeds],
+    sizes: &HashMap<String, usize>,
+) -> BTreeMap<&'static str, Demand> {
     let mut demands = BTreeMap::<&'static str, Demand>::new();
     for group in groups {
-        let Some(vcpus) = group.machine_types.iter().filter_map(|name| sizes.get(name)).min() else { continue };
+        let Some(vcpus) = group
+            .machine_types
+            .iter()
+            .filter_map(|name| sizes.get(name))
+            .min()
+        else {
+            continue;
+        };
         for is_spot in [false, true] {
-            let mut quotas = group.machine_types.iter().map(|name| vcpu_quota(name, is_spot));
-            let Some((class, code)) = quotas.next().flatten() else { continue };
-            let count = |size: u32| if is_spot { size - group.on_demand(size) } else { group.on_demand(size) };
+            let mut quotas = group
+                .machine_types
+                .iter()
+                .map(|name| vcpu_quota(name, is_spot));
+            let Some((class, code)) = quotas.next().flatten() else {
+                continue;
+            };
+            let count = |size: u32| {
+                if is_spot {
+                    size - group.on_demand(size)
+                } else {
+                    group.on_demand(size)
+                }
+            };
             if count(group.max_size) == 0 || quotas.any(|other| other != Some((class, code))) {
                 continue;
             }
-            let unit = format!("vCPUs of {class} {} instances", if is_spot { "Spot" } else { "On-Demand" });
-            let demand = demands.entry(code).or_insert(Demand { service: "ec2", code, unit, ..Demand::default() });
+            let unit = format!(
+                "vCPUs of {class} {} instances",
+                if is_spot { "Spot" } else { "On-Demand" }
+            );
+            let demand = demands.entry(code).or_insert(Demand {
+                service: "ec2",
+                code,
+                unit,
+                ..Demand::default()
+            });
             demand.needed += count(group.min_size) as usize * vcpus;
             demand.at_most += count(group.max_size) as usize * vcpus;
         }
@@ -129,30 +222,49 @@ fn vcpu_demands(groups: &[GroupNeeds], sizes: &HashMap<String, usize>) -> BTreeM
 }
 
 async fn vcpus(scope: &Scope, needs: &Needs) -> Result<Vec<Demand>> {
-    let running = scope.api.ec2.describe_instances().filters(any_of("instance-state-name", ["pending", "running"]));
-    let (types, reservations) =
-        tokio::try_join!(machine_types::describe(scope, needs), async { all!(running.max_results(1000)) })?;
-    let sizes = types.into_iter().filter_map(|(name, info)| Some((name, info.v_cpu_info?.default_v_cpus? as usize)));
+    let running = scope
+        .api
+        .ec2
+        .describe_instances()
+        .filters(any_of("instance-state-name", ["pending", "running"]));
+    let (types, reservations) = tokio::try_join!(machine_types::describe(scope, needs), async {
+        all!(running.max_results(1000))
+    })?;
+    let sizes = types
+        .into_iter()
+        .filter_map(|(name, info)| Some((name, info.v_cpu_info?.default_v_cpus? as usize)));
     let mut demands = vcpu_demands(&needs.groups, &sizes.collect());
 
     let is_ours = |instance: &Instance| {
         tag(instance, tags::ID) == Some(scope.id.as_str())
-            || needs.eks_name.as_deref().is_some_and(|name| tag(instance, "aws:eks:cluster-name") == Some(name))
+            || needs
+                .eks_name
+                .as_deref()
+                .is_some_and(|name| tag(instance, "aws:eks:cluster-name") == Some(name))
     };
     // Dedicated Hosts have quotas of their own, and a reservation may count against another account's.
     let is_exempt = |instance: &Instance| {
         instance.capacity_reservation_id.is_some()
-            || instance.placement().and_then(|placement| placement.tenancy()) == Some(&Tenancy::Host)
+            || instance
+                .placement()
+                .and_then(|placement| placement.tenancy())
+                == Some(&Tenancy::Host)
     };
-    for instance in reservations.iter().flat_map(|reservation| reservation.instances()) {
+    for instance in reservations
+        .iter()
+        .flat_map(|reservation| reservation.instances())
+    {
         let is_spot = instance.instance_lifecycle() == Some(&InstanceLifecycleType::Spot);
-        let quota = instance.instance_type().and_then(|name| vcpu_quota(name.as_str(), is_spot));
+        let quota = instance
+            .instance_type()
+            .and_then(|name| vcpu_quota(name.as_str(), is_spot));
         if let Some(demand) = quota.and_then(|(_, code)| demands.get_mut(code))
             && let Some(cpu) = instance.cpu_options()
             && !is_ours(instance)
             && !is_exempt(instance)
         {
-            demand.used_by_others += (cpu.core_count.unwrap_or(0) * cpu.threads_per_core.unwrap_or(1)) as usize;
+            demand.used_by_others +=
+                (cpu.core_count.unwrap_or(0) * cpu.threads_per_core.unwrap_or(1)) as usize;
         }
     }
     Ok(demands.into_values().collect())
@@ -164,8 +276,16 @@ async fn vpcs(scope: &Scope, needs: &Needs, account: &str) -> Result<Vec<Demand>
     }
     let listed = all!(scope.api.ec2.describe_vpcs())?;
     // One that another account shares with this one counts there.
-    let others = listed.iter().filter(|vpc| vpc.owner_id() == Some(account) && !scope.is_ours(&tags_of!(vpc.tags())));
-    Ok(vec![Demand::fixed("vpc", "L-F678F1CE", "VPCs", 1, others.count())])
+    let others = listed
+        .iter()
+        .filter(|vpc| vpc.owner_id() == Some(account) && !scope.is_ours(&tags_of!(vpc.tags())));
+    Ok(vec![Demand::fixed(
+        "vpc",
+        "L-F678F1CE",
+        "VPCs",
+        1,
+        others.count(),
+    )])
 }
 
 async fn elastic_ips(scope: &Scope, needs: &Needs) -> Result<Vec<Demand>> {
@@ -175,11 +295,19 @@ async fn elastic_ips(scope: &Scope, needs: &Needs) -> Result<Vec<Demand>> {
     let listed = send!(scope.api.ec2.describe_addresses())?;
     // The account's own ranges don't count, and neither do the addresses that AWS gives to load balancers.
     let others = listed.addresses().iter().filter(|address| {
-        address.public_ipv4_pool().is_none_or(|pool| pool == "amazon")
+        address
+            .public_ipv4_pool()
+            .is_none_or(|pool| pool == "amazon")
             && address.service_managed().is_none()
             && !scope.is_ours(&tags_of!(address.tags()))
     });
-    Ok(vec![Demand::fixed("ec2", "L-0263D0A3", "Elastic IPs", needs.elastic_ips, others.count())])
+    Ok(vec![Demand::fixed(
+        "ec2",
+        "L-0263D0A3",
+        "Elastic IPs",
+        needs.elastic_ips,
+        others.count(),
+    )])
 }
 
 async fn nat_gateways(scope: &Scope, needs: &Needs) -> Result<Vec<Demand>> {
@@ -188,18 +316,39 @@ async fn nat_gateways(scope: &Scope, needs: &Needs) -> Result<Vec<Demand>> {
     }
     let listed = all!(scope.api.ec2.describe_nat_gateways())?;
     let others = listed.iter().filter(|gateway| {
-        matches!(gateway.state(), Some(NatGatewayState::Pending | NatGatewayState::Available))
-            && !scope.is_ours(&tags_of!(gateway.tags()))
+        matches!(
+            gateway.state(),
+            Some(NatGatewayState::Pending | NatGatewayState::Available)
+        ) && !scope.is_ours(&tags_of!(gateway.tags()))
     });
     let subnet_ids: Vec<&str> = others.filter_map(|gateway| gateway.subnet_id()).collect();
     let mut zones = HashMap::new();
     for ids in subnet_ids.chunks(MOST_FILTER_VALUES) {
-        let subnets = all!(scope.api.ec2.describe_subnets().filters(any_of("subnet-id", ids.iter().copied())))?;
-        zones.extend(subnets.into_iter().filter_map(|subnet| subnet.subnet_id.zip(subnet.availability_zone)));
+        let subnets = all!(
+            scope
+                .api
+                .ec2
+                .describe_subnets()
+                .filters(any_of("subnet-id", ids.iter().copied()))
+        )?;
+        zones.extend(
+            subnets
+                .into_iter()
+                .filter_map(|subnet| subnet.subnet_id.zip(subnet.availability_zone)),
+        );
     }
     let demand = |(zone, needed): (&String, &usize)| {
-        let used = subnet_ids.iter().filter(|id| zones.get(**id) == Some(zone)).count();
-        Demand::fixed("vpc", "L-FE5A380F", &format!("NAT gateways in {zone}"), *needed, used)
+        let used = subnet_ids
+            .iter()
+            .filter(|id| zones.get(**id) == Some(zone))
+            .count();
+        Demand::fixed(
+            "vpc",
+            "L-FE5A380F",
+            &format!("NAT gateways in {zone}"),
+            *needed,
+            used,
+        )
     };
     Ok(needs.nat_gateways.iter().map(demand).collect())
 }
@@ -212,7 +361,12 @@ mod tests {
 
     #[test]
     fn vcpus_count_by_class_and_by_the_way_they_are_bought() {
-        let sizes = [("m5.large", 2), ("m5.xlarge", 4), ("inf2.xlarge", 4), ("hpc7a.12xlarge", 24)];
+        let sizes = [
+            ("m5.large", 2),
+            ("m5.xlarge", 4),
+            ("inf2.xlarge", 4),
+            ("hpc7a.12xlarge", 24),
+        ];
         let sizes = sizes.map(|(name, vcpus)| (name.to_owned(), vcpus)).into();
         let groups = [
             GroupNeeds::sample(&["m5.xlarge"], 1),
@@ -221,12 +375,16 @@ mod tests {
                 on_demand_percentage: 50,
                 ..GroupNeeds::sample(&["m5.xlarge", "m5.large"], 4)
             },
-            GroupNeeds { max_size: 3, ..GroupNeeds::sample(&["inf2.xlarge"], 0) },
+            GroupNeeds {
+                max_size: 3,
+                ..GroupNeeds::sample(&["inf2.xlarge"], 0)
+            },
             GroupNeeds::sample(&["hpc7a.12xlarge"], 1),
         ];
         let demands = vcpu_demands(&groups, &sizes).into_values();
-        let demands: Vec<String> =
-            demands.map(|demand| format!("{} {} {}", demand.unit, demand.needed, demand.at_most)).collect();
+        let demands: Vec<String> = demands
+            .map(|demand| format!("{} {} {}", demand.unit, demand.needed, demand.at_most))
+            .collect();
         let expected = [
             "vCPUs of standard On-Demand instances 10 10",
             "vCPUs of Inf On-Demand instances 0 12",
@@ -237,9 +395,21 @@ mod tests {
 
     #[test]
     fn a_quota_fails_only_if_the_smallest_cluster_does_not_fit() {
-        let demand = Demand { at_most: 8, ..Demand::fixed("ec2", "L-1", "vCPUs", 4, 2) };
+        let demand = Demand {
+            at_most: 8,
+            ..Demand::fixed("ec2", "L-1", "vCPUs", 4, 2)
+        };
         let outcomes = [5, 6, 10].map(|quota| demand.judge("us-east-1", quota).outcome);
-        assert_eq!(outcomes, [Outcome::Failed, Outcome::Unknown, Outcome::Passed]);
-        assert!(demand.judge("us-east-1", 5).fix.unwrap().ends_with("--quota-code L-1 --desired-value 10`"));
+        assert_eq!(
+            outcomes,
+            [Outcome::Failed, Outcome::Unknown, Outcome::Passed]
+        );
+        assert!(
+            demand
+                .judge("us-east-1", 5)
+                .fix
+                .unwrap()
+                .ends_with("--quota-code L-1 --desired-value 10`")
+        );
     }
 }

@@ -12,8 +12,16 @@ const SERVICES: [(&str, &str, &str); 13] = [
     ("aws_sdk_autoscaling", "Auto Scaling", "autoscaling"),
     ("aws_sdk_ec2", "EC2", "ec2"),
     ("aws_sdk_ecr", "ECR", "ecr"),
-    ("aws_sdk_elasticloadbalancing", "Elastic Load Balancing (classic)", "elasticloadbalancing"),
-    ("aws_sdk_elasticloadbalancingv2", "Elastic Load Balancing", "elasticloadbalancing"),
+    (
+        "aws_sdk_elasticloadbalancing",
+        "Elastic Load Balancing (classic)",
+        "elasticloadbalancing",
+    ),
+    (
+        "aws_sdk_elasticloadbalancingv2",
+        "Elastic Load Balancing",
+        "elasticloadbalancing",
+    ),
     ("aws_sdk_eventbridge", "EventBridge", "events"),
     ("aws_sdk_iam", "IAM", "iam"),
     ("aws_sdk_kms", "KMS", "kms"),
@@ -24,7 +32,11 @@ const SERVICES: [(&str, &str, &str); 13] = [
     ("aws_sdk_sts", "STS", "sts"),
 ];
 
-const DENIED: [&str; 3] = ["AccessDenied", "AccessDeniedException", "UnauthorizedOperation"];
+const DENIED: [&str; 3] = [
+    "AccessDenied",
+    "AccessDeniedException",
+    "UnauthorizedOperation",
+];
 const BAD_CREDENTIALS: [&str; 6] = [
     "AuthFailure",
     "ExpiredToken",
@@ -42,7 +54,14 @@ const THROTTLED: [&str; 5] = [
 ];
 
 // Parts of error codes, and of messages in lower case. Auto Scaling and IAM give some causes only in words.
-const UNKNOWN_CODES: [&str; 6] = ["NotFound", "NotAttached", "NoSuch", "NonExistent", "DoesNotExist", "InvalidVPCId"];
+const UNKNOWN_CODES: [&str; 6] = [
+    "NotFound",
+    "NotAttached",
+    "NoSuch",
+    "NonExistent",
+    "DoesNotExist",
+    "InvalidVPCId",
+];
 const UNKNOWN_MESSAGES: [&str; 5] = [
     "invalid iam instance profile",
     "invalid principal",
@@ -50,7 +69,13 @@ const UNKNOWN_MESSAGES: [&str; 5] = [
     "does not exist",
     "target groups may not be valid",
 ];
-const EXISTS_CODES: [&str; 5] = ["AlreadyExists", "Duplicate", "AlreadyAssociated", ".Conflict", "CidrConflict"];
+const EXISTS_CODES: [&str; 5] = [
+    "AlreadyExists",
+    "Duplicate",
+    "AlreadyAssociated",
+    ".Conflict",
+    "CidrConflict",
+];
 const EXISTS_MESSAGES: [&str; 2] = ["already exists", "instancesessionsperinstanceprofile"];
 const IN_USE_CODES: [&str; 8] = [
     "ConcurrentModification",
@@ -103,11 +128,15 @@ impl CallError {
         let path = std::any::type_name::<E>();
         let sdk = path.split("::").next().unwrap_or(path);
         let type_name = path.rsplit("::").next().unwrap_or(path);
-        let (_, service, policy_prefix) =
-            SERVICES.into_iter().find(|(name, ..)| *name == sdk).unwrap_or((sdk, sdk, sdk));
+        let (_, service, policy_prefix) = SERVICES
+            .into_iter()
+            .find(|(name, ..)| *name == sdk)
+            .unwrap_or((sdk, sdk, sdk));
         let causes = std::iter::successors(Some(error as &dyn Error), |&cause| cause.source());
         let causes: Vec<String> = causes.map(ToString::to_string).collect();
-        let status = error.raw_response().map(|response| response.status().as_u16());
+        let status = error
+            .raw_response()
+            .map(|response| response.status().as_u16());
         let message = match error.code() {
             Some(_) => error.message().unwrap_or_default().to_owned(),
             None => causes.last().cloned().unwrap_or_default(),
@@ -119,21 +148,29 @@ impl CallError {
             status,
             code: error.code().map(str::to_owned),
             message,
-            lacks_credentials: status.is_none() && causes.iter().any(|cause| cause.contains("credential")),
+            lacks_credentials: status.is_none()
+                && causes.iter().any(|cause| cause.contains("credential")),
             is_unsure: false,
         }
     }
 
     fn fault(&self) -> Fault {
         let code = self.code.as_deref().unwrap_or_default();
-        let message = if self.code.is_some() { self.message.to_lowercase() } else { String::new() };
+        let message = if self.code.is_some() {
+            self.message.to_lowercase()
+        } else {
+            String::new()
+        };
         let has = |text: &str, parts: &[&str]| parts.iter().any(|part| text.contains(part));
         if self.is_unsure {
             Fault::Unsure
         } else if self.action == "ReleaseAddress" && code == "AuthFailure" {
             // That is how EC2 says that a NAT gateway still has the address, also for a while after its deletion.
             Fault::InUse
-        } else if self.lacks_credentials || DENIED.contains(&code) || BAD_CREDENTIALS.contains(&code) {
+        } else if self.lacks_credentials
+            || DENIED.contains(&code)
+            || BAD_CREDENTIALS.contains(&code)
+        {
             Fault::Denied
         } else if THROTTLED.contains(&code) {
             Fault::Throttled
@@ -173,8 +210,14 @@ impl fmt::Display for CallError {
         match (&self.code, self.status) {
             (Some(code), _) if self.message.is_empty() => write!(f, " with {code}")?,
             (Some(code), _) => write!(f, " with {code}: {}", self.message)?,
-            (None, Some(status)) => write!(f, " with HTTP {status}: the reply can't be read: {}", self.message)?,
-            (None, None) if self.lacks_credentials => write!(f, ": there are no usable credentials: {}", self.message)?,
+            (None, Some(status)) => write!(
+                f,
+                " with HTTP {status}: the reply can't be read: {}",
+                self.message
+            )?,
+            (None, None) if self.lacks_credentials => {
+                write!(f, ": there are no usable credentials: {}", self.message)?
+            }
             (None, None) => write!(f, ": no reply came: {}", self.message)?,
         }
         match self.hint() {
@@ -191,7 +234,9 @@ pub(crate) async fn call<T, E>(request: impl Future<Output = Result<T, SdkError<
 where
     E: ProvideErrorMetadata + Error + 'static,
 {
-    Box::pin(request).await.map_err(|error| CallError::new(&error).into())
+    Box::pin(request)
+        .await
+        .map_err(|error| CallError::new(&error).into())
 }
 
 /// For a call that was sent only once. Unless AWS has plainly refused it, its fault becomes [`Fault::Unsure`].

@@ -5,7 +5,9 @@ use std::sync::{Arc, Mutex};
 
 use aws_config::Region;
 use aws_credential_types::Credentials;
-use aws_smithy_runtime_api::client::http::{HttpConnector, HttpConnectorFuture, SharedHttpConnector, http_client_fn};
+use aws_smithy_runtime_api::client::http::{
+    HttpConnector, HttpConnectorFuture, SharedHttpConnector, http_client_fn,
+};
 use aws_smithy_runtime_api::client::orchestrator::{HttpRequest, HttpResponse};
 use aws_smithy_runtime_api::client::result::ConnectorError;
 use aws_smithy_types::body::SdkBody;
@@ -36,13 +38,19 @@ impl fmt::Debug for Connector {
 impl HttpConnector for Connector {
     fn call(&self, request: HttpRequest) -> HttpConnectorFuture {
         let body = String::from_utf8_lossy(request.body().bytes().unwrap_or_default());
-        let action = body.strip_prefix("Action=").and_then(|rest| rest.split('&').next()).unwrap_or_default();
+        let action = body
+            .strip_prefix("Action=")
+            .and_then(|rest| rest.split('&').next())
+            .unwrap_or_default();
         let mut script = self.0.lock().unwrap();
         let (status, reply) = (*script)(action, &body);
         if status == NO_REPLY {
             return HttpConnectorFuture::ready(Err(ConnectorError::other(reply.into(), None)));
         }
-        HttpConnectorFuture::ready(Ok(HttpResponse::new(status.try_into().unwrap(), SdkBody::from(reply))))
+        HttpConnectorFuture::ready(Ok(HttpResponse::new(
+            status.try_into().unwrap(),
+            SdkBody::from(reply),
+        )))
     }
 }
 
@@ -57,25 +65,44 @@ pub(crate) async fn scope(script: impl FnMut(&str, &str) -> Reply + Send + 'stat
         api: Api::load(loader).await,
         name: "prod".parse().unwrap(),
         id: CLUSTER_ID.parse::<ClusterId>().unwrap(),
-        place: Place { region: "us-east-1".into(), ..Place::default() },
+        place: Place {
+            region: "us-east-1".into(),
+            ..Place::default()
+        },
         zone: Default::default(),
         known: Default::default(),
     }
 }
 
 pub(crate) fn ec2_reply(action: &str, content: &str) -> Reply {
-    (200, format!("<{action}Response>{content}</{action}Response>"))
+    (
+        200,
+        format!("<{action}Response>{content}</{action}Response>"),
+    )
 }
 
 pub(crate) fn ec2_error(status: u16, code: &str) -> Reply {
-    (status, format!("<Response><Errors><Error><Code>{code}</Code><Message>No.</Message></Error></Errors></Response>"))
+    (
+        status,
+        format!(
+            "<Response><Errors><Error><Code>{code}</Code><Message>No.</Message></Error></Errors></Response>"
+        ),
+    )
 }
 
 /// In the form of Auto Scaling, Elastic Load Balancing, IAM and STS.
 pub(crate) fn query_reply(action: &str, content: &str) -> Reply {
-    (200, format!("<{action}Response><{action}Result>{content}</{action}Result></{action}Response>"))
+    (
+        200,
+        format!("<{action}Response><{action}Result>{content}</{action}Result></{action}Response>"),
+    )
 }
 
 pub(crate) fn query_error(status: u16, code: &str, message: &str) -> Reply {
-    (status, format!("<ErrorResponse><Error><Code>{code}</Code><Message>{message}</Message></Error></ErrorResponse>"))
+    (
+        status,
+        format!(
+            "<ErrorResponse><Error><Code>{code}</Code><Message>{message}</Message></Error></ErrorResponse>"
+        ),
+    )
 }

@@ -9,23 +9,41 @@ use super::{Fault, fault, if_found, relist};
 async fn an_error_names_the_service_and_the_action() {
     let scope = fake::scope(|action, _| match action {
         "CreateVpc" => ec2_error(400, "VpcLimitExceeded"),
-        "DescribeAutoScalingGroups" => query_error(403, "AccessDenied", "The role was not found in the policy."),
+        "DescribeAutoScalingGroups" => {
+            query_error(403, "AccessDenied", "The role was not found in the policy.")
+        }
         _ => (400, "Bad Gateway".into()),
     })
     .await;
 
-    let unreadable = all!(scope.api.iam.list_instance_profile_tags().instance_profile_name("a")).unwrap_err();
+    let unreadable = all!(
+        scope
+            .api
+            .iam
+            .list_instance_profile_tags()
+            .instance_profile_name("a")
+    )
+    .unwrap_err();
     let expected = "IAM ListInstanceProfileTags failed with HTTP 400: the reply can't be read: ";
     assert!(unreadable.to_string().starts_with(expected), "{unreadable}");
 
     let refused = send_once!(scope.api.ec2.create_vpc()).unwrap_err();
-    let expected = "EC2 CreateVpc failed with VpcLimitExceeded: No.\nhint: the account has reached a quota";
+    let expected =
+        "EC2 CreateVpc failed with VpcLimitExceeded: No.\nhint: the account has reached a quota";
     assert!(refused.to_string().starts_with(expected), "{refused}");
 
     // Its words must not make it pass for a resource that is gone.
-    let denied = if_found(all!(scope.api.scaling.describe_auto_scaling_groups())).unwrap_err().to_string();
-    assert!(denied.starts_with("Auto Scaling DescribeAutoScalingGroups failed with AccessDenied"), "{denied}");
-    assert!(denied.contains("hint: allow autoscaling:DescribeAutoScalingGroups"), "{denied}");
+    let denied = if_found(all!(scope.api.scaling.describe_auto_scaling_groups()))
+        .unwrap_err()
+        .to_string();
+    assert!(
+        denied.starts_with("Auto Scaling DescribeAutoScalingGroups failed with AccessDenied"),
+        "{denied}"
+    );
+    assert!(
+        denied.contains("hint: allow autoscaling:DescribeAutoScalingGroups"),
+        "{denied}"
+    );
 }
 
 #[tokio::test]
@@ -41,7 +59,10 @@ async fn a_call_that_is_sent_once_is_unsure_only_if_it_may_have_been_carried_out
         let scope = fake::scope(move |_, _| reply.clone()).await;
         let error = send_once!(scope.api.ec2.create_vpc()).unwrap_err();
         assert_eq!(fault(&error), expected, "{error}");
-        assert!(error.to_string().starts_with("EC2 CreateVpc failed"), "{error}");
+        assert!(
+            error.to_string().starts_with("EC2 CreateVpc failed"),
+            "{error}"
+        );
     }
 }
 
@@ -51,11 +72,21 @@ async fn many_calls_that_are_throttled_together_are_all_retried() {
     let scope = fake::scope(move |action, body| {
         let count = attempts.entry(body.into()).or_default();
         *count += 1;
-        if *count <= 2 { query_error(400, "Throttling", "Rate exceeded") } else { query_reply(action, "") }
+        if *count <= 2 {
+            query_error(400, "Throttling", "Rate exceeded")
+        } else {
+            query_reply(action, "")
+        }
     })
     .await;
     let hooks = async |group: u32| {
-        send!(scope.api.scaling.describe_lifecycle_hooks().auto_scaling_group_name(group.to_string()))
+        send!(
+            scope
+                .api
+                .scaling
+                .describe_lifecycle_hooks()
+                .auto_scaling_group_name(group.to_string())
+        )
     };
     assert_eq!(try_join_all((0..120).map(hooks)).await.unwrap().len(), 120);
 }
@@ -64,9 +95,15 @@ async fn many_calls_that_are_throttled_together_are_all_retried() {
 async fn a_listing_starts_over_if_one_of_its_resources_has_gone() {
     let mut is_listed = true;
     let scope = fake::scope(move |action, _| match std::mem::take(&mut is_listed) {
-        true => query_error(400, "LoadBalancerNotFound", "One or more load balancers not found"),
+        true => query_error(
+            400,
+            "LoadBalancerNotFound",
+            "One or more load balancers not found",
+        ),
         false => query_reply(action, ""),
     })
     .await;
-    relist(async || send!(scope.api.balancing.describe_tags().resource_arns("a"))).await.unwrap();
+    relist(async || send!(scope.api.balancing.describe_tags().resource_arns("a")))
+        .await
+        .unwrap();
 }

@@ -11,11 +11,20 @@ use crate::resources::subnets::ROUTE_TABLE;
 
 fn deletion(kind: &'static str) -> Step {
     let observed = Observed::new(ResourceId::new(kind, "a"), json!({ "id": "id-1" }));
-    windlass_plan::plan(&[], &[observed]).unwrap().steps.remove(0)
+    windlass_plan::plan(&[], &[observed])
+        .unwrap()
+        .steps
+        .remove(0)
 }
 
 fn creation(kind: &'static str, properties: Value) -> Step {
-    windlass_plan::plan(&[Desired::new(ResourceId::new(kind, "a"), properties, "")], &[]).unwrap().steps.remove(0)
+    windlass_plan::plan(
+        &[Desired::new(ResourceId::new(kind, "a"), properties, "")],
+        &[],
+    )
+    .unwrap()
+    .steps
+    .remove(0)
 }
 
 /// Carries out a step, and returns its calls. `script` gets each action, and how often that was called before.
@@ -39,7 +48,10 @@ async fn an_address_is_released_once_its_nat_gateway_has_let_go_of_it() {
         0 => ec2_error(400, "AuthFailure"),
         _ => ec2_reply(action, ""),
     };
-    assert_eq!(calls_of(deletion(ADDRESS), script).await, ["ReleaseAddress"; 2]);
+    assert_eq!(
+        calls_of(deletion(ADDRESS), script).await,
+        ["ReleaseAddress"; 2]
+    );
 }
 
 #[tokio::test]
@@ -51,13 +63,18 @@ async fn a_lost_reply_makes_no_twin_though_the_resource_is_listed_late() {
                 "<item><key>windlass/cluster-id</key><value>{CLUSTER_ID}</value></item>\
                  <item><key>windlass/resource</key><value>a</value></item>"
             );
-            let address = format!("<item><allocationId>eipalloc-1</allocationId><tagSet>{tags}</tagSet></item>");
+            let address = format!(
+                "<item><allocationId>eipalloc-1</allocationId><tagSet>{tags}</tagSet></item>"
+            );
             ec2_reply(action, &format!("<addressesSet>{address}</addressesSet>"))
         }
         _ => ec2_reply(action, ""),
     };
     let calls = calls_of(creation(ADDRESS, json!({ "tags": {} })), script).await;
-    assert_eq!(calls, ["AllocateAddress", "DescribeAddresses", "DescribeAddresses"]);
+    assert_eq!(
+        calls,
+        ["AllocateAddress", "DescribeAddresses", "DescribeAddresses"]
+    );
 }
 
 #[tokio::test]
@@ -65,34 +82,66 @@ async fn a_security_group_is_deleted_though_one_of_its_interfaces_has_just_gone(
     let script = |action: &str, _: usize| match action {
         "DescribeNetworkInterfaces" => {
             let interface = "<networkInterfaceId>eni-1</networkInterfaceId><description>aws-K8S-i-1</description>";
-            ec2_reply(action, &format!("<networkInterfaceSet><item>{interface}</item></networkInterfaceSet>"))
+            ec2_reply(
+                action,
+                &format!("<networkInterfaceSet><item>{interface}</item></networkInterfaceSet>"),
+            )
         }
         "DeleteNetworkInterface" => ec2_error(400, "InvalidNetworkInterfaceID.NotFound"),
         _ => ec2_reply(action, ""),
     };
-    assert_eq!(calls_of(deletion(SECURITY_GROUP), script).await.last().unwrap(), "DeleteSecurityGroup");
+    assert_eq!(
+        calls_of(deletion(SECURITY_GROUP), script)
+            .await
+            .last()
+            .unwrap(),
+        "DeleteSecurityGroup"
+    );
 }
 
 #[tokio::test]
 async fn a_subnet_that_was_just_deleted_does_not_block_its_route_table() {
     let script = |action: &str, earlier: usize| match (action, earlier) {
         ("DescribeRouteTables", _) => {
-            let associations = "<associationSet><item><subnetId>subnet-1</subnetId></item></associationSet>";
-            ec2_reply(action, &format!("<routeTableSet><item>{associations}</item></routeTableSet>"))
+            let associations =
+                "<associationSet><item><subnetId>subnet-1</subnetId></item></associationSet>";
+            ec2_reply(
+                action,
+                &format!("<routeTableSet><item>{associations}</item></routeTableSet>"),
+            )
         }
         ("DeleteRouteTable", 0) => ec2_error(400, "DependencyViolation"),
         _ => ec2_reply(action, ""),
     };
-    assert_eq!(calls_of(deletion(ROUTE_TABLE), script).await.last().unwrap(), "DeleteRouteTable");
+    assert_eq!(
+        calls_of(deletion(ROUTE_TABLE), script)
+            .await
+            .last()
+            .unwrap(),
+        "DeleteRouteTable"
+    );
 }
 
 #[tokio::test]
 async fn a_new_nat_gateway_is_awaited_though_it_is_not_listed_at_first() {
     let script = |action: &str, earlier: usize| match (action, earlier) {
-        ("CreateNatGateway", _) => ec2_reply(action, "<natGateway><natGatewayId>nat-1</natGatewayId></natGateway>"),
+        ("CreateNatGateway", _) => ec2_reply(
+            action,
+            "<natGateway><natGatewayId>nat-1</natGatewayId></natGateway>",
+        ),
         (_, 0) => ec2_error(400, "NatGatewayNotFound"),
-        _ => ec2_reply(action, "<natGatewaySet><item><state>available</state></item></natGatewaySet>"),
+        _ => ec2_reply(
+            action,
+            "<natGatewaySet><item><state>available</state></item></natGatewaySet>",
+        ),
     };
     let calls = calls_of(creation(NAT, json!({ "tags": {} })), script).await;
-    assert_eq!(calls, ["CreateNatGateway", "DescribeNatGateways", "DescribeNatGateways"]);
+    assert_eq!(
+        calls,
+        [
+            "CreateNatGateway",
+            "DescribeNatGateways",
+            "DescribeNatGateways"
+        ]
+    );
 }

@@ -50,7 +50,12 @@ impl Kind for ClassicBalancer {
     }
 
     async fn delete(&self, scope: &Scope, have: &Value) -> Result<()> {
-        send!(classic_client(scope).delete_load_balancer().load_balancer_name(have.word("id"))).map(drop)
+        send!(
+            classic_client(scope)
+                .delete_load_balancer()
+                .load_balancer_name(have.word("id"))
+        )
+        .map(drop)
     }
 }
 
@@ -64,7 +69,9 @@ pub(crate) struct Network<'a> {
 }
 
 fn ids_of(resources: &[Observed], kinds: &[&str]) -> Vec<ResourceId> {
-    let ours = resources.iter().filter(|one| one.condition == Condition::Sound && kinds.contains(&one.id.kind));
+    let ours = resources
+        .iter()
+        .filter(|one| one.condition == Condition::Sound && kinds.contains(&one.id.kind));
     ours.map(|resource| resource.id.clone()).collect()
 }
 
@@ -78,29 +85,51 @@ pub(crate) async fn find(
         return Ok(Observation::default());
     };
     let name = network.cluster_name;
-    let (candidates, instances) =
-        tokio::try_join!(search::candidates(scope, vpc, name), search::instances(scope, vpc))?;
-    let (ours, others): (Vec<Instance>, Vec<Instance>) = instances.into_iter().partition(is_our_instance);
+    let (candidates, instances) = tokio::try_join!(
+        search::candidates(scope, vpc, name),
+        search::instances(scope, vpc)
+    )?;
+    let (ours, others): (Vec<Instance>, Vec<Instance>) =
+        instances.into_iter().partition(is_our_instance);
     let evidence = Evidence {
         name: name.into(),
         id: scope.id.to_string(),
         owns_vpc: network.own_vpc.is_some(),
         our_subnets: network.own_subnets,
-        our_instances: ours.into_iter().filter_map(|instance| instance.instance_id).collect(),
-        has_namesake_instance: others.iter().any(|instance| instances::tag(instance, &tags::owned(name)).is_some()),
-        other_instances: others.into_iter().filter_map(|instance| instance.instance_id).collect(),
+        our_instances: ours
+            .into_iter()
+            .filter_map(|instance| instance.instance_id)
+            .collect(),
+        has_namesake_instance: others
+            .iter()
+            .any(|instance| instances::tag(instance, &tags::owned(name)).is_some()),
+        other_instances: others
+            .into_iter()
+            .filter_map(|instance| instance.instance_id)
+            .collect(),
     };
 
     let mut found = Observation::default();
     for (candidate, verdict) in evidence.judge(&candidates) {
         let id = ResourceId::new(candidate.kind, &candidate.id);
         match verdict {
-            Ok(()) => found.resources.push(Observed::new(id, json!({ "id": candidate.id, "tags": candidate.tags }))),
-            Err(reason) => found.unproven.push(Unproven { kind: id.kind, name: id.name, reason }),
+            Ok(()) => found.resources.push(Observed::new(
+                id,
+                json!({ "id": candidate.id, "tags": candidate.tags }),
+            )),
+            Err(reason) => found.unproven.push(Unproven {
+                kind: id.kind,
+                name: id.name,
+                reason,
+            }),
         }
     }
     let parts = ids_of(&found.resources, &[SECURITY_GROUP, TARGET_GROUP]);
-    for balancer in found.resources.iter_mut().filter(|resource| [BALANCER, CLASSIC].contains(&resource.id.kind)) {
+    for balancer in found
+        .resources
+        .iter_mut()
+        .filter(|resource| [BALANCER, CLASSIC].contains(&resource.id.kind))
+    {
         balancer.needs.extend(parts.clone());
     }
     Ok(found)
@@ -113,22 +142,30 @@ pub(crate) async fn add(scope: &Scope, observation: &mut Observation) -> Result<
     let network = Network {
         cluster_name: scope.name.as_str(),
         own_vpc: ids_of(resources, &[VPC]).first().and_then(aws_id),
-        own_subnets: ids_of(resources, &[SUBNET]).iter().filter_map(aws_id).collect(),
+        own_subnets: ids_of(resources, &[SUBNET])
+            .iter()
+            .filter_map(aws_id)
+            .collect(),
     };
-    let is_ours = |instance: &Instance| instances::tag(instance, tags::ID) == Some(scope.id.as_str());
+    let is_ours =
+        |instance: &Instance| instances::tag(instance, tags::ID) == Some(scope.id.as_str());
     let mut found = find(scope, network, is_ours).await?;
 
     for leftover in &mut found.resources {
         leftover.needs.extend(ids_of(resources, &[VPC]));
         if [BALANCER, CLASSIC].contains(&leftover.id.kind) {
-            leftover.needs.extend(ids_of(resources, &[SUBNET, GATEWAY, SECURITY_GROUP]));
+            leftover
+                .needs
+                .extend(ids_of(resources, &[SUBNET, GATEWAY, SECURITY_GROUP]));
         }
     }
     for resource in resources.iter_mut() {
         match resource.id.kind {
             GROUP => resource.needs.extend(ids_of(&found.resources, &KINDS)),
             // The cloud controller lets its groups into ours.
-            SECURITY_GROUP => resource.needs.extend(ids_of(&found.resources, &[SECURITY_GROUP])),
+            SECURITY_GROUP => resource
+                .needs
+                .extend(ids_of(&found.resources, &[SECURITY_GROUP])),
             _ => {}
         }
     }
@@ -141,7 +178,11 @@ pub(crate) async fn add(scope: &Scope, observation: &mut Observation) -> Result<
 /// instances, so a deletion that was interrupted could otherwise never finish.
 pub(crate) async fn tag_with_cluster_id(scope: &Scope, plan: &Plan) -> Result<()> {
     let cluster_id = scope.id.as_str();
-    for step in plan.steps.iter().filter(|step| KINDS.contains(&step.resource.kind)) {
+    for step in plan
+        .steps
+        .iter()
+        .filter(|step| KINDS.contains(&step.resource.kind))
+    {
         let present = &step.properties["tags"];
         if present[tags::ID].is_string() || present[MADE_BY].is_string() {
             continue;
@@ -152,12 +193,22 @@ pub(crate) async fn tag_with_cluster_id(scope: &Scope, plan: &Plan) -> Result<()
         let tagged = match step.resource.kind {
             SECURITY_GROUP => scope.api.retag(&want, &have).await,
             CLASSIC => {
-                let tag = aws_sdk_elasticloadbalancing::types::Tag::builder().key(MADE_BY).value(cluster_id).build()?;
-                send!(classic_client(scope).add_tags().load_balancer_names(id).tags(tag)).map(drop)
+                let tag = aws_sdk_elasticloadbalancing::types::Tag::builder()
+                    .key(MADE_BY)
+                    .value(cluster_id)
+                    .build()?;
+                send!(
+                    classic_client(scope)
+                        .add_tags()
+                        .load_balancer_names(id)
+                        .tags(tag)
+                )
+                .map(drop)
             }
             _ => balancers::retag(scope, &want, &have).await,
         };
-        if_found(tagged).with_context(|| format!("can't tag {} with the cluster's id", step.resource))?;
+        if_found(tagged)
+            .with_context(|| format!("can't tag {} with the cluster's id", step.resource))?;
     }
     Ok(())
 }
@@ -170,5 +221,8 @@ pub(crate) async fn foreign_balancers_in(scope: &Scope, subnet: &Value) -> Resul
             && !scope.is_ours(&candidate.tags)
             && candidate.tags[MADE_BY] != scope.id.as_str()
     });
-    Ok(found.into_iter().map(|balancer| format!("load balancer {}", balancer.id)).collect())
+    Ok(found
+        .into_iter()
+        .map(|balancer| format!("load balancer {}", balancer.id))
+        .collect())
 }

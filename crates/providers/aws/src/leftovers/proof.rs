@@ -57,17 +57,32 @@ impl Evidence {
     pub fn judge<'a>(&self, all: &'a [Candidate]) -> Vec<(&'a Candidate, Verdict)> {
         let looks_ours = |candidate: &&Candidate| {
             let tags = &candidate.tags;
-            tags[tags::ID].is_null() && (tags[MADE_BY] == self.id || has_cluster_name(tags, &self.name))
+            tags[tags::ID].is_null()
+                && (tags[MADE_BY] == self.id || has_cluster_name(tags, &self.name))
         };
-        let (balancers, parts): (Vec<_>, Vec<_>) =
-            all.iter().filter(looks_ours).partition(|one| one.is_load_balancer());
-        let mut verdicts: Vec<_> = balancers.into_iter().map(|one| (one, self.verdict(one, all, false))).collect();
-        let proven: HashSet<&String> =
-            verdicts.iter().filter(|(_, verdict)| verdict.is_ok()).map(|(balancer, _)| &balancer.id).collect();
+        let (balancers, parts): (Vec<_>, Vec<_>) = all
+            .iter()
+            .filter(looks_ours)
+            .partition(|one| one.is_load_balancer());
+        let mut verdicts: Vec<_> = balancers
+            .into_iter()
+            .map(|one| (one, self.verdict(one, all, false)))
+            .collect();
+        let proven: HashSet<&String> = verdicts
+            .iter()
+            .filter(|(_, verdict)| verdict.is_ok())
+            .map(|(balancer, _)| &balancer.id)
+            .collect();
         for part in parts {
-            let users: Vec<&Candidate> = all.iter().filter(|user| user.uses.contains(&part.id)).collect();
+            let users: Vec<&Candidate> = all
+                .iter()
+                .filter(|user| user.uses.contains(&part.id))
+                .collect();
             let verdict = match users.iter().find(|user| !proven.contains(&user.id)) {
-                Some(user) => Err(format!("load balancer {} uses it, and is not provably the cluster's", user.id)),
+                Some(user) => Err(format!(
+                    "load balancer {} uses it, and is not provably the cluster's",
+                    user.id
+                )),
                 None => self.verdict(part, all, !users.is_empty()),
             };
             verdicts.push((part, verdict));
@@ -82,17 +97,31 @@ impl Evidence {
             None => {}
         }
         let parts = all.iter().filter(|part| candidate.uses.contains(&part.id));
-        let targets: Vec<&String> = parts.chain([candidate]).flat_map(|part| &part.targets).collect();
-        if let Some(instance) = targets.iter().find(|id| self.other_instances.contains(**id)) {
-            return Err(format!("it sends traffic to {instance}, which is not an instance of this cluster"));
+        let targets: Vec<&String> = parts
+            .chain([candidate])
+            .flat_map(|part| &part.targets)
+            .collect();
+        if let Some(instance) = targets
+            .iter()
+            .find(|id| self.other_instances.contains(**id))
+        {
+            return Err(format!(
+                "it sends traffic to {instance}, which is not an instance of this cluster"
+            ));
         }
         if is_part_of_ours || targets.iter().any(|id| self.our_instances.contains(*id)) {
             return Ok(());
         }
-        let in_our_subnets =
-            !candidate.subnets.is_empty() && candidate.subnets.iter().all(|id| self.our_subnets.contains(id));
+        let in_our_subnets = !candidate.subnets.is_empty()
+            && candidate
+                .subnets
+                .iter()
+                .all(|id| self.our_subnets.contains(id));
         if self.has_namesake(all) {
-            Err("it has only the cluster's name, and another cluster of that name uses this VPC".into())
+            Err(
+                "it has only the cluster's name, and another cluster of that name uses this VPC"
+                    .into(),
+            )
         } else if self.owns_vpc || in_our_subnets {
             Ok(())
         } else {
@@ -102,12 +131,15 @@ impl Evidence {
 
     /// Another cluster may use our network as a shared one, and then being in that network proves nothing.
     fn has_namesake(&self, all: &[Candidate]) -> bool {
-        let has_other_id =
-            |tags: &Value| [tags::ID, MADE_BY].iter().any(|key| tags[key].is_string() && tags[key] != self.id);
-        self.has_namesake_instance
-            || all
+        let has_other_id = |tags: &Value| {
+            [tags::ID, MADE_BY]
                 .iter()
-                .any(|candidate| has_cluster_name(&candidate.tags, &self.name) && has_other_id(&candidate.tags))
+                .any(|key| tags[key].is_string() && tags[key] != self.id)
+        };
+        self.has_namesake_instance
+            || all.iter().any(|candidate| {
+                has_cluster_name(&candidate.tags, &self.name) && has_other_id(&candidate.tags)
+            })
     }
 }
 
@@ -125,7 +157,14 @@ mod tests {
 
     fn named(kind: &'static str, id: &str, uses: &str, targets: &str) -> Candidate {
         let tags = json!({ "kubernetes.io/cluster/prod": "owned" });
-        Candidate { kind, id: id.into(), tags, subnets: Vec::new(), uses: words(uses), targets: words(targets) }
+        Candidate {
+            kind,
+            id: id.into(),
+            tags,
+            subnets: Vec::new(),
+            uses: words(uses),
+            targets: words(targets),
+        }
     }
 
     fn tagged(mut candidate: Candidate, key: &str, value: &str) -> Candidate {
@@ -147,8 +186,14 @@ mod tests {
     /// The ids of those that are deleted, and of those that are only listed.
     fn outcome(evidence: &Evidence, all: &[Candidate]) -> [String; 2] {
         [true, false].map(|is_proven| {
-            let verdicts = evidence.judge(all).into_iter().filter(|(_, verdict)| verdict.is_ok() == is_proven);
-            verdicts.map(|(candidate, _)| candidate.id.as_str()).collect::<Vec<_>>().join(" ")
+            let verdicts = evidence
+                .judge(all)
+                .into_iter()
+                .filter(|(_, verdict)| verdict.is_ok() == is_proven);
+            verdicts
+                .map(|(candidate, _)| candidate.id.as_str())
+                .collect::<Vec<_>>()
+                .join(" ")
         })
     }
 
@@ -156,7 +201,11 @@ mod tests {
     fn in_a_shared_vpc_a_name_proves_nothing() {
         let all = [
             tagged(named(BALANCER, "with-id", "shared-group", ""), MADE_BY, "1"),
-            tagged(named(BALANCER, "other-id", "shared-group", ""), MADE_BY, "2"),
+            tagged(
+                named(BALANCER, "other-id", "shared-group", ""),
+                MADE_BY,
+                "2",
+            ),
             named(CLASSIC, "classic", "its-group", "i-ours i-terminated"),
             named(CLASSIC, "mixed", "", "i-ours i-theirs"),
             named(CLASSIC, "idle", "idle-group", "i-terminated"),
@@ -168,7 +217,10 @@ mod tests {
             named(SECURITY_GROUP, "idle-group", "", ""),
             tagged(named(SECURITY_GROUP, "shared-group", "", ""), MADE_BY, "1"),
             tagged(named(SECURITY_GROUP, "of-the-model", "", ""), tags::ID, "1"),
-            Candidate { tags: json!({}), ..named(CLASSIC, "made-by-hand", "", "i-ours") },
+            Candidate {
+                tags: json!({}),
+                ..named(CLASSIC, "made-by-hand", "", "i-ours")
+            },
         ];
         assert_eq!(
             outcome(&shared_vpc(), &all),
@@ -182,14 +234,36 @@ mod tests {
     #[test]
     fn our_own_network_is_proof_until_another_cluster_of_the_name_uses_it() {
         let mut all = vec![
-            Candidate { subnets: words("subnet-ours"), ..named(CLASSIC, "inside", "", "") },
-            Candidate { subnets: words("subnet-ours subnet-shared"), ..named(CLASSIC, "across", "", "") },
+            Candidate {
+                subnets: words("subnet-ours"),
+                ..named(CLASSIC, "inside", "", "")
+            },
+            Candidate {
+                subnets: words("subnet-ours subnet-shared"),
+                ..named(CLASSIC, "across", "", "")
+            },
         ];
-        let own_vpc = Evidence { owns_vpc: true, ..shared_vpc() };
+        let own_vpc = Evidence {
+            owns_vpc: true,
+            ..shared_vpc()
+        };
         assert_eq!(outcome(&shared_vpc(), &all), ["inside", "across"]);
         assert_eq!(outcome(&own_vpc, &all), ["inside across", ""]);
-        assert_eq!(outcome(&Evidence { has_namesake_instance: true, ..own_vpc.clone() }, &all), ["", "inside across"]);
-        all.push(tagged(named(SECURITY_GROUP, "their-nodes", "", ""), tags::ID, "2"));
+        assert_eq!(
+            outcome(
+                &Evidence {
+                    has_namesake_instance: true,
+                    ..own_vpc.clone()
+                },
+                &all
+            ),
+            ["", "inside across"]
+        );
+        all.push(tagged(
+            named(SECURITY_GROUP, "their-nodes", "", ""),
+            tags::ID,
+            "2",
+        ));
         assert_eq!(outcome(&own_vpc, &all), ["", "inside across"]);
     }
 }

@@ -43,26 +43,51 @@ impl Machine {
     }
 
     async fn instance(&self, name: &str) -> Result<Option<Instance>> {
-        Ok(instances::list(&self.api, &self.cluster, Some(filter("instance-id", name))).await?.pop())
+        Ok(
+            instances::list(&self.api, &self.cluster, Some(filter("instance-id", name)))
+                .await?
+                .pop(),
+        )
     }
 
     async fn itself(&self) -> Result<Instance> {
-        self.instance(self.machine()).await?.context("EC2 does not list this machine as the cluster's")
+        self.instance(self.machine())
+            .await?
+            .context("EC2 does not list this machine as the cluster's")
     }
 
     async fn set_tag(&self, id: &str, key: &str, value: &str) -> Result<()> {
-        send!(self.api.ec2.create_tags().resources(id).set_tags(Some(ec2_tags(&json!({ key: value }))))).map(drop)
+        send!(
+            self.api
+                .ec2
+                .create_tags()
+                .resources(id)
+                .set_tags(Some(ec2_tags(&json!({ key: value }))))
+        )
+        .map(drop)
     }
 
     async fn volume(&self, member: &str, etcd: &str) -> Result<Volume> {
-        let request = self.api.ec2.describe_volumes().filters(tagged(tags::ID, self.cluster.as_str()));
-        let mut all = all!(request.filters(tagged(tags::RESOURCE, &format!("{member}.etcd-{etcd}"))))?;
-        all.retain(|own| !matches!(own.state, Some(VolumeState::Deleting | VolumeState::Deleted)));
+        let request = self
+            .api
+            .ec2
+            .describe_volumes()
+            .filters(tagged(tags::ID, self.cluster.as_str()));
+        let mut all =
+            all!(request.filters(tagged(tags::RESOURCE, &format!("{member}.etcd-{etcd}"))))?;
+        all.retain(|own| {
+            !matches!(
+                own.state,
+                Some(VolumeState::Deleting | VolumeState::Deleted)
+            )
+        });
         match (all.pop(), all.is_empty()) {
             (Some(volume), true) => Ok(volume),
             (Some(_), false) => bail!("member {member} has several disks for etcd {etcd}"),
             (None, _) => {
-                bail!("member {member} has no disk for etcd {etcd}; `windlass update cluster --yes` makes a blank one")
+                bail!(
+                    "member {member} has no disk for etcd {etcd}; `windlass update cluster --yes` makes a blank one"
+                )
             }
         }
     }
@@ -86,7 +111,12 @@ impl Cloud for Machine {
         proof::prove(&self.api.config, message).await
     }
 
-    async fn verify(&self, machine: &str, message: &str, proof: &Value) -> Result<Result<Vouched, String>> {
+    async fn verify(
+        &self,
+        machine: &str,
+        message: &str,
+        proof: &Value,
+    ) -> Result<Result<Vouched, String>> {
         let caller = match proof::verify(&self.api.config, message, proof).await? {
             Ok(caller) if caller.account == self.account => caller,
             Ok(_) => return Ok(Err("the caller is of another account".into())),
@@ -95,17 +125,31 @@ impl Cloud for Machine {
         let Some(instance) = self.instance(machine).await? else {
             return Ok(Err("the machine is in no group of the cluster".into()));
         };
-        let profile = instance.iam_instance_profile().and_then(|own| own.arn()?.rsplit('/').next()).unwrap_or_default();
-        let profile = send!(self.api.iam.get_instance_profile().instance_profile_name(profile))?.instance_profile;
+        let profile = instance
+            .iam_instance_profile()
+            .and_then(|own| own.arn()?.rsplit('/').next())
+            .unwrap_or_default();
+        let profile = send!(
+            self.api
+                .iam
+                .get_instance_profile()
+                .instance_profile_name(profile)
+        )?
+        .instance_profile;
         if !profile
             .iter()
             .flat_map(|own| own.roles())
             .any(|role| caller.user == format!("{}:{machine}", role.role_id()))
         {
-            return Ok(Err("the caller is not that machine, with that machine's role".into()));
+            return Ok(Err(
+                "the caller is not that machine, with that machine's role".into(),
+            ));
         }
         // Anybody's group could have instances with our tags, but not under the name of one of ours.
-        let (group, own) = (tag(&instance, tags::GROUP).unwrap_or_default(), self.itself().await?);
+        let (group, own) = (
+            tag(&instance, tags::GROUP).unwrap_or_default(),
+            self.itself().await?,
+        );
         let name = format!("{group}.{}", tag(&own, tags::CLUSTER).unwrap_or_default());
         Ok(Ok(Vouched {
             group: group.into(),
@@ -115,11 +159,15 @@ impl Cloud for Machine {
     }
 
     async fn address_of(&self, machine: &str) -> Result<Option<Ipv4Addr>> {
-        Ok(self.instance(machine).await?.and_then(|own| own.private_ip_address()?.parse().ok()))
+        Ok(self
+            .instance(machine)
+            .await?
+            .and_then(|own| own.private_ip_address()?.parse().ok()))
     }
 
     async fn note_revision(&self, machine: &str, revision: &Revision) -> Result<()> {
-        self.set_tag(machine, tags::REVISION, revision.as_str()).await
+        self.set_tag(machine, tags::REVISION, revision.as_str())
+            .await
     }
 
     async fn machines(&self) -> Result<HashSet<String>> {
@@ -131,48 +179,119 @@ impl Cloud for Machine {
     }
 
     async fn attach(&self, member: &str, etcd: &str) -> Result<Result<Attached, String>> {
-        let (volume, name) = (self.volume(member, etcd).await?, if etcd == "main" { "/dev/xvdu" } else { "/dev/xvdv" });
+        let (volume, name) = (
+            self.volume(member, etcd).await?,
+            if etcd == "main" {
+                "/dev/xvdu"
+            } else {
+                "/dev/xvdv"
+            },
+        );
         let id = volume.volume_id().unwrap_or_default();
-        match volume.attachments().first().and_then(|own| own.instance_id()) {
-            Some(holder) if holder != self.machine() => return Ok(Err(format!("{holder} still has the disk {id}"))),
+        match volume
+            .attachments()
+            .first()
+            .and_then(|own| own.instance_id())
+        {
+            Some(holder) if holder != self.machine() => {
+                return Ok(Err(format!("{holder} still has the disk {id}")));
+            }
             Some(_) => {}
             None if volume.state != Some(VolumeState::Available) => {
                 return Ok(Err(format!("the disk {id} is not available yet")));
             }
-            None => drop(send!(self.api.ec2.attach_volume().volume_id(id).instance_id(self.machine()).device(name))?),
+            None => drop(send!(
+                self.api
+                    .ec2
+                    .attach_volume()
+                    .volume_id(id)
+                    .instance_id(self.machine())
+                    .device(name)
+            )?),
         }
         // A Nitro machine ignores the name that was asked for.
-        let devices = [format!("/dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_{}", id.replace('-', "")), name.into()];
-        let was_formatted = volume.tags().iter().any(|own| own.key() == Some(tags::FORMATTED));
-        let device = devices.into_iter().map(PathBuf::from).find(|own| own.exists());
-        Ok(device.map(|device| Attached { device, was_formatted }).ok_or(format!("the disk {id} has no device yet")))
+        let devices = [
+            format!(
+                "/dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_{}",
+                id.replace('-', "")
+            ),
+            name.into(),
+        ];
+        let was_formatted = volume
+            .tags()
+            .iter()
+            .any(|own| own.key() == Some(tags::FORMATTED));
+        let device = devices
+            .into_iter()
+            .map(PathBuf::from)
+            .find(|own| own.exists());
+        Ok(device
+            .map(|device| Attached {
+                device,
+                was_formatted,
+            })
+            .ok_or(format!("the disk {id} has no device yet")))
     }
 
     async fn note_formatted(&self, member: &str, etcd: &str) -> Result<()> {
-        self.set_tag(self.volume(member, etcd).await?.volume_id().unwrap_or_default(), tags::FORMATTED, "true").await
+        self.set_tag(
+            self.volume(member, etcd)
+                .await?
+                .volume_id()
+                .unwrap_or_default(),
+            tags::FORMATTED,
+            "true",
+        )
+        .await
     }
 
     async fn keep_record(&self) -> Result<()> {
-        let all = instances::list(&self.api, &self.cluster, Some(filter("tag-key", tags::MEMBER))).await?;
-        let own =
-            all.iter().find(|own| own.instance_id() == Some(self.machine())).and_then(|own| tag(own, tags::RECORD));
-        let [zone, name, kind] = own.unwrap_or_default().split(' ').collect::<Vec<_>>()[..] else { return Ok(()) };
+        let all = instances::list(
+            &self.api,
+            &self.cluster,
+            Some(filter("tag-key", tags::MEMBER)),
+        )
+        .await?;
+        let own = all
+            .iter()
+            .find(|own| own.instance_id() == Some(self.machine()))
+            .and_then(|own| tag(own, tags::RECORD));
+        let [zone, name, kind] = own.unwrap_or_default().split(' ').collect::<Vec<_>>()[..] else {
+            return Ok(());
+        };
         // One that has no revision has not got its disk yet.
         let serving = all.iter().filter(|own| tag(own, tags::REVISION).is_some());
         let wanted: BTreeSet<&str> = serving
-            .filter_map(|own| if kind == "public" { own.public_ip_address() } else { own.private_ip_address() })
+            .filter_map(|own| {
+                if kind == "public" {
+                    own.public_ip_address()
+                } else {
+                    own.private_ip_address()
+                }
+            })
             .collect();
         let record = dns::address_record(&self.api, zone, name).await?;
-        let present: BTreeSet<&str> =
-            record.iter().flat_map(|own| own.resource_records()).map(|own| own.value()).collect();
+        let present: BTreeSet<&str> = record
+            .iter()
+            .flat_map(|own| own.resource_records())
+            .map(|own| own.value())
+            .collect();
         // An alias says that the API has got a balancer since this machine was made.
-        if wanted.is_empty() || wanted == present || record.as_ref().is_some_and(|own| own.alias_target.is_some()) {
+        if wanted.is_empty()
+            || wanted == present
+            || record
+                .as_ref()
+                .is_some_and(|own| own.alias_target.is_some())
+        {
             return Ok(());
         }
         dns::change(
             &self.api,
             zone,
-            [(ChangeAction::Upsert, dns::plain(name, RrType::A, wanted.into_iter().map(str::to_owned))?)],
+            [(
+                ChangeAction::Upsert,
+                dns::plain(name, RrType::A, wanted.into_iter().map(str::to_owned))?,
+            )],
         )
         .await
     }
@@ -185,9 +304,16 @@ impl Cloud for Machine {
         };
         let answer = send!(aws_sdk_ecr::Client::new(&api.config).get_authorization_token())
             .context("ECR gives no login\nhint: set spec.iam.allowContainerRegistry")?;
-        let token = answer.authorization_data().first().and_then(|own| own.authorization_token()).unwrap_or_default();
+        let token = answer
+            .authorization_data()
+            .first()
+            .and_then(|own| own.authorization_token())
+            .unwrap_or_default();
         let login = String::from_utf8(BASE64_STANDARD.decode(token)?)?;
-        login.split_once(':').map(|(user, password)| (user.into(), password.into())).context("ECR's login has no user")
+        login
+            .split_once(':')
+            .map(|(user, password)| (user.into(), password.into()))
+            .context("ECR's login has no user")
     }
 
     async fn issuer_store(&self) -> Result<Option<String>> {

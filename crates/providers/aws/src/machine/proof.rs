@@ -24,26 +24,45 @@ pub(super) struct Caller {
 }
 
 fn url(config: &SdkConfig) -> String {
-    let place = Place { region: config.region().map(ToString::to_string).unwrap_or_default(), ..Place::default() };
+    let place = Place {
+        region: config.region().map(ToString::to_string).unwrap_or_default(),
+        ..Place::default()
+    };
     format!(
         "{}/",
-        config.endpoint_url().map_or(format!("https://sts.{}.{}", place.region, place.partition().1), |own| own
-            .trim_end_matches('/')
-            .into())
+        config.endpoint_url().map_or(
+            format!("https://sts.{}.{}", place.region, place.partition().1),
+            |own| own.trim_end_matches('/').into()
+        )
     )
 }
 
 fn headers(message: &str) -> [(&'static str, String); 3] {
     let claim = hex::encode(Sha256::digest(message));
-    [("content-type", "application/x-www-form-urlencoded".into()), ("accept", "application/xml".into()), (CLAIM, claim)]
+    [
+        ("content-type", "application/x-www-form-urlencoded".into()),
+        ("accept", "application/xml".into()),
+        (CLAIM, claim),
+    ]
 }
 
 pub(super) async fn prove(config: &SdkConfig, message: &str) -> Result<Value> {
-    let identity =
-        config.credentials_provider().context("the machine has no role")?.provide_credentials().await?.into();
+    let identity = config
+        .credentials_provider()
+        .context("the machine has no role")?
+        .provide_credentials()
+        .await?
+        .into();
     let region = config.region().map(ToString::to_string).unwrap_or_default();
-    let parameters = aws_sigv4::sign::v4::SigningParams::builder().identity(&identity).region(&region).name("sts");
-    let parameters = parameters.time(SystemTime::now()).settings(SigningSettings::default()).build()?.into();
+    let parameters = aws_sigv4::sign::v4::SigningParams::builder()
+        .identity(&identity)
+        .region(&region)
+        .name("sts");
+    let parameters = parameters
+        .time(SystemTime::now())
+        .settings(SigningSettings::default())
+        .build()?
+        .into();
     let headers = headers(message);
     let request = SignableRequest::new(
         "POST",
@@ -55,13 +74,25 @@ pub(super) async fn prove(config: &SdkConfig, message: &str) -> Result<Value> {
 }
 
 /// The inner error says why STS does not know the caller.
-pub(super) async fn verify(config: &SdkConfig, message: &str, proof: &Value) -> Result<Result<Caller, String>> {
-    let signature: BTreeMap<&str, &str> =
-        SIGNATURE.into_iter().filter_map(|name| Some((name, proof[name].as_str()?))).collect();
-    let lists: Vec<&str> =
-        signature.get("authorization").into_iter().flat_map(|own| own.split("SignedHeaders=").skip(1)).collect();
-    let covers =
-        |list: &str| list.split([',', ' ']).next().is_some_and(|names| names.split(';').any(|name| name == CLAIM));
+pub(super) async fn verify(
+    config: &SdkConfig,
+    message: &str,
+    proof: &Value,
+) -> Result<Result<Caller, String>> {
+    let signature: BTreeMap<&str, &str> = SIGNATURE
+        .into_iter()
+        .filter_map(|name| Some((name, proof[name].as_str()?)))
+        .collect();
+    let lists: Vec<&str> = signature
+        .get("authorization")
+        .into_iter()
+        .flat_map(|own| own.split("SignedHeaders=").skip(1))
+        .collect();
+    let covers = |list: &str| {
+        list.split([',', ' '])
+            .next()
+            .is_some_and(|names| names.split(';').any(|name| name == CLAIM))
+    };
     if !matches!(lists[..], [list] if covers(list)) {
         return Ok(Err("the signature does not cover the claim".into()));
     }
@@ -69,17 +100,36 @@ pub(super) async fn verify(config: &SdkConfig, message: &str, proof: &Value) -> 
         .redirect(reqwest::redirect::Policy::none())
         .timeout(Duration::from_secs(8))
         .build()?;
-    let all = signature.into_iter().map(|(name, value)| (name, value.to_owned())).chain(headers(message));
+    let all = signature
+        .into_iter()
+        .map(|(name, value)| (name, value.to_owned()))
+        .chain(headers(message));
     let answer = all
-        .fold(client.post(url(config)).body(BODY), |request, (name, value)| request.header(name, value))
+        .fold(
+            client.post(url(config)).body(BODY),
+            |request, (name, value)| request.header(name, value),
+        )
         .send()
         .await?;
     let (status, text) = (answer.status(), answer.text().await?);
-    let field = |name: &str| Some(text.split_once(&format!("<{name}>"))?.1.split_once('<')?.0.to_owned());
+    let field = |name: &str| {
+        Some(
+            text.split_once(&format!("<{name}>"))?
+                .1
+                .split_once('<')?
+                .0
+                .to_owned(),
+        )
+    };
     if status == reqwest::StatusCode::FORBIDDEN {
-        return Ok(Err(format!("STS refuses the signature: {}", field("Code").unwrap_or_default())));
+        return Ok(Err(format!(
+            "STS refuses the signature: {}",
+            field("Code").unwrap_or_default()
+        )));
     }
     ensure!(status.is_success(), "STS answers {status}");
-    let (account, user) = field("Account").zip(field("UserId")).context("STS names no caller")?;
+    let (account, user) = field("Account")
+        .zip(field("UserId"))
+        .context("STS names no caller")?;
     Ok(Ok(Caller { account, user }))
 }

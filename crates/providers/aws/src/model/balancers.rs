@@ -30,10 +30,17 @@ impl Model<'_> {
         let mut target = None;
         if let Some(own) = &self.aws.balancer {
             let mapping = |name: &String| {
-                let given = section.items("subnets").iter().find(|item| item["name"] == *name).unwrap_or(&Value::Null);
+                let given = section
+                    .items("subnets")
+                    .iter()
+                    .find(|item| item["name"] == *name)
+                    .unwrap_or(&Value::Null);
                 json!({ "subnet_id": self.subnet(name), "allocation_id": given["allocationId"], "private_ipv4_address": given["privateIPv4Address"] })
             };
-            let (mappings, log) = (own.subnets.iter().map(mapping).collect::<Vec<_>>(), &section["accessLog"]);
+            let (mappings, log) = (
+                own.subnets.iter().map(mapping).collect::<Vec<_>>(),
+                &section["accessLog"],
+            );
             let properties = json!({
                 "subnet_mapping": mappings,
                 "security_groups": ([vec![self.api_security_group()], section.texts("additionalSecurityGroups")].concat()),
@@ -41,11 +48,18 @@ impl Model<'_> {
                 "access_logs": { "bucket": log["bucket"], "prefix": log["bucketPrefix"] },
             });
             let name = self.balancer(API, own.is_internal, properties);
-            let plain = if own.has_certificate { CERTIFICATES_PORT } else { PUBLIC_PORT };
+            let plain = if own.has_certificate {
+                CERTIFICATES_PORT
+            } else {
+                PUBLIC_PORT
+            };
             self.listener(&name, plain, "tcp", own.is_internal, json!({}));
             if own.has_certificate {
-                let policy = section.text("sslPolicy").unwrap_or(DEFAULT_TLS_POLICY.into());
-                let more = json!({ "certificate_arn": section["sslCertificate"], "ssl_policy": policy });
+                let policy = section
+                    .text("sslPolicy")
+                    .unwrap_or(DEFAULT_TLS_POLICY.into());
+                let more =
+                    json!({ "certificate_arn": section["sslCertificate"], "ssl_policy": policy });
                 self.listener(&name, PUBLIC_PORT, "tls", own.is_internal, more);
             }
             target = Some(name);
@@ -66,7 +80,9 @@ impl Model<'_> {
             let name = self.balancer(BASTION, is_internal, properties);
             self.listener(&name, 22, "ssh", is_internal, json!({}));
             self.record(
-                section["bastionPublicName"].as_str().filter(|_| self.aws.api_name.is_some()),
+                section["bastionPublicName"]
+                    .as_str()
+                    .filter(|_| self.aws.api_name.is_some()),
                 Some(name),
                 "the bastions' name",
             );
@@ -76,19 +92,41 @@ impl Model<'_> {
     /// Within 32 characters.
     fn short_name(&self, name: &str) -> String {
         let cluster = format!("{:.12}", self.cluster.name.as_str().replace('.', "-"));
-        format!("{name}-{}{}", cluster.trim_end_matches('-'), mark(&self.lock.id))
+        format!(
+            "{name}-{}{}",
+            cluster.trim_end_matches('-'),
+            mark(&self.lock.id)
+        )
     }
 
     fn balancer(&mut self, name: &str, is_internal: bool, properties: Value) -> String {
         let (name, gateway) = (variant(name, is_internal), self.ids(&[GATEWAY]));
-        let properties = reshaped(&properties, &[], json!({ "name": self.short_name(&name), "internal": is_internal }));
-        self.add(ResourceId::new(BALANCER, &name), &self.named(&name), properties, "the way in").needs.extend(gateway);
+        let properties = reshaped(
+            &properties,
+            &[],
+            json!({ "name": self.short_name(&name), "internal": is_internal }),
+        );
+        self.add(
+            ResourceId::new(BALANCER, &name),
+            &self.named(&name),
+            properties,
+            "the way in",
+        )
+        .needs
+        .extend(gateway);
         name
     }
 
     fn listener(&mut self, balancer: &str, port: u16, kind: &str, is_internal: bool, more: Value) {
-        let (name, protocol) = (variant(kind, is_internal), if kind == "tls" { "TLS" } else { "TCP" });
-        let (target, health) = if kind == "ssh" { (22, 22) } else { (PUBLIC_PORT, HEALTH_PORT) };
+        let (name, protocol) = (
+            variant(kind, is_internal),
+            if kind == "tls" { "TLS" } else { "TCP" },
+        );
+        let (target, health) = if kind == "ssh" {
+            (22, 22)
+        } else {
+            (PUBLIC_PORT, HEALTH_PORT)
+        };
         let properties = json!({
             "name": self.short_name(&name), "vpc_id": self.vpc(), "port": target, "protocol": protocol,
             "health_check": { "protocol": "TCP", "port": health.to_string(), "interval": 5, "timeout": 3, "healthy_threshold": 2, "unhealthy_threshold": 2 },
@@ -104,12 +142,17 @@ impl Model<'_> {
             "load_balancer_arn": to(BALANCER, balancer), "port": port, "protocol": protocol, "target_group": to(TARGET_GROUP, &name),
             "certificate_arn": more["certificate_arn"], "ssl_policy": more["ssl_policy"],
         });
-        self.add_untagged(ResourceId::new(LISTENER, format!("{balancer}:{port}")), properties, "a balancer's port");
+        self.add_untagged(
+            ResourceId::new(LISTENER, format!("{balancer}:{port}")),
+            properties,
+            "a balancer's port",
+        );
     }
 
     /// Without a balancer it is only claimed, and the control planes fill it in.
     fn record(&mut self, name: Option<&str>, balancer: Option<String>, purpose: &str) {
-        let target = balancer.map(|name| reference(format!("{}#dns_name", ResourceId::new(BALANCER, name))));
+        let target =
+            balancer.map(|name| reference(format!("{}#dns_name", ResourceId::new(BALANCER, name))));
         if let Some(name) = name {
             self.add_untagged(
                 ResourceId::new(RECORD, name),
@@ -120,7 +163,13 @@ impl Model<'_> {
     }
 
     pub(super) fn target_groups(&self, role: Option<Role>) -> Vec<String> {
-        let is_its = |id: &&ResourceId| role != Some(Role::Node) && id.name.starts_with("ssh") == role.is_none();
-        self.ids(&[TARGET_GROUP]).iter().filter(is_its).map(reference).collect()
+        let is_its = |id: &&ResourceId| {
+            role != Some(Role::Node) && id.name.starts_with("ssh") == role.is_none()
+        };
+        self.ids(&[TARGET_GROUP])
+            .iter()
+            .filter(is_its)
+            .map(reference)
+            .collect()
     }
 }

@@ -16,7 +16,11 @@ use crate::resources::volumes::VOLUME;
 use crate::tags;
 
 fn or(value: &Value, default: impl Into<Value>) -> Value {
-    if value.is_null() { default.into() } else { value.clone() }
+    if value.is_null() {
+        default.into()
+    } else {
+        value.clone()
+    }
 }
 
 /// `fields` are the size, type, IOPS, throughput, encryption and key. What AWS would fill in is filled in here.
@@ -33,7 +37,11 @@ fn disk(section: &Value, fields: [&str; 6], size: u32) -> [Value; 6] {
     ]
 }
 
-fn mapping(device: &str, [size, kind, iops, throughput, is_encrypted, key]: [Value; 6], goes: bool) -> Value {
+fn mapping(
+    device: &str,
+    [size, kind, iops, throughput, is_encrypted, key]: [Value; 6],
+    goes: bool,
+) -> Value {
     let ebs = json!({
         "volume_size": size, "volume_type": kind, "iops": iops, "throughput": throughput,
         "encrypted": is_encrypted, "kms_key_id": key, "delete_on_termination": goes,
@@ -51,32 +59,65 @@ impl Model<'_> {
                 fleet.name.clone()
             });
             let (labels, disks) = (self.group_labels(fleet), self.etcd_disks(fleet));
-            let (properties, (_, profile)) = (self.template(fleet, &title, &labels, &key)?, self.profile(fleet));
-            let needs = profile.into_iter().chain(self.ids(&[KEY_PAIR])).collect::<Vec<_>>();
-            self.add(ResourceId::new(TEMPLATE, &fleet.name), &title, properties, "how the group's machines are made")
-                .needs
-                .extend(needs);
+            let (properties, (_, profile)) = (
+                self.template(fleet, &title, &labels, &key)?,
+                self.profile(fleet),
+            );
+            let needs = profile
+                .into_iter()
+                .chain(self.ids(&[KEY_PAIR]))
+                .collect::<Vec<_>>();
+            self.add(
+                ResourceId::new(TEMPLATE, &fleet.name),
+                &title,
+                properties,
+                "how the group's machines are made",
+            )
+            .needs
+            .extend(needs);
 
             let of_addons = json!(self.needs.group_tags.get(&fleet.name));
-            let of_addons = reshaped(&of_addons, &[&tags::owned(self.cluster.name.as_str())], json!({}));
-            let properties =
-                reshaped(&self.group(fleet), &[], json!({ "name": title, "tags": reshaped(&of_addons, &[], labels) }));
+            let of_addons = reshaped(
+                &of_addons,
+                &[&tags::owned(self.cluster.name.as_str())],
+                json!({}),
+            );
+            let properties = reshaped(
+                &self.group(fleet),
+                &[],
+                json!({ "name": title, "tags": reshaped(&of_addons, &[], labels) }),
+            );
             // A machine that starts before its rules only waits longer, and one before its record can't fill it in.
             let needs = [disks, self.ids(&[RULE, RECORD])].concat();
-            self.add(ResourceId::new(GROUP, &fleet.name), &title, properties, "the group's machines")
-                .needs
-                .extend(needs);
+            self.add(
+                ResourceId::new(GROUP, &fleet.name),
+                &title,
+                properties,
+                "the group's machines",
+            )
+            .needs
+            .extend(needs);
         }
         Ok(())
     }
 
     fn key_pair(&mut self) -> Result<Option<String>> {
         let (borrowed, first) = (self.spec.text("sshKeyName"), self.cluster.ssh_keys.first());
-        let Some(key) = first.filter(|_| borrowed.is_none()) else { return Ok(borrowed) };
-        let name = format!("kubernetes.{}-{}", self.cluster.name, key.parse::<SshKey>()?.fingerprint());
-        let properties =
-            json!({ "key_name": name, "public_key": key.split(' ').take(2).collect::<Vec<_>>().join(" ") });
-        self.add(ResourceId::new(KEY_PAIR, &name), &name, properties, "the login of the image's own user");
+        let Some(key) = first.filter(|_| borrowed.is_none()) else {
+            return Ok(borrowed);
+        };
+        let name = format!(
+            "kubernetes.{}-{}",
+            self.cluster.name,
+            key.parse::<SshKey>()?.fingerprint()
+        );
+        let properties = json!({ "key_name": name, "public_key": key.split(' ').take(2).collect::<Vec<_>>().join(" ") });
+        self.add(
+            ResourceId::new(KEY_PAIR, &name),
+            &name,
+            properties,
+            "the login of the image's own user",
+        );
         Ok(Some(name))
     }
 
@@ -86,74 +127,160 @@ impl Model<'_> {
             Some(Role::Node) => &["node"],
             None => &["bastion"],
         };
-        let mut labels = reshaped(&fleet.spec["cloudLabels"], &[], json!({ tags::GROUP: fleet.name }));
-        roles.iter().for_each(|role| labels[format!("k8s.io/role/{role}")] = json!("1"));
+        let mut labels = reshaped(
+            &fleet.spec["cloudLabels"],
+            &[],
+            json!({ tags::GROUP: fleet.name }),
+        );
+        roles
+            .iter()
+            .for_each(|role| labels[format!("k8s.io/role/{role}")] = json!("1"));
         labels
     }
 
     fn etcd_disks(&mut self, fleet: &Fleet) -> Vec<ResourceId> {
-        let Some(member) = self.member(fleet).cloned() else { return Vec::new() };
-        let zone = fleet.subnets.first().and_then(|name| self.aws.subnet(name)).map(|subnet| &subnet.zone);
-        let section = |name: &str| self.spec.items("etcdClusters").iter().find(|own| own["name"] == name);
+        let Some(member) = self.member(fleet).cloned() else {
+            return Vec::new();
+        };
+        let zone = fleet
+            .subnets
+            .first()
+            .and_then(|name| self.aws.subnet(name))
+            .map(|subnet| &subnet.zone);
+        let section = |name: &str| {
+            self.spec
+                .items("etcdClusters")
+                .iter()
+                .find(|own| own["name"] == name)
+        };
         let mut ids = Vec::new();
-        for (name, section) in [("main", Some(section("main").unwrap_or(&Value::Null))), ("events", section("events"))]
-        {
+        for (name, section) in [
+            ("main", Some(section("main").unwrap_or(&Value::Null))),
+            ("events", section("events")),
+        ] {
             let Some(section) = section else { continue };
             let own = section
                 .items("etcdMembers")
                 .iter()
                 .find(|own| own["instanceGroup"] == fleet.name)
                 .unwrap_or(&Value::Null);
-            let fields = ["volumeSize", "volumeType", "volumeIops", "volumeThroughput", "encryptedVolume", "kmsKeyId"];
+            let fields = [
+                "volumeSize",
+                "volumeType",
+                "volumeIops",
+                "volumeThroughput",
+                "encryptedVolume",
+                "kmsKeyId",
+            ];
             let [size, kind, iops, throughput, is_encrypted, key] = disk(own, fields, 20);
             let mut properties = json!({
                 "availability_zone": zone, "size": size, "type": kind, "iops": iops, "throughput": throughput, "encrypted": is_encrypted,
                 "kms_key_id": key, "tags": { tags::MEMBER: member, tags::GROUP: fleet.name, "k8s.io/role/control-plane": "1" },
             });
             // AWS fills in the rest.
-            properties.as_object_mut().into_iter().for_each(|own| own.retain(|_, value| !value.is_null()));
+            properties
+                .as_object_mut()
+                .into_iter()
+                .for_each(|own| own.retain(|_, value| !value.is_null()));
             let id = ResourceId::new(VOLUME, format!("{member}.etcd-{name}"));
-            self.add(id.clone(), &self.named(&id.name), properties, "etcd's data, which outlives its machine");
+            self.add(
+                id.clone(),
+                &self.named(&id.name),
+                properties,
+                "etcd's data, which outlives its machine",
+            );
             ids.push(id);
         }
         ids
     }
 
-    fn template(&self, fleet: &Fleet, title: &str, labels: &Value, key: &Option<String>) -> Result<Value> {
+    fn template(
+        &self,
+        fleet: &Fleet,
+        title: &str,
+        labels: &Value,
+        key: &Option<String>,
+    ) -> Result<Value> {
         let (spec, is_control_plane) = (&fleet.spec, fleet.role == Some(Role::ControlPlane));
-        let (image, root_device) = self.facts.images.get(&fleet.image).context("an image was not looked up")?;
-        let of_root =
-            ["Size", "Type", "Iops", "Throughput", "Encryption", "EncryptionKey"].map(|end| format!("rootVolume{end}"));
+        let (image, root_device) = self
+            .facts
+            .images
+            .get(&fleet.image)
+            .context("an image was not looked up")?;
+        let of_root = [
+            "Size",
+            "Type",
+            "Iops",
+            "Throughput",
+            "Encryption",
+            "EncryptionKey",
+        ]
+        .map(|end| format!("rootVolume{end}"));
         let root = disk(
             spec,
             of_root.each_ref().map(String::as_str),
-            if is_control_plane { 64 } else { fleet.role.map_or(32, |_| 128) },
+            if is_control_plane {
+                64
+            } else {
+                fleet.role.map_or(32, |_| 128)
+            },
         );
         let more = spec.items("volumes").iter().map(|own| {
             mapping(
                 own.word("device"),
-                disk(own, ["size", "type", "iops", "throughput", "encrypted", "key"], 0),
+                disk(
+                    own,
+                    ["size", "type", "iops", "throughput", "encrypted", "key"],
+                    0,
+                ),
                 own["deleteOnTermination"] != false,
             )
         });
-        let mut groups = [vec![self.security_group(fleet)], spec.texts("additionalSecurityGroups")].concat();
-        groups.extend(self.api_section().texts("additionalSecurityGroups").into_iter().filter(|_| is_control_plane));
-        let is_private =
-            fleet.subnets.iter().filter_map(|name| self.aws.subnet(name)).any(|own| own.kind == SubnetKind::Private);
+        let mut groups = [
+            vec![self.security_group(fleet)],
+            spec.texts("additionalSecurityGroups"),
+        ]
+        .concat();
+        groups.extend(
+            self.api_section()
+                .texts("additionalSecurityGroups")
+                .into_iter()
+                .filter(|_| is_control_plane),
+        );
+        let is_private = fleet
+            .subnets
+            .iter()
+            .filter_map(|name| self.aws.subnet(name))
+            .any(|own| own.kind == SubnetKind::Private);
         let is_public = !is_private && spec["associatePublicIp"] != false;
 
         let shared = reshaped(&self.labels(title), &[], labels.clone());
         let mut own = json!({ tags::ID: self.lock.id, tags::MEMBER: self.member(fleet) });
         if is_control_plane {
-            let is_private_zone = self.aws.place.dns.as_ref().is_some_and(|zone| zone.is_private);
+            let is_private_zone = self
+                .aws
+                .place
+                .dns
+                .as_ref()
+                .is_some_and(|zone| zone.is_private);
             let record = |name| {
                 format!(
                     "{} {name} {}",
                     self.facts.zone,
-                    if is_public && !is_private_zone { "public" } else { "private" }
+                    if is_public && !is_private_zone {
+                        "public"
+                    } else {
+                        "private"
+                    }
                 )
             };
-            own[tags::RECORD] = json!(self.aws.api_name.as_ref().filter(|_| self.aws.balancer.is_none()).map(record));
+            own[tags::RECORD] = json!(
+                self.aws
+                    .api_name
+                    .as_ref()
+                    .filter(|_| self.aws.balancer.is_none())
+                    .map(record)
+            );
             own[tags::ISSUER] = json!(self.aws.issuer.as_ref().map(|issuer| &issuer.store));
         }
         let of_addons = self.needs.group_tags.get(&fleet.name).into_iter().flatten();
@@ -185,7 +312,9 @@ impl Model<'_> {
         // Not of the agent or of what was looked up, so that neither a new Windlass nor the other target makes a machine stale.
         let mut settings = properties.clone();
         settings["instance_tags"][tags::RECORD] = json!(
-            settings["instance_tags"][tags::RECORD].as_str().map(|own| own.rsplit(' ').take(2).collect::<Vec<_>>())
+            settings["instance_tags"][tags::RECORD]
+                .as_str()
+                .map(|own| own.rsplit(' ').take(2).collect::<Vec<_>>())
         );
         let subnets: Vec<_> = fleet.subnets.iter().map(|name| self.subnet(name)).collect();
         let settings = Revision::of(&json!([
@@ -195,7 +324,8 @@ impl Model<'_> {
             spec["volumeMounts"],
             self.boot(fleet)
         ]));
-        properties["instance_tags"][tags::MACHINE] = json!(format!("{} {settings}", fleet.machine_type));
+        properties["instance_tags"][tags::MACHINE] =
+            json!(format!("{} {settings}", fleet.machine_type));
         for own in properties["block_device_mappings"]
             .as_array_mut()
             .into_iter()
@@ -214,11 +344,19 @@ impl Model<'_> {
     /// It has no desired size, which is the autoscaler's.
     fn group(&self, fleet: &Fleet) -> Value {
         let (spec, policy) = (&fleet.spec, &fleet.spec["mixedInstancesPolicy"]);
-        let external =
-            |key| spec.items("externalLoadBalancers").iter().filter_map(|own| own.text(key)).collect::<Vec<_>>();
+        let external = |key| {
+            spec.items("externalLoadBalancers")
+                .iter()
+                .filter_map(|own| own.text(key))
+                .collect::<Vec<_>>()
+        };
         let strategy = or(
             &policy["spotAllocationStrategy"],
-            if policy["spotInstancePools"].is_null() { "price-capacity-optimized" } else { "lowest-price" },
+            if policy["spotInstancePools"].is_null() {
+                "price-capacity-optimized"
+            } else {
+                "lowest-price"
+            },
         );
         let types = Some(policy.texts("instances").join(" "))
             .filter(|types| !types.is_empty())

@@ -24,7 +24,9 @@ fn document(statements: Vec<Value>) -> Value {
 }
 
 fn statements(text: &Value) -> Vec<Value> {
-    text.as_str().and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+    text.as_str()
+        .and_then(|text| serde_json::from_str(text).ok())
+        .unwrap_or_default()
 }
 
 impl Model<'_> {
@@ -34,20 +36,38 @@ impl Model<'_> {
 
     /// Its name, and the resource if it is ours.
     pub(super) fn profile(&self, fleet: &Fleet) -> (String, Option<ResourceId>) {
-        match fleet.spec["iam"]["profile"].as_str().and_then(|arn| arn.rsplit('/').next()) {
+        match fleet.spec["iam"]["profile"]
+            .as_str()
+            .and_then(|arn| arn.rsplit('/').next())
+        {
             Some(name) => (name.into(), None),
-            None => (self.machine_role(fleet.role), Some(ResourceId::new(PROFILE, self.machine_role(fleet.role)))),
+            None => (
+                self.machine_role(fleet.role),
+                Some(ResourceId::new(PROFILE, self.machine_role(fleet.role))),
+            ),
         }
     }
 
     pub(super) fn identity(&mut self) -> Result<()> {
         let addons = windlass_addons::addons(self.cluster, self.cluster.kubernetes_version.minor());
         for role in [Some(Role::ControlPlane), Some(Role::Node), None] {
-            if self.aws.groups.iter().any(|fleet| fleet.role == role && fleet.spec["iam"]["profile"].is_null()) {
+            if self
+                .aws
+                .groups
+                .iter()
+                .any(|fleet| fleet.role == role && fleet.spec["iam"]["profile"].is_null())
+            {
                 self.of_machines(role, &addons)?;
             }
         }
-        let Some(issuer) = self.aws.issuer.as_ref().filter(|issuer| issuer.has_provider) else { return Ok(()) };
+        let Some(issuer) = self
+            .aws
+            .issuer
+            .as_ref()
+            .filter(|issuer| issuer.has_provider)
+        else {
+            return Ok(());
+        };
         let more = self.spec["serviceAccountIssuerDiscovery"].texts("additionalAudiences");
         let properties = json!({ "url": issuer.url, "client_id_list": ([vec![AUDIENCE.into()], more].concat()) });
         let name = issuer.url.trim_start_matches("https://");
@@ -64,8 +84,17 @@ impl Model<'_> {
             }
         }
         for account in self.spec["iam"].items("serviceAccountExternalPermissions") {
-            let (own, attached) = (statements(&account["aws"]["inlinePolicy"]), account["aws"].texts("policyARNs"));
-            self.of_account(name, account.word("namespace"), account.word("name"), own, attached)?;
+            let (own, attached) = (
+                statements(&account["aws"]["inlinePolicy"]),
+                account["aws"].texts("policyARNs"),
+            );
+            self.of_account(
+                name,
+                account.word("namespace"),
+                account.word("name"),
+                own,
+                attached,
+            )?;
         }
         Ok(())
     }
@@ -76,16 +105,34 @@ impl Model<'_> {
             Some(Role::Node) => &["node"],
             None => &["bastion"],
         };
-        let needed =
-            addons.iter().filter(|addon| addon.release.role.is_none()).flat_map(|addon| &addon.needs.permissions);
-        let mut own = self.addon_statements(needed.filter(|permission| Some(permission.role) == role));
-        own.extend(role.into_iter().flat_map(|role| self.agent_statements(role)));
-        let more = keys.iter().flat_map(|key| statements(&self.spec["additionalPolicies"][key])).collect();
-        let attached = keys.iter().flat_map(|key| self.spec["externalPolicies"].texts(key)).collect();
+        let needed = addons
+            .iter()
+            .filter(|addon| addon.release.role.is_none())
+            .flat_map(|addon| &addon.needs.permissions);
+        let mut own =
+            self.addon_statements(needed.filter(|permission| Some(permission.role) == role));
+        own.extend(
+            role.into_iter()
+                .flat_map(|role| self.agent_statements(role)),
+        );
+        let more = keys
+            .iter()
+            .flat_map(|key| statements(&self.spec["additionalPolicies"][key]))
+            .collect();
+        let attached = keys
+            .iter()
+            .flat_map(|key| self.spec["externalPolicies"].texts(key))
+            .collect();
         let service = format!("ec2.{}", self.aws.place.partition().1);
         let trust = json!({ "Effect": "Allow", "Principal": { "Service": service }, "Action": "sts:AssumeRole" });
         let name = self.machine_role(role);
-        self.role(&name, trust, json!({ "windlass": document(own), "additional": document(more) }), attached, None)?;
+        self.role(
+            &name,
+            trust,
+            json!({ "windlass": document(own), "additional": document(more) }),
+            attached,
+            None,
+        )?;
         let profile = self.add(
             ResourceId::new(PROFILE, &name),
             &name,
@@ -105,7 +152,11 @@ impl Model<'_> {
         attached: Vec<String>,
     ) -> Result<()> {
         let subject = format!("system:serviceaccount:{namespace}:{account}");
-        let test = if subject.contains('*') { "StringLike" } else { "StringEquals" };
+        let test = if subject.contains('*') {
+            "StringLike"
+        } else {
+            "StringEquals"
+        };
         let trust = json!({
             "Effect": "Allow",
             "Principal": { "Federated": self.arn("iam", &format!(":{}:oidc-provider/{issuer}", self.facts.account)) },
@@ -113,7 +164,13 @@ impl Model<'_> {
             "Condition": { test: { format!("{issuer}:sub"): subject } },
         });
         let name = role_name(&self.cluster.name, namespace, account);
-        self.role(&name, trust, json!({ "windlass": document(own) }), attached, Some(ResourceId::new(ISSUER, issuer)))
+        self.role(
+            &name,
+            trust,
+            json!({ "windlass": document(own) }),
+            attached,
+            Some(ResourceId::new(ISSUER, issuer)),
+        )
     }
 
     fn role(
@@ -125,7 +182,12 @@ impl Model<'_> {
         needs: Option<ResourceId>,
     ) -> Result<()> {
         tidy(&mut policies);
-        let size: usize = policies.as_object().into_iter().flatten().map(|(_, own)| own.to_string().len()).sum();
+        let size: usize = policies
+            .as_object()
+            .into_iter()
+            .flatten()
+            .map(|(_, own)| own.to_string().len())
+            .sum();
         ensure!(
             size <= MOST_CHARACTERS,
             "the policies of role {name} have {size} characters, and IAM takes {MOST_CHARACTERS}\n\
@@ -135,7 +197,14 @@ impl Model<'_> {
             "name": name, "assume_role_policy": document(vec![trust]), "permissions_boundary": self.spec["iam"]["permissionsBoundary"],
             "policies": policies, "attached": attached,
         });
-        self.add(ResourceId::new(ROLE, name), name, properties, "what its holders may do").needs.extend(needs);
+        self.add(
+            ResourceId::new(ROLE, name),
+            name,
+            properties,
+            "what its holders may do",
+        )
+        .needs
+        .extend(needs);
         Ok(())
     }
 }

@@ -28,7 +28,8 @@ pub(super) fn check(resource: &Desired) -> Result<()> {
     let Desired { id, properties, .. } = resource;
     for set in ["tags", "instance_tags", "volume_tags"] {
         // An agent adds one tag to each instance, and one to each of etcd's disks.
-        let added_later = usize::from(set == "instance_tags" || (id.kind == VOLUME && set == "tags"));
+        let added_later =
+            usize::from(set == "instance_tags" || (id.kind == VOLUME && set == "tags"));
         let count = tags::pairs(&properties[set]).count() + added_later;
         ensure!(
             count <= MOST_TAGS,
@@ -42,7 +43,8 @@ pub(super) fn check(resource: &Desired) -> Result<()> {
                  hint: shorten the name, label or taint that it is made from"
             );
             ensure!(
-                !WITH_STRICT_TAGS.contains(&id.kind) || key.chars().chain(value.chars()).all(is_allowed),
+                !WITH_STRICT_TAGS.contains(&id.kind)
+                    || key.chars().chain(value.chars()).all(is_allowed),
                 "{id} can't have the tag {key}={value}: IAM and Elastic Load Balancing allow only letters, digits, spaces and {PUNCTUATION}\n\
                  hint: change it in spec.cloudLabels, or move it to the cloudLabels of the instance groups"
             );
@@ -66,23 +68,45 @@ mod tests {
 
     #[test]
     fn what_aws_would_refuse_is_refused_by_the_plan() {
-        let many = |count: usize| (0..count).map(|number| (number.to_string(), "")).collect::<Value>();
+        let many = |count: usize| {
+            (0..count)
+                .map(|number| (number.to_string(), ""))
+                .collect::<Value>()
+        };
         let long_key: Value = [("k".repeat(129), "")].into_iter().collect();
         let cases = [
             (GROUP, json!({ "tags": many(50) }), ""),
             (GROUP, json!({ "tags": many(51) }), "needs 51 tags"),
             (VOLUME, json!({ "tags": many(50) }), "needs 51 tags"),
-            (TEMPLATE, json!({ "instance_tags": many(50) }), "needs 51 tags"),
+            (
+                TEMPLATE,
+                json!({ "instance_tags": many(50) }),
+                "needs 51 tags",
+            ),
             (GROUP, json!({ "tags": long_key }), "is too long"),
             (GROUP, json!({ "tags": { "owners": "ann, bob" } }), ""),
-            (ROLE, json!({ "tags": { "owners": "ann, bob" } }), "can't have the tag owners=ann, bob"),
-            (BALANCER, json!({ "tags": { "owner": "Zoë Lee+ops@example.com" } }), ""),
+            (
+                ROLE,
+                json!({ "tags": { "owners": "ann, bob" } }),
+                "can't have the tag owners=ann, bob",
+            ),
+            (
+                BALANCER,
+                json!({ "tags": { "owner": "Zoë Lee+ops@example.com" } }),
+                "",
+            ),
             (TEMPLATE, json!({ "name": "n".repeat(129) }), "shorter name"),
         ];
         for (kind, properties, expected) in cases {
             let outcome = check(&Desired::new(ResourceId::new(kind, "a"), properties, ""));
-            let message = outcome.err().map(|error| error.to_string()).unwrap_or_default();
-            assert!(message.contains(expected) && message.is_empty() == expected.is_empty(), "{kind}: {message}");
+            let message = outcome
+                .err()
+                .map(|error| error.to_string())
+                .unwrap_or_default();
+            assert!(
+                message.contains(expected) && message.is_empty() == expected.is_empty(),
+                "{kind}: {message}"
+            );
         }
     }
 }

@@ -72,7 +72,17 @@ pub(crate) fn model(
     places: &Places,
 ) -> Result<Vec<Desired>> {
     let (spec, needs) = (&cluster.addons.spec, windlass_addons::needs(cluster));
-    let mut model = Model { cluster, aws, spec, lock, agent, facts, places, needs, resources: Vec::new() };
+    let mut model = Model {
+        cluster,
+        aws,
+        spec,
+        lock,
+        agent,
+        facts,
+        places,
+        needs,
+        resources: Vec::new(),
+    };
     model.network();
     model.firewall();
     model.identity()?;
@@ -87,7 +97,9 @@ pub(crate) fn model(
             tag_ownership::add_list(tags);
         }
         limits::check(resource)?;
-        resource.needs.extend(inventory::referred(&mut resource.properties, &ids));
+        resource
+            .needs
+            .extend(inventory::referred(&mut resource.properties, &ids));
     }
     Ok(resources)
 }
@@ -121,22 +133,40 @@ impl Model<'_> {
     }
 
     /// `title` is its tag `Name`, and any `tags` of its properties are added to. A second of one name is left out.
-    fn add(&mut self, id: ResourceId, title: &str, mut properties: Value, purpose: &str) -> &mut Desired {
-        let own = reshaped(&properties["tags"], &[], json!({ tags::ID: self.lock.id, tags::RESOURCE: id.name }));
+    fn add(
+        &mut self,
+        id: ResourceId,
+        title: &str,
+        mut properties: Value,
+        purpose: &str,
+    ) -> &mut Desired {
+        let own = reshaped(
+            &properties["tags"],
+            &[],
+            json!({ tags::ID: self.lock.id, tags::RESOURCE: id.name }),
+        );
         properties["tags"] = reshaped(&self.labels(title), &[], own);
         self.add_untagged(id, properties, purpose)
     }
 
     fn add_untagged(&mut self, id: ResourceId, properties: Value, purpose: &str) -> &mut Desired {
-        let at = self.resources.iter().position(|other| other.id == id).unwrap_or_else(|| {
-            self.resources.push(Desired::new(id, properties, purpose));
-            self.resources.len() - 1
-        });
+        let at = self
+            .resources
+            .iter()
+            .position(|other| other.id == id)
+            .unwrap_or_else(|| {
+                self.resources.push(Desired::new(id, properties, purpose));
+                self.resources.len() - 1
+            });
         &mut self.resources[at]
     }
 
     fn ids(&self, kinds: &[&str]) -> Vec<ResourceId> {
-        self.resources.iter().map(|own| own.id.clone()).filter(|id| kinds.contains(&id.kind)).collect()
+        self.resources
+            .iter()
+            .map(|own| own.id.clone())
+            .filter(|id| kinds.contains(&id.kind))
+            .collect()
     }
 
     fn arn(&self, service: &str, rest: &str) -> String {

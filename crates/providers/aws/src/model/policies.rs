@@ -9,8 +9,7 @@ use windlass_spec::Role;
 use super::Model;
 use crate::tags;
 
-const REGISTRY: &str =
-    "ecr:GetAuthorizationToken ecr:BatchCheckLayerAvailability ecr:GetDownloadUrlForLayer ecr:BatchGetImage";
+const REGISTRY: &str = "ecr:GetAuthorizationToken ecr:BatchCheckLayerAvailability ecr:GetDownloadUrlForLayer ecr:BatchGetImage";
 
 fn allow(actions: &str, resources: impl serde::Serialize) -> Value {
     json!({ "Effect": "Allow", "Action": actions.split(' ').collect::<Vec<_>>(), "Resource": resources })
@@ -34,11 +33,17 @@ impl Model<'_> {
     }
 
     fn object(&self, place: &str, name: &str) -> String {
-        self.arn("s3", &format!("::{}/{name}", place.trim_start_matches("s3://")))
+        self.arn(
+            "s3",
+            &format!("::{}/{name}", place.trim_start_matches("s3://")),
+        )
     }
 
     fn bucket(&self, place: &str) -> String {
-        self.arn("s3", &format!("::{}", place.split('/').nth(2).unwrap_or_default()))
+        self.arn(
+            "s3",
+            &format!("::{}", place.split('/').nth(2).unwrap_or_default()),
+        )
     }
 
     /// What the agent does. Without the right to list, S3 would call a missing document forbidden.
@@ -54,33 +59,84 @@ impl Model<'_> {
                 allow("s3:PutObject", [own_report, own_dumps, own_exec_output]),
                 allow("s3:ListBucket", self.bucket(&places.state)),
             ],
-            Role::ControlPlane => [self.control_plane_statements(), vec![allow("s3:PutObject", own_report)]].concat(),
+            Role::ControlPlane => [
+                self.control_plane_statements(),
+                vec![allow("s3:PutObject", own_report)],
+            ]
+            .concat(),
         };
         // The buckets may be in any region.
-        statements.push(allow_if("kms:Decrypt kms:GenerateDataKey", "*", self.through("s3", "*")));
-        statements.extend((self.spec["iam"]["allowContainerRegistry"] == true).then(|| allow(REGISTRY, "*")));
+        statements.push(allow_if(
+            "kms:Decrypt kms:GenerateDataKey",
+            "*",
+            self.through("s3", "*"),
+        ));
+        statements.extend(
+            (self.spec["iam"]["allowContainerRegistry"] == true).then(|| allow(REGISTRY, "*")),
+        );
         statements
     }
 
     fn control_plane_statements(&self) -> Vec<Value> {
-        let (places, own) =
-            (self.places, json!({ "StringEquals": { format!("aws:ResourceTag/{}", tags::ID): self.lock.id } }));
-        let written = ["etcd/*", "private/admissions/*", "discovery/control-planes.json", "dumps/*"];
-        let written =
-            written.iter().map(|name| self.object(&places.state, name)).chain([self.object(&places.backups, "*")]);
+        let (places, own) = (
+            self.places,
+            json!({ "StringEquals": { format!("aws:ResourceTag/{}", tags::ID): self.lock.id } }),
+        );
+        let written = [
+            "etcd/*",
+            "private/admissions/*",
+            "discovery/control-planes.json",
+            "dumps/*",
+        ];
+        let written = written
+            .iter()
+            .map(|name| self.object(&places.state, name))
+            .chain([self.object(&places.backups, "*")]);
         let mut statements = vec![
-            allow("s3:GetObject", [&places.state, &places.backups].map(|place| self.object(place, "*"))),
-            allow("s3:PutObject s3:AbortMultipartUpload s3:DeleteObject", written.collect::<Vec<_>>()),
+            allow(
+                "s3:GetObject",
+                [&places.state, &places.backups].map(|place| self.object(place, "*")),
+            ),
+            allow(
+                "s3:PutObject s3:AbortMultipartUpload s3:DeleteObject",
+                written.collect::<Vec<_>>(),
+            ),
             // A control plane sweeps away the reports of machines that have ended.
             allow("s3:DeleteObject", self.object(&places.reports, "*")),
-            allow("s3:ListBucket", [&places.state, &places.backups].map(|place| self.bucket(place))),
-            allow("ec2:DescribeInstances ec2:DescribeVolumes iam:GetInstanceProfile", "*"),
+            allow(
+                "s3:ListBucket",
+                [&places.state, &places.backups].map(|place| self.bucket(place)),
+            ),
+            allow(
+                "ec2:DescribeInstances ec2:DescribeVolumes iam:GetInstanceProfile",
+                "*",
+            ),
             allow_if("ec2:AttachVolume ec2:CreateTags", "*", own),
-            allow_if(VOLUME_KEY_ACTIONS, "*", self.through("ec2", &self.aws.place.region)),
+            allow_if(
+                VOLUME_KEY_ACTIONS,
+                "*",
+                self.through("ec2", &self.aws.place.region),
+            ),
         ];
-        statements.extend(self.cluster.keys.kms_key.iter().map(|key| allow("kms:Decrypt", key)));
-        statements.extend(self.aws.issuer.iter().map(|issuer| allow("s3:PutObject", self.object(&issuer.store, "*"))));
-        if let Some(name) = self.aws.api_name.as_ref().filter(|_| self.aws.balancer.is_none()) {
+        statements.extend(
+            self.cluster
+                .keys
+                .kms_key
+                .iter()
+                .map(|key| allow("kms:Decrypt", key)),
+        );
+        statements.extend(
+            self.aws
+                .issuer
+                .iter()
+                .map(|issuer| allow("s3:PutObject", self.object(&issuer.store, "*"))),
+        );
+        if let Some(name) = self
+            .aws
+            .api_name
+            .as_ref()
+            .filter(|_| self.aws.balancer.is_none())
+        {
             let zone = self.arn("route53", &format!("::hostedzone/{}", self.facts.zone));
             let only = json!({ "ForAllValues:StringEquals": { "route53:ChangeResourceRecordSetsNormalizedRecordNames": name } });
             statements.push(allow_if("route53:ChangeResourceRecordSets", &zone, only));
@@ -89,10 +145,12 @@ impl Model<'_> {
         statements
     }
 
-    pub(super) fn addon_statements<'a>(&self, permissions: impl Iterator<Item = &'a Permission>) -> Vec<Value> {
+    pub(super) fn addon_statements<'a>(
+        &self,
+        permissions: impl Iterator<Item = &'a Permission>,
+    ) -> Vec<Value> {
         let mut actions = BTreeMap::<(String, String), Vec<&str>>::new();
-        let condition =
-            |key: &str| json!({ "StringEquals": { format!("aws:{key}/{}", tags::CLUSTER): self.cluster.name } });
+        let condition = |key: &str| json!({ "StringEquals": { format!("aws:{key}/{}", tags::CLUSTER): self.cluster.name } });
         for Permission { action, scope, .. } in permissions {
             let service = action.split(':').next().unwrap_or_default();
             let (resource, mut condition) = match scope {
@@ -103,15 +161,21 @@ impl Model<'_> {
                 Scope::Resource(name) if ["s3", "route53"].contains(&service) => {
                     (self.arn(service, &format!("::{name}")), Value::Null)
                 }
-                Scope::Resource(name) => {
-                    (self.arn(service, &format!("{}:*:{name}", self.aws.place.region)), Value::Null)
-                }
+                Scope::Resource(name) => (
+                    self.arn(service, &format!("{}:*:{name}", self.aws.place.region)),
+                    Value::Null,
+                ),
             };
             // Otherwise the role could give the cluster's tag to anything, and then own it.
-            if *scope == Scope::Creating && (action.ends_with(":CreateTags") || action.ends_with(":AddTags")) {
+            if *scope == Scope::Creating
+                && (action.ends_with(":CreateTags") || action.ends_with(":AddTags"))
+            {
                 condition["Null"] = json!({ format!("{service}:CreateAction"): "false" });
             }
-            actions.entry((resource, condition.to_string())).or_default().push(action);
+            actions
+                .entry((resource, condition.to_string()))
+                .or_default()
+                .push(action);
         }
         let statement = |((resource, condition), actions): ((String, String), Vec<&str>)| json!({ "Effect": "Allow", "Action": actions, "Resource": resource, "Condition": condition.parse::<Value>().ok() });
         actions.into_iter().map(statement).collect()

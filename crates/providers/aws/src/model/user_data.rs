@@ -23,21 +23,42 @@ fn quoted(text: &str) -> String {
 }
 
 fn mount(item: &Value) -> String {
-    let (kind, options) =
-        (item["filesystem"].as_str().unwrap_or("ext4"), [vec!["nofail".into()], item.texts("mountOptions")].concat());
-    let words =
-        [item.text("device"), item.text("path"), Some(kind.into()), Some(options.join(","))].into_iter().flatten();
-    let words: Vec<String> = words.chain(item.texts("formatOptions")).map(|word| quoted(&word)).collect();
+    let (kind, options) = (
+        item["filesystem"].as_str().unwrap_or("ext4"),
+        [vec!["nofail".into()], item.texts("mountOptions")].concat(),
+    );
+    let words = [
+        item.text("device"),
+        item.text("path"),
+        Some(kind.into()),
+        Some(options.join(",")),
+    ]
+    .into_iter()
+    .flatten();
+    let words: Vec<String> = words
+        .chain(item.texts("formatOptions"))
+        .map(|word| quoted(&word))
+        .collect();
     format!("mount_disk {}\n", words.join(" "))
 }
 
 impl Model<'_> {
     /// In Base64, and absent if there is nothing to run.
     pub(super) fn user_data(&self, fleet: &Fleet) -> Result<Option<String>> {
-        let part = |item: &Value| [item.word("name"), item.word("type"), item.word("content")].map(str::to_owned);
-        let mut parts: Vec<_> = fleet.spec.items("additionalUserData").iter().map(part).collect();
+        let part = |item: &Value| {
+            [item.word("name"), item.word("type"), item.word("content")].map(str::to_owned)
+        };
+        let mut parts: Vec<_> = fleet
+            .spec
+            .items("additionalUserData")
+            .iter()
+            .map(part)
+            .collect();
         // cloud-init runs scripts in the order of their names, and the operator's come first.
-        parts.extend(self.script(fleet)?.map(|script| ["zz-windlass.sh".into(), "text/x-shellscript".into(), script]));
+        parts.extend(
+            self.script(fleet)?
+                .map(|script| ["zz-windlass.sh".into(), "text/x-shellscript".into(), script]),
+        );
         let mut bytes = match parts.as_slice() {
             [] => return Ok(None),
             [[name, _, script]] if name == "zz-windlass.sh" => script.clone().into_bytes(),
@@ -82,7 +103,10 @@ impl Model<'_> {
     }
 
     pub(super) fn member(&self, fleet: &Fleet) -> Option<&String> {
-        self.cluster.etcd_members.get(&format!("{}-1", fleet.name)).filter(|_| fleet.role == Some(Role::ControlPlane))
+        self.cluster
+            .etcd_members
+            .get(&format!("{}-1", fleet.name))
+            .filter(|_| fleet.role == Some(Role::ControlPlane))
     }
 
     fn script(&self, fleet: &Fleet) -> Result<Option<String>> {
@@ -92,9 +116,16 @@ impl Model<'_> {
             return Ok((!mounts.is_empty()).then_some(script));
         }
         let (download, checksum) = match self.aws.agents.get(&fleet.architecture) {
-            Some(own) => (format!("from_url {}", quoted(&own.url)), own.sha256.as_str()),
+            Some(own) => (
+                format!("from_url {}", quoted(&own.url)),
+                own.sha256.as_str(),
+            ),
             None => {
-                let path = format!("{}/agents/{}", self.places.discovery.trim_start_matches("s3://"), self.agent);
+                let path = format!(
+                    "{}/agents/{}",
+                    self.places.discovery.trim_start_matches("s3://"),
+                    self.agent
+                );
                 (
                     format!(
                         "from_bucket {} {} {}",
@@ -107,11 +138,20 @@ impl Model<'_> {
             }
         };
         let files = [
-            (paths::BOOT, String::from_utf8(windlass_state::encode(&self.boot(fleet)))?),
+            (
+                paths::BOOT,
+                String::from_utf8(windlass_state::encode(&self.boot(fleet)))?,
+            ),
             (paths::AGENT_UNIT, agent_unit()),
         ];
-        let files: String = files.iter().map(|(path, text)| format!("write {path} {}\n", quoted(text))).collect();
-        Ok(Some(format!("{script}{files}start_agent {} {checksum} {download}\n", paths::AGENT)))
+        let files: String = files
+            .iter()
+            .map(|(path, text)| format!("write {path} {}\n", quoted(text)))
+            .collect();
+        Ok(Some(format!(
+            "{script}{files}start_agent {} {checksum} {download}\n",
+            paths::AGENT
+        )))
     }
 }
 
@@ -123,5 +163,7 @@ fn multipart(parts: &[[String; 3]]) -> String {
         )
     };
     let parts: String = parts.iter().map(part).collect();
-    format!("Content-Type: multipart/mixed; boundary=\"{boundary}\"\nMIME-Version: 1.0\n\n{parts}--{boundary}--\n")
+    format!(
+        "Content-Type: multipart/mixed; boundary=\"{boundary}\"\nMIME-Version: 1.0\n\n{parts}--{boundary}--\n"
+    )
 }

@@ -28,19 +28,40 @@ fn claim(cluster: &ClusterId, zone: &str, name: &str) -> String {
     format!("{:.8}.{}", Revision::of(&name), claims(cluster, zone))
 }
 
-pub(crate) fn plain(name: &str, kind: RrType, values: impl IntoIterator<Item = String>) -> Result<ResourceRecordSet> {
-    let values =
-        values.into_iter().map(|own| ResourceRecord::builder().value(own).build()).collect::<Result<_, _>>()?;
-    Ok(ResourceRecordSet::builder().name(name).r#type(kind).ttl(TTL).set_resource_records(Some(values)).build()?)
+pub(crate) fn plain(
+    name: &str,
+    kind: RrType,
+    values: impl IntoIterator<Item = String>,
+) -> Result<ResourceRecordSet> {
+    let values = values
+        .into_iter()
+        .map(|own| ResourceRecord::builder().value(own).build())
+        .collect::<Result<_, _>>()?;
+    Ok(ResourceRecordSet::builder()
+        .name(name)
+        .r#type(kind)
+        .ttl(TTL)
+        .set_resource_records(Some(values))
+        .build()?)
 }
 
 /// Route 53 lists from a name on, and what is below a name comes right after it.
 async fn from(api: &Api, zone: &str, name: &str) -> Result<Vec<ResourceRecordSet>> {
-    Ok(send!(api.dns.list_resource_record_sets().hosted_zone_id(zone).start_record_name(name).max_items(20))?
-        .resource_record_sets)
+    Ok(send!(
+        api.dns
+            .list_resource_record_sets()
+            .hosted_zone_id(zone)
+            .start_record_name(name)
+            .max_items(20)
+    )?
+    .resource_record_sets)
 }
 
-pub(crate) async fn address_record(api: &Api, zone: &str, name: &str) -> Result<Option<ResourceRecordSet>> {
+pub(crate) async fn address_record(
+    api: &Api,
+    zone: &str,
+    name: &str,
+) -> Result<Option<ResourceRecordSet>> {
     let is_it = |own: &ResourceRecordSet| {
         own.name.trim_end_matches('.') == name && [RrType::A, RrType::Cname].contains(&own.r#type)
     };
@@ -53,8 +74,12 @@ pub(crate) async fn change(
     zone: &str,
     changes: impl IntoIterator<Item = (ChangeAction, ResourceRecordSet)>,
 ) -> Result<()> {
-    let changes =
-        changes.into_iter().map(|(action, set)| Change::builder().action(action).resource_record_set(set).build());
+    let changes = changes.into_iter().map(|(action, set)| {
+        Change::builder()
+            .action(action)
+            .resource_record_set(set)
+            .build()
+    });
     let changes: Vec<Change> = changes.collect::<Result<_, _>>()?;
     if !changes.is_empty() {
         send!(
@@ -68,14 +93,25 @@ pub(crate) async fn change(
 }
 
 fn alias(scope: &Scope, want: &Value) -> Result<Option<ResourceRecordSet>> {
-    let Some(target) = want.text("target") else { return Ok(None) };
-    let zone = scope.known.borrow().values().find(|own| own["dns_name"] == target).and_then(|own| own.text("zone_id"));
+    let Some(target) = want.text("target") else {
+        return Ok(None);
+    };
+    let zone = scope
+        .known
+        .borrow()
+        .values()
+        .find(|own| own["dns_name"] == target)
+        .and_then(|own| own.text("zone_id"));
     let target = AliasTarget::builder()
         .dns_name(target)
         .hosted_zone_id(zone.context("its balancer is not known")?)
         .evaluate_target_health(false);
     Ok(Some(
-        ResourceRecordSet::builder().name(want.word("name")).r#type(RrType::A).alias_target(target.build()?).build()?,
+        ResourceRecordSet::builder()
+            .name(want.word("name"))
+            .r#type(RrType::A)
+            .alias_target(target.build()?)
+            .build()?,
     ))
 }
 
@@ -90,19 +126,27 @@ impl Kind for Record {
     fn terraform(&self, block: Block, owner: &Owner) -> Vec<Block> {
         let (name, zone) = (block.body.word("name"), &block.body["zone_id"]);
         let own = claim(owner.id, &reference(format!("{ZONE}#name")), name);
-        let body = json!({ "zone_id": zone, "name": own, "type": "TXT", "ttl": TTL, "records": [name] });
+        let body =
+            json!({ "zone_id": zone, "name": own, "type": "TXT", "ttl": TTL, "records": [name] });
         let alias = block.body.text("target").map(|target| {
             let alias = json!({ "name": target, "zone_id": target.replace("#dns_name", "#zone_id"), "evaluate_target_health": false });
             part(&block, "aws_route53_record", "", json!({ "zone_id": zone, "name": name, "type": "A", "alias": alias }))
         });
-        [Block { kind: "aws_route53_record".into(), label: format!("claim-{name}"), body, ..block }]
-            .into_iter()
-            .chain(alias)
-            .collect()
+        [Block {
+            kind: "aws_route53_record".into(),
+            label: format!("claim-{name}"),
+            body,
+            ..block
+        }]
+        .into_iter()
+        .chain(alias)
+        .collect()
     }
 
     async fn observe(&self, scope: &Scope) -> Result<Vec<Found>> {
-        let Some((zone, zone_name)) = crate::borrowed::zone(scope).await? else { return Ok(Vec::new()) };
+        let Some((zone, zone_name)) = crate::borrowed::zone(scope).await? else {
+            return Ok(Vec::new());
+        };
         let one = async |name: &str| {
             let record = address_record(&scope.api, zone, name).await?;
             let target = record
@@ -116,22 +160,43 @@ impl Kind for Record {
         };
         let root = claims(&scope.id, zone_name);
         let listed = from(&scope.api, zone, &root).await?;
-        let ours = listed.iter().filter(|own| own.name.trim_end_matches('.').ends_with(&root));
-        try_join_all(ours.flat_map(|own| own.resource_records()).map(|own| one(own.value().trim_matches('"')))).await
+        let ours = listed
+            .iter()
+            .filter(|own| own.name.trim_end_matches('.').ends_with(&root));
+        try_join_all(
+            ours.flat_map(|own| own.resource_records())
+                .map(|own| one(own.value().trim_matches('"'))),
+        )
+        .await
     }
 
     async fn obstacle(&self, scope: &Scope, want: &Value) -> Result<Option<Obstacle>> {
-        Ok(address_record(&scope.api, want.word("zone_id"), want.word("name")).await?.map(|_| Obstacle::Foreign))
+        Ok(
+            address_record(&scope.api, want.word("zone_id"), want.word("name"))
+                .await?
+                .map(|_| Obstacle::Foreign),
+        )
     }
 
     async fn create(&self, scope: &Scope, want: &Value) -> Result<Value> {
-        let ((zone, zone_name), name) =
-            (crate::borrowed::zone(scope).await?.context("there is no zone")?, want.word("name"));
-        let own = plain(&claim(&scope.id, zone_name, name), RrType::Txt, [format!("{name:?}")])?;
+        let ((zone, zone_name), name) = (
+            crate::borrowed::zone(scope)
+                .await?
+                .context("there is no zone")?,
+            want.word("name"),
+        );
+        let own = plain(
+            &claim(&scope.id, zone_name, name),
+            RrType::Txt,
+            [format!("{name:?}")],
+        )?;
         change(
             &scope.api,
             zone,
-            alias(scope, want)?.map(|set| (ChangeAction::Create, set)).into_iter().chain([(ChangeAction::Upsert, own)]),
+            alias(scope, want)?
+                .map(|set| (ChangeAction::Create, set))
+                .into_iter()
+                .chain([(ChangeAction::Upsert, own)]),
         )
         .await?;
         made(Some(name), want)
@@ -146,7 +211,9 @@ impl Kind for Record {
                 change(
                     &scope.api,
                     zone,
-                    address_record(&scope.api, zone, want.word("name")).await?.map(|set| (ChangeAction::Delete, set)),
+                    address_record(&scope.api, zone, want.word("name"))
+                        .await?
+                        .map(|set| (ChangeAction::Delete, set)),
                 )
                 .await
             }
@@ -154,15 +221,29 @@ impl Kind for Record {
     }
 
     async fn delete(&self, scope: &Scope, have: &Value) -> Result<()> {
-        let ((zone, zone_name), name) =
-            (crate::borrowed::zone(scope).await?.context("there is no zone")?, have.word("name"));
+        let ((zone, zone_name), name) = (
+            crate::borrowed::zone(scope)
+                .await?
+                .context("there is no zone")?,
+            have.word("name"),
+        );
         let own = claim(&scope.id, zone_name, name);
-        let Some(claimed) =
-            from(&scope.api, zone, &own).await?.into_iter().find(|set| set.name.trim_end_matches('.') == own)
+        let Some(claimed) = from(&scope.api, zone, &own)
+            .await?
+            .into_iter()
+            .find(|set| set.name.trim_end_matches('.') == own)
         else {
             return Ok(());
         };
-        let sets = address_record(&scope.api, zone, name).await?.into_iter().chain([claimed]);
-        change(&scope.api, zone, sets.map(|set| (ChangeAction::Delete, set))).await
+        let sets = address_record(&scope.api, zone, name)
+            .await?
+            .into_iter()
+            .chain([claimed]);
+        change(
+            &scope.api,
+            zone,
+            sets.map(|set| (ChangeAction::Delete, set)),
+        )
+        .await
     }
 }

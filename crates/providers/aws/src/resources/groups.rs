@@ -33,22 +33,41 @@ const OWN: [&str; 8] = [
 ];
 
 pub(crate) async fn list(scope: &Scope) -> Result<Vec<scaling::AutoScalingGroup>> {
-    let filter = scaling::Filter::builder().name(format!("tag:{}", tags::CLUSTER)).values(scope.name.as_str()).build();
-    all!(scope.api.scaling.describe_auto_scaling_groups().filters(filter).max_records(100))
+    let filter = scaling::Filter::builder()
+        .name(format!("tag:{}", tags::CLUSTER))
+        .values(scope.name.as_str())
+        .build();
+    all!(
+        scope
+            .api
+            .scaling
+            .describe_auto_scaling_groups()
+            .filters(filter)
+            .max_records(100)
+    )
 }
 
 pub(crate) async fn find(scope: &Scope, name: &str) -> Result<Option<scaling::AutoScalingGroup>> {
-    Ok(all!(scope.api.scaling.describe_auto_scaling_groups().auto_scaling_group_names(name))?.pop())
+    Ok(all!(
+        scope
+            .api
+            .scaling
+            .describe_auto_scaling_groups()
+            .auto_scaling_group_names(name)
+    )?
+    .pop())
 }
 
 async fn exists(scope: &Scope, name: &str) -> Result<bool> {
     Ok(find(scope, name).await?.is_some())
 }
 
-pub(crate) fn template_of(group: &scaling::AutoScalingGroup) -> Option<&scaling::LaunchTemplateSpecification> {
-    group
-        .launch_template()
-        .or(group.mixed_instances_policy().and_then(|own| own.launch_template()?.launch_template_specification()))
+pub(crate) fn template_of(
+    group: &scaling::AutoScalingGroup,
+) -> Option<&scaling::LaunchTemplateSpecification> {
+    group.launch_template().or(group
+        .mixed_instances_policy()
+        .and_then(|own| own.launch_template()?.launch_template_specification()))
 }
 
 fn read(own: &scaling::AutoScalingGroup, waits_for_drain: bool) -> Value {
@@ -80,22 +99,33 @@ fn read(own: &scaling::AutoScalingGroup, waits_for_drain: bool) -> Value {
 }
 
 /// One of the two is given.
-fn source(want: &Value) -> (Option<scaling::LaunchTemplateSpecification>, Option<scaling::MixedInstancesPolicy>) {
+fn source(
+    want: &Value,
+) -> (
+    Option<scaling::LaunchTemplateSpecification>,
+    Option<scaling::MixedInstancesPolicy>,
+) {
     let template = scaling::LaunchTemplateSpecification::builder()
         .launch_template_id(want.word("template"))
         .version(LATEST)
         .build();
-    let Some(mixed) = Some(&want["mixed"]).filter(|own| !own.is_null()) else { return (Some(template), None) };
-    let types = mixed
-        .word("types")
-        .split(' ')
-        .map(|own| scaling::LaunchTemplateOverrides::builder().instance_type(own).build());
-    let template =
-        scaling::LaunchTemplate::builder().launch_template_specification(template).set_overrides(Some(types.collect()));
+    let Some(mixed) = Some(&want["mixed"]).filter(|own| !own.is_null()) else {
+        return (Some(template), None);
+    };
+    let types = mixed.word("types").split(' ').map(|own| {
+        scaling::LaunchTemplateOverrides::builder()
+            .instance_type(own)
+            .build()
+    });
+    let template = scaling::LaunchTemplate::builder()
+        .launch_template_specification(template)
+        .set_overrides(Some(types.collect()));
     let shares = scaling::InstancesDistribution::builder()
         .set_on_demand_allocation_strategy(mixed.text("on_demand_allocation_strategy"))
         .set_on_demand_base_capacity(mixed.int("on_demand_base_capacity"))
-        .set_on_demand_percentage_above_base_capacity(mixed.int("on_demand_percentage_above_base_capacity"))
+        .set_on_demand_percentage_above_base_capacity(
+            mixed.int("on_demand_percentage_above_base_capacity"),
+        )
         .set_spot_allocation_strategy(mixed.text("spot_allocation_strategy"))
         .set_spot_instance_pools(mixed.int("spot_instance_pools"))
         .spot_max_price(mixed.word("spot_max_price"));
@@ -158,8 +188,9 @@ impl Kind for Group {
             },
             "instances_distribution": reshaped(mixed, &["types"], json!({})),
         });
-        let tags = tags::pairs(&body["tags"])
-            .map(|(key, value)| json!({ "key": key, "value": value, "propagate_at_launch": false }));
+        let tags = tags::pairs(&body["tags"]).map(
+            |(key, value)| json!({ "key": key, "value": value, "propagate_at_launch": false }),
+        );
         let more = json!({
             // A control plane's machine waits for the publication, which waits for this.
             "wait_for_capacity_timeout": "0",
@@ -171,12 +202,17 @@ impl Kind for Group {
             "name": HOOK, "autoscaling_group_name": windlass_plan::reference::reference(&block.identity),
             "lifecycle_transition": ENDING, "heartbeat_timeout": HOOK_SECONDS, "default_result": "CONTINUE",
         });
-        let hook =
-            (body["waits_for_drain"] == true).then(|| super::part(&block, "aws_autoscaling_lifecycle_hook", "", hook));
-        [shaped(&block, "aws_autoscaling_group", &["template", "mixed", "waits_for_drain", "tags"], more)]
-            .into_iter()
-            .chain(hook)
-            .collect()
+        let hook = (body["waits_for_drain"] == true)
+            .then(|| super::part(&block, "aws_autoscaling_lifecycle_hook", "", hook));
+        [shaped(
+            &block,
+            "aws_autoscaling_group",
+            &["template", "mixed", "waits_for_drain", "tags"],
+            more,
+        )]
+        .into_iter()
+        .chain(hook)
+        .collect()
     }
 
     async fn observe(&self, scope: &Scope) -> Result<Vec<Found>> {
@@ -187,24 +223,51 @@ impl Kind for Group {
                 .describe_lifecycle_hooks()
                 .set_auto_scaling_group_name(own.auto_scaling_group_name.clone());
             let is_worker = tags_of!(own.tags()).get("k8s.io/role/node").is_some();
-            let hooks = if is_worker { if_found(send!(request))?.and_then(|own| own.lifecycle_hooks) } else { None };
-            anyhow::Ok((GROUP, read(&own, hooks.iter().flatten().any(|own| own.lifecycle_hook_name() == Some(HOOK)))))
+            let hooks = if is_worker {
+                if_found(send!(request))?.and_then(|own| own.lifecycle_hooks)
+            } else {
+                None
+            };
+            anyhow::Ok((
+                GROUP,
+                read(
+                    &own,
+                    hooks
+                        .iter()
+                        .flatten()
+                        .any(|own| own.lifecycle_hook_name() == Some(HOOK)),
+                ),
+            ))
         };
         try_join_all(list(scope).await?.into_iter().map(one)).await
     }
 
     async fn obstacle(&self, scope: &Scope, want: &Value) -> Result<Option<Obstacle>> {
-        Ok(exists(scope, want.word("name")).await?.then_some(Obstacle::Foreign))
+        Ok(exists(scope, want.word("name"))
+            .await?
+            .then_some(Obstacle::Foreign))
     }
 
     async fn create(&self, scope: &Scope, want: &Value) -> Result<Value> {
-        let tags = tags::pairs(&want["tags"]).map(|(key, value)| tag(want.word("name"), key, value)).collect();
+        let tags = tags::pairs(&want["tags"])
+            .map(|(key, value)| tag(want.word("name"), key, value))
+            .collect();
         let list = |key| Some(want.texts(key)).filter(|own| !own.is_empty());
-        let request = with_settings!(scope.api.scaling.create_auto_scaling_group(), want).set_tags(Some(tags));
+        let request = with_settings!(scope.api.scaling.create_auto_scaling_group(), want)
+            .set_tags(Some(tags));
         send!(
-            request.set_load_balancer_names(list("load_balancers")).set_target_group_arns(list("target_group_arns"))
+            request
+                .set_load_balancer_names(list("load_balancers"))
+                .set_target_group_arns(list("target_group_arns"))
         )?;
-        made(want.text("name"), &reshaped(want, &["suspended_processes"], json!({ "waits_for_drain": false })))
+        made(
+            want.text("name"),
+            &reshaped(
+                want,
+                &["suspended_processes"],
+                json!({ "waits_for_drain": false }),
+            ),
+        )
     }
 
     async fn update(&self, scope: &Scope, want: &Value, have: &Value) -> Result<()> {
@@ -216,15 +279,33 @@ impl Kind for Group {
             ($key:literal, $add:ident, $remove:ident, $set:ident) => {
                 let (new, old) = (want.beyond(have, $key), have.beyond(want, $key));
                 for some in new.chunks(10) {
-                    send!(api.$add().auto_scaling_group_name(name).$set(Some(some.into())))?;
+                    send!(
+                        api.$add()
+                            .auto_scaling_group_name(name)
+                            .$set(Some(some.into()))
+                    )?;
                 }
                 for some in old.chunks(10) {
-                    send!(api.$remove().auto_scaling_group_name(name).$set(Some(some.into())))?;
+                    send!(
+                        api.$remove()
+                            .auto_scaling_group_name(name)
+                            .$set(Some(some.into()))
+                    )?;
                 }
             };
         }
-        converge!("suspended_processes", suspend_processes, resume_processes, set_scaling_processes);
-        converge!("load_balancers", attach_load_balancers, detach_load_balancers, set_load_balancer_names);
+        converge!(
+            "suspended_processes",
+            suspend_processes,
+            resume_processes,
+            set_scaling_processes
+        );
+        converge!(
+            "load_balancers",
+            attach_load_balancers,
+            detach_load_balancers,
+            set_load_balancer_names
+        );
         converge!(
             "target_group_arns",
             attach_load_balancer_target_groups,
@@ -237,28 +318,50 @@ impl Kind for Group {
                 .auto_scaling_group_name(name)
                 .lifecycle_hook_name(HOOK)
                 .lifecycle_transition(ENDING);
-            send!(request.heartbeat_timeout(HOOK_SECONDS).default_result("CONTINUE"))?;
+            send!(
+                request
+                    .heartbeat_timeout(HOOK_SECONDS)
+                    .default_result("CONTINUE")
+            )?;
         } else if want["waits_for_drain"] != true && have["waits_for_drain"] == true {
-            send!(api.delete_lifecycle_hook().auto_scaling_group_name(name).lifecycle_hook_name(HOOK))?;
+            send!(
+                api.delete_lifecycle_hook()
+                    .auto_scaling_group_name(name)
+                    .lifecycle_hook_name(HOOK)
+            )?;
         }
         let (set, dropped) = tags::changes(want, have);
         if !dropped.is_empty() {
             send!(
-                api.delete_tags()
-                    .set_tags(Some(dropped.iter().map(|key| tag(name, key, have["tags"].word(key))).collect()))
+                api.delete_tags().set_tags(Some(
+                    dropped
+                        .iter()
+                        .map(|key| tag(name, key, have["tags"].word(key)))
+                        .collect()
+                ))
             )?;
         }
         if !set.is_null() {
             send!(
-                api.create_or_update_tags()
-                    .set_tags(Some(tags::pairs(&set).map(|(key, value)| tag(name, key, value)).collect()))
+                api.create_or_update_tags().set_tags(Some(
+                    tags::pairs(&set)
+                        .map(|(key, value)| tag(name, key, value))
+                        .collect()
+                ))
             )?;
         }
         Ok(())
     }
 
     async fn delete(&self, scope: &Scope, have: &Value) -> Result<()> {
-        send!(scope.api.scaling.delete_auto_scaling_group().auto_scaling_group_name(id(have)).force_delete(true))?;
+        send!(
+            scope
+                .api
+                .scaling
+                .delete_auto_scaling_group()
+                .auto_scaling_group_name(id(have))
+                .force_delete(true)
+        )?;
         let start = Instant::now();
         while exists(scope, id(have)).await? {
             ensure!(

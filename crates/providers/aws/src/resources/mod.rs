@@ -144,12 +144,17 @@ pub(crate) const KINDS: [&dyn Kind; 24] = [
 ];
 
 pub(crate) fn kind_of(id: &ResourceId) -> Result<&'static dyn Kind> {
-    KINDS.into_iter().find(|kind| kind.name() == id.kind).with_context(|| format!("AWS has no {}", id.kind))
+    KINDS
+        .into_iter()
+        .find(|kind| kind.name() == id.kind)
+        .with_context(|| format!("AWS has no {}", id.kind))
 }
 
 /// What `create` returns for one that needs no more.
 fn made(id: Option<impl Into<String>>, want: &Value) -> Result<Value> {
-    let Some(id) = id else { bail!("AWS gave it no id") };
+    let Some(id) = id else {
+        bail!("AWS gave it no id")
+    };
     Ok(reshaped(want, &[], json!({ "id": id.into() })))
 }
 
@@ -164,13 +169,27 @@ pub(crate) fn shaped(block: &Block, kind: &str, without: &[&str], more: Value) -
     if !without.contains(&"tags") {
         body["tags="] = block.body["tags"].clone();
     }
-    Block { kind: kind.into(), body, ..block.clone() }
+    Block {
+        kind: kind.into(),
+        body,
+        ..block.clone()
+    }
 }
 
 /// A resource that Terraform has for a part of this one.
 fn part(block: &Block, kind: &str, name: &str, body: Value) -> Block {
-    let label = if name.is_empty() { block.label.clone() } else { format!("{name}-{}", block.label) };
-    Block { identity: format!("{}+{kind} {name}", block.identity), kind: kind.into(), label, body, ..Block::default() }
+    let label = if name.is_empty() {
+        block.label.clone()
+    } else {
+        format!("{name}-{}", block.label)
+    };
+    Block {
+        identity: format!("{}+{kind} {name}", block.identity),
+        kind: kind.into(),
+        label,
+        body,
+        ..Block::default()
+    }
 }
 
 fn differs(want: &Value, have: &Value, keys: &[&str]) -> bool {

@@ -69,15 +69,30 @@ impl Kind for Vpc {
     }
 
     async fn create(&self, scope: &Scope, want: &Value) -> Result<Value> {
-        let request =
-            scope.api.ec2.create_vpc().cidr_block(want.word("cidr_block")).tag_specifications(tags_for("vpc", want));
-        made_without(send_once!(request)?.vpc.and_then(|own| own.vpc_id), want, &["enable_dns_hostnames"])
+        let request = scope
+            .api
+            .ec2
+            .create_vpc()
+            .cidr_block(want.word("cidr_block"))
+            .tag_specifications(tags_for("vpc", want));
+        made_without(
+            send_once!(request)?.vpc.and_then(|own| own.vpc_id),
+            want,
+            &["enable_dns_hostnames"],
+        )
     }
 
     async fn update(&self, scope: &Scope, want: &Value, have: &Value) -> Result<()> {
         if differs(want, have, &["enable_dns_hostnames"]) {
             let on = AttributeBooleanValue::builder().value(true).build();
-            send!(scope.api.ec2.modify_vpc_attribute().vpc_id(id(have)).enable_dns_hostnames(on))?;
+            send!(
+                scope
+                    .api
+                    .ec2
+                    .modify_vpc_attribute()
+                    .vpc_id(id(have))
+                    .enable_dns_hostnames(on)
+            )?;
         }
         scope.api.retag(want, have).await
     }
@@ -103,13 +118,18 @@ impl Kind for Vpc {
                 .filter_map(|own| theirs(&own.group_id, own.tags())),
         );
         let tables = all!(ec2.describe_route_tables().filters(inside()))?;
-        let tables = tables.iter().filter(|own| own.associations().iter().all(|own| own.main != Some(true)));
+        let tables = tables
+            .iter()
+            .filter(|own| own.associations().iter().all(|own| own.main != Some(true)));
         names.extend(tables.filter_map(|own| theirs(&own.route_table_id, own.tags())));
         let endpoints = all!(ec2.describe_vpc_endpoints().filters(inside()))?;
         names.extend(
             endpoints
                 .into_iter()
-                .filter(|own| own.state().is_none_or(|own| !own.as_str().eq_ignore_ascii_case("deleted")))
+                .filter(|own| {
+                    own.state()
+                        .is_none_or(|own| !own.as_str().eq_ignore_ascii_case("deleted"))
+                })
                 .filter_map(|own| own.vpc_endpoint_id),
         );
         for peering in all!(ec2.describe_vpc_peering_connections())? {
@@ -117,7 +137,10 @@ impl Kind for Vpc {
                 .iter()
                 .flatten()
                 .any(|own| own.vpc_id() == Some(id(have)));
-            let state = peering.status().and_then(|own| own.code()).map_or("", |own| own.as_str());
+            let state = peering
+                .status()
+                .and_then(|own| own.code())
+                .map_or("", |own| own.as_str());
             names.extend(
                 peering
                     .vpc_peering_connection_id
@@ -138,13 +161,27 @@ impl Kind for Range {
     }
 
     fn terraform(&self, block: Block, _: &Owner) -> Vec<Block> {
-        vec![shaped(&block, "aws_vpc_ipv4_cidr_block_association", &[], json!({}))]
+        vec![shaped(
+            &block,
+            "aws_vpc_ipv4_cidr_block_association",
+            &[],
+            json!({}),
+        )]
     }
 
     async fn create(&self, scope: &Scope, want: &Value) -> Result<Value> {
-        let request =
-            scope.api.ec2.associate_vpc_cidr_block().vpc_id(want.word("vpc_id")).cidr_block(want.word("cidr_block"));
-        made(send!(request)?.cidr_block_association.and_then(|own| own.association_id), want)
+        let request = scope
+            .api
+            .ec2
+            .associate_vpc_cidr_block()
+            .vpc_id(want.word("vpc_id"))
+            .cidr_block(want.word("cidr_block"));
+        made(
+            send!(request)?
+                .cidr_block_association
+                .and_then(|own| own.association_id),
+            want,
+        )
     }
 
     async fn update(&self, _: &Scope, _: &Value, _: &Value) -> Result<()> {
@@ -152,7 +189,14 @@ impl Kind for Range {
     }
 
     async fn delete(&self, scope: &Scope, have: &Value) -> Result<()> {
-        send!(scope.api.ec2.disassociate_vpc_cidr_block().association_id(id(have))).map(drop)
+        send!(
+            scope
+                .api
+                .ec2
+                .disassociate_vpc_cidr_block()
+                .association_id(id(have))
+        )
+        .map(drop)
     }
 }
 
@@ -181,24 +225,47 @@ impl Kind for Gateway {
     }
 
     async fn create(&self, scope: &Scope, want: &Value) -> Result<Value> {
-        let answer =
-            send_once!(scope.api.ec2.create_internet_gateway().tag_specifications(tags_for("internet-gateway", want)))?;
-        made_without(answer.internet_gateway.and_then(|own| own.internet_gateway_id), want, &["vpc_id"])
+        let answer = send_once!(
+            scope
+                .api
+                .ec2
+                .create_internet_gateway()
+                .tag_specifications(tags_for("internet-gateway", want))
+        )?;
+        made_without(
+            answer
+                .internet_gateway
+                .and_then(|own| own.internet_gateway_id),
+            want,
+            &["vpc_id"],
+        )
     }
 
     async fn update(&self, scope: &Scope, want: &Value, have: &Value) -> Result<()> {
         if differs(want, have, &["vpc_id"]) {
-            send!(scope.api.ec2.attach_internet_gateway().internet_gateway_id(id(have)).vpc_id(want.word("vpc_id")))?;
+            send!(
+                scope
+                    .api
+                    .ec2
+                    .attach_internet_gateway()
+                    .internet_gateway_id(id(have))
+                    .vpc_id(want.word("vpc_id"))
+            )?;
         }
         scope.api.retag(want, have).await
     }
 
     async fn delete(&self, scope: &Scope, have: &Value) -> Result<()> {
         let ec2 = &scope.api.ec2;
-        for gateway in all!(ec2.describe_internet_gateways().internet_gateway_ids(id(have)))? {
+        for gateway in all!(
+            ec2.describe_internet_gateways()
+                .internet_gateway_ids(id(have))
+        )? {
             for attachment in gateway.attachments.unwrap_or_default() {
                 if_found(send!(
-                    ec2.detach_internet_gateway().internet_gateway_id(id(have)).set_vpc_id(attachment.vpc_id)
+                    ec2.detach_internet_gateway()
+                        .internet_gateway_id(id(have))
+                        .set_vpc_id(attachment.vpc_id)
                 ))?;
             }
         }
@@ -227,13 +294,22 @@ impl Kind for Address {
         Ok(listed
             .addresses()
             .iter()
-            .map(|own| (ADDRESS, json!({ "id": own.allocation_id, "tags": tags_of!(own.tags()) })))
+            .map(|own| {
+                (
+                    ADDRESS,
+                    json!({ "id": own.allocation_id, "tags": tags_of!(own.tags()) }),
+                )
+            })
             .collect())
     }
 
     async fn create(&self, scope: &Scope, want: &Value) -> Result<Value> {
-        let request =
-            scope.api.ec2.allocate_address().domain(DomainType::Vpc).tag_specifications(tags_for("elastic-ip", want));
+        let request = scope
+            .api
+            .ec2
+            .allocate_address()
+            .domain(DomainType::Vpc)
+            .tag_specifications(tags_for("elastic-ip", want));
         made(send_once!(request)?.allocation_id, want)
     }
 
@@ -253,10 +329,16 @@ impl Nat {
             let gateway = listed.first();
             match gateway.and_then(|gateway| gateway.state()) {
                 Some(state) if *state == wanted => return Ok(()),
-                None | Some(NatGatewayState::Failed) if wanted == NatGatewayState::Deleted => return Ok(()),
+                None | Some(NatGatewayState::Failed) if wanted == NatGatewayState::Deleted => {
+                    return Ok(());
+                }
                 Some(NatGatewayState::Failed | NatGatewayState::Deleted) => {
-                    let cause = gateway.and_then(|gateway| gateway.failure_message()).unwrap_or_default();
-                    bail!("NAT gateway {id} has failed: {cause}\nhint: fix that, and the same command makes another")
+                    let cause = gateway
+                        .and_then(|gateway| gateway.failure_message())
+                        .unwrap_or_default();
+                    bail!(
+                        "NAT gateway {id} has failed: {cause}\nhint: fix that, and the same command makes another"
+                    )
                 }
                 _ => ensure!(
                     start.elapsed() < NAT_TIMEOUT,
@@ -289,9 +371,12 @@ impl Kind for Nat {
 
     async fn observe(&self, scope: &Scope) -> Result<Vec<Found>> {
         let listed = all!(scope.api.ec2.describe_nat_gateways().filter(scope.filter()))?;
-        let living = listed
-            .iter()
-            .filter(|own| matches!(own.state, Some(NatGatewayState::Pending | NatGatewayState::Available)));
+        let living = listed.iter().filter(|own| {
+            matches!(
+                own.state,
+                Some(NatGatewayState::Pending | NatGatewayState::Available)
+            )
+        });
         let found = living.map(|own| {
             let address = own.nat_gateway_addresses().first().and_then(|own| own.allocation_id());
             (NAT, json!({ "id": own.nat_gateway_id, "subnet_id": own.subnet_id, "allocation_id": address, "tags": tags_of!(own.tags()) }))
@@ -315,12 +400,14 @@ impl Kind for Nat {
     }
 
     async fn update(&self, scope: &Scope, want: &Value, have: &Value) -> Result<()> {
-        self.await_state(scope, id(have), NatGatewayState::Available).await?;
+        self.await_state(scope, id(have), NatGatewayState::Available)
+            .await?;
         scope.api.retag(want, have).await
     }
 
     async fn delete(&self, scope: &Scope, have: &Value) -> Result<()> {
         send!(scope.api.ec2.delete_nat_gateway().nat_gateway_id(id(have)))?;
-        self.await_state(scope, id(have), NatGatewayState::Deleted).await
+        self.await_state(scope, id(have), NatGatewayState::Deleted)
+            .await
     }
 }

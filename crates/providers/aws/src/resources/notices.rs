@@ -22,13 +22,20 @@ pub(crate) const EVENT_RULE: &str = "event-rule";
 const TARGET: &str = "windlass";
 
 fn map(all: &Value) -> Option<HashMap<String, String>> {
-    Some(tags::pairs(all).map(|(key, value)| (key.into(), value.into())).collect())
+    Some(
+        tags::pairs(all)
+            .map(|(key, value)| (key.into(), value.into()))
+            .collect(),
+    )
 }
 
 fn attributes(want: &Value) -> Option<HashMap<QueueAttributeName, String>> {
     let all = [
         (QueueAttributeName::Policy, "policy"),
-        (QueueAttributeName::MessageRetentionPeriod, "message_retention_seconds"),
+        (
+            QueueAttributeName::MessageRetentionPeriod,
+            "message_retention_seconds",
+        ),
     ];
     Some(all.map(|(name, key)| (name, want[key].to_string())).into())
 }
@@ -46,15 +53,28 @@ impl Kind for Queue {
     }
 
     fn terraform(&self, block: Block, _: &Owner) -> Vec<Block> {
-        vec![shaped(&block, "aws_sqs_queue", &[], json!({ "policy": block.body["policy"].to_string() }))]
+        vec![shaped(
+            &block,
+            "aws_sqs_queue",
+            &[],
+            json!({ "policy": block.body["policy"].to_string() }),
+        )]
     }
 
     async fn observe(&self, scope: &Scope) -> Result<Vec<Found>> {
         let (api, name) = (queues(scope), queue_name(&scope.name));
         let read = async {
-            let url = send!(api.get_queue_url().queue_name(&name))?.queue_url.unwrap_or_default();
+            let url = send!(api.get_queue_url().queue_name(&name))?
+                .queue_url
+                .unwrap_or_default();
             let (own, listed) = tokio::try_join!(
-                async { send!(api.get_queue_attributes().queue_url(&url).attribute_names(QueueAttributeName::All)) },
+                async {
+                    send!(
+                        api.get_queue_attributes()
+                            .queue_url(&url)
+                            .attribute_names(QueueAttributeName::All)
+                    )
+                },
                 async { send!(api.list_queue_tags().queue_url(&url)) },
             )?;
             let attribute = |name| own.attributes()?.get(&name)?.parse::<Value>().ok();
@@ -86,10 +106,18 @@ impl Kind for Queue {
     async fn update(&self, scope: &Scope, want: &Value, have: &Value) -> Result<()> {
         let (api, (set, dropped)) = (queues(scope), tags::changes(want, have));
         if differs(want, have, &["policy", "message_retention_seconds"]) {
-            send!(api.set_queue_attributes().queue_url(id(have)).set_attributes(attributes(want)))?;
+            send!(
+                api.set_queue_attributes()
+                    .queue_url(id(have))
+                    .set_attributes(attributes(want))
+            )?;
         }
         if !dropped.is_empty() {
-            send!(api.untag_queue().queue_url(id(have)).set_tag_keys(Some(dropped)))?;
+            send!(
+                api.untag_queue()
+                    .queue_url(id(have))
+                    .set_tag_keys(Some(dropped))
+            )?;
         }
         if !set.is_null() {
             send!(api.tag_queue().queue_url(id(have)).set_tags(map(&set)))?;
@@ -107,7 +135,11 @@ fn events(scope: &Scope) -> aws_sdk_eventbridge::Client {
 }
 
 fn event_tags(all: &Value) -> Option<Vec<Tag>> {
-    Some(tags::pairs(all).filter_map(|(key, value)| Tag::builder().key(key).value(value).build().ok()).collect())
+    Some(
+        tags::pairs(all)
+            .filter_map(|(key, value)| Tag::builder().key(key).value(value).build().ok())
+            .collect(),
+    )
 }
 
 pub(crate) struct EventRule;
@@ -123,21 +155,41 @@ impl Kind for EventRule {
         let pattern = json!({ "event_pattern": block.body["event_pattern"].to_string() });
         vec![
             shaped(&block, "aws_cloudwatch_event_rule", &["target"], pattern),
-            Block { needs: block.needs.clone(), ..part(&block, "aws_cloudwatch_event_target", "", target) },
+            Block {
+                needs: block.needs.clone(),
+                ..part(&block, "aws_cloudwatch_event_target", "", target)
+            },
         ]
     }
 
     async fn observe(&self, scope: &Scope) -> Result<Vec<Found>> {
-        let (api, start) = (events(scope), format!("{}-", shortened(scope.name.as_str(), 40)));
+        let (api, start) = (
+            events(scope),
+            format!("{}-", shortened(scope.name.as_str(), 40)),
+        );
         let one = async |own: Rule| {
             let name = own.name().unwrap_or_default();
-            let (targets, listed) = tokio::try_join!(async { send!(api.list_targets_by_rule().rule(name)) }, async {
-                send!(api.list_tags_for_resource().set_resource_arn(own.arn.clone()))
-            },)?;
-            let (target, mut tags) =
-                (targets.targets().iter().find(|own| own.id() == TARGET).map(Target::arn), tags_of!(listed.tags()));
+            let (targets, listed) = tokio::try_join!(
+                async { send!(api.list_targets_by_rule().rule(name)) },
+                async {
+                    send!(
+                        api.list_tags_for_resource()
+                            .set_resource_arn(own.arn.clone())
+                    )
+                },
+            )?;
+            let (target, mut tags) = (
+                targets
+                    .targets()
+                    .iter()
+                    .find(|own| own.id() == TARGET)
+                    .map(Target::arn),
+                tags_of!(listed.tags()),
+            );
             tags[tags::RESOURCE] = json!(name.strip_prefix(&start));
-            let pattern = own.event_pattern().and_then(|own| own.parse::<Value>().ok());
+            let pattern = own
+                .event_pattern()
+                .and_then(|own| own.parse::<Value>().ok());
             anyhow::Ok((
                 EVENT_RULE,
                 json!({ "id": own.arn, "name": name, "event_pattern": pattern, "target": target, "tags": tags }),
@@ -155,8 +207,15 @@ impl Kind for EventRule {
     }
 
     async fn create(&self, scope: &Scope, want: &Value) -> Result<Value> {
-        let request = events(scope).put_rule().name(want.word("name")).event_pattern(want["event_pattern"].to_string());
-        made_without(send!(request.set_tags(event_tags(&want["tags"])))?.rule_arn, want, &["target"])
+        let request = events(scope)
+            .put_rule()
+            .name(want.word("name"))
+            .event_pattern(want["event_pattern"].to_string());
+        made_without(
+            send!(request.set_tags(event_tags(&want["tags"])))?.rule_arn,
+            want,
+            &["target"],
+        )
     }
 
     async fn update(&self, scope: &Scope, want: &Value, have: &Value) -> Result<()> {
@@ -166,25 +225,48 @@ impl Kind for EventRule {
         }
         if differs(want, have, &["target"]) {
             let answer = send!(
-                api.put_targets()
-                    .rule(want.word("name"))
-                    .targets(Target::builder().id(TARGET).arn(want.word("target")).build()?)
+                api.put_targets().rule(want.word("name")).targets(
+                    Target::builder()
+                        .id(TARGET)
+                        .arn(want.word("target"))
+                        .build()?
+                )
             )?;
-            let cause = answer.failed_entries().first().and_then(|own| own.error_message());
-            ensure!(answer.failed_entry_count == 0, "its target is refused: {}", cause.unwrap_or_default());
+            let cause = answer
+                .failed_entries()
+                .first()
+                .and_then(|own| own.error_message());
+            ensure!(
+                answer.failed_entry_count == 0,
+                "its target is refused: {}",
+                cause.unwrap_or_default()
+            );
         }
         if !dropped.is_empty() {
-            send!(api.untag_resource().resource_arn(id(have)).set_tag_keys(Some(dropped)))?;
+            send!(
+                api.untag_resource()
+                    .resource_arn(id(have))
+                    .set_tag_keys(Some(dropped))
+            )?;
         }
         if !set.is_null() {
-            send!(api.tag_resource().resource_arn(id(have)).set_tags(event_tags(&set)))?;
+            send!(
+                api.tag_resource()
+                    .resource_arn(id(have))
+                    .set_tags(event_tags(&set))
+            )?;
         }
         Ok(())
     }
 
     async fn delete(&self, scope: &Scope, have: &Value) -> Result<()> {
         if !have["target"].is_null() {
-            send!(events(scope).remove_targets().rule(have.word("name")).ids(TARGET))?;
+            send!(
+                events(scope)
+                    .remove_targets()
+                    .rule(have.word("name"))
+                    .ids(TARGET)
+            )?;
         }
         send!(events(scope).delete_rule().name(have.word("name"))).map(drop)
     }

@@ -47,16 +47,19 @@ impl Kind for RouteTable {
             let body = json!({ "route_table_id": reference(&block.identity), "destination_cidr_block": range, target_key(target): target });
             part(&block, "aws_route", &format!("to-{range}"), body)
         });
-        [shaped(&block, "aws_route_table", &["routes"], json!({}))].into_iter().chain(routes).collect()
+        [shaped(&block, "aws_route_table", &["routes"], json!({}))]
+            .into_iter()
+            .chain(routes)
+            .collect()
     }
 
     /// With the subnets, since only a table says which of them it has.
     async fn observe(&self, scope: &Scope) -> Result<Vec<Found>> {
         let ec2 = &scope.api.ec2;
-        let (tables, subnets) =
-            tokio::try_join!(async { all!(ec2.describe_route_tables().filters(scope.filter())) }, async {
-                all!(ec2.describe_subnets().filters(scope.filter()))
-            },)?;
+        let (tables, subnets) = tokio::try_join!(
+            async { all!(ec2.describe_route_tables().filters(scope.filter())) },
+            async { all!(ec2.describe_subnets().filters(scope.filter())) },
+        )?;
         let mut found = Vec::new();
         for table in &tables {
             let tags = tags_of!(table.tags());
@@ -76,8 +79,12 @@ impl Kind for RouteTable {
             found.push((ROUTE_TABLE, json!({ "id": table.route_table_id, "vpc_id": table.vpc_id, "routes": ours.collect::<Value>(), "tags": tags })));
         }
         for own in subnets {
-            let table =
-                tables.iter().find(|table| table.associations().iter().any(|link| link.subnet_id == own.subnet_id));
+            let table = tables.iter().find(|table| {
+                table
+                    .associations()
+                    .iter()
+                    .any(|link| link.subnet_id == own.subnet_id)
+            });
             let properties = json!({
                 "id": own.subnet_id, "vpc_id": own.vpc_id, "cidr_block": own.cidr_block, "availability_zone": own.availability_zone,
                 "route_table": table.and_then(|table| table.route_table_id()), "tags": tags_of!(own.tags()),
@@ -94,17 +101,31 @@ impl Kind for RouteTable {
             .create_route_table()
             .vpc_id(want.word("vpc_id"))
             .tag_specifications(tags_for("route-table", want));
-        made_without(send!(request)?.route_table.and_then(|own| own.route_table_id), want, &["routes"])
+        made_without(
+            send!(request)?
+                .route_table
+                .and_then(|own| own.route_table_id),
+            want,
+            &["routes"],
+        )
     }
 
     async fn update(&self, scope: &Scope, want: &Value, have: &Value) -> Result<()> {
         let ec2 = &scope.api.ec2;
         // A route goes before its tag and comes after it, so that none of ours is ever without one.
-        for (range, _) in tags::pairs(&have["routes"]).filter(|(range, _)| want["routes"].get(range).is_none()) {
-            if_found(send!(ec2.delete_route().route_table_id(id(have)).destination_cidr_block(range)))?;
+        for (range, _) in
+            tags::pairs(&have["routes"]).filter(|(range, _)| want["routes"].get(range).is_none())
+        {
+            if_found(send!(
+                ec2.delete_route()
+                    .route_table_id(id(have))
+                    .destination_cidr_block(range)
+            ))?;
         }
         scope.api.retag(want, have).await?;
-        for (range, target) in tags::pairs(&want["routes"]).filter(|(range, target)| have["routes"][range] != *target) {
+        for (range, target) in
+            tags::pairs(&want["routes"]).filter(|(range, target)| have["routes"][range] != *target)
+        {
             let via = |key: &str| (target_key(target) == key).then(|| target.to_owned());
             macro_rules! route {
                 ($request:expr) => {
@@ -134,9 +155,14 @@ impl Kind for RouteTable {
         // Of a subnet of ours that has gone over to `External`. Somebody else's subnet keeps the table.
         let is_ours = |subnet: &str| scope.known.borrow().values().any(|own| own["id"] == subnet);
         for table in all!(ec2.describe_route_tables().route_table_ids(id(have)))? {
-            for link in table.associations().iter().filter(|link| link.subnet_id().is_some_and(is_ours)) {
+            for link in table
+                .associations()
+                .iter()
+                .filter(|link| link.subnet_id().is_some_and(is_ours))
+            {
                 if_found(send!(
-                    ec2.disassociate_route_table().set_association_id(link.route_table_association_id.clone())
+                    ec2.disassociate_route_table()
+                        .set_association_id(link.route_table_association_id.clone())
                 ))?;
             }
         }
@@ -144,8 +170,18 @@ impl Kind for RouteTable {
     }
 
     async fn blockers(&self, scope: &Scope, have: &Value) -> Result<Vec<String>> {
-        let tables = all!(scope.api.ec2.describe_route_tables().route_table_ids(id(have)))?;
-        Ok(tables.iter().flat_map(|own| own.associations()).filter_map(|link| link.subnet_id.clone()).collect())
+        let tables = all!(
+            scope
+                .api
+                .ec2
+                .describe_route_tables()
+                .route_table_ids(id(have))
+        )?;
+        Ok(tables
+            .iter()
+            .flat_map(|own| own.associations())
+            .filter_map(|link| link.subnet_id.clone())
+            .collect())
     }
 }
 
@@ -174,26 +210,54 @@ impl Kind for Subnet {
                 json!({ "subnet_id": reference(&block.identity), "route_table_id": table }),
             )
         });
-        [shaped(&block, "aws_subnet", &["route_table"], json!({}))].into_iter().chain(link).collect()
+        [shaped(&block, "aws_subnet", &["route_table"], json!({}))]
+            .into_iter()
+            .chain(link)
+            .collect()
     }
 
     async fn create(&self, scope: &Scope, want: &Value) -> Result<Value> {
-        let request = scope.api.ec2.create_subnet().vpc_id(want.word("vpc_id")).cidr_block(want.word("cidr_block"));
-        let request =
-            request.availability_zone(want.word("availability_zone")).tag_specifications(tags_for("subnet", want));
-        made_without(send!(request)?.subnet.and_then(|own| own.subnet_id), want, &["route_table"])
+        let request = scope
+            .api
+            .ec2
+            .create_subnet()
+            .vpc_id(want.word("vpc_id"))
+            .cidr_block(want.word("cidr_block"));
+        let request = request
+            .availability_zone(want.word("availability_zone"))
+            .tag_specifications(tags_for("subnet", want));
+        made_without(
+            send!(request)?.subnet.and_then(|own| own.subnet_id),
+            want,
+            &["route_table"],
+        )
     }
 
     async fn update(&self, scope: &Scope, want: &Value, have: &Value) -> Result<()> {
-        if let Some(table) = want.text("route_table").filter(|_| differs(want, have, &["route_table"])) {
+        if let Some(table) = want
+            .text("route_table")
+            .filter(|_| differs(want, have, &["route_table"]))
+        {
             let ec2 = &scope.api.ec2;
-            let tables = all!(ec2.describe_route_tables().filters(filter("association.subnet-id", id(have))))?;
-            let link = tables.iter().flat_map(|own| own.associations()).find(|link| link.subnet_id() == Some(id(have)));
+            let tables = all!(
+                ec2.describe_route_tables()
+                    .filters(filter("association.subnet-id", id(have)))
+            )?;
+            let link = tables
+                .iter()
+                .flat_map(|own| own.associations())
+                .find(|link| link.subnet_id() == Some(id(have)));
             match link.and_then(|link| link.route_table_association_id()) {
-                Some(link) => {
-                    drop(send!(ec2.replace_route_table_association().association_id(link).route_table_id(table))?)
-                }
-                None => drop(send!(ec2.associate_route_table().subnet_id(id(have)).route_table_id(table))?),
+                Some(link) => drop(send!(
+                    ec2.replace_route_table_association()
+                        .association_id(link)
+                        .route_table_id(table)
+                )?),
+                None => drop(send!(
+                    ec2.associate_route_table()
+                        .subnet_id(id(have))
+                        .route_table_id(table)
+                )?),
             }
         }
         scope.api.retag(want, have).await

@@ -43,8 +43,10 @@ fn read(data: &ec2::ResponseLaunchTemplateData) -> Value {
         "spot_price": data.instance_market_options().and_then(|own| own.spot_options()?.max_price()),
     });
     for (kind, key) in TAGGED {
-        let own =
-            data.tag_specifications().iter().find(|own| own.resource_type().is_some_and(|own| own.as_str() == kind));
+        let own = data
+            .tag_specifications()
+            .iter()
+            .find(|own| own.resource_type().is_some_and(|own| own.as_str() == kind));
         properties[key] = json!(own.map(|own| tags_of!(own.tags())));
     }
     properties
@@ -69,14 +71,20 @@ fn write(want: &Value) -> ec2::RequestLaunchTemplateData {
     let interface = ec2::LaunchTemplateInstanceNetworkInterfaceSpecificationRequest::builder()
         .device_index(0)
         .delete_on_termination(true)
-        .set_associate_public_ip_address(want["network_interfaces"].flag("associate_public_ip_address"))
+        .set_associate_public_ip_address(
+            want["network_interfaces"].flag("associate_public_ip_address"),
+        )
         .set_groups(Some(want["network_interfaces"].texts("security_groups")));
     let metadata = ec2::LaunchTemplateInstanceMetadataOptionsRequest::builder()
         .http_endpoint("enabled".into())
         .http_tokens(want["metadata_options"].word("http_tokens").into())
-        .set_http_put_response_hop_limit(want["metadata_options"].int("http_put_response_hop_limit"));
+        .set_http_put_response_hop_limit(
+            want["metadata_options"].int("http_put_response_hop_limit"),
+        );
     let spot = |price: String| {
-        let options = ec2::LaunchTemplateSpotMarketOptionsRequest::builder().max_price(price).build();
+        let options = ec2::LaunchTemplateSpotMarketOptionsRequest::builder()
+            .max_price(price)
+            .build();
         ec2::LaunchTemplateInstanceMarketOptionsRequest::builder()
             .market_type("spot".into())
             .spot_options(options)
@@ -88,7 +96,10 @@ fn write(want: &Value) -> ec2::RequestLaunchTemplateData {
             .set_tags(Some(ec2_tags(&want[key])))
             .build()
     });
-    let (credits, tenancy) = (want["credit_specification"].text("cpu_credits"), want["placement"]["tenancy"].as_str());
+    let (credits, tenancy) = (
+        want["credit_specification"].text("cpu_credits"),
+        want["placement"]["tenancy"].as_str(),
+    );
     ec2::RequestLaunchTemplateData::builder()
         .image_id(want.word("image_id"))
         .instance_type(want.word("instance_type").into())
@@ -99,17 +110,30 @@ fn write(want: &Value) -> ec2::RequestLaunchTemplateData {
                 .name(want["iam_instance_profile"].word("name"))
                 .build(),
         )
-        .set_block_device_mappings(Some(want.items("block_device_mappings").iter().map(disk).collect()))
+        .set_block_device_mappings(Some(
+            want.items("block_device_mappings")
+                .iter()
+                .map(disk)
+                .collect(),
+        ))
         .network_interfaces(interface.build())
         .metadata_options(metadata.build())
         .monitoring(
-            ec2::LaunchTemplatesMonitoringRequest::builder().set_enabled(want["monitoring"].flag("enabled")).build(),
+            ec2::LaunchTemplatesMonitoringRequest::builder()
+                .set_enabled(want["monitoring"].flag("enabled"))
+                .build(),
         )
         .set_ebs_optimized(want.flag("ebs_optimized"))
-        .set_credit_specification(
-            credits.map(|own| ec2::CreditSpecificationRequest::builder().cpu_credits(own).build()),
-        )
-        .set_placement(tenancy.map(|own| ec2::LaunchTemplatePlacementRequest::builder().tenancy(own.into()).build()))
+        .set_credit_specification(credits.map(|own| {
+            ec2::CreditSpecificationRequest::builder()
+                .cpu_credits(own)
+                .build()
+        }))
+        .set_placement(tenancy.map(|own| {
+            ec2::LaunchTemplatePlacementRequest::builder()
+                .tenancy(own.into())
+                .build()
+        }))
         .set_instance_market_options(want.text("spot_price").map(spot))
         .set_tag_specifications(Some(tags.into()))
         .build()
@@ -139,16 +163,27 @@ impl Kind for Template {
             "instance_market_options": body.text("spot_price").map(|price| json!({ "market_type": "spot", "spot_options": { "max_price": price } })),
             "tag_specifications": TAGGED.map(|(kind, key)| json!({ "resource_type": kind, "tags=": body[key] })),
         });
-        vec![shaped(&block, "aws_launch_template", &["spot_price", "instance_tags", "volume_tags"], more)]
+        vec![shaped(
+            &block,
+            "aws_launch_template",
+            &["spot_price", "instance_tags", "volume_tags"],
+            more,
+        )]
     }
 
     async fn observe(&self, scope: &Scope) -> Result<Vec<Found>> {
         let ec2 = &scope.api.ec2;
         // The whole account's, which takes one call where each template would take its own.
-        let (templates, versions) =
-            tokio::try_join!(async { all!(ec2.describe_launch_templates().filters(scope.filter())) }, async {
-                all!(ec2.describe_launch_template_versions().versions(LATEST).max_results(200))
-            },)?;
+        let (templates, versions) = tokio::try_join!(
+            async { all!(ec2.describe_launch_templates().filters(scope.filter())) },
+            async {
+                all!(
+                    ec2.describe_launch_template_versions()
+                        .versions(LATEST)
+                        .max_results(200)
+                )
+            },
+        )?;
         let found = templates.iter().map(|own| {
             let data = versions.iter().find(|version| version.launch_template_id == own.launch_template_id);
             let data = data.and_then(|own| own.launch_template_data()).map(read).unwrap_or_default();
@@ -158,8 +193,11 @@ impl Kind for Template {
     }
 
     async fn obstacle(&self, scope: &Scope, want: &Value) -> Result<Option<Obstacle>> {
-        let request =
-            scope.api.ec2.describe_launch_templates().filters(filter("launch-template-name", want.word("name")));
+        let request = scope
+            .api
+            .ec2
+            .describe_launch_templates()
+            .filters(filter("launch-template-name", want.word("name")));
         Ok(all!(request)?.first().map(|_| Obstacle::Foreign))
     }
 
@@ -179,8 +217,13 @@ impl Kind for Template {
     }
 
     async fn update(&self, scope: &Scope, want: &Value, have: &Value) -> Result<()> {
-        let keys: Vec<&str> =
-            want.as_object().into_iter().flatten().map(|(key, _)| key.as_str()).filter(|key| *key != "tags").collect();
+        let keys: Vec<&str> = want
+            .as_object()
+            .into_iter()
+            .flatten()
+            .map(|(key, _)| key.as_str())
+            .filter(|key| *key != "tags")
+            .collect();
         if differs(want, have, &keys) {
             send!(
                 scope
@@ -195,7 +238,14 @@ impl Kind for Template {
     }
 
     async fn delete(&self, scope: &Scope, have: &Value) -> Result<()> {
-        send!(scope.api.ec2.delete_launch_template().launch_template_id(id(have))).map(drop)
+        send!(
+            scope
+                .api
+                .ec2
+                .delete_launch_template()
+                .launch_template_id(id(have))
+        )
+        .map(drop)
     }
 }
 
@@ -216,7 +266,14 @@ impl Kind for KeyPair {
     }
 
     async fn observe(&self, scope: &Scope) -> Result<Vec<Found>> {
-        let listed = send!(scope.api.ec2.describe_key_pairs().filters(scope.filter()).include_public_key(true))?;
+        let listed = send!(
+            scope
+                .api
+                .ec2
+                .describe_key_pairs()
+                .filters(scope.filter())
+                .include_public_key(true)
+        )?;
         let found = listed.key_pairs().iter().map(|own| {
             let key = own.public_key().unwrap_or_default().split_whitespace().take(2).collect::<Vec<_>>().join(" ");
             (KEY_PAIR, json!({ "id": own.key_pair_id, "key_name": own.key_name, "public_key": key, "tags": tags_of!(own.tags()) }))
@@ -231,10 +288,20 @@ impl Kind for KeyPair {
             .import_key_pair()
             .key_name(want.word("key_name"))
             .public_key_material(want.word("public_key").as_bytes().into());
-        made(send!(request.tag_specifications(tags_for("key-pair", want)))?.key_pair_id, want)
+        made(
+            send!(request.tag_specifications(tags_for("key-pair", want)))?.key_pair_id,
+            want,
+        )
     }
 
     async fn delete(&self, scope: &Scope, have: &Value) -> Result<()> {
-        send!(scope.api.ec2.delete_key_pair().key_name(have.word("key_name"))).map(drop)
+        send!(
+            scope
+                .api
+                .ec2
+                .delete_key_pair()
+                .key_name(have.word("key_name"))
+        )
+        .map(drop)
     }
 }

@@ -15,8 +15,20 @@ pub(crate) const VOLUME: &str = "volume";
 
 async fn list(scope: &Scope) -> Result<Vec<Found>> {
     let only = filter("tag-key", tags::MEMBER);
-    let listed = all!(scope.api.ec2.describe_volumes().filters(scope.filter()).filters(only))?;
-    let living = listed.iter().filter(|own| !matches!(own.state, Some(VolumeState::Deleting | VolumeState::Deleted)));
+    let listed = all!(
+        scope
+            .api
+            .ec2
+            .describe_volumes()
+            .filters(scope.filter())
+            .filters(only)
+    )?;
+    let living = listed.iter().filter(|own| {
+        !matches!(
+            own.state,
+            Some(VolumeState::Deleting | VolumeState::Deleted)
+        )
+    });
     let found = living.map(|own| {
         let properties = json!({
             "id": own.volume_id, "availability_zone": own.availability_zone, "size": own.size, "type": own.volume_type().map(VolumeType::as_str),
@@ -42,8 +54,17 @@ impl Kind for Volume {
     }
 
     fn terraform(&self, block: Block, _: &Owner) -> Vec<Block> {
-        let lifecycle = json!({ "ignore_changes": [expression(&format!("tags[{:?}]", tags::FORMATTED))] });
-        vec![Block { is_precious: true, ..shaped(&block, "aws_ebs_volume", &[], json!({ "lifecycle": lifecycle })) }]
+        let lifecycle =
+            json!({ "ignore_changes": [expression(&format!("tags[{:?}]", tags::FORMATTED))] });
+        vec![Block {
+            is_precious: true,
+            ..shaped(
+                &block,
+                "aws_ebs_volume",
+                &[],
+                json!({ "lifecycle": lifecycle }),
+            )
+        }]
     }
 
     async fn observe(&self, scope: &Scope) -> Result<Vec<Found>> {
@@ -51,14 +72,23 @@ impl Kind for Volume {
     }
 
     async fn create(&self, scope: &Scope, want: &Value) -> Result<Value> {
-        let request =
-            scope.api.ec2.create_volume().availability_zone(want.word("availability_zone")).set_size(want.int("size"));
+        let request = scope
+            .api
+            .ec2
+            .create_volume()
+            .availability_zone(want.word("availability_zone"))
+            .set_size(want.int("size"));
         let request = request
             .volume_type(want.word("type").into())
             .set_iops(want.int("iops"))
             .set_throughput(want.int("throughput"));
-        let request = request.set_encrypted(want.flag("encrypted")).set_kms_key_id(want.text("kms_key_id"));
-        made(send!(request.tag_specifications(tags_for("volume", want)))?.volume_id, want)
+        let request = request
+            .set_encrypted(want.flag("encrypted"))
+            .set_kms_key_id(want.text("kms_key_id"));
+        made(
+            send!(request.tag_specifications(tags_for("volume", want)))?.volume_id,
+            want,
+        )
     }
 
     async fn update(&self, scope: &Scope, want: &Value, have: &Value) -> Result<()> {
@@ -67,7 +97,10 @@ impl Kind for Volume {
             "a disk can't shrink\nhint: set volumeSize back to {}",
             have["size"]
         );
-        if ["size", "type", "iops", "throughput"].iter().any(|key| !want[key].is_null() && want[key] != have[key]) {
+        if ["size", "type", "iops", "throughput"]
+            .iter()
+            .any(|key| !want[key].is_null() && want[key] != have[key])
+        {
             let request = scope
                 .api
                 .ec2
@@ -75,7 +108,11 @@ impl Kind for Volume {
                 .volume_id(id(have))
                 .set_size(want.int("size"))
                 .volume_type(want.word("type").into());
-            send!(request.set_iops(want.int("iops")).set_throughput(want.int("throughput")))?;
+            send!(
+                request
+                    .set_iops(want.int("iops"))
+                    .set_throughput(want.int("throughput"))
+            )?;
         }
         scope.api.retag(want, have).await
     }
@@ -86,7 +123,10 @@ impl Kind for Volume {
 
     async fn blockers(&self, scope: &Scope, have: &Value) -> Result<Vec<String>> {
         let volumes = all!(scope.api.ec2.describe_volumes().volume_ids(id(have)))?;
-        let holders = volumes.iter().flat_map(|own| own.attachments()).filter_map(|own| own.instance_id.clone());
+        let holders = volumes
+            .iter()
+            .flat_map(|own| own.attachments())
+            .filter_map(|own| own.instance_id.clone());
         instances::staying(scope, holders.collect()).await
     }
 }

@@ -15,11 +15,16 @@ pub(crate) const ZONE_ASSOCIATION: &str = "zone-association";
 pub(crate) struct ZoneAssociation;
 
 fn vpc_of(scope: &Scope, association: &Value) -> Vpc {
-    Vpc::builder().vpc_id(association.word("vpc_id")).vpc_region(VpcRegion::from(scope.place.region.as_str())).build()
+    Vpc::builder()
+        .vpc_id(association.word("vpc_id"))
+        .vpc_region(VpcRegion::from(scope.place.region.as_str()))
+        .build()
 }
 
 async fn associated_vpcs(scope: &Scope, zone: &str) -> Result<Vec<Vpc>> {
-    Ok(send!(scope.api.dns.get_hosted_zone().id(zone))?.vpcs.unwrap_or_default())
+    Ok(send!(scope.api.dns.get_hosted_zone().id(zone))?
+        .vpcs
+        .unwrap_or_default())
 }
 
 #[async_trait(?Send)]
@@ -29,14 +34,23 @@ impl Kind for ZoneAssociation {
     }
 
     fn terraform(&self, block: Block, _: &Owner) -> Vec<Block> {
-        vec![shaped(&block, "aws_route53_zone_association", &[], json!({}))]
+        vec![shaped(
+            &block,
+            "aws_route53_zone_association",
+            &[],
+            json!({}),
+        )]
     }
 
     async fn observe(&self, scope: &Scope) -> Result<Vec<Found>> {
-        if scope.place.network_id.is_some() || scope.place.dns.as_ref().is_none_or(|zone| !zone.is_private) {
+        if scope.place.network_id.is_some()
+            || scope.place.dns.as_ref().is_none_or(|zone| !zone.is_private)
+        {
             return Ok(Vec::new());
         }
-        let (zone, _) = crate::borrowed::zone(scope).await?.context("there is no zone")?;
+        let (zone, _) = crate::borrowed::zone(scope)
+            .await?
+            .context("there is no zone")?;
         let associated = associated_vpcs(scope, zone).await?;
         let mut found = Vec::new();
         for vpc in all!(scope.api.ec2.describe_vpcs().filters(scope.filter()))? {
@@ -44,8 +58,10 @@ impl Kind for ZoneAssociation {
             if scope.is_ours(&tags) && associated.iter().any(|other| other.vpc_id == vpc.vpc_id) {
                 let tags = scope.claim(scope.name.as_str());
                 let id = format!("{zone}:{}", vpc.vpc_id().unwrap_or_default());
-                found
-                    .push((ZONE_ASSOCIATION, json!({ "id": id, "zone_id": zone, "vpc_id": vpc.vpc_id, "tags": tags })));
+                found.push((
+                    ZONE_ASSOCIATION,
+                    json!({ "id": id, "zone_id": zone, "vpc_id": vpc.vpc_id, "tags": tags }),
+                ));
             }
         }
         Ok(found)
@@ -53,10 +69,18 @@ impl Kind for ZoneAssociation {
 
     async fn create(&self, scope: &Scope, want: &Value) -> Result<Value> {
         let zone = want.word("zone_id");
-        let request = scope.api.dns.associate_vpc_with_hosted_zone().hosted_zone_id(zone).vpc(vpc_of(scope, want));
+        let request = scope
+            .api
+            .dns
+            .associate_vpc_with_hosted_zone()
+            .hosted_zone_id(zone)
+            .vpc(vpc_of(scope, want));
         // A request that is sent again after a lost reply conflicts with its own first attempt.
         if let Err(error) = send!(request)
-            && !associated_vpcs(scope, zone).await?.iter().any(|vpc| vpc.vpc_id() == Some(want.word("vpc_id")))
+            && !associated_vpcs(scope, zone)
+                .await?
+                .iter()
+                .any(|vpc| vpc.vpc_id() == Some(want.word("vpc_id")))
         {
             return Err(error);
         }
@@ -73,6 +97,14 @@ impl Kind for ZoneAssociation {
         if associated_vpcs(scope, zone).await?.len() < 2 {
             return Ok(());
         }
-        send!(scope.api.dns.disassociate_vpc_from_hosted_zone().hosted_zone_id(zone).vpc(vpc_of(scope, have))).map(drop)
+        send!(
+            scope
+                .api
+                .dns
+                .disassociate_vpc_from_hosted_zone()
+                .hosted_zone_id(zone)
+                .vpc(vpc_of(scope, have))
+        )
+        .map(drop)
     }
 }

@@ -13,7 +13,11 @@ use crate::api::{Api, items, word};
 use crate::model::BUCKET_GRANT;
 
 /// With one of these, a lifecycle rule deletes only the earlier versions of objects.
-const NONCURRENT_CONDITIONS: [&str; 3] = ["numNewerVersions", "daysSinceNoncurrentTime", "noncurrentTimeBefore"];
+const NONCURRENT_CONDITIONS: [&str; 3] = [
+    "numNewerVersions",
+    "daysSinceNoncurrentTime",
+    "noncurrentTimeBefore",
+];
 
 /// What a cluster does with a bucket.
 pub(super) struct BucketUse<'a> {
@@ -25,10 +29,19 @@ pub(super) struct BucketUse<'a> {
 }
 
 async fn read(access: &Access, bucket: &str) -> Result<Value> {
-    let emulator = access.variable("STORAGE_EMULATOR_HOST").map(|host| format!("{host}/storage/v1/"));
-    let endpoint = access.variable("GOOGLE_STORAGE_CUSTOM_ENDPOINT").or(emulator);
-    let api = Api::new(access, endpoint.unwrap_or_else(|| "https://storage.googleapis.com/storage/v1/".into()))?;
-    api.get(&format!("b/{bucket}")).await?.with_context(|| format!("Cloud Storage has no bucket {bucket}"))
+    let emulator = access
+        .variable("STORAGE_EMULATOR_HOST")
+        .map(|host| format!("{host}/storage/v1/"));
+    let endpoint = access
+        .variable("GOOGLE_STORAGE_CUSTOM_ENDPOINT")
+        .or(emulator);
+    let api = Api::new(
+        access,
+        endpoint.unwrap_or_else(|| "https://storage.googleapis.com/storage/v1/".into()),
+    )?;
+    api.get(&format!("b/{bucket}"))
+        .await?
+        .with_context(|| format!("Cloud Storage has no bucket {bucket}"))
 }
 
 /// Returns the finding and its fix, if the bucket can't take conditional grants.
@@ -45,11 +58,15 @@ fn lack_of_uniform_access(name: &str, bucket: &Value) -> Option<(String, String)
 
 fn deletes_live_objects(rule: &Value, folder: &str) -> bool {
     let condition = &rule["condition"];
-    let overlaps = |prefix: &Value| folder.starts_with(word(prefix)) || word(prefix).starts_with(folder);
+    let overlaps =
+        |prefix: &Value| folder.starts_with(word(prefix)) || word(prefix).starts_with(folder);
     rule["action"]["type"] == "Delete"
         && condition["isLive"] != false
-        && NONCURRENT_CONDITIONS.iter().all(|name| condition[*name].is_null())
-        && (condition["matchesPrefix"].is_null() || items(&condition["matchesPrefix"]).any(overlaps))
+        && NONCURRENT_CONDITIONS
+            .iter()
+            .all(|name| condition[*name].is_null())
+        && (condition["matchesPrefix"].is_null()
+            || items(&condition["matchesPrefix"]).any(overlaps))
 }
 
 pub(super) async fn check(access: &Access, usage: &BucketUse<'_>) -> Vec<AccountCheck> {
@@ -58,11 +75,17 @@ pub(super) async fn check(access: &Access, usage: &BucketUse<'_>) -> Vec<Account
         Ok(bucket) => bucket,
         Err(error) => {
             let what = format!("the settings of the bucket {name}");
-            return vec![unreadable(Subject::Bucket, &what, "storage.buckets.get", &error)];
+            return vec![unreadable(
+                Subject::Bucket,
+                &what,
+                "storage.buckets.get",
+                &error,
+            )];
         }
     };
     let mut checks = Vec::new();
-    if let Some((finding, fix)) = lack_of_uniform_access(name, &bucket).filter(|_| usage.has_grants) {
+    if let Some((finding, fix)) = lack_of_uniform_access(name, &bucket).filter(|_| usage.has_grants)
+    {
         checks.push(AccountCheck::failed(Subject::Bucket, finding, fix));
     }
     if let Some(folder) = usage.state_folder {
@@ -82,7 +105,10 @@ pub(super) async fn check(access: &Access, usage: &BucketUse<'_>) -> Vec<Account
         }
     }
     if checks.is_empty() {
-        checks.push(AccountCheck::passed(Subject::Bucket, format!("the settings of the bucket {name} fit")));
+        checks.push(AccountCheck::passed(
+            Subject::Bucket,
+            format!("the settings of the bucket {name} fit"),
+        ));
     }
     checks
 }
@@ -90,11 +116,21 @@ pub(super) async fn check(access: &Access, usage: &BucketUse<'_>) -> Vec<Account
 /// Fails if the plan adds a grant that Google would refuse halfway through the apply. An existing cluster has such a plan
 /// when it gets a new backup store, or when its first apply has failed.
 pub(crate) async fn require_uniform_access(access: &Access, plan: &Plan) -> Result<()> {
-    let grants = plan.steps.iter().filter(|step| step.resource.kind == BUCKET_GRANT && step.action != Action::Delete);
-    let buckets: BTreeSet<&str> = grants.filter_map(|step| step.properties["bucket"].as_str()).collect();
-    for name in buckets.into_iter().map(|name| name.trim_start_matches("b/")) {
+    let grants = plan
+        .steps
+        .iter()
+        .filter(|step| step.resource.kind == BUCKET_GRANT && step.action != Action::Delete);
+    let buckets: BTreeSet<&str> = grants
+        .filter_map(|step| step.properties["bucket"].as_str())
+        .collect();
+    for name in buckets
+        .into_iter()
+        .map(|name| name.trim_start_matches("b/"))
+    {
         // An operator may be allowed to grant roles on a bucket and not to read its settings.
-        let Ok(bucket) = read(access, name).await else { continue };
+        let Ok(bucket) = read(access, name).await else {
+            continue;
+        };
         if let Some((finding, fix)) = lack_of_uniform_access(name, &bucket) {
             bail!("{finding}\nhint: {fix}");
         }

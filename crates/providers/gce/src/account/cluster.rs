@@ -19,8 +19,11 @@ pub(super) const COMPUTE_PERMISSIONS: [&str; 7] = [
     "compute.regionBackendServices.create",
     "compute.regionHealthChecks.create",
 ];
-pub(super) const NETWORK_PERMISSIONS: [&str; 3] =
-    ["compute.firewalls.create", "compute.networks.create", "compute.subnetworks.create"];
+pub(super) const NETWORK_PERMISSIONS: [&str; 3] = [
+    "compute.firewalls.create",
+    "compute.networks.create",
+    "compute.subnetworks.create",
+];
 pub(super) const IAM_PERMISSIONS: [&str; 5] = [
     "iam.roles.create",
     "iam.serviceAccounts.actAs",
@@ -54,7 +57,10 @@ fn project_needs<'a>(cluster: &'a Cluster, gce: &'a Gce, lock: &'a Lock) -> Proj
     if gce.place.dns.is_some() {
         apis.push(GoogleApi::Dns);
     }
-    let control_planes = gce.groups.iter().filter(|fleet| fleet.role == Role::ControlPlane);
+    let control_planes = gce
+        .groups
+        .iter()
+        .filter(|fleet| fleet.role == Role::ControlPlane);
     let disks = control_planes.flat_map(|fleet| etcd_disks(&cluster.addons.spec, gce, fleet));
     ProjectNeeds {
         name: &cluster.name,
@@ -74,22 +80,45 @@ fn split_url(url: &str) -> Option<(&str, &str)> {
 }
 
 /// `state` is the URL of the cluster's folder in the state store.
-pub(crate) async fn check_cluster(access: &Access, cluster: &Cluster, lock: &Lock, state: &str) -> Vec<AccountCheck> {
-    let Some(gce) = &cluster.gce else { return Vec::new() };
+pub(crate) async fn check_cluster(
+    access: &Access,
+    cluster: &Cluster,
+    lock: &Lock,
+    state: &str,
+) -> Vec<AccountCheck> {
+    let Some(gce) = &cluster.gce else {
+        return Vec::new();
+    };
     let (mut checks, compute) = inspect_project(access, &project_needs(cluster, gce, lock)).await;
     if let Some(compute) = &compute {
         checks.extend(machines::check_images(compute, &gce.groups).await);
     }
     let Some((state_bucket, state_folder)) = split_url(state) else {
         let finding = format!("machines on GCE can't read the store {state}");
-        checks.push(AccountCheck::failed(Subject::Bucket, finding, "use a bucket, as in --state gs://BUCKET"));
+        checks.push(AccountCheck::failed(
+            Subject::Bucket,
+            finding,
+            "use a bucket, as in --state gs://BUCKET",
+        ));
         return checks;
     };
     let has_grants = gce.service_account.is_none();
-    let mut buckets = vec![BucketUse { name: state_bucket, state_folder: Some(state_folder), has_grants }];
-    if let Some((name, _)) = lock.backup_store.as_deref().and_then(split_url).filter(|(name, _)| *name != state_bucket)
+    let mut buckets = vec![BucketUse {
+        name: state_bucket,
+        state_folder: Some(state_folder),
+        has_grants,
+    }];
+    if let Some((name, _)) = lock
+        .backup_store
+        .as_deref()
+        .and_then(split_url)
+        .filter(|(name, _)| *name != state_bucket)
     {
-        buckets.push(BucketUse { name, state_folder: None, has_grants });
+        buckets.push(BucketUse {
+            name,
+            state_folder: None,
+            has_grants,
+        });
     }
     for usage in &buckets {
         checks.extend(bucket::check(access, usage).await);

@@ -30,32 +30,60 @@ fn is_missing(reply: &Result<Option<Value>>) -> bool {
     }
 }
 
-pub(super) fn check_zones(needs: &ProjectNeeds, region: &Result<Option<Value>>) -> Vec<AccountCheck> {
+pub(super) fn check_zones(
+    needs: &ProjectNeeds,
+    region: &Result<Option<Value>>,
+) -> Vec<AccountCheck> {
     let name = &needs.place.region;
     let region = match region {
         Ok(Some(region)) => region,
         Err(error) if !is_missing(region) => {
             let what = format!("the zones, machine types and quotas of {name}");
-            return vec![unreadable(Subject::Zones, &what, "compute.regions.get", error)];
+            return vec![unreadable(
+                Subject::Zones,
+                &what,
+                "compute.regions.get",
+                error,
+            )];
         }
         _ => {
-            let fix = format!("choose one that `gcloud compute regions list --project {}` shows", needs.place.project);
-            return vec![AccountCheck::failed(Subject::Zones, format!("the region {name} does not exist"), fix)];
+            let fix = format!(
+                "choose one that `gcloud compute regions list --project {}` shows",
+                needs.place.project
+            );
+            return vec![AccountCheck::failed(
+                Subject::Zones,
+                format!("the region {name} does not exist"),
+                fix,
+            )];
         }
     };
-    let offered = items(&region["zones"]).map(last).collect::<Vec<_>>().join(", ");
+    let offered = items(&region["zones"])
+        .map(last)
+        .collect::<Vec<_>>()
+        .join(", ");
     let mut checks = Vec::new();
     for machines in &needs.machines {
-        for share in machines.shares.iter().filter(|share| !has_zone(region, &share.zone)) {
+        for share in machines
+            .shares
+            .iter()
+            .filter(|share| !has_zone(region, &share.zone))
+        {
             checks.push(AccountCheck::failed(
                 Subject::Zones,
-                format!("group {} is in the zone {}, which does not exist", machines.group, share.zone),
+                format!(
+                    "group {} is in the zone {}, which does not exist",
+                    machines.group, share.zone
+                ),
                 format!("choose its zones from {offered}"),
             ));
         }
     }
     if checks.is_empty() {
-        checks.push(AccountCheck::passed(Subject::Zones, format!("the zones of all groups exist in {name}")));
+        checks.push(AccountCheck::passed(
+            Subject::Zones,
+            format!("the zones of all groups exist in {name}"),
+        ));
     }
     checks
 }
@@ -67,10 +95,15 @@ pub(super) async fn check_types<'a>(
 ) -> (Vec<AccountCheck>, MachineTypes<'a>) {
     let mut zones_by_type = BTreeSet::<(&'a str, String)>::new();
     for machines in &needs.machines {
-        let shares = machines.shares.iter().filter(|share| has_zone(region, &share.zone));
+        let shares = machines
+            .shares
+            .iter()
+            .filter(|share| has_zone(region, &share.zone));
         zones_by_type.extend(shares.map(|share| (machines.machine_type, share.zone.clone())));
     }
-    let paths = zones_by_type.iter().map(|(name, zone)| format!("zones/{zone}/machineTypes/{name}"));
+    let paths = zones_by_type
+        .iter()
+        .map(|(name, zone)| format!("zones/{zone}/machineTypes/{name}"));
     let replies: Vec<_> = stream::iter(paths)
         .map(|path| async move { compute.get(&path).await })
         .buffered(CONCURRENT_CALLS)
@@ -98,33 +131,60 @@ pub(super) async fn check_types<'a>(
             Ok(description) => found.extend(description.map(|description| (*name, description))),
             Err(error) => {
                 let what = format!("the machine type {name} in {zone}");
-                checks.push(unreadable(Subject::MachineTypes, &what, "compute.machineTypes.get", &error));
+                checks.push(unreadable(
+                    Subject::MachineTypes,
+                    &what,
+                    "compute.machineTypes.get",
+                    &error,
+                ));
             }
         }
     }
     if checks.is_empty() && !found.is_empty() {
         let names = found.keys().copied().collect::<Vec<_>>().join(", ");
-        checks.push(AccountCheck::passed(Subject::MachineTypes, format!("the groups' zones offer {names}")));
+        checks.push(AccountCheck::passed(
+            Subject::MachineTypes,
+            format!("the groups' zones offer {names}"),
+        ));
     }
     (checks, found)
 }
 
 /// Returns why the group's machines can't boot from the image, and the fix.
 fn misfit(fleet: &Fleet, image: &Value) -> Option<(String, String)> {
-    let other_architecture = if fleet.architecture == Architecture::Arm64 { "X86_64" } else { "ARM64" };
+    let other_architecture = if fleet.architecture == Architecture::Arm64 {
+        "X86_64"
+    } else {
+        "ARM64"
+    };
     let state = word(&image["deprecated"]["state"]);
     let size: u32 = word(&image["diskSizeGb"]).parse().unwrap_or(0);
     if ["OBSOLETE", "DELETED"].contains(&state) {
-        Some((format!("is {}", state.to_lowercase()), format!("give group {} a newer image", fleet.name)))
+        Some((
+            format!("is {}", state.to_lowercase()),
+            format!("give group {} a newer image", fleet.name),
+        ))
     } else if image["architecture"] == other_architecture {
         Some((
-            format!("is for {other_architecture}, which {} is not", fleet.machine_type),
-            format!("give group {} an image for {}", fleet.name, fleet.architecture),
+            format!(
+                "is for {other_architecture}, which {} is not",
+                fleet.machine_type
+            ),
+            format!(
+                "give group {} an image for {}",
+                fleet.name, fleet.architecture
+            ),
         ))
     } else if size > fleet.root_size {
         Some((
-            format!("needs a boot disk of {size} GiB, and gets {} GiB", fleet.root_size),
-            format!("set the rootVolumeSize of group {} to at least {size}", fleet.name),
+            format!(
+                "needs a boot disk of {size} GiB, and gets {} GiB",
+                fleet.root_size
+            ),
+            format!(
+                "set the rootVolumeSize of group {} to at least {size}",
+                fleet.name
+            ),
         ))
     } else {
         None
@@ -133,29 +193,56 @@ fn misfit(fleet: &Fleet, image: &Value) -> Option<(String, String)> {
 
 pub(super) async fn check_images(compute: &Api, fleets: &[Fleet]) -> Vec<AccountCheck> {
     let mut checks = Vec::new();
-    for name in fleets.iter().map(|fleet| fleet.image.as_str()).collect::<BTreeSet<_>>() {
+    for name in fleets
+        .iter()
+        .map(|fleet| fleet.image.as_str())
+        .collect::<BTreeSet<_>>()
+    {
         let (project, path) = name.split_once('/').unwrap_or_default();
-        let image = match compute.in_project(project).get(&format!("global/images/{path}")).await {
+        let image = match compute
+            .in_project(project)
+            .get(&format!("global/images/{path}"))
+            .await
+        {
             Ok(Some(image)) => image,
             Ok(None) => {
                 let fix = format!(
                     "set spec.image of its groups to one that `gcloud compute images list --project {project}` shows, as {project}/NAME"
                 );
-                checks.push(AccountCheck::failed(Subject::Image, format!("the image {name} does not exist"), fix));
+                checks.push(AccountCheck::failed(
+                    Subject::Image,
+                    format!("the image {name} does not exist"),
+                    fix,
+                ));
                 continue;
             }
             Err(error) => {
-                checks.push(unreadable(Subject::Image, &format!("the image {name}"), "compute.images.get", &error));
+                checks.push(unreadable(
+                    Subject::Image,
+                    &format!("the image {name}"),
+                    "compute.images.get",
+                    &error,
+                ));
                 continue;
             }
         };
-        let misfits: Vec<_> =
-            fleets.iter().filter(|fleet| fleet.image == name).filter_map(|fleet| misfit(fleet, &image)).collect();
+        let misfits: Vec<_> = fleets
+            .iter()
+            .filter(|fleet| fleet.image == name)
+            .filter_map(|fleet| misfit(fleet, &image))
+            .collect();
         if misfits.is_empty() {
-            checks.push(AccountCheck::passed(Subject::Image, format!("the image {name} fits its groups")));
+            checks.push(AccountCheck::passed(
+                Subject::Image,
+                format!("the image {name} fits its groups"),
+            ));
         }
         for (cause, fix) in misfits {
-            checks.push(AccountCheck::failed(Subject::Image, format!("the image {name} {cause}"), fix));
+            checks.push(AccountCheck::failed(
+                Subject::Image,
+                format!("the image {name} {cause}"),
+                fix,
+            ));
         }
     }
     checks

@@ -55,17 +55,32 @@ fn has_status(error: &anyhow::Error, status: StatusCode) -> bool {
 }
 
 fn first_line(error: &anyhow::Error) -> String {
-    format!("{error:#}").lines().next().unwrap_or_default().to_owned()
+    format!("{error:#}")
+        .lines()
+        .next()
+        .unwrap_or_default()
+        .to_owned()
 }
 
 /// The warning for something that could not be read. `permission` is the one that reading it takes.
-fn unreadable(subject: Subject, what: &str, permission: &str, error: &anyhow::Error) -> AccountCheck {
+fn unreadable(
+    subject: Subject,
+    what: &str,
+    permission: &str,
+    error: &anyhow::Error,
+) -> AccountCheck {
     let fix = match api_error(error).and_then(ApiError::hint) {
         Some(hint) => hint,
-        None if has_status(error, StatusCode::FORBIDDEN) => format!("ask for the permission {permission}"),
+        None if has_status(error, StatusCode::FORBIDDEN) => {
+            format!("ask for the permission {permission}")
+        }
         None => "check the connection to Google's APIs, and try again".into(),
     };
-    AccountCheck::unknown(subject, format!("{what} could not be checked: {}", first_line(error)), fix)
+    AccountCheck::unknown(
+        subject,
+        format!("{what} could not be checked: {}", first_line(error)),
+        fix,
+    )
 }
 
 /// Checks the credentials, the enabled APIs, the zones, the machine types and the quotas.
@@ -74,10 +89,18 @@ pub async fn check_project(access: &Access, needs: &ProjectNeeds<'_>) -> Vec<Acc
 }
 
 /// Also returns the client for Compute Engine, unless that API can't be used.
-async fn inspect_project(access: &Access, needs: &ProjectNeeds<'_>) -> (Vec<AccountCheck>, Option<Api>) {
+async fn inspect_project(
+    access: &Access,
+    needs: &ProjectNeeds<'_>,
+) -> (Vec<AccountCheck>, Option<Api>) {
     let place = needs.place;
-    let refused =
-        |error: &anyhow::Error| vec![AccountCheck::failed(Subject::Credentials, first_line(error), LOGIN_HINT)];
+    let refused = |error: &anyhow::Error| {
+        vec![AccountCheck::failed(
+            Subject::Credentials,
+            first_line(error),
+            LOGIN_HINT,
+        )]
+    };
     let compute = match Api::compute(access, place.endpoint.as_deref(), &place.project) {
         Ok(compute) => compute,
         Err(error) => return (refused(&error), None),
@@ -91,14 +114,20 @@ async fn inspect_project(access: &Access, needs: &ProjectNeeds<'_>) -> (Vec<Acco
         Ok(None) => {
             let finding = format!("the project {} does not exist", place.project);
             let fix = "set spec.project to one of the IDs that `gcloud projects list` shows";
-            return (vec![AccountCheck::failed(Subject::Credentials, finding, fix)], None);
+            return (
+                vec![AccountCheck::failed(Subject::Credentials, finding, fix)],
+                None,
+            );
         }
         _ => {}
     }
 
     let mut checks = apis::check(access, &compute, needs, project.as_ref().err()).await;
     // Every further call would fail in the same way, unless only the permission to read the project is missing.
-    if project.as_ref().is_err_and(|error| api_error(error).is_none_or(ApiError::is_api_disabled)) {
+    if project
+        .as_ref()
+        .is_err_and(|error| api_error(error).is_none_or(ApiError::is_api_disabled))
+    {
         return (checks, None);
     }
     let region = compute.get(&format!("regions/{}", place.region)).await;

@@ -18,7 +18,9 @@ use crate::names;
 /// These share the quota `CPUS`.
 const SERIES_WITH_SHARED_QUOTA: [&str; 5] = ["e2", "n1", "f1", "g1", "custom"];
 /// Each of these has a quota such as `N2_CPUS`.
-const SERIES_WITH_OWN_QUOTA: [&str; 10] = ["n2", "n2d", "c2", "c2d", "c3", "t2a", "t2d", "m1", "m2", "m3"];
+const SERIES_WITH_OWN_QUOTA: [&str; 10] = [
+    "n2", "n2d", "c2", "c2d", "c3", "t2a", "t2d", "m1", "m2", "m3",
+];
 /// These are quotas of the whole project. All others are a region's.
 const GLOBAL_METRICS: [&str; 2] = ["CPUS_ALL_REGIONS", "NETWORKS"];
 
@@ -60,7 +62,9 @@ fn cpu_metric(machines: &MachineNeeds, region: &Value) -> Option<String> {
     } else if SERIES_WITH_SHARED_QUOTA.contains(&series) {
         Some("CPUS".into())
     } else {
-        SERIES_WITH_OWN_QUOTA.contains(&series).then(|| format!("{}_CPUS", series.to_uppercase()))
+        SERIES_WITH_OWN_QUOTA
+            .contains(&series)
+            .then(|| format!("{}_CPUS", series.to_uppercase()))
     }
 }
 
@@ -68,16 +72,41 @@ async fn existing(compute: &Api, needs: &ProjectNeeds<'_>) -> Result<Existing> {
     let region = &needs.place.region;
     let filter = format!("(labels.{} = \"{}\")", names::ID, needs.id);
     let mut instances = HashMap::<(String, String), u32>::new();
-    for instance in compute.in_region(region, "instances", &filter, "zone,machineType").await? {
-        *instances.entry((last(&instance["zone"]).into(), last(&instance["machineType"]).into())).or_default() += 1;
+    for instance in compute
+        .in_region(region, "instances", &filter, "zone,machineType")
+        .await?
+    {
+        *instances
+            .entry((
+                last(&instance["zone"]).into(),
+                last(&instance["machineType"]).into(),
+            ))
+            .or_default() += 1;
     }
     let mut disks = Amounts::new();
-    for disk in compute.in_region(region, "disks", &filter, "type,sizeGb").await? {
-        add_disk(&mut disks, last(&disk["type"]), word(&disk["sizeGb"]).parse().unwrap_or(0));
+    for disk in compute
+        .in_region(region, "disks", &filter, "type,sizeGb")
+        .await?
+    {
+        add_disk(
+            &mut disks,
+            last(&disk["type"]),
+            word(&disk["sizeGb"]).parse().unwrap_or(0),
+        );
     }
     let has_network = needs.place.network_id.is_some()
-        || compute.get(&format!("global/networks/{}", gce::network_name(needs.name))).await?.is_some();
-    Ok(Existing { instances, disks, has_network })
+        || compute
+            .get(&format!(
+                "global/networks/{}",
+                gce::network_name(needs.name)
+            ))
+            .await?
+            .is_some();
+    Ok(Existing {
+        instances,
+        disks,
+        has_network,
+    })
 }
 
 /// What the cluster needs beyond what it has, if each group has the `size` in each of its zones.
@@ -101,20 +130,31 @@ fn demand(
     for machines in &needs.machines {
         let mut missing = 0;
         for share in &machines.shares {
-            let running = uncounted.entry((share.zone.clone(), machines.machine_type.into())).or_default();
+            let running = uncounted
+                .entry((share.zone.clone(), machines.machine_type.into()))
+                .or_default();
             missing += u64::from(size(share).saturating_sub(*running));
             *running = running.saturating_sub(size(share));
         }
         add(&mut amounts, "INSTANCES", missing);
-        add_disk(&mut amounts, machines.disk_type, missing * u64::from(machines.disk_size));
+        add_disk(
+            &mut amounts,
+            machines.disk_type,
+            missing * u64::from(machines.disk_size),
+        );
         if machines.has_external_address {
             add(&mut amounts, "IN_USE_ADDRESSES", missing);
         }
-        if let Some((metric, machine_type)) = cpu_metric(machines, region).zip(machine_types.get(machines.machine_type))
+        if let Some((metric, machine_type)) =
+            cpu_metric(machines, region).zip(machine_types.get(machines.machine_type))
         {
             let cpus = machine_type["guestCpus"].as_u64().unwrap_or(0);
             // A shared-core type may be charged less than the two vCPUs that it shows, and a refusal must be certain.
-            let cpus = if machine_type["isSharedCpu"] == true { cpus / 2 } else { cpus };
+            let cpus = if machine_type["isSharedCpu"] == true {
+                cpus / 2
+            } else {
+                cpus
+            };
             add(&mut amounts, &metric, missing * cpus);
             if metric != "PREEMPTIBLE_CPUS" {
                 add(&mut amounts, "CPUS_ALL_REGIONS", missing * cpus);
@@ -133,10 +173,19 @@ pub(super) async fn check(
 ) -> Vec<AccountCheck> {
     let existing = match existing(compute, needs).await {
         Ok(existing) => existing,
-        Err(error) => return vec![unreadable(Subject::Quotas, "the quotas", "that the error names", &error)],
+        Err(error) => {
+            return vec![unreadable(
+                Subject::Quotas,
+                "the quotas",
+                "that the error names",
+                &error,
+            )];
+        }
     };
     let at_min_size = demand(needs, &existing, machine_types, region, |share| share.size);
-    let at_max_size = demand(needs, &existing, machine_types, region, |share| share.max_size);
+    let at_max_size = demand(needs, &existing, machine_types, region, |share| {
+        share.max_size
+    });
     let fix = format!(
         "request more at https://console.cloud.google.com/iam-admin/quotas?project={}, or make the cluster smaller",
         needs.place.project
@@ -144,10 +193,16 @@ pub(super) async fn check(
     let mut checks = Vec::new();
     for (metric, most) in at_max_size {
         let is_global = GLOBAL_METRICS.contains(&metric.as_str());
-        let Some((limit, usage)) = quota(if is_global { project } else { region }, &metric) else { continue };
+        let Some((limit, usage)) = quota(if is_global { project } else { region }, &metric) else {
+            continue;
+        };
         let free = limit.saturating_sub(usage);
         let least = at_min_size.get(&metric).copied().unwrap_or(0);
-        let location = if is_global { "the project" } else { needs.place.region.as_str() };
+        let location = if is_global {
+            "the project"
+        } else {
+            needs.place.region.as_str()
+        };
         let room = format!("the quota {metric} of {location} has {free} of {limit} free");
         if least > free {
             let finding = format!("{room}, and the cluster needs {least}");
@@ -164,8 +219,10 @@ pub(super) async fn check(
         }
     }
     if checks.is_empty() {
-        let finding =
-            format!("the quotas that Compute Engine lists for {} have room for the cluster", needs.place.region);
+        let finding = format!(
+            "the quotas that Compute Engine lists for {} have room for the cluster",
+            needs.place.region
+        );
         checks.push(AccountCheck::passed(Subject::Quotas, finding));
     }
     checks

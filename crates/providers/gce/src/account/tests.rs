@@ -13,7 +13,10 @@ fn region(quotas: &[(&str, u32, u32)]) -> Reply {
         .iter()
         .map(|(metric, limit, usage)| json!({ "metric": metric, "limit": limit, "usage": usage }))
         .collect();
-    (200, json!({ "zones": ["zones/us-east1-b", "zones/us-east1-c"], "quotas": quotas }))
+    (
+        200,
+        json!({ "zones": ["zones/us-east1-b", "zones/us-east1-c"], "quotas": quotas }),
+    )
 }
 
 fn bucket(mut settings: Value) -> Reply {
@@ -22,26 +25,49 @@ fn bucket(mut settings: Value) -> Reply {
 }
 
 fn disabled(service: &str, message: &str) -> Reply {
-    let details =
-        json!([{ "reason": "SERVICE_DISABLED", "metadata": { "service": service, "consumer": "projects/7" } }]);
-    (403, json!({ "error": { "message": message, "details": details } }))
+    let details = json!([{ "reason": "SERVICE_DISABLED", "metadata": { "service": service, "consumer": "projects/7" } }]);
+    (
+        403,
+        json!({ "error": { "message": message, "details": details } }),
+    )
 }
 
 /// A project that is fit for the cluster, except that the paths which end as in `changes` get those replies.
 fn project(changes: Vec<(&'static str, Reply)>) -> FakeGoogle {
-    let granted = [&COMPUTE_PERMISSIONS[..], &NETWORK_PERMISSIONS[..], &IAM_PERMISSIONS[..]].concat();
+    let granted = [
+        &COMPUTE_PERMISSIONS[..],
+        &NETWORK_PERMISSIONS[..],
+        &IAM_PERMISSIONS[..],
+    ]
+    .concat();
     let mut replies = changes;
     replies.extend([
-        (":testIamPermissions", (200, json!({ "permissions": granted }))),
-        ("regions/us-east1", region(&[("CPUS", 24, 0), ("N2_CPUS", 24, 0), ("SSD_TOTAL_GB", 1000, 0)])),
+        (
+            ":testIamPermissions",
+            (200, json!({ "permissions": granted })),
+        ),
+        (
+            "regions/us-east1",
+            region(&[
+                ("CPUS", 24, 0),
+                ("N2_CPUS", 24, 0),
+                ("SSD_TOTAL_GB", 1000, 0),
+            ]),
+        ),
         ("e2-standard-2", (200, json!({ "guestCpus": 2 }))),
         ("n2-standard-4", (200, json!({ "guestCpus": 4 }))),
-        ("images/base", (200, json!({ "diskSizeGb": "10", "architecture": "X86_64" }))),
+        (
+            "images/base",
+            (200, json!({ "diskSizeGb": "10", "architecture": "X86_64" })),
+        ),
         ("networks/shop", error_reply(404, "notFound")),
         ("b/state", bucket(json!({}))),
     ]);
     FakeGoogle::start(move |path, _| {
-        replies.iter().find(|(end, _)| path.ends_with(end)).map_or((200, json!({})), |(_, reply)| reply.clone())
+        replies
+            .iter()
+            .find(|(end, _)| path.ends_with(end))
+            .map_or((200, json!({})), |(_, reply)| reply.clone())
     })
 }
 
@@ -52,17 +78,35 @@ async fn check(google: &FakeGoogle) -> Vec<AccountCheck> {
         "cloudProvider": "gce", "project": "shop", "subnets": [{ "name": "a", "region": "us-east1" }],
         "cloudConfig": { "gceAPIEndpoint": google.compute_endpoint() },
     });
-    let workers =
-        json!({ "role": "Node", "machineType": "n2-standard-4", "minSize": 2, "maxSize": 4, "image": "mine/base" });
+    let workers = json!({ "role": "Node", "machineType": "n2-standard-4", "minSize": 2, "maxSize": 4, "image": "mine/base" });
     let documents = [
         document("Cluster", "shop", spec),
-        document("InstanceGroup", "cp", json!({ "role": "ControlPlane", "image": "mine/base" })),
+        document(
+            "InstanceGroup",
+            "cp",
+            json!({ "role": "ControlPlane", "image": "mine/base" }),
+        ),
         document("InstanceGroup", "nodes", workers),
     ];
-    let (cluster, _) = Manifest::from_values("sample", &documents).unwrap().resolve(None).unwrap();
+    let (cluster, _) = Manifest::from_values("sample", &documents)
+        .unwrap()
+        .resolve(None)
+        .unwrap();
     let id = ClusterId::from_random([1; 8]);
-    let lock = Lock::new(&cluster, id, Architecture::Amd64, Default::default(), (String::new(), 443));
-    check_cluster(&google.access(), &cluster, &lock, "gs://state/windlass/shop").await
+    let lock = Lock::new(
+        &cluster,
+        id,
+        Architecture::Amd64,
+        Default::default(),
+        (String::new(), 443),
+    );
+    check_cluster(
+        &google.access(),
+        &cluster,
+        &lock,
+        "gs://state/windlass/shop",
+    )
+    .await
 }
 
 /// One line for each check that has not passed.
@@ -73,9 +117,17 @@ async fn problems(changes: Vec<(&'static str, Reply)>) -> Vec<String> {
             Outcome::Failed => "failed",
             Outcome::Unknown => "warning",
         };
-        Some(format!("{outcome}: {}; {}", check.finding, check.fix.unwrap()))
+        Some(format!(
+            "{outcome}: {}; {}",
+            check.finding,
+            check.fix.unwrap()
+        ))
     };
-    check(&project(changes)).await.into_iter().filter_map(line).collect()
+    check(&project(changes))
+        .await
+        .into_iter()
+        .filter_map(line)
+        .collect()
 }
 
 #[tokio::test]
@@ -83,9 +135,18 @@ async fn a_fit_project_passes_every_check_and_is_only_read() {
     let google = project(Vec::new());
     let checks = check(&google).await;
     let findings: Vec<&String> = checks.iter().map(|check| &check.finding).collect();
-    assert!(checks.len() == 8 && checks.iter().all(|check| matches!(check.outcome, Outcome::Passed)), "{findings:#?}");
+    assert!(
+        checks.len() == 8
+            && checks
+                .iter()
+                .all(|check| matches!(check.outcome, Outcome::Passed)),
+        "{findings:#?}"
+    );
     for request in google.requests() {
-        assert!(request.starts_with("GET ") || request.contains(":testIamPermissions"), "{request}");
+        assert!(
+            request.starts_with("GET ") || request.contains(":testIamPermissions"),
+            "{request}"
+        );
     }
 }
 
@@ -124,23 +185,55 @@ async fn each_problem_is_named_with_its_fix_and_only_a_certain_one_fails() {
     for (path, reply, outcome, part) in cases {
         let found = problems(vec![(path, reply)]).await;
         let is_expected = |line: &String| line.starts_with(outcome) && line.contains(part);
-        assert!(!found.is_empty() && found.iter().all(is_expected), "{part}: {found:#?}");
+        assert!(
+            !found.is_empty() && found.iter().all(is_expected),
+            "{part}: {found:#?}"
+        );
     }
-    for condition in [json!({ "numNewerVersions": 3 }), json!({ "age": 30, "matchesPrefix": ["logs/"] })] {
-        assert_eq!(problems(vec![("b/state", bucket(deletion(condition)))]).await, [""; 0]);
+    for condition in [
+        json!({ "numNewerVersions": 3 }),
+        json!({ "age": 30, "matchesPrefix": ["logs/"] }),
+    ] {
+        assert_eq!(
+            problems(vec![("b/state", bucket(deletion(condition)))]).await,
+            [""; 0]
+        );
     }
 }
 
 #[tokio::test]
 async fn what_a_cluster_has_already_counts_against_no_quota() {
-    let instance = |zone: &str, machine_type: &str| json!({ "zone": zone, "machineType": machine_type });
-    let workers = ["us-east1-b", "us-east1-b", "us-east1-c", "us-east1-c"].map(|zone| instance(zone, "n2-standard-4"));
+    let instance =
+        |zone: &str, machine_type: &str| json!({ "zone": zone, "machineType": machine_type });
+    let workers = ["us-east1-b", "us-east1-b", "us-east1-c", "us-east1-c"]
+        .map(|zone| instance(zone, "n2-standard-4"));
     let instances = [&workers[..], &[instance("us-east1-b", "e2-standard-2")][..]].concat();
-    let listed = |kind: &str, all: Value| (200, json!({ "items": { "zones/us-east1-b": { kind: all } } }));
+    let listed = |kind: &str, all: Value| {
+        (
+            200,
+            json!({ "items": { "zones/us-east1-b": { kind: all } } }),
+        )
+    };
     let changes = vec![
-        ("regions/us-east1", region(&[("CPUS", 2, 2), ("N2_CPUS", 16, 16), ("SSD_TOTAL_GB", 596, 596)])),
-        ("aggregated/instances", listed("instances", json!(instances))),
-        ("aggregated/disks", listed("disks", json!([{ "type": "diskTypes/pd-ssd", "sizeGb": "20" }]))),
+        (
+            "regions/us-east1",
+            region(&[
+                ("CPUS", 2, 2),
+                ("N2_CPUS", 16, 16),
+                ("SSD_TOTAL_GB", 596, 596),
+            ]),
+        ),
+        (
+            "aggregated/instances",
+            listed("instances", json!(instances)),
+        ),
+        (
+            "aggregated/disks",
+            listed(
+                "disks",
+                json!([{ "type": "diskTypes/pd-ssd", "sizeGb": "20" }]),
+            ),
+        ),
     ];
     assert_eq!(problems(changes).await, [""; 0]);
 }
@@ -149,13 +242,23 @@ async fn what_a_cluster_has_already_counts_against_no_quota() {
 async fn a_plan_that_adds_a_grant_needs_uniform_access_on_that_bucket() {
     let google = project(vec![("b/unreadable", error_reply(403, "forbidden"))]);
     let outcome = async |bucket: &str| {
-        let grant = Desired::new(ResourceId::new(BUCKET_GRANT, "a"), json!({ "bucket": bucket }), "a grant");
-        require_uniform_access(&google.access(), &windlass_plan::plan(&[grant], &[]).unwrap()).await
+        let grant = Desired::new(
+            ResourceId::new(BUCKET_GRANT, "a"),
+            json!({ "bucket": bucket }),
+            "a grant",
+        );
+        require_uniform_access(
+            &google.access(),
+            &windlass_plan::plan(&[grant], &[]).unwrap(),
+        )
+        .await
     };
     assert!(outcome("state").await.is_ok() && outcome("unreadable").await.is_ok());
     let error = outcome("backups").await.unwrap_err().to_string();
     assert!(
-        error.contains("\nhint: run `gcloud storage buckets update gs://backups --uniform-bucket-level-access`"),
+        error.contains(
+            "\nhint: run `gcloud storage buckets update gs://backups --uniform-bucket-level-access`"
+        ),
         "{error}"
     );
 }

@@ -31,45 +31,81 @@ async fn list(api: &Api, network_api: &Api, kind: &'static Kind) -> Result<Vec<R
     let global = async |api: &Api| {
         let fields = format!("nextPageToken,items({fields})");
         let take = |page: &Value| items(&page["items"]).cloned().collect();
-        api.pages(Method::GET, &format!("global/{}", kind.collection), &[("fields", &fields)], take).await
+        api.pages(
+            Method::GET,
+            &format!("global/{}", kind.collection),
+            &[("fields", &fields)],
+            take,
+        )
+        .await
     };
     let mut listed = match kind.listing {
         Listing::Aggregated => api.everywhere(kind.collection, "", &fields).await?,
         Listing::Global => global(api).await?,
-        Listing::Both => [api.everywhere(kind.collection, "", &fields).await?, global(api).await?].concat(),
+        Listing::Both => [
+            api.everywhere(kind.collection, "", &fields).await?,
+            global(api).await?,
+        ]
+        .concat(),
         Listing::OfNetworkProject => global(network_api).await?,
     };
     listed.sort_by(|left, right| word(&left["selfLink"]).cmp(word(&right["selfLink"])));
     listed.dedup_by(|left, right| left["selfLink"] == right["selfLink"]);
-    Ok(listed.iter().map(|found| Resource::new(kind, found)).collect())
+    Ok(listed
+        .iter()
+        .map(|found| Resource::new(kind, found))
+        .collect())
 }
 
 /// A listing of instance groups or of network endpoint groups does not say which instances are in them.
 async fn with_members(api: &Api, mut resource: Resource) -> Result<Resource> {
-    let Some((method, pointer)) = resource.kind.members.filter(|_| resource.is_made_by_controller()) else {
-        return Ok(resource);
-    };
-    let ["projects", project, "zones", zone, collection, name] = resource.path.split('/').collect::<Vec<_>>()[..]
+    let Some((method, pointer)) = resource
+        .kind
+        .members
+        .filter(|_| resource.is_made_by_controller())
     else {
         return Ok(resource);
     };
-    let take = |page: &Value| items(&page["items"]).filter_map(|member| member.pointer(pointer)).cloned().collect();
+    let ["projects", project, "zones", zone, collection, name] =
+        resource.path.split('/').collect::<Vec<_>>()[..]
+    else {
+        return Ok(resource);
+    };
+    let take = |page: &Value| {
+        items(&page["items"])
+            .filter_map(|member| member.pointer(pointer))
+            .cloned()
+            .collect()
+    };
     let path = format!("zones/{zone}/{collection}/{name}/{method}");
-    let members = api.pages_with_body(Method::POST, &path, &[], Some(&json!({})), take).await?;
-    let paths =
-        members.iter().map(|member| format!("projects/{project}/zones/{zone}/instances/{}", crate::api::last(member)));
+    let members = api
+        .pages_with_body(Method::POST, &path, &[], Some(&json!({})), take)
+        .await?;
+    let paths = members.iter().map(|member| {
+        format!(
+            "projects/{project}/zones/{zone}/instances/{}",
+            crate::api::last(member)
+        )
+    });
     let paths: Vec<String> = paths.collect();
     resource.references.extend(paths);
     Ok(resource)
 }
 
 async fn instances(scope: &Scope) -> Result<HashMap<String, Instance>> {
-    let listed = scope.api.everywhere("instances", "", "selfLink,labels,networkInterfaces/network").await?;
+    let listed = scope
+        .api
+        .everywhere("instances", "", "selfLink,labels,networkInterfaces/network")
+        .await?;
     let entry = |instance: &Value| {
-        let networks =
-            items(&instance["networkInterfaces"]).filter_map(|interface| path_of(&interface["network"])).collect();
+        let networks = items(&instance["networkInterfaces"])
+            .filter_map(|interface| path_of(&interface["network"]))
+            .collect();
         let is_ours = instance["labels"][names::ID] == scope.id.as_str();
-        Some((path_of(&instance["selfLink"])?, Instance { is_ours, networks }))
+        Some((
+            path_of(&instance["selfLink"])?,
+            Instance { is_ours, networks },
+        ))
     };
     Ok(listed.iter().filter_map(entry).collect())
 }
@@ -84,7 +120,11 @@ pub(crate) async fn observe(
     let place = lock.place.as_ref().context("the lock names no project")?;
     let (network_project, shared_network) = place.network();
     let network_api = scope.api.in_project(network_project);
-    let listings = try_join_all(KINDS.iter().map(|kind| list(&scope.api, &network_api, kind)));
+    let listings = try_join_all(
+        KINDS
+            .iter()
+            .map(|kind| list(&scope.api, &network_api, kind)),
+    );
     let (listings, instances) = tokio::try_join!(listings, instances(scope))?;
     let resources: Vec<Resource> = stream::iter(listings.into_iter().flatten())
         .map(|resource| with_members(&scope.api, resource))
@@ -107,7 +147,11 @@ pub(crate) async fn observe(
         match verdict {
             Verdict::Delete => doomed.push(resource),
             Verdict::Keep(reason) => {
-                observation.unproven.push(Unproven { kind: resource.kind.name, name: resource.id().name, reason });
+                observation.unproven.push(Unproven {
+                    kind: resource.kind.name,
+                    name: resource.id().name,
+                    reason,
+                });
             }
         }
     }
@@ -123,17 +167,25 @@ fn order(doomed: &[&Resource], lock: &Lock, observed: &mut Vec<Observed>) {
         let group = names::group_of_base(word(&resource.properties["base_instance_name"]));
         match resource.id.kind {
             MANAGER if lock.etcd_members.contains_key(&format!("{group}-1")) => {
-                resource.needs.extend(doomed.iter().map(|leftover| leftover.id()));
+                resource
+                    .needs
+                    .extend(doomed.iter().map(|leftover| leftover.id()));
             }
             MANAGER | NETWORK | SUBNET => outliving.push(resource.id.clone()),
             _ => {}
         }
     }
     // A cluster has a route for each node, and nothing waits for one.
-    let awaitable: Vec<&Resource> =
-        doomed.iter().copied().filter(|resource| resource.kind.collection != "routes").collect();
+    let awaitable: Vec<&Resource> = doomed
+        .iter()
+        .copied()
+        .filter(|resource| resource.kind.collection != "routes")
+        .collect();
     for resource in doomed.iter().rev() {
-        let later = awaitable.iter().filter(|other| resource.goes_before(other)).map(|other| other.id());
+        let later = awaitable
+            .iter()
+            .filter(|other| resource.goes_before(other))
+            .map(|other| other.id());
         let needs = later.chain(outliving.iter().cloned());
         observed.push(Observed::new(resource.id(), json!({ "path": resource.path })).needs(needs));
     }
@@ -144,7 +196,13 @@ pub(crate) async fn delete(api: &Api, step: &Step) -> Result<()> {
     if !KINDS.iter().any(|kind| kind.name == step.resource.kind) {
         return Ok(());
     }
-    let path = word(&step.properties["path"]).strip_prefix("projects/").and_then(|path| path.split_once('/'));
-    let (project, path) = path.with_context(|| format!("the plan does not say where {} is", step.resource))?;
-    api.in_project(project).change(Method::DELETE, path, None).await.map(drop)
+    let path = word(&step.properties["path"])
+        .strip_prefix("projects/")
+        .and_then(|path| path.split_once('/'));
+    let (project, path) =
+        path.with_context(|| format!("the plan does not say where {} is", step.resource))?;
+    api.in_project(project)
+        .change(Method::DELETE, path, None)
+        .await
+        .map(drop)
 }

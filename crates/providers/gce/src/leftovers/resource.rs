@@ -30,38 +30,108 @@ pub(super) struct Kind {
     pub members: Option<(&'static str, &'static str)>,
 }
 
-const fn kind(name: &'static str, collection: &'static str, listing: Listing, fields: &'static str) -> Kind {
-    Kind { name, collection, listing, fields, members: None }
+const fn kind(
+    name: &'static str,
+    collection: &'static str,
+    listing: Listing,
+    fields: &'static str,
+) -> Kind {
+    Kind {
+        name,
+        collection,
+        listing,
+        fields,
+        members: None,
+    }
 }
 
 /// In the order of deletion: each refers only to later kinds. Those that hold instances, and so prove the others, come late.
 pub(super) static KINDS: [Kind; 14] = [
-    kind("route", "routes", Listing::OfNetworkProject, ",network,nextHopInstance"),
-    kind("firewall", "firewalls", Listing::OfNetworkProject, ",network"),
-    kind("forwarding-rule", "forwardingRules", Listing::Both, ",network,target,backendService"),
+    kind(
+        "route",
+        "routes",
+        Listing::OfNetworkProject,
+        ",network,nextHopInstance",
+    ),
+    kind(
+        "firewall",
+        "firewalls",
+        Listing::OfNetworkProject,
+        ",network",
+    ),
+    kind(
+        "forwarding-rule",
+        "forwardingRules",
+        Listing::Both,
+        ",network,target,backendService",
+    ),
     kind("address", "addresses", Listing::Both, ",users"),
-    kind("target-http-proxy", "targetHttpProxies", Listing::Aggregated, ",urlMap"),
-    kind("target-https-proxy", "targetHttpsProxies", Listing::Aggregated, ",urlMap,sslCertificates"),
-    kind("ssl-certificate", "sslCertificates", Listing::Aggregated, ""),
-    kind("url-map", "urlMaps", Listing::Aggregated, ",defaultService,pathMatchers"),
-    kind("backend-service", "backendServices", Listing::Aggregated, ",backends,healthChecks"),
+    kind(
+        "target-http-proxy",
+        "targetHttpProxies",
+        Listing::Aggregated,
+        ",urlMap",
+    ),
+    kind(
+        "target-https-proxy",
+        "targetHttpsProxies",
+        Listing::Aggregated,
+        ",urlMap,sslCertificates",
+    ),
+    kind(
+        "ssl-certificate",
+        "sslCertificates",
+        Listing::Aggregated,
+        "",
+    ),
+    kind(
+        "url-map",
+        "urlMaps",
+        Listing::Aggregated,
+        ",defaultService,pathMatchers",
+    ),
+    kind(
+        "backend-service",
+        "backendServices",
+        Listing::Aggregated,
+        ",backends,healthChecks",
+    ),
     kind("health-check", "healthChecks", Listing::Aggregated, ""),
-    kind("target-pool", "targetPools", Listing::Aggregated, ",instances,healthChecks"),
+    kind(
+        "target-pool",
+        "targetPools",
+        Listing::Aggregated,
+        ",instances,healthChecks",
+    ),
     kind("http-health-check", "httpHealthChecks", Listing::Global, ""),
     Kind {
         members: Some(("listNetworkEndpoints", "/networkEndpoint/instance")),
-        ..kind("network-endpoint-group", "networkEndpointGroups", Listing::Aggregated, ",network")
+        ..kind(
+            "network-endpoint-group",
+            "networkEndpointGroups",
+            Listing::Aggregated,
+            ",network",
+        )
     },
     Kind {
         members: Some(("listInstances", "/instance")),
-        ..kind("instance-group", "instanceGroups", Listing::Aggregated, ",network")
+        ..kind(
+            "instance-group",
+            "instanceGroups",
+            Listing::Aggregated,
+            ",network",
+        )
     },
 ];
 
 const ROUTE_DESCRIPTION: &str = "k8s-node-route";
 /// The controllers' other descriptions are JSON objects with one of these keys.
-const DESCRIPTION_KEYS: [&str; 4] =
-    ["kubernetes.io/service-name", "kubernetes.io/ingress-name", "kubernetes.io/cluster-id", "cluster-uid"];
+const DESCRIPTION_KEYS: [&str; 4] = [
+    "kubernetes.io/service-name",
+    "kubernetes.io/ingress-name",
+    "kubernetes.io/cluster-id",
+    "cluster-uid",
+];
 const LONGEST_NAME: usize = 63;
 
 /// The part of a URL from `projects/` on.
@@ -106,7 +176,9 @@ fn marks_in_name(name: &str) -> BTreeSet<String> {
     }
     match parts[..] {
         ["k8s", .., "", id] if is_hex(id, 16) => marks.extend(marks_of_cluster_id(id)),
-        ["k8s", id, "node" | "internal" | "external", ..] if is_hex(id, 16) => marks.extend(marks_of_cluster_id(id)),
+        ["k8s", id, "node" | "internal" | "external", ..] if is_hex(id, 16) => {
+            marks.extend(marks_of_cluster_id(id))
+        }
         ["k8s1", id, ..] if is_hex(id, 8) => marks.extend([format!("cluster {id}")]),
         // A long name of an Ingress cuts the id off. Its URL maps, its address and its HTTP rule are all cut at the same place.
         ["k8s", "um" | "rm" | "fw", ..] if name.len() == LONGEST_NAME && name.ends_with('0') => {
@@ -153,7 +225,10 @@ impl Resource {
             [.., "zones" | "regions", location, _, name] => {
                 ResourceId::new(self.kind.name, format!("{location}/{name}"))
             }
-            _ => ResourceId::new(self.kind.name, self.path.rsplit('/').next().unwrap_or_default()),
+            _ => ResourceId::new(
+                self.kind.name,
+                self.path.rsplit('/').next().unwrap_or_default(),
+            ),
         }
     }
 
@@ -165,8 +240,10 @@ impl Resource {
     /// Whether any cluster's controller has made it. What an operator has made by hand stays, even if it leads to our nodes.
     pub fn is_made_by_controller(&self) -> bool {
         let description: Value = serde_json::from_str(&self.description).unwrap_or_default();
-        let is_described =
-            self.description == ROUTE_DESCRIPTION || DESCRIPTION_KEYS.iter().any(|key| description[key].is_string());
+        let is_described = self.description == ROUTE_DESCRIPTION
+            || DESCRIPTION_KEYS
+                .iter()
+                .any(|key| description[key].is_string());
         self.windlass_cluster_id().is_none() && (is_described || !self.marks.is_empty())
     }
 
@@ -178,7 +255,12 @@ impl Resource {
     pub fn goes_before(&self, other: &Self) -> bool {
         // Within a kind, one that refers to nothing has only the other's mark to prove it.
         let rank = |resource: &Self| {
-            (KINDS.iter().position(|kind| kind.name == resource.kind.name), resource.references.len())
+            (
+                KINDS
+                    .iter()
+                    .position(|kind| kind.name == resource.kind.name),
+                resource.references.len(),
+            )
         };
         (self.uses(other) || !self.marks.is_disjoint(&other.marks)) && rank(self) < rank(other)
     }

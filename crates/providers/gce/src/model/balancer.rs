@@ -14,9 +14,17 @@ const SERVICE: &str = "google_compute_region_backend_service";
 impl Model<'_> {
     pub(super) fn balancer(&mut self) {
         let Inputs { gce, cluster, .. } = self.given;
-        let (control_planes, is_internal) =
-            (gce.groups.iter().filter(|own| own.role == Role::ControlPlane), gce.has_internal_balancer);
-        let (scheme, label) = if is_internal { ("INTERNAL", "api-internal") } else { ("EXTERNAL", "api") };
+        let (control_planes, is_internal) = (
+            gce.groups
+                .iter()
+                .filter(|own| own.role == Role::ControlPlane),
+            gce.has_internal_balancer,
+        );
+        let (scheme, label) = if is_internal {
+            ("INTERNAL", "api-internal")
+        } else {
+            ("EXTERNAL", "api")
+        };
         let subnet = control_planes
             .clone()
             .next()
@@ -31,22 +39,44 @@ impl Model<'_> {
             purpose,
         );
         let body = json!({ "name": gce::name("api", &cluster.name), "check_interval_sec": 5, "unhealthy_threshold": 2, "tcp_health_check": { "port": HEALTH_PORT } });
-        self.add(CHECK, "api", &self.in_region("healthChecks"), body, "whether a control plane is in service");
+        self.add(
+            CHECK,
+            "api",
+            &self.in_region("healthChecks"),
+            body,
+            "whether a control plane is in service",
+        );
 
         let group = |fleet: &gce::Fleet| json!({ "group": attribute(MANAGER, &manager_label(fleet, &fleet.shares[0]), "instance_group"), "balancing_mode": "CONNECTION" });
         let body = json!({
             "load_balancing_scheme": scheme, "protocol": "TCP", "health_checks": [attribute(CHECK, "api", "self_link")],
             "backend": control_planes.map(group).collect::<Vec<_>>(),
         });
-        self.add(SERVICE, label, &self.in_region("backendServices"), body, purpose).follows_groups = true;
+        self.add(
+            SERVICE,
+            label,
+            &self.in_region("backendServices"),
+            body,
+            purpose,
+        )
+        .follows_groups = true;
         let body = json!({
             "load_balancing_scheme": scheme, "ip_protocol": "TCP", "ip_address": address, "ports": [PUBLIC_PORT.to_string()],
             "backend_service": attribute(SERVICE, label, "self_link"), "subnetwork": subnet, "allow_global_access": is_internal.then_some(true),
         });
-        self.add("google_compute_forwarding_rule", label, &self.in_region("forwardingRules"), body, purpose);
+        self.add(
+            "google_compute_forwarding_rule",
+            label,
+            &self.in_region("forwardingRules"),
+            body,
+            purpose,
+        );
         self.module.outputs.extend([
             ("api_address".into(), json!(address)),
-            ("api_host".into(), json!(gce.api_name.as_ref().unwrap_or(&address))),
+            (
+                "api_host".into(),
+                json!(gce.api_name.as_ref().unwrap_or(&address)),
+            ),
         ]);
         self.dns(label);
     }

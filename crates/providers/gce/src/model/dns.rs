@@ -16,9 +16,18 @@ const TTL: u32 = 60;
 impl Model<'_> {
     /// `address_label` is that of the load balancer's address.
     pub(super) fn dns(&mut self, address_label: &str) {
-        let Inputs { gce, lock, dns_zone, .. } = self.given;
-        let Some((wanted, api_name)) = gce.place.dns.as_ref().zip(gce.api_name.as_ref()) else { return };
-        let zone = dns_zone.clone().unwrap_or_else(|| self.look_up_zone(wanted, api_name));
+        let Inputs {
+            gce,
+            lock,
+            dns_zone,
+            ..
+        } = self.given;
+        let Some((wanted, api_name)) = gce.place.dns.as_ref().zip(gce.api_name.as_ref()) else {
+            return;
+        };
+        let zone = dns_zone
+            .clone()
+            .unwrap_or_else(|| self.look_up_zone(wanted, api_name));
         let mut claim = json!({
             "managed_zone": zone, "name": format!("{}.", claim_name(&lock.id, api_name)), "type": "TXT", "ttl": TTL,
             "rrdatas": [format!("\"{}\"", names::mark(&lock.id))],
@@ -26,7 +35,8 @@ impl Model<'_> {
         if dns_zone.is_none() {
             // The check is on the claim, which comes first. Otherwise a refused apply would leave a claim for the next one.
             let is_claimed = format!("length({RECORD_SETS}.{CLAIM}.rrsets) > 0");
-            let points_at_us = format!("join(\",\", record.rrdatas) == {ADDRESS}.{address_label}.address");
+            let points_at_us =
+                format!("join(\",\", record.rrdatas) == {ADDRESS}.{address_label}.address");
             let is_free = format!(
                 "alltrue([for record in {RECORD_SETS}.api.rrsets : {points_at_us} if contains([\"A\", \"CNAME\"], record.type)])"
             );
@@ -37,12 +47,20 @@ impl Model<'_> {
         }
         let claim = self
             .module
-            .add(RECORD_SET, CLAIM, claim, "it shows that the API's name is this cluster's")
+            .add(
+                RECORD_SET,
+                CLAIM,
+                claim,
+                "it shows that the API's name is this cluster's",
+            )
             .identity
             .clone();
         let address = attribute(ADDRESS, address_label, "address");
         let record = json!({ "managed_zone": zone, "name": format!("{api_name}."), "type": "A", "ttl": TTL, "rrdatas": [address] });
-        self.module.add(RECORD_SET, "api", record, "the API's name").needs.push(claim);
+        self.module
+            .add(RECORD_SET, "api", record, "the API's name")
+            .needs
+            .push(claim);
     }
 
     /// The Terraform target calls no cloud, so its file finds the zone and the records in it. Returns a reference to the zone.
@@ -50,7 +68,11 @@ impl Model<'_> {
         let mut records = json!({ "managed_zone": wanted.name, "name": format!("{api_name}.") });
         if wanted.name.contains('.') {
             self.module.add(ZONES, "all", json!({}), "");
-            let visibility = if wanted.is_private { "private" } else { "public" };
+            let visibility = if wanted.is_private {
+                "private"
+            } else {
+                "public"
+            };
             let matching = format!(
                 "[for zone in {ZONES}.all.managed_zones : zone.name if zone.dns_name == \"{}.\" && zone.visibility == \"{visibility}\"]",
                 wanted.name

@@ -9,7 +9,12 @@ use super::{Inputs, Model, network};
 use crate::api::{items, word};
 
 /// Where Google's balancers check from.
-const HEALTH_CHECKERS: [&str; 4] = ["35.191.0.0/16", "130.211.0.0/22", "209.85.152.0/22", "209.85.204.0/22"];
+const HEALTH_CHECKERS: [&str; 4] = [
+    "35.191.0.0/16",
+    "130.211.0.0/22",
+    "209.85.152.0/22",
+    "209.85.204.0/22",
+];
 const BOTH: &[Role] = &[ControlPlane, Node];
 const JOIN_PORT: u16 = 3988;
 const KUBELET_PORT: u16 = 10250;
@@ -20,15 +25,26 @@ const PROXY_PORT: u16 = 10256;
 fn allowed<'a>(words: impl Iterator<Item = &'a str>) -> Vec<Value> {
     let mut all = std::collections::BTreeMap::<&str, Vec<&str>>::new();
     for (protocol, port) in words.map(|word| word.split_once('/').unwrap_or((word, ""))) {
-        let (protocol, port) = if protocol == "ip" { (port, "") } else { (protocol, port) };
-        all.entry(protocol).or_default().extend((!port.is_empty()).then_some(port));
+        let (protocol, port) = if protocol == "ip" {
+            (port, "")
+        } else {
+            (protocol, port)
+        };
+        all.entry(protocol)
+            .or_default()
+            .extend((!port.is_empty()).then_some(port));
     }
-    all.into_iter().map(|(protocol, ports)| json!({ "protocol": protocol, "ports": ports })).collect()
+    all.into_iter()
+        .map(|(protocol, ports)| json!({ "protocol": protocol, "ports": ports }))
+        .collect()
 }
 
 impl Model<'_> {
     fn tags(&self, roles: &[Role]) -> Vec<String> {
-        roles.iter().map(|role| gce::tag(&self.given.cluster.name, *role)).collect()
+        roles
+            .iter()
+            .map(|role| gce::tag(&self.given.cluster.name, *role))
+            .collect()
     }
 
     fn rule(&mut self, label: &str, mut body: Value, to: &[Role], traffic: &str, purpose: &str) {
@@ -36,8 +52,14 @@ impl Model<'_> {
             &mut body,
             json!({ "network": self.links.network, "target_tags": self.tags(to), "allow": allowed(traffic.split_whitespace()) }),
         );
-        let Inputs { cluster, lock, gce, .. } = self.given;
-        let site = network::Site { name: &cluster.name, id: &lock.id, place: &gce.place };
+        let Inputs {
+            cluster, lock, gce, ..
+        } = self.given;
+        let site = network::Site {
+            name: &cluster.name,
+            id: &lock.id,
+            place: &gce.place,
+        };
         site.add(
             &mut self.module,
             ["google_compute_firewall", label],
@@ -49,9 +71,13 @@ impl Model<'_> {
 
     /// A rule has one family of addresses, and one with no sources would admit everybody.
     fn admit(&mut self, label: &str, field: &str, to: &[Role], traffic: &str) {
-        let (six, four): (Vec<&str>, Vec<&str>) =
-            items(&self.spec[field]).map(word).partition(|range| range.contains(':'));
-        for (ranges, end) in [(four, ""), (six, "-ipv6")].into_iter().filter(|(ranges, _)| !ranges.is_empty()) {
+        let (six, four): (Vec<&str>, Vec<&str>) = items(&self.spec[field])
+            .map(word)
+            .partition(|range| range.contains(':'));
+        for (ranges, end) in [(four, ""), (six, "-ipv6")]
+            .into_iter()
+            .filter(|(ranges, _)| !ranges.is_empty())
+        {
             self.rule(
                 &format!("{label}{end}"),
                 json!({ "source_ranges": ranges }),
@@ -64,7 +90,12 @@ impl Model<'_> {
 
     pub(super) fn firewall(&mut self) {
         let (pods, ports) = ([self.given.cluster.network.pods], self.needs.ports.clone());
-        let of_addons = ports.iter().copied().filter(|own| *own != "pods").collect::<Vec<_>>().join(" ");
+        let of_addons = ports
+            .iter()
+            .copied()
+            .filter(|own| *own != "pods")
+            .collect::<Vec<_>>()
+            .join(" ");
         let metrics = METRICS_PORTS.map(|port| format!("tcp/{port}")).join(" ");
         let serving = format!("tcp/{API_PORT} tcp/{KUBELET_PORT} {metrics}");
         self.rule(
@@ -105,7 +136,14 @@ impl Model<'_> {
                 &serving,
                 "pods may reach the API, and metrics",
             );
-            let sources: Vec<_> = self.given.gce.subnets.iter().filter_map(|own| own.range).chain(pods).collect();
+            let sources: Vec<_> = self
+                .given
+                .gce
+                .subnets
+                .iter()
+                .filter_map(|own| own.range)
+                .chain(pods)
+                .collect();
             self.rule(
                 "to-master-pods",
                 json!({ "source_ranges": sources, "destination_ranges": pods }),
@@ -114,7 +152,9 @@ impl Model<'_> {
                 "all may reach the control planes' pods",
             );
         }
-        let node_ports = self.spec["kubeAPIServer"]["serviceNodePortRange"].as_str().unwrap_or("30000-32767");
+        let node_ports = self.spec["kubeAPIServer"]["serviceNodePortRange"]
+            .as_str()
+            .unwrap_or("30000-32767");
         let checked = format!("tcp/{HEALTH_PORT} tcp/{PROXY_PORT} tcp/{node_ports}");
         self.rule(
             "lb-health-checks",
@@ -123,7 +163,12 @@ impl Model<'_> {
             &checked,
             "Google checks the API, and Services of both traffic policies",
         );
-        self.admit("https-api", "kubernetesApiAccess", &[ControlPlane], &format!("tcp/{PUBLIC_PORT}"));
+        self.admit(
+            "https-api",
+            "kubernetesApiAccess",
+            &[ControlPlane],
+            &format!("tcp/{PUBLIC_PORT}"),
+        );
         self.admit("ssh-external", "sshAccess", BOTH, "tcp/22");
         self.admit(
             "nodeport-external-to-node",

@@ -24,7 +24,10 @@ fn account_name(label: &str, id: &ClusterId) -> String {
 }
 
 fn email(label: &str, id: &ClusterId, project: &str) -> String {
-    format!("{}@{project}.iam.gserviceaccount.com", account_name(label, id))
+    format!(
+        "{}@{project}.iam.gserviceaccount.com",
+        account_name(label, id)
+    )
 }
 
 /// What a grant is imported by, so that a deletion finds it even if the command that made it was killed.
@@ -33,7 +36,13 @@ fn grant_id(resource: &str, role: &str, email: &str) -> String {
 }
 
 /// With predefined roles on the project. Returns its address.
-pub fn add_account(module: &mut Module, label: &str, id: &ClusterId, project: &str, roles: &[&str]) -> String {
+pub fn add_account(
+    module: &mut Module,
+    label: &str,
+    id: &ClusterId,
+    project: &str,
+    roles: &[&str],
+) -> String {
     let email = email(label, id, project);
     let body = json!({ "account_id": account_name(label, id), "description": names::mark(id) });
     module
@@ -43,7 +52,12 @@ pub fn add_account(module: &mut Module, label: &str, id: &ClusterId, project: &s
         let granted = format!("roles/{role}");
         let body = json!({ "project": project, "role": granted, "member": member(label) });
         module
-            .add("google_project_iam_member", &format!("{label}-{}", role.replace('.', "-")), body, role)
+            .add(
+                "google_project_iam_member",
+                &format!("{label}-{}", role.replace('.', "-")),
+                body,
+                role,
+            )
             .found_by(grant_id(project, &granted, &email));
     }
     attribute(ACCOUNT, label, "email")
@@ -55,16 +69,25 @@ fn member(label: &str) -> String {
 
 impl Model<'_> {
     pub(super) fn account(&self, role: Role) -> String {
-        self.given.gce.service_account.clone().unwrap_or(attribute(ACCOUNT, gce::role_word(role), "email"))
+        self.given.gce.service_account.clone().unwrap_or(attribute(
+            ACCOUNT,
+            gce::role_word(role),
+            "email",
+        ))
     }
 
     pub(super) fn identity(&mut self) {
-        let Inputs { gce, lock, cluster, .. } = self.given;
+        let Inputs {
+            gce, lock, cluster, ..
+        } = self.given;
         let roles = [Role::ControlPlane, Role::Node];
         for role in roles.into_iter().filter(|_| gce.service_account.is_none()) {
             let (label, project) = (gce::role_word(role), &gce.place.project);
-            let pulls: &[&str] =
-                if self.spec["iam"]["allowContainerRegistry"] == true { &["artifactregistry.reader"] } else { &[] };
+            let pulls: &[&str] = if self.spec["iam"]["allowContainerRegistry"] == true {
+                &["artifactregistry.reader"]
+            } else {
+                &[]
+            };
             add_account(&mut self.module, label, &lock.id, project, pulls);
             let account_email = email(label, &lock.id, project);
             let own = OF_CONTROL_PLANES
@@ -79,40 +102,65 @@ impl Model<'_> {
                 .map(|own| own.action.clone());
             let permissions: BTreeSet<String> = own.chain(of_addons).collect();
             if !permissions.is_empty() {
-                let (name, purpose) =
-                    (format!("windlass_{}_{}", lock.id, label.replace('-', "_")), "what its agent and its addons do");
+                let (name, purpose) = (
+                    format!("windlass_{}_{}", lock.id, label.replace('-', "_")),
+                    "what its agent and its addons do",
+                );
                 let body = json!({ "role_id": name, "title": format!("Windlass {label} {}", lock.id), "permissions": permissions });
                 let role_path = format!("projects/{project}/roles/{name}");
-                self.module.add(CUSTOM_ROLE, label, body, purpose).found_by(&role_path);
+                self.module
+                    .add(CUSTOM_ROLE, label, body, purpose)
+                    .found_by(&role_path);
                 let body = json!({ "project": project, "role": attribute(CUSTOM_ROLE, label, "name"), "member": member(label) });
-                self.module.add("google_project_iam_member", label, body, purpose).found_by(grant_id(
-                    project,
-                    &role_path,
-                    &account_email,
-                ));
+                self.module
+                    .add("google_project_iam_member", label, body, purpose)
+                    .found_by(grant_id(project, &role_path, &account_email));
             }
             let body = json!({ "service_account_id": attribute(ACCOUNT, label, "name"), "role": ACCOUNT_USER, "member": member(gce::role_word(roles[0])) });
             self.module
-                .add("google_service_account_iam_member", label, body, "control planes attach disks to these machines")
+                .add(
+                    "google_service_account_iam_member",
+                    label,
+                    body,
+                    "control planes attach disks to these machines",
+                )
                 .found_by(grant_id(
                     &format!("projects/{project}/serviceAccounts/{account_email}"),
                     ACCOUNT_USER,
                     &email(gce::role_word(Role::ControlPlane), &lock.id, project),
                 ));
             self.storage(role);
-            if let Some(key) = cluster.keys.kms_key.as_ref().filter(|_| role == Role::ControlPlane) {
-                let body = json!({ "crypto_key_id": key, "role": DECRYPTER, "member": member(label) });
+            if let Some(key) = cluster
+                .keys
+                .kms_key
+                .as_ref()
+                .filter(|_| role == Role::ControlPlane)
+            {
+                let body =
+                    json!({ "crypto_key_id": key, "role": DECRYPTER, "member": member(label) });
                 self.module
-                    .add("google_kms_crypto_key_iam_member", label, body, "control planes open the cluster's keys")
+                    .add(
+                        "google_kms_crypto_key_iam_member",
+                        label,
+                        body,
+                        "control planes open the cluster's keys",
+                    )
                     .found_by(grant_id(key, DECRYPTER, &account_email));
             }
         }
-        let accounts: Value = roles.into_iter().map(|role| (gce::role_word(role), self.account(role))).collect();
-        self.module.outputs.push(("service_accounts".into(), accounts));
+        let accounts: Value = roles
+            .into_iter()
+            .map(|role| (gce::role_word(role), self.account(role)))
+            .collect();
+        self.module
+            .outputs
+            .push(("service_accounts".into(), accounts));
     }
 
     fn storage(&mut self, role: Role) {
-        let Inputs { places, lock, gce, .. } = self.given;
+        let Inputs {
+            places, lock, gce, ..
+        } = self.given;
         let label = gce::role_word(role);
         let folder = |place: &String| format!("{place}/");
         // Each grant has a verb, a predefined role, and the starts of the objects' URLs.
@@ -120,11 +168,18 @@ impl Model<'_> {
             Role::ControlPlane => {
                 let mut written = vec![folder(&places.reports), folder(&places.dumps)];
                 written.extend(
-                    ["etcd/", "private/admissions/", "discovery/control-planes.json"]
-                        .map(|path| format!("{}/{path}", places.state)),
+                    [
+                        "etcd/",
+                        "private/admissions/",
+                        "discovery/control-planes.json",
+                    ]
+                    .map(|path| format!("{}/{path}", places.state)),
                 );
                 written.push(folder(&places.backups));
-                vec![("read", "objectViewer", vec![folder(&places.state)]), ("write", "objectUser", written)]
+                vec![
+                    ("read", "objectViewer", vec![folder(&places.state)]),
+                    ("write", "objectUser", written),
+                ]
             }
             // A worker that could read another's signed report could put it back later. Of the predefined roles, only the
             // legacy writer may replace an object and not read it. A dump is written once, so it can't be replaced at all.
@@ -142,23 +197,38 @@ impl Model<'_> {
             if expression.is_some() {
                 id = format!("{id} {title}");
             }
-            let condition = expression.map(|expression| json!({ "title": title, "expression": expression }));
+            let condition =
+                expression.map(|expression| json!({ "title": title, "expression": expression }));
             let body = json!({ "bucket": bucket, "role": granted, "member": member(label), "condition": condition });
             let purpose = format!("its agent may {verb} there");
             // A grant can't change, and running agents need the old one until its successor is there.
             self.module
-                .add(BUCKET_GRANT, &format!("{label}-{verb}-{bucket}"), body, &purpose)
+                .add(
+                    BUCKET_GRANT,
+                    &format!("{label}-{verb}-{bucket}"),
+                    body,
+                    &purpose,
+                )
                 .found_by(id)
                 .made_first();
         };
-        let buckets: BTreeSet<&str> =
-            grants.iter().flat_map(|(_, _, urls)| urls).map(|url| bucket_and_path(url).0).collect();
+        let buckets: BTreeSet<&str> = grants
+            .iter()
+            .flat_map(|(_, _, urls)| urls)
+            .map(|url| bucket_and_path(url).0)
+            .collect();
         for bucket in buckets {
             for (verb, granted, urls) in &grants {
-                let paths = urls.iter().map(|url| bucket_and_path(url)).filter(|(of_url, _)| *of_url == bucket);
+                let paths = urls
+                    .iter()
+                    .map(|url| bucket_and_path(url))
+                    .filter(|(of_url, _)| *of_url == bucket);
                 let tests: Vec<String> = paths
                     .map(|(_, path)| {
-                        format!("resource.name.startsWith({:?})", format!("projects/_/buckets/{bucket}/objects/{path}"))
+                        format!(
+                            "resource.name.startsWith({:?})",
+                            format!("projects/_/buckets/{bucket}/objects/{path}")
+                        )
                     })
                     .collect();
                 if !tests.is_empty() {

@@ -61,24 +61,49 @@ struct Model<'a> {
 /// A module with nothing but Google's provider.
 pub fn provider(cluster: &Cluster, place: &Place) -> Module {
     let settings = json!({ "project": place.project, "region": place.region, "compute_custom_endpoint": place.endpoint, "add_terraform_attribution_label": false });
-    Module::of("google", 7, settings, &cluster.addons.spec["target"]["terraform"]["providerExtraConfig"])
+    Module::of(
+        "google",
+        7,
+        settings,
+        &cluster.addons.spec["target"]["terraform"]["providerExtraConfig"],
+    )
 }
 
 /// The operator's, from the cluster and then from `more`, and those that make a resource ours.
 pub fn labels(cluster: &Cluster, id: &ClusterId, more: &Value) -> Value {
-    let given = [&cluster.addons.spec["cloudLabels"], more].into_iter().filter_map(Value::as_object).flatten();
-    let given = given.map(|(key, value)| (key.to_lowercase(), value.as_str().unwrap_or_default().to_lowercase()));
+    let given = [&cluster.addons.spec["cloudLabels"], more]
+        .into_iter()
+        .filter_map(Value::as_object)
+        .flatten();
+    let given = given.map(|(key, value)| {
+        (
+            key.to_lowercase(),
+            value.as_str().unwrap_or_default().to_lowercase(),
+        )
+    });
     given
-        .chain([(names::ID.into(), id.to_string()), (names::CLUSTER_NAME.into(), gce::network_name(&cluster.name))])
+        .chain([
+            (names::ID.into(), id.to_string()),
+            (names::CLUSTER_NAME.into(), gce::network_name(&cluster.name)),
+        ])
         .collect()
 }
 
 pub(crate) fn model(given: &Inputs) -> Result<Module> {
-    let (Inputs { cluster, gce, lock, .. }, mut module) = (given, provider(given.cluster, &given.gce.place));
+    let (
+        Inputs {
+            cluster, gce, lock, ..
+        },
+        mut module,
+    ) = (given, provider(given.cluster, &given.gce.place));
     let aliases = (cluster.network.provider == PodNetwork::Gce).then_some(cluster.network.pods);
     let links = network::add_network(
         &mut module,
-        &network::Site { name: &cluster.name, id: &lock.id, place: &gce.place },
+        &network::Site {
+            name: &cluster.name,
+            id: &lock.id,
+            place: &gce.place,
+        },
         &gce.subnets,
         aliases,
     );
@@ -90,10 +115,19 @@ pub(crate) fn model(given: &Inputs) -> Result<Module> {
     module.outputs.extend(
         outputs
             .into_iter()
-            .chain([("network", json!(links.network)), ("subnetworks", json!(links.subnets))])
+            .chain([
+                ("network", json!(links.network)),
+                ("subnetworks", json!(links.subnets)),
+            ])
             .map(|(name, value)| (name.into(), value)),
     );
-    let mut model = Model { given, spec: &cluster.addons.spec, links, needs: windlass_addons::needs(cluster), module };
+    let mut model = Model {
+        given,
+        spec: &cluster.addons.spec,
+        links,
+        needs: windlass_addons::needs(cluster),
+        module,
+    };
     model.firewall();
     model.identity();
     model.groups()?;
@@ -110,25 +144,54 @@ pub(crate) fn with_publication(mut module: Module, places: &Places, proposal: &s
         .map(|own| own.identity.clone())
         .collect();
     let (bucket, path) = bucket_and_path(&places.state);
-    let body = json!({ "bucket": bucket, "name": format!("{path}/proposal.json"), "content": proposal });
-    module.add("google_storage_bucket_object", "publication", body, "").needs = needs;
+    let body =
+        json!({ "bucket": bucket, "name": format!("{path}/proposal.json"), "content": proposal });
+    module
+        .add("google_storage_bucket_object", "publication", body, "")
+        .needs = needs;
     module
 }
 
 fn bucket_and_path(place: &str) -> (&str, &str) {
-    place.trim_start_matches("gs://").split_once('/').unwrap_or_default()
+    place
+        .trim_start_matches("gs://")
+        .split_once('/')
+        .unwrap_or_default()
 }
 
 impl Model<'_> {
     fn site(&self) -> network::Site<'_> {
-        network::Site { name: &self.given.cluster.name, id: &self.given.lock.id, place: &self.given.gce.place }
+        network::Site {
+            name: &self.given.cluster.name,
+            id: &self.given.lock.id,
+            place: &self.given.gce.place,
+        }
     }
 
     /// In the cluster's own project, and under kOps' name unless `body` has one. `collection` is as in its URL.
-    fn add(&mut self, kind: &str, label: &str, collection: &str, body: Value, purpose: &str) -> &mut Block {
-        let Inputs { cluster, lock, gce, .. } = self.given;
-        let site = network::Site { name: &cluster.name, id: &lock.id, place: &gce.place };
-        site.add(&mut self.module, [kind, label], [&gce.place.project, collection], body, purpose)
+    fn add(
+        &mut self,
+        kind: &str,
+        label: &str,
+        collection: &str,
+        body: Value,
+        purpose: &str,
+    ) -> &mut Block {
+        let Inputs {
+            cluster, lock, gce, ..
+        } = self.given;
+        let site = network::Site {
+            name: &cluster.name,
+            id: &lock.id,
+            place: &gce.place,
+        };
+        site.add(
+            &mut self.module,
+            [kind, label],
+            [&gce.place.project, collection],
+            body,
+            purpose,
+        )
     }
 
     fn in_region(&self, collection: &str) -> String {

@@ -37,10 +37,12 @@ impl Site<'_> {
         purpose: &str,
     ) -> &'m mut Block {
         let other = (project != self.place.project).then_some(project);
-        let mut whole =
-            json!({ "name": gce::name(label, self.name), "project": other, "description": names::mark(self.id) });
+        let mut whole = json!({ "name": gce::name(label, self.name), "project": other, "description": names::mark(self.id) });
         windlass_addons::merge(&mut whole, body);
-        let id = format!("projects/{project}/{collection}/{}", crate::api::word(&whole["name"]));
+        let id = format!(
+            "projects/{project}/{collection}/{}",
+            crate::api::word(&whole["name"])
+        );
         module.add(kind, label, whole, purpose).found_by(id)
     }
 }
@@ -53,18 +55,28 @@ pub fn add_network(
     aliases: Option<impl Display>,
 ) -> Links {
     let ((project, borrowed), region) = (site.place.network(), &site.place.region);
-    let network = borrowed
-        .map_or(attribute(NETWORK, "own", "self_link"), |name| format!("projects/{project}/global/networks/{name}"));
+    let network = borrowed.map_or(attribute(NETWORK, "own", "self_link"), |name| {
+        format!("projects/{project}/global/networks/{name}")
+    });
     if borrowed.is_none() {
-        let body = json!({ "name": gce::network_name(site.name), "auto_create_subnetworks": false });
-        site.add(module, [NETWORK, "own"], [project, "global/networks"], body, "the cluster's network");
+        let body =
+            json!({ "name": gce::network_name(site.name), "auto_create_subnetworks": false });
+        site.add(
+            module,
+            [NETWORK, "own"],
+            [project, "global/networks"],
+            body,
+            "the cluster's network",
+        );
     }
     let (collection, mut links) = (format!("regions/{region}/subnetworks"), BTreeMap::new());
     for subnet in subnets {
         let link = subnet
             .id
             .as_ref()
-            .map_or(attribute(SUBNET, &subnet.name, "self_link"), |id| format!("projects/{project}/{collection}/{id}"));
+            .map_or(attribute(SUBNET, &subnet.name, "self_link"), |id| {
+                format!("projects/{project}/{collection}/{id}")
+            });
         links.insert(subnet.name.clone(), link);
         let Some(range) = subnet.range else {
             module.borrowed.push((SUBNET.into(), subnet.name.clone()));
@@ -82,11 +94,13 @@ pub fn add_network(
             &format!("the machines' addresses, {range}"),
         );
     }
-    let translated = subnets
-        .iter()
-        .filter(|own| own.has_nat)
-        .map(|own| json!({ "name": links[&own.name], "source_ip_ranges_to_nat": ["ALL_IP_RANGES"] }));
-    let (translated, routers) = (translated.collect::<Vec<_>>(), format!("regions/{region}/routers"));
+    let translated = subnets.iter().filter(|own| own.has_nat).map(
+        |own| json!({ "name": links[&own.name], "source_ip_ranges_to_nat": ["ALL_IP_RANGES"] }),
+    );
+    let (translated, routers) = (
+        translated.collect::<Vec<_>>(),
+        format!("regions/{region}/routers"),
+    );
     if !translated.is_empty() {
         let purpose = "the way out of private subnets";
         site.add(
@@ -105,10 +119,16 @@ pub fn add_network(
         site.add(
             module,
             ["google_compute_router_nat", "nat"],
-            [project, &format!("{routers}/{}", gce::name("nat", site.name))],
+            [
+                project,
+                &format!("{routers}/{}", gce::name("nat", site.name)),
+            ],
             body,
             purpose,
         );
     }
-    Links { network, subnets: links }
+    Links {
+        network,
+        subnets: links,
+    }
 }

@@ -31,11 +31,17 @@ pub(super) fn host_has_systemd() -> bool {
 
 /// The `cgroupsPath` of a container: a delegated scope, or else a cgroup below the caller's own.
 pub(super) fn path(id: &ClusterId, container: &str, with_systemd: bool) -> String {
-    if with_systemd { format!("system.slice:{PREFIX}:{id}-{container}") } else { format!("{PREFIX}-{id}-{container}") }
+    if with_systemd {
+        format!("system.slice:{PREFIX}:{id}-{container}")
+    } else {
+        format!("{PREFIX}-{id}-{container}")
+    }
 }
 
 fn belongs(name: &str, id: &ClusterId, container: Option<&str>) -> bool {
-    let own = name.strip_prefix(&format!("{PREFIX}-{id}-")).map(|own| own.strip_suffix(".scope").unwrap_or(own));
+    let own = name
+        .strip_prefix(&format!("{PREFIX}-{id}-"))
+        .map(|own| own.strip_suffix(".scope").unwrap_or(own));
     own.is_some_and(|own| container.is_none_or(|container| container == own))
 }
 
@@ -44,7 +50,11 @@ pub(super) fn destroy(id: &ClusterId, container: Option<&str>) -> Result<()> {
     version()?;
     let start = Instant::now();
     let mut tops = Vec::new();
-    find(Path::new(ROOT), &|name| belongs(name, id, container), &mut tops);
+    find(
+        Path::new(ROOT),
+        &|name| belongs(name, id, container),
+        &mut tops,
+    );
     let scopes: Vec<_> = tops
         .iter()
         .filter(|top| top.extension().is_some_and(|end| end == "scope"))
@@ -57,7 +67,11 @@ pub(super) fn destroy(id: &ClusterId, container: Option<&str>) -> Result<()> {
     }
     for top in &tops {
         while let Err(error) = remove(top) {
-            ensure!(start.elapsed() < PATIENCE, "processes in {} do not end: {error}", top.display());
+            ensure!(
+                start.elapsed() < PATIENCE,
+                "processes in {} do not end: {error}",
+                top.display()
+            );
             std::thread::sleep(Duration::from_millis(10));
             kill(top);
         }
@@ -67,7 +81,9 @@ pub(super) fn destroy(id: &ClusterId, container: Option<&str>) -> Result<()> {
 
 fn children(cgroup: &Path) -> impl Iterator<Item = PathBuf> {
     let entries = fs::read_dir(cgroup).into_iter().flatten().flatten();
-    entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path())
+    entries
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+        .map(|entry| entry.path())
 }
 
 fn find(cgroup: &Path, is_wanted: &dyn Fn(&str) -> bool, found: &mut Vec<PathBuf>) {
@@ -81,7 +97,10 @@ fn find(cgroup: &Path, is_wanted: &dyn Fn(&str) -> bool, found: &mut Vec<PathBuf
 
 fn kill(cgroup: &Path) {
     let processes = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
-    for pid in processes.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)) {
+    for pid in processes
+        .lines()
+        .filter_map(|pid| Pid::from_raw(pid.parse().ok()?))
+    {
         let _ = kill_process(pid, Signal::KILL);
     }
     // On cgroup v1, a frozen process does not even die.
@@ -105,9 +124,15 @@ mod tests {
 
     #[test]
     fn only_this_clusters_cgroups_are_ours() {
-        let (id, other) = (ClusterId::from_random([1; 8]), ClusterId::from_random([2; 8]));
+        let (id, other) = (
+            ClusterId::from_random([1; 8]),
+            ClusterId::from_random([2; 8]),
+        );
         // runc names the scope of `slice:prefix:name` `prefix-name.scope`.
-        let scope = path(&id, "node-a-1", true).replace("system.slice:", "").replace(':', "-") + ".scope";
+        let scope = path(&id, "node-a-1", true)
+            .replace("system.slice:", "")
+            .replace(':', "-")
+            + ".scope";
         for name in [path(&id, "node-a-1", false), scope] {
             assert!(belongs(&name, &id, None) && belongs(&name, &id, Some("node-a-1")));
             assert!(

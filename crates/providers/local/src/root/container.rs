@@ -29,7 +29,11 @@ pub(super) struct Container<'a> {
 impl<'a> Container<'a> {
     pub fn lock(layout: &'a Layout, name: &'a str) -> Result<Self> {
         folder::make_runtime(layout)?;
-        Ok(Self { layout, name, _turn: system::lock(&layout.runtime.join("locks").join(name))? })
+        Ok(Self {
+            layout,
+            name,
+            _turn: system::lock(&layout.runtime.join("locks").join(name))?,
+        })
     }
 
     /// Ends the container, and removes all that belongs to its run.
@@ -41,27 +45,54 @@ impl<'a> Container<'a> {
 
     /// Makes the container's namespaces. Its command does not run until [`Container::start`].
     pub fn create(&self, description: &Description, stdin: Stdio) -> Result<Process> {
-        let (bundle, console) = (self.layout.bundle(self.name), self.layout.console(self.name));
+        let (bundle, console) = (
+            self.layout.bundle(self.name),
+            self.layout.console(self.name),
+        );
         let cgroups_path = cgroups::path(&self.layout.id, self.name, cgroups::host_has_systemd());
-        let open_files = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX).min(1 << 20);
-        system::write(&bundle.join("config.json"), description.to_json(&cgroups_path, open_files).to_string())?;
+        let open_files = getrlimit(Resource::Nofile)
+            .maximum
+            .unwrap_or(u64::MAX)
+            .min(1 << 20);
+        system::write(
+            &bundle.join("config.json"),
+            description.to_json(&cgroups_path, open_files).to_string(),
+        )?;
         // The container keeps these streams, so they must not be the caller's pipes or terminal.
         let log = File::options().create(true).append(true).open(&console)?;
         let mut command = runc(self.layout);
-        command.arg("create").arg("--bundle").arg(&bundle).arg("--pid-file").arg(bundle.join("pid")).arg(self.name);
+        command
+            .arg("create")
+            .arg("--bundle")
+            .arg(&bundle)
+            .arg("--pid-file")
+            .arg(bundle.join("pid"))
+            .arg(self.name);
         command.stdin(stdin).stdout(log.try_clone()?).stderr(log);
-        let status = toolbox::with(self.layout, None, || command.status().context("can't run runc"))?;
-        ensure!(status.success(), "runc can't make the container: {}", last_lines(&console).join("; "));
-        Process::find(fs::read_to_string(bundle.join("pid"))?.trim().parse()?).context("the container ended at once")
+        let status = toolbox::with(self.layout, None, || {
+            command.status().context("can't run runc")
+        })?;
+        ensure!(
+            status.success(),
+            "runc can't make the container: {}",
+            last_lines(&console).join("; ")
+        );
+        Process::find(fs::read_to_string(bundle.join("pid"))?.trim().parse()?)
+            .context("the container ended at once")
     }
 
     pub fn start(&self) -> Result<()> {
-        toolbox::with(self.layout, None, || system::run(runc(self.layout).args(["start", self.name]), ""))
+        toolbox::with(self.layout, None, || {
+            system::run(runc(self.layout).args(["start", self.name]), "")
+        })
     }
 
     /// Notes which folder the container has mounted, so that a plan can tell when another has taken its place.
     pub fn record_state_folder(&self, source: &Source) -> Result<()> {
-        system::write_record(&self.layout.state_folder_record(self.name), &inode_of(&source.discovery()))
+        system::write_record(
+            &self.layout.state_folder_record(self.name),
+            &inode_of(&source.discovery()),
+        )
     }
 
     pub fn record(&self, run: &Run) -> Result<()> {

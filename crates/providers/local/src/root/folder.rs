@@ -23,17 +23,31 @@ pub(super) fn make(layout: &Layout, stock: &Stock) -> Result<()> {
     fs::create_dir_all(CLUSTERS)?;
     make_private(&layout.home, stock.owner)?;
     // Running machines have the cache mounted, and pinned ones need older programs, so it only grows.
-    for folder in stock.programs.iter().filter(|folder| !layout.cache().join(folder).exists()) {
-        let (from, staging) = (stock.cache.join(folder), layout.cache().join("programs/partial"));
+    for folder in stock
+        .programs
+        .iter()
+        .filter(|folder| !layout.cache().join(folder).exists())
+    {
+        let (from, staging) = (
+            stock.cache.join(folder),
+            layout.cache().join("programs/partial"),
+        );
         system::remove_all(&staging)?;
         fs::create_dir_all(&staging)?;
-        entries(&from)?.iter().try_for_each(|file| link_or_copy(&from.join(file), &staging.join(file)))?;
+        entries(&from)?
+            .iter()
+            .try_for_each(|file| link_or_copy(&from.join(file), &staging.join(file)))?;
         fs::rename(staging, layout.cache().join(folder))?;
     }
     // The machines' disks are overlays on the image that they have.
     let present = read_record::<FolderRecord>(&layout.folder_record())?.map(|record| record.image);
-    let image = present.filter(|image| image.exists()).map_or_else(|| image::unpack(&stock.image_archive), Ok)?;
-    let record = FolderRecord { origin: stock.origin.clone(), image };
+    let image = present
+        .filter(|image| image.exists())
+        .map_or_else(|| image::unpack(&stock.image_archive), Ok)?;
+    let record = FolderRecord {
+        origin: stock.origin.clone(),
+        image,
+    };
     system::write_record(&layout.folder_record(), &record)?;
     image::prune(&record.image)
 }
@@ -43,13 +57,17 @@ fn link_or_copy(from: &Path, to: &Path) -> Result<()> {
         fs::copy(from, to)?;
         // The cache's receipts hold the time, and a program with another would be hashed at every boot.
         let file = fs::File::open(to)?;
-        file.set_modified(fs::metadata(from)?.modified()?).and_then(|()| file.sync_all())
+        file.set_modified(fs::metadata(from)?.modified()?)
+            .and_then(|()| file.sync_all())
     };
-    fs::hard_link(from, to).or_else(copy).with_context(|| format!("can't copy {}", from.display()))
+    fs::hard_link(from, to)
+        .or_else(copy)
+        .with_context(|| format!("can't copy {}", from.display()))
 }
 
 pub(super) fn record(layout: &Layout) -> Result<FolderRecord> {
-    read_record(&layout.folder_record())?.context("the cluster's folder is incomplete\nhint: run the command again")
+    read_record(&layout.folder_record())?
+        .context("the cluster's folder is incomplete\nhint: run the command again")
 }
 
 /// Makes the runtime folder, which a reboot removes, for the owner of the cluster's folder.
@@ -57,7 +75,13 @@ pub(super) fn make_runtime(layout: &Layout) -> Result<()> {
     let owner = fs::metadata(&layout.home)
         .or_else(|_| fs::metadata(&layout.runtime))
         .context("the cluster's folder is gone")?;
-    make_private(&layout.runtime, Owner { user: owner.uid(), group: owner.gid() })
+    make_private(
+        &layout.runtime,
+        Owner {
+            user: owner.uid(),
+            group: owner.gid(),
+        },
+    )
 }
 
 /// The agent from the cluster's state, checked and executable.
@@ -66,7 +90,8 @@ pub(super) fn agent(layout: &Layout, source: &Source) -> Result<PathBuf> {
     let _turn = system::lock(&folder)?;
     let path = folder.join(&source.agent);
     if !path.exists() {
-        let stored = Prefix::in_folder(source.discovery()).file(&discovery::agent(&source.agent))?;
+        let stored =
+            Prefix::in_folder(source.discovery()).file(&discovery::agent(&source.agent))?;
         let staging = folder.join("new");
         fs::copy(&stored, &staging).with_context(|| format!("can't copy {}", stored.display()))?;
         let is_intact = windlass_assets::sha256_of_file(&staging)? == source.agent;

@@ -32,7 +32,13 @@ fn bootstrap(root: &Path, proxies: &[(String, String)]) -> Result<()> {
     // In namespaces of its own, so that its mounts and its processes end with it.
     let mut child = system::command("unshare")
         .args(["--mount", "--pid", "--fork", "--kill-child", "--mount-proc"])
-        .args(["debootstrap", "--force-check-gpg", "--variant=minbase", &format!("--include={PACKAGES}"), SUITE])
+        .args([
+            "debootstrap",
+            "--force-check-gpg",
+            "--variant=minbase",
+            &format!("--include={PACKAGES}"),
+            SUITE,
+        ])
         .arg(root)
         .envs(proxies.iter().cloned())
         .stdin(Stdio::null())
@@ -58,7 +64,11 @@ fn bootstrap(root: &Path, proxies: &[(String, String)]) -> Result<()> {
     }
     drop(watchdog);
     let lacks_key = complaints.iter().any(|line| line.contains("unknown key"));
-    let hint = if lacks_key { "\nhint: install a debian-archive-keyring that is new enough for Debian 13" } else { "" };
+    let hint = if lacks_key {
+        "\nhint: install a debian-archive-keyring that is new enough for Debian 13"
+    } else {
+        ""
+    };
     ensure!(
         child.wait()?.success(),
         "debootstrap failed: {}{hint}",
@@ -85,14 +95,17 @@ fn pack(root: &Path, archive: &Path, owner: Owner) -> Result<()> {
     let sum = sha256_of_file(&staging)?;
     fs::rename(&staging, archive)?;
     fs::write(&staging, sum)?;
-    [archive, &staging].iter().try_for_each(|path| chown(path, Some(owner.user), Some(owner.group)))?;
+    [archive, &staging]
+        .iter()
+        .try_for_each(|path| chown(path, Some(owner.user), Some(owner.group)))?;
     Ok(fs::rename(staging, checksum)?)
 }
 
 /// The folder that holds the archive's contents.
 pub(super) fn unpack(archive: &Path) -> Result<PathBuf> {
     let checksum = archive.with_added_extension("sha256");
-    let sum = fs::read_to_string(&checksum).with_context(|| format!("can't read {}", checksum.display()))?;
+    let sum = fs::read_to_string(&checksum)
+        .with_context(|| format!("can't read {}", checksum.display()))?;
     // The outer folder is closed to users, because the image has programs that are setuid root.
     let folder = Path::new(IMAGES).join(windlass_spec::Revision::of(&sum).as_str());
     if folder.exists() {
@@ -100,7 +113,10 @@ pub(super) fn unpack(archive: &Path) -> Result<PathBuf> {
     }
     if sha256_of_file(archive)? != sum {
         fs::remove_file(checksum)?;
-        bail!("the node image {} is corrupt\nhint: run the command again, which makes it anew", archive.display());
+        bail!(
+            "the node image {} is corrupt\nhint: run the command again, which makes it anew",
+            archive.display()
+        );
     }
     let staging = Path::new(IMAGES).join("partial");
     system::remove_all(&staging)?;
@@ -108,7 +124,10 @@ pub(super) fn unpack(archive: &Path) -> Result<PathBuf> {
     fs::set_permissions(&staging, fs::Permissions::from_mode(0o700))?;
     let mut tar = system::command("tar");
     system::run(
-        tar.args(["--extract", "--numeric-owner", "--file"]).arg(archive).arg("--directory").arg(staging.join("root")),
+        tar.args(["--extract", "--numeric-owner", "--file"])
+            .arg(archive)
+            .arg("--directory")
+            .arg(staging.join("root")),
         "",
     )?;
     rustix::fs::syncfs(File::open(&staging)?)?;
@@ -119,9 +138,14 @@ pub(super) fn unpack(archive: &Path) -> Result<PathBuf> {
 /// Removes the unpacked images that are neither `current` nor any cluster's.
 pub(super) fn prune(current: &Path) -> Result<()> {
     let mut used = vec![current.to_owned()];
-    for id in entries(Path::new(CLUSTERS))?.iter().filter_map(|id| id.parse().ok()) {
+    for id in entries(Path::new(CLUSTERS))?
+        .iter()
+        .filter_map(|id| id.parse().ok())
+    {
         // A record that can't be read may name any of them.
-        let Ok(record) = read_record::<FolderRecord>(&Layout::new(&id).folder_record()) else { return Ok(()) };
+        let Ok(record) = read_record::<FolderRecord>(&Layout::new(&id).folder_record()) else {
+            return Ok(());
+        };
         used.extend(record.map(|record| record.image));
     }
     let partial = Path::new(IMAGES).join("partial");

@@ -67,7 +67,14 @@ pub(super) fn start(
     if !anew && let Some(run) = layout.running(&name)? {
         remount::refresh(run.process, &replaceable)?;
         // Also if nothing was out of date: a killed command may have mounted a new agent, and not started it.
-        let restart = ["exec", &name, "systemctl", "restart", "--no-block", "windlass-agent"];
+        let restart = [
+            "exec",
+            &name,
+            "systemctl",
+            "restart",
+            "--no-block",
+            "windlass-agent",
+        ];
         toolbox::with(layout, None, || system::run(runc(layout).args(restart), ""))?;
         return container.record_state_folder(source);
     }
@@ -79,20 +86,38 @@ pub(super) fn start(
     }
     let (holder, address) = (network::holder(layout)?, next_address(layout, network)?);
     provision(layout, instance, network, token, &home.join("root"))?;
-    system::write_record(&layout.machine_record(&instance.name), &MachineRecord { instance: instance.clone() })?;
+    system::write_record(
+        &layout.machine_record(&instance.name),
+        &MachineRecord {
+            instance: instance.clone(),
+        },
+    )?;
 
     let mut mounts = vec![
         bind(&layout.cache(), paths::CACHE, false),
         // A folder of its own, so that it can't write a dump under another node's name.
-        bind(&windlass_state::Prefix::in_folder(layout.dumps()).below(&instance.name).make_folder()?, DUMPS, true),
+        bind(
+            &windlass_state::Prefix::in_folder(layout.dumps())
+                .below(&instance.name)
+                .make_folder()?,
+            DUMPS,
+            true,
+        ),
         bind(&made(bundle.join("report"))?, REPORT, true),
     ];
     for path in OFF_THE_OVERLAY {
         mounts.push(bind(&made(below(home.join("volumes"), path))?, path, true));
     }
-    mounts.extend(replaceable.iter().map(|mount| bind(&mount.source, mount.destination, mount.is_writable)));
+    mounts.extend(
+        replaceable
+            .iter()
+            .map(|mount| bind(&mount.source, mount.destination, mount.is_writable)),
+    );
     if let Some(member) = &instance.etcd_member {
-        mounts.extend([bind(&layout.keys(), KEYS, false), bind(&layout.disks().join(member), DISK, true)]);
+        mounts.extend([
+            bind(&layout.keys(), KEYS, false),
+            bind(&layout.disks().join(member), DISK, true),
+        ]);
     }
     let description = Description {
         root: mount_root(layout, &home, &bundle)?,
@@ -107,19 +132,45 @@ pub(super) fn start(
     network::plug(layout, holder, process, address, network)?;
     container.start()?;
     container.record_state_folder(source)?;
-    container.record(&Run { process, network: Some(holder), address: Some(address), port: None })
+    container.record(&Run {
+        process,
+        network: Some(holder),
+        address: Some(address),
+        port: None,
+    })
 }
 
 /// The agent, which a new Windlass replaces, and the folders of the store, which may be put back from a copy.
-fn replaceable_binds(layout: &Layout, instance: &Instance, source: &Source, backups: &Path) -> Result<Vec<Bind>> {
+fn replaceable_binds(
+    layout: &Layout,
+    instance: &Instance,
+    source: &Source,
+    backups: &Path,
+) -> Result<Vec<Bind>> {
     let is_control_plane = instance.etcd_member.is_some();
     let mut binds = vec![
-        Bind { source: folder::agent(layout, source)?, destination: paths::AGENT, is_writable: false },
-        Bind { source: source.discovery(), destination: DISCOVERY, is_writable: is_control_plane },
+        Bind {
+            source: folder::agent(layout, source)?,
+            destination: paths::AGENT,
+            is_writable: false,
+        },
+        Bind {
+            source: source.discovery(),
+            destination: DISCOVERY,
+            is_writable: is_control_plane,
+        },
     ];
     if is_control_plane {
-        binds.push(Bind { source: source.state.clone(), destination: STATE, is_writable: true });
-        binds.push(Bind { source: backups.into(), destination: BACKUPS, is_writable: true });
+        binds.push(Bind {
+            source: source.state.clone(),
+            destination: STATE,
+            is_writable: true,
+        });
+        binds.push(Bind {
+            source: backups.into(),
+            destination: BACKUPS,
+            is_writable: true,
+        });
     }
     Ok(binds)
 }
@@ -128,7 +179,10 @@ pub(super) fn remove(layout: &Layout, instance: &str, seen_at: Option<Ipv4Addr>)
     let name = machine_container(instance);
     let container = Container::lock(layout, &name)?;
     let now_at = layout.running(&name)?.and_then(|run| run.address);
-    ensure!(seen_at.is_none() || now_at.is_none() || seen_at == now_at, "another machine has taken its place");
+    ensure!(
+        seen_at.is_none() || now_at.is_none() || seen_at == now_at,
+        "another machine has taken its place"
+    );
     container.stop()?;
     erase(layout, instance)
 }
@@ -140,13 +194,26 @@ fn erase(layout: &Layout, instance: &str) -> Result<()> {
 }
 
 fn init_command(cgroups: CgroupVersion) -> Vec<String> {
-    let legacy = ["SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1", "systemd.unified_cgroup_hierarchy=0"];
-    let arguments = if cgroups == CgroupVersion::V1 { &legacy[..] } else { &[] };
-    ["sh", "-c", INIT, "init"].iter().chain(arguments).map(|&argument| argument.to_owned()).collect()
+    let legacy = [
+        "SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1",
+        "systemd.unified_cgroup_hierarchy=0",
+    ];
+    let arguments = if cgroups == CgroupVersion::V1 {
+        &legacy[..]
+    } else {
+        &[]
+    };
+    ["sh", "-c", INIT, "init"]
+        .iter()
+        .chain(arguments)
+        .map(|&argument| argument.to_owned())
+        .collect()
 }
 
 fn made(folder: PathBuf) -> Result<PathBuf> {
-    fs::create_dir_all(&folder).with_context(|| format!("can't make {}", folder.display())).map(|()| folder)
+    fs::create_dir_all(&folder)
+        .with_context(|| format!("can't make {}", folder.display()))
+        .map(|()| folder)
 }
 
 /// Writes what a cloud's user data would, into the overlay's upper layer. At every boot, since a crash may have cut it short.
@@ -183,8 +250,14 @@ fn provision(
         (paths::BOOT, windlass_state::encode(&boot)),
         (paths::AGENT_UNIT, windlass_node::agent_unit().into()),
         ("/etc/hostname", format!("{name}\n").into()),
-        ("/etc/hosts", format!("127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {name}\n").into()),
-        ("/etc/resolv.conf", format!("nameserver {}\n", network::gateway(network)).into()),
+        (
+            "/etc/hosts",
+            format!("127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {name}\n").into(),
+        ),
+        (
+            "/etc/resolv.conf",
+            format!("nameserver {}\n", network::gateway(network)).into(),
+        ),
         ("/etc/machine-id", machine_id.into()),
     ];
     for (path, contents) in files {
@@ -192,20 +265,32 @@ fn provision(
         let _ = fs::remove_file(below(root, path));
         system::write(&below(root, path), contents)?;
     }
-    let enabled = made(below(root, "/etc/systemd/system/multi-user.target.wants"))?.join("windlass-agent.service");
+    let enabled = made(below(root, "/etc/systemd/system/multi-user.target.wants"))?
+        .join("windlass-agent.service");
     let _ = fs::remove_file(&enabled);
     symlink(paths::AGENT_UNIT, enabled)?;
     if let Some(token) = token {
-        windlass_state::write_atomically(&below(root, TOKEN), windlass_state::encode(token).as_slice())?;
+        windlass_state::write_atomically(
+            &below(root, TOKEN),
+            windlass_state::encode(token).as_slice(),
+        )?;
     }
     Ok(())
 }
 
 /// Mounts the overlay where only this process and the machine see it, so that it ends with the machine.
 fn mount_root(layout: &Layout, home: &Path, bundle: &Path) -> Result<PathBuf> {
-    let (lower, upper, work) = (folder::record(layout)?.root(), home.join("root"), made(home.join("work"))?);
-    let options =
-        CString::new(format!("lowerdir={},upperdir={},workdir={}", lower.display(), upper.display(), work.display()))?;
+    let (lower, upper, work) = (
+        folder::record(layout)?.root(),
+        home.join("root"),
+        made(home.join("work"))?,
+    );
+    let options = CString::new(format!(
+        "lowerdir={},upperdir={},workdir={}",
+        lower.display(),
+        upper.display(),
+        work.display()
+    ))?;
     let root = made(bundle.join("root"))?;
     toolbox::use_private_mounts()?;
     mount("overlay", &root, "overlay", MountFlags::empty(), options.as_c_str()).with_context(|| {
@@ -223,10 +308,14 @@ fn next_address(layout: &Layout, network: &Network) -> Result<Ipv4Addr> {
     let path = layout.home.join("last-address.json");
     let mut taken = vec![network::gateway(network)];
     for instance in entries(&layout.machines())? {
-        taken.extend(layout.running(&machine_container(&instance))?.and_then(|run| run.address));
+        taken.extend(
+            layout
+                .running(&machine_container(&instance))?
+                .and_then(|run| run.address),
+        );
     }
-    let address =
-        following(network.nodes, read_record(&path)?, &taken).with_context(|| format!("{} is full", network.nodes))?;
+    let address = following(network.nodes, read_record(&path)?, &taken)
+        .with_context(|| format!("{} is full", network.nodes))?;
     system::write_record(&path, &address)?;
     File::open(&layout.home)?.sync_all()?;
     Ok(address)
@@ -234,7 +323,9 @@ fn next_address(layout: &Layout, network: &Network) -> Result<Ipv4Addr> {
 
 fn following(range: Ipv4Net, last: Option<Ipv4Addr>, taken: &[Ipv4Addr]) -> Option<Ipv4Addr> {
     let later = range.hosts().skip_while(|address| Some(*address) <= last);
-    later.chain(range.hosts()).find(|address| !taken.contains(address))
+    later
+        .chain(range.hosts())
+        .find(|address| !taken.contains(address))
 }
 
 #[cfg(test)]
@@ -248,12 +339,17 @@ mod tests {
         assert_eq!(following(range, None, &[at(1)]), Some(at(2)));
         assert_eq!(following(range, Some(at(4)), &[at(1)]), Some(at(5)));
         assert_eq!(following(range, Some(at(6)), &[at(1), at(2)]), Some(at(3)));
-        assert_eq!(following(range, Some(at(6)), &[1, 2, 3, 4, 5, 6].map(at)), None);
+        assert_eq!(
+            following(range, Some(at(6)), &[1, 2, 3, 4, 5, 6].map(at)),
+            None
+        );
     }
 
     #[test]
     fn systemd_is_forced_onto_the_legacy_hierarchy_on_v1_only() {
-        let is_legacy = |version| init_command(version).contains(&"systemd.unified_cgroup_hierarchy=0".to_owned());
+        let is_legacy = |version| {
+            init_command(version).contains(&"systemd.unified_cgroup_hierarchy=0".to_owned())
+        };
         assert!(is_legacy(CgroupVersion::V1) && !is_legacy(CgroupVersion::V2));
     }
 }

@@ -34,19 +34,29 @@ pub fn serve_request() -> Result<()> {
     tell("started");
     let mut line = String::new();
     std::io::stdin().read_line(&mut line)?;
-    let request: Request = serde_json::from_str(&line).ok().context("this command is for Windlass's own use")?;
+    let request: Request = serde_json::from_str(&line)
+        .ok()
+        .context("this command is for Windlass's own use")?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     let needed = CapabilitySet::SYS_ADMIN | CapabilitySet::NET_ADMIN;
     ensure!(
-        rustix::thread::capabilities(None)?.effective.contains(needed),
+        rustix::thread::capabilities(None)?
+            .effective
+            .contains(needed),
         "local nodes need the capabilities CAP_SYS_ADMIN and CAP_NET_ADMIN, and root lacks them here\n\
          hint: in a container, make it a privileged one"
     );
     match request {
-        Request::Check { starts_nodes, builds_image, starts_egress } => {
-            check(starts_nodes, builds_image, starts_egress)
-        }
-        Request::BuildImage { archive, owner, proxies } => image::build(&archive, owner, &proxies),
+        Request::Check {
+            starts_nodes,
+            builds_image,
+            starts_egress,
+        } => check(starts_nodes, builds_image, starts_egress),
+        Request::BuildImage {
+            archive,
+            owner,
+            proxies,
+        } => image::build(&archive, owner, &proxies),
         Request::Cluster(id, operation) => operate(&Layout::new(&id), operation),
     }
 }
@@ -57,7 +67,11 @@ fn tell(line: &str) {
 
 /// Whether the command that asked has ended, within `timeout`. It holds our standard input open while it lives.
 fn caller_is_gone(timeout: Option<&Timespec>) -> bool {
-    poll(&mut [PollFd::new(&std::io::stdin(), PollFlags::IN)], timeout).is_ok_and(|ready| ready > 0)
+    poll(
+        &mut [PollFd::new(&std::io::stdin(), PollFlags::IN)],
+        timeout,
+    )
+    .is_ok_and(|ready| ready > 0)
 }
 
 fn check(starts_nodes: bool, builds_image: bool, starts_egress: bool) -> Result<()> {
@@ -65,7 +79,11 @@ fn check(starts_nodes: bool, builds_image: bool, starts_egress: bool) -> Result<
         cgroups::version()?;
     }
     ensure!(
-        !builds_image || system::command("debootstrap").arg("--version").output().is_ok(),
+        !builds_image
+            || system::command("debootstrap")
+                .arg("--version")
+                .output()
+                .is_ok(),
         "the node image is made with debootstrap, which is not installed\n\
          hint: install the packages debootstrap and debian-archive-keyring"
     );
@@ -81,12 +99,18 @@ fn operate(layout: &Layout, operation: Operation) -> Result<()> {
     // that no lock file outlives a cluster.
     fs::create_dir_all(RUNTIME)?;
     let everything = File::open(RUNTIME)?;
-    if matches!(operation, Operation::MakeFolder(_) | Operation::RemoveFolder) {
+    if matches!(
+        operation,
+        Operation::MakeFolder(_) | Operation::RemoveFolder
+    ) {
         everything.lock()?
     } else {
         everything.lock_shared()?
     }
-    ensure!(!caller_is_gone(Some(&Timespec::default())), "the command that asked for this step has ended");
+    ensure!(
+        !caller_is_gone(Some(&Timespec::default())),
+        "the command that asked for this step has ended"
+    );
 
     match operation {
         Operation::MakeFolder(stock) => folder::make(layout, &stock),
@@ -97,12 +121,27 @@ fn operate(layout: &Layout, operation: Operation) -> Result<()> {
         Operation::Stop { container } => container::Container::lock(layout, &container)?.stop(),
         Operation::MakeDisk { member } => Ok(fs::create_dir_all(layout.disks().join(member))?),
         Operation::RemoveDisk { member } => system::remove_all(&layout.disks().join(member)),
-        Operation::StartMachine { instance, network, source, anew, backups, token } => {
-            machine::start(layout, &instance, &network, &source, anew, &backups, token.as_ref())
-        }
-        Operation::Examine { snapshot, etcd, is_in_image } => {
-            scratch::examine(layout, &snapshot, &etcd, is_in_image).map(|line| tell(&line))
-        }
+        Operation::StartMachine {
+            instance,
+            network,
+            source,
+            anew,
+            backups,
+            token,
+        } => machine::start(
+            layout,
+            &instance,
+            &network,
+            &source,
+            anew,
+            &backups,
+            token.as_ref(),
+        ),
+        Operation::Examine {
+            snapshot,
+            etcd,
+            is_in_image,
+        } => scratch::examine(layout, &snapshot, &etcd, is_in_image).map(|line| tell(&line)),
         Operation::RemoveMachine { name, seen_at } => machine::remove(layout, &name, seen_at),
     }
 }
@@ -110,8 +149,14 @@ fn operate(layout: &Layout, operation: Operation) -> Result<()> {
 /// Deletes the machines and data of a cluster whose state is lost. Without `yes`, only says what that is.
 pub async fn discard(id: &ClusterId, yes: bool, access: Access, ui: &dyn Ui) -> Result<()> {
     let layout = Layout::new(id);
-    ensure!(layout.home.exists(), "there is no {}", layout.home.display());
-    if let Some(record) = crate::layout::read_record::<crate::layout::FolderRecord>(&layout.folder_record())? {
+    ensure!(
+        layout.home.exists(),
+        "there is no {}",
+        layout.home.display()
+    );
+    if let Some(record) =
+        crate::layout::read_record::<crate::layout::FolderRecord>(&layout.folder_record())?
+    {
         let state = Store::open(&record.origin.store, access)?.cluster(&record.origin.name);
         let lock = windlass_state::documents::stored_lock(&state).await?;
         ensure!(
@@ -127,7 +172,11 @@ pub async fn discard(id: &ClusterId, yes: bool, access: Access, ui: &dyn Ui) -> 
         ));
         return Ok(());
     }
-    crate::sudo::send(&Request::Cluster(id.clone(), Operation::RemoveFolder), |_| ()).await
+    crate::sudo::send(
+        &Request::Cluster(id.clone(), Operation::RemoveFolder),
+        |_| (),
+    )
+    .await
 }
 
 /// Becomes a command inside a machine. It returns only if that fails.
@@ -137,7 +186,11 @@ pub fn exec(id: &ClusterId, instance: &str, command: &[String]) -> Result<()> {
     let mut runc = container::runc(&layout);
     runc.arg("exec");
     if std::io::stdin().is_terminal() && std::io::stdout().is_terminal() {
-        runc.args(["--tty", "--env", &format!("TERM={}", std::env::var("TERM").unwrap_or("xterm".into()))]);
+        runc.args([
+            "--tty",
+            "--env",
+            &format!("TERM={}", std::env::var("TERM").unwrap_or("xterm".into())),
+        ]);
     }
     Err(runc.arg(machine_container(instance)).args(command).exec()).context("can't run runc")
 }
@@ -145,7 +198,9 @@ pub fn exec(id: &ClusterId, instance: &str, command: &[String]) -> Result<()> {
 /// The process of the balancer's container. Its standard input is a socket that listens on the host's loopback.
 pub async fn run_balancer() -> Result<()> {
     let listener = std::net::TcpListener::from(std::io::stdin().as_fd().try_clone_to_owned()?);
-    listener.set_nonblocking(true).context("this command is for Windlass's own use")?;
+    listener
+        .set_nonblocking(true)
+        .context("this command is for Windlass's own use")?;
     windlass_node::forward(
         tokio::net::TcpListener::from_std(listener)?,
         &Prefix::in_folder(network::BALANCER_DISCOVERY),

@@ -32,7 +32,10 @@ pub(super) fn gateway(network: &Network) -> Ipv4Addr {
 }
 
 pub(super) fn holder(layout: &Layout) -> Result<Process> {
-    Ok(layout.running(NETWORK)?.context("the cluster's network is down\nhint: run the command again")?.process)
+    Ok(layout
+        .running(NETWORK)?
+        .context("the cluster's network is down\nhint: run the command again")?
+        .process)
 }
 
 fn ip(commands: &str) -> Result<()> {
@@ -43,8 +46,15 @@ fn nft(rules: &str) -> Result<()> {
     system::run(system::command("nft").args(["--file", "-"]), rules)
 }
 
-pub(super) fn service(layout: &Layout, command: &[&str], network: NetworkNamespace) -> Result<Description> {
-    let command = command.iter().map(|&argument| argument.to_owned()).collect();
+pub(super) fn service(
+    layout: &Layout,
+    command: &[&str],
+    network: NetworkNamespace,
+) -> Result<Description> {
+    let command = command
+        .iter()
+        .map(|&argument| argument.to_owned())
+        .collect();
     Ok(Description {
         root: folder::record(layout)?.root(),
         command,
@@ -63,9 +73,20 @@ pub(super) fn start(layout: &Layout, network: &Network) -> Result<()> {
         return Ok(());
     }
     container.stop()?;
-    let process = container.create(&service(layout, &["catatonit", "-P"], NetworkNamespace::New)?, Stdio::null())?;
+    let process = container.create(
+        &service(layout, &["catatonit", "-P"], NetworkNamespace::New)?,
+        Stdio::null(),
+    )?;
     container.start()?;
-    let (gateway, Network { nodes, pods, services, .. }) = (gateway(network), network);
+    let (
+        gateway,
+        Network {
+            nodes,
+            pods,
+            services,
+            ..
+        },
+    ) = (gateway(network), network);
     // Without an address of its own, a bridge takes that of a port, and changes it when the port goes.
     let links = format!(
         "link add bridge0 address 02:77:6c:00:00:01 type bridge
@@ -96,7 +117,12 @@ pub(super) fn start(layout: &Layout, network: &Network) -> Result<()> {
         ip(&links)?;
         nft(&rules)
     })?;
-    container.record(&Run { process, network: None, address: None, port: None })
+    container.record(&Run {
+        process,
+        network: None,
+        address: None,
+        port: None,
+    })
 }
 
 /// Gives a machine that was created, and not yet started, its `eth0`.
@@ -108,18 +134,25 @@ pub(super) fn plug(
     network: &Network,
 ) -> Result<()> {
     let port = format!("port{:08x}", address.to_bits());
-    let outer =
-        format!("link add {port} type veth peer name eth0 netns {}\nlink set {port} master bridge0 up\n", machine.pid);
+    let outer = format!(
+        "link add {port} type veth peer name eth0 netns {}\nlink set {port} master bridge0 up\n",
+        machine.pid
+    );
     toolbox::with(layout, Some(holder), || ip(&outer))?;
     let (length, gateway) = (network.nodes.prefix_len(), gateway(network));
-    let inner = format!("address add {address}/{length} dev eth0\nlink set eth0 up\nroute add default via {gateway}\n");
+    let inner = format!(
+        "address add {address}/{length} dev eth0\nlink set eth0 up\nroute add default via {gateway}\n"
+    );
     toolbox::with(layout, Some(machine), || ip(&inner))
 }
 
 pub(super) fn start_balancer(layout: &Layout, port: u16, source: &Source) -> Result<()> {
     let container = Container::lock(layout, BALANCER)?;
     // A balancer that works stays until its successor has a port.
-    if layout.running(BALANCER)?.is_none_or(|run| run.port == Some(port)) {
+    if layout
+        .running(BALANCER)?
+        .is_none_or(|run| run.port == Some(port))
+    {
         container.stop()?;
     }
     let hint = "hint: stop what uses that port, or set spec.local.apiPort to another";
@@ -127,8 +160,11 @@ pub(super) fn start_balancer(layout: &Layout, port: u16, source: &Source) -> Res
         .with_context(|| format!("can't listen on 127.0.0.1:{port}\n{hint}"))?;
     container.stop()?;
     let holder = holder(layout)?;
-    let mut description =
-        service(layout, &["/run/windlass", "local", "balancer"], NetworkNamespace::Join(holder.network_namespace()))?;
+    let mut description = service(
+        layout,
+        &["/run/windlass", "local", "balancer"],
+        NetworkNamespace::Join(holder.network_namespace()),
+    )?;
     // To read the discovery prefix, which is the operator's alone.
     description.capabilities = vec!["DAC_OVERRIDE"];
     description.mounts = vec![
@@ -138,7 +174,12 @@ pub(super) fn start_balancer(layout: &Layout, port: u16, source: &Source) -> Res
     let process = container.create(&description, OwnedFd::from(listener).into())?;
     container.start()?;
     container.record_state_folder(source)?;
-    container.record(&Run { process, network: Some(holder), address: None, port: Some(port) })
+    container.record(&Run {
+        process,
+        network: Some(holder),
+        address: None,
+        port: Some(port),
+    })
 }
 
 /// An egress that is running only gets the current firewall, so that its connections stay open.
@@ -164,21 +205,39 @@ fn start_slirp4netns(layout: &Layout, container: &Container, holder: Process) ->
          --disable-host-loopback --enable-seccomp --netns-type=path /run/network tap0"
     );
     let file = resolver.file_name().unwrap_or_default().to_string_lossy();
-    let mut description = service(layout, &["sh", "-c", &script, &file], NetworkNamespace::Host)?;
+    let mut description = service(
+        layout,
+        &["sh", "-c", &script, &file],
+        NetworkNamespace::Host,
+    )?;
     description.capabilities = vec!["SYS_ADMIN", "NET_ADMIN"];
     description.mounts = vec![
         virtual_mount("tmpfs", "/etc", "mode=755"),
-        bind(resolver.parent().unwrap_or(Path::new("/etc")), "/run/resolver", false),
+        bind(
+            resolver.parent().unwrap_or(Path::new("/etc")),
+            "/run/resolver",
+            false,
+        ),
         bind(&holder.network_namespace(), "/run/network", true),
     ];
     let process = container.create(&description, Stdio::null())?;
     container.start()?;
 
     let start = Instant::now();
-    while !fs::read_to_string(format!("/proc/{}/net/route", holder.pid))?.contains("tap0\t00000000") {
+    while !fs::read_to_string(format!("/proc/{}/net/route", holder.pid))?.contains("tap0\t00000000")
+    {
         let is_hopeful = process.is_alive() && start.elapsed() < EGRESS_PATIENCE;
-        ensure!(is_hopeful, "slirp4netns does not start: {}", last_lines(&layout.console(EGRESS)).join("; "));
+        ensure!(
+            is_hopeful,
+            "slirp4netns does not start: {}",
+            last_lines(&layout.console(EGRESS)).join("; ")
+        );
         std::thread::sleep(Duration::from_millis(10));
     }
-    container.record(&Run { process, network: Some(holder), address: None, port: None })
+    container.record(&Run {
+        process,
+        network: Some(holder),
+        address: None,
+        port: None,
+    })
 }

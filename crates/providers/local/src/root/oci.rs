@@ -17,8 +17,13 @@ const WITHHELD: [&str; 3] = ["SYS_TIME", "AUDIT_CONTROL", "AUDIT_READ"];
 
 /// A machine's capabilities: those of the `host`, as a bit set, since asking for any other fails.
 pub(super) fn machine_capabilities(host: u64) -> Vec<&'static str> {
-    let held = CAPABILITIES.split_whitespace().enumerate().filter(|(number, _)| host >> number & 1 == 1);
-    held.map(|(_, name)| name).filter(|name| !WITHHELD.contains(name)).collect()
+    let held = CAPABILITIES
+        .split_whitespace()
+        .enumerate()
+        .filter(|(number, _)| host >> number & 1 == 1);
+    held.map(|(_, name)| name)
+        .filter(|name| !WITHHELD.contains(name))
+        .collect()
 }
 
 pub(super) enum NetworkNamespace {
@@ -54,10 +59,16 @@ impl Description {
         let mut mounts = vec![
             virtual_mount("proc", "/proc", "nosuid,noexec,nodev"),
             virtual_mount("tmpfs", "/dev", "nosuid,mode=755,size=65536k"),
-            virtual_mount("devpts", "/dev/pts", "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620,gid=5"),
+            virtual_mount(
+                "devpts",
+                "/dev/pts",
+                "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620,gid=5",
+            ),
             virtual_mount("tmpfs", "/run", "nosuid,nodev,mode=755"),
         ];
-        let mut namespaces = ["pid", "mount", "ipc", "uts"].map(|kind| json!({ "type": kind })).to_vec();
+        let mut namespaces = ["pid", "mount", "ipc", "uts"]
+            .map(|kind| json!({ "type": kind }))
+            .to_vec();
         if is_machine {
             mounts.extend([
                 virtual_mount("tmpfs", "/dev/shm", "nosuid,nodev,mode=1777"),
@@ -70,13 +81,19 @@ impl Description {
         mounts.extend(self.mounts.iter().cloned());
         match &self.network {
             NetworkNamespace::New => namespaces.push(json!({ "type": "network" })),
-            NetworkNamespace::Join(path) => namespaces.push(json!({ "type": "network", "path": path })),
+            NetworkNamespace::Join(path) => {
+                namespaces.push(json!({ "type": "network", "path": path }))
+            }
             NetworkNamespace::Host => {}
         }
         let device = |path: &str, major: u32, minor: u32| json!({ "path": path, "type": "c", "major": major, "minor": minor, "fileMode": 0o666 });
         let tun = json!({ "allow": true, "type": "c", "major": 10, "minor": 200, "access": "rwm" });
         let all = json!({ "allow": is_machine, "access": "rwm" });
-        let capabilities: Vec<String> = self.capabilities.iter().map(|name| format!("CAP_{name}")).collect();
+        let capabilities: Vec<String> = self
+            .capabilities
+            .iter()
+            .map(|name| format!("CAP_{name}"))
+            .collect();
         json!({
             "ociVersion": "1.0.2",
             "hostname": self.hostname.as_deref().unwrap_or("windlass"),
@@ -114,7 +131,9 @@ mod tests {
     #[test]
     fn a_machine_asks_only_for_what_the_host_has() {
         let capabilities = machine_capabilities(0x1ff_feff_ffff);
-        assert!(capabilities.contains(&"SYS_ADMIN") && capabilities.contains(&"CHECKPOINT_RESTORE"));
+        assert!(
+            capabilities.contains(&"SYS_ADMIN") && capabilities.contains(&"CHECKPOINT_RESTORE")
+        );
         assert!(!capabilities.contains(&"SYS_RESOURCE") && !capabilities.contains(&"SYS_TIME"));
         let machine = Description {
             root: "/root".into(),
@@ -125,7 +144,17 @@ mod tests {
             hostname: Some("node".into()),
             gives_way: true,
         };
-        let spec: oci_spec::runtime::Spec = serde_json::from_value(machine.to_json("path", 1024)).unwrap();
-        assert_eq!(spec.linux().as_ref().unwrap().namespaces().as_ref().unwrap().len(), 6);
+        let spec: oci_spec::runtime::Spec =
+            serde_json::from_value(machine.to_json("path", 1024)).unwrap();
+        assert_eq!(
+            spec.linux()
+                .as_ref()
+                .unwrap()
+                .namespaces()
+                .as_ref()
+                .unwrap()
+                .len(),
+            6
+        );
     }
 }

@@ -22,9 +22,11 @@ pub(super) struct Bind {
 impl Bind {
     /// A bind mount keeps to the file that it was made from, even after that is deleted or moved away.
     fn is_current(&self, machine: Process) -> Result<bool> {
-        let wanted = fs::metadata(&self.source).with_context(|| format!("can't read {}", self.source.display()))?;
+        let wanted = fs::metadata(&self.source)
+            .with_context(|| format!("can't read {}", self.source.display()))?;
         let mounted = fs::metadata(format!("/proc/{}/root{}", machine.pid, self.destination));
-        Ok(mounted.is_ok_and(|mounted| (mounted.dev(), mounted.ino()) == (wanted.dev(), wanted.ino())))
+        Ok(mounted
+            .is_ok_and(|mounted| (mounted.dev(), mounted.ino()) == (wanted.dev(), wanted.ino())))
     }
 
     /// For a thread of its own, which ends up in the machine's mount namespace.
@@ -37,9 +39,19 @@ impl Bind {
         move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Mount))?;
         // It fails if a killed command has come this far already.
         let _ = rustix::mount::unmount(self.destination, UnmountFlags::DETACH);
-        rustix::mount::move_mount(copy, "", CWD, self.destination, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+        rustix::mount::move_mount(
+            copy,
+            "",
+            CWD,
+            self.destination,
+            MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
+        )?;
         if !self.is_writable {
-            rustix::mount::mount_remount(self.destination, MountFlags::BIND | MountFlags::RDONLY, "")?;
+            rustix::mount::mount_remount(
+                self.destination,
+                MountFlags::BIND | MountFlags::RDONLY,
+                "",
+            )?;
         }
         Ok(())
     }
@@ -51,7 +63,12 @@ pub(super) fn refresh(machine: Process, binds: &[Bind]) -> Result<()> {
             let mounted = std::thread::scope(|scope| scope.spawn(|| bind.mount_in(machine)).join());
             mounted
                 .unwrap_or_else(|_| Err(anyhow!("the step panicked")))
-                .with_context(|| format!("can't mount {} in the running machine", bind.source.display()))?;
+                .with_context(|| {
+                    format!(
+                        "can't mount {} in the running machine",
+                        bind.source.display()
+                    )
+                })?;
         }
     }
     Ok(())

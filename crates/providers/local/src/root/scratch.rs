@@ -16,17 +16,42 @@ use crate::layout::{Layout, last_lines};
 const NAME: &str = "scratch";
 
 /// `etcd` is the folder of etcd's programs, on the host unless it `is_in_image`. Returns the container's last words.
-pub(super) fn examine(layout: &Layout, snapshot: &Path, etcd: &Path, is_in_image: bool) -> Result<String> {
+pub(super) fn examine(
+    layout: &Layout,
+    snapshot: &Path,
+    etcd: &Path,
+    is_in_image: bool,
+) -> Result<String> {
     let container = Container::lock(layout, NAME)?;
     container.stop()?;
-    let program = if is_in_image { etcd } else { Path::new("/run/etcd") }.join("etcd").display().to_string();
-    let mut description =
-        service(layout, &["/run/windlass", "node", "examine", &program, "/run/snapshot.db"], NetworkNamespace::New)?;
+    let program = if is_in_image {
+        etcd
+    } else {
+        Path::new("/run/etcd")
+    }
+    .join("etcd")
+    .display()
+    .to_string();
+    let mut description = service(
+        layout,
+        &[
+            "/run/windlass",
+            "node",
+            "examine",
+            &program,
+            "/run/snapshot.db",
+        ],
+        NetworkNamespace::New,
+    )?;
     // To read the snapshot, which is the operator's alone.
     description.capabilities = vec!["DAC_OVERRIDE"];
-    description.mounts =
-        vec![bind(&std::env::current_exe()?, "/run/windlass", false), bind(snapshot, "/run/snapshot.db", false)];
-    description.mounts.extend((!is_in_image).then(|| bind(etcd, "/run/etcd", false)));
+    description.mounts = vec![
+        bind(&std::env::current_exe()?, "/run/windlass", false),
+        bind(snapshot, "/run/snapshot.db", false),
+    ];
+    description
+        .mounts
+        .extend((!is_in_image).then(|| bind(etcd, "/run/etcd", false)));
     // An earlier run that was killed may have left its database.
     let data = layout.disks().join(NAME);
     system::remove_all(&data)?;

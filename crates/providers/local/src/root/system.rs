@@ -21,11 +21,22 @@ pub(super) fn command(program: impl AsRef<std::ffi::OsStr>) -> Command {
 /// Runs a command with `input` on its standard input. The error has its message.
 pub(super) fn run(command: &mut Command, input: &str) -> Result<()> {
     let program = command.get_program().display().to_string();
-    let child = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
+    let child = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped())
+        .spawn();
     let mut child = child.with_context(|| format!("can't run {program}"))?;
-    let _ = child.stdin.take().map(|mut stdin| stdin.write_all(input.as_bytes()));
+    let _ = child
+        .stdin
+        .take()
+        .map(|mut stdin| stdin.write_all(input.as_bytes()));
     let output = child.wait_with_output()?;
-    ensure!(output.status.success(), "{program} failed: {}", String::from_utf8_lossy(&output.stderr).trim());
+    ensure!(
+        output.status.success(),
+        "{program} failed: {}",
+        String::from_utf8_lossy(&output.stderr).trim()
+    );
     Ok(())
 }
 
@@ -38,7 +49,8 @@ pub(super) fn remove_all(folder: &Path) -> Result<()> {
 
 /// Writes a file, and the folders that it is in.
 pub(super) fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
-    let written = fs::create_dir_all(path.parent().unwrap_or(path)).and_then(|()| fs::write(path, contents));
+    let written =
+        fs::create_dir_all(path.parent().unwrap_or(path)).and_then(|()| fs::write(path, contents));
     written.with_context(|| format!("can't write {}", path.display()))
 }
 
@@ -53,7 +65,8 @@ pub(super) fn write_record(path: &Path, record: &impl Serialize) -> Result<()> {
 
 /// Holds an exclusive lock on a folder, which it makes, until the file is closed.
 pub(super) fn lock(folder: &Path) -> Result<File> {
-    let locked =
-        fs::create_dir_all(folder).and_then(|()| File::open(folder)).and_then(|file| file.lock().map(|()| file));
+    let locked = fs::create_dir_all(folder)
+        .and_then(|()| File::open(folder))
+        .and_then(|file| file.lock().map(|()| file));
     locked.with_context(|| format!("can't lock {}", folder.display()))
 }

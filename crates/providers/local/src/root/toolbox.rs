@@ -6,7 +6,9 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
-use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_bind, mount_bind_recursive, mount_change, unmount};
+use rustix::mount::{
+    MountPropagationFlags, UnmountFlags, mount_bind, mount_bind_recursive, mount_change, unmount,
+};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 
 use super::folder;
@@ -25,15 +27,23 @@ pub(super) fn below(root: impl AsRef<Path>, path: impl AsRef<Path>) -> PathBuf {
 /// What a path of the host is called inside the toolbox. Links are resolved first, since absolute ones would mislead.
 pub(super) fn host_path(path: &Path) -> PathBuf {
     let path = fs::canonicalize(path).unwrap_or(path.to_owned());
-    if SHARED.iter().any(|shared| path.starts_with(shared)) { path } else { below(HOST, path) }
+    if SHARED.iter().any(|shared| path.starts_with(shared)) {
+        path
+    } else {
+        below(HOST, path)
+    }
 }
 
 /// Gives this thread mounts of its own, which end with the last process that has them.
 pub(super) fn use_private_mounts() -> Result<()> {
     // SAFETY: only unsharing the file table can break Rust's guarantees, and this unshares the mounts.
-    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }.context("can't make a mount namespace")?;
-    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
-        .context("can't make the mounts private")
+    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }
+        .context("can't make a mount namespace")?;
+    mount_change(
+        "/",
+        MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
+    )
+    .context("can't make the mounts private")
 }
 
 /// Makes the image this thread's root, for good.
@@ -42,7 +52,9 @@ pub(super) fn enter(layout: &Layout) -> Result<()> {
     use_private_mounts()?;
     let pivot = || -> rustix::io::Result<()> {
         mount_bind(&root, &root)?;
-        SHARED.into_iter().try_for_each(|shared| mount_bind_recursive(shared, below(&root, shared)))?;
+        SHARED
+            .into_iter()
+            .try_for_each(|shared| mount_bind_recursive(shared, below(&root, shared)))?;
         // Not chroot: a container made from inside one would have the host's root above its own.
         rustix::process::pivot_root(&root, below(&root, HOST))?;
         rustix::process::chdir("/")?;
@@ -68,5 +80,6 @@ pub(super) fn with<T: Send>(
         enter(layout)?;
         work()
     };
-    std::thread::scope(|scope| scope.spawn(inside).join()).unwrap_or_else(|_| Err(anyhow!("the step panicked")))
+    std::thread::scope(|scope| scope.spawn(inside).join())
+        .unwrap_or_else(|_| Err(anyhow!("the step panicked")))
 }

@@ -24,19 +24,41 @@ pub(super) fn resolve(
     found: &mut Diagnostics,
 ) -> BTreeMap<String, AddonItem> {
     let (mut items, mut places) = (BTreeMap::new(), Vec::new());
-    for field in list.items().into_iter().filter(|item| !item.get("manifest").is_set()) {
-        let Some(name) = field.get("name").required(found).parse_with(found, |name| label(name, MAX_NAME)) else {
+    for field in list
+        .items()
+        .into_iter()
+        .filter(|item| !item.get("manifest").is_set())
+    {
+        let Some(name) = field
+            .get("name")
+            .required(found)
+            .parse_with(found, |name| label(name, MAX_NAME))
+        else {
             continue;
         };
-        let section = SECTIONS.iter().find(|(.., releases)| releases.contains(&name.as_str())).map(|(path, ..)| path);
-        let is_own = ["repository", "content"].iter().any(|key| field.get(key).is_set());
+        let section = SECTIONS
+            .iter()
+            .find(|(.., releases)| releases.contains(&name.as_str()))
+            .map(|(path, ..)| path);
+        let is_own = ["repository", "content"]
+            .iter()
+            .any(|key| field.get(key).is_set());
         if let Some(section) = section.filter(|_| !enabled.contains(name.as_str()) && !is_own) {
             field
                 .get("name")
                 .invalid(found, format!("{name} is not switched on"))
                 .hint(format!("switch it on in spec.{section}"));
-        } else if items.insert(name.clone(), item(&field, enabled.contains(name.as_str()), found)).is_some() {
-            field.get("name").invalid(found, format!("there is another item named {name}")).hint("join the two");
+        } else if items
+            .insert(
+                name.clone(),
+                item(&field, enabled.contains(name.as_str()), found),
+            )
+            .is_some()
+        {
+            field
+                .get("name")
+                .invalid(found, format!("there is another item named {name}"))
+                .hint("join the two");
         }
         places.push((name, field));
     }
@@ -48,14 +70,21 @@ pub(super) fn resolve(
                     .invalid(found, format!("the cluster has no release {text:?}"))
                     .hint("`windlass get addons` lists them");
             } else if comes_after(&items, &text, name, &mut BTreeSet::new()) {
-                other.invalid(found, format!("{name} and {text} would wait for each other"));
+                other.invalid(
+                    found,
+                    format!("{name} and {text} would wait for each other"),
+                );
             }
         }
     }
     // A network that was refused counts as this one.
-    if network.provider == PodNetwork::Cni && !found.has_errors() && !items.values().any(|item| item.is_pod_network) {
+    if network.provider == PodNetwork::Cni
+        && !found.has_errors()
+        && !items.values().any(|item| item.is_pod_network)
+    {
         let message = "no node is Ready, and `up` waits, until you install a pod network".into();
-        cni.report(found, Code::Risky, message).hint("add it to spec.addons, with podNetwork: true");
+        cni.report(found, Code::Risky, message)
+            .hint("add it to spec.addons, with podNetwork: true");
     }
     items
 }
@@ -72,7 +101,11 @@ fn comes_after<'a>(
 
 fn label(name: &str, most: usize) -> Result<String, String> {
     check_dns_name(name, most).map_err(|error| error.to_string())?;
-    if name.contains('.') { Err("it can't have a dot".into()) } else { Ok(name.to_owned()) }
+    if name.contains('.') {
+        Err("it can't have a dot".into())
+    } else {
+        Ok(name.to_owned())
+    }
 }
 
 fn item(field: &Field, is_built_in: bool, found: &mut Diagnostics) -> AddonItem {
@@ -84,15 +117,22 @@ fn item(field: &Field, is_built_in: bool, found: &mut Diagnostics) -> AddonItem 
                 repository.required(found);
                 field.get("version").required(found);
             }
-            (&["content", "namespace", "podNetwork"], "a built-in addon can't have this")
+            (
+                &["content", "namespace", "podNetwork"],
+                "a built-in addon can't have this",
+            )
         }
-        (false, true) => {
-            (&["repository", "chart", "version", "values", "image"], "an item with content can't have this")
-        }
+        (false, true) => (
+            &["repository", "chart", "version", "values", "image"],
+            "an item with content can't have this",
+        ),
         (false, false) => {
             repository.required(found);
             field.get("version").required(found);
-            (&["image"], "Windlass does not know which value of your chart that is")
+            (
+                &["image"],
+                "Windlass does not know which value of your chart that is",
+            )
         }
     };
     unfit
@@ -103,27 +143,42 @@ fn item(field: &Field, is_built_in: bool, found: &mut Diagnostics) -> AddonItem 
     if values.is_set() && !values.value().is_object() {
         values.invalid(found, "it must be a mapping");
     }
-    let seconds = timeout.text().and_then(|text| parse_duration(&text)).map(|limit| limit.as_secs());
+    let seconds = timeout
+        .text()
+        .and_then(|text| parse_duration(&text))
+        .map(|limit| limit.as_secs());
     if seconds.is_some_and(|seconds| !(1..=86_400).contains(&seconds)) {
         timeout.invalid(found, "it must be from 1s to 24h");
     }
-    let url = |text: &str| parse_url(&text.replacen("oci://", "https://", 1)).map(|_| text.to_owned());
+    let url =
+        |text: &str| parse_url(&text.replacen("oci://", "https://", 1)).map(|_| text.to_owned());
     let word = |text: &str| match text.starts_with(char::is_alphanumeric)
-        && text.chars().all(|c| c.is_ascii_alphanumeric() || ".-_+".contains(c))
+        && text
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || ".-_+".contains(c))
     {
         true => Ok(text.to_owned()),
         false => Err("it can have only letters, digits, and inner . - _ or +"),
     };
-    if field.get("version").text().is_some_and(|text| text.parse::<f64>().is_ok()) {
+    if field
+        .get("version")
+        .text()
+        .is_some_and(|text| text.parse::<f64>().is_ok())
+    {
         let cause = "YAML reads this as a number, and Helm as a range of versions";
-        field.get("version").invalid(found, cause).hint("give all three parts");
+        field
+            .get("version")
+            .invalid(found, cause)
+            .hint("give all three parts");
     }
     AddonItem {
         repository: repository.parse_with(found, url),
         chart: field.get("chart").parse_with(found, word),
         version: field.get("version").parse_with(found, word),
         image: field.get("image").word(),
-        namespace: field.get("namespace").parse_with(found, |name| label(name, 63)),
+        namespace: field
+            .get("namespace")
+            .parse_with(found, |name| label(name, 63)),
         values: values.value().clone(),
         objects: content.parse_with(found, objects).unwrap_or_default(),
         after: field.get("after").texts(),
@@ -133,16 +188,30 @@ fn item(field: &Field, is_built_in: bool, found: &mut Diagnostics) -> AddonItem 
 }
 
 fn objects(text: &str) -> Result<Vec<Value>, String> {
-    let documents = crate::yaml::documents(text).map_err(|error| format!("it is not YAML: {error}"))?;
+    let documents =
+        crate::yaml::documents(text).map_err(|error| format!("it is not YAML: {error}"))?;
     let of_list = |document: Value| {
-        document["items"].as_array().cloned().filter(|_| document["kind"] == "List").unwrap_or(vec![document])
+        document["items"]
+            .as_array()
+            .cloned()
+            .filter(|_| document["kind"] == "List")
+            .unwrap_or(vec![document])
     };
     let objects: Vec<Value> = documents.into_iter().flat_map(of_list).collect();
     let is_whole = |object: &Value| {
-        [&object["apiVersion"], &object["kind"], &object["metadata"]["name"]].iter().all(|own| own.is_string())
+        [
+            &object["apiVersion"],
+            &object["kind"],
+            &object["metadata"]["name"],
+        ]
+        .iter()
+        .all(|own| own.is_string())
     };
     match objects.iter().position(|object| !is_whole(object)) {
-        Some(index) => Err(format!("its object {} lacks apiVersion, kind or metadata.name", index + 1)),
+        Some(index) => Err(format!(
+            "its object {} lacks apiVersion, kind or metadata.name",
+            index + 1
+        )),
         None if objects.is_empty() => Err("it holds no object".into()),
         None => Ok(objects),
     }

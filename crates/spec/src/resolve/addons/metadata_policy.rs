@@ -11,15 +11,24 @@ use crate::names::KubernetesVersion;
 
 /// Whether the manifest pins a release to a version from before `line`.
 fn is_pinned_before(addons: &Addons, release: &str, section: &Value, line: (u32, u32)) -> bool {
-    let pinned = addons.items.get(release).and_then(|item| item.version.as_deref()).or(section["version"].as_str());
-    pinned.and_then(|text| text.parse::<KubernetesVersion>().ok()).is_some_and(|version| version.line() < line)
+    let pinned = addons
+        .items
+        .get(release)
+        .and_then(|item| item.version.as_deref())
+        .or(section["version"].as_str());
+    pinned
+        .and_then(|text| text.parse::<KubernetesVersion>().ok())
+        .is_some_and(|version| version.line() < line)
 }
 
 /// The policy must not make every pod's egress default-deny, which it would if Cilium ignored `enableDefaultDeny`.
 fn can_cilium_enforce_it(addons: &Addons) -> bool {
     let section = &addons.spec["networking"]["cilium"];
     let values = addons.values_of("cilium");
-    values["policyEnforcementMode"].as_str().or(section["enablePolicy"].as_str()) != Some("never")
+    values["policyEnforcementMode"]
+        .as_str()
+        .or(section["enablePolicy"].as_str())
+        != Some("never")
         && values["enableNonDefaultDenyPolicies"] != false
         && section["extraConfig"]["enable-non-default-deny-policies"] != "false"
         && !is_pinned_before(addons, "cilium", section, (1, 16))
@@ -28,9 +37,12 @@ fn can_cilium_enforce_it(addons: &Addons) -> bool {
 /// Calico has had the ClusterNetworkPolicy since 3.32.
 fn has_calico_bpf_that_can_enforce_it(addons: &Addons) -> bool {
     let section = &addons.spec["networking"]["calico"];
-    let data_plane = addons.values_of("calico")["installation"]["calicoNetwork"]["linuxDataplane"].as_str();
+    let data_plane =
+        addons.values_of("calico")["installation"]["calicoNetwork"]["linuxDataplane"].as_str();
     data_plane.map_or(section["bpfEnabled"] == true, |name| name == "BPF")
-        && !["calico", "calico-crds"].iter().any(|release| is_pinned_before(addons, release, section, (3, 32)))
+        && !["calico", "calico-crds"]
+            .iter()
+            .any(|release| is_pinned_before(addons, release, section, (3, 32)))
 }
 
 /// On AWS, a group can let its pods use the node's role on purpose.
@@ -47,7 +59,9 @@ pub(super) fn is_wanted(addons: &Addons, cloud: Option<Cloud>, network: PodNetwo
     };
     must_hide_metadata
         && match network {
-            PodNetwork::Cilium => addons.cilium_replaces_kube_proxy() && can_cilium_enforce_it(addons),
+            PodNetwork::Cilium => {
+                addons.cilium_replaces_kube_proxy() && can_cilium_enforce_it(addons)
+            }
             PodNetwork::Calico => has_calico_bpf_that_can_enforce_it(addons),
             _ => false,
         }

@@ -70,11 +70,17 @@ pub(super) fn resolve(
 ) -> Addons {
     let mut enabled = BTreeSet::new();
     for (path, switch, clouds, releases) in SECTIONS {
-        let (section, fits) = (spec.get(path), cloud.is_none_or(|cloud| clouds.contains(&cloud)));
+        let (section, fits) = (
+            spec.get(path),
+            cloud.is_none_or(|cloud| clouds.contains(&cloud)),
+        );
         let is_on = match switch {
             Switch::Network(provider) => network.provider == provider,
             Switch::Enabled => section.get("enabled").flag() == Some(true),
-            Switch::Default => section.get("enabled").flag().unwrap_or(fits || section.is_set()),
+            Switch::Default => section
+                .get("enabled")
+                .flag()
+                .unwrap_or(fits || section.is_set()),
             Switch::Present => section.is_set(),
             Switch::Provider => {
                 section.get("provider").text().as_deref() == Some("external-dns")
@@ -84,16 +90,31 @@ pub(super) fn resolve(
         if is_on && fits {
             enabled.extend(releases);
         } else if is_on {
-            let names = clouds.iter().map(Cloud::to_string).collect::<Vec<_>>().join(" or ");
-            section.report(found, Code::Unsupported, format!("{} needs cloud {names}", section.path)).hint("remove it");
+            let names = clouds
+                .iter()
+                .map(Cloud::to_string)
+                .collect::<Vec<_>>()
+                .join(" or ");
+            section
+                .report(
+                    found,
+                    Code::Unsupported,
+                    format!("{} needs cloud {names}", section.path),
+                )
+                .hint("remove it");
         } else if !matches!(switch, Switch::Network(_)) {
-            for (_, field) in
-                section.entries().iter().filter(|(key, field)| field.is_set() && !SWITCHES.contains(&key.as_str()))
+            for (_, field) in section
+                .entries()
+                .iter()
+                .filter(|(key, field)| field.is_set() && !SWITCHES.contains(&key.as_str()))
             {
                 field.report(
                     found,
                     Code::NoEffect,
-                    format!("{} has no effect, because {} is not installed", field.path, releases[0]),
+                    format!(
+                        "{} has no effect, because {} is not installed",
+                        field.path, releases[0]
+                    ),
                 );
             }
         }
@@ -118,8 +139,17 @@ pub(super) fn resolve(
     let normal = spec.normal("Cluster");
     pairings::check(spec, &normal, cloud, network, found);
     let mut addons = Addons {
-        items: items::resolve(&spec.get("addons"), &enabled, network, &spec.get("networking.cni"), found),
-        groups: groups.iter().map(|(group, spec)| (group.name.clone(), spec.normal("InstanceGroup"))).collect(),
+        items: items::resolve(
+            &spec.get("addons"),
+            &enabled,
+            network,
+            &spec.get("networking.cni"),
+            found,
+        ),
+        groups: groups
+            .iter()
+            .map(|(group, spec)| (group.name.clone(), spec.normal("InstanceGroup")))
+            .collect(),
         spec: normal,
         enabled,
         registry,

@@ -34,38 +34,82 @@ const WORDS: [(&str, &str); 20] = [
     ("clusterAutoscaler.expander", ",random most-pods least-waste least-nodes price priority"),
     ("authentication.aws.backendMode", ",CRD MountedFile EKSConfigMap"),
 ];
-const DETECTIONS: [&str; 6] =
-    ["first-found", "kubernetes-internal-ip", "can-reach=", "interface=", "skip-interface=", "cidr="];
+const DETECTIONS: [&str; 6] = [
+    "first-found",
+    "kubernetes-internal-ip",
+    "can-reach=",
+    "interface=",
+    "skip-interface=",
+    "cidr=",
+];
 
-pub(super) fn check(spec: &Field, normal: &Value, cloud: Option<Cloud>, network: &Network, found: &mut Diagnostics) {
+pub(super) fn check(
+    spec: &Field,
+    normal: &Value,
+    cloud: Option<Cloud>,
+    network: &Network,
+    found: &mut Diagnostics,
+) {
     for (path, words) in WORDS {
-        let (field, allowed) = (spec.get(path), words.trim_start_matches(',').split(' ').collect::<Vec<_>>());
-        let is_allowed =
-            |text: &str| text.split(|c| c == ',' && words.starts_with(',')).all(|word| allowed.contains(&word));
+        let (field, allowed) = (
+            spec.get(path),
+            words.trim_start_matches(',').split(' ').collect::<Vec<_>>(),
+        );
+        let is_allowed = |text: &str| {
+            text.split(|c| c == ',' && words.starts_with(','))
+                .all(|word| allowed.contains(&word))
+        };
         if let Some(text) = field.word().filter(|text| !is_allowed(text)) {
-            field.invalid_with(found, format!("{text:?} is not known"), &format!("use one of {}", allowed.join(", ")));
+            field.invalid_with(
+                found,
+                format!("{text:?} is not known"),
+                &format!("use one of {}", allowed.join(", ")),
+            );
         }
     }
     let at = |path: &str| path.split('.').fold(normal, |value, key| &value[key]);
-    let errors = [of_calico(&at, cloud, network), of_cilium(&at), of_the_rest(&at, network)].concat();
+    let errors = [
+        of_calico(&at, cloud, network),
+        of_cilium(&at),
+        of_the_rest(&at, network),
+    ]
+    .concat();
     for (_, path, cause, hint) in errors.into_iter().filter(|(is_so, ..)| *is_so) {
         spec.get(path).invalid(found, cause).hint(hint);
     }
-    let (is_aws, has_disks) = (cloud == Some(Cloud::Aws), !matches!(cloud, Some(Cloud::Local | Cloud::Metal)));
+    let (is_aws, has_disks) = (
+        cloud == Some(Cloud::Aws),
+        !matches!(cloud, Some(Cloud::Local | Cloud::Metal)),
+    );
     let elsewhere = [
-        (!is_aws && at("networking.cilium.ipam") == "eni", "networking.cilium.ipam", "aws"),
         (
-            !is_aws && at("networking.calico.awsSrcDstCheck").as_str().is_some_and(|mode| mode != "DoNothing"),
+            !is_aws && at("networking.cilium.ipam") == "eni",
+            "networking.cilium.ipam",
+            "aws",
+        ),
+        (
+            !is_aws
+                && at("networking.calico.awsSrcDstCheck")
+                    .as_str()
+                    .is_some_and(|mode| mode != "DoNothing"),
             "networking.calico.awsSrcDstCheck",
             "aws",
         ),
-        (!is_aws && at("certManager.hostedZoneIDs")[0].is_string(), "certManager.hostedZoneIDs", "aws"),
+        (
+            !is_aws && at("certManager.hostedZoneIDs")[0].is_string(),
+            "certManager.hostedZoneIDs",
+            "aws",
+        ),
         (
             !is_aws && at("clusterAutoscaler.awsUseStaticInstanceList") == true,
             "clusterAutoscaler.awsUseStaticInstanceList",
             "aws",
         ),
-        (is_aws && has_word(at("clusterAutoscaler.expander"), "price"), "clusterAutoscaler.expander", "gce"),
+        (
+            is_aws && has_word(at("clusterAutoscaler.expander"), "price"),
+            "clusterAutoscaler.expander",
+            "gce",
+        ),
         (
             !has_disks && at("snapshotController.installDefaultClass") == true,
             "snapshotController.installDefaultClass",
@@ -79,7 +123,11 @@ pub(super) fn check(spec: &Field, normal: &Value, cloud: Option<Cloud>, network:
     ];
     for (_, path, clouds) in elsewhere.into_iter().filter(|(is_so, ..)| *is_so) {
         spec.get(path)
-            .report(found, Code::Unsupported, format!("this value of spec.{path} needs cloud {clouds}"))
+            .report(
+                found,
+                Code::Unsupported,
+                format!("this value of spec.{path} needs cloud {clouds}"),
+            )
             .hint("remove it");
     }
     check_dns(&spec.get("kubeDNS"), network, found);
@@ -90,7 +138,8 @@ type Rule = (bool, &'static str, &'static str, &'static str);
 type At<'a> = dyn Fn(&str) -> &'a Value + 'a;
 
 fn has_word(list: &Value, word: &str) -> bool {
-    list.as_str().is_some_and(|text| text.split(',').any(|own| own == word))
+    list.as_str()
+        .is_some_and(|text| text.split(',').any(|own| own == word))
 }
 
 #[rustfmt::skip]
@@ -168,7 +217,10 @@ fn of_the_rest(at: &At, network: &Network) -> Vec<Rule> {
 }
 
 fn check_dns(section: &Field, network: &Network, found: &mut Diagnostics) {
-    for (key, own) in [("domain", network.dns_domain.clone()), ("serverIP", network.dns_service().to_string())] {
+    for (key, own) in [
+        ("domain", network.dns_domain.clone()),
+        ("serverIP", network.dns_service().to_string()),
+    ] {
         if section.get(key).word().is_some_and(|text| text != own) {
             section.get(key).invalid_with(
                 found,
@@ -185,27 +237,47 @@ fn check_dns(section: &Field, network: &Network, found: &mut Diagnostics) {
     };
     let stubs = section.get("stubDomains").entries();
     for (domain, servers) in &stubs {
-        if check_dns_name(domain.trim_end_matches('.'), 253).is_err() || servers.items().is_empty() {
+        if check_dns_name(domain.trim_end_matches('.'), 253).is_err() || servers.items().is_empty()
+        {
             servers.invalid(found, "it needs a domain's name, and at least one server");
         }
     }
-    let lists = stubs.iter().map(|(_, servers)| servers.clone()).chain([section.get("upstreamNameservers")]);
-    lists.flat_map(|list| list.items()).for_each(|item| _ = item.parse_with(found, server));
+    let lists = stubs
+        .iter()
+        .map(|(_, servers)| servers.clone())
+        .chain([section.get("upstreamNameservers")]);
+    lists
+        .flat_map(|list| list.items())
+        .for_each(|item| _ = item.parse_with(found, server));
     let local = section.get("nodeLocalDNS.localIP");
-    local.word().and_then(|_| local.parse::<std::net::Ipv4Addr>(found));
+    local
+        .word()
+        .and_then(|_| local.parse::<std::net::Ipv4Addr>(found));
     for (whole, parts) in [
         ("externalCoreFile", ["stubDomains", "upstreamNameservers"]),
-        ("nodeLocalDNS.externalCoreFile", ["nodeLocalDNS.additionalConfig", "nodeLocalDNS.forwardToKubeDNS"]),
+        (
+            "nodeLocalDNS.externalCoreFile",
+            [
+                "nodeLocalDNS.additionalConfig",
+                "nodeLocalDNS.forwardToKubeDNS",
+            ],
+        ),
     ] {
         for part in parts
             .map(|path| section.get(path))
             .iter()
             .filter(|part| part.is_set() && section.get(whole).word().is_some())
         {
-            part.report(found, Code::NoEffect, format!("{} has no effect beside externalCoreFile", part.path));
+            part.report(
+                found,
+                Code::NoEffect,
+                format!("{} has no effect beside externalCoreFile", part.path),
+            );
         }
     }
     if section.get("affinity").is_set() && !section.get("affinity").value().is_object() {
-        section.get("affinity").invalid(found, "it must be a mapping");
+        section
+            .get("affinity")
+            .invalid(found, "it must be a mapping");
     }
 }

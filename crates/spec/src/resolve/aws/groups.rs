@@ -36,22 +36,49 @@ pub(super) fn resolve(
     for (group, spec) in groups {
         if group.role == Role::ControlPlane && (group.size, group.max_size) != (1, 1) {
             spec.get("minSize")
-                .invalid(found, "a control plane belongs to the zone of its etcd disk, so its group has size 1")
+                .invalid(
+                    found,
+                    "a control plane belongs to the zone of its etcd disk, so its group has size 1",
+                )
                 .hint("make a group for each control plane");
         }
-        let fleet = fleet(&group.name, Some(group.role), (group.size, group.max_size), spec, subnets, place, found);
+        let fleet = fleet(
+            &group.name,
+            Some(group.role),
+            (group.size, group.max_size),
+            spec,
+            subnets,
+            place,
+            found,
+        );
         group.architecture = Some(fleet.architecture);
         fleets.push(fleet);
     }
     for document in manifest.of_kind(Kind::InstanceGroup) {
         let spec = Field::root(document).get("spec");
         if spec.get("role").text().as_deref() == Some("Bastion") {
-            for field in OF_NODES.split(' ').map(|name| spec.get(name)).filter(Field::is_set) {
-                field.report(found, Code::NoEffect, format!("{} has no effect: a bastion is no node", field.path));
+            for field in OF_NODES
+                .split(' ')
+                .map(|name| spec.get(name))
+                .filter(Field::is_set)
+            {
+                field.report(
+                    found,
+                    Code::NoEffect,
+                    format!("{} has no effect: a bastion is no node", field.path),
+                );
             }
             let size = spec.get("minSize").count().unwrap_or(1);
             let sizes = (size, spec.get("maxSize").count().unwrap_or(size));
-            fleets.push(fleet(&document.name(), None, sizes, &spec, subnets, place, found));
+            fleets.push(fleet(
+                &document.name(),
+                None,
+                sizes,
+                &spec,
+                subnets,
+                place,
+                found,
+            ));
         }
     }
     fleets
@@ -66,23 +93,51 @@ fn fleet(
     place: &Place,
     found: &mut Diagnostics,
 ) -> Fleet {
-    let (machine, mixed) = (spec.get("machineType"), spec.get("mixedInstancesPolicy.instances"));
-    let default = if role.is_some() { "t3.medium" } else { "t3.micro" };
-    let machine_type = machine.word().or(mixed.texts().first().cloned()).unwrap_or(default.into());
+    let (machine, mixed) = (
+        spec.get("machineType"),
+        spec.get("mixedInstancesPolicy.instances"),
+    );
+    let default = if role.is_some() {
+        "t3.medium"
+    } else {
+        "t3.micro"
+    };
+    let machine_type = machine
+        .word()
+        .or(mixed.texts().first().cloned())
+        .unwrap_or(default.into());
     let architecture = architecture_of(&machine_type);
     for field in mixed.items().iter().chain([&machine]) {
         let Some(text) = field.word() else { continue };
-        if !text.contains('.') || !text.chars().all(|c| c.is_ascii_alphanumeric() || ".-".contains(c)) {
-            field.invalid(found, format!("{text:?} is not a machine type such as m7g.large"));
+        if !text.contains('.')
+            || !text
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || ".-".contains(c))
+        {
+            field.invalid(
+                found,
+                format!("{text:?} is not a machine type such as m7g.large"),
+            );
         } else if architecture_of(&text) != architecture {
-            field.invalid(found, format!("{machine_type} is {architecture}, and one image can't boot both"));
+            field.invalid(
+                found,
+                format!("{machine_type} is {architecture}, and one image can't boot both"),
+            );
         }
     }
     let image = spec.get("image").word().unwrap_or(place.image.clone());
-    let image =
-        crate::resolve::machine::image(&spec.get("image"), &image, Cloud::Aws, (&machine_type, architecture), found);
+    let image = crate::resolve::machine::image(
+        &spec.get("image"),
+        &image,
+        Cloud::Aws,
+        (&machine_type, architecture),
+        found,
+    );
     let lifetime = spec.get("maxInstanceLifetime");
-    let seconds = lifetime.text().and_then(|text| parse_duration(&text)).map_or(0, |own| own.as_secs());
+    let seconds = lifetime
+        .text()
+        .and_then(|text| parse_duration(&text))
+        .map_or(0, |own| own.as_secs());
     if seconds != 0 && !(DAY..=365 * DAY).contains(&seconds) {
         lifetime.invalid(found, "it is 0, or between a day and a year");
     }
@@ -104,30 +159,57 @@ fn fleet(
 /// A Graviton family has a `g` right after its generation: `m7g`, `c6gn`, `g5g`.
 pub(crate) fn architecture_of(machine_type: &str) -> Architecture {
     let family = machine_type.split(['.', '-']).next().unwrap_or_default();
-    let options = family.trim_start_matches(char::is_alphabetic).trim_start_matches(char::is_numeric);
-    if family == "a1" || options.starts_with('g') { Architecture::Arm64 } else { Architecture::Amd64 }
+    let options = family
+        .trim_start_matches(char::is_alphabetic)
+        .trim_start_matches(char::is_numeric);
+    if family == "a1" || options.starts_with('g') {
+        Architecture::Arm64
+    } else {
+        Architecture::Amd64
+    }
 }
 
-pub(crate) fn subnets_of(list: &Field, role: Option<Role>, subnets: &[Subnet], found: &mut Diagnostics) -> Vec<String> {
+pub(crate) fn subnets_of(
+    list: &Field,
+    role: Option<Role>,
+    subnets: &[Subnet],
+    found: &mut Diagnostics,
+) -> Vec<String> {
     let mut chosen = Vec::new();
     for item in list.items() {
-        match subnets.iter().find(|subnet| item.text().as_ref() == Some(&subnet.name)) {
+        match subnets
+            .iter()
+            .find(|subnet| item.text().as_ref() == Some(&subnet.name))
+        {
             Some(subnet) => chosen.push(subnet),
             None if subnets.is_empty() => {}
             None => {
                 let names: Vec<&str> = subnets.iter().map(|subnet| subnet.name.as_str()).collect();
-                item.invalid_with(found, "the cluster has no such subnet", &format!("it has {}", names.join(", ")));
+                item.invalid_with(
+                    found,
+                    "the cluster has no such subnet",
+                    &format!("it has {}", names.join(", ")),
+                );
             }
         }
     }
     if list.items().is_empty() {
         let kinds = subnets.iter().map(|subnet| subnet.kind);
-        let kind = if role.is_some() { kinds.max() } else { kinds.min() };
+        let kind = if role.is_some() {
+            kinds.max()
+        } else {
+            kinds.min()
+        };
         chosen.extend(subnets.iter().filter(|subnet| Some(subnet.kind) == kind));
     }
     let is_private = |subnet: &&Subnet| subnet.kind == SubnetKind::Private;
-    if role == Some(Role::ControlPlane) && chosen.iter().any(|subnet| subnet.zone != chosen[0].zone) {
-        list.invalid(found, "a control plane belongs to the zone of its etcd disk").hint("name subnets of one zone");
+    if role == Some(Role::ControlPlane) && chosen.iter().any(|subnet| subnet.zone != chosen[0].zone)
+    {
+        list.invalid(
+            found,
+            "a control plane belongs to the zone of its etcd disk",
+        )
+        .hint("name subnets of one zone");
     } else if chosen.iter().any(is_private) && !chosen.iter().all(is_private) {
         list.invalid(found, "a group's subnets are all private, or none is");
     }
@@ -135,10 +217,17 @@ pub(crate) fn subnets_of(list: &Field, role: Option<Role>, subnets: &[Subnet], f
 }
 
 fn check(spec: &Field, role: Option<Role>, found: &mut Diagnostics) {
-    WORDS.iter().for_each(|(path, words)| check_word(&spec.get(path), words, found));
+    WORDS
+        .iter()
+        .for_each(|(path, words)| check_word(&spec.get(path), words, found));
     check_tags(&spec.get("cloudLabels"), found);
     check_arn(&spec.get("iam.profile"), "iam", found);
-    for group in spec.get("additionalSecurityGroups").items().iter().chain([&spec.get("securityGroupOverride")]) {
+    for group in spec
+        .get("additionalSecurityGroups")
+        .items()
+        .iter()
+        .chain([&spec.get("securityGroupOverride")])
+    {
         id(group, &["sg"], found);
     }
     for process in spec.get("suspendProcesses").items() {
@@ -146,9 +235,19 @@ fn check(spec: &Field, role: Option<Role>, found: &mut Diagnostics) {
     }
     let price = spec.get("maxPrice");
     price.word().and(price.parse::<f64>(found));
-    let (policy, pools) = (spec.get("mixedInstancesPolicy"), spec.get("mixedInstancesPolicy.spotInstancePools"));
-    if pools.is_set() && policy.get("spotAllocationStrategy").word().is_some_and(|own| own != "lowest-price") {
-        pools.invalid(found, "only the strategy lowest-price has pools").hint("remove it");
+    let (policy, pools) = (
+        spec.get("mixedInstancesPolicy"),
+        spec.get("mixedInstancesPolicy.spotInstancePools"),
+    );
+    if pools.is_set()
+        && policy
+            .get("spotAllocationStrategy")
+            .word()
+            .is_some_and(|own| own != "lowest-price")
+    {
+        pools
+            .invalid(found, "only the strategy lowest-price has pools")
+            .hint("remove it");
     }
     let hops = spec.get("instanceMetadata.httpPutResponseHopLimit");
     match hops.count() {
@@ -159,12 +258,22 @@ fn check(spec: &Field, role: Option<Role>, found: &mut Diagnostics) {
         }
         _ => {}
     }
-    check_volume(["rootVolumeType", "rootVolumeIops", "rootVolumeThroughput"].map(|name| spec.get(name)), found);
-    check_key(&spec.get("rootVolumeEncryptionKey"), &spec.get("rootVolumeEncryption"), found);
+    check_volume(
+        ["rootVolumeType", "rootVolumeIops", "rootVolumeThroughput"].map(|name| spec.get(name)),
+        found,
+    );
+    check_key(
+        &spec.get("rootVolumeEncryptionKey"),
+        &spec.get("rootVolumeEncryption"),
+        found,
+    );
     for volume in spec.get("volumes").items() {
         volume.require(&["device", "size"], found);
         check_word(&volume.get("type"), VOLUMES, found);
-        check_volume(["type", "iops", "throughput"].map(|name| volume.get(name)), found);
+        check_volume(
+            ["type", "iops", "throughput"].map(|name| volume.get(name)),
+            found,
+        );
         check_key(&volume.get("key"), &volume.get("encrypted"), found);
     }
     for mount in spec.get("volumeMounts").items() {
@@ -175,7 +284,11 @@ fn check(spec: &Field, role: Option<Role>, found: &mut Diagnostics) {
         part.require(&["name", "type", "content"], found);
     }
     for balancer in spec.get("externalLoadBalancers").items() {
-        check_arn(&balancer.get("targetGroupArn"), "elasticloadbalancing", found);
+        check_arn(
+            &balancer.get("targetGroupArn"),
+            "elasticloadbalancing",
+            found,
+        );
     }
 }
 
@@ -184,9 +297,17 @@ fn check_volume([kind, iops, throughput]: [Field; 3], found: &mut Diagnostics) {
     if kind.starts_with("io") {
         iops.required(found);
     }
-    for (field, fits) in [(iops, kind == "gp3" || kind.starts_with("io")), (throughput, kind == "gp3")] {
+    for (field, fits) in [
+        (iops, kind == "gp3" || kind.starts_with("io")),
+        (throughput, kind == "gp3"),
+    ] {
         if field.is_set() && !fits {
-            field.invalid(found, format!("a volume of type {kind} has no such setting")).hint("remove it, or use gp3");
+            field
+                .invalid(
+                    found,
+                    format!("a volume of type {kind} has no such setting"),
+                )
+                .hint("remove it, or use gp3");
         }
     }
 }
@@ -194,15 +315,28 @@ fn check_volume([kind, iops, throughput]: [Field; 3], found: &mut Diagnostics) {
 fn check_key(key: &Field, is_encrypted: &Field, found: &mut Diagnostics) {
     check_arn(key, "kms", found);
     if key.word().is_some() && is_encrypted.flag() == Some(false) {
-        key.invalid(found, "the volume is not encrypted").hint(format!("remove {}", is_encrypted.path));
+        key.invalid(found, "the volume is not encrypted")
+            .hint(format!("remove {}", is_encrypted.path));
     }
 }
 
 pub(super) fn check_disks(spec: &Field, found: &mut Diagnostics) {
-    for member in spec.get("etcdClusters").items().iter().flat_map(|own| own.get("etcdMembers").items()) {
+    for member in spec
+        .get("etcdClusters")
+        .items()
+        .iter()
+        .flat_map(|own| own.get("etcdMembers").items())
+    {
         check_word(&member.get("volumeType"), "gp3 gp2 io1 io2", found);
-        check_volume(["volumeType", "volumeIops", "volumeThroughput"].map(|name| member.get(name)), found);
-        check_key(&member.get("kmsKeyId"), &member.get("encryptedVolume"), found);
+        check_volume(
+            ["volumeType", "volumeIops", "volumeThroughput"].map(|name| member.get(name)),
+            found,
+        );
+        check_key(
+            &member.get("kmsKeyId"),
+            &member.get("encryptedVolume"),
+            found,
+        );
     }
 }
 
@@ -213,7 +347,27 @@ mod tests {
     #[test]
     fn a_machine_type_gives_its_architecture() {
         let is_arm = |name| architecture_of(name) == Architecture::Arm64;
-        assert!(["a1.large", "t4g.nano", "c7gn.large", "g5g.xlarge", "im4gn.large"].into_iter().all(is_arm));
-        assert!(!["g5.xlarge", "g4dn.xlarge", "m7i-flex.large", "m5.large", "u-6tb1.metal"].into_iter().any(is_arm));
+        assert!(
+            [
+                "a1.large",
+                "t4g.nano",
+                "c7gn.large",
+                "g5g.xlarge",
+                "im4gn.large"
+            ]
+            .into_iter()
+            .all(is_arm)
+        );
+        assert!(
+            ![
+                "g5.xlarge",
+                "g4dn.xlarge",
+                "m7i-flex.large",
+                "m5.large",
+                "u-6tb1.metal"
+            ]
+            .into_iter()
+            .any(is_arm)
+        );
     }
 }

@@ -27,113 +27,233 @@ pub(crate) fn resolve(
 ) -> (Vec<Subnet>, String) {
     let mut ranges = vec![network.nodes];
     for item in spec.get("additionalNetworkCIDRs").items() {
-        let Some(range) = item.parse_with(found, parse_range) else { continue };
-        if let Some(other) = ranges.iter().chain([&network.services]).find(|other| overlap(range, **other)) {
+        let Some(range) = item.parse_with(found, parse_range) else {
+            continue;
+        };
+        if let Some(other) = ranges
+            .iter()
+            .chain([&network.services])
+            .find(|other| overlap(range, **other))
+        {
             item.invalid(found, format!("{range} overlaps {other}"));
         }
         ranges.push(range);
     }
     let (list, is_borrowed) = (spec.get("subnets"), spec.get("networkID").word().is_some());
     if !is_borrowed && !(16..=28).contains(&network.nodes.prefix_len()) {
-        spec.get("networkCIDR").invalid(found, "a VPC's range is between /16 and /28");
+        spec.get("networkCIDR")
+            .invalid(found, "a VPC's range is between /16 and /28");
     }
     if list.items().is_empty() {
-        list.report(found, Code::Missing, "spec.subnets is required".into()).hint("give each zone a subnet");
+        list.report(found, Code::Missing, "spec.subnets is required".into())
+            .hint("give each zone a subnet");
     }
-    let given: Vec<Ipv4Net> = list.items().iter().filter_map(|item| item.get("cidr").text()?.parse().ok()).collect();
+    let given: Vec<Ipv4Net> = list
+        .items()
+        .iter()
+        .filter_map(|item| item.get("cidr").text()?.parse().ok())
+        .collect();
     let (mut subnets, mut region) = (Vec::<Subnet>::new(), None);
     for item in list.items() {
-        let Some(mut subnet) = subnet(&item, found) else { continue };
+        let Some(mut subnet) = subnet(&item, found) else {
+            continue;
+        };
         if item.get("cidr").word().is_none() && !item.get("id").is_set() {
             subnet.range = assign(&subnet, network.nodes, &given, assigned);
         }
         let own = region_of(&subnet.zone).unwrap_or_default();
         if own != *region.get_or_insert(own.clone()) {
-            item.get("zone").invalid(found, "all zones must be of one region");
+            item.get("zone")
+                .invalid(found, "all zones must be of one region");
         }
         if subnets.iter().any(|other| other.name == subnet.name) {
-            item.get("name").invalid(found, "another subnet has this name");
+            item.get("name")
+                .invalid(found, "another subnet has this name");
         }
         if subnet.id.is_some() && !is_borrowed {
-            item.get("id").invalid(found, "a subnet that exists is in a VPC that exists").hint("set spec.networkID");
+            item.get("id")
+                .invalid(found, "a subnet that exists is in a VPC that exists")
+                .hint("set spec.networkID");
         } else if !item.get("id").is_set() {
             check_range(&item.get("cidr"), subnet.range, &ranges, &subnets, found);
         }
         subnets.push(subnet);
     }
-    for (subnet, item) in subnets.iter().filter_map(|own| Some((own, item_of(&list, own)?))) {
-        let makes_nat = subnet.egress.as_ref().is_none_or(|egress| egress.starts_with("eipalloc-"));
-        let is_public = |other: &Subnet| other.kind != SubnetKind::Private && other.zone == subnet.zone;
-        if subnet.kind == SubnetKind::Private && subnet.id.is_none() && makes_nat && !subnets.iter().any(is_public) {
-            item.invalid(found, format!("its NAT gateway needs a Utility or Public subnet in {}", subnet.zone))
-                .hint("add one, or set its egress");
+    for (subnet, item) in subnets
+        .iter()
+        .filter_map(|own| Some((own, item_of(&list, own)?)))
+    {
+        let makes_nat = subnet
+            .egress
+            .as_ref()
+            .is_none_or(|egress| egress.starts_with("eipalloc-"));
+        let is_public =
+            |other: &Subnet| other.kind != SubnetKind::Private && other.zone == subnet.zone;
+        if subnet.kind == SubnetKind::Private
+            && subnet.id.is_none()
+            && makes_nat
+            && !subnets.iter().any(is_public)
+        {
+            item.invalid(
+                found,
+                format!(
+                    "its NAT gateway needs a Utility or Public subnet in {}",
+                    subnet.zone
+                ),
+            )
+            .hint("add one, or set its egress");
         }
     }
     (subnets, region.unwrap_or_default())
 }
 
 /// As `create cluster` would. A range is never assigned twice, since the subnet that had it may still exist.
-fn assign(subnet: &Subnet, network: Ipv4Net, given: &[Ipv4Net], assigned: &mut Assigned) -> Option<Ipv4Net> {
-    let is_free = |range: &Ipv4Net| !given.iter().chain(assigned.values()).any(|other| overlap(*range, *other));
-    let (length, skipped) = if subnet.kind == SubnetKind::Utility { (6, 0) } else { (3, 1) };
-    let free = network.subnets(network.prefix_len() + length).into_iter().flatten().skip(skipped).find(is_free);
+fn assign(
+    subnet: &Subnet,
+    network: Ipv4Net,
+    given: &[Ipv4Net],
+    assigned: &mut Assigned,
+) -> Option<Ipv4Net> {
+    let is_free = |range: &Ipv4Net| {
+        !given
+            .iter()
+            .chain(assigned.values())
+            .any(|other| overlap(*range, *other))
+    };
+    let (length, skipped) = if subnet.kind == SubnetKind::Utility {
+        (6, 0)
+    } else {
+        (3, 1)
+    };
+    let free = network
+        .subnets(network.prefix_len() + length)
+        .into_iter()
+        .flatten()
+        .skip(skipped)
+        .find(is_free);
     let range = assigned.get(&subnet.name).copied().or(free)?;
     assigned.insert(subnet.name.clone(), range);
     Some(range)
 }
 
 fn item_of<'a>(list: &Field<'a>, subnet: &Subnet) -> Option<Field<'a>> {
-    list.items().into_iter().find(|item| item.get("name").text().as_ref() == Some(&subnet.name))
+    list.items()
+        .into_iter()
+        .find(|item| item.get("name").text().as_ref() == Some(&subnet.name))
 }
 
 /// `us-east-1a` and the local zone `us-east-1-bos-1a` are both of `us-east-1`.
 fn region_of(zone: &str) -> Option<String> {
     let digit = zone.find(|c: char| c.is_ascii_digit())?;
     let end = digit + zone[digit..].find(|c: char| !c.is_ascii_digit())?;
-    let is_plain = zone.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-');
+    let is_plain = zone
+        .chars()
+        .all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-');
     (is_plain && zone[..digit].ends_with('-')).then(|| zone[..end].to_owned())
 }
 
 fn subnet(item: &Field, found: &mut Diagnostics) -> Option<Subnet> {
-    let parse_zone = |text: &str| region_of(text).map(|_| text.to_owned()).ok_or("it is not a zone such as us-east-1a");
-    let parse_kind = |text: &str| serde_json::from_value(text.into()).map_err(|_| "it is Public, Private or Utility");
-    let (name, zone) =
-        (item.get("name").required(found).text(), item.get("zone").required(found).parse_with(found, parse_zone));
-    let kind = item.get("type").parse_with(found, parse_kind).unwrap_or(SubnetKind::Public);
+    let parse_zone = |text: &str| {
+        region_of(text)
+            .map(|_| text.to_owned())
+            .ok_or("it is not a zone such as us-east-1a")
+    };
+    let parse_kind = |text: &str| {
+        serde_json::from_value(text.into()).map_err(|_| "it is Public, Private or Utility")
+    };
+    let (name, zone) = (
+        item.get("name").required(found).text(),
+        item.get("zone")
+            .required(found)
+            .parse_with(found, parse_zone),
+    );
+    let kind = item
+        .get("type")
+        .parse_with(found, parse_kind)
+        .unwrap_or(SubnetKind::Public);
     let (egress, borrowed) = (item.get("egress"), id(&item.get("id"), &["subnet"], found));
-    let way_out =
-        egress.word().filter(|word| word == "External").or_else(|| id(&egress, &["nat", "eipalloc", "tgw"], found));
+    let way_out = egress
+        .word()
+        .filter(|word| word == "External")
+        .or_else(|| id(&egress, &["nat", "eipalloc", "tgw"], found));
     let routes = item.get("additionalRoutes");
-    for field in [&egress, &routes].into_iter().filter(|field| field.is_set() && way_out.as_deref() != Some("External"))
+    for field in [&egress, &routes]
+        .into_iter()
+        .filter(|field| field.is_set() && way_out.as_deref() != Some("External"))
     {
         if borrowed.is_some() {
             field.report(
                 found,
                 Code::NoEffect,
-                format!("{} has no effect: a borrowed subnet keeps its routes", field.path),
+                format!(
+                    "{} has no effect: a borrowed subnet keeps its routes",
+                    field.path
+                ),
             );
         }
     }
     if way_out.as_deref() == Some("External") && routes.is_set() {
-        routes.invalid(found, "with egress External, the subnet's routes are all yours").hint("remove one of the two");
-    } else if kind != SubnetKind::Private && borrowed.is_none() && way_out.as_ref().is_some_and(|own| own != "External")
+        routes
+            .invalid(
+                found,
+                "with egress External, the subnet's routes are all yours",
+            )
+            .hint("remove one of the two");
+    } else if kind != SubnetKind::Private
+        && borrowed.is_none()
+        && way_out.as_ref().is_some_and(|own| own != "External")
     {
-        egress.invalid(found, "a public subnet's way out is the internet gateway").hint("remove it");
+        egress
+            .invalid(found, "a public subnet's way out is the internet gateway")
+            .hint("remove it");
     }
     let route = |route: &Field| {
-        let range = route.get("cidr").required(found).parse_with(found, parse_range);
-        Some((range?.to_string(), id(route.get("target").required(found), &TARGETS, found)?))
+        let range = route
+            .get("cidr")
+            .required(found)
+            .parse_with(found, parse_range);
+        Some((
+            range?.to_string(),
+            id(route.get("target").required(found), &TARGETS, found)?,
+        ))
     };
     let routes = routes.items().iter().filter_map(route).collect();
-    let range = item.get("cidr").word().and(item.get("cidr").parse_with(found, parse_range));
-    Some(Subnet { name: name?, zone: zone?, kind, range, id: borrowed, egress: way_out, routes })
+    let range = item
+        .get("cidr")
+        .word()
+        .and(item.get("cidr").parse_with(found, parse_range));
+    Some(Subnet {
+        name: name?,
+        zone: zone?,
+        kind,
+        range,
+        id: borrowed,
+        egress: way_out,
+        routes,
+    })
 }
 
-fn check_range(field: &Field, range: Option<Ipv4Net>, of_vpc: &[Ipv4Net], others: &[Subnet], found: &mut Diagnostics) {
-    let taken = |range: Ipv4Net| others.iter().find(|other| other.range.is_some_and(|own| overlap(own, range)));
+fn check_range(
+    field: &Field,
+    range: Option<Ipv4Net>,
+    of_vpc: &[Ipv4Net],
+    others: &[Subnet],
+    found: &mut Diagnostics,
+) {
+    let taken = |range: Ipv4Net| {
+        others
+            .iter()
+            .find(|other| other.range.is_some_and(|own| overlap(own, range)))
+    };
     let length = range.map_or(of_vpc[0].prefix_len() + 3, |range| range.prefix_len());
-    let free = of_vpc[0].subnets(length).into_iter().flatten().find(|range| taken(*range).is_none());
-    let hint = free.map_or("give the network another range".into(), |free| format!("{free} is free"));
+    let free = of_vpc[0]
+        .subnets(length)
+        .into_iter()
+        .flatten()
+        .find(|range| taken(*range).is_none());
+    let hint = free.map_or("give the network another range".into(), |free| {
+        format!("{free} is free")
+    });
     let cause = match range {
         None if field.word().is_none() => "no range is free for it".into(),
         None => return,
@@ -150,19 +270,41 @@ fn check_range(field: &Field, range: Option<Ipv4Net>, of_vpc: &[Ipv4Net], others
 }
 
 /// The cloud controller gives each node of `kubenet` a route.
-pub(super) fn check_routes(spec: &Field, network: &Network, groups: &[(Group, Field)], found: &mut Diagnostics) {
+pub(super) fn check_routes(
+    spec: &Field,
+    network: &Network,
+    groups: &[(Group, Field)],
+    found: &mut Diagnostics,
+) {
     if network.provider != PodNetwork::Kubenet {
         return;
     }
-    let (field, nodes) = (spec.get("networking.kubenet"), groups.iter().map(|(own, _)| own.max_size).sum::<u32>());
+    let (field, nodes) = (
+        spec.get("networking.kubenet"),
+        groups.iter().map(|(own, _)| own.max_size).sum::<u32>(),
+    );
     if nodes >= MOST_ROUTES {
-        let message = format!("kubenet needs a route for each of {nodes} nodes, and a table's quota is {MOST_ROUTES}");
-        field.report(found, Code::Risky, message).hint("raise the quota, or use another pod network");
-    }
-    let is_apart = |own: &Field| own.get("type").text().as_deref() == Some("Private") || own.has("additionalRoutes");
-    if spec.get("subnets").items().iter().any(|own| is_apart(own) && !own.get("id").is_set()) {
+        let message = format!(
+            "kubenet needs a route for each of {nodes} nodes, and a table's quota is {MOST_ROUTES}"
+        );
         field
-            .invalid(found, "the cloud controller routes kubenet in one table, and these subnets need several")
+            .report(found, Code::Risky, message)
+            .hint("raise the quota, or use another pod network");
+    }
+    let is_apart = |own: &Field| {
+        own.get("type").text().as_deref() == Some("Private") || own.has("additionalRoutes")
+    };
+    if spec
+        .get("subnets")
+        .items()
+        .iter()
+        .any(|own| is_apart(own) && !own.get("id").is_set())
+    {
+        field
+            .invalid(
+                found,
+                "the cloud controller routes kubenet in one table, and these subnets need several",
+            )
             .hint("use public subnets without additionalRoutes, or another pod network");
     }
 }

@@ -35,11 +35,19 @@ impl Sample {
         let agents = json!({ "urlAmd64": "https://files.test/agent", "hashAmd64": "0".repeat(64) });
         let mut spec = json!({ "cloudProvider": "aws", "assets": { "agents": agents } });
         merge(&mut spec, fields);
-        let documents = json!(variants::documents(spec)).to_string().replace("\"dev\"", &format!("{name:?}"));
-        let cluster = variants::resolve(&serde_json::from_str::<Vec<Value>>(&documents).unwrap()).unwrap();
+        let documents = json!(variants::documents(spec))
+            .to_string()
+            .replace("\"dev\"", &format!("{name:?}"));
+        let cluster =
+            variants::resolve(&serde_json::from_str::<Vec<Value>>(&documents).unwrap()).unwrap();
         let aws = cluster.aws.as_ref().unwrap();
-        let lock =
-            Lock::new(&cluster, ClusterId::from_random([0; 8]), Architecture::Amd64, Vec::new(), (String::new(), 443));
+        let lock = Lock::new(
+            &cluster,
+            ClusterId::from_random([0; 8]),
+            Architecture::Amd64,
+            Vec::new(),
+            (String::new(), 443),
+        );
         let state = format!("s3://state-of-the-clusters-123456789012/windlass/{name}");
         let places = Places {
             region: aws.place.region.clone(),
@@ -52,25 +60,50 @@ impl Sample {
         };
         let (facts, sources) = terraform::sources(&cluster, aws);
         let resources = model(&cluster, aws, &lock, &"0".repeat(64), &facts, &places).unwrap();
-        let owner = Owner { name: &cluster.name, id: &lock.id };
-        let blocks = terraform::module(&cluster, aws, &owner, &resources, sources, &places, "{}").unwrap().blocks;
-        Self { cluster, resources, blocks }
+        let owner = Owner {
+            name: &cluster.name,
+            id: &lock.id,
+        };
+        let blocks = terraform::module(&cluster, aws, &owner, &resources, sources, &places, "{}")
+            .unwrap()
+            .blocks;
+        Self {
+            cluster,
+            resources,
+            blocks,
+        }
     }
 
     /// The inline policies of the role whose name starts so.
     fn policies(&self, role: &str) -> Value {
-        let found =
-            self.resources.iter().find(|resource| resource.id.kind == ROLE && resource.id.name.starts_with(role));
-        found.expect(role).properties["policies"].as_object().unwrap().values().cloned().collect()
+        let found = self
+            .resources
+            .iter()
+            .find(|resource| resource.id.kind == ROLE && resource.id.name.starts_with(role));
+        found.expect(role).properties["policies"]
+            .as_object()
+            .unwrap()
+            .values()
+            .cloned()
+            .collect()
     }
 
     fn block(&self, kind: &str) -> &Block {
-        self.blocks.iter().find(|block| block.kind == kind).expect(kind)
+        self.blocks
+            .iter()
+            .find(|block| block.kind == kind)
+            .expect(kind)
     }
 
     fn values(&self, addon: &str) -> Value {
-        let addons = windlass_addons::addons(&self.cluster, self.cluster.kubernetes_version.minor());
-        addons.into_iter().find(|found| found.release.name == addon).expect(addon).release.values
+        let addons =
+            windlass_addons::addons(&self.cluster, self.cluster.kubernetes_version.minor());
+        addons
+            .into_iter()
+            .find(|found| found.release.name == addon)
+            .expect(addon)
+            .release
+            .values
     }
 }
 
@@ -113,36 +146,70 @@ fn machines_may_use_a_buckets_key_through_s3_and_never_by_themselves() {
     for role in ["masters", "nodes"] {
         let policies = sample.policies(role);
         for action in ["kms:Decrypt", "kms:GenerateDataKey"] {
-            assert!(is_allowed(&policies, action, KEY, &[("kms:ViaService", "s3.eu-west-1.amazonaws.com")]));
-            assert!(!is_allowed(&policies, action, KEY, &[]), "{role} may call {action}");
+            assert!(is_allowed(
+                &policies,
+                action,
+                KEY,
+                &[("kms:ViaService", "s3.eu-west-1.amazonaws.com")]
+            ));
+            assert!(
+                !is_allowed(&policies, action, KEY, &[]),
+                "{role} may call {action}"
+            );
         }
     }
-    assert!(!is_allowed(&sample.policies("nodes"), "kms:CreateGrant", KEY, &THROUGH_EC2));
+    assert!(!is_allowed(
+        &sample.policies("nodes"),
+        "kms:CreateGrant",
+        KEY,
+        &THROUGH_EC2
+    ));
 }
 
 #[test]
 fn control_planes_and_the_ebs_driver_may_use_any_key_for_volumes_and_only_for_volumes() {
-    let without_driver = Sample::new(json!({ "cloudConfig": { "awsEBSCSIDriver": { "enabled": false } } }));
+    let without_driver =
+        Sample::new(json!({ "cloudConfig": { "awsEBSCSIDriver": { "enabled": false } } }));
     let with_roles = Sample::new(with_a_role_for_each_addon());
-    for policies in [without_driver.policies("masters"), with_roles.policies("ebs-csi-controller-sa")] {
-        for action in ["kms:CreateGrant", "kms:Decrypt", "kms:GenerateDataKeyWithoutPlaintext", "kms:ReEncryptTo"] {
+    for policies in [
+        without_driver.policies("masters"),
+        with_roles.policies("ebs-csi-controller-sa"),
+    ] {
+        for action in [
+            "kms:CreateGrant",
+            "kms:Decrypt",
+            "kms:GenerateDataKeyWithoutPlaintext",
+            "kms:ReEncryptTo",
+        ] {
             assert!(is_allowed(&policies, action, KEY, &THROUGH_EC2), "{action}");
             assert!(!is_allowed(&policies, action, KEY, &[]), "{action}");
         }
     }
-    assert!(is_allowed(&with_roles.policies("masters"), "kms:Decrypt", KEY, &[]), "the keyring's key");
+    assert!(
+        is_allowed(&with_roles.policies("masters"), "kms:Decrypt", KEY, &[]),
+        "the keyring's key"
+    );
 }
 
 #[test]
 fn an_alias_reaches_no_policy_and_terraform_looks_up_its_key() {
     let group = &Sample::new(json!({})).cluster.groups[0].name;
     let member = json!({ "name": "a", "instanceGroup": group, "kmsKeyId": ALIAS });
-    let sample = Sample::new(json!({ "etcdClusters": [{ "name": "main", "etcdMembers": [member] }] }));
+    let sample =
+        Sample::new(json!({ "etcdClusters": [{ "name": "main", "etcdMembers": [member] }] }));
     assert!(!sample.policies("masters").to_string().contains(ALIAS));
-    assert!(is_allowed(&sample.policies("masters"), "kms:CreateGrant", KEY, &THROUGH_EC2));
+    assert!(is_allowed(
+        &sample.policies("masters"),
+        "kms:CreateGrant",
+        KEY,
+        &THROUGH_EC2
+    ));
     let key = sample.block("data.aws_kms_key");
     assert_eq!(key.body["key_id"], ALIAS);
-    assert_eq!(sample.block("aws_ebs_volume").body["kms_key_id"], format!("«{}#arn»", key.identity));
+    assert_eq!(
+        sample.block("aws_ebs_volume").body["kms_key_id"],
+        format!("«{}#arn»", key.identity)
+    );
 }
 
 /// The calls in the source of each controller at its pinned versions, by its role and a service: those that read, those that
@@ -210,10 +277,22 @@ const CALLS: [(&str, &str, [&str; 3]); 10] = [
     (
         "aws-load-balancer-controller",
         "wafv2",
-        ["AssociateWebACL DisassociateWebACL GetWebACLForResource ListWebACLs", "", ""],
+        [
+            "AssociateWebACL DisassociateWebACL GetWebACLForResource ListWebACLs",
+            "",
+            "",
+        ],
     ),
-    ("aws-node-termination-handler", "autoscaling", ["", "CompleteLifecycleAction", ""]),
-    ("aws-node-termination-handler", "ec2", ["DescribeInstances", "", ""]),
+    (
+        "aws-node-termination-handler",
+        "autoscaling",
+        ["", "CompleteLifecycleAction", ""],
+    ),
+    (
+        "aws-node-termination-handler",
+        "ec2",
+        ["DescribeInstances", "", ""],
+    ),
     (
         "cluster-autoscaler",
         "autoscaling",
@@ -241,35 +320,88 @@ fn each_controller_may_make_the_calls_of_its_source_and_change_only_what_has_the
         let policies = sample.policies(role);
         let create_action = format!("{service}:CreateAction");
         let check = |calls: &str, context: &[(&str, &str)], expected: bool| {
-            for action in calls.split_whitespace().map(|call| format!("{service}:{call}")) {
-                assert_eq!(is_allowed(&policies, &action, "*", context), expected, "{role}: {action} with {context:?}");
+            for action in calls
+                .split_whitespace()
+                .map(|call| format!("{service}:{call}"))
+            {
+                assert_eq!(
+                    is_allowed(&policies, &action, "*", context),
+                    expected,
+                    "{role}: {action} with {context:?}"
+                );
             }
         };
         check(anywhere, &[], true);
-        check(changing, &[("aws:ResourceTag/KubernetesCluster", "dev")], true);
-        check(changing, &[("aws:ResourceTag/KubernetesCluster", "other")], false);
-        check(creating, &[("aws:RequestTag/KubernetesCluster", "dev"), (create_action.as_str(), "Create")], true);
+        check(
+            changing,
+            &[("aws:ResourceTag/KubernetesCluster", "dev")],
+            true,
+        );
+        check(
+            changing,
+            &[("aws:ResourceTag/KubernetesCluster", "other")],
+            false,
+        );
+        check(
+            creating,
+            &[
+                ("aws:RequestTag/KubernetesCluster", "dev"),
+                (create_action.as_str(), "Create"),
+            ],
+            true,
+        );
     }
 }
 
 /// The model refuses a role whose policies are too long for IAM.
 #[test]
 fn the_policies_of_every_addon_together_fit_one_role() {
-    let sample = Sample::named("production-payments-blue.us-east-1.kubernetes.example.com", every_addon());
-    assert!(sample.policies("masters").to_string().contains("shield:CreateProtection"));
+    let sample = Sample::named(
+        "production-payments-blue.us-east-1.kubernetes.example.com",
+        every_addon(),
+    );
+    assert!(
+        sample
+            .policies("masters")
+            .to_string()
+            .contains("shield:CreateProtection")
+    );
     // The agent and the EBS driver both ask for the volumes' keys, and equal statements become one.
-    assert_eq!(sample.policies("masters").to_string().matches("kms:CreateGrant").count(), 1);
+    assert_eq!(
+        sample
+            .policies("masters")
+            .to_string()
+            .matches("kms:CreateGrant")
+            .count(),
+        1
+    );
 }
 
 #[test]
 fn a_cluster_in_china_or_govcloud_names_only_its_own_partition() {
     for (zone, partition, domain, canonical, registry) in [
-        ("cn-north-1a", "aws-cn", "amazonaws.com.cn", "837727238323", "961992271922"),
-        ("us-gov-west-1a", "aws-us-gov", "amazonaws.com", "513442679011", "013241004608"),
+        (
+            "cn-north-1a",
+            "aws-cn",
+            "amazonaws.com.cn",
+            "837727238323",
+            "961992271922",
+        ),
+        (
+            "us-gov-west-1a",
+            "aws-us-gov",
+            "amazonaws.com",
+            "513442679011",
+            "013241004608",
+        ),
     ] {
         let sample = in_zone(zone);
         let region = zone.trim_end_matches('a');
-        let text: String = sample.blocks.iter().map(|block| block.body.to_string()).collect();
+        let text: String = sample
+            .blocks
+            .iter()
+            .map(|block| block.body.to_string())
+            .collect();
         assert!(!text.contains("arn:aws:") && text.contains(&format!("arn:{partition}:s3:::")));
         assert!(text.contains(&format!("https://issuer.s3.{region}.{domain}/keys")));
         let through_ec2 = format!("ec2.{region}.amazonaws.com");
@@ -279,11 +411,24 @@ fn a_cluster_in_china_or_govcloud_names_only_its_own_partition() {
             "*",
             &[("kms:ViaService", through_ec2.as_str())]
         ));
-        assert_eq!(sample.block("data.aws_ami").body.texts("owners"), [canonical]);
-        assert_eq!(sample.values("aws-iam-authenticator")["partition"], partition);
+        assert_eq!(
+            sample.block("data.aws_ami").body.texts("owners"),
+            [canonical]
+        );
+        assert_eq!(
+            sample.values("aws-iam-authenticator")["partition"],
+            partition
+        );
         let cni = sample.values("aws-vpc-cni");
-        for image in [&cni["image"], &cni["init"]["image"], &cni["nodeAgent"]["image"]] {
-            assert_eq!([image.word("account"), image.word("domain")], [registry, domain]);
+        for image in [
+            &cni["image"],
+            &cni["init"]["image"],
+            &cni["nodeAgent"]["image"],
+        ] {
+            assert_eq!(
+                [image.word("account"), image.word("domain")],
+                [registry, domain]
+            );
         }
     }
 }
@@ -291,15 +436,27 @@ fn a_cluster_in_china_or_govcloud_names_only_its_own_partition() {
 #[test]
 fn notices_that_are_switched_off_never_reach_the_termination_handlers_queue() {
     let rules = |settings: Value| -> Vec<String> {
-        let resources = Sample::new(json!({ "nodeTerminationHandler": settings })).resources.into_iter();
-        resources.filter(|resource| resource.id.kind == EVENT_RULE).map(|resource| resource.id.name).collect()
+        let resources = Sample::new(json!({ "nodeTerminationHandler": settings }))
+            .resources
+            .into_iter();
+        resources
+            .filter(|resource| resource.id.kind == EVENT_RULE)
+            .map(|resource| resource.id.name)
+            .collect()
     };
     assert_eq!(
         rules(json!({ "enabled": true })),
-        ["ASGLifecycle", "SpotInterruption", "InstanceStateChange", "InstanceScheduledChange"]
+        [
+            "ASGLifecycle",
+            "SpotInterruption",
+            "InstanceStateChange",
+            "InstanceScheduledChange"
+        ]
     );
     assert_eq!(
-        rules(json!({ "enableSpotInterruptionDraining": false, "enableScheduledEventDraining": false })),
+        rules(
+            json!({ "enableSpotInterruptionDraining": false, "enableScheduledEventDraining": false })
+        ),
         ["ASGLifecycle", "InstanceStateChange"]
     );
 }
