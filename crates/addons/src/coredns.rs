@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use windlass_spec::{Cluster, Group, Role, Taint};
 
-use crate::draft::{items, merge, most_nodes, text};
+use crate::draft::{items, max_nodes, merge, text};
 
 const NODES_PER_REPLICA: u32 = 16;
 
@@ -46,7 +46,7 @@ pub(crate) fn objects(cluster: &Cluster, image: &str) -> Vec<Value> {
             { "name": "metrics", "port": 9153, "protocol": "TCP" },
         ],
     });
-    let budget = json!({
+    let disruption_budget = json!({
         "maxUnavailable": 1,
         "selector": { "matchLabels": labels() },
         "unhealthyPodEvictionPolicy": "AlwaysAllow",
@@ -72,7 +72,7 @@ pub(crate) fn objects(cluster: &Cluster, image: &str) -> Vec<Value> {
             "policy/v1",
             "PodDisruptionBudget",
             "coredns",
-            json!({ "spec": budget }),
+            json!({ "spec": disruption_budget }),
         ),
     ]
 }
@@ -82,11 +82,9 @@ fn labels() -> Value {
 }
 
 fn corefile(cluster: &Cluster) -> String {
-    let (section, domain, port) = (
-        &cluster.addons.spec["kubeDNS"],
-        &cluster.network.dns_domain,
-        port(cluster),
-    );
+    let section = &cluster.addons.spec["kubeDNS"];
+    let domain = &cluster.network.dns_domain;
+    let port = port(cluster);
     if let Some(whole) = section["externalCoreFile"].as_str() {
         return whole.into();
     }
@@ -102,15 +100,13 @@ fn corefile(cluster: &Cluster) -> String {
             servers(list)
         )
     };
-    let (stubs, outside): (String, _) = (
-        section["stubDomains"]
-            .as_object()
-            .into_iter()
-            .flatten()
-            .map(stub)
-            .collect(),
-        servers(&section["upstreamNameservers"]),
-    );
+    let stubs: String = section["stubDomains"]
+        .as_object()
+        .into_iter()
+        .flatten()
+        .map(stub)
+        .collect();
+    let outside = servers(&section["upstreamNameservers"]);
     format!(
         "{stubs}.:{port} {{
     errors
@@ -153,7 +149,7 @@ fn placement(cluster: &Cluster) -> (u32, Vec<&Taint>) {
             .iter()
             .map(|group| group.size)
             .sum::<u32>()
-            .min(most_nodes(cluster).div_ceil(NODES_PER_REPLICA).max(2)),
+            .min(max_nodes(cluster).div_ceil(NODES_PER_REPLICA).max(2)),
         taints.collect(),
     )
 }
@@ -168,19 +164,17 @@ fn deployment(cluster: &Cluster, image: &str) -> Value {
         .chain(items(&section["tolerations"]).cloned())
         .collect();
     // CoreDNS holds every Service and endpoint, and a hundred nodes have a few thousand.
-    let memory = 70 + 10 * (most_nodes(cluster).saturating_sub(1) / 100);
+    let memory = 70 + 10 * (max_nodes(cluster).saturating_sub(1) / 100);
     let given =
         |field: &str, default: String| section[field].as_str().map_or(default, str::to_owned);
-    let (cpu, request) = (
-        given("cpuRequest", "100m".into()),
-        given("memoryRequest", format!("{memory}Mi")),
-    );
+    let cpu = given("cpuRequest", "100m".into());
+    let request = given("memoryRequest", format!("{memory}Mi"));
     let least =
         windlass_spec::parse_amount(&request).map_or(0, |bytes| (bytes / 1048576.0).ceil() as u32);
     let limit = given("memoryLimit", format!("{}Mi", least.max(memory) + 100));
     let (image, pull) = section["coreDNSImage"]
         .as_str()
-        .map_or((image, "Never"), |own| (own, "IfNotPresent"));
+        .map_or((image, "Never"), |custom| (custom, "IfNotPresent"));
     let apart = json!({ "labelSelector": { "matchLabels": labels() }, "topologyKey": "kubernetes.io/hostname" });
     let mut spec = json!({ "replicas": replicas,
         "selector": { "matchLabels": labels() },

@@ -1,9 +1,9 @@
 //! What a definition fills in, and the helpers that it does so with.
 
 use serde_json::{Value, json};
-use windlass_spec::{Cloud, Cluster, Role};
+use windlass_spec::{Cluster, Role};
 
-use crate::needs::{Needs, Permission, Scope};
+use crate::needs::{ComponentFlag, Needs, Permission, Scope};
 
 pub(crate) const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
 pub(crate) const BOTH: &[Role] = &[Role::ControlPlane, Role::Node];
@@ -30,7 +30,7 @@ pub(crate) fn items(value: &Value) -> impl Iterator<Item = &Value> {
     value.as_array().into_iter().flatten()
 }
 
-/// As it is written on a command line.
+/// A value as it is written on a command line.
 pub(crate) fn text(value: &Value) -> String {
     match value {
         Value::String(text) => text.clone(),
@@ -55,19 +55,18 @@ pub(crate) fn split_image(image: &str) -> (&str, String) {
 }
 
 /// The most nodes that the cluster may have.
-pub(crate) fn most_nodes(cluster: &Cluster) -> u32 {
+pub(crate) fn max_nodes(cluster: &Cluster) -> u32 {
     cluster.groups.iter().map(|group| group.max_size).sum()
 }
 
 pub(crate) struct Draft<'a> {
     pub cluster: &'a Cluster,
-
-    /// The addon's own part of the manifest.
+    /// The addon's section of the manifest.
     pub section: &'a Value,
     pub values: Value,
     pub needs: Needs,
     pub on_host_network: Vec<String>,
-    /// Those that its operator starts, which no rendering shows.
+    /// The images that its operator starts, which no rendering shows.
     pub started_images: Vec<String>,
 }
 
@@ -82,10 +81,6 @@ impl<'a> Draft<'a> {
 
     pub fn word(&self, field: &str) -> Option<&'a str> {
         at(self.section, field).as_str()
-    }
-
-    pub fn is_aws(&self) -> bool {
-        self.cluster.cloud == Cloud::Aws
     }
 
     pub fn add(&mut self, values: Value) {
@@ -114,11 +109,11 @@ impl<'a> Draft<'a> {
 
     /// Grows by whole hundreds of nodes, so that adding a node seldom restarts anything. The pairs are a base and a step.
     pub fn requests(&self, cpu: (u32, u32), memory: (u32, u32)) -> Value {
-        let hundreds = most_nodes(self.cluster).saturating_sub(1) / 100;
+        let hundreds = max_nodes(self.cluster).saturating_sub(1) / 100;
         json!({ "requests": { "cpu": format!("{}m", cpu.0 + cpu.1 * hundreds), "memory": format!("{}Mi", memory.0 + memory.1 * hundreds) } })
     }
 
-    /// Two, if there are that many nodes of these roles.
+    /// Two replicas, if there are that many nodes of these roles.
     pub fn replicas(&self, roles: &[Role]) -> u32 {
         self.cluster
             .groups
@@ -129,7 +124,7 @@ impl<'a> Draft<'a> {
             .clamp(1, 2)
     }
 
-    /// Of every taint that keeps pods off a control plane.
+    /// The tolerations of every taint that keeps pods off a control plane.
     pub fn tolerations(&self) -> Value {
         let control_planes = self
             .cluster
@@ -145,7 +140,7 @@ impl<'a> Draft<'a> {
             .collect()
     }
 
-    /// Only they have the cloud permissions of controllers.
+    /// Only control planes have the cloud permissions of controllers.
     pub fn pin_to_control_planes(&mut self, prefix: &str) {
         self.set(
             &format!("{prefix}nodeSelector"),
@@ -174,24 +169,11 @@ impl<'a> Draft<'a> {
     }
 
     pub fn flag(&mut self, unit: &'static str, flag: &'static str, value: impl ToString) {
-        self.needs
-            .flags
-            .insert((unit, None, flag, value.to_string()));
-    }
-
-    pub fn region(&self) -> String {
-        self.cluster
-            .aws
-            .iter()
-            .map(|aws| aws.place.region.as_str())
-            .collect()
-    }
-
-    pub fn partition(&self) -> (&'static str, &'static str) {
-        self.cluster
-            .aws
-            .as_ref()
-            .map(|aws| aws.place.partition())
-            .unwrap_or_default()
+        self.needs.flags.insert(ComponentFlag {
+            unit,
+            group: None,
+            name: flag,
+            value: value.to_string(),
+        });
     }
 }

@@ -1,43 +1,28 @@
 //! The objects that every cluster needs, and its Helm releases. The CLI stores them, and the control planes apply them.
 
 mod catalog;
+mod cloud_controller;
+mod cluster_needs;
 mod coredns;
+mod definition;
 mod draft;
 mod needs;
+mod platform;
 mod release;
 
 use serde_json::{Value, json};
+use windlass_spec::Cluster;
 pub use windlass_spec::shortened;
-use windlass_spec::{Cluster, ClusterName};
 
 pub use crate::catalog::{Addon, Doubt, addons};
+pub use crate::cluster_needs::{meet_needs_of_nodes, needs};
 pub use crate::draft::merge;
-pub use crate::needs::{Needs, Permission, Scope, VOLUME_KEY_ACTIONS, meet_needs_of_nodes, needs};
+pub use crate::needs::{ComponentFlag, Needs, Permission, Scope, Traffic};
+pub use crate::platform::aws::{MADE_BY, VOLUME_KEY_ACTIONS, queue_name, role_name, role_path};
 pub use crate::release::{Chart, Release, ServiceRole};
 
 /// An API server with this webhook config makes the agent issue the credential `token-webhook`, for its server.
 pub const TOKEN_WEBHOOK_CONFIG: &str = "/etc/kubernetes/token-webhook.kubeconfig";
-
-/// The tag, with the cluster's id, of the disks and load balancers that its controllers make.
-pub const MADE_BY: &str = "windlass/made-by";
-
-/// The queue of the cloud's notices of ending machines.
-pub fn queue_name(cluster: &ClusterName) -> String {
-    format!("{}-nth", shortened(&cluster.dashed(), 76))
-}
-
-/// Of all the cluster's roles, so that one listing finds them.
-pub fn role_path(cluster: &ClusterName) -> String {
-    format!("/windlass/{cluster}/")
-}
-
-/// The IAM role of a service account.
-pub fn role_name(cluster: &ClusterName, namespace: &str, account: &str) -> String {
-    shortened(
-        &format!("{account}.{namespace}.sa.{cluster}").replace('*', "wildcard"),
-        64,
-    )
-}
 
 /// The user as which the API server calls kubelets.
 pub const KUBELET_CLIENT_USER: &str = "kube-apiserver-kubelet-client";

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use windlass_spec::Revision;
 
 const API_VERSION: &str = "windlass/v1";
+pub(crate) const NODE_LOCAL_DNS: &str = "node-local-dns";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -68,21 +69,22 @@ impl Chart {
         else {
             return None;
         };
-        let place = repository
+        let folder = repository
             .split_once("://")?
             .1
             .trim_end_matches('/')
             .replace(':', "-");
-        Some(format!("charts/{place}/{name}-{version}.tgz"))
+        Some(format!("charts/{folder}/{name}-{version}.tgz"))
     }
 
     /// A chart that installs these objects as they are.
     pub(crate) fn of_objects(objects: &[Value]) -> Self {
-        let text = |are_definitions: bool| {
-            let own = objects
+        let text = |are_crds: bool| {
+            let chosen = objects
                 .iter()
-                .filter(|object| (object["kind"] == "CustomResourceDefinition") == are_definitions);
-            own.map(|object| format!("---\n{object}\n"))
+                .filter(|object| (object["kind"] == "CustomResourceDefinition") == are_crds);
+            chosen
+                .map(|object| format!("---\n{object}\n"))
                 .collect::<String>()
         };
         let files = [
@@ -128,7 +130,7 @@ impl Release {
 
     /// Whether a node's own config may count on it.
     pub fn serves_nodes(&self) -> bool {
-        self.is_early || self.name == "node-local-dns"
+        self.is_early || self.name == NODE_LOCAL_DNS
     }
 
     /// As an item of the stored list.

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use rattler_conda_types::{Channel, ChannelConfig, Subdir};
 use reqwest::{Client, Response, StatusCode};
+use windlass_retry::Backoff;
 
 use crate::Error;
 use crate::digest::Hashing;
@@ -98,6 +99,12 @@ async fn get(url: &str) -> Result<Response, Error> {
         }
     };
     let response = client.get(url).send().await.map_err(failed(url))?;
+    tracing::debug!(
+        host = response.url().host_str(),
+        path = response.url().path(),
+        status = response.status().as_u16(),
+        "download"
+    );
     if response.status() == StatusCode::NOT_FOUND {
         return Err(Error::NotFound { url: url.into() });
     }
@@ -106,15 +113,18 @@ async fn get(url: &str) -> Result<Response, Error> {
 
 /// Only a broken transfer is tried again: a missing or corrupt file would be the same the next time.
 async fn retry<T>(attempt: impl AsyncFn() -> Result<T, Error>) -> Result<T, Error> {
-    for number in 1..ATTEMPTS {
+    let mut backoff = Backoff::with_attempts(ATTEMPTS);
+    loop {
         match attempt().await {
-            Err(Error::Download { .. }) => {
-                tokio::time::sleep(Duration::from_millis(250) * number).await
+            Err(error @ Error::Download { .. }) => {
+                // The error is not logged, because a mirror's URL may hold a password.
+                if !backoff.wait("a download has failed").await {
+                    return Err(error);
+                }
             }
             result => return result,
         }
     }
-    attempt().await
 }
 
 fn failed(url: &str) -> impl Fn(reqwest::Error) -> Error {

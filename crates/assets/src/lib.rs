@@ -31,13 +31,12 @@ pub enum Error {
         url: String,
         source: Box<dyn std::error::Error + Send + Sync>,
     },
-    #[error("{url} does not exist\nhint: check the version and, if you use one, the mirror")]
+    #[error("{url} does not exist")]
     NotFound { url: String },
     #[error("{url} gives no SHA-256 checksum for {file}")]
     NoChecksum { url: String, file: String },
     #[error(
-        "the download of {url} is corrupt: its SHA-256 checksum is {found}, and it should be {expected}\n\
-         hint: nothing was kept; run the command again, and check the mirror or proxy if it fails again"
+        "the download of {url} is corrupt: its SHA-256 checksum is {found}, and it should be {expected}"
     )]
     Corrupt {
         url: String,
@@ -49,15 +48,31 @@ pub enum Error {
     #[error("can't unpack {what}: {cause}")]
     Unpack { what: String, cause: String },
     #[error(
-        "{what} is missing from the cache {}, or damaged, and WINDLASS_OFFLINE is set\n\
-         hint: run the command once without WINDLASS_OFFLINE", cache.display()
+        "{what} is missing from the cache {}, or damaged, and WINDLASS_OFFLINE is set", cache.display()
     )]
     Offline { what: String, cache: PathBuf },
-    #[error("{} is not a Docker or OCI image archive: {cause}\nhint: make one with `docker save -o FILE IMAGE`", path.display())]
+    #[error("{} is not a Docker or OCI image archive: {cause}", path.display())]
     NotImage { path: PathBuf, cause: String },
 }
 
 impl Error {
+    /// What the operator can do about it.
+    pub fn hint(&self) -> Option<&'static str> {
+        Some(match self {
+            Self::NotFound { .. } => "check the version and, if you use one, the mirror",
+            Self::Corrupt { .. } => {
+                "nothing was kept; run the command again, and check the mirror or proxy if it fails again"
+            }
+            Self::Offline { .. } => "run the command once without WINDLASS_OFFLINE",
+            Self::NotImage { .. } => "make one with `docker save -o FILE IMAGE`",
+            Self::Io { .. }
+            | Self::Download { .. }
+            | Self::NoChecksum { .. }
+            | Self::Image { .. }
+            | Self::Unpack { .. } => return None,
+        })
+    }
+
     fn io(path: impl Into<PathBuf>) -> impl FnOnce(std::io::Error) -> Self {
         |source| Self::Io {
             path: path.into(),

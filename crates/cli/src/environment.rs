@@ -6,20 +6,18 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use windlass_assets::Cache;
-use windlass_node::Boot;
-use windlass_ops::{Provider, SavedPlan, Session};
-use windlass_pki::Kms;
+use windlass_ops::apply::SavedPlan;
+use windlass_ops::session::Session;
 use windlass_pki::kubeconfig::Kubeconfigs;
-use windlass_spec::{Cloud, ClusterName};
+use windlass_spec::ClusterName;
 use windlass_state::{Access, Author, Store, host_name};
 
 use crate::hints::ClusterFlags;
+use crate::input::variable;
+use crate::platforms::{self, KeyServices};
 use crate::terminal::Terminal;
 
 const QUICK_START: &str = "local";
-#[cfg(not(feature = "aws"))]
-const WITHOUT_AWS: &str =
-    "this Windlass was built without AWS\nhint: build it without --no-default-features";
 const STORE_VARIABLES: [&str; 2] = ["WINDLASS_STATE_STORE", "KOPS_STATE_STORE"];
 
 pub struct Environment {
@@ -29,10 +27,6 @@ pub struct Environment {
     /// The command's words, such as `edit cluster`.
     pub words: String,
     pub terminal: Rc<Terminal>,
-}
-
-pub fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
 fn home() -> Result<PathBuf> {
@@ -51,7 +45,7 @@ fn standard_folder(name: &str, below_home: &str) -> Result<PathBuf> {
 }
 
 /// `sudo -E` keeps HOME, and would fill it with files that its owner can't use.
-fn refuse_borrowed_home() -> Result<()> {
+fn refuse_root_with_users_home() -> Result<()> {
     use std::os::unix::fs::MetadataExt;
     let owner = |path: PathBuf| std::fs::metadata(path).ok().map(|found| found.uid());
     let invoker = variable("SUDO_UID")
@@ -84,113 +78,6 @@ fn kubeconfigs() -> Result<Kubeconfigs> {
     ))
 }
 
-fn provider(cloud: Cloud, session: &Session) -> Result<Box<dyn Provider>> {
-    match cloud {
-        #[cfg(target_os = "linux")]
-        Cloud::Local => Ok(Box::new(windlass_local::Local::new(
-            &session.name,
-            &session.store,
-            &session.cache,
-        ))),
-        Cloud::Metal => {
-            let local = provider(Cloud::Local, session).ok();
-            Ok(Box::new(windlass_metal::Metal::new(
-                &session.name,
-                &session.store,
-                &session.cache,
-                local,
-            )))
-        }
-        #[cfg(feature = "aws")]
-        Cloud::Aws => Ok(Box::new(windlass_aws::Aws::new(
-            &session.name,
-            &session.store,
-            provider(Cloud::Local, session).ok(),
-        ))),
-        #[cfg(not(feature = "aws"))]
-        Cloud::Aws => bail!(WITHOUT_AWS),
-        Cloud::Gce => Ok(Box::new(windlass_gce::Gce::new(
-            session,
-            provider(Cloud::Local, session).ok(),
-        ))),
-        Cloud::Eks | Cloud::Gke | Cloud::Aks => {
-            let managed = windlass_managed::Managed::new(session);
-            #[cfg(feature = "aws")]
-            let managed = managed.with_aws(Box::new(windlass_aws::Aws::new(
-                &session.name,
-                &session.store,
-                None,
-            )));
-            Ok(Box::new(managed))
-        }
-        #[cfg(not(target_os = "linux"))]
-        Cloud::Local => bail!(
-            "cluster {} is local, and local clusters need a Linux host",
-            session.name
-        ),
-    }
-}
-
-/// An EC2 instance has no region in its environment, and must look for its buckets in its own partition.
-pub fn access_of_machine(boot: &Boot, mut access: Access) -> Access {
-    let settings = boot
-        .cloud
-        .as_ref()
-        .filter(|settings| settings["name"] == "aws");
-    if let Some(region) = settings.and_then(|settings| settings["region"].as_str()) {
-        access
-            .variables
-            .entry("AWS_REGION".into())
-            .or_insert(region.into());
-    }
-    access
-}
-
-/// The cloud of the machine that this agent runs on.
-pub async fn cloud_of(
-    boot: &Boot,
-    access: &Access,
-) -> Result<Option<Arc<dyn windlass_node::Cloud>>> {
-    match &boot.cloud {
-        None => Ok(None),
-        Some(settings) if settings["name"] == "gce" => Ok(Some(Arc::new(
-            windlass_gce::Machine::connect(&boot.cluster_id, settings, access).await?,
-        ))),
-        #[cfg(feature = "aws")]
-        Some(settings) => Ok(Some(Arc::new(
-            windlass_aws::Machine::connect(&boot.cluster_id, settings).await?,
-        ))),
-        #[cfg(not(feature = "aws"))]
-        Some(_) => bail!(WITHOUT_AWS),
-    }
-}
-
-/// A key's name tells which cloud has it.
-struct KeyServices(windlass_gce::Kms);
-
-impl KeyServices {
-    fn of(&self, key: &str) -> Result<&dyn Kms, String> {
-        match key.starts_with("arn:") {
-            #[cfg(feature = "aws")]
-            true => Ok(&windlass_aws::Kms),
-            #[cfg(not(feature = "aws"))]
-            true => Err(WITHOUT_AWS.into()),
-            false => Ok(&self.0),
-        }
-    }
-}
-
-#[async_trait::async_trait]
-impl Kms for KeyServices {
-    async fn wrap(&self, key: &str, plain: &[u8]) -> Result<Vec<u8>, String> {
-        self.of(key)?.wrap(key, plain).await
-    }
-
-    async fn unwrap(&self, key: &str, wrapped: &[u8]) -> Result<Vec<u8>, String> {
-        self.of(key)?.unwrap(key, wrapped).await
-    }
-}
-
 impl Environment {
     pub fn access(&self) -> Access {
         let variables = std::env::vars_os()
@@ -205,7 +92,7 @@ impl Environment {
             may_ask_google_metadata,
         };
         Access {
-            kms: Some(Arc::new(KeyServices(windlass_gce::Kms(access.clone())))),
+            kms: Some(Arc::new(KeyServices(access.clone()))),
             ..access
         }
     }
@@ -265,7 +152,7 @@ impl Environment {
         )
     }
 
-    /// For a command that must never act on a cluster by default.
+    /// This has no default name, for a command that must never act on a cluster by accident.
     pub fn named_session(&self, given: Option<ClusterName>) -> Result<Session> {
         self.open(
             self.chosen_name(given)?
@@ -311,7 +198,7 @@ impl Environment {
     }
 
     fn open_quietly(&self, name: ClusterName, store: Store) -> Result<Session> {
-        refuse_borrowed_home()?;
+        refuse_root_with_users_home()?;
         let cache = variable("WINDLASS_CACHE").map_or_else(
             || standard_folder("XDG_CACHE_HOME", ".cache"),
             |folder| Ok(std::path::absolute(folder)?),
@@ -328,7 +215,7 @@ impl Environment {
             ),
             kubeconfigs()?,
             self.terminal.clone(),
-            provider,
+            platforms::backend,
             self.author(),
         ))
     }
@@ -355,7 +242,7 @@ impl Environment {
         let folder = standard_folder("XDG_DATA_HOME", ".local/share")?
             .join("rehearsals")
             .join(id.as_str());
-        // With no variables, so that it has no credential for any other store.
+        // The twin gets no environment variables, so that it has no credential for any other store.
         let store = Store::open(&folder.join("state").to_string_lossy(), Access::default())?;
         let mut twin = self.open_quietly(original.name.clone(), store)?;
         twin.kubeconfigs = Kubeconfigs::new(folder.join("kubeconfig"), Vec::new());

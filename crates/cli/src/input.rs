@@ -1,4 +1,4 @@
-//! Files that commands are given.
+//! The files and environment variables that commands are given.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -126,4 +126,9 @@ pub fn passphrase(path: &Path) -> Result<String> {
     let text = String::from_utf8(bytes)
         .or_else(|error| text((name.to_string(), error.into_bytes())).map(|(_, text)| text))?;
     Ok(text.trim_end_matches(['\r', '\n']).to_owned())
+}
+
+/// Reads an environment variable. An empty one counts as unset.
+pub fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
 }

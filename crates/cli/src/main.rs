@@ -6,7 +6,9 @@ mod environment;
 mod hints;
 mod input;
 mod interrupt;
+mod logging;
 mod output;
+mod platforms;
 mod terminal;
 
 use std::process::ExitCode;
@@ -14,7 +16,8 @@ use std::rc::Rc;
 
 use clap::{CommandFactory, FromArgMatches};
 
-use crate::args::Cli;
+use crate::args::{Cli, Command, Node};
+use crate::logging::Reader;
 use crate::terminal::Terminal;
 
 fn main() -> ExitCode {
@@ -34,7 +37,20 @@ fn main() -> ExitCode {
     };
     let words = std::iter::successors(matches.subcommand(), |(_, matches)| matches.subcommand());
     let words = words.map(|(word, _)| word).collect::<Vec<_>>().join(" ");
+    let reader = match cli.command {
+        Command::Node(Node::Agent | Node::BeforeProxy | Node::Forwarder) => Reader::Journal,
+        _ => Reader::Operator,
+    };
+    logging::start(cli.verbosity, reader);
+    tracing::info!(
+        version = env!("CARGO_PKG_VERSION"),
+        command = words,
+        "starting"
+    );
     let terminal = Rc::new(Terminal::new());
+    if cli.verbosity > 0 {
+        terminal.hide_progress_bars();
+    }
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build();

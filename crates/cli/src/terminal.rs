@@ -9,13 +9,15 @@ use anyhow::{Result, ensure};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 use serde::Serialize;
 use windlass_assets::Progress;
-use windlass_ops::{Event, EventKind, Ui};
+use windlass_ops::events::{Event, EventKind};
+use windlass_ops::session::Ui;
 use windlass_plan::{Action, Step};
+use windlass_provider::ProviderUi;
 use windlass_spec::Secret;
 
 use crate::args::Output;
-use crate::environment::variable;
 use crate::hints::ClusterFlags;
+use crate::input::variable;
 use crate::interrupt::Interrupt;
 use crate::output;
 
@@ -69,6 +71,12 @@ impl Terminal {
         } else {
             output::print_as(form, preview, || self.complete(&table()))
         }
+    }
+
+    /// Shows progress as plain lines, which log lines can't tear.
+    pub fn hide_progress_bars(&self) {
+        self.bars
+            .set_draw_target(indicatif::ProgressDrawTarget::hidden());
     }
 
     /// From now on, suggested commands are for this cluster.
@@ -130,7 +138,7 @@ impl Progress for Terminal {
     }
 }
 
-impl Ui for Terminal {
+impl ProviderUi for Terminal {
     fn warn(&self, message: &str) {
         self.say(message);
     }
@@ -147,6 +155,26 @@ impl Ui for Terminal {
         }
     }
 
+    fn catch_interrupt(&self, is_on: bool) {
+        self.interrupt.catch(is_on);
+    }
+
+    fn is_interrupted(&self) -> bool {
+        self.interrupt.has_come()
+    }
+
+    fn finished(&self, step: &Step) {
+        let done = match step.action {
+            Action::Create => "created",
+            Action::Update => "updated",
+            Action::Replace => "replaced",
+            Action::Delete => "deleted",
+        };
+        self.say(&format!("{done} {}", step.resource));
+    }
+}
+
+impl Ui for Terminal {
     fn event(&self, event: &Event) {
         if self.streams_events.get() {
             return self
@@ -191,14 +219,6 @@ impl Ui for Terminal {
         self.say(&line);
     }
 
-    fn catch_interrupt(&self, is_on: bool) {
-        self.interrupt.catch(is_on);
-    }
-
-    fn is_interrupted(&self) -> bool {
-        self.interrupt.has_come()
-    }
-
     fn passphrase(&self, is_new: bool) -> Result<Secret> {
         let passphrase = match (
             variable("WINDLASS_PASSPHRASE"),
@@ -228,15 +248,5 @@ impl Ui for Terminal {
         };
         ensure!(!passphrase.is_empty(), "the passphrase is empty");
         Ok(Secret::new(passphrase))
-    }
-
-    fn finished(&self, step: &Step) {
-        let done = match step.action {
-            Action::Create => "created",
-            Action::Update => "updated",
-            Action::Replace => "replaced",
-            Action::Delete => "deleted",
-        };
-        self.say(&format!("{done} {}", step.resource));
     }
 }

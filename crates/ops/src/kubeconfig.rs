@@ -1,127 +1,120 @@
-//! Exporting a kubeconfig.
+//! Exporting a cluster's context into the operator's kubeconfig.
 
 use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
 use windlass_pki::Credential;
 use windlass_pki::kubeconfig::{Endpoint, Exported, User};
+use windlass_spec::Lockfile;
 
-use windlass_state::documents::Inventory;
+use crate::api_client::{self, api_url, control_plane};
+use crate::keystore::{inventory, keyring};
+use crate::manifest::stored::{applied_lock, not_applied};
+use crate::session::Session;
 
-use crate::preview::Preview;
-use crate::provider::ControlPlane;
-use crate::session::{Session, admin};
-
-/// What an export does about credentials.
+/// What an export does about the context's credentials.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Credentials {
     Untouched,
-    /// An entry that the operator made.
+    /// The context gets a user entry that the operator made.
     User(String),
+    /// The context gets a new admin certificate with this lifetime.
     Admin(SignedDuration),
-    /// An admin, unless the operator chose a user or the admin that is there is still good.
+    /// The same, unless the operator chose a user or the present admin certificate is still good.
     AdminIfNeeded(SignedDuration),
-    /// kubectl asks Windlass for a short-lived admin whenever it needs one.
+    /// kubectl asks Windlass for a short-lived admin certificate whenever it needs one.
     Plugin,
 }
 
-impl Session {
-    /// Fails if the export would, so that a command can fail before it changes anything.
-    pub async fn check_export(
-        &self,
-        credentials: &Credentials,
-        preview: Option<&Preview>,
-    ) -> Result<()> {
-        let mut authority = self.inventory().await?.all_authorities();
-        if let Some(lock) = self
-            .stored_lock()
-            .await?
-            .filter(|lock| lock.cloud.is_managed())
-        {
-            // After an interrupted apply, a new provider would have OpenTofu repeat the search that the preview has made.
-            let control_plane = match preview {
-                Some(preview) => preview.work.provider.control_plane(&lock).await?,
-                None => self.provider(lock.cloud)?.control_plane(&lock).await?,
-            };
-            authority = control_plane.map(|control_plane| control_plane.authority);
-        }
-        let user = if let Credentials::User(user) = credentials {
-            Some(user.as_str())
-        } else {
-            None
-        };
-        let makes_admin = !matches!(credentials, Credentials::Untouched | Credentials::User(_));
-        Ok(self
-            .kubeconfigs
-            .check(&self.name, authority.as_deref(), user, makes_admin)?)
+/// Fails if the export would, so that a command can fail before it changes anything.
+pub async fn check_export(session: &Session, credentials: &Credentials) -> Result<()> {
+    let mut ca = inventory(session).await?.all_authorities();
+    if let Some(lock) = session.stored_lock().await?
+        && lock.platform.is_managed()
+    {
+        let control_plane = session.backend(lock.platform)?.control_plane(&lock).await?;
+        ca = control_plane.map(|control_plane| control_plane.ca);
     }
+    let user = match credentials {
+        Credentials::User(user) => Some(user.as_str()),
+        _ => None,
+    };
+    let makes_admin = !matches!(credentials, Credentials::Untouched | Credentials::User(_));
+    Ok(session
+        .kubeconfigs
+        .check(&session.name, ca.as_deref(), user, makes_admin)?)
+}
 
-    pub async fn admin(&self, lifetime: SignedDuration) -> Result<Credential> {
-        admin(&self.keyring().await?, lifetime)
-    }
+pub async fn admin(session: &Session, lifetime: SignedDuration) -> Result<Credential> {
+    api_client::admin(&keyring(session).await?, lifetime)
+}
 
-    pub async fn export(&self, credentials: &Credentials) -> Result<Exported> {
-        let lock = self.applied_lock().await?;
-        if lock.cloud.is_managed() {
-            let ControlPlane {
-                server,
-                authority,
-                plugin,
-                ..
-            } = self.control_plane(&lock).await?;
-            if matches!(credentials, Credentials::Admin(_) | Credentials::Plugin) {
-                self.ui.warn(&format!(
-                    "warning: Windlass has no keys of this cluster, so {} gives the credentials",
-                    plugin["command"]
-                ));
-            }
-            let user = if let Credentials::User(name) = credentials {
-                User::Named(name.clone())
-            } else {
-                User::OfCloud(plugin)
-            };
-            let endpoint = Endpoint {
-                name: self.name.clone(),
-                server,
-                tls_name: None,
-                authority,
-                former: String::new(),
-            };
-            return Ok(self.kubeconfigs.export(&endpoint, &user)?);
-        }
-        let Inventory {
-            authority: Some(authority),
-            former_authorities: former,
-            ..
-        } = self.inventory().await?
-        else {
-            return Err(self.not_applied().await);
-        };
-        let user = match credentials {
-            Credentials::Untouched => User::Untouched,
-            Credentials::User(name) => User::Named(name.clone()),
-            Credentials::Admin(lifetime) => User::Admin(self.admin(*lifetime).await?),
-            Credentials::AdminIfNeeded(lifetime) => {
-                User::AdminIfNeeded(self.admin(*lifetime).await?, Timestamp::now())
-            }
-            Credentials::Plugin => {
-                let flags = [
-                    format!("--name={}", self.name),
-                    format!("--state={}", self.store),
-                    format!("--id={}", lock.id),
-                ];
-                User::Plugin([&["helpers".into(), "kubectl-auth".into()], &flags[..]].concat())
-            }
-        };
-        let (server, tls_name) = self.api_url(&lock).await?;
-        Ok(self.kubeconfigs.export(
-            &Endpoint {
-                name: self.name.clone(),
-                server,
-                tls_name,
-                authority,
-                former,
-            },
-            &user,
-        )?)
+pub async fn export(session: &Session, credentials: &Credentials) -> Result<Exported> {
+    let lock = applied_lock(session).await?;
+    tracing::info!("exporting the kubeconfig");
+    if lock.platform.is_managed() {
+        export_managed(session, &lock, credentials).await
+    } else {
+        export_self_hosted(session, &lock, credentials).await
     }
+}
+
+async fn export_managed(
+    session: &Session,
+    lock: &Lockfile,
+    credentials: &Credentials,
+) -> Result<Exported> {
+    let control_plane = control_plane(session, lock).await?;
+    if matches!(credentials, Credentials::Admin(_) | Credentials::Plugin) {
+        session.ui.warn(&format!(
+            "warning: Windlass has no keys of this cluster, so {} gives the credentials",
+            control_plane.exec_plugin["command"]
+        ));
+    }
+    let user = match credentials {
+        Credentials::User(name) => User::Named(name.clone()),
+        _ => User::OfCloud(control_plane.exec_plugin),
+    };
+    let endpoint = Endpoint {
+        name: session.name.clone(),
+        server: control_plane.server,
+        tls_name: None,
+        authority: control_plane.ca,
+        former: String::new(),
+    };
+    Ok(session.kubeconfigs.export(&endpoint, &user)?)
+}
+
+async fn export_self_hosted(
+    session: &Session,
+    lock: &Lockfile,
+    credentials: &Credentials,
+) -> Result<Exported> {
+    let inventory = inventory(session).await?;
+    let Some(ca) = inventory.authority else {
+        return Err(not_applied(session).await);
+    };
+    let user = match credentials {
+        Credentials::Untouched => User::Untouched,
+        Credentials::User(name) => User::Named(name.clone()),
+        Credentials::Admin(lifetime) => User::Admin(admin(session, *lifetime).await?),
+        Credentials::AdminIfNeeded(lifetime) => {
+            User::AdminIfNeeded(admin(session, *lifetime).await?, Timestamp::now())
+        }
+        Credentials::Plugin => User::Plugin(vec![
+            "helpers".into(),
+            "kubectl-auth".into(),
+            format!("--name={}", session.name),
+            format!("--state={}", session.store),
+            format!("--id={}", lock.id),
+        ]),
+    };
+    let address = api_url(session, lock).await?;
+    let endpoint = Endpoint {
+        name: session.name.clone(),
+        server: address.url,
+        tls_name: address.tls_name,
+        authority: ca,
+        former: inventory.former_authorities,
+    };
+    Ok(session.kubeconfigs.export(&endpoint, &user)?)
 }

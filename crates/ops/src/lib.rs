@@ -1,92 +1,37 @@
-//! Carrying out plans. What to do is decided by pure code; this crate observes, acts and waits.
+//! The operations on a cluster. What to do is decided by pure code in `windlass_plan`, and this crate observes, acts
+//! and waits.
+//!
+//! Each operation is a function that takes a [`session::Session`], in the module of its job. No two modules import
+//! each other, directly or through others, and `tests/layering.rs` checks that.
 
-mod account_checks;
-mod addons;
-mod admitting;
-mod agent_binary;
-mod agent_check;
-mod agents;
-mod apply;
-mod backups;
-mod batches;
-mod certificates;
-mod channels;
-mod cloud_labels;
-mod delete;
+pub mod addons;
+mod api_client;
+pub mod apply;
+pub mod assets;
+pub mod backup;
+mod backup_location;
+mod checkpoint;
+pub mod delete;
+pub mod diagnose;
 mod drain;
-mod dump;
-mod etcd;
-mod exec;
+pub mod etcd;
+pub mod events;
 mod executor;
-#[cfg(test)]
-mod fake_api;
-mod handover;
-mod images;
-mod instances;
-mod issuer;
-mod keys;
-mod kubeconfig;
-mod locking;
+pub mod health;
+pub mod keys;
+mod keystore;
+pub mod kubeconfig;
+pub mod lease;
 mod managed;
-mod manifests;
-mod mirror;
-mod pod_admission;
-mod preflight;
-mod preview;
-mod provider;
-mod publishing;
-mod recovery;
-mod rehearsal;
-mod roll;
-mod rotation;
-mod saved_plan;
-mod secrets;
-mod session;
-mod staleness;
-mod status;
-mod storage;
-mod terraform;
-mod validate;
-mod versions;
-mod volumes;
-
-pub use account_checks::{AccountCheck, Outcome, Subject};
-pub use addons::ListedAddon;
-pub use agent_check::{Agents, check_libc};
-pub use agents::AgentVersion;
-pub use backups::{ListedBackup, RestorePreview, Verified};
-pub use certificates::ListedCertificate;
-pub use channels::{Target, read_channel};
-pub use cloud_labels::cloud_labels_in_history;
-pub use delete::{DeletionPreview, Extent};
-pub use dump::{Dumped, collect_bundles};
-pub use etcd::{DefragmentPreview, DefragmentedMember, EtcdRepair};
-pub use instances::{InstanceStatus, InstanceSummary, ListedInstance};
-pub use kubeconfig::Credentials;
-pub use managed::{CloudAccount, DriverVolume, LOAD_BALANCER_OBJECTS, ManagedRemains, POOL_NODES};
-pub use manifests::{Edit, HistoryEntry, Storing};
-pub use mirror::ListedAsset;
-pub use preview::Preview;
-pub use provider::{
-    Bastion, ControlPlane, Engine, Groups, Hosts, INSTANCE, InGroup, Launch, Machine, Observation,
-    Provider, Shell, Site, Unproven, Volume, instance_id, instance_resource, site_in_store,
-    with_reports,
-};
-pub use recovery::RecoveryPreview;
-pub use rehearsal::{Rehearsal, Script, Workloads};
-pub use roll::{
-    DrainOptions, Event, EventKind, GroupRole, InPlace, NodeVolume, Obstacle, Restarting,
-    RollOptions, RollPreview, Selection, Turn, VolumeCheck,
-};
-pub use rotation::RotationPreview;
-pub use saved_plan::SavedPlan;
-pub use session::{Session, Ui};
-pub use staleness::StaleNode;
-pub use status::{Problem, Status};
-pub use storage::Rewritten;
-pub use validate::{Failure, Patience, Validation};
-pub use versions::{Recommendations, Versions};
-pub use volumes::PERSISTENT_VOLUME;
+pub mod manifest;
+pub mod nodes;
+pub mod recovery;
+pub mod rehearse;
+pub mod restore;
+pub mod rollout;
+pub mod rotation;
+pub mod session;
+pub mod wait;
 
 fn today() -> jiff::civil::Date {
     jiff::Timestamp::now()
@@ -94,7 +39,7 @@ fn today() -> jiff::civil::Date {
         .date()
 }
 
-/// Without its causes and hints.
+/// The first line of an error's message, for a warning that has no room for its causes and hints.
 fn first_line(error: &anyhow::Error) -> String {
     error.to_string().lines().next().unwrap_or_default().into()
 }

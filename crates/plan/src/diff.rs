@@ -6,8 +6,8 @@ use std::fmt;
 use serde::Serialize;
 use serde_json::Value;
 
-/// Of a longer value, people see only the start.
-const SHOWN: usize = 100;
+/// Only the start of a longer value is shown, so that a change stays on one line.
+const MAX_SHOWN_BYTES: usize = 100;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Change {
@@ -17,7 +17,7 @@ pub struct Change {
 }
 
 impl Change {
-    /// A reason that is no difference between two values.
+    /// A reason for a step or a replacement that is not a difference between two values.
     pub fn note(text: &str) -> Self {
         Self {
             path: text.into(),
@@ -40,10 +40,10 @@ impl fmt::Display for Change {
                 }
                 _ => value.to_string(),
             };
-            if text.len() > SHOWN {
+            if text.len() > MAX_SHOWN_BYTES {
                 format!(
                     "{}... ({} bytes)",
-                    &text[..text.floor_char_boundary(SHOWN)],
+                    &text[..text.floor_char_boundary(MAX_SHOWN_BYTES)],
                     text.len()
                 )
             } else {
@@ -74,7 +74,8 @@ impl fmt::Display for Change {
     }
 }
 
-/// Every property that differs, under `path`. Null, absent and an empty mapping are the same.
+/// Returns every property below `path` that differs. Null, absent and an empty mapping count as the
+/// same.
 pub fn diff(path: &str, from: &Value, to: &Value) -> Vec<Change> {
     let is_nothing = |value: &Value| {
         value.is_null() || value.as_object().is_some_and(|entries| entries.is_empty())
@@ -84,7 +85,8 @@ pub fn diff(path: &str, from: &Value, to: &Value) -> Vec<Change> {
     changes
 }
 
-/// As [`diff`], for documents in which an empty section, such as `rbac: {}`, says something.
+/// Works like [`diff`], but for documents in which an empty section, such as `rbac: {}`, says
+/// something.
 pub fn diff_documents(path: &str, from: &Value, to: &Value) -> Vec<Change> {
     let is_object = |value: &Value| value.is_object() || value.is_null();
     let whole = || {

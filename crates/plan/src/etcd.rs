@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Record {
-    /// Raised by a restore, so that disks from before it never start.
+    /// A restore raises the epoch, so that no member starts from a disk from before it.
     pub epoch: u32,
     pub phase: Phase,
     /// The backup from which this epoch starts.
@@ -27,14 +27,14 @@ pub enum Phase {
     Initialized,
 }
 
-/// Whose data a disk holds.
+/// The file on an etcd disk that says whose data the disk holds.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Stamp {
     pub cluster_id: String,
     pub member: String,
     pub epoch: u32,
-    /// Set once the member is healthy, and before any API server starts.
+    /// This is set once the member is healthy, and before any API server starts.
     pub has_served: bool,
 }
 
@@ -97,7 +97,7 @@ impl fmt::Display for Reason {
     }
 }
 
-/// How `member`, one of `members` in all, starts.
+/// Decides how `member` starts. `members` is the number of members that the manifest asks for.
 pub fn next_start(
     cluster_id: &str,
     member: &str,
@@ -110,7 +110,7 @@ pub fn next_start(
     };
     let is_claimer =
         matches!(&record.phase, Phase::Claimed { member: claimer } if claimer == member);
-    // What a restore has superseded is set aside.
+    // Data from before a restore is set aside, so its disk counts as blank.
     let is_old = |stamp: &Stamp| {
         stamp.cluster_id == cluster_id && stamp.member == member && stamp.epoch < record.epoch
     };
@@ -165,7 +165,7 @@ mod tests {
                 has_served: true,
             }))
         };
-        let unborn = || {
+        let never_served = || {
             Disk::Data(Some(Stamp {
                 cluster_id: "id".into(),
                 member: "a".into(),
@@ -189,8 +189,8 @@ mod tests {
                 1,
                 Start::Refuse(Reason::OnlyDiskLost),
             ),
-            (unborn(), claimed("a"), 3, Start::Initialize),
-            (unborn(), Phase::Initialized, 3, Start::Resume),
+            (never_served(), claimed("a"), 3, Start::Initialize),
+            (never_served(), Phase::Initialized, 3, Start::Resume),
             (data("id", "a", 2), claimed("a"), 3, Start::Resume),
             (data("id", "a", 2), Phase::Initialized, 3, Start::Resume),
             (

@@ -1,24 +1,16 @@
-//! What a machine must go through to get from one config to another.
+//! What a machine that stays must go through to get from one NodeConfig to another.
 
 use std::collections::BTreeSet;
 
 use windlass_spec::{Component, NodeConfig, Role, SecretName};
 
-/// Workers have the last three. Each runs the asset of its name, or etcd.
-const SERVICES: [&str; 8] = [
-    "etcd",
-    "etcd-events",
-    "kube-apiserver",
-    "kube-controller-manager",
-    "kube-scheduler",
-    "containerd",
-    "kubelet",
-    "kube-proxy",
-];
-/// The services without which a control plane can't serve.
-const SERVING: usize = 3;
-/// Parts of the names of kubelet's settings that decide whether a running pod still fits, or that it was made with.
-const FOR_PODS: [&str; 12] = [
+/// A control plane can't serve the API while one of these restarts.
+const API_SERVICES: [&str; 3] = ["etcd", "etcd-events", "kube-apiserver"];
+const CONTROLLER_SERVICES: [&str; 2] = ["kube-controller-manager", "kube-scheduler"];
+/// Every node runs these.
+const NODE_SERVICES: [&str; 3] = ["containerd", "kubelet", "kube-proxy"];
+/// A kubelet setting whose name has one of these parts decides whether a running pod still fits, or how it was created.
+const POD_SETTINGS: [&str; 12] = [
     "cgroup",
     "cpu",
     "memory",
@@ -33,107 +25,129 @@ const FOR_PODS: [&str; 12] = [
     "resolv",
 ];
 /// containerd loses sight of its containers if one of these flags changes.
-const PLACES: [&str; 3] = ["root", "state", "address"];
+const CONTAINERD_PATH_FLAGS: [&str; 3] = ["root", "state", "address"];
 
 #[derive(Debug, Clone, PartialEq, Eq, Default)]
-pub struct Swap {
+pub struct InPlaceUpdate {
+    /// The services that restart.
     pub restarts: BTreeSet<&'static str>,
-    /// Otherwise its pods go on running through the restarts.
+    /// Whether the node is drained first. If not, its pods keep running through the restarts.
     pub drains: bool,
+}
+
+impl InPlaceUpdate {
+    /// The update of a host whose replacement was asked for. This is as close to a new machine as a host can get.
+    pub fn restart_all() -> Self {
+        Self {
+            restarts: services_of(Role::ControlPlane).collect(),
+            drains: true,
+        }
+    }
+
+    pub fn between(from: &NodeConfig, to: &NodeConfig) -> Self {
+        Self {
+            restarts: services_of(to.role)
+                .filter(|service| needs_restart(from, to, service))
+                .collect(),
+            drains: needs_drain(from, to),
+        }
+    }
+
+    /// Whether a control plane must give up its leaderships and leave the load balancers first.
+    pub fn steps_down(&self) -> bool {
+        API_SERVICES
+            .iter()
+            .any(|service| self.restarts.contains(service))
+    }
+}
+
+fn services_of(role: Role) -> impl Iterator<Item = &'static str> {
+    let control_plane_services = API_SERVICES.into_iter().chain(CONTROLLER_SERVICES);
+    control_plane_services
+        .filter(move |_| role == Role::ControlPlane)
+        .chain(NODE_SERVICES)
 }
 
 fn component(config: &NodeConfig, service: &str) -> Option<Component> {
     config.settings.components.get(service).cloned()
 }
 
-impl Swap {
-    /// For a node whose replacement was asked for.
-    pub fn whole() -> Self {
-        Self {
-            restarts: SERVICES.into(),
-            drains: true,
+fn binary_changes(from: &NodeConfig, to: &NodeConfig, name: &str) -> bool {
+    from.assets.get(name).map(|asset| &asset.sha256)
+        != to.assets.get(name).map(|asset| &asset.sha256)
+}
+
+fn needs_restart(from: &NodeConfig, to: &NodeConfig, service: &str) -> bool {
+    let old = &from.settings;
+    let new = &to.settings;
+    let cgroup_driver_changes = old.cgroup_driver != new.cgroup_driver;
+    let other_input_changes = match service {
+        "kube-apiserver" => {
+            let encryption = SecretName::EncryptionConfig;
+            from.additional_sans != to.additional_sans
+                || from.secrets.get(&encryption) != to.secrets.get(&encryption)
         }
-    }
+        "containerd" => cgroup_driver_changes || old.containerd != new.containerd,
+        "kubelet" => cgroup_driver_changes || old.cloud_registries != new.cloud_registries,
+        _ => false,
+    };
+    // Each service runs the binary of its name, and both etcd clusters run etcd.
+    let binary = service.trim_end_matches("-events");
+    other_input_changes
+        || component(from, service) != component(to, service)
+        || binary_changes(from, to, binary)
+        || reads_a_changed_file(from, to, service)
+}
 
-    pub fn between(from: &NodeConfig, to: &NodeConfig) -> Self {
-        let (old, new) = (&from.settings, &to.settings);
-        let has_other = |name: &str| {
-            from.assets.get(name).map(|own| &own.sha256)
-                != to.assets.get(name).map(|own| &own.sha256)
+/// A service is taken to read a file of `fileAssets` if one of its flags names the file, or the path has its name.
+fn reads_a_changed_file(from: &NodeConfig, to: &NodeConfig, service: &str) -> bool {
+    let old_files = &from.settings.file_assets;
+    let new_files = &to.settings.file_assets;
+    let component = component(to, service).unwrap_or_default();
+    let flag_values: Vec<_> = component
+        .flag_values()
+        .into_iter()
+        .map(|(_, value)| value)
+        .collect();
+    old_files
+        .keys()
+        .chain(new_files.keys())
+        .filter(|path| old_files.get(*path) != new_files.get(*path))
+        .any(|path| flag_values.contains(path) || path.contains(&format!("/{service}")))
+}
+
+fn needs_drain(from: &NodeConfig, to: &NodeConfig) -> bool {
+    let old = &from.settings;
+    let new = &to.settings;
+    let pod_settings = |config| {
+        let kubelet = component(config, "kubelet").unwrap_or_default();
+        let affects_pods = |name: &str| {
+            POD_SETTINGS
+                .iter()
+                .any(|part| name.to_lowercase().contains(part))
         };
-        let files: Vec<&String> = (old.file_assets.keys().chain(new.file_assets.keys()))
-            .filter(|path| old.file_assets.get(*path) != new.file_assets.get(*path))
-            .collect();
-        let has_other_cgroups = old.cgroup_driver != new.cgroup_driver;
-        let encryption = [from, to].map(|config| config.secrets.get(&SecretName::EncryptionConfig));
-        let restarts = |service: &&str| {
-            let own = component(to, service);
-            let flags = own
-                .iter()
-                .flat_map(Component::flag_values)
-                .map(|(_, value)| value)
-                .collect::<Vec<_>>();
-            let reads =
-                |path: &&String| flags.contains(path) || path.contains(&format!("/{service}"));
-            let besides = match *service {
-                "kube-apiserver" => {
-                    from.additional_sans != to.additional_sans || encryption[0] != encryption[1]
-                }
-                "containerd" => has_other_cgroups || old.containerd != new.containerd,
-                "kubelet" => has_other_cgroups || old.cloud_registries != new.cloud_registries,
-                _ => false,
-            };
-            besides
-                || own != component(from, service)
-                || has_other(service.trim_end_matches("-events"))
-                || files.iter().any(reads)
-        };
-
-        let [kubelets, runtimes] = ["kubelet", "containerd"]
-            .map(|service| [from, to].map(|config| component(config, service).unwrap_or_default()));
-        let for_pods = kubelets.each_ref().map(|own| {
-            let matters = |(name, _): &(&String, _)| {
-                FOR_PODS
-                    .iter()
-                    .any(|part| name.to_lowercase().contains(part))
-            };
-            own.flags
-                .iter()
-                .chain(&own.config)
-                .filter(matters)
-                .collect::<Vec<_>>()
-        });
-        let drains = from.kubelet().minor() != to.kubelet().minor()
-            || for_pods[0] != for_pods[1]
-            || has_other_cgroups
-            || ["containerd", "runc"].into_iter().any(has_other)
-            || (old.containerd.skip_install, &old.containerd.config_override)
-                != (new.containerd.skip_install, &new.containerd.config_override)
-            || PLACES
-                .iter()
-                .any(|flag| runtimes[0].flag(flag) != runtimes[1].flag(flag));
-        let services = &SERVICES[if to.role == Role::ControlPlane {
-            0
-        } else {
-            SERVICES.len() - 3
-        }..];
-        Self {
-            restarts: services.iter().copied().filter(restarts).collect(),
-            drains,
-        }
-    }
-
-    /// Whether a control plane must leave the balancers first.
-    pub fn withdraws(&self) -> bool {
-        SERVICES[..SERVING]
+        let settings = kubelet.flags.into_iter().chain(kubelet.config);
+        settings
+            .filter(|(name, _)| affects_pods(name))
+            .collect::<Vec<_>>()
+    };
+    let old_containerd = component(from, "containerd").unwrap_or_default();
+    let new_containerd = component(to, "containerd").unwrap_or_default();
+    from.kubelet().minor() != to.kubelet().minor()
+        || pod_settings(from) != pod_settings(to)
+        || old.cgroup_driver != new.cgroup_driver
+        || binary_changes(from, to, "containerd")
+        || binary_changes(from, to, "runc")
+        || old.containerd.skip_install != new.containerd.skip_install
+        || old.containerd.config_override != new.containerd.config_override
+        || CONTAINERD_PATH_FLAGS
             .iter()
-            .any(|service| self.restarts.contains(service))
-    }
+            .any(|flag| old_containerd.flag(flag) != new_containerd.flag(flag))
 }
 
 #[cfg(test)]
 mod tests {
-    use windlass_spec::{Architecture, ClusterId, Lock, MachineTraits, Manifest, catalog};
+    use windlass_spec::{Architecture, ClusterId, Lockfile, MachineTraits, Manifest, catalog};
 
     use super::*;
 
@@ -155,7 +169,7 @@ mod tests {
         assets
             .iter_mut()
             .for_each(|asset| asset.sha256 = Some(asset.version.clone()));
-        let lock = Lock::new(
+        let lock = Lockfile::new(
             &cluster,
             ClusterId::from_random([1; 8]),
             Architecture::Amd64,
@@ -227,12 +241,12 @@ mod tests {
                 true,
             ),
         ];
-        for (before, after, restarts, drains, withdraws) in cases {
-            let swap = Swap::between(&control_plane(before), &control_plane(after));
-            let names = Vec::from_iter(swap.restarts.clone()).join(" ");
+        for (before, after, restarts, drains, steps_down) in cases {
+            let update = InPlaceUpdate::between(&control_plane(before), &control_plane(after));
+            let names = Vec::from_iter(update.restarts.clone()).join(" ");
             assert_eq!(
-                (names.as_str(), swap.drains, swap.withdraws()),
-                (restarts, drains, withdraws),
+                (names.as_str(), update.drains, update.steps_down()),
+                (restarts, drains, steps_down),
                 "{after}"
             );
         }
@@ -242,10 +256,10 @@ mod tests {
             ))
         });
         let halfway = new.with_kubelet_of(&old);
-        assert!(!Swap::between(&old, &halfway).drains);
+        assert!(!InPlaceUpdate::between(&old, &halfway).drains);
         assert_eq!(
-            Swap::between(&halfway, &new),
-            Swap {
+            InPlaceUpdate::between(&halfway, &new),
+            InPlaceUpdate {
                 restarts: ["kubelet", "kube-proxy"].into(),
                 drains: true
             }

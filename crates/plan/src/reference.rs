@@ -1,4 +1,5 @@
-//! References in properties, to what only the cloud can name: `«subnet a»` for its id, or `«balancer api#dns_name»`.
+//! References in properties, to what only the cloud can name: `«subnet a»` for its id, or
+//! `«balancer api#dns_name»`.
 
 use std::fmt::Display;
 
@@ -8,7 +9,7 @@ pub fn reference(to: impl Display) -> String {
     format!("«{to}»")
 }
 
-/// Each piece of plain text, with the reference that follows it.
+/// Splits a text into pieces of plain text, each with the reference that follows it.
 pub fn pieces(text: &str) -> impl Iterator<Item = (&str, Option<&str>)> {
     text.split_inclusive('»').map(|piece| {
         match piece
@@ -21,7 +22,7 @@ pub fn pieces(text: &str) -> impl Iterator<Item = (&str, Option<&str>)> {
     })
 }
 
-/// Calls `change` on every text in a value, keys aside.
+/// Calls `change` on every string in a value, but not on its keys.
 pub fn each_text(value: &mut Value, change: &mut impl FnMut(&mut String)) {
     match value {
         Value::String(text) => change(text),

@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use crate::diff::{Change, diff};
+use crate::facts::Facts;
 use crate::resource::{Condition, Desired, Observed, ResourceId};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -34,8 +35,27 @@ pub struct Step {
     pub changes: Vec<Change>,
     /// The desired properties or, for a deletion, the observed ones.
     pub properties: Value,
+    /// The facts of the same resource that `properties` comes from.
+    #[serde(skip)]
+    pub facts: Facts,
     /// The resources whose steps must have finished.
     pub after: BTreeSet<ResourceId>,
+}
+
+impl Step {
+    /// A step with no reason, properties or dependencies, to report work that no plan has listed.
+    pub fn new(action: Action, resource: ResourceId) -> Self {
+        Self {
+            action,
+            resource,
+            reason: String::new(),
+            destructive: matches!(action, Action::Replace | Action::Delete),
+            changes: Vec::new(),
+            properties: Value::Object(Default::default()),
+            facts: Facts::default(),
+            after: BTreeSet::new(),
+        }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Default, Serialize)]
@@ -56,7 +76,7 @@ pub fn plan(desired: &[Desired], observed: &[Observed]) -> Result<Plan, Conflict
         .iter()
         .map(|resource| (&resource.id, resource))
         .collect();
-    let mut ours = HashMap::new();
+    let mut owned = HashMap::new();
     for resource in observed {
         match &resource.condition {
             Condition::Foreign(detail) if wanted.contains_key(&resource.id) => {
@@ -66,13 +86,15 @@ pub fn plan(desired: &[Desired], observed: &[Observed]) -> Result<Plan, Conflict
                 });
             }
             Condition::Foreign(_) => {}
-            _ => drop(ours.insert(&resource.id, resource)),
+            _ => {
+                owned.insert(&resource.id, resource);
+            }
         }
     }
 
     let mut steps: Vec<Step> = desired
         .iter()
-        .filter_map(|want| converge(want, ours.get(&want.id).copied()))
+        .filter_map(|want| converge(want, owned.get(&want.id).copied()))
         .collect();
     let changing: HashSet<ResourceId> = steps.iter().map(|step| step.resource.clone()).collect();
     for step in &mut steps {
@@ -82,50 +104,45 @@ pub fn plan(desired: &[Desired], observed: &[Observed]) -> Result<Plan, Conflict
             .collect();
     }
 
-    let is_doomed = |resource: &&Observed| {
+    let is_unwanted = |resource: &&Observed| {
         !wanted.contains_key(&resource.id) && !matches!(resource.condition, Condition::Foreign(_))
     };
-    let mut users = HashMap::<&ResourceId, Vec<ResourceId>>::new();
-    for resource in observed.iter().filter(is_doomed) {
-        resource
-            .needs
-            .iter()
-            .for_each(|need| users.entry(need).or_default().push(resource.id.clone()));
-    }
-    steps.extend(observed.iter().rev().filter(is_doomed).map(|resource| {
-        Step {
-            action: Action::Delete,
-            resource: resource.id.clone(),
-            reason: if desired.is_empty() {
-                "the cluster is being deleted"
-            } else {
-                "no longer in the manifest"
-            }
-            .into(),
-            destructive: true,
-            changes: Vec::new(),
-            properties: resource.properties.clone(),
-            after: changing
-                .iter()
-                .cloned()
-                .chain(users.remove(&resource.id).unwrap_or_default())
-                .collect(),
+    let mut dependents = HashMap::<&ResourceId, Vec<ResourceId>>::new();
+    for resource in observed.iter().filter(is_unwanted) {
+        for need in &resource.needs {
+            dependents
+                .entry(need)
+                .or_default()
+                .push(resource.id.clone());
         }
-    }));
+    }
+    let reason = if desired.is_empty() {
+        "the cluster is being deleted"
+    } else {
+        "no longer in the manifest"
+    };
+    for resource in observed.iter().rev().filter(is_unwanted) {
+        let dependents = dependents.remove(&resource.id).unwrap_or_default();
+        steps.push(Step {
+            reason: reason.into(),
+            properties: resource.properties.clone(),
+            facts: resource.facts.clone(),
+            after: changing.iter().cloned().chain(dependents).collect(),
+            ..Step::new(Action::Delete, resource.id.clone())
+        });
+    }
     Ok(Plan { steps })
 }
 
+/// The step that makes a resource what it should be, unless it is that already.
 fn converge(want: &Desired, have: Option<&Observed>) -> Option<Step> {
     let step = |action, reason: &str, changes| {
-        let (resource, properties) = (want.id.clone(), want.properties.clone());
         Some(Step {
-            action,
-            resource,
             reason: reason.into(),
-            destructive: action == Action::Replace,
             changes,
-            properties,
-            after: BTreeSet::new(),
+            properties: want.properties.clone(),
+            facts: want.facts.clone(),
+            ..Step::new(action, want.id.clone())
         })
     };
     let Some(have) = have else {
@@ -143,7 +160,7 @@ fn converge(want: &Desired, have: Option<&Observed>) -> Option<Step> {
     }
 }
 
-/// What a resource needs, directly or through others.
+/// Returns all that a resource needs, directly or through others.
 fn all_needs<'a>(
     id: &ResourceId,
     wanted: &HashMap<&ResourceId, &'a Desired>,
@@ -166,7 +183,7 @@ mod tests {
     use super::*;
 
     fn id(name: &str) -> ResourceId {
-        ResourceId::new("thing", name)
+        ResourceId::provider("thing", name)
     }
 
     fn want(name: &str, properties: Value) -> Desired {
@@ -261,6 +278,39 @@ mod tests {
         assert_eq!(
             (steps[0].action, steps[0].reason.as_str()),
             (Action::Update, "it is stopped")
+        );
+    }
+
+    #[test]
+    fn steps_carry_the_facts_of_their_resources_and_serialize_only_the_properties() {
+        let instance = windlass_spec::Instance {
+            name: "control-plane-1".into(),
+            group: "control-plane".into(),
+            role: windlass_spec::Role::ControlPlane,
+            etcd_member: Some("a".into()),
+        };
+        let mut template = have("template", json!({ "size": 1 }));
+        template.set_group("nodes");
+        let steps = plan(&[Desired::instance(&instance)], &[template])
+            .unwrap()
+            .steps;
+
+        assert_eq!(steps[0].facts.etcd_member(), Some("a"));
+        assert_eq!(steps[0].facts.group.as_deref(), Some("control-plane"));
+        assert_eq!(steps[0].properties, json!(instance));
+        assert_eq!(steps[1].facts.group.as_deref(), Some("nodes"));
+        assert_eq!(
+            json!(steps[1]),
+            json!({
+                "action": "delete",
+                "kind": "thing",
+                "name": "template",
+                "reason": "no longer in the manifest",
+                "destructive": true,
+                "changes": [],
+                "properties": { "size": 1, "group": "nodes" },
+                "after": [{ "kind": "instance", "name": "control-plane-1" }],
+            })
         );
     }
 }

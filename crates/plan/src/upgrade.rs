@@ -345,7 +345,7 @@ mod tests {
             Architecture::Amd64,
         )
         .unwrap();
-        let lock = Lock::new(
+        let lock = Lockfile::new(
             &cluster,
             ClusterId::from_random([1; 8]),
             Architecture::Amd64,

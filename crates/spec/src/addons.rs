@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
+
+use crate::network::PodNetwork;
 
 #[derive(Debug, Clone, PartialEq, Eq, Default)]
 pub struct Addons {
@@ -11,7 +12,7 @@ pub struct Addons {
     pub enabled: BTreeSet<&'static str>,
     /// The cluster's `spec`, with each value in its one proper form.
     pub spec: Value,
-    /// Each group's, likewise.
+    /// Each group's `spec`, in the same form.
     pub groups: BTreeMap<String, Value>,
     /// The items of `spec.addons`, by name.
     pub items: BTreeMap<String, AddonItem>,
@@ -19,7 +20,7 @@ pub struct Addons {
     pub registry: Option<String>,
     /// The cluster's id, once it has one.
     pub id: String,
-    /// As in the lock.
+    /// The owner id of the records of external-dns, as the lockfile has it.
     pub dns_owner: Option<String>,
 }
 
@@ -62,30 +63,63 @@ pub struct AddonItem {
     pub timeout_seconds: Option<u32>,
 }
 
-/// Named as its section of `spec.networking`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Default, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum PodNetwork {
-    #[default]
-    Kubenet,
-    Cni,
-    Calico,
-    Cilium,
-    AmazonVpc,
-    Flannel,
-    /// As kubenet, with each node's range an alias of its machine.
-    Gce,
+/// What in its section of the manifest switches an addon on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Switch {
+    /// It is the cluster's pod network.
+    Network(PodNetwork),
+    /// It is off unless `enabled` is true.
+    Enabled,
+    /// It is on unless `enabled` is false, on the platforms that can run it.
+    Default,
+    /// It is on if the section is there.
+    Present,
+    /// It is on if `provider` names it.
+    Provider,
 }
 
-impl PodNetwork {
-    /// Whether the agent itself gives pods their links.
-    pub fn is_built_in(self) -> bool {
-        matches!(self, Self::Kubenet | Self::Gce)
+/// A section of the manifest that installs built-in releases.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct AddonSection {
+    pub path: &'static str,
+    pub switch: Switch,
+    pub releases: &'static [&'static str],
+}
+
+#[rustfmt::skip]
+impl AddonSection {
+    /// These run on every platform whose control plane Windlass runs.
+    pub const PORTABLE: [Self; 9] = [
+        Self::new("networking.calico", Switch::Network(PodNetwork::Calico), &["calico-crds", "calico"]),
+        Self::new("networking.cilium", Switch::Network(PodNetwork::Cilium), &["cilium"]),
+        Self::new("networking.flannel", Switch::Network(PodNetwork::Flannel), &["flannel"]),
+        Self::new("kubeDNS.nodeLocalDNS", Switch::Enabled, &["node-local-dns"]),
+        Self::new("metricsServer", Switch::Enabled, &["metrics-server"]),
+        Self::new("nodeProblemDetector", Switch::Enabled, &["node-problem-detector"]),
+        Self::new("certManager", Switch::Enabled, &["cert-manager"]),
+        Self::new("snapshotController", Switch::Enabled, &["snapshot-controller"]),
+        Self::new("logShipper", Switch::Enabled, &["fluent-bit", "fluent-bit-events"]),
+    ];
+
+    // These need a cloud, so each platform lists those that it supports.
+    pub const CLOUD_CONTROLLER: Self = Self::new("cloudControllerManager", Switch::Default, &["cloud-controller-manager"]);
+    pub const CLUSTER_AUTOSCALER: Self = Self::new("clusterAutoscaler", Switch::Enabled, &["cluster-autoscaler"]);
+    pub const EXTERNAL_DNS: Self = Self::new("externalDns", Switch::Provider, &["external-dns"]);
+    pub const GPU_OPERATOR: Self = Self::new("containerd.nvidiaGPU", Switch::Enabled, &["gpu-operator"]);
+
+    pub const fn new(path: &'static str, switch: Switch, releases: &'static [&'static str]) -> Self {
+        Self { path, switch, releases }
     }
 }
 
-impl std::fmt::Display for PodNetwork {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.serialize(f)
-    }
+/// A setting of an addon that works only on some platforms, though the addon itself runs on more.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum AddonFeature {
+    CiliumEni,
+    CalicoSourceDestinationCheck,
+    CertManagerHostedZones,
+    AutoscalerStaticInstanceList,
+    AutoscalerPriceExpander,
+    /// The default StorageClass and VolumeSnapshotClass, which need a CSI driver.
+    StorageClasses,
 }

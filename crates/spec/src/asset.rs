@@ -1,5 +1,6 @@
 //! A file that nodes need, and where it comes from.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
@@ -95,3 +96,25 @@ impl Asset {
         !matches!(self.origin, Origin::System { .. })
     }
 }
+
+/// What the manifest says about where binaries come from.
+#[derive(Debug, Clone, PartialEq, Eq, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AssetSettings {
+    pub source: Option<AssetSource>,
+    pub file_repository: Option<String>,
+    /// Versions that differ from the catalog's, by asset name.
+    pub versions: BTreeMap<String, String>,
+    /// Files that take the place of the catalog's, by `<asset name>/<architecture>`.
+    pub downloads: BTreeMap<String, Download>,
+    /// Every group's machines have a containerd and a runc of their own.
+    #[serde(default, skip_serializing_if = "crate::settings::is_default")]
+    pub skips_runtime: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Download {
+    pub url: String,
+    pub sha256: String,
+}
+

@@ -1,36 +1,25 @@
 //! A cluster with every default filled in.
 
 use std::collections::BTreeMap;
-use std::fmt;
-use std::net::Ipv4Addr;
-use std::str::FromStr;
 
-use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
-use crate::addons::{Addons, PodNetwork};
-use crate::asset::{Architecture, AssetSource};
-use crate::aws::Aws;
+use crate::addons::Addons;
+use crate::asset::{Architecture, AssetSettings, Download};
 use crate::catalog::ChannelName;
-use crate::gce::Gce;
-use crate::managed::Managed;
-use crate::metal::{Host, Metal};
-use crate::names::{ClusterName, InvalidValue, KubernetesVersion};
-use crate::place::Place;
-use crate::settings::NodeSettings;
-use crate::taint::Taint;
+use crate::group::{Group, Instance};
+use crate::location::CloudLocation;
+use crate::names::{ClusterName, KubernetesVersion};
+use crate::network::Network;
+use crate::platform::{Platform, PlatformSettings, aws, gce, local, managed, metal};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Cluster {
     pub name: ClusterName,
-    pub cloud: Cloud,
-    pub local: Local,
-    pub aws: Option<Aws>,
-    pub metal: Option<Metal>,
-    pub gce: Option<Gce>,
-    pub managed: Option<Managed>,
+    pub platform: Platform,
+    pub platform_settings: PlatformSettings,
     pub kubernetes_version: KubernetesVersion,
-    /// The manifest says `portable` for that.
+    /// Whether the manifest says `portable` in place of a version.
     pub is_portable: bool,
     pub channel: ChannelName,
     /// How many workers a roll has under way at once.
@@ -85,263 +74,95 @@ pub struct KeySettings {
     pub kms_key: Option<String>,
 }
 
-/// Where the machines run.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Cloud {
-    Local,
-    Metal,
-    Aws,
-    Gce,
-    Eks,
-    Gke,
-    Aks,
-}
-
-impl Cloud {
-    pub const MANAGED: [Self; 3] = [Self::Eks, Self::Gke, Self::Aks];
-
-    /// Whether the cloud runs the control plane, and boots the nodes.
-    pub fn is_managed(self) -> bool {
-        Self::MANAGED.contains(&self)
-    }
-}
-
-impl fmt::Display for Cloud {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
-    }
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Local {
-    pub isolated: bool,
-    pub api_port: Option<u16>,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Network {
-    /// Every address, for hosts of which the manifest does not say.
-    pub nodes: Ipv4Net,
-    pub pods: Ipv4Net,
-    pub services: Ipv4Net,
-    pub non_masquerade: Ipv4Net,
-    pub dns_domain: String,
-    /// The prefix length of each node's part of `pods`.
-    pub node_prefix: u8,
-    #[serde(default, skip_serializing_if = "crate::settings::is_default")]
-    pub provider: PodNetwork,
-}
-
-impl Network {
-    /// The address of the Service `kubernetes`.
-    pub fn api_service(&self) -> Ipv4Addr {
-        self.service_address(1)
-    }
-
-    pub fn dns_service(&self) -> Ipv4Addr {
-        self.service_address(10)
-    }
-
-    /// Fails if no node may have this address.
-    pub fn admits(&self, address: Ipv4Addr) -> Result<(), String> {
-        let taken = [
-            ("podCIDR", self.pods),
-            ("serviceClusterIPRange", self.services),
-        ];
-        match taken
-            .into_iter()
-            .find(|(_, range)| range.contains(&address))
-        {
-            Some((field, range)) => Err(format!("{address} is inside {field} {range}")),
-            None if !self.nodes.contains(&address) => {
-                Err(format!("{address} is outside networkCIDR {}", self.nodes))
-            }
-            None => Ok(()),
+/// Each provider reaches its own settings through one of these. Code that serves every platform must not use them,
+/// because a new platform would silently take the other branch.
+impl Cluster {
+    pub fn local(&self) -> Option<&local::Local> {
+        match &self.platform_settings {
+            PlatformSettings::Local(settings) => Some(settings),
+            _ => None,
         }
     }
 
-    /// The issuer of service accounts' tokens, unless the manifest names another.
-    pub fn token_issuer(&self) -> String {
-        format!("https://kubernetes.default.svc.{}", self.dns_domain)
-    }
-
-    fn service_address(&self, offset: u32) -> Ipv4Addr {
-        self.services
-            .network()
-            .to_bits()
-            .wrapping_add(offset)
-            .into()
-    }
-}
-
-/// What the manifest says about where binaries come from.
-#[derive(Debug, Clone, PartialEq, Eq, Default, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct AssetSettings {
-    pub source: Option<AssetSource>,
-    pub file_repository: Option<String>,
-    /// Versions that differ from the catalog's, by asset name.
-    pub versions: BTreeMap<String, String>,
-    /// Files that take the place of the catalog's, by `<asset name>/<architecture>`.
-    pub downloads: BTreeMap<String, Download>,
-    /// Every group's machines have a containerd and a runc of their own.
-    #[serde(default, skip_serializing_if = "crate::settings::is_default")]
-    pub skips_runtime: bool,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Download {
-    pub url: String,
-    pub sha256: String,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Group {
-    pub name: String,
-    pub role: Role,
-    pub size: u32,
-    pub max_size: u32,
-    /// Absent if the machines have this host's.
-    pub architecture: Option<Architecture>,
-    /// Absent if the provider makes its machines.
-    pub hosts: Option<Vec<Host>>,
-    pub labels: BTreeMap<String, String>,
-    pub taints: Vec<Taint>,
-    pub settings: NodeSettings,
-    pub rolling_update: RollingUpdate,
-}
-
-/// In numbers of nodes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct RollingUpdate {
-    pub max_surge: u32,
-    pub max_unavailable: u32,
-    pub drain_and_terminate: bool,
-}
-
-impl Default for RollingUpdate {
-    fn default() -> Self {
-        Self {
-            max_surge: 0,
-            max_unavailable: 1,
-            drain_and_terminate: true,
+    pub fn metal(&self) -> Option<&metal::Metal> {
+        match &self.platform_settings {
+            PlatformSettings::Metal(settings) => Some(settings),
+            _ => None,
         }
     }
-}
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Default, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum CgroupDriver {
-    #[default]
-    Systemd,
-    Cgroupfs,
-}
-
-impl FromStr for CgroupDriver {
-    type Err = InvalidValue;
-
-    fn from_str(text: &str) -> Result<Self, InvalidValue> {
-        match text {
-            "systemd" => Ok(Self::Systemd),
-            "cgroupfs" => Ok(Self::Cgroupfs),
-            _ => Err(InvalidValue(format!("{text:?} is not systemd or cgroupfs"))),
+    pub fn aws(&self) -> Option<&aws::Aws> {
+        match &self.platform_settings {
+            PlatformSettings::Aws(settings) => Some(settings),
+            _ => None,
         }
     }
-}
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Role {
-    ControlPlane,
-    Node,
-}
-
-impl Role {
-    pub(crate) fn default_size(self) -> u32 {
-        if self == Self::ControlPlane { 1 } else { 2 }
-    }
-}
-
-impl FromStr for Role {
-    type Err = InvalidValue;
-
-    fn from_str(text: &str) -> Result<Self, InvalidValue> {
-        match text {
-            "ControlPlane" | "Master" => Ok(Self::ControlPlane),
-            "Node" => Ok(Self::Node),
-            _ => Err(InvalidValue(format!(
-                "{text:?} is not ControlPlane, Master or Node"
-            ))),
+    pub fn gce(&self) -> Option<&gce::Gce> {
+        match &self.platform_settings {
+            PlatformSettings::Gce(settings) => Some(settings),
+            _ => None,
         }
     }
-}
 
-impl fmt::Display for Role {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(self, f)
+    pub fn managed(&self) -> Option<&managed::Managed> {
+        match &self.platform_settings {
+            PlatformSettings::Managed(settings) => Some(settings),
+            _ => None,
+        }
     }
-}
 
-/// One machine that a group calls for. Its name is its node's name too.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Instance {
-    pub name: String,
-    pub group: String,
-    pub role: Role,
-    pub etcd_member: Option<String>,
-}
+    /// The issuer of service account tokens in an S3 bucket, if the lockfile does not have the bucket's region yet.
+    pub fn unlocated_issuer(&self) -> Option<&aws::Issuer> {
+        self.aws()?.unlocated_issuer()
+    }
 
-impl Group {
-    pub(crate) fn instance_names(&self) -> impl Iterator<Item = String> {
-        let numbered = (1..=self.size)
-            .filter(|_| self.hosts.is_none())
-            .map(|number| format!("{}-{number}", self.name));
-        numbered.chain(self.hosts.iter().flatten().map(|host| host.name.clone()))
+    /// Makes the cluster what it would be with this region of the issuer in its lockfile.
+    pub fn locate_issuer(&mut self, region: String) {
+        if let PlatformSettings::Aws(aws) = &mut self.platform_settings {
+            aws.locate_issuer(region, &mut self.groups);
+        }
     }
 }
 
 impl Cluster {
-    pub fn place(&self) -> Option<&Place> {
-        let others = self
-            .gce
-            .iter()
-            .map(|own| &own.place)
-            .chain(self.managed.iter().map(|own| &own.place));
-        self.aws.iter().map(|own| &own.place).chain(others).next()
+    /// Where the cluster is in its cloud, if it is in one.
+    pub fn location(&self) -> Option<&CloudLocation> {
+        self.platform_settings.queries().location()
     }
 
-    /// Those that its groups run, where they can be told from the catalog's.
+    /// The images that its groups run, where their names can be compared with the catalog's.
     pub fn images(&self) -> Vec<&str> {
-        self.gce
-            .iter()
-            .flat_map(|gce| &gce.groups)
-            .map(|own| own.image.as_str())
-            .collect()
+        self.platform_settings.queries().catalog_images()
+    }
+
+    /// The image that a group's machines boot on a cloud, by the cloud's name for it.
+    pub fn image_of(&self, group: &str) -> Option<&str> {
+        self.platform_settings.queries().image_of(group)
+    }
+
+    /// The agent that `spec.assets.agents` names for an architecture.
+    pub fn pinned_agent(&self, architecture: Architecture) -> Option<&Download> {
+        self.platform_settings.queries().pinned_agent(architecture)
     }
 
     /// Whether the cloud keeps each group at its size, under names of its choice.
     pub fn has_cloud_groups(&self) -> bool {
-        !matches!(self.cloud, Cloud::Local | Cloud::Metal)
+        self.platform.traits().machines.are_named_by_cloud()
     }
 
-    /// The names of the groups of bastions. They are no nodes, so `groups` does not have them.
+    /// The names of the groups of bastions. They are not nodes, so `groups` does not have them.
     pub fn bastion_groups(&self) -> Vec<&str> {
-        let fleets = self.aws.iter().flat_map(|aws| &aws.groups);
-        fleets
-            .filter(|fleet| fleet.role.is_none())
-            .map(|fleet| fleet.name.as_str())
-            .collect()
+        self.platform_settings.queries().bastion_groups()
     }
 
     pub fn wants(&self, instance: &Instance) -> bool {
-        let is_its = |group: &Group| {
-            self.has_cloud_groups() || group.instance_names().any(|own| own == instance.name)
+        let calls_for_it = |group: &Group| {
+            self.has_cloud_groups() || group.instance_names().any(|name| name == instance.name)
         };
         self.groups
             .iter()
-            .any(|group| group.name == instance.group && is_its(group))
+            .any(|group| group.name == instance.group && calls_for_it(group))
     }
 
     /// The instances that the groups call for, control planes first.

@@ -8,7 +8,7 @@ use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
-use crate::manifest::Kind;
+use crate::kind::Kind;
 
 /// Of a longer line, such as a whole file of JSON, only this much around the finding is shown.
 const SHOWN: usize = 200;
@@ -61,13 +61,12 @@ impl Source {
     /// The number of the line that holds a byte, counted from 1, and where that line is, without its end.
     pub fn line_at(&self, offset: usize) -> (usize, Range<usize>) {
         let number = self.line_starts.partition_point(|start| *start <= offset);
-        let (start, end) = (
-            self.line_starts[number - 1],
-            self.line_starts
-                .get(number)
-                .copied()
-                .unwrap_or(self.text.len()),
-        );
+        let start = self.line_starts[number - 1];
+        let end = self
+            .line_starts
+            .get(number)
+            .copied()
+            .unwrap_or(self.text.len());
         (
             number,
             start..start + self.text[start..end].trim_end_matches(['\r', '\n']).len(),
@@ -180,7 +179,8 @@ impl Serialize for Diagnostic {
             hint,
             ..
         } = self;
-        let (file, line) = (self.position().map(|(file, _)| file), self.line());
+        let file = self.position().map(|(file, _)| file);
+        let line = self.line();
         json!({ "severity": severity, "code": code, "kind": kind, "path": path, "file": file, "line": line, "message": message, "hint": hint })
             .serialize(serializer)
     }

@@ -4,46 +4,51 @@
 
 mod addons;
 mod asset;
-pub mod aws;
 pub mod catalog;
 mod cluster;
 mod diagnostic;
 mod fields;
-pub mod gce;
-mod issuer;
-mod lock;
-mod machine_settings;
-pub mod managed;
+mod group;
+mod host;
+mod kind;
+mod location;
+mod lockfile;
 mod manifest;
-mod metal;
 mod names;
+mod network;
 mod node_config;
-mod partition;
-mod place;
+mod platform;
 mod resolve;
 mod settings;
 mod ssh_key;
 mod taint;
 pub mod yaml;
 
-pub use addons::{ACCOUNT, AddonItem, Addons, PodNetwork};
-pub use asset::{Architecture, Asset, AssetSource, Origin};
-pub use cluster::{
-    AssetSettings, CgroupDriver, Cloud, Cluster, Download, Group, Instance, KeySettings, Local,
-    Network, Role, RollingUpdate, Upkeep,
-};
+pub use addons::{ACCOUNT, AddonItem, Addons};
+pub use asset::{Architecture, Asset, AssetSettings, AssetSource, Download, Origin};
+pub use cluster::{Cluster, KeySettings, Upkeep};
 pub use diagnostic::{Code, Diagnostic, Diagnostics, Severity};
 pub use fields::{field_reference, parse_amount, parse_duration, schema};
-pub use lock::Lock;
-pub use manifest::{CloudShape, Document, Kind, LeftOut, Manifest, Settings, Shape, decode, lint};
-pub use metal::{Host, Login, Metal};
+pub use group::{Group, Instance, Role, RollingUpdate};
+pub use host::{Host, Login};
+pub use kind::Kind;
+pub use location::{CloudLocation, DnsZone, RegionalSubnet, ZoneSize};
+pub use lockfile::Lockfile;
+pub use manifest::{Document, Manifest, Settings, Shape, decode};
 pub use names::{
     ClusterId, ClusterName, InvalidValue, KubernetesVersion, Revision, Secret, shortened,
 };
+pub use network::{Network, PodNetwork};
 pub use node_config::{KUBELET_SYSCTLS, MachineTraits, NodeConfig};
-pub use place::{DnsZone, Place, RegionalSubnet, Share};
+pub use platform::local::Local;
+pub use platform::metal::Metal;
+pub use platform::{
+    CloudShape, MachineKind, Platform, PlatformSettings, PlatformTraits, aws, gce, managed,
+};
+pub use resolve::{LeftOut, lint};
 pub use settings::{
-    Component, Containerd, FileAsset, Hook, HookAction, NodeSettings, SecretName, UpdatePolicy,
+    CgroupDriver, Component, Containerd, FileAsset, Hook, HookAction, NodeSettings, SecretName,
+    UpdatePolicy,
 };
 pub use ssh_key::SshKey;
 pub use taint::Taint;

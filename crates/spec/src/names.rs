@@ -261,6 +261,15 @@ impl ClusterName {
     }
 }
 
+/// Lists items as a sentence does: `a, b or c`.
+pub(crate) fn alternatives(items: impl IntoIterator<Item: fmt::Display>) -> String {
+    let words: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
+    match words.split_last() {
+        Some((last, others)) if !others.is_empty() => format!("{} or {last}", others.join(", ")),
+        _ => words.concat(),
+    }
+}
+
 /// A name of at most `limit` characters. One that must be cut ends in a hash of the whole.
 pub fn shortened(name: &str, limit: usize) -> String {
     if name.len() <= limit {

@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::asset::{Asset, Origin};
-use crate::cluster::{Cluster, Group, Network, Role};
+use crate::cluster::Cluster;
 use crate::fields::{self, Class, Entry};
-use crate::lock::Lock;
+use crate::group::{Group, Role};
+use crate::lockfile::Lockfile;
 use crate::names::{KubernetesVersion, Revision};
+use crate::network::Network;
 use crate::settings::{NodeSettings, SecretName, is_default};
 use crate::taint::Taint;
 
@@ -85,21 +87,14 @@ impl NodeConfig {
     pub fn new(
         cluster: &Cluster,
         group: &Group,
-        lock: &Lock,
+        lock: &Lockfile,
         traits: MachineTraits,
         secrets: &BTreeMap<SecretName, Revision>,
     ) -> Self {
         let is_control_plane = group.role == Role::ControlPlane;
         let is_users = |asset: &Asset| group.settings.containerd.skip_install && asset.is_runtime();
-        let is_other = group
-            .architecture
-            .is_some_and(|own| own != lock.architecture);
-        let assets = if is_other {
-            &lock.other_assets
-        } else {
-            &lock.assets
-        };
-        let assets = assets
+        let assets = lock
+            .assets_for(lock.architecture_of(group))
             .iter()
             .filter(|asset| (is_control_plane || !asset.control_plane_only) && !is_users(asset));
         let mut secrets = secrets.clone();
@@ -174,7 +169,7 @@ impl NodeConfig {
         }
         Self {
             kubelet_version: Some(older.kubelet().clone())
-                .filter(|own| *own != self.kubernetes_version),
+                .filter(|version| *version != self.kubernetes_version),
             ..config
         }
     }
@@ -191,7 +186,7 @@ impl NodeConfig {
         crate::catalog::release_of(
             self.assets
                 .get(asset)
-                .filter(|own| own.version != OF_IMAGE)?,
+                .filter(|asset| asset.version != OF_IMAGE)?,
         )
     }
 

@@ -8,7 +8,6 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::cluster::CgroupDriver;
 use crate::names::InvalidValue;
 
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -242,3 +241,24 @@ impl fmt::Display for SecretName {
         self.serialize(f)
     }
 }
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum CgroupDriver {
+    #[default]
+    Systemd,
+    Cgroupfs,
+}
+
+impl FromStr for CgroupDriver {
+    type Err = InvalidValue;
+
+    fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        match text {
+            "systemd" => Ok(Self::Systemd),
+            "cgroupfs" => Ok(Self::Cgroupfs),
+            _ => Err(InvalidValue(format!("{text:?} is not systemd or cgroupfs"))),
+        }
+    }
+}
+

@@ -32,12 +32,10 @@ impl FromStr for SshKey {
     fn from_str(text: &str) -> Result<Self, InvalidValue> {
         let line = text.trim();
         let mut words = line.split_whitespace();
-        let (algorithm, bytes) = (
-            words.next().unwrap_or_default(),
-            words
-                .next()
-                .and_then(|data| BASE64_STANDARD.decode(data).ok()),
-        );
+        let algorithm = words.next().unwrap_or_default();
+        let bytes = words
+            .next()
+            .and_then(|data| BASE64_STANDARD.decode(data).ok());
         // The data starts with the algorithm's name again, after its length.
         let is_key = |bytes: &Vec<u8>| {
             bytes

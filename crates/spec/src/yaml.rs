@@ -328,7 +328,8 @@ impl<'a> Reader<'a> {
     }
 
     fn mapping(&mut self, path: &str, depth: usize) -> Read<Value> {
-        let (mut own, mut merged) = (Map::new(), Map::new());
+        let mut written = Map::new();
+        let mut merged = Map::new();
         loop {
             let (key, key_span) = match self.next()? {
                 (Event::MappingEnd, _) => break,
@@ -339,8 +340,9 @@ impl<'a> Reader<'a> {
                 (_, span) => return Err(syntax(self.source, span, "a key must be plain text")),
             };
             let (event, span) = self.next()?;
-            let (section, path) = (path, join(path, &key));
-            if own.contains_key(&key) && self.dialect == Dialect::Manifest {
+            let section = path;
+            let path = join(path, &key);
+            if written.contains_key(&key) && self.dialect == Dialect::Manifest {
                 let first = self
                     .places
                     .get(&path)
@@ -391,7 +393,7 @@ impl<'a> Reader<'a> {
                             key: key_span.clone(),
                             value: key_span.clone(),
                         };
-                        if !own.contains_key(&name) {
+                        if !written.contains_key(&name) {
                             self.places.insert(join(section, &name), place);
                         }
                         merged.entry(name).or_insert(value);
@@ -399,11 +401,11 @@ impl<'a> Reader<'a> {
                 }
                 if self.dialect == Dialect::Go {
                     // There a merge also overrides the keys that stand above it.
-                    own.append(&mut merged);
+                    written.append(&mut merged);
                 }
-            } else if let Some(hidden) = own.insert(key.clone(), value)
+            } else if let Some(hidden) = written.insert(key.clone(), value)
                 && self.dialect == Dialect::Go
-                && hidden != own[&key]
+                && hidden != written[&key]
             {
                 // Two kubeconfigs that were joined with `cat` have each key twice. The first one's credentials must
                 // outlast a rewrite, although kubectl does not see them.
@@ -415,7 +417,7 @@ impl<'a> Reader<'a> {
                 );
             }
         }
-        merged.extend(own);
+        merged.extend(written);
         Ok(merged.into())
     }
 }
@@ -449,3 +451,13 @@ fn byte_range(span: Span) -> Range<usize> {
 fn syntax(source: &Arc<Source>, span: Range<usize>, message: impl Into<String>) -> Box<Diagnostic> {
     Box::new(Diagnostic::new(Code::Syntax, message).at(source, span))
 }
+
+/// A scalar as text: a label's `true` or a name's `1` is text to its reader.
+pub(crate) fn scalar_text(value: &Value) -> Option<String> {
+    match value {
+        Value::String(text) => Some(text.clone()),
+        Value::Bool(_) | Value::Number(_) => Some(value.to_string()),
+        _ => None,
+    }
+}
+

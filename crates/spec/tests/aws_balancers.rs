@@ -7,7 +7,7 @@ use windlass_spec::*;
 fn resolve(
     more: &str,
     bastion_subnets: &str,
-    lock: Option<&Lock>,
+    lock: Option<&Lockfile>,
 ) -> Result<(Cluster, Diagnostics), Diagnostics> {
     let cluster = format!(
         "cloudProvider: aws, networking: {{calico: {{}}}}, kubernetesApiAccess: [192.0.2.0/24], subnets: [\
@@ -36,7 +36,8 @@ fn chosen(more: &str, bastion_subnets: &str) -> Vec<String> {
     resolve(more, bastion_subnets, None)
         .unwrap()
         .0
-        .aws
+        .aws()
+        .cloned()
         .unwrap()
         .bastion_subnets
 }
@@ -57,7 +58,7 @@ fn the_bastions_load_balancer_is_in_public_subnets_unless_it_is_internal() {
 #[test]
 fn an_internet_facing_load_balancer_in_a_private_subnet_is_refused_unless_the_cluster_exists() {
     let cluster = resolve("", "a", None).unwrap().0;
-    let lock = Lock::new(
+    let lock = Lockfile::new(
         &cluster,
         ClusterId::from_random([1; 8]),
         Architecture::Amd64,
@@ -77,6 +78,9 @@ fn an_internet_facing_load_balancer_in_a_private_subnet_is_refused_unless_the_cl
         assert!(errors.to_string().contains(words), "{errors}");
         let (cluster, warnings) = resolve(more, bastion_subnets, Some(&lock)).unwrap();
         assert!(warnings.to_string().contains(words), "{warnings}");
-        assert_eq!(cluster.aws.unwrap().bastion_subnets, ["utility-a"]);
+        assert_eq!(
+            cluster.aws().cloned().unwrap().bastion_subnets,
+            ["utility-a"]
+        );
     }
 }

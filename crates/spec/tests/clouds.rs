@@ -13,7 +13,7 @@ const AZURE: &str = "cloudProvider: aks, subnets: [{name: a, region: westeurope}
 fn resolve(
     cluster: &str,
     groups: &[&str],
-    lock: Option<&Lock>,
+    lock: Option<&Lockfile>,
 ) -> Result<(Cluster, Diagnostics), Diagnostics> {
     let document = |kind: &str, name: String, spec: &str| {
         let spec: Value = yaml::from_str(&format!("{{{spec}}}")).unwrap();
@@ -33,7 +33,7 @@ fn resolve(
 fn on_gce(
     cluster: &str,
     workers: &str,
-    lock: Option<&Lock>,
+    lock: Option<&Lockfile>,
 ) -> Result<(Cluster, Diagnostics), Diagnostics> {
     resolve(
         &format!("cloudProvider: gce, {GOOGLE}, {cluster}"),
@@ -42,8 +42,8 @@ fn on_gce(
     )
 }
 
-fn lock(cluster: &Cluster) -> Lock {
-    Lock::new(
+fn lock(cluster: &Cluster) -> Lockfile {
+    Lockfile::new(
         cluster,
         ClusterId::from_random([1; 8]),
         Architecture::Amd64,
@@ -54,10 +54,10 @@ fn lock(cluster: &Cluster) -> Lock {
 
 #[test]
 fn ranges_and_control_planes_are_sized_from_the_node_count_and_never_shrink() {
-    let sizes = |most: u32, lock: Option<&Lock>| {
+    let sizes = |most: u32, lock: Option<&Lockfile>| {
         let workers = format!("maxSize: {most}, zones: [us-east1-b, us-east1-c, us-east1-d]");
         let cluster = on_gce("networking: {gce: {}}", &workers, lock).unwrap().0;
-        let gce = cluster.gce.as_ref().unwrap();
+        let gce = cluster.gce().unwrap();
         let (first, subnet) = (&gce.groups[0], gce.subnets[0].range.unwrap());
         (
             format!(
@@ -89,7 +89,8 @@ fn the_machine_type_chooses_the_architecture_and_the_catalogs_image_follows() {
         let fleet = on_gce("", workers, None)
             .unwrap()
             .0
-            .gce
+            .gce()
+            .cloned()
             .unwrap()
             .groups
             .remove(1);
@@ -155,7 +156,7 @@ fn each_fault_is_named_at_its_field() {
 #[test]
 fn portable_is_one_behind_the_newest_of_all_three_and_stays_as_it_is_locked() {
     let is_offered = |minor: &u32| {
-        [Cloud::Eks, Cloud::Gke, Cloud::Aks]
+        [Platform::Eks, Platform::Gke, Platform::Aks]
             .iter()
             .all(|cloud| catalog::offer(*cloud, *minor).is_some())
     };
@@ -181,11 +182,12 @@ fn portable_is_one_behind_the_newest_of_all_three_and_stays_as_it_is_locked() {
 
 #[test]
 fn an_eks_cluster_that_was_made_without_addons_gets_only_those_that_its_manifest_asks_for() {
-    let addons = |more: &str, lock: &Lock| {
+    let addons = |more: &str, lock: &Lockfile| {
         resolve(&format!("{AMAZON}, {more}"), &[], Some(lock))
             .unwrap()
             .0
-            .managed
+            .managed()
+            .cloned()
             .unwrap()
             .eks_addons
     };
@@ -193,7 +195,7 @@ fn an_eks_cluster_that_was_made_without_addons_gets_only_those_that_its_manifest
     let of_new = addons("", &lock);
     assert!(of_new.vpc_cni && of_new.ebs_csi_driver && of_new.undecided.is_empty());
 
-    lock.place.as_mut().unwrap().has_eks_addons = false;
+    lock.location.as_mut().unwrap().has_eks_addons = false;
     let of_old = addons("eksAddons: {coreDNS: true, vpcCNI: false}", &lock);
     assert!(of_old.core_dns && !of_old.vpc_cni && !of_old.kube_proxy && !of_old.ebs_csi_driver);
     assert_eq!(of_old.undecided, ["spec.eksAddons.kubeProxy"]);

@@ -9,7 +9,7 @@ fn text(cluster: &str, control_plane: &str, workers: &str) -> String {
     format!("{CLUSTER}{cluster}---\n{CONTROL_PLANE}{control_plane}---\n{WORKERS}{workers}")
 }
 
-fn resolve(text: &str, lock: Option<&Lock>) -> Result<Cluster, Diagnostics> {
+fn resolve(text: &str, lock: Option<&Lockfile>) -> Result<Cluster, Diagnostics> {
     Ok(meaning(
         Manifest::parse_all(&[("cluster.yaml".into(), text.into())])?
             .resolve(lock)?
@@ -23,14 +23,14 @@ fn meaning(mut cluster: Cluster) -> Cluster {
     cluster
 }
 
-fn lock(cluster: &Cluster) -> Lock {
+fn lock(cluster: &Cluster) -> Lockfile {
     let assets = catalog::assets(
         &cluster.kubernetes_version,
         &cluster.assets,
         Architecture::Amd64,
     )
     .unwrap();
-    Lock::new(
+    Lockfile::new(
         cluster,
         ClusterId::from_random([1; 8]),
         Architecture::Amd64,
@@ -300,7 +300,7 @@ fn flags_change_only_what_they_name() {
         (
             cluster.groups[1].size,
             cluster.groups[1].taints.len(),
-            cluster.local.isolated
+            cluster.local().unwrap().isolated
         ),
         (5, 1, true)
     );

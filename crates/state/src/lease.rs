@@ -7,20 +7,20 @@
 //! intents, and the changes that wait together share one write.
 
 use std::sync::{Arc, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use crate::documents::LEASE;
 use crate::holder::Process;
 use crate::{Author, Error, Holder, Key, Prefix, Version};
 
 /// How long a command waits for each one that only stores a document.
-const PATIENCE: Duration = Duration::from_secs(30);
+const BRIEF_HOLDER_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Clone, Copy)]
 pub struct Term {
@@ -94,7 +94,7 @@ impl Lease {
             }
             let Record { holder, intents } = found;
             match holder.filter(|holder| !holder.is_gone()) {
-                Some(holder) if !holder.is_brief || start.elapsed() > PATIENCE => {
+                Some(holder) if !holder.is_brief || start.elapsed() > BRIEF_HOLDER_TIMEOUT => {
                     return Err(Error::Busy(holder.into()));
                 }
                 Some(_) => {}
@@ -112,13 +112,14 @@ impl Lease {
                         intents: intents.clone(),
                     };
                     match state.write(&key(), &record, version.as_ref()).await {
-                        Err(Error::Conflict(_)) if start.elapsed() < PATIENCE => {}
+                        Err(Error::Conflict(_)) if start.elapsed() < BRIEF_HOLDER_TIMEOUT => {}
                         written => {
                             let version = written?;
                             state
                                 .backend
                                 .check_conditions(&state.path_of(&key()), &crate::encode(&record))
                                 .await?;
+                            tracing::info!(%state, "took the cluster's lease");
                             let held = Mutex::new(Some((record, version)));
                             let shared = Arc::new(Shared {
                                 intents: intents.clone().into(),
@@ -135,10 +136,12 @@ impl Lease {
                     }
                 }
             }
-            sleep(state.pace(Duration::from_millis(
-                20 + u64::from(windlass_pki::random::<1>()[0]) / 4,
-            )))
-            .await;
+            // A brief holder is done within milliseconds, so a growing backoff would only starve the
+            // commands that have waited longest. The random part keeps them from colliding again.
+            let [jitter] = windlass_pki::random();
+            let pause = Duration::from_millis(20 + u64::from(jitter) / 4);
+            tracing::debug!(?pause, "waiting for another command to release the lease");
+            sleep(state.pace(pause)).await;
         }
     }
 
@@ -330,7 +333,10 @@ impl Prefix {
                 found.value.identity(),
                 self.end_lease(found.value, &found.version).await,
             );
-            if !force || !matches!(outcome, Err(Error::Conflict(_))) || start.elapsed() > PATIENCE {
+            if !force
+                || !matches!(outcome, Err(Error::Conflict(_)))
+                || start.elapsed() > BRIEF_HOLDER_TIMEOUT
+            {
                 return outcome.map(|()| Some((holder, true)));
             }
             // A running holder renews it often. The lease of one who came since is left alone.

@@ -10,7 +10,10 @@ mod lease;
 mod prefix;
 mod store;
 
-pub use backend::{Access, Follower, GoogleLogin, Remote, Version, s3_bucket_region};
+pub use backend::{
+    Access, Backend, Follower, GOOGLE_LOGIN_HINT, GoogleLogin, IfExists, Remote, Version,
+    s3_bucket_region, s3_custom_endpoint,
+};
 pub use envelope::{decode, encode};
 pub use files::{AtomicFile, remove_abandoned_files, write_atomically};
 pub use history::{History, StoredManifest};
@@ -26,17 +29,14 @@ pub type Cause = Box<dyn std::error::Error + Send + Sync>;
 pub enum Error {
     #[error("can't use {place}")]
     Unusable { place: String, source: Cause },
-    #[error(
-        "{place} is damaged at line {line}, column {column}\nhint: restore it from a copy; if it is part of a cluster's state, `windlass state recover` may have one"
-    )]
+    #[error("{place} is damaged at line {line}, column {column}")]
     Damaged {
         place: String,
         line: usize,
         column: usize,
     },
     #[error(
-        "{place} has format {found}, from Windlass {writer}, and this Windlass {} reads format {}\n\
-         hint: use a newer Windlass",
+        "{place} has format {found}, from Windlass {writer}, and this Windlass {} reads format {}",
         envelope::WINDLASS,
         envelope::FORMAT
     )]
@@ -46,48 +46,59 @@ pub enum Error {
         writer: String,
     },
     #[error(
-        "{place} was written by Windlass {writer}, and this is the older {}\n\
-         hint: use the newer one, or add --allow-windlass-downgrade",
+        "{place} was written by Windlass {writer}, and this is the older {}",
         envelope::WINDLASS
     )]
     NewerWindlass { place: String, writer: String },
     #[error("{0} is missing")]
     Missing(String),
-    #[error(
-        "{0} is missing from the state of a cluster that was applied, so nothing was changed\n\
-         hint: `windlass state recover --yes` puts it back"
-    )]
+    #[error("{0} is missing from the state of a cluster that was applied, so nothing was changed")]
     LockMissing(String),
     #[error(
-        "the store ignores conditional writes to {0}, so two commands could change the cluster at once and lose its keys\n\
-         hint: copy the state to a store that honours If-Match and If-None-Match"
+        "the store ignores conditional writes to {0}, so two commands could change the cluster at once and lose its keys"
     )]
     IgnoresConditions(String),
-    #[error("{0} changed since it was read\nhint: run the command again")]
+    #[error("{0} changed since it was read")]
     Conflict(String),
-    #[error(
-        "the cluster's lease is held by {0}\nhint: wait for that command, or run `windlass unlock` if it is gone"
-    )]
+    #[error("the cluster's lease is held by {0}")]
     Busy(Box<Holder>),
-    #[error(
-        "this command has lost the cluster's lease, and stops here\nhint: see who has it with `windlass unlock`, and run the command again"
-    )]
+    #[error("this command has lost the cluster's lease, and stops here")]
     LeaseLost,
-    #[error(
-        "{place} holds {entry}, and no cluster's state\nhint: move those files away, or give the cluster another name"
-    )]
+    #[error("{place} holds {entry}, and no cluster's state")]
     Occupied { place: String, entry: String },
-    #[error(
-        "kOps manages this cluster, because {0} exists\nhint: go on using kOps for it, or give the new cluster another name"
-    )]
+    #[error("kOps manages this cluster, because {0} exists")]
     ManagedByKops(String),
-    #[error(
-        "{0:?} is not a store\nhint: give a folder, s3://BUCKET[/PATH], gs://BUCKET[/PATH] or vault://HOST:PORT/MOUNT[/PATH]"
-    )]
+    #[error("{0:?} is not a store")]
     UnsupportedStore(String),
 }
 
 impl Error {
+    /// What the operator can do about it.
+    pub fn hint(&self) -> Option<&'static str> {
+        Some(match self {
+            Self::Damaged { .. } => {
+                "restore it from a copy; if it is part of a cluster's state, `windlass state recover` may have one"
+            }
+            Self::NewerFormat { .. } => "use a newer Windlass",
+            Self::NewerWindlass { .. } => "use the newer one, or add --allow-windlass-downgrade",
+            Self::LockMissing(_) => "`windlass state recover --yes` puts it back",
+            Self::IgnoresConditions(_) => {
+                "copy the state to a store that honours If-Match and If-None-Match"
+            }
+            Self::Conflict(_) => "run the command again",
+            Self::Busy(_) => "wait for that command, or run `windlass unlock` if it is gone",
+            Self::LeaseLost => "see who has it with `windlass unlock`, and run the command again",
+            Self::Occupied { .. } => "move those files away, or give the cluster another name",
+            Self::ManagedByKops(_) => {
+                "go on using kOps for it, or give the new cluster another name"
+            }
+            Self::UnsupportedStore(_) => {
+                "give a folder, s3://BUCKET[/PATH], gs://BUCKET[/PATH] or vault://HOST:PORT/MOUNT[/PATH]"
+            }
+            Self::Unusable { .. } | Self::Missing(_) => return None,
+        })
+    }
+
     fn at<E: Into<Cause>>(place: impl std::fmt::Display) -> impl FnOnce(E) -> Self {
         move |source| Self::Unusable {
             place: place.to_string(),

@@ -269,7 +269,7 @@ impl Prefix {
     }
 
     /// The names of the entries that have this ending, without it.
-    pub(crate) async fn names_ending(&self, ending: &str) -> Result<Vec<String>, Error> {
+    pub async fn names_ending(&self, ending: &str) -> Result<Vec<String>, Error> {
         Ok(self
             .list()
             .await?

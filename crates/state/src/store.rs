@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use windlass_spec::ClusterName;
 
-use crate::backend::{IfExists, Remembering};
+use crate::backend::{Backend, IfExists, Logged, Remembering};
 use crate::documents::{INVENTORY, LEASE, LOCK, MANIFEST};
 use crate::{Access, Author, Error, Lease, Prefix, Term, backend};
 
@@ -22,8 +22,16 @@ pub struct Store {
 impl Store {
     /// Opens a folder or a URL. Nothing is read or written.
     pub fn open(location: &str, access: Access) -> Result<Self, Error> {
+        Ok(Self::with_backend(
+            backend::open(location, &access)?,
+            access,
+        ))
+    }
+
+    /// Opens a kind of store that has no URL, such as the in-memory one of the tests.
+    pub fn with_backend(backend: Arc<dyn Backend>, access: Access) -> Self {
         let memory = Arc::new(Remembering {
-            inner: backend::open(location, &access)?,
+            inner: Arc::new(Logged(backend)),
             known: Default::default(),
         });
         let root = Prefix {
@@ -31,11 +39,11 @@ impl Store {
             path: String::new(),
             allow_newer: access.allow_newer,
         };
-        Ok(Self {
+        Self {
             root,
             memory,
             access,
-        })
+        }
     }
 
     /// While `work` runs, each document is read from the store only once.

@@ -12,7 +12,7 @@ fn options() -> Options {
     Options {
         fail_on_missing: true,
         format_yaml: false,
-        channel: Channel::built_in(&Default::default(), windlass_spec::Cloud::Aws),
+        channel: Channel::built_in(&Default::default(), windlass_spec::Platform::Aws),
         environment: [("REGION".to_owned(), "eu".to_owned())].into(),
         now: jiff::Timestamp::from_second(1_700_000_000)
             .unwrap()

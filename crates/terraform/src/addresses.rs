@@ -5,16 +5,17 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 use windlass_spec::Revision;
 
-use crate::Block;
+use crate::block::Block;
 
-/// By identity. Nothing is forgotten, since nobody knows which of the earlier files was applied last.
+/// The addresses of each resource, by its identity. None is ever forgotten, because nobody knows
+/// which of the earlier files was applied last.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Addresses(BTreeMap<String, Entry>);
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Entry {
-    /// The present one is last.
+    /// The current address is the last one.
     addresses: Vec<String>,
     is_present: bool,
     is_kept: bool,
@@ -42,8 +43,9 @@ fn address(kind: &str, label: &str) -> String {
 }
 
 impl Addresses {
-    /// Files of Windlass 0.1.0 had the hash of a resource's name in its address too. Terraform's state may have any of
-    /// those addresses, so the resource takes them all over, with the one of the latest file last.
+    /// Files of Windlass 0.1.0 had the hash of a resource's name in its address too. Terraform's
+    /// state may have any of those addresses, so the resource takes them all over, with the one of
+    /// the latest file last.
     fn inherit_hashed_addresses(&mut self, identity: &str, blocks: &[&Block]) {
         let is_hash = |text: &str| text.len() == 6 && text.chars().all(|c| c.is_ascii_hexdigit());
         let is_predecessor = |other: &String| {
@@ -71,20 +73,23 @@ impl Addresses {
         );
     }
 
-    pub(crate) fn assign(&mut self, blocks: &[&Block], borrowed: &[(String, String)]) {
+    pub(crate) fn assign(&mut self, blocks: &[&Block], shared: &[(String, String)]) {
         for block in blocks {
             if block.name_attribute.is_some() && !self.0.contains_key(&block.identity) {
                 self.inherit_hashed_addresses(&block.identity, blocks);
             }
         }
         let mut owners: HashMap<String, String> = HashMap::new();
-        let borrowed: HashSet<String> = borrowed
+        let shared: HashSet<String> = shared
             .iter()
             .map(|(kind, label)| address(kind, label))
             .collect();
         for (identity, entry) in &mut self.0 {
             entry.is_present = false;
-            entry.is_kept |= entry.addresses.iter().any(|own| borrowed.contains(own));
+            entry.is_kept |= entry
+                .addresses
+                .iter()
+                .any(|address| shared.contains(address));
             owners.extend(
                 entry
                     .addresses
@@ -93,20 +98,25 @@ impl Addresses {
             );
         }
         for block in blocks {
-            let mut own = address(&block.kind, &block.label);
-            if *owners.entry(own.clone()).or_insert(block.identity.clone()) != block.identity {
-                own = format!("{own}-{:.6}", Revision::of(&block.identity));
+            let mut current = address(&block.kind, &block.label);
+            if *owners
+                .entry(current.clone())
+                .or_insert(block.identity.clone())
+                != block.identity
+            {
+                current = format!("{current}-{:.6}", Revision::of(&block.identity));
             }
             let entry = self.0.entry(block.identity.clone()).or_default();
             // Only a resource can be moved, and only within its type.
             entry.addresses.retain(|other| {
-                *other != own
+                *other != current
                     && other
                         .rsplit_once('.')
                         .is_some_and(|(kind, _)| kind == block.kind && !kind.contains('.'))
             });
-            entry.addresses.push(own);
-            (entry.is_present, entry.is_kept) = (true, block.is_precious);
+            entry.addresses.push(current);
+            entry.is_present = true;
+            entry.is_kept = block.prevent_destroy;
         }
     }
 
@@ -117,7 +127,7 @@ impl Addresses {
             .map_or("", String::as_str)
     }
 
-    /// As chains, since two moves to one address are ambiguous.
+    /// The `moved` blocks. They form chains, because Terraform refuses two moves to one address.
     pub(crate) fn moves(&self) -> impl Iterator<Item = (&String, &String)> {
         let present = self.0.values().filter(|entry| entry.is_present);
         present.flat_map(|entry| entry.addresses.iter().zip(&entry.addresses[1..]))

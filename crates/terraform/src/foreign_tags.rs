@@ -1,29 +1,20 @@
 //! Keeping the tags that others have added, in files for Terraform's AWS provider.
 //!
-//! That provider removes every tag that the file lacks, unless its key is in `ignore_tags`. Files are written without
-//! a call to the cloud, so they look the keys up themselves, through a second configuration of the provider.
+//! That provider removes every tag that the file lacks, unless its key is in `ignore_tags`. Files
+//! are written without a call to the cloud, so they look the keys up themselves, through a second
+//! configuration of the provider.
 
 use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
+use crate::block::{Block, expression};
 use crate::hcl::quoted;
-use crate::{Block, Module, expression};
+use crate::json::items;
+use crate::module::{AwsTagOwnership, Module};
 
 const LOOKUP: &str = "tag_lookup";
 const RESOURCES: &str = "data.aws_resourcegroupstaggingapi_resources";
-
-/// Tells the tags of a cluster on AWS from other people's.
-#[derive(Debug, Clone, PartialEq)]
-pub struct AwsTagOwnership {
-    /// The key of the tag that has the cluster's id.
-    pub id_key: String,
-    pub id: String,
-    /// Keys that earlier files may have set. Terraform must still see them, in order to remove them.
-    pub earlier_keys: BTreeSet<String>,
-    /// The same, for all keys that start with one of these.
-    pub earlier_prefixes: Vec<String>,
-}
 
 fn list(texts: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     format!(
@@ -43,13 +34,7 @@ fn keys_set_by(block: &Block) -> impl Iterator<Item = &str> {
         .flatten()
         .map(|(key, _)| key.as_str());
     // An auto scaling group has a block for each tag.
-    in_map.chain(
-        block.body["tag"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .filter_map(|tag| tag["key"].as_str()),
-    )
+    in_map.chain(items(&block.body["tag"]).filter_map(|tag| tag["key"].as_str()))
 }
 
 fn add_lookup(module: &mut Module, kind: &str, mut body: Value) {

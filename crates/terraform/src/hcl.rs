@@ -77,7 +77,8 @@ impl Writer<'_> {
         self.text += &format!("{indent}}}\n");
     }
 
-    /// Those of one line come first, since one of several ends the run that is lined up.
+    /// Attributes of one line come first, because a longer one would end the run whose equals signs
+    /// are lined up.
     fn attributes(&mut self, all: Vec<(String, &Value)>, indent: &str) {
         let (mappings, lines): (Vec<_>, Vec<_>) =
             all.into_iter().partition(|(_, value)| is_mapping(value));

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 use windlass_addons::{Chart, Release};
-use windlass_node::Helm;
+use windlass_helm::Helm;
 use windlass_spec::{Addons, Cluster, yaml};
 
 use crate::{Rig, block_on, eventually, run, samples, variants};

@@ -16,7 +16,6 @@ mod rig;
 mod run;
 pub mod samples;
 mod sandbox;
-pub mod simulator;
 mod stores;
 pub mod tofu;
 pub mod variants;

@@ -194,6 +194,8 @@ topologyManagerPolicy: {is: restricted}
 memorySwapBehavior: {is: LimitedSwap}
 tlsMinVersion: {is: VersionTLS13}
 logFormat: {is: json}
+allowPrivileged: {is: true, was: false}
+kubeControllerManager.useServiceAccountCredentials: {is: true, was: false}
 featureGates: {is: {AllBeta: true}}
 extraArgs: {is: {log-flush-frequency: 7s}}
 evictionHard: {is: memory.available<7Mi}
@@ -218,6 +220,7 @@ addons: {metricsServer: {enabled: true}}
 networking.calico: {cloudProvider: aws, networking: {calico: {}}}
 networking.cilium: {cloudProvider: aws, networking: {cilium: {enableNodePort: true}}}
 networking.amazonvpc: {cloudProvider: aws, networking: {amazonvpc: {}}}
+kubeControllerManager.allocateNodeCIDRs: {networking: {cni: {}}}
 networking.flannel: {networking: {flannel: {}}}
 kubeDNS.nodeLocalDNS: {kubeDNS: {nodeLocalDNS: {enabled: true}}}
 metricsServer: {metricsServer: {enabled: true}}

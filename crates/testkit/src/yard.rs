@@ -21,7 +21,7 @@ pub const ADDRESS: &str = "172.20.0.1";
 /// Where machines see the shared folder.
 pub(crate) const SHARED: &str = "/mnt/windlass/discovery";
 
-pub(crate) struct Yard {
+pub(crate) struct TestNetwork {
     program: PathBuf,
     pub id: String,
     pub folder: TempDir,
@@ -42,7 +42,7 @@ impl Drop for Visit {
     }
 }
 
-impl Yard {
+impl TestNetwork {
     /// The machines boot from the archive `image`, and run `script` in the agent's place.
     pub fn start(program: &Path, image: &Path, script: &str) -> Self {
         let folder = crate::scratch();
@@ -144,7 +144,7 @@ impl Yard {
     }
 }
 
-impl Drop for Yard {
+impl Drop for TestNetwork {
     fn drop(&mut self) {
         self.step(json!("RemoveFolder"));
     }

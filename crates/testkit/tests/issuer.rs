@@ -1,10 +1,10 @@
 //! The URL of the issuer of service accounts' tokens.
 
 use serde_json::json;
-use windlass_spec::{Architecture, Cluster, ClusterId, Lock, Manifest};
+use windlass_spec::{Architecture, Cluster, ClusterId, Lockfile, Manifest};
 use windlass_testkit::variants;
 
-fn resolve(store: &str, lock: Option<&Lock>) -> Cluster {
+fn resolve(store: &str, lock: Option<&Lockfile>) -> Cluster {
     let discovery = json!({ "discoveryStore": store, "enableAWSOIDCProvider": true, "additionalAudiences": ["vault"] });
     let documents = variants::documents(
         json!({ "cloudProvider": "aws", "serviceAccountIssuerDiscovery": discovery }),
@@ -31,23 +31,23 @@ fn the_lock_keeps_the_region_of_the_issuers_bucket_until_the_manifest_names_anot
         let mut located = resolve(store, None);
         assert_eq!(located.unlocated_issuer().unwrap().region, "us-east-1");
         located.locate_issuer("eu-west-1".into());
-        assert_eq!(
-            located.aws.as_ref().unwrap().issuer.as_ref().unwrap().url,
-            url
-        );
+        assert_eq!(located.aws().unwrap().issuer.as_ref().unwrap().url, url);
 
         let id = ClusterId::from_random([0; 8]);
-        let lock = Lock::new(
+        let lock = Lockfile::new(
             &located,
             id,
             Architecture::Amd64,
             Vec::new(),
             (String::new(), 443),
         );
-        let lock: Lock = serde_json::from_value(json!(lock)).unwrap();
+        let lock: Lockfile = serde_json::from_value(json!(lock)).unwrap();
         let again = resolve(store, Some(&lock));
         assert_eq!(again.unlocated_issuer(), None);
-        assert_eq!((&again.aws, &again.groups), (&located.aws, &located.groups));
+        assert_eq!(
+            (again.aws(), &again.groups),
+            (located.aws(), &located.groups)
+        );
         assert_eq!(
             resolve("s3://other", Some(&lock))
                 .unlocated_issuer()

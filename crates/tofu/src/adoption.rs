@@ -1,29 +1,19 @@
-//! Finding what exists though the state lacks it: because a command was killed, or because the operator applied the files.
+//! Finding what exists though the state lacks it: because a command was killed, or because the
+//! operator applied the files.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use serde_json::{Value, json};
 use windlass_plan::reference::reference;
-use windlass_spec::{ClusterId, Revision};
-use windlass_terraform::{Addresses, Block, Module, Whereabouts};
+use windlass_spec::ClusterId;
+use windlass_terraform::json::text_or_empty;
+use windlass_terraform::{Addresses, Block, ImportBy, Module};
 
-use crate::process::{Complaint, Failed};
-use crate::record::{Record, resources, word};
+use crate::diagnostic::{Cause, Failed};
+use crate::record::Record;
+use crate::state::resources;
 use crate::workspace::Workspace;
-
-/// How the providers say that there is no such thing. Any other error must not pass for that.
-const ABSENT: [&str; 9] = [
-    "cannot find binding",
-    "non-existent remote object",
-    "no matching",
-    "no results",
-    "no association found",
-    "not found",
-    "notfound",
-    "couldn't find",
-    "empty result",
-];
 
 fn search_of(identity: &str) -> String {
     format!("search for {identity}")
@@ -34,24 +24,22 @@ fn importing(module: &Module, wanted: &BTreeSet<&str>) -> Module {
     for block in module
         .blocks
         .iter()
-        .filter(|own| wanted.contains(own.identity.as_str()))
+        .filter(|block| wanted.contains(block.identity.as_str()))
     {
-        let id = match block.whereabouts.clone() {
-            Some(Whereabouts::Id(id)) => id,
-            Some(Whereabouts::Search(body)) => {
-                let (identity, kind) = (search_of(&block.identity), format!("data.{}", block.kind));
-                reference(
-                    &importing
-                        .blocks
-                        .push_mut(Block {
-                            identity,
-                            kind,
-                            label: block.label.clone(),
-                            body,
-                            ..Block::default()
-                        })
-                        .identity,
-                )
+        let id = match block.import_by.clone() {
+            Some(ImportBy::Id(id)) => id,
+            Some(ImportBy::Search(body)) => {
+                let identity = search_of(&block.identity);
+                let kind = format!("data.{}", block.kind);
+                let id = reference(&identity);
+                importing.blocks.push(Block {
+                    identity,
+                    kind,
+                    label: block.label.clone(),
+                    body,
+                    ..Block::default()
+                });
+                id
             }
             None => continue,
         };
@@ -60,27 +48,28 @@ fn importing(module: &Module, wanted: &BTreeSet<&str>) -> Module {
     importing
 }
 
-/// These, and all that could only have been made after them.
+/// Returns these identities, and all that can only have been created after them.
 fn with_dependents<'a>(module: &'a Module, mut all: BTreeSet<&'a str>) -> BTreeSet<&'a str> {
     let prerequisites: Vec<_> = module
         .blocks
         .iter()
-        .map(|own| (own.identity.as_str(), own.prerequisites()))
+        .map(|block| (block.identity.as_str(), block.prerequisites()))
         .collect();
-    while let Some((identity, _)) = prerequisites.iter().find(|(identity, own)| {
-        !all.contains(identity) && own.iter().any(|other| all.contains(other.as_str()))
+    while let Some((identity, _)) = prerequisites.iter().find(|(identity, needed)| {
+        !all.contains(identity) && needed.iter().any(|other| all.contains(other.as_str()))
     }) {
         all.insert(identity);
     }
     all
 }
 
-/// Machines are made after their grants, but go on existing if somebody revokes one. They must be looked for all the same.
-fn without_waits_for_grants(module: &Module) -> Module {
+/// Machines are made after their grants, but go on existing if somebody revokes one. They must be
+/// looked for all the same.
+fn without_waits_for_grants(module: &Module, grant_types: &[&str]) -> Module {
     let grants: BTreeSet<&String> = module
         .blocks
         .iter()
-        .filter(|block| block.kind.ends_with("_iam_member"))
+        .filter(|block| grant_types.contains(&block.kind.as_str()))
         .map(|block| &block.identity)
         .collect();
     let mut relaxed = module.clone();
@@ -91,29 +80,24 @@ fn without_waits_for_grants(module: &Module) -> Module {
     relaxed
 }
 
-fn says_absent(complaint: &Complaint) -> bool {
-    ABSENT
-        .iter()
-        .any(|sign| complaint.text.to_lowercase().contains(sign))
-}
-
 /// The pending blocks that can be looked for.
 pub(crate) fn candidates(record: &Record) -> BTreeSet<&str> {
-    let (mut addresses, stored) = (Addresses::default(), resources(&record.state));
+    let mut addresses = Addresses::default();
+    let stored = resources(&record.state);
     if !record.pending.is_empty() {
         record.module.render(&mut addresses);
     }
-    let is_missing = |own: &&Block| {
-        own.whereabouts.is_some()
-            && record.pending.contains(&own.identity)
-            && !stored.contains_key(addresses.of(&own.identity))
+    let is_missing = |block: &&Block| {
+        block.import_by.is_some()
+            && record.pending.contains(&block.identity)
+            && !stored.contains_key(addresses.of(&block.identity))
     };
     record
         .module
         .blocks
         .iter()
         .filter(is_missing)
-        .map(|own| own.identity.as_str())
+        .map(|block| block.identity.as_str())
         .collect()
 }
 
@@ -142,8 +126,9 @@ pub(crate) async fn find(
     workspace: &Workspace,
     record: &Record,
     id: &ClusterId,
+    grant_types: &[&str],
 ) -> Result<BTreeMap<String, Value>> {
-    let module = &without_waits_for_grants(&record.module);
+    let module = &without_waits_for_grants(&record.module, grant_types);
     let mut wanted = candidates(record);
     let addresses = loop {
         if wanted.is_empty() {
@@ -153,25 +138,31 @@ pub(crate) async fn find(
         importing
             .blocks
             .iter_mut()
-            .for_each(|own| own.is_precious = false);
-        let (addresses, mut planned) = (workspace.write(&importing)?, BTreeSet::new());
+            .for_each(|block| block.prevent_destroy = false);
+        let addresses = workspace.write(&importing)?;
+        let mut planned = BTreeSet::new();
         let note = |message: Value| {
-            _ = planned.insert(word(&message["change"]["resource"]["addr"]).to_owned())
+            _ = planned.insert(text_or_empty(&message["change"]["resource"]["addr"]).to_owned())
         };
-        let Err(Failed(complaints)) = workspace
+        let Err(Failed(diagnostics)) = workspace
             .plan(&record.state, &["-refresh=false".into()], note)
             .await?
         else {
             break addresses;
         };
-        // Few complaints name their resource, but a plan that has failed still lists those that it has found.
+        // Few errors name their resource, but a plan that has failed still lists those that it has
+        // found.
         let missing: BTreeSet<&str> = wanted
             .iter()
             .copied()
-            .filter(|own| !planned.contains(addresses.of(own)))
+            .filter(|wanted_identity| !planned.contains(addresses.of(wanted_identity)))
             .collect();
-        if missing.is_empty() || !complaints.iter().all(says_absent) {
-            return Err(anyhow::Error::from(Failed(complaints))
+        if missing.is_empty()
+            || diagnostics
+                .iter()
+                .any(|diagnostic| diagnostic.cause != Cause::NotFound)
+        {
+            return Err(anyhow::Error::from(Failed(diagnostics))
                 .context("can't look for what an earlier command may have made"));
         }
         wanted = &wanted - &with_dependents(module, missing);
@@ -182,9 +173,10 @@ pub(crate) async fn find(
         module
             .blocks
             .iter()
-            .filter_map(|own| Some((own, *found.get(addresses.of(&own.identity))?)))
+            .filter_map(|block| Some((block, *found.get(addresses.of(&block.identity))?)))
     };
-    // One that has our name and not our id was somebody else's all along, and so is all in it.
+    // A resource that has our name and lacks our id was somebody else's all along, and so is
+    // everything that depends on it.
     let is_foreign = |(block, resource): &(&Block, &Value)| {
         wanted.contains(block.identity.as_str())
             && !block.may_exist
@@ -213,33 +205,16 @@ pub(crate) async fn find(
             .iter()
             .filter(|original| original.identity == block.identity)
             .flat_map(Block::prerequisites)
-            .map(|own| addresses.of(&own))
-            .filter(|own| !own.is_empty())
+            .map(|prerequisite| addresses.of(&prerequisite))
+            .filter(|address| !address.is_empty())
             .collect();
-        (instance["dependencies"], instance["create_before_destroy"]) = (
-            json!(needed),
-            json!(block.body["lifecycle"]["create_before_destroy"] == true),
-        );
-        if let Some(own) = block.body.get("deletion_protection") {
-            instance["attributes"]["deletion_protection"] = own.clone();
+        instance["dependencies"] = json!(needed);
+        instance["create_before_destroy"] =
+            json!(block.body["lifecycle"]["create_before_destroy"] == true);
+        if let Some(protection) = block.body.get("deletion_protection") {
+            instance["attributes"]["deletion_protection"] = protection.clone();
         }
         (addresses.of(&block.identity).to_owned(), resource)
     };
     Ok(adopted.map(entry).collect())
-}
-
-/// The state with these resources too.
-pub(crate) fn extended(state: &Value, more: impl Iterator<Item = Value>) -> Value {
-    let mut state = match state {
-        Value::Null => {
-            json!({ "version": 4, "terraform_version": "1.10.0", "lineage": Revision::from_random(windlass_pki::random()), "outputs": {} })
-        }
-        state => state.clone(),
-    };
-    state["resources"] = crate::record::items(&state["resources"])
-        .cloned()
-        .chain(more)
-        .collect();
-    state["serial"] = json!(state["serial"].as_u64().unwrap_or(0) + 1);
-    state
 }

@@ -1,20 +1,24 @@
-//! Carries out a module through a pinned OpenTofu. Its state is in our store, and its plan becomes one of ours.
+//! Carries out a module through a pinned OpenTofu. Its state is in our store, and its plan becomes
+//! one of ours.
 
 mod adoption;
-mod backend;
+mod diagnostic;
 mod engine;
 mod install;
 mod process;
 mod record;
 mod replacement;
+mod state;
+mod state_server;
 mod steps;
 mod tags;
 mod workspace;
 
-pub use engine::{Known, Part, Recorded, Tofu};
+pub use engine::{Recorded, SpecialTypes, Tofu};
 pub use install::install;
+pub use state::{Attributes, Part};
 
-/// In the form of a random UUID, and the same for the same `seed`.
+/// Returns text in the form of a random UUID, which is the same for the same `seed`.
 pub fn uuid(seed: &impl serde::Serialize) -> String {
     let digits = format!(
         "{}{}",

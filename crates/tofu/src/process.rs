@@ -8,42 +8,22 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::Command;
+use tokio::time::Instant;
 
-use crate::record::word;
+use crate::diagnostic::{Diagnostic, Failed};
 
-/// The input is a pipe that closes with this process, however that ends. The providers are in the group too.
-const WATCHED: &str =
+/// This script kills the process group, which has the providers too, when its standard input
+/// closes. That is a pipe from this process, so it closes however this process ends.
+const KILL_WITH_PARENT: &str =
     r#"exec 3<&0 </dev/null; (read -r _ <&3; kill -s KILL 0) >/dev/null 2>&1 & exec "$@" 3<&-"#;
-/// For OpenTofu to have the providers give up, and to store its state.
-const GRACE: Duration = Duration::from_secs(20);
+/// After an interrupt, OpenTofu has this long to stop the providers and to store its state.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// One of its errors.
-pub(crate) struct Complaint {
-    pub text: String,
-    pub address: Option<String>,
-}
-
-pub(crate) struct Failed(pub Vec<Complaint>);
-
-impl From<Failed> for anyhow::Error {
-    fn from(Failed(complaints): Failed) -> Self {
-        let one = |own: &Complaint| {
-            own.address.iter().fold(own.text.clone(), |text, address| {
-                format!("{address}: {text}")
-            })
-        };
-        anyhow::anyhow!(
-            "OpenTofu has failed:\n{}",
-            complaints.iter().map(one).collect::<Vec<_>>().join("\n")
-        )
-    }
-}
-
-/// A command to which the program and its words are still to be added.
+/// A command to which the binary and its arguments are still to be added.
 pub(crate) fn command() -> Command {
     let mut command = Command::new("sh");
     command
-        .args(["-c", WATCHED, "sh"])
+        .args(["-c", KILL_WITH_PARENT, "sh"])
         .process_group(0)
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
@@ -51,67 +31,80 @@ pub(crate) fn command() -> Command {
     command
 }
 
-/// Passes each line of JSON to `hear`. Once `stop` is ready, it is interrupted, and fails with that cause.
+/// Passes each line of JSON to `on_message`. Once `stop` is ready, OpenTofu is interrupted and the
+/// run fails with that cause. `action` is the subcommand, for the log.
 pub(crate) async fn run(
+    action: &str,
+    command: Command,
+    on_message: impl FnMut(Value),
+    stop: impl Future<Output = anyhow::Error>,
+) -> Result<Result<(), Failed>> {
+    let start = Instant::now();
+    let result = supervise(command, on_message, stop).await;
+    let outcome = match &result {
+        Ok(Ok(())) => "ok",
+        Ok(Err(_)) => "failed",
+        Err(_) => "stopped",
+    };
+    // A plan and a state hold secrets, so none of the output is logged.
+    tracing::debug!(service = "OpenTofu", action, outcome, duration = ?start.elapsed(), "ran a command");
+    result
+}
+
+async fn supervise(
     mut command: Command,
-    mut hear: impl FnMut(Value),
+    mut on_message: impl FnMut(Value),
     stop: impl Future<Output = anyhow::Error>,
 ) -> Result<Result<(), Failed>> {
     let mut child = command.spawn().context("can't run sh")?;
-    let ((_held, output), mut errors) = child
-        .stdin
-        .take()
-        .zip(child.stdout.take())
-        .zip(child.stderr.take())
-        .context("OpenTofu has no pipes")?;
+    // `Child::wait` would close the input, and the script would then kill OpenTofu.
+    let _stdin = child.stdin.take().context("OpenTofu has no pipes")?;
+    let stdout = child.stdout.take().context("OpenTofu has no pipes")?;
+    let mut stderr = child.stderr.take().context("OpenTofu has no pipes")?;
     let process = child
         .id()
         .and_then(|id| Pid::from_raw(id.try_into().ok()?))
         .context("OpenTofu has no id")?;
-    let (mut complaints, mut said) = (Vec::new(), Vec::new());
-    let listen = async {
-        let mut lines = BufReader::new(output).split(b'\n');
+    let mut diagnostics = Vec::new();
+    let mut stderr_bytes = Vec::new();
+    let read_messages = async {
+        let mut lines = BufReader::new(stdout).split(b'\n');
         while let Ok(Some(line)) = lines.next_segment().await {
             let Ok(message) = serde_json::from_slice::<Value>(&line) else {
                 continue;
             };
-            let own = &message["diagnostic"];
-            if own["severity"] == "error" {
-                complaints.push(Complaint {
-                    text: [&own["summary"], &own["detail"]]
-                        .map(word)
-                        .join(". ")
-                        .trim_end_matches(". ")
-                        .split_whitespace()
-                        .collect::<Vec<_>>()
-                        .join(" "),
-                    address: own["address"].as_str().map(str::to_owned),
-                });
-            }
-            hear(message);
+            diagnostics.extend(Diagnostic::from_message(&message));
+            on_message(message);
         }
     };
     let status = {
-        let mut ended = std::pin::pin!(async {
-            tokio::join!(listen, errors.read_to_end(&mut said), child.wait()).2
+        let mut exit = std::pin::pin!(async {
+            tokio::join!(
+                read_messages,
+                stderr.read_to_end(&mut stderr_bytes),
+                child.wait()
+            )
+            .2
         });
         tokio::select! {
-            status = &mut ended => status.context("can't wait for OpenTofu")?,
+            status = &mut exit => status.context("can't wait for OpenTofu")?,
             cause = stop => {
-                let _ = (kill_process(process, Signal::INT), tokio::time::timeout(GRACE, ended).await);
+                // If either fails, OpenTofu is killed when its input is dropped.
+                let _ = kill_process(process, Signal::INT);
+                let _ = tokio::time::timeout(SHUTDOWN_TIMEOUT, exit).await;
                 return Err(cause);
             }
         }
     };
-    if complaints.is_empty() {
-        complaints.push(Complaint {
-            text: format!("{status}. {}", String::from_utf8_lossy(&said).trim()),
-            address: None,
-        });
+    if status.success() {
+        return Ok(Ok(()));
     }
-    Ok(if status.success() {
-        Ok(())
-    } else {
-        Err(Failed(complaints))
-    })
+    if diagnostics.is_empty() {
+        let text = format!(
+            "{status}. {}",
+            String::from_utf8_lossy(&stderr_bytes).trim()
+        );
+        diagnostics.push(Diagnostic::new(text, None));
+    }
+    Ok(Err(Failed(diagnostics)))
 }

@@ -1,17 +1,20 @@
 //! Replacing a resource in two steps, so that other steps, such as a drain, can come between them.
 //!
-//! OpenTofu would create the successor and destroy the old resource in one run. So before it plans, the old one is moved
-//! to an address of its own in the state. The plan then has a creation and a deletion, and a command that is killed
-//! between the two leaves a state that has both resources.
+//! OpenTofu would create the successor and destroy the old resource in one run. So before it plans,
+//! the old one is moved to an address of its own in the state. The plan then has a creation and a
+//! deletion, and a command that is killed between the two leaves a state that has both resources.
 
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
+use windlass_terraform::json::text_or_empty;
 use windlass_terraform::{Addresses, Module};
 
-use crate::record::{Record, address_of, resources, word};
+use crate::record::Record;
+use crate::state::{address_of, resources, resources_mut};
 
-/// New addresses, by the present ones. A resource is recognised by its name in the cloud, wherever the state has it.
+/// Returns the new addresses, by the current ones. A resource is recognised by its name in the
+/// cloud, wherever the state has it.
 fn moves(state: &Value, wanted: &Module) -> BTreeMap<String, String> {
     let mut addresses = Addresses::default();
     wanted.render(&mut addresses);
@@ -26,7 +29,7 @@ fn moves(state: &Value, wanted: &Module) -> BTreeMap<String, String> {
             .iter()
             .filter(|(_, resource)| resource["type"] == block.kind)
         {
-            let name = word(&resource["instances"][0]["attributes"][attribute]);
+            let name = text_or_empty(&resource["instances"][0]["attributes"][attribute]);
             if block.body[attribute] == name {
                 moves.insert(present.clone(), address.to_owned());
             } else if present == address {
@@ -40,17 +43,12 @@ fn moves(state: &Value, wanted: &Module) -> BTreeMap<String, String> {
     moves
 }
 
-/// Puts each resource that `wanted` still names at its block's address, and moves those that it replaces aside.
+/// Puts each resource that `wanted` still names at its block's address, and moves those that it
+/// replaces aside.
 pub(crate) fn assign_addresses(record: &mut Record, wanted: &Module) {
     let moves = moves(&record.state, wanted);
     let moved = |address: String| moves.get(&address).cloned().unwrap_or(address);
-    for resource in record
-        .state
-        .get_mut("resources")
-        .and_then(Value::as_array_mut)
-        .into_iter()
-        .flatten()
-    {
+    for resource in resources_mut(&mut record.state).into_iter().flatten() {
         if let Some((_, label)) = moves
             .get(&address_of(resource))
             .and_then(|address| address.split_once('.'))
@@ -62,7 +60,8 @@ pub(crate) fn assign_addresses(record: &mut Record, wanted: &Module) {
         .into_iter()
         .map(|(key, group)| (moved(key), group))
         .collect();
-    // The identity of such a block is its address. These two tell the tags that Windlass has set from other people's.
+    // The identity of such a block is its address. These two tell the tags that Windlass has set
+    // from other people's.
     record.tags_to_remove = std::mem::take(&mut record.tags_to_remove)
         .into_iter()
         .map(|(key, tags)| (moved(key), tags))
@@ -98,8 +97,8 @@ mod tests {
         let line = |pool: &&Value| {
             format!(
                 "{}={}",
-                word(&pool["name"]),
-                word(&pool["instances"][0]["attributes"]["name"])
+                text_or_empty(&pool["name"]),
+                text_or_empty(&pool["instances"][0]["attributes"]["name"])
             )
         };
         pools.values().map(line).collect()

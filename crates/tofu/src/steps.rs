@@ -1,4 +1,4 @@
-//! From OpenTofu's plan to resources that give the same steps in ours.
+//! Turns OpenTofu's plan into resources from which our planner makes the same steps.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Mutex, PoisonError};
@@ -6,39 +6,36 @@ use std::sync::{Mutex, PoisonError};
 use serde_json::{Value, json};
 use windlass_plan::{Condition, Desired, Observed, ResourceId};
 use windlass_terraform::Block;
+use windlass_terraform::json::{items, text_or_empty};
 
-use crate::record::{items, resources, word};
+use crate::state::resources;
 
-/// The property that holds OpenTofu's name for a step's resource.
-pub(crate) const ADDRESS: &str = "terraformAddress";
-
-pub(crate) fn id_of(address: &str) -> ResourceId {
+/// A resource's kind must be `'static`, so each Terraform type is leaked once.
+fn id_of(address: &str) -> ResourceId {
     static KINDS: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
-    let ((kind, name), mut kinds) = (
-        address.split_once('.').unwrap_or((address, "")),
-        KINDS.lock().unwrap_or_else(PoisonError::into_inner),
-    );
+    let (kind, name) = address.split_once('.').unwrap_or((address, ""));
+    let mut kinds = KINDS.lock().unwrap_or_else(PoisonError::into_inner);
     let kind = kinds
         .get(kind)
         .copied()
         .unwrap_or_else(|| kind.to_owned().leak());
     kinds.insert(kind);
-    ResourceId::new(kind, name)
+    ResourceId::terraform(kind, name)
 }
 
 /// `text` takes the place of each part for which `mask` has `true`.
 fn masked(value: &Value, mask: &Value, text: &str) -> Value {
     match (value, mask) {
         (_, Value::Bool(true)) => json!(text),
-        (Value::Array(items), Value::Array(_)) => items
+        (Value::Array(list), Value::Array(_)) => list
             .iter()
             .enumerate()
             .map(|(index, item)| masked(item, &mask[index], text))
             .collect(),
-        (Value::Object(own), Value::Object(masks)) => {
-            let keys = own
+        (Value::Object(fields), Value::Object(masks)) => {
+            let keys = fields
                 .keys()
-                .chain(masks.keys().filter(|key| !own.contains_key(*key)));
+                .chain(masks.keys().filter(|key| !fields.contains_key(*key)));
             keys.map(|key| (key, masked(&value[key], &mask[key], text)))
                 .collect()
         }
@@ -46,22 +43,39 @@ fn masked(value: &Value, mask: &Value, text: &str) -> Value {
     }
 }
 
-/// Each change as its address and its actions, but for those that change nothing.
-pub(crate) fn actions(plan: &Value) -> BTreeSet<(&str, String)> {
-    let all = changes(plan).map(|own| {
-        (
-            word(&own["address"]),
-            items(&own["change"]["actions"])
-                .map(word)
-                .collect::<Vec<_>>()
-                .join(" "),
-        )
-    });
-    all.filter(|(_, actions)| actions != "no-op").collect()
+/// What a plan does to one resource.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct PlannedChange {
+    pub address: String,
+    /// OpenTofu's own words, in its order. A replacement has both `create` and `delete`.
+    pub actions: Vec<String>,
+}
+
+impl PlannedChange {
+    pub fn creates(&self) -> bool {
+        self.actions.iter().any(|action| action == "create")
+    }
+
+    pub fn deletes(&self) -> bool {
+        self.actions.iter().any(|action| action == "delete")
+    }
+}
+
+/// Returns the changes of a plan, without those that do nothing.
+pub(crate) fn planned_changes(plan: &Value) -> BTreeSet<PlannedChange> {
+    changes(plan)
+        .map(|entry| PlannedChange {
+            address: text_or_empty(&entry["address"]).into(),
+            actions: items(&entry["change"]["actions"])
+                .map(|action| text_or_empty(action).into())
+                .collect(),
+        })
+        .filter(|change| change.actions != ["no-op"])
+        .collect()
 }
 
 fn changes(plan: &Value) -> impl Iterator<Item = &Value> {
-    items(&plan["resource_changes"]).filter(|own| own["mode"] == "managed")
+    items(&plan["resource_changes"]).filter(|change| change["mode"] == "managed")
 }
 
 /// `blocks` and `groups` are by address.
@@ -71,9 +85,12 @@ pub(crate) fn translate(
     blocks: &HashMap<&str, &Block>,
     groups: &BTreeMap<String, String>,
 ) -> (Vec<Desired>, Vec<Observed>) {
-    let (mut desired, mut observed, stored) = (Vec::new(), Vec::new(), resources(state));
+    let mut desired = Vec::new();
+    let mut observed = Vec::new();
+    let stored = resources(state);
     for entry in changes(plan) {
-        let (address, change) = (word(&entry["address"]), &entry["change"]);
+        let address = text_or_empty(&entry["address"]);
+        let change = &entry["change"];
         let id = id_of(
             &entry["deposed"]
                 .as_str()
@@ -81,28 +98,30 @@ pub(crate) fn translate(
         );
         let (block, actions): (_, Vec<&str>) = (
             blocks.get(address),
-            items(&change["actions"]).map(word).collect(),
+            items(&change["actions"]).map(text_or_empty).collect(),
         );
-        let marked = |mut properties: Value| {
-            properties[ADDRESS] = json!(address);
-            if let Some(group) = block
-                .and_then(|own| own.group.as_ref())
-                .or(groups.get(address))
-            {
-                properties["group"] = json!(group);
-            }
-            if block.is_some_and(|own| own.follows_groups) {
-                properties["followsGroups"] = json!(true);
-            }
-            properties
-        };
-        let before = marked(masked(
-            &change["before"],
-            &change["before_sensitive"],
-            "(secret)",
-        ));
+        let group = block
+            .and_then(|block| block.group.as_ref())
+            .or(groups.get(address));
+        let follows_groups = block.is_some_and(|block| block.follows_groups);
+        // `Desired` and `Observed` have the same setters, and no trait for them.
+        macro_rules! with_facts {
+            ($resource:expr) => {{
+                let mut resource = $resource;
+                resource.set_terraform_address(address);
+                if let Some(group) = group {
+                    resource.set_group(group);
+                }
+                if follows_groups {
+                    resource.set_follows_groups();
+                }
+                resource
+            }};
+        }
+        let before = masked(&change["before"], &change["before_sensitive"], "(secret)");
         if actions != ["create"] {
-            let has_drifted = items(&plan["resource_drift"]).any(|own| own["address"] == address);
+            let has_drifted =
+                items(&plan["resource_drift"]).any(|drift| drift["address"] == address);
             let forcing: Vec<String> = items(&change["replace_paths"])
                 .map(|path| {
                     items(path)
@@ -127,33 +146,28 @@ pub(crate) fn translate(
             let needs = stored
                 .get(address)
                 .into_iter()
-                .flat_map(|own| items(&own["instances"][0]["dependencies"]));
+                .flat_map(|resource| items(&resource["instances"][0]["dependencies"]));
             observed.push(
-                Observed::new(id.clone(), before.clone())
+                with_facts!(Observed::new(id.clone(), before.clone()))
                     .condition(condition)
-                    .needs(needs.map(|own| id_of(word(own)))),
+                    .needs(needs.map(|dependency| id_of(text_or_empty(dependency)))),
             );
         }
         let after = masked(&change["after"], &change["after_sensitive"], "(secret)");
         let properties = match actions[..] {
             ["delete" | "forget"] => continue,
             ["no-op"] => before,
-            ["create"] => marked(
-                after
-                    .as_object()
-                    .into_iter()
-                    .flatten()
-                    .filter(|(_, own)| !own.is_null() && **own != json!([]))
-                    .map(|(key, own)| (key, own.clone()))
-                    .collect(),
-            ),
-            _ => marked(masked(&after, &change["after_unknown"], "(not known yet)")),
+            ["create"] => after
+                .as_object()
+                .into_iter()
+                .flatten()
+                .filter(|(_, value)| !value.is_null() && **value != json!([]))
+                .map(|(key, value)| (key, value.clone()))
+                .collect(),
+            _ => masked(&after, &change["after_unknown"], "(not known yet)"),
         };
-        desired.push(Desired::new(
-            id,
-            properties,
-            block.map_or("", |own| &own.purpose),
-        ));
+        let purpose = block.map_or("", |block| &block.purpose);
+        desired.push(with_facts!(Desired::new(id, properties, purpose)));
     }
     (desired, observed)
 }
@@ -165,10 +179,8 @@ mod tests {
     #[test]
     fn each_action_becomes_its_step_and_no_secret_shows() {
         let entry = |name: &str, actions: Value| {
-            let (before, after) = (
-                json!({ "size": 1, "key": "hidden" }),
-                json!({ "size": if name == "same" { 1 } else { 2 }, "key": "hidden" }),
-            );
+            let before = json!({ "size": 1, "key": "hidden" });
+            let after = json!({ "size": if name == "same" { 1 } else { 2 }, "key": "hidden" });
             let change = json!({ "actions": actions, "before": before, "after": after, "before_sensitive": { "key": true }, "after_sensitive": { "key": true }, "replace_paths": [["size"]] });
             json!({ "address": format!("a_b.{name}"), "mode": "managed", "change": change })
         };
@@ -190,7 +202,7 @@ mod tests {
         let steps: Vec<String> = plan
             .steps
             .iter()
-            .map(|own| format!("{} {} {}", own.action, own.resource, own.changes.len()))
+            .map(|step| format!("{} {} {}", step.action, step.resource, step.changes.len()))
             .collect();
         assert_eq!(
             steps,
@@ -204,5 +216,9 @@ mod tests {
         assert!(
             plan.steps[3].properties["group"] == "g" && !json!(plan).to_string().contains("hidden")
         );
+        let deletion = &plan.steps[3];
+        assert_eq!(deletion.facts.group.as_deref(), Some("g"));
+        assert_eq!(deletion.facts.terraform_address.as_deref(), Some("a_b.old"));
+        assert!(deletion.resource.kind.is_run_by_opentofu());
     }
 }

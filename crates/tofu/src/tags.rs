@@ -1,20 +1,18 @@
 //! Keeping the tags that others have added.
 //!
-//! The providers of AWS and Azure remove every tag that a module lacks. So OpenTofu gets a module that has other
-//! people's tags too, with the values that they have now. The record keeps the module without them.
+//! The providers of AWS and Azure remove every tag that a module lacks. So OpenTofu gets a module
+//! that has other people's tags too, with the values that they have now. The record keeps the
+//! module without them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use serde_json::Value;
 use windlass_terraform::{Addresses, Block, Module};
 
-use crate::engine::Known;
-use crate::record::Record;
+use crate::record::{Record, TagKeys};
+use crate::state::Attributes;
 
 const TAGS: &str = "tags=";
-
-/// Tag keys, by the identity of their resource.
-pub(crate) type TagKeys = BTreeMap<String, BTreeSet<String>>;
 
 fn keys(tags: &Value) -> impl Iterator<Item = &String> {
     tags.as_object().into_iter().flat_map(|tags| tags.keys())
@@ -57,7 +55,7 @@ fn set_before<'a>(record: &'a Record, identity: &str) -> BTreeSet<&'a String> {
         .collect()
 }
 
-pub(crate) fn with_foreign_tags(wanted: &Module, record: &Record, known: &Known) -> Module {
+pub(crate) fn with_foreign_tags(wanted: &Module, record: &Record, known: &Attributes) -> Module {
     let addresses = addresses_of(wanted);
     let mut module = wanted.clone();
     for block in &mut module.blocks {
@@ -86,7 +84,8 @@ pub(crate) fn with_foreign_tags(wanted: &Module, record: &Record, known: &Known)
     module
 }
 
-/// The keys that Windlass has set and `wanted` lacks. They are stored with it, since the apply may stop before they go.
+/// The keys that Windlass has set and `wanted` lacks. They are stored with it, since the apply may
+/// stop before they go.
 pub(crate) fn to_remove(wanted: &Module, record: &Record) -> TagKeys {
     let of_block = |block: &Block| {
         let dropped = set_before(record, &block.identity)
@@ -106,7 +105,7 @@ pub(crate) fn to_remove(wanted: &Module, record: &Record) -> TagKeys {
 }
 
 /// Forgets the keys that have gone, so that somebody else may use them.
-pub(crate) fn forget_removed(record: &mut Record, known: &Known) {
+pub(crate) fn forget_removed(record: &mut Record, known: &Attributes) {
     let addresses = addresses_of(&record.module);
     record.tags_to_remove.retain(|identity, dropped| {
         dropped.retain(|key| {
@@ -135,7 +134,7 @@ mod tests {
         module
     }
 
-    fn known(tags: Value) -> Known {
+    fn known(tags: Value) -> Attributes {
         [(
             "a_cluster.main".into(),
             json!({ "tags": tags, "pool": [{ "tags": tags }] }),

@@ -9,22 +9,23 @@ use tempfile::TempDir;
 use windlass_assets::{Cache, Progress};
 use windlass_terraform::{Addresses, Module};
 
-use crate::backend::Backend;
+use crate::diagnostic::Failed;
 use crate::install::{self, install};
-use crate::process::{self, Failed};
+use crate::process;
+use crate::state_server::StateServer;
 
 const PLAN: &str = "plan";
 const IN_USE: &str = "in-use";
 
 pub(crate) struct Workspace {
     folder: TempDir,
-    program: PathBuf,
-    backend: Backend,
+    binary: PathBuf,
+    server: StateServer,
     _in_use: File,
 }
 
-/// A plan holds secrets, so none is left for long by a command that was killed.
-fn sweep(runs: &Path) {
+/// Removes the workspaces of commands that were killed, because their plans hold secrets.
+fn remove_abandoned(runs: &Path) {
     for folder in fs::read_dir(runs)
         .into_iter()
         .flatten()
@@ -42,7 +43,7 @@ fn sweep(runs: &Path) {
 impl Workspace {
     pub async fn open(cache: &Cache, module: &Module, progress: &dyn Progress) -> Result<Self> {
         let runs = cache.root().join("tofu/runs");
-        sweep(&runs);
+        remove_abandoned(&runs);
         let make = || {
             fs::create_dir_all(&runs)?;
             let folder = tempfile::Builder::new()
@@ -63,23 +64,24 @@ impl Workspace {
             .iter()
             .map(|[name, ..]| name.as_str())
             .collect();
-        let (program, _) = install(cache, &providers, folder.path(), progress).await?;
+        let (binary, _) = install(cache, &providers, folder.path(), progress).await?;
         let workspace = Self {
             folder,
-            program,
-            backend: Backend::bind().await?,
+            binary,
+            server: StateServer::bind()?,
             _in_use,
         };
         workspace.write(module)?;
         workspace
-            .read_only(&["init", "-input=false", "-json"], &Value::Null, drop)
+            .read_only("init", &["-input=false", "-json"], &Value::Null, drop)
             .await??;
         install::skip_repeated_checksums(&providers, workspace.folder.path())?;
         Ok(workspace)
     }
 
     pub fn write(&self, module: &Module) -> Result<Addresses> {
-        let (mut module, mut addresses) = (module.clone(), Addresses::default());
+        let mut module = module.clone();
+        let mut addresses = Addresses::default();
         for [name, _, versions] in &mut module.required {
             *versions = install::version_of(name)?.into();
         }
@@ -89,7 +91,7 @@ impl Workspace {
     }
 
     /// The operator's variables reach the providers, and none changes what OpenTofu itself does.
-    fn command(&self, words: &[&str]) -> Result<tokio::process::Command> {
+    fn command(&self, action: &str, arguments: &[&str]) -> Result<tokio::process::Command> {
         let mut command = process::command();
         let is_tofus = |name: &String| {
             (name.starts_with("TF_") || name.starts_with("TOFU_")) && !name.starts_with("TF_LOG")
@@ -103,25 +105,27 @@ impl Workspace {
                 "TF_CLI_CONFIG_FILE",
                 self.folder.path().join(install::SETTINGS),
             )
-            .env("TF_HTTP_ADDRESS", self.backend.address()?);
+            .env("TF_HTTP_ADDRESS", self.server.address()?);
         command
             .env("CHECKPOINT_DISABLE", "1")
             .env("TF_IN_AUTOMATION", "1")
             .current_dir(self.folder.path())
-            .arg(&self.program)
-            .args(words);
+            .arg(&self.binary)
+            .arg(action)
+            .args(arguments);
         Ok(command)
     }
 
     async fn read_only(
         &self,
-        words: &[&str],
+        action: &str,
+        arguments: &[&str],
         state: &Value,
-        hear: impl FnMut(Value),
+        on_message: impl FnMut(Value),
     ) -> Result<Result<(), Failed>> {
         tokio::select! {
-            outcome = process::run(self.command(words)?, hear, std::future::pending()) => outcome,
-            never = self.backend.serve(state, async |_| false) => match never {},
+            outcome = process::run(action, self.command(action, arguments)?, on_message, std::future::pending()) => outcome,
+            error = self.server.serve(state, async |_| false) => Err(error),
         }
     }
 
@@ -129,19 +133,19 @@ impl Workspace {
         &self,
         state: &Value,
         flags: &[String],
-        hear: impl FnMut(Value),
+        on_message: impl FnMut(Value),
     ) -> Result<Result<(), Failed>> {
-        let words = ["plan", "-input=false", "-json", "-lock=false", "-out", PLAN]
+        let arguments = ["-input=false", "-json", "-lock=false", "-out", PLAN]
             .into_iter()
             .chain(flags.iter().map(String::as_str));
-        self.read_only(&words.collect::<Vec<_>>(), state, hear)
+        self.read_only("plan", &arguments.collect::<Vec<_>>(), state, on_message)
             .await
     }
 
-    /// The last plan.
+    /// Returns the last plan as JSON.
     pub async fn show(&self, state: &Value) -> Result<Value> {
         let mut shown = Value::Null;
-        self.read_only(&["show", "-json", PLAN], state, |message| shown = message)
+        self.read_only("show", &["-json", PLAN], state, |message| shown = message)
             .await??;
         anyhow::ensure!(
             shown["format_version"].is_string(),
@@ -150,7 +154,7 @@ impl Workspace {
         Ok(shown)
     }
 
-    /// The state as the last plan has found things, with what it would import.
+    /// Returns the state as the last plan has refreshed it, with what that plan would import.
     pub fn found(&self) -> Result<Value> {
         let read = || {
             anyhow::Ok(serde_json::from_reader(
@@ -166,12 +170,13 @@ impl Workspace {
         &self,
         state: &Value,
         write: impl AsyncFn(Value) -> bool,
-        hear: impl FnMut(Value),
+        on_message: impl FnMut(Value),
         stop: impl Future<Output = anyhow::Error>,
     ) -> Result<()> {
+        let command = self.command("apply", &["-input=false", "-json", "-lock=false", PLAN])?;
         tokio::select! {
-            outcome = process::run(self.command(&["apply", "-input=false", "-json", "-lock=false", PLAN])?, hear, stop) => Ok(outcome??),
-            never = self.backend.serve(state, write) => match never {},
+            outcome = process::run("apply", command, on_message, stop) => Ok(outcome??),
+            error = self.server.serve(state, write) => Err(error),
         }
     }
 }

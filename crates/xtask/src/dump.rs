@@ -12,8 +12,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use wait4::Wait4;
+use windlass_protocol::requests;
 use windlass_spec::Revision;
-use windlass_state::documents::requests;
 use windlass_state::{Access, Prefix, Store};
 use windlass_testkit::TestStore;
 
@@ -121,7 +121,7 @@ pub fn collect(location: &str) -> Result<()> {
 
         let (most, start) = (Cell::new(0), Instant::now());
         let on_pass = |_| most.set(most.get().max(LISTINGS.swap(0, SeqCst)));
-        let missing = windlass_ops::collect_bundles(
+        let missing = windlass_ops::diagnose::collect_bundles(
             &dumps,
             &id,
             names().collect(),

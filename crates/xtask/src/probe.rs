@@ -7,7 +7,6 @@ use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use k8s_openapi::api::core::v1::Node;
 use serde_json::Value;
-use windlass_node::api;
 use windlass_pki::{Credential, PrivateKey};
 use windlass_testkit::Rig;
 
@@ -30,14 +29,10 @@ pub fn watch(rig: &Rig, kubeconfig: &Path, start: Instant) -> Result<Times> {
     runtime.block_on(async {
         let nodes = kube::Api::<Node>::all(poll(start, async || client(rig, kubeconfig)).await?);
         let all_ready = async || {
-            let listed = api::call(nodes.list(&Default::default())).await?;
-            let conditions = listed
+            let listed = windlass_k8s::call(nodes.list(&Default::default())).await?;
+            let ready = listed
                 .iter()
-                .flat_map(|node| &node.status)
-                .flat_map(|status| &status.conditions)
-                .flatten();
-            let ready = conditions
-                .filter(|condition| condition.type_ == "Ready" && condition.status == "True")
+                .filter(|node| windlass_k8s::is_node_ready(node))
                 .count();
             ensure!(ready == NODES.len(), "{ready} nodes are Ready");
             Ok(())
@@ -88,7 +83,7 @@ pub fn client(rig: &Rig, kubeconfig: &Path) -> Result<kube::Client> {
     let server = own["clusters"][0]["cluster"]["server"]
         .as_str()
         .context("no server")?;
-    api::client(
+    windlass_k8s::client(
         server,
         &decode(&config["clusters"][0]["cluster"]["certificate-authority-data"])?,
         &credential,

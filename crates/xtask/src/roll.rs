@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
-use windlass_node::api::call;
+use windlass_k8s::call;
 use windlass_testkit::Rig;
 
 use crate::{median, probe};

@@ -2,19 +2,21 @@
 
 use serde_json::{Value, json};
 
-use super::{Definition, Source, Versions};
+use crate::definition::{Definition, Source, Versions};
 use crate::draft::{BOTH, Draft, split_image};
-use crate::needs::Scope;
+use crate::needs::{Scope, Traffic};
+use crate::platform;
 
 const REPOSITORY: &str = "https://docs.tigera.io/calico/charts";
 /// Earlier ones give the loopback address of the API to pods that are not on the host network.
 const VERSIONS: Versions = &[("v3.32.1", 34..=36)];
 const NAMESPACE: &str = "tigera-operator";
 
-pub(super) const DEFINITIONS: [Definition; 2] = [
+pub(super) static DEFINITIONS: [Definition; 2] = [
     Definition {
         namespace: NAMESPACE,
         is_early: true,
+        is_version_of_chart: true,
         image: |_, _| {},
         ..Definition::new(
             "calico-crds",
@@ -27,6 +29,7 @@ pub(super) const DEFINITIONS: [Definition; 2] = [
         namespace: NAMESPACE,
         after: &["calico-crds"],
         is_early: true,
+        is_version_of_chart: true,
         image: |draft, image| {
             let (repository, version) = split_image(image);
             let (registry, name) = repository
@@ -47,10 +50,8 @@ pub(super) const DEFINITIONS: [Definition; 2] = [
 ];
 
 fn fill(draft: &mut Draft) {
-    let (is_vxlan, is_bpf) = (
-        draft.word("encapsulationMode") == Some("vxlan"),
-        draft.is_on("bpfEnabled"),
-    );
+    let is_vxlan = draft.word("encapsulationMode") == Some("vxlan");
+    let is_bpf = draft.is_on("bpfEnabled");
     let default = if draft.section["crossSubnet"] == false {
         "Always"
     } else {
@@ -65,14 +66,10 @@ fn fill(draft: &mut Draft) {
         "Always" => kind.into(),
         _ => format!("{kind}CrossSubnet"),
     };
-    let (has_bgp, check) = (
-        !is_vxlan || mode == "Never",
-        draft.word("awsSrcDstCheck").unwrap_or(if draft.is_aws() {
-            "Disable"
-        } else {
-            "DoNothing"
-        }),
-    );
+    let has_bgp = !is_vxlan || mode == "Never";
+    let check = draft
+        .word("awsSrcDstCheck")
+        .unwrap_or(platform::addons_for(draft.cluster.platform).calico_source_destination_check);
     let has_nftables = draft
         .spec("kubeProxy.proxyMode")
         .as_str()
@@ -158,20 +155,19 @@ fn fill(draft: &mut Draft) {
         draft.grant(BOTH, Scope::Any, "ec2:DescribeInstances");
         draft.grant(BOTH, Scope::Any, "ec2:ModifyNetworkInterfaceAttribute");
     }
-    let (has_wireguard, has_tunnel, needs) = (
-        draft.is_on("wireguardEnabled"),
-        mode != "Never",
-        &mut draft.needs,
-    );
+    let has_wireguard = draft.is_on("wireguardEnabled");
+    let has_tunnel = mode != "Never";
+    let needs = &mut draft.needs;
     // The eBPF data plane forwards node ports by VXLAN in every mode.
-    let (has_ipip, has_vxlan) = (has_tunnel && !is_vxlan, (has_tunnel && is_vxlan) || is_bpf);
+    let has_vxlan = (has_tunnel && is_vxlan) || is_bpf;
+    let has_ipip = has_tunnel && !is_vxlan;
     let ports = [
-        (true, "tcp/5473"),
-        (has_bgp, "tcp/179"),
-        (has_ipip, "ip/4"),
-        (has_vxlan, "udp/4789"),
-        (mode != "Always", "pods"),
-        (has_wireguard, "udp/51820"),
+        (true, Traffic::Tcp(5473)),
+        (has_bgp, Traffic::Tcp(179)),
+        (has_ipip, Traffic::IpProtocol(4)),
+        (has_vxlan, Traffic::Udp(4789)),
+        (mode != "Always", Traffic::FromPods),
+        (has_wireguard, Traffic::Udp(51820)),
     ];
     needs.ports.extend(
         ports

@@ -1,11 +1,11 @@
 //! Cilium.
 
 use serde_json::json;
-use windlass_spec::{Addons, Cloud};
 
-use super::{Definition, Source};
+use crate::definition::{Definition, Source};
 use crate::draft::{CONTROL_PLANE, CONTROL_PLANES, Draft, RESOURCES};
-use crate::needs::Scope;
+use crate::needs::Traffic;
+use crate::platform;
 
 const SECTION: &str = "networking.cilium";
 const CHART: Source = Source::Published(
@@ -14,18 +14,19 @@ const CHART: Source = Source::Published(
     &[("1.19.6", 32..=35), ("1.20.0", 34..=36)],
 );
 
-pub(super) const DEFINITIONS: [Definition; 2] = [
+pub(super) static DEFINITIONS: [Definition; 2] = [
     Definition {
         is_early: true,
         ..Definition::new(
             "cilium-keys",
             "cilium-keys",
-            Source::Own(include_str!("../../charts/cilium-keys.yaml"), ""),
+            Source::Bundled(include_str!("../../charts/cilium-keys.yaml"), ""),
             |_| {},
         )
     },
     Definition {
         after: &["cilium-keys"],
+        is_version_of_chart: true,
         is_early: true,
         image: |draft, image| draft.set("image.override", image),
         ..Definition::new("cilium", SECTION, CHART, fill)
@@ -63,22 +64,10 @@ fn serve_host_ports(draft: &mut Draft) {
     }
 }
 
-fn replace_kube_proxy_on_gce(draft: &mut Draft) {
-    // Google's load balancers ask this port of kube-proxy's whether a node is healthy.
-    draft.set("kubeProxyReplacementHealthzBindAddr", "0.0.0.0:10256");
-    if !draft
-        .cluster
-        .addons
-        .enabled
-        .contains(Addons::METADATA_POLICY)
-    {
-        // Then only the node's netfilter rule keeps pods from the metadata server, so their packets must pass it.
-        draft.set("bpf.hostLegacyRouting", true);
-    }
-}
-
 fn fill(draft: &mut Draft) {
-    let (is_eni, network) = (draft.word("ipam") == Some("eni"), &draft.cluster.network);
+    let platform = platform::addons_for(draft.cluster.platform);
+    let is_eni = draft.word("ipam") == Some("eni");
+    let network = &draft.cluster.network;
     let tunnel = draft
         .word("tunnel")
         .unwrap_or(if is_eni { "disabled" } else { "vxlan" });
@@ -106,35 +95,15 @@ fn fill(draft: &mut Draft) {
     } else {
         draft.add(json!({ "routingMode": "tunnel", "tunnelProtocol": tunnel }));
     }
-    if is_eni {
-        draft.set(
-            "eni",
-            json!({ "enabled": true, "eniTags": { "KubernetesCluster": draft.cluster.name } }),
-        );
-        let by_bpf = draft.section["enableBPFMasquerade"]
-            .as_bool()
-            .unwrap_or(replaces);
-        draft.add(if by_bpf {
-            json!({ "bpf": { "masquerade": true } })
-        } else {
-            json!({ "egressMasqueradeInterfaces": "en+" })
-        });
-        draft.grant(
-            CONTROL_PLANES,
-            Scope::Any,
-            "ec2:{Assign,Unassign}PrivateIpAddresses ec2:{Attach,Create,Delete}NetworkInterface ec2:ModifyNetworkInterfaceAttribute \
-             ec2:CreateTags ec2:Describe{Instances,InstanceTypes,NetworkInterfaces,RouteTables,SecurityGroups,Subnets,Tags,Vpcs}",
-        );
-        super::networks::limit_pods(draft);
-    }
+    (platform.cilium_ipam)(draft);
     if draft.is_on("hubble.enabled") {
         draft.set("hubble.tls.auto.method", "cronJob");
         draft.set("hubble.relay.tolerations", draft.tolerations());
     }
     if !draft.cluster.addons.cilium_replaces_kube_proxy() {
         serve_host_ports(draft);
-    } else if draft.cluster.cloud == Cloud::Gce {
-        replace_kube_proxy_on_gce(draft);
+    } else {
+        (platform.cilium_without_kube_proxy)(draft);
     }
     draft.take("", FIELDS);
     draft.take("", RESOURCES);
@@ -158,19 +127,20 @@ fn fill(draft: &mut Draft) {
     let encryption = draft
         .is_on("enableEncryption")
         .then(|| draft.word("encryptionType").unwrap_or("ipsec"));
-    let (has_hubble, needs) = (draft.is_on("hubble.enabled"), &mut draft.needs);
+    let has_hubble = draft.is_on("hubble.enabled");
+    let needs = &mut draft.needs;
     needs.ports.extend(
-        ["tcp/4240", "icmp"]
+        [Traffic::Tcp(4240), Traffic::Icmp]
             .into_iter()
-            .chain(has_hubble.then_some("tcp/4244")),
+            .chain(has_hubble.then_some(Traffic::Tcp(4244))),
     );
     for feature in [tunnel].into_iter().chain(encryption) {
         let (port, modules): (_, &[_]) = match feature {
-            "vxlan" => ("udp/8472", &["vxlan"]),
-            "geneve" => ("udp/6081", &["geneve"]),
-            "wireguard" => ("udp/51871", &["wireguard"]),
-            "ipsec" => ("ip/50", &["esp4", "xfrm_user"]),
-            _ => ("pods", &[]),
+            "vxlan" => (Traffic::Udp(8472), &["vxlan"]),
+            "geneve" => (Traffic::Udp(6081), &["geneve"]),
+            "wireguard" => (Traffic::Udp(51871), &["wireguard"]),
+            "ipsec" => (Traffic::IpProtocol(50), &["esp4", "xfrm_user"]),
+            _ => (Traffic::FromPods, &[]),
         };
         needs.ports.insert(port);
         needs.kernel_modules.extend(modules);

@@ -1,11 +1,11 @@
 //! Addons that run on any cloud.
 
 use serde_json::{Value, json};
-use windlass_spec::Cloud;
 
-use super::{ALL, Definition, Source};
-use crate::draft::{BOTH, CONTROL_PLANES, Draft, RESOURCES, items, split_image, text};
-use crate::needs::Scope;
+use crate::definition::{ALL, Definition, Source};
+use crate::draft::{BOTH, Draft, RESOURCES, split_image, text};
+use crate::needs::Traffic;
+use crate::platform;
 
 const FLUENT_BIT: Source = Source::Published(
     "oci://ghcr.io/fluent/helm-charts",
@@ -22,12 +22,12 @@ const GPU_OPERATOR: Source = Source::Published(
     "gpu-operator",
     &[("v26.3.3", 32..=36), ("v26.7.0", 33..=36)],
 );
-const SNAPSHOTS: Source = Source::Own(
+const SNAPSHOTS: Source = Source::Bundled(
     include_str!("../../charts/snapshot-controller.yaml"),
     include_str!("../../charts/snapshot-controller.crds.yaml"),
 );
 
-pub(super) const DEFINITIONS: [Definition; 8] = [
+pub(super) static DEFINITIONS: [Definition; 8] = [
     Definition::new(
         "metrics-server",
         "metricsServer",
@@ -41,7 +41,7 @@ pub(super) const DEFINITIONS: [Definition; 8] = [
     Definition::new(
         "node-problem-detector",
         "nodeProblemDetector",
-        Source::Own(include_str!("../../charts/node-problem-detector.yaml"), ""),
+        Source::Bundled(include_str!("../../charts/node-problem-detector.yaml"), ""),
         problem_detector,
     ),
     Definition::new("cert-manager", "certManager", CERT_MANAGER, cert_manager),
@@ -81,7 +81,7 @@ pub(super) const DEFINITIONS: [Definition; 8] = [
         )
     },
     Definition::new("fluent-bit", "logShipper", FLUENT_BIT, logs),
-    // Apart, or every node would ship every event.
+    // Events have a release of their own, or every node would ship every event.
     Definition::new("fluent-bit-events", "logShipper", FLUENT_BIT, events),
 ];
 
@@ -100,7 +100,7 @@ fn metrics_server(draft: &mut Draft) {
         "tolerations": draft.tolerations(),
         "resources": draft.requests((100, 100), (200, 200)),
     }));
-    draft.needs.ports.insert("tcp/10250");
+    draft.needs.ports.insert(Traffic::Tcp(10250));
 }
 
 fn problem_detector(draft: &mut Draft) {
@@ -131,24 +131,7 @@ fn cert_manager(draft: &mut Draft) {
     if draft.section["nameservers"][0].is_string() {
         draft.add(json!({ "podDnsConfig": { "nameservers": draft.section["nameservers"] }, "podDnsPolicy": "None" }));
     }
-    for zone in items(&draft.section["hostedZoneIDs"]) {
-        draft.grant(
-            CONTROL_PLANES,
-            Scope::Resource(format!("hostedzone/{}", text(zone))),
-            "route53:{Change,List}ResourceRecordSets",
-        );
-        draft.grant(
-            CONTROL_PLANES,
-            Scope::Any,
-            "route53:{GetChange,ListHostedZonesByName}",
-        );
-        draft.set(
-            "extraEnv",
-            json!([{ "name": "AWS_REGION", "value": draft.region() }]),
-        );
-        draft.pin_to_control_planes("");
-        draft.on_host_network = vec!["cert-manager".into()];
-    }
+    (platform::addons_for(draft.cluster.platform).cert_manager)(draft);
 }
 
 fn snapshot_controller(draft: &mut Draft) {
@@ -158,15 +141,12 @@ fn snapshot_controller(draft: &mut Draft) {
         "tolerations": draft.tolerations(),
         "resources": draft.requests((10, 5), (32, 16)),
     }));
-    let driver = if draft.is_aws() {
-        "ebs.csi.aws.com"
-    } else {
-        "pd.csi.storage.gke.io"
-    };
-    draft.set(
-        "defaultClassDriver",
-        draft.is_on("installDefaultClass").then_some(driver),
-    );
+    if draft.is_on("installDefaultClass") {
+        draft.set(
+            "defaultClassDriver",
+            platform::addons_for(draft.cluster.platform).csi_driver,
+        );
+    }
 }
 
 fn external_dns(draft: &mut Draft) {
@@ -191,23 +171,8 @@ fn external_dns(draft: &mut Draft) {
         },
         zone,
     );
-    if draft.is_aws() {
-        draft.add(json!({ "provider": { "name": "aws" }, "env": [{ "name": "AWS_REGION", "value": draft.region() }] }));
-        let scope = Scope::Resource(format!("hostedzone/{}", id.unwrap_or("*")));
-        draft.grant(
-            CONTROL_PLANES,
-            scope,
-            "route53:{ChangeResourceRecordSets,ListResourceRecordSets,ListTagsForResources}",
-        );
-        draft.grant(CONTROL_PLANES, Scope::Any, "route53:ListHostedZones");
-    } else {
-        draft.set("provider.name", "google");
-        draft.set("extraArgs.google-project", draft.spec("project"));
-        draft.grant(
-            CONTROL_PLANES,
-            Scope::Any,
-            "dns.managedZones.list dns.changes.create dns.resourceRecordSets.{list,create,update,delete}",
-        );
+    if let Some(configure_provider) = platform::addons_for(draft.cluster.platform).external_dns {
+        configure_provider(draft, id);
     }
 }
 
@@ -255,23 +220,8 @@ fn ship(draft: &mut Draft, mut pipeline: Value, port: u16) {
         .into_iter()
         .flatten()
         .for_each(|(key, value)| output[key.to_lowercase()] = value.clone());
-    let actions = match (
-        output["name"].as_str().unwrap_or_default(),
-        draft.cluster.cloud,
-    ) {
-        ("cloudwatch_logs", Cloud::Aws) => {
-            "logs:{CreateLogGroup,CreateLogStream,PutLogEvents,PutRetentionPolicy}"
-        }
-        ("s3", Cloud::Aws) => "s3:PutObject",
-        ("stackdriver", Cloud::Gce) => "logging.logEntries.create",
-        _ => "",
-    };
-    let scope = output["bucket"]
-        .as_str()
-        .filter(|_| actions.starts_with("s3"))
-        .map_or(Scope::Any, |bucket| Scope::Resource(format!("{bucket}/*")));
-    draft.grant(BOTH, scope, actions);
-    if !actions.is_empty() {
+    if let Some(grant) = (platform::addons_for(draft.cluster.platform).log_output)(&output) {
+        draft.grant(BOTH, grant.scope, grant.actions);
         draft.add(json!({ "hostNetwork": true, "dnsPolicy": "ClusterFirstWithHostNet" }));
     }
     pipeline["outputs"] = json!([output]);

@@ -1,46 +1,25 @@
 //! The built-in addons, and from them and the manifest's own items to releases.
 
-mod aws;
+mod autoscaler;
 mod calico;
 mod cilium;
-mod cloud_controller;
 mod common;
-mod gce;
 mod networks;
-mod scaling;
-
-use std::ops::RangeInclusive;
 
 use serde_json::json;
-use windlass_spec::{ACCOUNT, AddonItem, Cloud, Cluster};
+use windlass_spec::{AddonItem, Cluster};
 
-use crate::draft::{Draft, at, most_nodes, split_image};
+use crate::definition::{Definition, SYSTEM, Source, Versions};
+use crate::draft::{Draft, at, max_nodes};
 use crate::needs::Needs;
-use crate::release::{Chart, Release, ServiceRole};
-
-const SYSTEM: &str = "kube-system";
-/// The releases that can have a role of their own, with the service account of their controller.
-const CONTROLLERS: [(&str, &str); 7] = [
-    ("cloud-controller-manager", "cloud-controller-manager"),
-    ("aws-ebs-csi-driver", "ebs-csi-controller-sa"),
-    (
-        "aws-load-balancer-controller",
-        "aws-load-balancer-controller",
-    ),
-    (
-        "aws-node-termination-handler",
-        "aws-node-termination-handler",
-    ),
-    ("cluster-autoscaler", "cluster-autoscaler"),
-    ("external-dns", "external-dns"),
-    ("cert-manager", "cert-manager"),
-];
+use crate::platform::{self, PlatformAddons};
+use crate::release::{Chart, Release};
 
 #[derive(Debug, Clone)]
 pub struct Addon {
     pub release: Release,
     pub needs: Needs,
-    /// Those that its operator starts, which no rendering shows.
+    /// The images that its operator starts, which no rendering shows.
     pub started_images: Vec<String>,
     pub doubt: Option<Doubt>,
 }
@@ -54,96 +33,40 @@ pub struct Doubt {
     pub is_certain: bool,
 }
 
-/// Oldest first, each with the Kubernetes minors that its maker supports.
-type Versions = &'static [(&'static str, RangeInclusive<u32>)];
-/// Its maker names no range.
-const ALL: RangeInclusive<u32> = 0..=u32::MAX;
-
-enum Source {
-    /// The repository and the chart's name.
-    Published(&'static str, &'static str, Versions),
-    /// Its templates and its CustomResourceDefinitions.
-    Own(&'static str, &'static str),
-}
-
-struct Definition {
-    name: &'static str,
-    /// Its part of the manifest.
-    section: &'static str,
-    source: Source,
-    namespace: &'static str,
-    after: &'static [&'static str],
-    is_early: bool,
-    /// For an image that follows the Kubernetes minor: its tags from 1.32 on.
-    tags: &'static [&'static str],
-    /// Sets its main image.
-    image: fn(&mut Draft, &str),
-    fill: fn(&mut Draft),
-}
-
-impl Definition {
-    const fn new(
-        name: &'static str,
-        section: &'static str,
-        source: Source,
-        fill: fn(&mut Draft),
-    ) -> Self {
-        let image = |draft: &mut Draft, image: &str| set_image(draft, "image", image);
-        Self {
-            name,
-            section,
-            source,
-            namespace: SYSTEM,
-            after: &[],
-            is_early: false,
-            tags: &[],
-            image,
-            fill,
-        }
-    }
-}
-
-fn set_image(draft: &mut Draft, path: &str, image: &str) {
-    let (repository, tag) = split_image(image);
-    draft.set(path, json!({ "repository": repository, "tag": tag }));
-}
-
-fn definitions(cloud: Cloud) -> impl Iterator<Item = Definition> {
-    let controller = if cloud == Cloud::Gce {
-        cloud_controller::GCE
-    } else {
-        cloud_controller::AWS
-    };
-    let networks = calico::DEFINITIONS
-        .into_iter()
-        .chain(cilium::DEFINITIONS)
-        .chain(networks::DEFINITIONS);
-    networks
-        .chain([controller])
-        .chain(common::DEFINITIONS)
-        .chain(scaling::DEFINITIONS)
-        .chain(aws::DEFINITIONS)
-        .chain([gce::DISKS, gce::INGRESS])
+/// The order is that of the stored list of releases, whose hash must not change without a reason.
+fn definitions(platform: &'static PlatformAddons) -> impl Iterator<Item = &'static Definition> {
+    let lists: [&'static [Definition]; 8] = [
+        &calico::DEFINITIONS,
+        &cilium::DEFINITIONS,
+        platform.pod_networks,
+        &networks::DEFINITIONS,
+        platform.cloud_controller.as_slice(),
+        &common::DEFINITIONS,
+        std::slice::from_ref(&autoscaler::DEFINITION),
+        platform.others,
+    ];
+    lists.into_iter().flatten()
 }
 
 /// The cluster's releases, for API servers of this minor. The built-in ones come first.
 pub fn addons(cluster: &Cluster, minor: u32) -> Vec<Addon> {
-    let (enabled, items) = (&cluster.addons.enabled, &cluster.addons.items);
-    let built_in =
-        definitions(cluster.cloud).filter(|definition| enabled.contains(definition.name));
+    let enabled = &cluster.addons.enabled;
+    let items = &cluster.addons.items;
+    let built_in = definitions(platform::addons_for(cluster.platform))
+        .filter(|definition| enabled.contains(definition.name));
     let built_in = built_in.map(|definition| {
-        built(
-            &definition,
+        from_definition(
+            definition,
             cluster,
             minor,
             &items.get(definition.name).cloned().unwrap_or_default(),
         )
     });
-    let own = items
+    let of_operator = items
         .iter()
         .filter(|(name, _)| !enabled.contains(name.as_str()))
-        .map(|(name, item)| operators_own(cluster, name, item));
-    let mut addons: Vec<Addon> = built_in.chain(own).collect();
+        .map(|(name, item)| from_item(cluster, name, item));
+    let mut addons: Vec<Addon> = built_in.chain(of_operator).collect();
     for chart in addons.iter_mut().map(|addon| &mut addon.release.chart) {
         let copy = cluster
             .assets
@@ -160,10 +83,10 @@ pub fn addons(cluster: &Cluster, minor: u32) -> Vec<Addon> {
 /// A DaemonSet may go one node at a time, so each 25 nodes get ten minutes.
 fn timeout(cluster: &Cluster, item: &AddonItem) -> u32 {
     item.timeout_seconds
-        .unwrap_or(most_nodes(cluster).div_ceil(25).max(1).saturating_mul(600))
+        .unwrap_or(max_nodes(cluster).div_ceil(25).max(1).saturating_mul(600))
 }
 
-fn operators_own(cluster: &Cluster, name: &str, item: &AddonItem) -> Addon {
+fn from_item(cluster: &Cluster, name: &str, item: &AddonItem) -> Addon {
     let chart = match item.repository.clone().zip(item.version.clone()) {
         Some((repository, version)) => Chart::Published {
             repository,
@@ -196,7 +119,12 @@ fn operators_own(cluster: &Cluster, name: &str, item: &AddonItem) -> Addon {
     }
 }
 
-fn built(definition: &Definition, cluster: &Cluster, minor: u32, item: &AddonItem) -> Addon {
+fn from_definition(
+    definition: &Definition,
+    cluster: &Cluster,
+    minor: u32,
+    item: &AddonItem,
+) -> Addon {
     let section = at(&cluster.addons.spec, definition.section);
     let mut draft = Draft {
         cluster,
@@ -215,20 +143,18 @@ fn built(definition: &Definition, cluster: &Cluster, minor: u32, item: &AddonIte
             .or(definition.tags.last()),
     );
 
-    // For a pod network, kOps' `version` is the chart's. Elsewhere it is the image's.
-    let (of_chart, of_image) = if definition.section.starts_with("networking") {
+    let (of_chart, of_image) = if definition.is_version_of_chart {
         (draft.word("version"), None)
     } else {
         (None, draft.word("version"))
     };
-    let (pinned, name) = (item.version.as_deref().or(of_chart), definition.name);
+    let pinned = item.version.as_deref().or(of_chart);
+    let name = definition.name;
     let (chart, mut doubt) = match (&definition.source, &item.repository) {
         (Source::Published(repository, chart, versions), other) => {
             let (version, doubt) = choose(name, versions, pinned, minor);
-            let (repository, name) = (
-                other.clone().unwrap_or(repository.to_string()),
-                item.chart.clone().unwrap_or(chart.to_string()),
-            );
+            let repository = other.clone().unwrap_or(repository.to_string());
+            let name = item.chart.clone().unwrap_or(chart.to_string());
             (
                 Chart::Published {
                     repository,
@@ -239,15 +165,12 @@ fn built(definition: &Definition, cluster: &Cluster, minor: u32, item: &AddonIte
                 doubt,
             )
         }
-        (Source::Own(..), Some(_)) => (operators_own(cluster, name, item).release.chart, None),
-        (Source::Own(templates, definitions), None) => {
+        (Source::Bundled(..), Some(_)) => (from_item(cluster, name, item).release.chart, None),
+        (Source::Bundled(templates, crds), None) => {
             draft.set("image.tag", &item.version);
-            let files = [
-                ("templates/all.yaml", templates),
-                ("crds/all.yaml", definitions),
-            ]
-            .into_iter()
-            .filter(|(_, text)| !text.is_empty());
+            let files = [("templates/all.yaml", templates), ("crds/all.yaml", crds)]
+                .into_iter()
+                .filter(|(_, text)| !text.is_empty());
             (
                 Chart::Own {
                     files: files
@@ -280,13 +203,15 @@ fn built(definition: &Definition, cluster: &Cluster, minor: u32, item: &AddonIte
             .split('.')
             .next()
             .and_then(|number| number.parse::<u32>().ok());
-        doubt = doubt.or(its_minor.filter(|own| *own != minor).map(|_| Doubt {
-            message: format!(
-                "{name} should have the cluster's minor, 1.{minor}, and its image is {tag}"
-            ),
-            fix: "give it an image of that minor, or none".into(),
-            is_certain: is_pinned || image.is_some(),
-        }));
+        doubt = doubt.or(its_minor
+            .filter(|its_minor| *its_minor != minor)
+            .map(|_| Doubt {
+                message: format!(
+                    "{name} should have the cluster's minor, 1.{minor}, and its image is {tag}"
+                ),
+                fix: "give it an image of that minor, or none".into(),
+                is_certain: is_pinned || image.is_some(),
+            }));
     }
 
     let before = definition
@@ -300,7 +225,8 @@ fn built(definition: &Definition, cluster: &Cluster, minor: u32, item: &AddonIte
         chart,
         values: draft.values,
         on_host_network: draft.on_host_network,
-        role: role(definition, cluster).filter(|_| !draft.needs.permissions.is_empty()),
+        role: (platform::addons_for(cluster.platform).service_role)(cluster, definition)
+            .filter(|_| !draft.needs.permissions.is_empty()),
         after: before.chain(item.after.clone()).collect(),
         is_early: definition.is_early,
         timeout_seconds: timeout(cluster, item),
@@ -311,27 +237,6 @@ fn built(definition: &Definition, cluster: &Cluster, minor: u32, item: &AddonIte
         started_images: draft.started_images,
         doubt,
     }
-}
-
-fn role(definition: &Definition, cluster: &Cluster) -> Option<ServiceRole> {
-    let aws = cluster.aws.as_ref().filter(|_| {
-        at(
-            &cluster.addons.spec,
-            "iam.useServiceAccountExternalPermissions",
-        ) == true
-    })?;
-    let (_, account) = CONTROLLERS
-        .iter()
-        .find(|(name, _)| *name == definition.name)?;
-    let name = crate::role_name(&cluster.name, definition.namespace, account);
-    Some(ServiceRole {
-        account: account.to_string(),
-        arn: format!(
-            "arn:{}:iam::{ACCOUNT}:role{}{name}",
-            aws.place.partition().0,
-            crate::role_path(&cluster.name)
-        ),
-    })
 }
 
 /// The newest version that does not need a newer minor, unless one is pinned.
@@ -388,4 +293,36 @@ fn choose(
         ),
     };
     (version, doubt)
+}
+
+#[cfg(test)]
+mod tests {
+    use windlass_spec::Platform;
+
+    use super::*;
+
+    /// The compiler can't see that this crate and `spec` agree, and a release without a definition would not be installed.
+    #[test]
+    fn every_addon_that_a_platform_can_switch_on_is_defined_for_it() {
+        for &platform in Platform::ALL {
+            let addons = platform::addons_for(platform);
+            let releases = platform.addon_releases();
+            for release in &releases {
+                assert!(
+                    definitions(addons).any(|definition| definition.name == *release),
+                    "{platform} has no definition of {release}"
+                );
+            }
+            assert_eq!(
+                addons.autoscaler.is_some(),
+                releases.contains(&"cluster-autoscaler"),
+                "{platform}"
+            );
+            assert_eq!(
+                addons.external_dns.is_some(),
+                releases.contains(&"external-dns"),
+                "{platform}"
+            );
+        }
+    }
 }

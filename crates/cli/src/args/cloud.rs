@@ -2,12 +2,26 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::LazyLock;
 
 use anyhow::{Result, ensure};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ArgAction, Args};
 use ipnet::Ipv4Net;
 use serde_json::{Value, json};
-use windlass_spec::CloudShape;
+use windlass_spec::{CloudShape, Platform};
+
+/// Reads `--cloud`, which takes the platforms for which flags are enough to make a manifest.
+pub fn platform_parser() -> impl TypedValueParser<Value = Platform> {
+    static NAMES: LazyLock<Vec<String>> = LazyLock::new(|| {
+        let platforms = Platform::ALL
+            .iter()
+            .filter(|platform| platform.can_be_created_from_flags());
+        platforms.map(Platform::to_string).collect()
+    });
+    PossibleValuesParser::new(NAMES.iter().map(String::as_str))
+        .try_map(|name| Platform::named(&name).ok_or("it is not a platform"))
+}
 
 #[derive(Debug, Args)]
 pub struct TargetFlags {
@@ -148,57 +162,46 @@ fn capitalised(word: &str) -> String {
 }
 
 impl CloudFlags {
-    fn is_private(&self) -> bool {
-        // AKS admits nodes to a restricted API by their shared outbound address, so they can't have their own.
-        let is_restricted = !self.admin_access.is_empty()
-            && self.admin_access.iter().all(|range| range != "0.0.0.0/0");
-        let is_on_aks = self.subscription.is_some();
-        self.topology
-            .as_deref()
-            .map_or(is_on_aks && is_restricted, |topology| topology == "private")
-    }
-
     pub fn shape(&self, network: Option<Ipv4Net>, has_ssh_key: bool) -> CloudShape {
         let dns = self
             .dns
             .as_deref()
             .or(self.dns_zone.as_ref().map(|_| "public"));
         let labels: Value = self.cloud_labels.iter().cloned().collect();
-        let cluster =
-            [
-                ("project", json!(self.project)),
-                ("cloudConfig.azure.subscriptionId", json!(self.subscription)),
-                (
-                    "cloudConfig.gceServiceAccount",
-                    json!(self.gce_service_account),
-                ),
-                ("topology.dns.type", json!(dns.map(capitalised))),
-                ("dnsZone", json!(self.dns_zone)),
-                ("masterPublicName", json!(self.api_public_name)),
-                (
-                    "api.loadBalancer.type",
-                    json!(self.api_loadbalancer_type.as_deref().map(capitalised)),
-                ),
-                (
-                    "api.loadBalancer.sslCertificate",
-                    json!(self.api_ssl_certificate),
-                ),
-                ("networkID", json!(self.network_id)),
-                (
-                    "DisableSubnetTags",
-                    json!(self.disable_subnet_tags.then_some(true)),
-                ),
-                (
-                    "cloudLabels",
-                    json!((!self.cloud_labels.is_empty()).then_some(labels)),
-                ),
-                (
-                    "serviceAccountIssuerDiscovery",
-                    json!(self.discovery_store.as_ref().map(
-                        |own| json!({ "discoveryStore": own, "enableAWSOIDCProvider": true })
-                    )),
-                ),
-            ];
+        let cluster = [
+            ("project", json!(self.project)),
+            ("cloudConfig.azure.subscriptionId", json!(self.subscription)),
+            (
+                "cloudConfig.gceServiceAccount",
+                json!(self.gce_service_account),
+            ),
+            ("topology.dns.type", json!(dns.map(capitalised))),
+            ("dnsZone", json!(self.dns_zone)),
+            ("masterPublicName", json!(self.api_public_name)),
+            (
+                "api.loadBalancer.type",
+                json!(self.api_loadbalancer_type.as_deref().map(capitalised)),
+            ),
+            (
+                "api.loadBalancer.sslCertificate",
+                json!(self.api_ssl_certificate),
+            ),
+            ("networkID", json!(self.network_id)),
+            (
+                "DisableSubnetTags",
+                json!(self.disable_subnet_tags.then_some(true)),
+            ),
+            (
+                "cloudLabels",
+                json!((!self.cloud_labels.is_empty()).then_some(labels)),
+            ),
+            (
+                "serviceAccountIssuerDiscovery",
+                json!(self.discovery_store.as_ref().map(
+                    |store| json!({ "discoveryStore": store, "enableAWSOIDCProvider": true })
+                )),
+            ),
+        ];
         let group = |image: &Option<String>,
                      size: &Option<String>,
                      disk: Option<u32>,
@@ -215,7 +218,7 @@ impl CloudFlags {
             zones: self.zones.clone(),
             region: self.region.clone(),
             control_plane_zones: self.control_plane_zones.clone(),
-            is_private: self.is_private(),
+            is_private: self.topology.as_ref().map(|topology| topology == "private"),
             has_bastion: self.bastion,
             network,
             subnets: self.subnets.clone(),
@@ -223,21 +226,19 @@ impl CloudFlags {
             admin_access: self.admin_access.clone(),
             ssh_access: self.ssh_access.clone(),
             has_ssh_key,
-            fields: [
-                cluster.into(),
-                group(
-                    &self.control_plane_image,
-                    &self.control_plane_size,
-                    self.control_plane_volume_size,
-                    &self.control_plane_security_groups,
-                ),
-                group(
-                    &self.node_image,
-                    &self.node_size,
-                    self.node_volume_size,
-                    &self.node_security_groups,
-                ),
-            ],
+            cluster_fields: cluster.into(),
+            control_plane_fields: group(
+                &self.control_plane_image,
+                &self.control_plane_size,
+                self.control_plane_volume_size,
+                &self.control_plane_security_groups,
+            ),
+            worker_fields: group(
+                &self.node_image,
+                &self.node_size,
+                self.node_volume_size,
+                &self.node_security_groups,
+            ),
         }
     }
 }

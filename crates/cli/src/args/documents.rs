@@ -54,8 +54,8 @@ pub struct NewCluster {
     #[command(flatten)]
     pub named: Named,
     /// Where the machines run
-    #[arg(long, value_parser = ["local", "aws", "gce", "eks", "gke", "aks"])]
-    pub cloud: String,
+    #[arg(long, value_parser = super::platform_parser())]
+    pub cloud: windlass_spec::Platform,
     #[command(flatten)]
     pub shape: ShapeFlags,
     /// What recommends versions: stable, alpha, none or a file [default: stable]
@@ -94,7 +94,7 @@ pub struct NewCluster {
     #[command(flatten)]
     pub target: TargetFlags,
     #[command(flatten)]
-    pub aws: CloudFlags,
+    pub cloud_flags: CloudFlags,
 }
 
 #[derive(Debug, Args)]

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::{ArgAction, Args, ValueEnum};
 use jiff::{SignedDuration, Span, SpanRelativeTo};
-use windlass_ops::DrainOptions;
+use windlass_ops::rollout::DrainOptions;
 use windlass_spec::{ClusterName, KubernetesVersion, Settings, Shape};
 
 /// A cluster's name as an argument, as kOps takes it.

@@ -41,6 +41,17 @@ pub struct Cli {
         help_heading = "Cluster"
     )]
     pub allow_windlass_downgrade: bool,
+    /// Log to standard error: 1 for each phase and step, 4 also for each cloud call, store call and wait, 8 also for each Kubernetes request
+    #[arg(
+        short = 'v',
+        long = "v",
+        global = true,
+        value_name = "LEVEL",
+        default_value_t = 0,
+        hide_default_value = true,
+        help_heading = "Logging"
+    )]
+    pub verbosity: u8,
     #[command(subcommand)]
     pub command: Command,
 }
@@ -357,6 +368,8 @@ pub enum Local {
     #[command(hide = true)]
     Balancer,
     #[command(hide = true)]
+    Examine { etcd: PathBuf, snapshot: PathBuf },
+    #[command(hide = true)]
     Exec {
         id: ClusterId,
         instance: String,
@@ -423,6 +436,7 @@ mod tests {
             .term_width(120)
             .mut_arg("name", |arg| arg.hide(true))
             .mut_arg("state", |arg| arg.hide(true))
+            .mut_arg("verbosity", |arg| arg.hide(true))
             .mut_arg("allow_windlass_downgrade", |arg| arg.hide(true));
         cli.build();
         let mut commands = String::new();

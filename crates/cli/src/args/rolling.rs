@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgAction, Args, Subcommand};
-use windlass_ops::{GroupRole, RollOptions, Selection, Target};
+use windlass_ops::manifest::Target;
+use windlass_ops::rollout::{GroupRole, RollOptions, Selection};
 use windlass_plan::upgrade::Check;
 
 use super::documents::role;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::builder::PossibleValuesParser;
 use clap::{ArgAction, Args, Subcommand, ValueEnum};
-use windlass_ops::Restarting;
+use windlass_ops::rollout::Restarting;
 
 use super::{CloudOnly, Consent, Format, Named, wait};
 

@@ -1,7 +1,11 @@
 //! `backup`.
 
 use anyhow::Result;
-use windlass_ops::Credentials;
+use windlass_ops::backup;
+use windlass_ops::kubeconfig::Credentials;
+use windlass_ops::lease::leased;
+use windlass_ops::manifest;
+use windlass_ops::restore;
 use windlass_state::documents::backups::Reason;
 use windlass_state::{Lease, Term};
 
@@ -24,42 +28,42 @@ pub async fn run(environment: &Environment, Backup { backup_store, verb }: Backu
     match verb {
         BackupVerb::Create { format, .. } => {
             let session = environment.announce(session);
-            session.manifest().await?;
-            let id = session
-                .leased(Term::LONG, async |lease| {
-                    session.take_backup(Reason::Manual, lease).await
-                })
-                .await?;
-            let listed = session.find_backup(&id).await?;
+            manifest::manifest(&session).await?;
+            let id = leased(&session, Term::LONG, async |lease| {
+                backup::take_backup(&session, Reason::Manual, lease).await
+            })
+            .await?;
+            let listed = backup::find_backup(&session, &id).await?;
             terminal.say(&format!("The backup is at {}.", listed.place));
             output::print_as(format.output, &listed, || id)
         }
         BackupVerb::Fetch { format, .. } => {
             let session = environment.announce(session);
-            session.manifest().await?;
-            let ids = session
-                .leased(Term::LONG, async |lease| session.fetch_backups(lease).await)
-                .await?;
+            manifest::manifest(&session).await?;
+            let ids = leased(&session, Term::LONG, async |lease| {
+                backup::fetch_backups(&session, lease).await
+            })
+            .await?;
             terminal.say(&format!("Backups stored: {}.", ids.len()));
             output::print_as(format.output, &ids, || ids.join("\n"))
         }
         BackupVerb::List { format, .. } => {
-            let listed = session.backups().await?;
+            let listed = backup::backups(&session).await?;
             if listed.is_empty() {
-                session.manifest().await?;
+                manifest::manifest(&session).await?;
             }
             output::print_as(format.output, &listed, || output::backups(&listed))
         }
         BackupVerb::AuditLog { member, .. } => {
             let print = |lines: &[u8]| output::print_exactly(&String::from_utf8_lossy(lines));
-            session.read_audit_logs(member.as_deref(), print).await
+            backup::read_audit_logs(&session, member.as_deref(), print).await
         }
         BackupVerb::Verify { id, format } => {
-            let verified = session
-                .verify_backup(&session.find_backup(&id).await?)
-                .await?;
+            let verified =
+                backup::verify_backup(&session, &backup::find_backup(&session, &id).await?).await?;
             terminal.settle();
-            let (id, found) = (&verified.id, &verified.contents);
+            let id = &verified.id;
+            let found = &verified.contents;
             let text = || {
                 format!(
                     "Backup {id} is whole. A scratch etcd served its {} objects, {} Secrets among them.",
@@ -78,7 +82,7 @@ pub async fn run(environment: &Environment, Backup { backup_store, verb }: Backu
         } => {
             let session = environment.announce(session);
             let show = async || {
-                let preview = session.preview_restore(&id).await?;
+                let preview = restore::preview_restore(&session, &id).await?;
                 terminal
                     .begin(format.output, consent.yes, &preview, || {
                         output::restore(&preview)
@@ -90,13 +94,10 @@ pub async fn run(environment: &Environment, Backup { backup_store, verb }: Backu
                     .await
                     .map(|_| terminal.say("Nothing was changed. Add --yes to restore."));
             }
-            session
-                .leased(Term::LONG, async |lease: &Lease| {
-                    session
-                        .restore(&show().await?, wait, delete_node_volumes, lease)
-                        .await
-                })
-                .await?;
+            leased(&session, Term::LONG, async |lease: &Lease| {
+                restore::restore(&session, &show().await?, wait, delete_node_volumes, lease).await
+            })
+            .await?;
             if export.create_kube_config {
                 export::export(
                     terminal,

@@ -4,11 +4,14 @@ use std::io::IsTerminal;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use windlass_ops::Storing;
+use windlass_ops::apply::Source;
+use windlass_ops::keys;
+use windlass_ops::lease::leased;
+use windlass_ops::manifest::{self, Storing};
 use windlass_spec::{ClusterName, Document, Kind, Manifest, Secret, Settings, SshKey};
 use windlass_state::{Lease, Term};
 
-use super::apply::Run;
+use super::apply::Invocation;
 use super::store;
 use crate::args::{CloudFlags, Create, Created, NewCluster, NewGroup, ReviewFlags};
 use crate::environment::Environment;
@@ -52,7 +55,11 @@ pub async fn run(environment: &Environment, create: Create) -> Result<()> {
                 Storing::Either,
             )
             .await?;
-            warn_if_ssh_is_closed(environment, &session.name, &session.manifest().await?);
+            warn_if_ssh_is_closed(
+                environment,
+                &session.name,
+                &manifest::manifest(&session).await?,
+            );
             Ok(())
         }
         (
@@ -67,12 +74,9 @@ pub async fn run(environment: &Environment, create: Create) -> Result<()> {
             let (session, (name, text)) =
                 (session(named.cluster)?, input::text(input::read(&file)?)?);
             let put = async |lease: &Lease| {
-                session
-                    .put_secret(secret, Secret::new(text), force, lease)
-                    .await
+                keys::put_secret(&session, secret, Secret::new(text), force, lease).await
             };
-            session
-                .leased(Term::BRIEF, put)
+            leased(&session, Term::BRIEF, put)
                 .await
                 .with_context(|| format!("can't store {name} as the secret {secret}"))?;
             environment.terminal.say(&format!("stored secret {secret}"));
@@ -96,8 +100,7 @@ fn credential(cluster: &ClusterName, file: &Path) -> Result<Manifest> {
 fn warn_if_ssh_is_closed(environment: &Environment, name: &ClusterName, manifest: &Manifest) {
     let is_closed = |cluster: &Document| {
         let spec = &cluster.value()["spec"];
-        matches!(spec["cloudProvider"].as_str(), Some("aws" | "gce"))
-            && spec["sshAccess"][0].is_null()
+        manifest.platform().traits().has_ssh_firewall && spec["sshAccess"][0].is_null()
     };
     if manifest.of_kind(Kind::Cluster).any(is_closed) {
         environment.terminal.say(&format!(
@@ -148,7 +151,8 @@ fn settings_of(flags: &NewCluster) -> Settings {
             .map(|(index, name)| format!("spec.etcdClusters[{index}].name={name}")),
     );
     for gate in &flags.kubernetes_feature_gates {
-        let (name, is_on) = (gate.trim_start_matches(['+', '-']), !gate.starts_with('-'));
+        let name = gate.trim_start_matches(['+', '-']);
+        let is_on = !gate.starts_with('-');
         set.extend(GATED.map(|component| format!("spec.{component}.featureGates={name}={is_on}")));
     }
     Settings {
@@ -159,27 +163,24 @@ fn settings_of(flags: &NewCluster) -> Settings {
 
 async fn cluster(environment: &Environment, flags: NewCluster) -> Result<()> {
     let session = environment.named_session(flags.named.cluster.clone())?;
-    let (shape, is_terraform) = (flags.shape.shape(), flags.target.is_terraform()?);
-    let mut manifest = if flags.cloud != "local" {
+    let shape = flags.shape.shape();
+    let is_terraform = flags.target.is_terraform()?;
+    let mut manifest = if !flags.cloud.traits().is_local {
         ensure!(shape.isolated.is_none(), "--isolated needs --cloud local");
         let network = flags
             .network_cidr
             .as_ref()
             .and_then(|range| range.parse().ok());
         flags
-            .aws
+            .cloud_flags
             .shape(network, flags.ssh_public_key.is_some())
-            .generate(
-                serde_json::from_value(flags.cloud.as_str().into())?,
-                &session.name,
-                &shape,
-            )?
+            .generate(flags.cloud, &session.name, &shape)?
     } else {
         ensure!(
-            flags.aws == CloudFlags::default(),
+            flags.cloud_flags == CloudFlags::default(),
             "the flags under \"Clouds\" in --help are not for --cloud local"
         );
-        shape.generate(&session.name, &flags.cloud)?
+        shape.generate(&session.name, &flags.cloud.to_string())?
     };
     if let Some(file) = &flags.ssh_public_key {
         manifest.append(credential(&session.name, file)?);
@@ -192,8 +193,8 @@ async fn cluster(environment: &Environment, flags: NewCluster) -> Result<()> {
         ("kubernetesApiAccess", "the API", "--admin-access"),
         ("sshAccess", "SSH", "--ssh-access"),
     ] {
-        let is_open = |own: &Document| {
-            own.value()["spec"][field]
+        let is_open = |cluster: &Document| {
+            cluster.value()["spec"][field]
                 .as_array()
                 .into_iter()
                 .flatten()
@@ -231,32 +232,29 @@ async fn cluster(environment: &Environment, flags: NewCluster) -> Result<()> {
         )
         .await;
     }
-    let run = Run {
+    let invocation = Invocation {
         terminal: &environment.terminal,
         session,
         flags: &flags.apply,
         review: &ReviewFlags::default(),
-        admin_by_default: true,
         roll: None,
+        admin_by_default: true,
     };
-    run.go(None, async || session.edit_existing().await)
-        .await
-        .map(drop)
+    invocation.run(Source::Stored).await?;
+    Ok(())
 }
 
 async fn group(environment: &Environment, flags: NewGroup) -> Result<()> {
-    let (session, settings) = (
-        environment.announce(environment.session(None)?),
-        flags.set.settings(),
-    );
+    let session = environment.announce(environment.session(None)?);
+    let settings = flags.set.settings();
     let group = settings.apply(
         &Manifest::group(&session.name, &flags.group, flags.role)?,
         Kind::InstanceGroup,
     )?;
-    let mut edit = session.edit_existing().await?;
-    session.overlay(&mut edit, &group, Storing::New)?;
+    let mut edit = manifest::edit_existing(&session).await?;
+    manifest::overlay(&session, &mut edit, &group, Storing::New)?;
     if flags.dry_run {
-        session.check(&edit).await?;
+        manifest::check(&session, &edit).await?;
         output::print_documents(flags.format.output, &group)
     } else if flags
         .edit

@@ -2,16 +2,19 @@
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use windlass_ops::Patience;
+use windlass_ops::diagnose::{self, Patience};
+use windlass_ops::manifest;
 
-use super::FINDING;
+use super::exit_code;
 use crate::args::{Dump, Output, Status, Validate};
 use crate::environment::Environment;
 use crate::output;
 use crate::terminal::Terminal;
+
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
 pub async fn validate(environment: &Environment, command: Validate) -> Result<ExitCode> {
     let Validate::Cluster {
@@ -22,43 +25,43 @@ pub async fn validate(environment: &Environment, command: Validate) -> Result<Ex
         interval,
         format,
     } = command;
-    let (session, start, mut passed) = (
-        environment.announce(environment.session(named.cluster)?),
-        Instant::now(),
-        0,
-    );
+    let session = environment.announce(environment.session(named.cluster)?);
+    let start = Instant::now();
+    let mut passed = 0;
     let mut validation = loop {
         // Once one has passed, the next must pass at once, or the count starts over.
         let limit = if passed == 0 {
             wait.saturating_sub(start.elapsed())
         } else {
-            Default::default()
+            Duration::ZERO
         };
-        let validation = session
-            .validate(Patience {
+        let validation = diagnose::validate(
+            &session,
+            Patience {
                 limit,
                 fail_fast: false,
-            })
-            .await?;
+            },
+        )
+        .await?;
         passed = if validation.valid { passed + 1 } else { 0 };
-        if if validation.valid {
+        let is_over = if validation.valid {
             passed >= count
         } else {
             start.elapsed() >= wait
-        } {
+        };
+        if is_over {
             break validation;
         }
         tokio::time::sleep(interval).await;
     };
     if smoke && validation.valid {
-        validation.failures = session.smoke_test().await?;
+        validation.failures = diagnose::smoke_test(&session).await?;
         validation.valid = validation.failures.is_empty();
     }
     environment.terminal.settle();
-    validation
-        .warnings
-        .iter()
-        .for_each(|warning| environment.terminal.say(&format!("warning: {warning}")));
+    for warning in &validation.warnings {
+        environment.terminal.say(&format!("warning: {warning}"));
+    }
     output::print_as(format.output, &validation, || {
         let verdict = if !validation.valid {
             "is not ready:"
@@ -67,35 +70,30 @@ pub async fn validate(environment: &Environment, command: Validate) -> Result<Ex
         } else {
             "is ready."
         };
-        let (nodes, failures) = (
-            output::nodes(&validation.nodes),
-            output::failures(&validation.failures),
-        );
+        let nodes = output::nodes(&validation.nodes);
+        let failures = output::failures(&validation.failures);
         environment.terminal.complete(&format!(
             "{nodes}\nCluster {} {verdict}\n{failures}",
             validation.cluster
         ))
     })?;
-    Ok(ExitCode::from(if validation.valid { 0 } else { FINDING }))
+    Ok(exit_code(!validation.valid))
 }
 
 pub async fn status(environment: &Environment, flags: Status) -> Result<ExitCode> {
-    let (session, form, mut shown) = (
-        environment.session(flags.named.cluster)?,
-        flags.format.output,
-        String::new(),
-    );
-    session.manifest().await?;
+    let mut session = environment.session(flags.named.cluster)?;
+    let form = flags.format.output;
+    let mut shown = String::new();
+    manifest::manifest(&session).await?;
     loop {
-        let found = session
-            .status()
+        let found = diagnose::status(&session)
             .await
             .map(|status| with_whole_commands(status, &environment.terminal));
         environment.terminal.settle();
         if !flags.watch {
             let status = found?;
             output::print_as(form, &status, || output::status(&status))?;
-            return Ok(ExitCode::from(if status.healthy { 0 } else { FINDING }));
+            return Ok(exit_code(!status.healthy));
         }
         // A store that is away for a moment must not end the watch.
         let text = match (&found, form) {
@@ -119,15 +117,13 @@ pub async fn status(environment: &Environment, flags: Status) -> Result<ExitCode
             }
             shown = text;
         }
-        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+        tokio::time::sleep(WATCH_INTERVAL).await;
+        session.forget_backend();
     }
 }
 
-/// Also for `-o json`, where scripts and dashboards show the next moves.
-fn with_whole_commands(
-    mut status: windlass_ops::Status,
-    terminal: &Terminal,
-) -> windlass_ops::Status {
+/// Adds the cluster's name and store to the suggested commands, also for `-o json`, since dashboards show them.
+fn with_whole_commands(mut status: diagnose::Status, terminal: &Terminal) -> diagnose::Status {
     let of_problems = status
         .problems
         .iter_mut()
@@ -143,9 +139,7 @@ fn with_whole_commands(
 
 pub async fn dump(environment: &Environment, flags: Dump) -> Result<()> {
     let session = environment.announce(environment.session(flags.named.cluster)?);
-    let dumped = session
-        .dump(&flags.dir, flags.max_nodes, flags.wait)
-        .await?;
+    let dumped = diagnose::dump(&session, &flags.dir, flags.max_nodes, flags.wait).await?;
     environment.terminal.settle();
     output::print_as(flags.format.output, &dumped, || {
         output::dumped(&dumped, &flags.dir)

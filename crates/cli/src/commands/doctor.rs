@@ -3,9 +3,10 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use windlass_ops::{AccountCheck, Outcome};
+use windlass_ops::apply;
+use windlass_provider::{AccountCheck, Outcome};
 
-use super::FINDING;
+use super::exit_code;
 use crate::args::Doctor;
 use crate::environment::Environment;
 use crate::{input, output};
@@ -14,16 +15,15 @@ pub async fn run(environment: &Environment, flags: Doctor) -> Result<ExitCode> {
     let given = input::manifests(&flags.files.files)?;
     let session =
         environment.announce(environment.session(given.cluster_name()?.or(flags.cluster))?);
-    let mut checks = session
-        .check_account((!flags.files.files.is_empty()).then_some(&given))
-        .await?;
+    let mut checks =
+        apply::check_account(&session, (!flags.files.files.is_empty()).then_some(&given)).await?;
     for fix in checks.iter_mut().filter_map(|check| check.fix.as_mut()) {
         *fix = environment.terminal.complete(fix);
     }
     environment.terminal.settle();
     output::print_as(flags.format.output, &checks, || describe(&checks))?;
     let has_failure = checks.iter().any(|check| check.outcome == Outcome::Failed);
-    Ok(ExitCode::from(if has_failure { FINDING } else { 0 }))
+    Ok(exit_code(has_failure))
 }
 
 fn describe(checks: &[AccountCheck]) -> String {

@@ -1,7 +1,9 @@
 //! `etcd`.
 
 use anyhow::Result;
-use windlass_ops::{DefragmentPreview, DefragmentedMember};
+use windlass_ops::etcd::{self, DefragmentPreview, DefragmentedMember};
+use windlass_ops::lease::leased;
+use windlass_ops::manifest;
 use windlass_state::{Lease, Term};
 
 use crate::args::Etcd;
@@ -18,9 +20,9 @@ pub async fn run(
 ) -> Result<()> {
     let session = environment.announce(environment.session(named.cluster)?);
     let terminal = &environment.terminal;
-    session.manifest().await?;
+    manifest::manifest(&session).await?;
     let show = async || {
-        let preview = session.preview_defragment().await?;
+        let preview = etcd::preview_defragment(&session).await?;
         terminal
             .begin(format.output, consent.yes, &preview, || describe(&preview))
             .map(|()| preview)
@@ -30,11 +32,10 @@ pub async fn run(
             .await
             .map(|_| terminal.say("Nothing was changed. Add --yes to defragment."));
     }
-    session
-        .leased(Term::LONG, async |lease: &Lease| {
-            session.defragment(&show().await?, lease).await
-        })
-        .await?;
+    leased(&session, Term::LONG, async |lease: &Lease| {
+        etcd::defragment(&session, &show().await?, lease).await
+    })
+    .await?;
     terminal.say(&format!(
         "The etcd members of cluster {} are defragmented, and have no alarm.",
         session.name
@@ -44,7 +45,7 @@ pub async fn run(
 
 fn describe(preview: &DefragmentPreview) -> String {
     let row = |member: &DefragmentedMember| {
-        let size = format!("{:.1} MB", member.bytes as f64 / 1e6);
+        let size = output::megabytes(member.bytes);
         [
             member.etcd_cluster.to_owned(),
             member.node.clone(),

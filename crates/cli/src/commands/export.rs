@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
-use windlass_ops::{Credentials, Session};
-use windlass_pki::kubeconfig::Kubeconfigs;
+use windlass_ops::kubeconfig::{self, Credentials};
+use windlass_ops::session::Session;
+use windlass_pki::kubeconfig::{Exported, Kubeconfigs};
 use windlass_spec::{ClusterId, ClusterName};
 
 use crate::args::CredentialFlags;
@@ -65,11 +66,13 @@ pub async fn export(
     session: &Session,
     credentials: &Credentials,
 ) -> Result<()> {
-    let exported = session.export(credentials).await?;
-    let (name, file) = (
-        &session.name,
-        session.kubeconfigs.file_for(&session.name)?.display(),
-    );
+    let exported = kubeconfig::export(session, credentials).await?;
+    say_exported(terminal, session, &exported)
+}
+
+pub fn say_exported(terminal: &Terminal, session: &Session, exported: &Exported) -> Result<()> {
+    let name = &session.name;
+    let file = session.kubeconfigs.file_for(name)?.display();
     terminal.say(&match exported.user {
         Some(_) if exported.is_current => format!("Context {name} is in {file}, and is the current one."),
         Some(_) => format!("Context {name} is in {file}. Another is current."),
@@ -85,11 +88,9 @@ fn plugin_credential(session: &Session, id: &ClusterId) -> PathBuf {
 }
 
 pub async fn forget_plugin_credential(session: &Session) -> Result<()> {
-    session
-        .stored_lock()
-        .await?
-        .iter()
-        .for_each(|lock| drop(std::fs::remove_file(plugin_credential(session, &lock.id))));
+    if let Some(lock) = session.stored_lock().await? {
+        let _ = std::fs::remove_file(plugin_credential(session, &lock.id));
+    }
     Ok(())
 }
 
@@ -109,7 +110,7 @@ pub async fn kubectl_auth(session: &Session, id: &ClusterId) -> Result<()> {
     {
         return output::print(&Value::to_string(&cached));
     }
-    let admin = session.admin(PLUGIN_ADMIN).await?;
+    let admin = kubeconfig::admin(session, PLUGIN_ADMIN).await?;
     let is_same = session
         .stored_lock()
         .await?

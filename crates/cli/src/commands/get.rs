@@ -2,7 +2,12 @@
 
 use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
-use windlass_ops::{Session, Versions};
+use windlass_ops::addons;
+use windlass_ops::assets;
+use windlass_ops::diagnose;
+use windlass_ops::keys;
+use windlass_ops::manifest::{self, Versions};
+use windlass_ops::session::Session;
 use windlass_spec::{ClusterName, Kind, Manifest, SecretName, SshKey};
 
 use crate::args::{Get, Listed, Listing, Named, Output};
@@ -35,7 +40,7 @@ pub async fn run(environment: &Environment, get: Get) -> Result<()> {
         _ => Output::Yaml,
     };
     let manifest = async |session: &Session| {
-        let manifest = session.manifest().await?;
+        let manifest = manifest::manifest(session).await?;
         anyhow::Ok(if get.full {
             manifest.with_defaults(session.stored_lock().await?.as_ref())?
         } else {
@@ -56,7 +61,8 @@ pub async fn run(environment: &Environment, get: Get) -> Result<()> {
             ))
         }
         Listed::Clusters { clusters } => {
-            let (mut documents, mut rows) = (Manifest::default(), Vec::new());
+            let mut documents = Manifest::default();
+            let mut rows = Vec::new();
             // One cluster that can't be read does not hide the others.
             let mut outcome = Ok(());
             for name in cluster_names(environment, clusters).await? {
@@ -98,13 +104,15 @@ pub async fn run(environment: &Environment, get: Get) -> Result<()> {
         }
         Listed::Versions { channel } => {
             let versions = match channel {
-                None if environment.name.is_some() => environment.session(None)?.versions().await?,
+                None if environment.name.is_some() => {
+                    manifest::versions(&environment.session(None)?).await?
+                }
                 channel => Versions::for_new_clusters(&channel.unwrap_or_default())?,
             };
             output::print_as(output, &versions, || output::versions(&versions))
         }
         Listed::Addons(named) => {
-            let listed = environment.session(named.cluster)?.addons().await?;
+            let listed = addons::addons(&environment.session(named.cluster)?).await?;
             output::print_as(output, &listed, || output::addons(&listed))
         }
         Listed::Assets {
@@ -113,15 +121,13 @@ pub async fn run(environment: &Environment, get: Get) -> Result<()> {
             from,
             files_to,
         } => {
-            let listed = environment
-                .session(named.cluster)?
-                .assets(copy, from, files_to)
-                .await?;
+            let session = environment.session(named.cluster)?;
+            let listed = assets::assets(&session, copy, from, files_to).await?;
             environment.terminal.settle();
             output::print_as(output, &listed, || output::assets(&listed))?;
             let errors: Vec<String> = listed
                 .iter()
-                .filter_map(|own| Some(format!("{}: {}", own.source, own.error.as_ref()?)))
+                .filter_map(|asset| Some(format!("{}: {}", asset.source, asset.error.as_ref()?)))
                 .collect();
             ensure!(
                 errors.is_empty(),
@@ -134,11 +140,11 @@ pub async fn run(environment: &Environment, get: Get) -> Result<()> {
             Ok(())
         }
         Listed::Certificates(named) => {
-            let listed = environment.session(named.cluster)?.certificates().await?;
+            let listed = diagnose::certificates(&environment.session(named.cluster)?).await?;
             output::print_as(output, &listed, || output::certificates(&listed))
         }
         Listed::Instances(named) => {
-            let instances = environment.session(named.cluster)?.instances().await?;
+            let instances = diagnose::instances(&environment.session(named.cluster)?).await?;
             output::print_as(output, &instances, || output::instances(&instances))
         }
         Listed::Secrets { secrets } => {
@@ -209,7 +215,7 @@ fn groups(manifest: &Manifest) -> String {
 }
 
 async fn secret_names(session: &Session, given: &[SecretName]) -> Result<Vec<SecretName>> {
-    let stored = session.secret_names().await?;
+    let stored = keys::secret_names(session).await?;
     match given.iter().find(|name| !stored.contains(name)) {
         Some(name) => bail!("cluster {} has no secret {name}", session.name),
         None => Ok(if given.is_empty() {
@@ -222,7 +228,7 @@ async fn secret_names(session: &Session, given: &[SecretName]) -> Result<Vec<Sec
 
 async fn plain_secrets(session: &Session, given: &[SecretName]) -> Result<()> {
     for name in secret_names(session, given).await? {
-        output::print(session.secret(name).await?.expose())?;
+        output::print(keys::secret(session, name).await?.expose())?;
     }
     Ok(())
 }

@@ -9,6 +9,8 @@ mod doctor;
 mod etcd;
 mod export;
 mod get;
+mod node;
+mod platform_tools;
 mod rehearse;
 mod roll;
 mod state;
@@ -21,12 +23,12 @@ use std::process::ExitCode;
 use std::rc::Rc;
 
 use anyhow::Result;
-use windlass_ops::{Credentials, Session, Storing};
+use windlass_ops::kubeconfig::Credentials;
+use windlass_ops::manifest::Storing;
+use windlass_ops::session::Session;
 use windlass_state::{Lease, Term};
 
-use crate::args::{
-    Cli, Command, Export, Helpers, Load, Local, Metal, Node, Reconcile, Toolbox, Update,
-};
+use crate::args::{Cli, Command, Export, Helpers, Load, Reconcile, Toolbox, Update};
 use crate::environment::Environment;
 use crate::output;
 use crate::terminal::Terminal;
@@ -40,6 +42,7 @@ pub async fn run(cli: Cli, words: String, terminal: Rc<Terminal>) -> Result<Exit
         name,
         state,
         allow_windlass_downgrade: allow_newer,
+        verbosity: _,
         command,
     } = cli;
     let environment = &Environment {
@@ -118,11 +121,12 @@ pub async fn run(cli: Cli, words: String, terminal: Rc<Terminal>) -> Result<Exit
         }
         Command::Load(load) => load_images(&terminal, &session(None)?, load).await?,
         Command::Exec(exec) => {
-            return Ok(environment
-                .session(None)?
-                .exec(&exec.node, &exec.command)
-                .await?
-                .into());
+            let session = environment.session(None)?;
+            return Ok(
+                windlass_ops::nodes::exec(&session, &exec.node, &exec.command)
+                    .await?
+                    .into(),
+            );
         }
         Command::Export(Export::Kubeconfig {
             named,
@@ -149,45 +153,9 @@ pub async fn run(cli: Cli, words: String, terminal: Rc<Terminal>) -> Result<Exit
             if short { "" } else { "windlass " },
             env!("CARGO_PKG_VERSION")
         ))?,
-        Command::Node(Node::Agent) => {
-            let boot = windlass_node::Boot::read()?;
-            let access = crate::environment::access_of_machine(&boot, environment.access());
-            let cloud = crate::environment::cloud_of(&boot, &access).await?;
-            windlass_node::run_agent(boot, cloud, access).await?
-        }
-        Command::Node(Node::Forwarder) => windlass_node::run_forwarder().await?,
-        Command::Node(Node::Postrender { wishes }) => output::print_exactly(
-            &windlass_node::postrender(&std::io::read_to_string(std::io::stdin())?, &wishes)?,
-        )?,
-        Command::Node(Node::RegistryLogin) => {
-            let cloud =
-                crate::environment::cloud_of(&windlass_node::Boot::read()?, &environment.access())
-                    .await?;
-            let cloud = anyhow::Context::context(cloud, "this machine is in no cloud")?;
-            output::print(
-                &windlass_node::registry_login(
-                    &std::io::read_to_string(std::io::stdin())?,
-                    &*cloud,
-                )
-                .await?,
-            )?
-        }
-        Command::Node(Node::Keys) => output::print(&serde_json::to_string(
-            &windlass_node::public_keys().await?,
-        )?)?,
-        Command::Node(Node::Reset) => windlass_node::reset().await?,
-        Command::Node(Node::Smoke) => windlass_node::run_smoke_server().await?,
-        Command::Node(Node::BeforeProxy) => windlass_node::delete_emptied_chains().await?,
-        Command::Node(Node::Examine { etcd, snapshot }) => output::print(&serde_json::to_string(
-            &windlass_node::examine_snapshot(etcd, snapshot).await?,
-        )?)?,
-        Command::Metal(Metal::GiveUp { host, yes }) => {
-            windlass_metal::give_up(&session(None)?, &host, yes).await?
-        }
-        Command::Metal(Metal::Discard { host, yes }) => {
-            windlass_metal::discard(&host, yes, environment.access(), &*terminal).await?
-        }
-        Command::Local(command) => local(command, environment).await?,
+        Command::Node(command) => node::run(environment, command).await?,
+        Command::Metal(command) => platform_tools::metal(environment, command).await?,
+        Command::Local(command) => platform_tools::local(command, environment).await?,
     }
     terminal.settle();
     Ok(ExitCode::SUCCESS)
@@ -200,32 +168,15 @@ async fn load_images(
 ) -> Result<()> {
     let load = async |lease: &Lease| {
         for archive in archives {
-            let names = session.load_image(&archive, wait, lease).await?;
+            let names = windlass_ops::nodes::load_image(session, &archive, wait, lease).await?;
             terminal.settle();
             output::print(&names.join("\n"))?;
         }
         Ok(())
     };
-    session.leased(Term::LONG, load).await
+    windlass_ops::lease::leased(session, Term::LONG, load).await
 }
 
-#[cfg(target_os = "linux")]
-async fn local(command: Local, environment: &Environment) -> Result<()> {
-    match command {
-        Local::Discard { id, yes } => {
-            windlass_local::discard(&id, yes, environment.access(), &*environment.terminal).await
-        }
-        Local::Step => windlass_local::serve_request(),
-        Local::Balancer => windlass_local::run_balancer().await,
-        Local::Exec {
-            id,
-            instance,
-            command,
-        } => windlass_local::exec(&id, &instance, &command),
-    }
-}
-
-#[cfg(not(target_os = "linux"))]
-async fn local(_: Local, _: &Environment) -> Result<()> {
-    anyhow::bail!("local clusters need a Linux host")
+fn exit_code(has_finding: bool) -> ExitCode {
+    ExitCode::from(if has_finding { FINDING } else { 0 })
 }

@@ -1,10 +1,13 @@
 //! The commands that go through the nodes one by one.
 
 use anyhow::{Result, ensure};
-use windlass_ops::{Credentials, Restarting, RollOptions, Selection, Session};
+use windlass_ops::kubeconfig::Credentials;
+use windlass_ops::rollout::{self, Restarting, RollOptions, RollPreview, Selection};
+use windlass_ops::rotation::{self, RotationPreview};
+use windlass_ops::session::Session;
 use windlass_pki::Rotated;
-use windlass_state::{Lease, Term};
 
+use super::export;
 use crate::args::{DeletedInstance, Output, Restart, RollingUpdate, Rotatable, Rotate};
 use crate::environment::Environment;
 use crate::output;
@@ -25,6 +28,7 @@ pub async fn rolling_update(environment: &Environment, command: RollingUpdate) -
         .iter()
         .filter_map(|role| role.0)
         .collect();
+    // An empty list selects every role, so it must not be what is left of roles that only kOps has.
     ensure!(
         roles.is_empty() == instance_group_roles.is_empty(),
         "no group has such a role\nhint: use bastion, control-plane or node"
@@ -70,13 +74,10 @@ pub async fn delete_instance(
 }
 
 pub async fn restart(environment: &Environment, flags: Restart) -> Result<()> {
-    let selection = Selection::Restart(Restarting::service(&flags.service, flags.instance_group));
-    let (validation_timeout, is_cloud_only) =
-        (flags.pace.validation_timeout, flags.cloud.cloudonly);
     let options = RollOptions {
-        selection,
-        validation_timeout,
-        is_cloud_only,
+        selection: Selection::Restart(Restarting::service(&flags.service, flags.instance_group)),
+        validation_timeout: flags.pace.validation_timeout,
+        is_cloud_only: flags.cloud.cloudonly,
         ..RollOptions::default()
     };
     let session = environment.announce(environment.session(flags.named.cluster)?);
@@ -91,50 +92,36 @@ pub async fn restart(environment: &Environment, flags: Restart) -> Result<()> {
 }
 
 pub async fn rotate(environment: &Environment, flags: Rotate) -> Result<()> {
-    let (session, terminal) = (
-        environment.announce(environment.session(flags.named.cluster)?),
-        &environment.terminal,
-    );
-    let what = match flags.key {
+    let terminal = &environment.terminal;
+    let session = environment.announce(environment.session(flags.named.cluster)?);
+    let key = match flags.key {
         Rotatable::Ca => Rotated::Ca,
         Rotatable::ServiceAccountKey => Rotated::ServiceAccountKey,
         Rotatable::EncryptionKey => Rotated::EncryptionKey,
     };
-    let show = async || {
-        let preview = session.preview_rotation(what).await?;
-        terminal.begin(flags.format.output, flags.consent.yes, &preview, || {
-            output::rotation(&preview)
+    let show = |preview: &RotationPreview| {
+        terminal.begin(flags.format.output, flags.consent.yes, preview, || {
+            output::rotation(preview)
         })
     };
     if !flags.consent.yes {
-        return show()
-            .await
-            .map(|()| terminal.say("Nothing was changed. Add --yes to rotate."));
+        show(&rotation::preview_rotation(&session, key).await?)?;
+        terminal.say("Nothing was changed. Add --yes to rotate.");
+        return Ok(());
     }
-    let (drain_timeout, validation_timeout) = (flags.drain_timeout, flags.pace.validation_timeout);
     let options = RollOptions {
-        drain_timeout,
-        validation_timeout,
+        drain_timeout: flags.drain_timeout,
+        validation_timeout: flags.pace.validation_timeout,
         ..RollOptions::default()
     };
     let credentials = flags
         .export
         .create_kube_config
-        .then_some(Credentials::AdminIfNeeded(super::export::LOCAL_ADMIN));
-    let rotate = async |lease: &Lease| {
-        show().await?;
-        if let Some(credentials) = credentials.as_ref().filter(|_| what == Rotated::Ca) {
-            session.check_export(credentials, None).await?;
-        }
-        session
-            .rotate(what, &options, credentials.as_ref(), lease)
-            .await
-    };
-    session.manifest().await?;
-    session.leased(Term::LONG, rotate).await?;
-    super::export::forget_plugin_credential(&session).await?;
+        .then_some(Credentials::AdminIfNeeded(export::LOCAL_ADMIN));
+    rotation::run(&session, key, &options, credentials.as_ref(), show).await?;
+    export::forget_plugin_credential(&session).await?;
     terminal.say(&format!(
-        "The {what} of cluster {} is rotated.",
+        "The {key} of cluster {} is rotated.",
         session.name
     ));
     Ok(())
@@ -147,27 +134,20 @@ async fn run(
     form: Output,
     yes: bool,
 ) -> Result<()> {
-    let show = async || {
-        let preview = session.preview_roll(options).await?;
-        let table = || {
-            output::roll(&preview)
-                + if preview.has_changes {
-                    ""
-                } else {
-                    "No node needs a turn.\n"
-                }
+    let show = |preview: &RollPreview| {
+        let ending = if preview.has_changes {
+            ""
+        } else {
+            "No node needs a turn.\n"
         };
-        terminal.begin(form, yes, &preview, table).map(|()| preview)
+        terminal.begin(form, yes, preview, || output::roll(preview) + ending)
     };
     if yes {
-        session.manifest().await?;
-        return session
-            .leased(Term::LONG, async |lease: &Lease| {
-                session.roll(&show().await?, options, lease).await
-            })
-            .await;
+        return rollout::run(session, options, show).await;
     }
-    if show().await?.has_changes {
+    let preview = rollout::preview_roll(session, options).await?;
+    show(&preview)?;
+    if preview.has_changes {
         terminal.say("No machine was touched. Add --yes to do this.");
     }
     Ok(())

@@ -1,7 +1,10 @@
 //! A cluster's history and lease, and the recovery of its state.
 
 use anyhow::Result;
-use windlass_ops::{HistoryEntry, Session};
+use windlass_ops::lease::leased_as_it_is;
+use windlass_ops::manifest::{self, HistoryEntry};
+use windlass_ops::recovery;
+use windlass_ops::session::Session;
 use windlass_state::{Lease, Term};
 
 use super::store;
@@ -15,11 +18,11 @@ pub async fn history(environment: &Environment, history: History) -> Result<()> 
     if let Some(Restore::Restore { revision, .. }) = history.restore {
         let session = environment.announce(session);
         return store::revise(environment, &session, async || {
-            session.edit_back_to(revision).await
+            manifest::edit_back_to(&session, revision).await
         })
         .await;
     }
-    let entries = session.history().await?;
+    let entries = manifest::history(&session).await?;
     let describe = |HistoryEntry {
                         revision,
                         author,
@@ -60,7 +63,7 @@ pub async fn recover(environment: &Environment, command: State) -> Result<()> {
     let mut session = environment.announce(environment.session(named.cluster)?);
     session.backup_store = backup_store;
     let work = async |lease: Option<&Lease>| {
-        let preview = session.preview_recovery().await?;
+        let preview = recovery::preview_recovery(&session).await?;
         let table = || match preview.repairs.as_slice() {
             [] => "The state is whole, and as new as the cluster.".to_owned(),
             repairs => format!("To recover the state:\n  - {}", repairs.join("\n  - ")),
@@ -70,16 +73,14 @@ pub async fn recover(environment: &Environment, command: State) -> Result<()> {
             _ if preview.repairs.is_empty() => {}
             None => terminal.say("Nothing was changed. Add --yes to recover the state."),
             Some(lease) => {
-                session.recover(&preview, lease).await?;
+                recovery::recover(&session, &preview, lease).await?;
                 terminal.say("The state is recovered. Next, `windlass up` shows what is left to do on the machines.");
             }
         }
         Ok(())
     };
     if consent.yes {
-        return session
-            .leased_as_it_is(Term::LONG, async |lease| work(Some(lease)).await)
-            .await;
+        return leased_as_it_is(&session, Term::LONG, async |lease| work(Some(lease)).await).await;
     }
     work(None).await
 }

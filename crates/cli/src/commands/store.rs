@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use windlass_ops::{Edit, Session, Storing};
+use windlass_ops::lease::leased;
+use windlass_ops::manifest::{self, Edit, Storing};
+use windlass_ops::session::Session;
 use windlass_spec::{Kind, Manifest};
 use windlass_state::{Lease, Term};
 
@@ -29,11 +31,11 @@ pub async fn documents(
 ) -> Result<()> {
     let overlaid = async || {
         let mut edit = if storing == Storing::New {
-            session.edit().await?
+            manifest::edit(session).await?
         } else {
-            session.edit_or_repair().await?
+            manifest::edit_or_repair(session).await?
         };
-        session.overlay(&mut edit, given, storing).map(|()| edit)
+        manifest::overlay(session, &mut edit, given, storing).map(|()| edit)
     };
     revise(environment, session, overlaid).await
 }
@@ -46,9 +48,9 @@ pub async fn revise(
 ) -> Result<()> {
     let store = async |lease: &Lease| {
         let edit = edit().await?;
-        session.store(&edit, lease).await.map(|()| edit)
+        manifest::store(session, &edit, lease).await.map(|()| edit)
     };
-    let edit = session.leased(Term::BRIEF, store).await?;
+    let edit = leased(session, Term::BRIEF, store).await?;
     let Some(revision) = edit.stored_as() else {
         environment.terminal.say("Nothing was changed.");
         return Ok(());
@@ -82,7 +84,7 @@ pub async fn edit(environment: &Environment, command: args::Edit) -> Result<()> 
         (Kind::InstanceGroup, group)
     });
     let read = async || {
-        let edit = session.edit_existing().await?;
+        let edit = manifest::edit_existing(session).await?;
         let document = edit
             .manifest
             .filter(|document| document.kind() == kind && document.name() == name);
@@ -100,9 +102,7 @@ pub async fn edit(environment: &Environment, command: args::Edit) -> Result<()> 
             changed.documents().len() == 1 && changed.find(kind, &name).is_some(),
             "the result must be {kind} {name}, and nothing else"
         );
-        session
-            .overlay(&mut edit, &changed, Storing::Existing)
-            .map(|()| edit)
+        manifest::overlay(session, &mut edit, &changed, Storing::Existing).map(|()| edit)
     };
     if !settings.is_empty() {
         return revise(environment, session, async || {

@@ -1,16 +1,17 @@
 //! `update cluster --target terraform`.
 
 use anyhow::{Context, Result, ensure};
-use windlass_ops::Session;
-use windlass_state::{Lease, Term};
+use windlass_ops::apply::{self, Preview};
+use windlass_ops::session::Session;
 
 use crate::args::{ApplyFlags, ReviewFlags, TargetFlags};
 use crate::environment::Environment;
 use crate::output;
 
+const DEFAULT_FOLDER: &str = "out/terraform";
 const FILE: &str = "kubernetes.tf";
 
-/// As in kOps it needs no `--yes`, since it changes nothing that runs.
+/// As in kOps, this needs no `--yes`, since it changes nothing that runs.
 pub async fn write(
     environment: &Environment,
     session: &Session,
@@ -22,29 +23,20 @@ pub async fn write(
         review.plan.is_none() && review.save_plan.is_none() && !review.detailed_exitcode,
         "with --target terraform the plan is Terraform's\nhint: use `terraform plan`, with -out or -detailed-exitcode"
     );
-    let work = async |lease: &Lease| {
-        let mut preview = session.preview_for_terraform().await?;
-        preview.ignore(&flags.preflight.ignore_findings);
+    let terminal = &environment.terminal;
+    let show_findings = |preview: &Preview| {
         if !preview.findings.is_empty() {
-            environment.terminal.say(&output::preview(&preview, false));
+            terminal.say(&output::preview(preview));
         }
-        session.terraform(preview, lease).await
     };
-    let (text, file) = (
-        session.leased(Term::LONG, work).await?,
-        target
-            .out
-            .clone()
-            .unwrap_or("out/terraform".into())
-            .join(FILE),
-    );
-    let written = file
-        .parent()
-        .map_or(Ok(()), std::fs::create_dir_all)
-        .and_then(|()| std::fs::write(&file, text));
-    written.with_context(|| format!("can't write {}", file.display()))?;
-    environment.terminal.settle();
-    environment.terminal.say(&format!(
+    let text = apply::terraform(session, &flags.preflight.ignore_findings, show_findings).await?;
+
+    let folder = target.out.clone().unwrap_or(DEFAULT_FOLDER.into());
+    let file = folder.join(FILE);
+    std::fs::create_dir_all(&folder)
+        .and_then(|()| std::fs::write(&file, text))
+        .with_context(|| format!("can't write {}", file.display()))?;
+    terminal.say(&format!(
         "Wrote {}. Nothing changes until Terraform applies it.\nThen: windlass export kubeconfig --name {} --admin",
         file.display(),
         session.name

@@ -4,6 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::CommandFactory;
+use windlass_ops::manifest;
 use windlass_spec::Severity;
 use windlass_template::{Options, Values};
 
@@ -59,7 +60,7 @@ pub fn template(environment: &Environment, flags: Template) -> Result<()> {
         fail_on_missing: flags.fail_on_missing,
         format_yaml: flags.format_yaml,
         // Templates come from kOps, so they describe clusters on a cloud.
-        channel: windlass_ops::read_channel(&flags.channel, windlass_spec::Cloud::Aws)?,
+        channel: manifest::read_channel(&flags.channel, windlass_spec::Platform::Aws)?,
         environment: std::env::vars_os()
             .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
             .collect(),

@@ -1,26 +1,27 @@
 //! Releases and assets, for people.
 
-use windlass_ops::{ListedAddon, ListedAsset};
+use windlass_ops::addons::ListedAddon;
+use windlass_ops::assets::ListedAsset;
 
-use super::{or_dash, table};
+use super::text::{or_dash, table};
 
 pub fn addons(listed: &[ListedAddon]) -> String {
-    let row = |own: &ListedAddon| {
-        let pods = own
+    let row = |addon: &ListedAddon| {
+        let pods = addon
             .pods
             .map(|pods| format!("{}/{}", pods.ready, pods.wanted));
         [
-            own.name.clone(),
-            own.namespace.clone(),
-            or_dash(own.version.as_ref()),
-            or_dash(own.state),
+            addon.name.clone(),
+            addon.namespace.clone(),
+            or_dash(addon.version.as_ref()),
+            or_dash(addon.state),
             or_dash(pods),
-            own.chart.clone(),
+            addon.chart.clone(),
         ]
     };
     let messages = listed
         .iter()
-        .filter_map(|own| Some(format!("\n{}: {}\n", own.name, own.message.as_ref()?)));
+        .filter_map(|addon| Some(format!("\n{}: {}\n", addon.name, addon.message.as_ref()?)));
     table(
         ["NAME", "NAMESPACE", "VERSION", "STATE", "PODS", "CHART"],
         listed.iter().map(row),
@@ -28,17 +29,17 @@ pub fn addons(listed: &[ListedAddon]) -> String {
 }
 
 pub fn assets(listed: &[ListedAsset]) -> String {
-    let row = |own: &ListedAsset| {
-        let outcome = own
+    let row = |asset: &ListedAsset| {
+        let outcome = asset
             .error
             .as_ref()
             .map(|_| "FAILED")
-            .or(own.outcome)
+            .or(asset.outcome)
             .unwrap_or_default();
         [
-            own.kind.into(),
-            own.source.clone(),
-            or_dash(own.mirror.as_ref()),
+            asset.kind.into(),
+            asset.source.clone(),
+            or_dash(asset.mirror.as_ref()),
             outcome.into(),
         ]
     };

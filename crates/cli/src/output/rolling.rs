@@ -1,16 +1,13 @@
-//! Rolls, pre-flights and rehearsals, for people.
+//! Rolls, pre-flight checks and rehearsals, as a person reads them.
 
 use std::fmt::Write;
 
-use windlass_ops::{InPlace, Obstacle, Rehearsal, RollPreview, Turn, VolumeCheck};
+use windlass_ops::rehearse::Rehearsal;
+use windlass_ops::rollout::{InPlace, NodeUpdate, Obstacle, RollPreview, VolumeCheck};
 use windlass_plan::roll::Phase;
 use windlass_plan::upgrade::Finding;
 
-use super::changes;
-
-pub(super) fn count(number: usize, word: &str) -> String {
-    format!("{number} {word}{}", if number == 1 { "" } else { "s" })
-}
+use super::text::{changes, count};
 
 pub fn roll(preview: &RollPreview) -> String {
     let mut text = match preview.order.len() {
@@ -18,13 +15,13 @@ pub fn roll(preview: &RollPreview) -> String {
         0 => String::new(),
         nodes => format!("Roll, {}:\n", count(nodes, "node")),
     };
-    let is_alike = |a: &Turn, b: &Turn| {
+    let is_alike = |a: &NodeUpdate, b: &NodeUpdate| {
         (a.phase, &a.reasons, &a.in_place) == (b.phase, &b.reasons, &b.in_place)
             && (a.phase != Phase::Group || a.group == b.group)
     };
-    let mut said = None;
-    for (number, turns) in (1..).zip(preview.order.chunk_by(|a, b| a.phase == b.phase)) {
-        let heading = match turns[0].phase {
+    let mut last_reasons = None;
+    for (number, updates) in (1..).zip(preview.order.chunk_by(|a, b| a.phase == b.phase)) {
+        let heading = match updates[0].phase {
             Phase::Bastion => "the bastions, one at a time, without a drain".into(),
             Phase::ControlPlane => "the control planes, one at a time".into(),
             Phase::Canary => "the canary".into(),
@@ -36,15 +33,10 @@ pub fn roll(preview: &RollPreview) -> String {
             }
         };
         let _ = writeln!(text, "  {number}. {heading}");
-        for alike in turns.chunk_by(is_alike) {
-            let (names, first) = (
-                alike
-                    .iter()
-                    .map(|turn| turn.name.as_str())
-                    .collect::<Vec<_>>()
-                    .join(", "),
-                &alike[0],
-            );
+        for alike in updates.chunk_by(is_alike) {
+            let names: Vec<&str> = alike.iter().map(|update| update.name.as_str()).collect();
+            let names = names.join(", ");
+            let first = &alike[0];
             let limits = format!(
                 " (maxSurge {}, maxUnavailable {})",
                 first.max_surge, first.max_unavailable
@@ -70,8 +62,8 @@ pub fn roll(preview: &RollPreview) -> String {
                     if *drains { "a" } else { "no" }
                 );
             }
-            let is_repeat =
-                said.replace(&first.reasons) == Some(&first.reasons) && first.reasons.len() > 1;
+            let is_repeat = last_reasons.replace(&first.reasons) == Some(&first.reasons)
+                && first.reasons.len() > 1;
             text += &if is_repeat {
                 "         for the same reasons\n".into()
             } else {
@@ -81,10 +73,9 @@ pub fn roll(preview: &RollPreview) -> String {
     }
     text += &obstacles(&preview.obstacles);
     text += &node_volumes(&preview.volumes);
-    preview
-        .warnings
-        .iter()
-        .for_each(|warning| _ = writeln!(text, "warning: {warning}"));
+    for warning in &preview.warnings {
+        let _ = writeln!(text, "warning: {warning}");
+    }
     text
 }
 
@@ -114,9 +105,9 @@ pub(super) fn obstacles(obstacles: &[Obstacle]) -> String {
     let mut sorted: Vec<&Obstacle> = obstacles.iter().collect();
     sorted.sort_by_key(|obstacle| (obstacle.budgets.is_empty(), &obstacle.fix));
     for alike in sorted.chunk_by(|a, b| a.fix == b.fix) {
-        alike
-            .iter()
-            .for_each(|obstacle| _ = writeln!(text, "  {}", obstacle.message));
+        for obstacle in alike {
+            let _ = writeln!(text, "  {}", obstacle.message);
+        }
         let _ = writeln!(text, "      fix: {}", alike[0].fix);
     }
     text
@@ -166,33 +157,31 @@ pub fn rehearsal(report: &Rehearsal) -> String {
         }
     }
     text += &(findings(&report.findings) + &obstacles(&report.obstacles) + "Times:\n");
-    report
-        .steps
-        .iter()
-        .for_each(|step| _ = writeln!(text, "  {:6.1}s  {}", step.seconds, step.name));
+    for step in &report.steps {
+        let _ = writeln!(text, "  {:6.1}s  {}", step.seconds, step.name);
+    }
     for steps in report.node_steps.chunk_by(|a, b| a.node == b.node) {
         let parts: Vec<String> = steps
             .iter()
-            .map(|own| format!("{} {:.1}s", own.step, own.seconds))
+            .map(|step| format!("{} {:.1}s", step.step, step.seconds))
             .collect();
         let _ = writeln!(text, "           {}: {}", steps[0].node, parts.join(", "));
     }
     let writes = &report.writes;
     if writes.sent > 0 {
-        let (sent, failed, lost) = (
-            writes.sent,
-            writes.failed,
-            writes
-                .lost
-                .map_or("an unknown number".into(), |lost| lost.to_string()),
-        );
+        let sent = writes.sent;
+        let failed = writes.failed;
+        let lost = writes
+            .lost
+            .map_or("an unknown number".into(), |lost| lost.to_string());
         let _ = writeln!(
             text,
             "Traffic:\n  API: {sent} writes, {failed} failed twice, {lost} lost"
         );
     }
     for service in &report.services {
-        let (replicas, traffic) = (count(service.replicas, "replica"), &service.traffic);
+        let replicas = count(service.replicas, "replica");
+        let traffic = &service.traffic;
         let _ = writeln!(
             text,
             "  {} ({replicas}): {} requests, {} failed",

@@ -1,8 +1,8 @@
 //! The list of versions, for people.
 
-use windlass_ops::{Recommendations, Versions};
+use windlass_ops::manifest::{Recommendations, Versions};
 
-use super::{or_dash, table};
+use super::text::{or_dash, table};
 
 fn minors(recommendations: &Recommendations) -> String {
     let header = [
@@ -73,7 +73,7 @@ pub fn versions(versions: &Versions) -> String {
         let image = listed.image;
         [
             image.name.clone(),
-            image.cloud.to_string(),
+            image.platform.to_string(),
             image.end_of_life.to_string(),
             listed.support.to_string(),
         ]
@@ -83,7 +83,7 @@ pub fn versions(versions: &Versions) -> String {
     let managed = &versions.managed;
     let offers = managed.offers.iter().map(|listed| {
         [
-            listed.offer.cloud.to_string(),
+            listed.offer.platform.to_string(),
             listed.minor.clone(),
             listed.offer.until.to_string(),
             listed.support.to_string(),

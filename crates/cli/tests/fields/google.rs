@@ -10,7 +10,7 @@ use crate::{modules, resolve};
 
 fn module(documents: &[Value]) -> String {
     let (cluster, lock, _) = resolve(documents).unwrap();
-    let module = modules::of(&cluster, &lock).unwrap();
+    let module = modules::of(&cluster, &lock).unwrap().unwrap();
     assert!(module.contains("resource \"google_"), "{module}");
     module
 }

@@ -1,8 +1,14 @@
 //! Every honoured field has an effect, and every flag exists in the real programs.
 
+mod effects;
 mod google;
 mod metrics_firewall;
 mod modules;
+mod operations;
+// The binary's own wiring, so that a new platform's fields are tested without a change here.
+#[expect(dead_code, reason = "these tests need only the backends")]
+#[path = "../../src/platforms.rs"]
+mod platforms;
 
 use std::collections::BTreeMap;
 use std::process::Command;
@@ -11,26 +17,6 @@ use serde_json::{Value, json};
 use windlass_spec::*;
 use windlass_testkit::samples::{self, Sample, samples};
 use windlass_testkit::{run, variants};
-
-/// These have one valid value, which is also what happens without them.
-const ONLY_VALUE: [&str; 10] = [
-    "api.loadBalancer.class",
-    "instanceInterruptionBehavior",
-    "kubeDNS.domain",
-    "kubeDNS.serverIP",
-    "networking.calico.nftablesMode",
-    "networking.cilium.enableRemoteNodeIdentity",
-    "cloudProvider",
-    "networking.kubenet",
-    "authorization.rbac",
-    "kubeDNS.provider",
-];
-/// Nothing scales a local group, and the sample's groups don't need an agent for ARM.
-const ONLY_CHECKED: [&str; 3] = [
-    "maxSize",
-    "assets.agents.urlArm64",
-    "assets.agents.hashArm64",
-];
 
 fn documents(version: &str) -> Vec<Value> {
     let shape = Shape {
@@ -47,137 +33,25 @@ fn documents(version: &str) -> Vec<Value> {
     documents
 }
 
-fn resolve(documents: &[Value]) -> Result<(Cluster, Lock, Vec<NodeConfig>), Diagnostics> {
+fn resolve(documents: &[Value]) -> Result<(Cluster, Lockfile, Vec<NodeConfig>), Diagnostics> {
     let mut cluster = variants::resolve(documents)?;
     windlass_addons::meet_needs_of_nodes(&mut cluster);
-    let assets = catalog::assets(
-        &cluster.kubernetes_version,
-        &cluster.assets,
-        Architecture::Amd64,
-    )
-    .unwrap();
-    let lock = Lock::new(
+    let assets =
+        |architecture| catalog::assets(&cluster.kubernetes_version, &cluster.assets, architecture);
+    let mut lock = Lockfile::new(
         &cluster,
         ClusterId::from_random([1; 8]),
         Architecture::Amd64,
-        assets,
+        assets(Architecture::Amd64).unwrap(),
         ("127.0.0.1".into(), 1),
     );
+    // The source `packages` has nothing for arm64.
+    lock.other_assets = assets(Architecture::Arm64).unwrap_or_default();
     let secrets = [(SecretName::EncryptionConfig, Revision::of(&1))].into();
     let config =
         |group| NodeConfig::new(&cluster, group, &lock, MachineTraits::default(), &secrets);
     let configs = cluster.groups.iter().map(config).collect();
     Ok((cluster, lock, configs))
-}
-
-/// All that a plan is made from.
-fn effect(documents: &[Value]) -> Result<String, Diagnostics> {
-    let (cluster, lock, configs) = resolve(documents)?;
-    if cluster.managed.is_some() {
-        return Ok(modules::of(&cluster, &lock).unwrap());
-    }
-    let for_arm = catalog::assets(
-        &cluster.kubernetes_version,
-        &cluster.assets,
-        Architecture::Arm64,
-    )
-    .ok();
-    let releases: Vec<_> = windlass_addons::addons(&cluster, 34)
-        .into_iter()
-        .map(|addon| (addon.release, addon.needs))
-        .collect();
-    let addons = (windlass_addons::core_objects(&cluster), releases);
-    let limits: Vec<_> = cluster
-        .groups
-        .iter()
-        .map(|group| (group.rolling_update, &group.hosts, group.architecture))
-        .collect();
-    let rest = (
-        &cluster.local,
-        &cluster.metal,
-        &cluster.keys,
-        limits,
-        cluster.max_concurrent_nodes,
-        cluster.upkeep,
-    );
-    Ok(format!(
-        "{} {rest:?}",
-        json!([
-            configs,
-            addons,
-            cluster.instances(),
-            for_arm,
-            modules::of(&cluster, &lock)
-        ])
-    ))
-}
-
-#[test]
-fn changing_any_honoured_field_changes_what_is_planned() {
-    let (samples, mut faults) = (samples(), Vec::new());
-    for sample in &samples {
-        let [before, after] =
-            [false, true].map(|changed| effect(&sample.applied_to(documents(""), changed)));
-        match (before, after) {
-            (Err(refusal), _) | (_, Err(refusal)) => {
-                faults.push(format!("{} is refused: {refusal}", sample.path))
-            }
-            (Ok(before), Ok(after)) => {
-                let is_exempt = ONLY_VALUE
-                    .iter()
-                    .chain(&ONLY_CHECKED)
-                    .any(|path| sample.path == *path);
-                faults.extend(
-                    (before == after && !is_exempt)
-                        .then(|| format!("{} {} has no effect", sample.kind, sample.path)),
-                );
-            }
-        }
-    }
-    assert!(faults.is_empty(), "{}", faults.join("\n"));
-    assert!(samples.len() > 450, "{}", samples.len());
-}
-
-/// The test above tries each field on one cloud only.
-#[test]
-fn on_gce_and_in_managed_clusters_every_field_has_an_effect_or_a_diagnostic() {
-    let (mut faults, mut effects) = (Vec::new(), 0);
-    let findings = |documents: &[Value]| {
-        Some(
-            Manifest::from_values("sample", documents)
-                .ok()?
-                .resolve(None)
-                .ok()?
-                .1
-                .0
-                .len(),
-        )
-    };
-    for (cloud, sample) in samples()
-        .iter()
-        .flat_map(|sample| ["gce", "eks", "gke", "aks"].map(|cloud| (cloud, sample)))
-    {
-        if (cloud == "gce" && sample.cloud.is_none())
-            || ONLY_VALUE
-                .iter()
-                .chain(&ONLY_CHECKED)
-                .any(|path| sample.path == *path)
-        {
-            continue;
-        }
-        let [before, after] =
-            [false, true].map(|changed| sample.on(cloud).applied_to(documents(""), changed));
-        if findings(&after).is_some_and(|count| {
-            Some(count) <= findings(&variants::documents(json!({ "cloudProvider": cloud })))
-        }) {
-            effects += 1;
-            faults.extend(
-                (effect(&before).ok() == effect(&after).ok())
-                    .then(|| format!("{cloud} ignores {} {}", sample.kind, sample.path)),
-            );
-        }
-    }
-    assert!(faults.is_empty() && effects > 60, "{effects}: {faults:#?}");
 }
 
 /// A program reads all its flags before it prints its version, so that checks their names and their values' forms.
@@ -246,7 +120,7 @@ fn what_the_catalog_calls_removed_or_locked_is_refused_by_that_minor_and_no_earl
     let takes = |version: &KubernetesVersion, program: &str, argument: &str| {
         let asset = windlass_testkit::packages(&version.to_string())
             .into_iter()
-            .find(|asset| asset.programs.iter().any(|own| own == program));
+            .find(|asset| asset.programs.iter().any(|name| name == program));
         let outcome = run(
             Command::new(windlass_testkit::fetch(&asset.unwrap()).join(program))
                 .args([argument, "--version"]),

@@ -10,7 +10,7 @@ fn resources(cloud: &str, network: &str, kind: &str) -> Vec<String> {
     let documents =
         variants::documents(json!({ "cloudProvider": cloud, "networking": { network: {} } }));
     let (cluster, lock, _) = resolve(&documents).unwrap();
-    let module = modules::of(&cluster, &lock).unwrap();
+    let module = modules::of(&cluster, &lock).unwrap().unwrap();
     let blocks = module
         .split("\nresource ")
         .filter(|block| block.starts_with(&format!("\"{kind}\"")));

@@ -5,29 +5,26 @@ use std::net::TcpListener;
 use std::rc::Rc;
 use std::sync::LazyLock;
 
+use anyhow::Result;
 use windlass_assets::{Cache, Progress};
-use windlass_ops::{Event, Provider, Session, Ui};
-use windlass_pki::kubeconfig::Kubeconfigs;
-use windlass_spec::{Cloud, Cluster, Lock, Secret};
-use windlass_state::{Access, Author, Store};
+use windlass_provider::{Backend, ProviderContext, ProviderUi, TerraformRequest};
+use windlass_spec::{Cluster, Lockfile};
+use windlass_state::{Access, Store};
 
-struct Nobody;
+use crate::platforms;
 
-impl Progress for Nobody {}
+struct SilentUi;
 
-impl Ui for Nobody {
+impl Progress for SilentUi {}
+
+impl ProviderUi for SilentUi {
     fn warn(&self, _: &str) {}
     fn doing(&self, _: &str) {}
     fn finished(&self, _: &windlass_plan::Step) {}
-    fn event(&self, _: &Event) {}
     fn catch_interrupt(&self, _: bool) {}
 
     fn is_interrupted(&self) -> bool {
         false
-    }
-
-    fn passphrase(&self, _: bool) -> anyhow::Result<Secret> {
-        anyhow::bail!("nobody is there")
     }
 }
 
@@ -78,38 +75,40 @@ static STORES: LazyLock<[Store; 2]> = LazyLock::new(|| {
         variables,
         ..Access::default()
     };
-    ["s3://state", "gs://state"].map(|place| Store::open(place, access.clone()).unwrap())
+    ["s3://state", "gs://state"].map(|url| Store::open(url, access.clone()).unwrap())
 });
 
-pub fn of(cluster: &Cluster, lock: &Lock) -> Option<String> {
-    let session = Session::new(
-        STORES[usize::from(cluster.cloud == Cloud::Gce)].clone(),
-        cluster.name.clone(),
-        Cache::new("/nowhere".into(), true),
-        Kubeconfigs::new("/nowhere".into(), Vec::new()),
-        Rc::new(Nobody),
-        |_, _| anyhow::bail!("no provider asks for another"),
-        Author {
-            who: String::new(),
-            command: String::new(),
-        },
-    );
-    let provider: Box<dyn Provider> = match cluster.cloud {
-        Cloud::Local | Cloud::Metal => return None,
-        #[cfg(feature = "aws")]
-        Cloud::Aws => Box::new(windlass_aws::Aws::new(&session.name, &session.store, None)),
-        #[cfg(not(feature = "aws"))]
-        Cloud::Aws => return Some(format!("{:?} {}", cluster.aws, cluster.addons.spec)),
-        Cloud::Gce => Box::new(windlass_gce::Gce::new(&session, None)),
-        Cloud::Eks | Cloud::Gke | Cloud::Aks => Box::new(windlass_managed::Managed::new(&session)),
+pub fn backend(cluster: &Cluster) -> Result<Backend> {
+    let [on_s3, on_gcs] = &*STORES;
+    let store = if cluster.gce().is_some() {
+        on_gcs
+    } else {
+        on_s3
+    };
+    let context = ProviderContext {
+        name: cluster.name.clone(),
+        store: store.clone(),
+        cache: Cache::new("/nowhere".into(), true),
+        ui: Rc::new(SilentUi),
+    };
+    platforms::backend(cluster.platform, &context)
+}
+
+/// The cluster's Terraform file, or `None` if its platform has no cloud resources.
+pub fn of(cluster: &Cluster, lock: &Lockfile) -> Result<Option<String>> {
+    let backend = backend(cluster)?;
+    let Some(terraform) = backend.terraform() else {
+        return Ok(None);
+    };
+    let request = TerraformRequest {
+        cluster,
+        lock,
+        agent: "",
+        proposal: "",
     };
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
-        .build()
-        .unwrap();
-    let module = runtime.block_on(provider.terraform(cluster, lock, "", ""));
-    Some(module.map_or_else(
-        |error| error.to_string(),
-        |module| module.render(&mut Default::default()),
-    ))
+        .build()?;
+    let module = runtime.block_on(terraform.module(request))?;
+    Ok(Some(module.render(&mut Default::default())))
 }

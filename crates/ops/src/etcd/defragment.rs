@@ -1,22 +1,26 @@
-//! `etcd defragment`.
+//! `windlass etcd defragment`, which gives etcd's free space back, and clears the alarm NOSPACE.
+
+use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use windlass_plan::etcd_maintenance::{DatabaseSize, Maintenance};
+use windlass_protocol::Task;
+use windlass_provider::Machine;
 use windlass_spec::ClusterName;
 use windlass_state::Lease;
 use windlass_state::documents::ETCD_CLUSTERS;
 
-use super::order;
-use crate::provider::Machine;
-use crate::roll::Commander;
+use crate::manifest::stored;
+use crate::nodes::agent_requests::AgentClient;
+use crate::nodes::list_machines;
 use crate::session::Session;
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct DefragmentPreview {
     pub cluster: ClusterName,
-    /// In the order of their turns. Each etcd cluster's leader goes last, so that its leadership moves only once.
+    /// The members go in this order. Each etcd cluster's leader goes last, so that its leadership moves only once.
     pub members: Vec<DefragmentedMember>,
     pub warnings: Vec<String>,
 }
@@ -24,87 +28,105 @@ pub struct DefragmentPreview {
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct DefragmentedMember {
-    /// `main` or `events`.
+    /// This is `main` or `events`.
     pub etcd_cluster: &'static str,
     pub member: String,
     pub node: String,
+    /// The size of its database file.
     pub bytes: u64,
     pub alarms: Vec<String>,
 }
 
-impl Session {
-    pub async fn preview_defragment(&self) -> Result<DefragmentPreview> {
-        let lock = self.lock().await?;
-        draw_preview(
-            &self.name,
-            &self.provider(lock.cloud)?.machines(&lock).await?,
-        )
-    }
+pub async fn preview_defragment(session: &Session) -> Result<DefragmentPreview> {
+    let lock = stored::lock(session).await?;
+    plan_defragment(&session.name, &list_machines(session, &lock).await?)
+}
 
-    /// Fails, and leaves the alarm, if a member's data alone is over the quota.
-    pub async fn defragment(&self, preview: &DefragmentPreview, lease: &Lease) -> Result<()> {
-        let lock = self.lock().await?;
-        let provider = self.provider(lock.cloud)?;
-        let commander = Commander::new(&*provider, &lock, self.machines_state(&lock)?, lease);
-        let ask = async |member: &DefragmentedMember, action| {
-            order(
-                &commander,
-                &member.node,
-                &member.member,
-                member.etcd_cluster,
-                action,
-            )
-            .await
-        };
-        let name = &self.name;
-        let mut over_quota = Vec::new();
-        for members in preview
-            .members
-            .chunk_by(|a, b| a.etcd_cluster == b.etcd_cluster)
-        {
-            let first = &members[0];
-            let cluster = first.etcd_cluster;
-            self.ui.doing(&format!("compacting etcd {cluster}"));
-            ask(first, Maintenance::Compact).await?;
-            let mut fits = true;
-            for member in members {
-                self.ui
-                    .doing(&format!("defragmenting etcd {cluster} on {}", member.node));
-                let answer = ask(member, Maintenance::Defragment).await.with_context(|| {
-                    format!("can't defragment etcd {cluster}\nhint: `windlass status --name {name}` shows each member")
-                })?;
-                let size: DatabaseSize =
-                    serde_json::from_str(&answer).context("the agent's answer is garbled")?;
-                let [before, after] = [member.bytes, size.bytes].map(|bytes| bytes as f64 / 1e6);
-                self.ui.warn(&format!(
-                    "defragmented etcd {cluster} on {}: {before:.1} MB -> {after:.1} MB",
-                    member.node
-                ));
-                fits &= !size.is_over_quota();
-            }
-            if fits {
-                ask(first, Maintenance::DisarmNoSpace).await?;
-            } else {
-                over_quota.push(cluster);
-            }
+/// Fails, and leaves the alarm, if a member's data alone is over the quota.
+pub async fn defragment(
+    session: &Session,
+    preview: &DefragmentPreview,
+    lease: &Lease,
+) -> Result<()> {
+    let lock = stored::lock(session).await?;
+    let agent_client = AgentClient::new(session, &lock, lease)?;
+    let mut over_quota = Vec::new();
+    for members in preview
+        .members
+        .chunk_by(|a, b| a.etcd_cluster == b.etcd_cluster)
+    {
+        // Compacting and clearing the alarm act on the whole etcd cluster, so any one member can do them.
+        let first = &members[0];
+        session
+            .ui
+            .doing(&format!("compacting etcd {}", first.etcd_cluster));
+        maintain(&agent_client, first, Maintenance::Compact).await?;
+        let mut is_over_quota = false;
+        for member in members {
+            is_over_quota |= defragment_member(session, &agent_client, member)
+                .await?
+                .is_over_quota();
         }
-        ensure!(
-            over_quota.is_empty(),
-            "etcd {} is still over its quota, so the alarm NOSPACE stays\n\
-             hint: delete objects with kubectl, and run `windlass etcd defragment --name {name} --yes` again",
-            over_quota.join(" and ")
-        );
-        Ok(())
+        if is_over_quota {
+            over_quota.push(first.etcd_cluster);
+        } else {
+            maintain(&agent_client, first, Maintenance::DisarmNoSpace).await?;
+        }
     }
+    ensure!(
+        over_quota.is_empty(),
+        "etcd {} is still over its quota, so the alarm NOSPACE stays\n\
+         hint: delete objects with kubectl, and run `windlass etcd defragment --name {} --yes` again",
+        over_quota.join(" and "),
+        session.name
+    );
+    Ok(())
+}
+
+async fn defragment_member(
+    session: &Session,
+    agent_client: &AgentClient<'_>,
+    member: &DefragmentedMember,
+) -> Result<DatabaseSize> {
+    let DefragmentedMember {
+        etcd_cluster, node, ..
+    } = member;
+    session
+        .ui
+        .doing(&format!("defragmenting etcd {etcd_cluster} on {node}"));
+    let answer = maintain(agent_client, member, Maintenance::Defragment).await.with_context(|| {
+        format!("can't defragment etcd {etcd_cluster}\nhint: `windlass status --name {}` shows each member", session.name)
+    })?;
+    let size: DatabaseSize =
+        serde_json::from_str(&answer).context("the agent's answer is garbled")?;
+    let before = member.bytes as f64 / 1e6;
+    let after = size.bytes as f64 / 1e6;
+    session.ui.warn(&format!(
+        "defragmented etcd {etcd_cluster} on {node}: {before:.1} MB -> {after:.1} MB"
+    ));
+    Ok(size)
+}
+
+async fn maintain(
+    agent_client: &AgentClient<'_>,
+    member: &DefragmentedMember,
+    action: Maintenance,
+) -> Result<String> {
+    let task = Task::MaintainEtcd {
+        cluster: member.etcd_cluster.into(),
+        action,
+    };
+    agent_client
+        .run_task_on_member(&member.node, &member.member, task)
+        .await
 }
 
 fn how_to_get_new_agents(name: &ClusterName, machine: &Machine) -> String {
     let apply = format!("`windlass update cluster --name {name} --yes`");
     let has_alarm = machine
         .report
-        .iter()
-        .flat_map(|report| report.etcd.values())
-        .any(|etcd| !etcd.alarms.is_empty());
+        .as_ref()
+        .is_some_and(|report| report.etcd.values().any(|etcd| !etcd.alarms.is_empty()));
     match machine.in_group {
         None => format!("{apply} updates the agents in place"),
         // No control plane may be rolled while etcd has an alarm.
@@ -118,8 +140,9 @@ fn how_to_get_new_agents(name: &ClusterName, machine: &Machine) -> String {
     }
 }
 
-fn draw_preview(name: &ClusterName, machines: &[Machine]) -> Result<DefragmentPreview> {
+fn plan_defragment(name: &ClusterName, machines: &[Machine]) -> Result<DefragmentPreview> {
     let mut members = Vec::new();
+    let mut leaders = Vec::new();
     let mut warnings = Vec::new();
     for machine in machines {
         let Some(member) = &machine.instance.etcd_member else {
@@ -145,17 +168,21 @@ fn draw_preview(name: &ClusterName, machines: &[Machine]) -> Result<DefragmentPr
                     !status.alarms.iter().any(|alarm| alarm == "CORRUPT"),
                     "etcd {etcd_cluster} has the alarm CORRUPT\nhint: `windlass up --name {name} --yes` replaces the corrupt member"
                 );
-                let alarms = std::collections::BTreeSet::from_iter(status.alarms.clone())
+                let alarms = BTreeSet::from_iter(status.alarms.clone())
                     .into_iter()
                     .collect();
-                let turn = DefragmentedMember {
+                let list = if status.is_leader {
+                    &mut leaders
+                } else {
+                    &mut members
+                };
+                list.push(DefragmentedMember {
                     etcd_cluster,
                     member: member.clone(),
                     node: node.clone(),
                     bytes,
                     alarms,
-                };
-                members.push((status.is_leader, turn));
+                });
             } else if status.is_some() || etcd_cluster == ETCD_CLUSTERS[0] {
                 warnings.push(format!(
                     "the member of etcd {etcd_cluster} on {node} does not answer, and is left out"
@@ -163,13 +190,13 @@ fn draw_preview(name: &ClusterName, machines: &[Machine]) -> Result<DefragmentPr
             }
         }
     }
+    // The sort is stable, so each leader stays behind its followers.
+    members.append(&mut leaders);
+    members.sort_by_key(|member| member.etcd_cluster != ETCD_CLUSTERS[0]);
     ensure!(
         !members.is_empty(),
         "no etcd member answers\nhint: `windlass status --name {name}` says why"
     );
-    members
-        .sort_by_key(|(is_leader, member)| (member.etcd_cluster != ETCD_CLUSTERS[0], *is_leader));
-    let members: Vec<DefragmentedMember> = members.into_iter().map(|(_, member)| member).collect();
     if members.iter().all(|member| member.node == members[0].node) {
         warnings.push(
             "the API does not answer while its only etcd member is defragmented; pods keep running"
@@ -211,9 +238,9 @@ mod tests {
     }
 
     #[test]
-    fn leaders_go_last_and_an_old_agent_is_given_no_order() {
+    fn leaders_go_last_and_an_old_agent_is_given_no_task() {
         let name = "prod".parse().unwrap();
-        let preview = draw_preview(
+        let preview = plan_defragment(
             &name,
             &[
                 control_plane("a", true, false),
@@ -221,13 +248,13 @@ mod tests {
             ],
         )
         .unwrap();
-        let turns = preview
+        let order = preview
             .members
             .iter()
             .map(|member| format!("{} {}", member.etcd_cluster, member.node));
-        assert!(turns.eq(["main b", "main a", "events b", "events a"]));
+        assert!(order.eq(["main b", "main a", "events b", "events a"]));
 
-        let error = draw_preview(
+        let error = plan_defragment(
             &name,
             &[
                 control_plane("a", true, false),

@@ -1,32 +1,8 @@
-//! Maintaining etcd through the control planes' agents, which check each order against etcd itself before they act.
+//! Maintaining etcd through the control planes' agents, which check each task against etcd itself before they act.
 
 mod defragment;
 mod repair;
 
-use anyhow::Result;
-pub use defragment::{DefragmentPreview, DefragmentedMember};
-pub use repair::EtcdRepair;
-use windlass_plan::etcd_maintenance::Maintenance;
-use windlass_state::documents::Duty;
-
-use crate::roll::Commander;
-
-/// Has the agent of `node` do something to its `member` of the etcd `cluster`, and returns its answer.
-async fn order(
-    commander: &Commander<'_>,
-    node: &str,
-    member: &str,
-    cluster: &str,
-    action: Maintenance,
-) -> Result<String> {
-    commander
-        .assign(
-            node,
-            member,
-            Duty::MaintainEtcd {
-                cluster: cluster.into(),
-                action,
-            },
-        )
-        .await
-}
+pub use self::defragment::{DefragmentPreview, DefragmentedMember, defragment, preview_defragment};
+pub use self::repair::EtcdRepair;
+pub(crate) use self::repair::{find_repairs, repair_etcd};

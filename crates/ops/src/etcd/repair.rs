@@ -2,41 +2,46 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use serde::Serialize;
-use windlass_node::{Report, Stage};
 use windlass_plan::etcd_maintenance::{Integrity, Maintenance, Repair, plan_repair};
+use windlass_plan::roll::MemberState;
+use windlass_plan::{Plan, ResourceKind};
+use windlass_protocol::Task;
+use windlass_protocol::{Failure, Report, Stage};
+use windlass_provider::{Machine, Machines};
+use windlass_retry::Poller;
+use windlass_spec::Lockfile;
 use windlass_state::Lease;
-use windlass_state::documents::ETCD_CLUSTERS;
+use windlass_state::documents::{ActiveRevisions, ETCD_CLUSTERS};
 
-use super::order;
-use crate::drain::persist;
-use crate::preview::{Preview, Work};
-use crate::provider::{INSTANCE, Machine};
-use crate::roll::Commander;
+use crate::nodes::agent_requests::AgentClient;
+use crate::nodes::list_machines;
+use crate::nodes::node_set::NodeSet;
+use crate::nodes::revisions::active_revisions;
 use crate::session::Session;
+use crate::wait::{Wait, pace_of_reports, wait_until};
 
-const POLL: Duration = Duration::from_millis(250);
 /// How long members that are starting may take to show whether they are corrupt, or to form a majority.
 const DIAGNOSIS_TIMEOUT: Duration = Duration::from_secs(90);
-/// For a new member to receive a large database.
+/// A new member may have to receive a large database.
 const REJOIN_TIMEOUT: Duration = Duration::from_secs(600);
-/// An agent has long read etcd's log by the time that etcd has exited this often.
+/// By the time that etcd has exited this often, its agent has read its log, and would have reported a corruption.
 const EXITS_UNTIL_DIAGNOSED: u32 = 8;
 
 /// What is done about the corruption in one etcd cluster.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct EtcdRepair {
-    /// `main` or `events`.
+    /// This is `main` or `events`.
     pub etcd_cluster: &'static str,
-    /// Without one nothing is touched.
+    /// Without a healthy majority, no member is touched.
     pub has_majority: bool,
     pub replaced_members: Vec<String>,
     pub clears_alarm: bool,
-    /// Members that do not answer yet could still make a majority.
+    /// Whether members that do not answer yet could still make a majority.
     #[serde(skip)]
     may_recover: bool,
 }
@@ -56,233 +61,256 @@ impl fmt::Display for EtcdRepair {
             )
         };
         let mut steps: Vec<String> = self.replaced_members.iter().map(replace).collect();
-        steps.extend(
-            self.clears_alarm
-                .then(|| "clear the alarm CORRUPT once all members hold the same data".into()),
-        );
+        if self.clears_alarm {
+            steps.push("clear the alarm CORRUPT once all members hold the same data".into());
+        }
         write!(f, "repair etcd {cluster}: {}", steps.join("; "))
     }
 }
 
-impl Session {
-    pub async fn add_etcd_repairs(&self, preview: &mut Preview) -> Result<()> {
-        let work = &preview.work;
-        if !has_running_etcd(work) {
-            return Ok(());
-        }
-        // The plan of a cloud's groups has done without the reports.
-        let machines = match work.provider.groups() {
-            Some(_) => work.provider.machines(&work.lock).await?,
-            None => work.roster.machines.values().cloned().collect(),
+/// The repairs that an apply's preview shows. `node_set` is the one that its plan was made from.
+pub(crate) async fn find_repairs(
+    session: &Session,
+    lock: &Lockfile,
+    revisions: &ActiveRevisions,
+    node_set: &NodeSet,
+) -> Result<Vec<EtcdRepair>> {
+    let machines = match session.self_hosted(lock)?.machines {
+        Machines::Named(_) | Machines::Hosts(_) => node_set.machines.values().cloned().collect(),
+        // The plan of a cloud has not read the reports.
+        Machines::ScalingGroups(groups) => groups.list(lock).await?,
+    };
+    Ok(plan_repairs(revisions, &machines))
+}
+
+/// Repairs etcd after `plan` has run. It looks again, since a control plane that the plan has started shows only now
+/// that its files are corrupt. `shown` are the repairs that the operator has seen in the preview.
+pub(crate) async fn repair_etcd(
+    session: &Session,
+    lock: &Lockfile,
+    plan: &Plan,
+    shown: &[EtcdRepair],
+    lease: &Lease,
+) -> Result<()> {
+    let repairs = await_diagnosis(session, lock, plan).await?;
+    let name = &session.name;
+    if let Some(repair) = repairs.iter().find(|repair| !repair.has_majority) {
+        // A restore also starts `events` anew, and must not take a healthy `main` back in time for that.
+        let first = if repair.etcd_cluster == ETCD_CLUSTERS[0] {
+            String::new()
+        } else {
+            format!("`windlass backup create --name {name}` saves the present, and then ")
         };
-        preview.etcd_repairs = repairs(work.publication.pins.keys(), &machines);
-        preview.has_changes |= !preview.etcd_repairs.is_empty();
-        Ok(())
+        bail!(
+            "{repair}\nhint: no member was touched; {first}`windlass backup restore latest --name {name}` previews a restore"
+        );
     }
-
-    /// Looks again, since a control plane that the plan has started shows only now that its files are corrupt.
-    pub async fn repair_etcd(&self, preview: &Preview, lease: &Lease) -> Result<()> {
-        if !has_running_etcd(&preview.work) || !preview.has_changes {
-            return Ok(());
+    let agent_client = AgentClient::new(session, lock, lease)?;
+    for repair in &repairs {
+        if !shown.contains(repair) {
+            session.ui.warn(&repair.to_string());
         }
-        let Work { provider, lock, .. } = &preview.work;
-        let commander = Commander::new(&**provider, lock, self.machines_state(lock)?, lease);
-        let repairs = self.diagnose(preview).await?;
-        let name = &self.name;
-        if let Some(repair) = repairs.iter().find(|repair| !repair.has_majority) {
-            // A restore also starts `events` anew, and must not take a healthy `main` back in time for that.
-            let first = match repair.etcd_cluster == windlass_state::documents::ETCD_CLUSTERS[0] {
-                true => String::new(),
-                false => {
-                    format!("`windlass backup create --name {name}` saves the present, and then ")
-                }
-            };
-            bail!(
-                "{repair}\nhint: no member was touched; {first}`windlass backup restore latest --name {name}` previews a restore"
-            );
-        }
-        for repair in repairs {
-            if !preview.etcd_repairs.contains(&repair) {
-                self.ui.warn(&repair.to_string());
-            }
-            self.carry_out_repair(&commander, &repair).await.with_context(|| {
-                format!(
-                    "can't repair etcd {}\nhint: `windlass status --name {name}` shows each member",
-                    repair.etcd_cluster
-                )
-            })?;
-        }
-        Ok(())
-    }
-
-    /// Waits for as long as the answer is likely to change. A healthy cluster is looked at once.
-    async fn diagnose(&self, preview: &Preview) -> Result<Vec<EtcdRepair>> {
-        let Work { provider, lock, .. } = &preview.work;
-        let instance_steps = preview
-            .plan
-            .steps
-            .iter()
-            .filter(|step| step.resource.kind == INSTANCE);
-        let started: HashSet<&String> = instance_steps.map(|step| &step.resource.name).collect();
-        let publication = self.publication().await?;
-        let start = Instant::now();
-        loop {
-            let machines = provider.machines(lock).await?;
-            let repairs = repairs(publication.pins.keys(), &machines);
-            let is_pending = |machine: &Machine| {
-                let was_started = started.contains(&machine.instance.name);
-                let runs_etcd = machine.instance.etcd_member.is_some() && machine.address.is_some();
-                runs_etcd
-                    && machine
-                        .report
-                        .as_ref()
-                        .map_or(was_started, |report| is_undiagnosed(report, was_started))
-            };
-            let may_change =
-                machines.iter().any(is_pending) || repairs.iter().any(|repair| repair.may_recover);
-            if !may_change || start.elapsed() > DIAGNOSIS_TIMEOUT {
-                return Ok(repairs);
-            }
-            self.ui.doing("waiting: etcd's members are starting");
-            tokio::time::sleep(self.state().pace(POLL)).await;
-        }
-    }
-
-    async fn carry_out_repair(&self, commander: &Commander<'_>, repair: &EtcdRepair) -> Result<()> {
-        let cluster = repair.etcd_cluster;
-        let machines = async || commander.provider.machines(commander.lock).await;
-        let waiting = |reason: &str| self.ui.doing(&format!("waiting: {reason}"));
-        // All are set aside before any is waited for, since etcd adds no learner while a voter is down.
-        for member in &repair.replaced_members {
-            let machines = machines().await?;
-            let node = &machine_of(member, &machines)
-                .context("the member's machine has stopped")?
-                .instance
-                .name;
-            self.ui
-                .doing(&format!("replacing the member of etcd {cluster} on {node}"));
-            commander.lease.confirm().await?;
-            order(
-                commander,
-                node,
-                member,
-                cluster,
-                Maintenance::ReplaceIfCorrupt,
+        let repairer = Repairer {
+            session,
+            lock,
+            lease,
+            agent_client: &agent_client,
+            repair,
+        };
+        repairer.run().await.with_context(|| {
+            format!(
+                "can't repair etcd {}\nhint: `windlass status --name {name}` shows each member",
+                repair.etcd_cluster
             )
+        })?;
+    }
+    Ok(())
+}
+
+/// Waits for as long as the answer is likely to change. A healthy cluster is looked at only once.
+async fn await_diagnosis(
+    session: &Session,
+    lock: &Lockfile,
+    plan: &Plan,
+) -> Result<Vec<EtcdRepair>> {
+    let instance_steps = plan
+        .steps
+        .iter()
+        .filter(|step| step.resource.kind == ResourceKind::Instance);
+    let started: HashSet<&String> = instance_steps.map(|step| &step.resource.name).collect();
+    let is_pending = |machine: &Machine| {
+        let was_started = started.contains(&machine.instance.name);
+        let runs_etcd = machine.instance.etcd_member.is_some() && machine.address.is_some();
+        runs_etcd
+            && machine
+                .report
+                .as_ref()
+                .map_or(was_started, |report| is_undiagnosed(report, was_started))
+    };
+    let revisions = active_revisions(session).await?;
+    let mut poller = Poller::new(DIAGNOSIS_TIMEOUT, pace_of_reports(&session.state()));
+    loop {
+        let machines = list_machines(session, lock).await?;
+        let repairs = plan_repairs(&revisions, &machines);
+        let may_change =
+            machines.iter().any(is_pending) || repairs.iter().any(|repair| repair.may_recover);
+        if !may_change || poller.has_timed_out() {
+            return Ok(repairs);
+        }
+        session.ui.waiting(&Wait::EtcdMembersStarting);
+        poller.wait(&Wait::EtcdMembersStarting).await;
+    }
+}
+
+/// Carries out the repair of one etcd cluster.
+struct Repairer<'a> {
+    session: &'a Session,
+    lock: &'a Lockfile,
+    lease: &'a Lease,
+    agent_client: &'a AgentClient<'a>,
+    repair: &'a EtcdRepair,
+}
+
+impl Repairer<'_> {
+    async fn run(&self) -> Result<()> {
+        let cluster = self.repair.etcd_cluster;
+        let ui = &self.session.ui;
+        let on_wait = |wait: &Wait| ui.waiting(wait);
+        tracing::info!(cluster, members = ?self.repair.replaced_members, "repairing etcd");
+        // All members are replaced before any is waited for, since etcd adds no learner while a voter is down.
+        for member in &self.repair.replaced_members {
+            self.replace_member(member).await?;
+        }
+        if self.repair.clears_alarm {
+            wait_until(DIAGNOSIS_TIMEOUT, &on_wait, async || {
+                self.clear_alarm().await
+            })
             .await?;
         }
-        if repair.clears_alarm {
-            let disarm = async || {
-                let machines = machines().await?;
-                let members = machines
-                    .iter()
-                    .filter_map(|machine| machine.instance.etcd_member.as_ref());
-                let mut kept = members.filter(|member| !repair.replaced_members.contains(member));
-                let member =
-                    kept.find(|member| integrity(member, cluster, &machines) != Integrity::Unknown);
-                let member = member.context("no healthy member answers")?;
-                let node = &machine_of(member, &machines)
-                    .context("the member's machine has stopped")?
-                    .instance
-                    .name;
-                order(commander, node, member, cluster, Maintenance::DisarmCorrupt).await
-            };
-            persist(&waiting, DIAGNOSIS_TIMEOUT, disarm).await?;
+        for member in &self.repair.replaced_members {
+            wait_until(REJOIN_TIMEOUT, &on_wait, async || {
+                self.require_rejoined(member).await
+            })
+            .await?;
+            ui.warn(&format!("replaced member {member} of etcd {cluster}; its old files are set aside on its disk"));
         }
-        for member in &repair.replaced_members {
-            let has_rejoined = async || {
-                let machines = machines().await?;
-                let found = integrity(member, cluster, &machines);
-                // The agent does nothing if it can't confirm the damage at that moment, as between two starts of etcd.
-                if let Some(machine) =
-                    machine_of(member, &machines).filter(|_| found == Integrity::Unreadable)
-                {
-                    order(
-                        commander,
-                        &machine.instance.name,
-                        member,
-                        cluster,
-                        Maintenance::ReplaceIfCorrupt,
-                    )
-                    .await?;
-                }
-                let is_sound = found == Integrity::Sound;
-                ensure!(
-                    is_sound,
-                    "the new member {member} of etcd {cluster} has not caught up"
-                );
-                Ok(())
-            };
-            persist(&waiting, REJOIN_TIMEOUT, has_rejoined).await?;
-            self.ui
-                .warn(&format!("replaced member {member} of etcd {cluster}; its old files are set aside on its disk"));
+        Ok(())
+    }
+
+    async fn replace_member(&self, member: &str) -> Result<()> {
+        let machines = list_machines(self.session, self.lock).await?;
+        let machine =
+            running_machine_of(member, &machines).context("the member's machine has stopped")?;
+        self.session.ui.doing(&format!(
+            "replacing the member of etcd {} on {}",
+            self.repair.etcd_cluster, machine.instance.name
+        ));
+        self.lease.confirm().await?;
+        self.maintain(machine, Maintenance::ReplaceIfCorrupt).await
+    }
+
+    async fn clear_alarm(&self) -> Result<()> {
+        let machines = list_machines(self.session, self.lock).await?;
+        let can_clear_it = |member: &&String| {
+            !self.repair.replaced_members.contains(member)
+                && integrity(member, self.repair.etcd_cluster, &machines) != Integrity::Unknown
+        };
+        let mut members = machines
+            .iter()
+            .filter_map(|machine| machine.instance.etcd_member.as_ref());
+        let machine = members
+            .find(can_clear_it)
+            .and_then(|member| running_machine_of(member, &machines));
+        self.maintain(
+            machine.ok_or(Wait::NoHealthyMember)?,
+            Maintenance::DisarmCorrupt,
+        )
+        .await
+    }
+
+    async fn require_rejoined(&self, member: &str) -> Result<()> {
+        let cluster = self.repair.etcd_cluster;
+        let machines = list_machines(self.session, self.lock).await?;
+        let found = integrity(member, cluster, &machines);
+        // The agent does nothing if it can't confirm the damage at that moment, as between two starts of etcd.
+        if found == Integrity::Unreadable
+            && let Some(machine) = running_machine_of(member, &machines)
+        {
+            self.maintain(machine, Maintenance::ReplaceIfCorrupt)
+                .await?;
         }
+        if found != Integrity::Sound {
+            bail!(Wait::MemberCatchingUp {
+                cluster,
+                member: member.into()
+            });
+        }
+        Ok(())
+    }
+
+    async fn maintain(&self, machine: &Machine, action: Maintenance) -> Result<()> {
+        let task = Task::MaintainEtcd {
+            cluster: self.repair.etcd_cluster.into(),
+            action,
+        };
+        self.agent_client.run_task(&machine.instance, task).await?;
         Ok(())
     }
 }
 
-fn has_running_etcd(work: &Work) -> bool {
-    work.stored_lock.is_some() && work.cluster.managed.is_none()
-}
-
-fn machine_of<'a>(member: &str, machines: &'a [Machine]) -> Option<&'a Machine> {
+fn running_machine_of<'a>(member: &str, machines: &'a [Machine]) -> Option<&'a Machine> {
     machines.iter().find(|machine| {
         machine.instance.etcd_member.as_deref() == Some(member) && machine.address.is_some()
     })
 }
 
 fn integrity(member: &str, cluster: &str, machines: &[Machine]) -> Integrity {
-    let report = machine_of(member, machines).and_then(|machine| machine.report.as_ref());
-    let Some(report) = report else {
-        return Integrity::default();
+    let Some(report) =
+        running_machine_of(member, machines).and_then(|machine| machine.report.as_ref())
+    else {
+        return Integrity::Unknown;
     };
-    // An agent of 0.1.0 reports only its member's health. The agent that repairs asks every member itself first.
+    if let Some(integrity) = report.etcd_integrity.get(cluster) {
+        return integrity.clone();
+    }
+    // An agent of 0.1.0 reports only its member's health. That is enough here, since the agent that repairs a member
+    // asks all the others itself first.
     let is_healthy = report
         .etcd
         .get(cluster)
-        .is_some_and(|status| status.state == windlass_plan::roll::MemberState::Healthy);
-    let by_health = if report.agent.is_none() && is_healthy {
+        .is_some_and(|status| status.state == MemberState::Healthy);
+    if report.agent.is_none() && is_healthy {
         Integrity::Sound
     } else {
-        Integrity::default()
-    };
-    report
-        .etcd_integrity
-        .get(cluster)
-        .cloned()
-        .unwrap_or(by_health)
+        Integrity::Unknown
+    }
 }
 
-fn repairs<'a>(
-    members: impl Iterator<Item = &'a String> + Clone,
-    machines: &[Machine],
-) -> Vec<EtcdRepair> {
+fn plan_repairs(revisions: &ActiveRevisions, machines: &[Machine]) -> Vec<EtcdRepair> {
     let of_cluster = |etcd_cluster: &'static str| {
-        let members: BTreeMap<String, Integrity> = members
-            .clone()
+        let members: BTreeMap<String, Integrity> = revisions
+            .pins
+            .keys()
             .map(|member| (member.clone(), integrity(member, etcd_cluster, machines)))
             .collect();
-        let nothing = EtcdRepair {
-            etcd_cluster,
-            has_majority: false,
-            replaced_members: Vec::new(),
-            clears_alarm: false,
-            may_recover: false,
-        };
         match plan_repair(&members) {
             Repair::NotNeeded => None,
             Repair::Replace {
                 members,
                 clears_alarm,
             } => Some(EtcdRepair {
+                etcd_cluster,
                 has_majority: true,
                 replaced_members: members,
                 clears_alarm,
-                ..nothing
+                may_recover: false,
             }),
             Repair::NoMajority { may_recover } => Some(EtcdRepair {
+                etcd_cluster,
+                has_majority: false,
+                replaced_members: Vec::new(),
+                clears_alarm: false,
                 may_recover,
-                ..nothing
             }),
         }
     };
@@ -292,22 +320,19 @@ fn repairs<'a>(
 /// Whether a control plane's next reports may show a corruption that this one does not.
 fn is_undiagnosed(report: &Report, was_started: bool) -> bool {
     if report.predates_etcd_maintenance()
-        || report
-            .failure
-            .as_ref()
-            .is_some_and(windlass_node::Failure::is_lasting)
+        || report.failure.as_ref().is_some_and(Failure::is_lasting)
     {
         return false;
     }
-    let is_before_etcd = [
-        Stage::Network,
-        Stage::Disk,
-        Stage::Certificates,
-        Stage::Assets,
-        Stage::Machine,
-        Stage::Services,
-    ]
-    .contains(&report.stage);
+    let is_before_etcd = matches!(
+        report.stage,
+        Stage::Network
+            | Stage::Disk
+            | Stage::Certificates
+            | Stage::Assets
+            | Stage::Machine
+            | Stage::Services
+    );
     let is_unknown = |(cluster, integrity): (&String, &Integrity)| {
         let unit = if cluster == ETCD_CLUSTERS[0] {
             "etcd".to_owned()
@@ -319,8 +344,10 @@ fn is_undiagnosed(report: &Report, was_started: bool) -> bool {
             .iter()
             .find(|service| service.name == unit)
             .map_or(0, |service| service.exits);
-        let status = report.etcd.get(cluster);
-        let is_silent = status.is_none_or(|status| status.version.is_none());
+        let is_silent = report
+            .etcd
+            .get(cluster)
+            .is_none_or(|status| status.version.is_none());
         let is_starting = was_started && report.stage == Stage::Etcd;
         *integrity == Integrity::Unknown
             && is_silent

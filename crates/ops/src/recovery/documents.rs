@@ -5,20 +5,26 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use windlass_plan::etcd::{Phase, Record};
-use windlass_spec::Lock;
-use windlass_state::documents::backups::{self, Kit};
+use windlass_protocol::requests;
+use windlass_spec::Lockfile;
+use windlass_state::documents::backups::{self, RecoveryBundle};
 use windlass_state::documents::checkpoint::{self, Checkpoint};
-use windlass_state::documents::{self, ETCD_CLUSTERS, Inventory, discovery, requests};
+use windlass_state::documents::{self, ETCD_CLUSTERS, Inventory, discovery};
 use windlass_state::{Lease, StoredManifest};
 
-use super::detect::{lacking_keys, unless_lost};
+use crate::backup::keyring_of;
+use crate::backup_location::{backups_in, kits_of};
+use crate::checkpoint::{has_unknown_manifest, lost_documents, returned_checkpoint};
+use crate::keystore::{lacking_keys, unless_lost};
+use crate::manifest::missing::known_revisions;
+use crate::manifest::stored::not_applied;
 use crate::session::Session;
 
 pub(super) struct DocumentRepair {
     /// The lock that the state has afterwards.
-    pub lock: Lock,
+    pub lock: Lockfile,
     /// The cluster's kits, whose keys must all be kept.
-    pub kits: Vec<Kit>,
+    pub kits: Vec<RecoveryBundle>,
     /// Of the state and all of its copies.
     pub highest_serial: u64,
     /// Where the documents come from, as the operator is told.
@@ -65,7 +71,7 @@ impl DocumentRepair {
 }
 
 /// What a kit has of a checkpoint.
-fn checkpoint_from(kit: &Kit) -> Checkpoint {
+fn checkpoint_from(kit: &RecoveryBundle) -> Checkpoint {
     let mut documents = BTreeMap::from([
         (
             documents::manifest().into_path(),
@@ -98,252 +104,250 @@ fn serial(inventory: &Inventory) -> u64 {
     inventory.stamp.as_ref().map_or(0, |stamp| stamp.serial)
 }
 
-impl Session {
-    pub(super) async fn plan_document_repair(&self) -> Result<DocumentRepair> {
-        let state = self.state();
-        let lock = self.any_lock().await?;
-        let stored = unless_lost(state.require(&documents::inventory()).await)?;
-        let kits = self.kits_of(&lock).await?;
+pub(super) async fn plan_document_repair(session: &Session) -> Result<DocumentRepair> {
+    let state = session.state();
+    let lock = any_lock(session).await?;
+    let stored = unless_lost(state.require(&documents::inventory()).await)?;
+    let kits = kits_of(session, &lock).await?;
 
-        let copies = self.copies_of_state(&lock, &kits).await?;
-        let highest_serial = copies
-            .iter()
-            .map(|(_, copy)| &copy.inventory)
-            .chain(&stored)
-            .map(serial)
-            .max()
-            .unwrap_or(0);
-        // Of equal ones this takes the last, and the control planes' is the more complete.
-        let newest = copies
-            .into_iter()
-            .max_by_key(|(_, copy)| serial(&copy.inventory));
-        let (source, copy) = newest.unwrap_or_else(|| {
-            let documents = [(documents::lock().into_path(), json!(lock))].into();
-            let inventory = stored.clone().unwrap_or_default();
-            let copy = Checkpoint {
-                cluster_id: lock.id.clone(),
-                inventory,
-                epoch: 0,
-                documents,
-                published: Vec::new(),
-            };
-            ("its copy in the history", copy)
-        });
-        let is_newer = copy.is_ahead_of(stored.as_ref().and_then(|stored| stored.stamp.as_ref()))
-            || self.kit_is_newer(&copy, &kits, stored.as_ref()).await?;
-
-        let mut repair = DocumentRepair {
-            lock,
-            kits,
-            highest_serial,
-            source,
-            is_newer,
-            documents: BTreeMap::new(),
-            manifest: None,
-            inventory: Some(copy.inventory)
-                .filter(|copy| copy.keyring.is_some() && (is_newer || stored.is_none())),
-            epoch: None,
+    let copies = copies_of_state(session, &lock, &kits).await?;
+    let highest_serial = copies
+        .iter()
+        .map(|(_, copy)| &copy.inventory)
+        .chain(&stored)
+        .map(serial)
+        .max()
+        .unwrap_or(0);
+    // Of equal ones this takes the last, and the control planes' is the more complete.
+    let newest = copies
+        .into_iter()
+        .max_by_key(|(_, copy)| serial(&copy.inventory));
+    let (source, copy) = newest.unwrap_or_else(|| {
+        let documents = [(documents::lock().into_path(), json!(lock))].into();
+        let inventory = stored.clone().unwrap_or_default();
+        let copy = Checkpoint {
+            cluster_id: lock.id.clone(),
+            inventory,
+            epoch: 0,
+            documents,
+            published: Vec::new(),
         };
-        for (path, data) in copy
-            .documents
-            .into_iter()
-            .chain(copy.published)
-            .filter(|(path, _)| checkpoint::is_recoverable(path))
-        {
-            let found = unless_lost(state.require(&checkpoint::document(&path)).await)?;
-            if found.is_some() && !is_newer {
-                continue;
-            }
-            if path == documents::manifest().into_path() {
-                let differs = found.is_none_or(|found| found["documents"] != data["documents"]);
-                repair.manifest = data["documents"].as_array().filter(|_| differs).cloned();
-            } else if found.as_ref() != Some(&data) {
-                if path == documents::lock().into_path() {
-                    repair.lock = serde_json::from_value(data.clone())
-                        .context("the copy of the lock is damaged")?;
-                }
-                repair.documents.insert(path, data);
-            }
+        ("its copy in the history", copy)
+    });
+    let is_newer = copy.is_ahead_of(stored.as_ref().and_then(|stored| stored.stamp.as_ref()))
+        || kit_is_newer(session, &copy, &kits, stored.as_ref()).await?;
+
+    let mut repair = DocumentRepair {
+        lock,
+        kits,
+        highest_serial,
+        source,
+        is_newer,
+        documents: BTreeMap::new(),
+        manifest: None,
+        inventory: Some(copy.inventory)
+            .filter(|copy| copy.keyring.is_some() && (is_newer || stored.is_none())),
+        epoch: None,
+    };
+    for (path, data) in copy
+        .documents
+        .into_iter()
+        .chain(copy.published)
+        .filter(|(path, _)| checkpoint::is_recoverable(path))
+    {
+        let found = unless_lost(state.require(&checkpoint::document(&path)).await)?;
+        if found.is_some() && !is_newer {
+            continue;
         }
-        for path in self
-            .lost_documents(
-                &repair.lock,
-                Some(&stored.clone().unwrap_or_default()).filter(|_| !is_newer),
-            )
+        if path == documents::manifest().into_path() {
+            let differs = found.is_none_or(|found| found["documents"] != data["documents"]);
+            repair.manifest = data["documents"].as_array().filter(|_| differs).cloned();
+        } else if found.as_ref() != Some(&data) {
+            if path == documents::lock().into_path() {
+                repair.lock = serde_json::from_value(data.clone())
+                    .context("the copy of the lock is damaged")?;
+            }
+            repair.documents.insert(path, data);
+        }
+    }
+    for path in lost_documents(
+        session,
+        &repair.lock,
+        Some(&stored.clone().unwrap_or_default()).filter(|_| !is_newer),
+    )
+    .await?
+    {
+        anyhow::ensure!(
+            repair.documents.contains_key(path),
+            without_copy(session, &state.place(&checkpoint::document(path)))
+        );
+    }
+    // The history may have an edit that came after the last checkpoint.
+    if !is_newer && repair.manifest.is_some() {
+        repair.manifest = known_revisions(session)
             .await?
-        {
-            anyhow::ensure!(
-                repair.documents.contains_key(path),
-                self.without_copy(&state.place(&checkpoint::document(path)))
-            );
-        }
-        // The history may have an edit that came after the last checkpoint.
-        if !is_newer && repair.manifest.is_some() {
-            repair.manifest = self
-                .known_revisions()
-                .await?
-                .pop()
-                .map(|last| last.documents)
-                .or(repair.manifest);
-        }
-        if !repair.lock.cloud.is_managed() {
-            for cluster in ETCD_CLUSTERS {
-                let record = unless_lost(state.require(&documents::etcd(cluster)).await)?;
-                if copy.epoch > record.map_or(0, |record| record.epoch) {
-                    repair.epoch = Some(copy.epoch);
-                }
+            .pop()
+            .map(|last| last.documents)
+            .or(repair.manifest);
+    }
+    if !repair.lock.platform.is_managed() {
+        for cluster in ETCD_CLUSTERS {
+            let record = unless_lost(state.require(&documents::etcd(cluster)).await)?;
+            if copy.epoch > record.map_or(0, |record| record.epoch) {
+                repair.epoch = Some(copy.epoch);
             }
         }
-        Ok(repair)
     }
+    Ok(repair)
+}
 
-    /// Each comes with the name of its place, as the operator is told.
-    async fn copies_of_state(
-        &self,
-        lock: &Lock,
-        kits: &[Kit],
-    ) -> Result<Vec<(&'static str, Checkpoint)>> {
-        let mut copies: Vec<_> = kits
-            .iter()
-            .map(|kit| ("the kit beside the backups", checkpoint_from(kit)))
-            .collect();
-        if !lock.cloud.is_managed() {
-            let handed = unless_lost(
-                self.provider(lock.cloud)?
-                    .site(lock)
-                    .keys
-                    .require(&checkpoint::key())
-                    .await,
-            )?;
-            let held = handed
-                .into_iter()
-                .chain(self.returned_checkpoint(lock).await?);
-            copies.extend(
-                held.filter(|held| held.cluster_id == lock.id)
-                    .map(|held| ("the control planes' checkpoint", held)),
-            );
-        }
-        Ok(copies)
+/// Each comes with the name of its place, as the operator is told.
+async fn copies_of_state(
+    session: &Session,
+    lock: &Lockfile,
+    kits: &[RecoveryBundle],
+) -> Result<Vec<(&'static str, Checkpoint)>> {
+    let mut copies: Vec<_> = kits
+        .iter()
+        .map(|kit| ("the kit beside the backups", checkpoint_from(kit)))
+        .collect();
+    if !lock.platform.is_managed() {
+        let handed = unless_lost(
+            session
+                .node_storage(lock)?
+                .keys
+                .require(&checkpoint::key())
+                .await,
+        )?;
+        let held = handed
+            .into_iter()
+            .chain(returned_checkpoint(session, lock).await?);
+        copies.extend(
+            held.filter(|held| held.cluster_id == lock.id)
+                .map(|held| ("the control planes' checkpoint", held)),
+        );
     }
+    Ok(copies)
+}
 
-    /// A state from before the first checkpoint has no serial, so only the contents tell whether its kit is newer.
-    async fn kit_is_newer(
-        &self,
-        copy: &Checkpoint,
-        kits: &[Kit],
-        stored: Option<&Inventory>,
-    ) -> Result<bool> {
-        let (Some(kit), Some(stored)) = (
-            kits.iter().find(|kit| kit.inventory == copy.inventory),
-            stored,
-        ) else {
-            return Ok(false);
-        };
-        if kit
-            .inventory
-            .secrets
-            .values()
-            .flatten()
-            .any(|kept| !stored.items().any(|item| item.version == kept.version))
-            && serial(&kit.inventory) == serial(stored)
-            && kit.lock.has_encryption_config
-        {
-            return Ok(true);
-        }
-        if self.has_unknown_manifest(kit, stored).await? {
-            return Ok(true);
-        }
-        if kit.inventory.keyring == stored.keyring {
-            return Ok(false);
-        }
-        let Some(kept) = unless_lost(self.keyring_of(kit).await)? else {
-            return Ok(false);
-        };
-        Ok(unless_lost(self.keyring().await)?
-            .is_none_or(|keyring| !lacking_keys(&keyring, stored, &kept).is_empty()))
+/// A state from before the first checkpoint has no serial, so only the contents tell whether its kit is newer.
+async fn kit_is_newer(
+    session: &Session,
+    copy: &Checkpoint,
+    kits: &[RecoveryBundle],
+    stored: Option<&Inventory>,
+) -> Result<bool> {
+    let (Some(kit), Some(stored)) = (
+        kits.iter().find(|kit| kit.inventory == copy.inventory),
+        stored,
+    ) else {
+        return Ok(false);
+    };
+    if kit
+        .inventory
+        .secrets
+        .values()
+        .flatten()
+        .any(|kept| !stored.items().any(|item| item.version == kept.version))
+        && serial(&kit.inventory) == serial(stored)
+        && kit.lock.has_encryption_config
+    {
+        return Ok(true);
     }
-
-    /// The stored lock or a copy of it, whose id leads to the cluster's machines and its kit.
-    async fn any_lock(&self) -> Result<Lock> {
-        let state = self.state();
-        for key in [documents::lock(), documents::lock_copy()] {
-            if let Some(lock) = unless_lost(state.require(&key).await)? {
-                return Ok(lock);
-            }
-        }
-        if let Some(trust) = state.discovery().read(&discovery::trust()).await?
-            && let Some(kit) = self
-                .backups_in(None)?
-                .read(&backups::kit(&trust.cluster_id))
-                .await?
-        {
-            return Ok(kit.lock);
-        }
-        if matches!(documents::stored_lock(&state).await, Ok(None)) {
-            return Err(self.not_applied().await);
-        }
-        Err(self.without_copy(&state.place(&documents::lock())))
+    if has_unknown_manifest(session, kit, stored).await? {
+        return Ok(true);
     }
+    if kit.inventory.keyring == stored.keyring {
+        return Ok(false);
+    }
+    let Some(kept) = unless_lost(keyring_of(session, kit).await)? else {
+        return Ok(false);
+    };
+    Ok(unless_lost(crate::keystore::keyring(session).await)?
+        .is_none_or(|keyring| !lacking_keys(&keyring, stored, &kept).is_empty()))
+}
 
-    fn without_copy(&self, place: &str) -> anyhow::Error {
-        anyhow::anyhow!(
-            "{place} is lost, and Windlass can reach no copy of it\n\
+/// The stored lock or a copy of it, whose id leads to the cluster's machines and its kit.
+async fn any_lock(session: &Session) -> Result<Lockfile> {
+    let state = session.state();
+    for key in [documents::lock(), documents::lock_copy()] {
+        if let Some(lock) = unless_lost(state.require(&key).await)? {
+            return Ok(lock);
+        }
+    }
+    if let Some(trust) = state.discovery().read(&discovery::trust()).await?
+        && let Some(kit) = backups_in(session, None)?
+            .read(&backups::kit(&trust.cluster_id))
+            .await?
+    {
+        return Ok(kit.lock);
+    }
+    if matches!(documents::stored_lock(&state).await, Ok(None)) {
+        return Err(not_applied(session).await);
+    }
+    Err(without_copy(session, &state.place(&documents::lock())))
+}
+
+fn without_copy(session: &Session, place: &str) -> anyhow::Error {
+    anyhow::anyhow!(
+        "{place} is lost, and Windlass can reach no copy of it\n\
              hint: put it back from a copy of the store, or from an earlier version in its bucket\n\
              hint: to give the cluster up instead, delete its machines and then {} yourself",
-            self.state()
-        )
-    }
+        session.state()
+    )
+}
 
-    /// The inventory goes last, because its stamp says that the state is current.
-    pub(super) async fn repair_documents(
-        &self,
-        repair: &DocumentRepair,
-        lease: &Lease,
-    ) -> Result<()> {
-        let state = self.state();
-        for (path, data) in &repair.documents {
-            lease.confirm().await?;
-            state.overwrite(&checkpoint::document(path), data).await?;
-        }
-        if let Some(documents) = &repair.manifest {
-            state.set_damaged_manifest_aside().await?;
-            let base = state
-                .read_versioned::<StoredManifest>(&documents::manifest())
-                .await?;
-            state
-                .revise(base.as_ref(), documents.clone(), &self.author)
-                .await?;
-        }
-        if let Some(epoch) = repair.epoch {
-            for key in ETCD_CLUSTERS.map(documents::etcd) {
-                let found = unless_lost(state.require(&key).await)?;
-                // A cluster that has never started, such as `events`, must still be able to.
-                let phase = found.map_or(Phase::Initialized, |found| found.phase);
-                state
-                    .overwrite(
-                        &key,
-                        &Record {
-                            epoch,
-                            phase,
-                            backup: None,
-                        },
-                    )
-                    .await?;
-            }
-        }
-        if repair.is_newer {
-            // What the older state had under way was finished or given up long ago.
-            let machines_state = self.machines_state(&repair.lock)?;
-            state.remove(&documents::restore()).await?;
-            state.remove(&documents::forced_roll()).await?;
-            machines_state.remove(&documents::orders()).await?;
-            machines_state.discovery().remove(&requests::key()).await?;
-        }
-        if let Some(inventory) = &repair.inventory {
-            lease.confirm().await?;
-            state.overwrite(&documents::inventory(), inventory).await?;
-            self.keyring.take();
-        }
-        Ok(())
+/// The inventory goes last, because its stamp says that the state is current.
+pub(super) async fn repair_documents(
+    session: &Session,
+    repair: &DocumentRepair,
+    lease: &Lease,
+) -> Result<()> {
+    let state = session.state();
+    for (path, data) in &repair.documents {
+        lease.confirm().await?;
+        state.overwrite(&checkpoint::document(path), data).await?;
     }
+    if let Some(documents) = &repair.manifest {
+        state.set_damaged_manifest_aside().await?;
+        let base = state
+            .read_versioned::<StoredManifest>(&documents::manifest())
+            .await?;
+        state
+            .revise(base.as_ref(), documents.clone(), &session.author)
+            .await?;
+    }
+    if let Some(epoch) = repair.epoch {
+        for key in ETCD_CLUSTERS.map(documents::etcd) {
+            let found = unless_lost(state.require(&key).await)?;
+            // A cluster that has never started, such as `events`, must still be able to.
+            let phase = found.map_or(Phase::Initialized, |found| found.phase);
+            state
+                .overwrite(
+                    &key,
+                    &Record {
+                        epoch,
+                        phase,
+                        backup: None,
+                    },
+                )
+                .await?;
+        }
+    }
+    if repair.is_newer {
+        // What the older state had under way was finished or given up long ago.
+        let machines_state = session.machines_state(&repair.lock)?;
+        state.remove(&documents::restore()).await?;
+        state.remove(&documents::forced_roll()).await?;
+        machines_state
+            .remove(&windlass_protocol::agent_request_key())
+            .await?;
+        machines_state.discovery().remove(&requests::key()).await?;
+    }
+    if let Some(inventory) = &repair.inventory {
+        lease.confirm().await?;
+        state.overwrite(&documents::inventory(), inventory).await?;
+        session.keyring.take();
+    }
+    Ok(())
 }

@@ -5,8 +5,11 @@ use windlass_pki::Keyring;
 use windlass_state::Lease;
 use windlass_state::documents::{self, Rotation, RotationStage};
 
-use super::detect::{lacking_keys, unless_lost};
 use super::documents::DocumentRepair;
+use crate::backup::keyring_of;
+use crate::checkpoint::handed_keyring;
+use crate::keystore::{change_inventory, switch_keyring};
+use crate::keystore::{lacking_keys, unless_lost};
 use crate::session::Session;
 
 /// Every keyring that could be opened before the recovery changed anything.
@@ -17,81 +20,82 @@ pub(super) struct KeyCopies {
     others: Vec<Keyring>,
 }
 
-impl Session {
-    pub(super) async fn key_copies(&self, repair: &DocumentRepair) -> Result<KeyCopies> {
-        let mut others = Vec::from_iter(self.keyring_unless_lost().await?);
-        for kit in &repair.kits {
-            others.extend(unless_lost(self.keyring_of(kit).await)?);
-        }
-        let site = self.provider(repair.lock.cloud)?.site(&repair.lock);
-        Ok(KeyCopies {
-            handed: self.handed_keyring(&site).await?,
-            others,
-        })
+pub(super) async fn key_copies(session: &Session, repair: &DocumentRepair) -> Result<KeyCopies> {
+    let mut others = Vec::from_iter(keyring_unless_lost(session).await?);
+    for kit in &repair.kits {
+        others.extend(unless_lost(keyring_of(session, kit).await)?);
     }
+    let site = session.node_storage(&repair.lock)?;
+    Ok(KeyCopies {
+        handed: handed_keyring(session, &site).await?,
+        others,
+    })
+}
 
-    async fn keyring_unless_lost(&self) -> Result<Option<Keyring>> {
-        let inventory = unless_lost(self.state().require(&documents::inventory()).await)?;
-        match inventory.and_then(|inventory| inventory.keyring) {
-            Some(_) => unless_lost(self.keyring().await),
-            None => Ok(None),
-        }
+async fn keyring_unless_lost(session: &Session) -> Result<Option<Keyring>> {
+    let inventory = unless_lost(session.state().require(&documents::inventory()).await)?;
+    match inventory.and_then(|inventory| inventory.keyring) {
+        Some(_) => unless_lost(crate::keystore::keyring(session).await),
+        None => Ok(None),
     }
+}
 
-    pub(super) async fn describe_key_repair(
-        &self,
-        repair: &DocumentRepair,
-    ) -> Result<Option<String>> {
-        if repair.inventory.is_some() {
-            return Ok(None);
-        }
-        let copies = self.key_copies(repair).await?;
-        let mut all = copies.handed.iter().chain(&copies.others);
-        let inventory = self.inventory().await?;
-        let lacks_keys = match self.keyring_unless_lost().await? {
-            Some(keyring) => all.any(|copy| !lacking_keys(&keyring, &inventory, copy).is_empty()),
-            None => all.next().is_some(),
-        };
-        Ok(lacks_keys
-            .then(|| "add the keys that only the control planes or the backups have".into()))
+pub(super) async fn describe_key_repair(
+    session: &Session,
+    repair: &DocumentRepair,
+) -> Result<Option<String>> {
+    if repair.inventory.is_some() {
+        return Ok(None);
     }
+    let copies = key_copies(session, repair).await?;
+    let mut all = copies.handed.iter().chain(&copies.others);
+    let inventory = crate::keystore::inventory(session).await?;
+    let lacks_keys = match keyring_unless_lost(session).await? {
+        Some(keyring) => all.any(|copy| !lacking_keys(&keyring, &inventory, copy).is_empty()),
+        None => all.next().is_some(),
+    };
+    Ok(lacks_keys.then(|| "add the keys that only the control planes or the backups have".into()))
+}
 
-    pub(super) async fn repair_keys(&self, copies: &KeyCopies, lease: &Lease) -> Result<()> {
-        let inventory = self.inventory().await?;
-        let stored = self.keyring_unless_lost().await?;
-        // The control planes' keyring is the one in use, so it wins if it has anything that the state lacks.
-        let newer = copies.handed.as_ref().filter(|handed| {
-            stored
-                .as_ref()
-                .is_none_or(|stored| !lacking_keys(stored, &inventory, handed).is_empty())
-        });
-        let mut merged = newer
-            .or(stored.as_ref())
-            .or(copies.others.last())
-            .context("no copy of the keys is left")?
-            .clone();
-        let mut dropped = inventory.dropped_keys();
-        for copy in copies.handed.iter().chain(&copies.others).chain(&stored) {
-            merged.keep_encryption_keys_of(copy);
-            dropped.record(copy, &merged);
-        }
-        let rotation = match newer {
+pub(super) async fn repair_keys(
+    session: &Session,
+    copies: &KeyCopies,
+    lease: &Lease,
+) -> Result<()> {
+    let inventory = crate::keystore::inventory(session).await?;
+    let stored = keyring_unless_lost(session).await?;
+    // The control planes' keyring is the one in use, so it wins if it has anything that the state lacks.
+    let newer = copies.handed.as_ref().filter(|handed| {
+        stored
+            .as_ref()
+            .is_none_or(|stored| !lacking_keys(stored, &inventory, handed).is_empty())
+    });
+    let mut merged = newer
+        .or(stored.as_ref())
+        .or(copies.others.last())
+        .context("no copy of the keys is left")?
+        .clone();
+    let mut dropped = inventory.dropped_keys();
+    for copy in copies.handed.iter().chain(&copies.others).chain(&stored) {
+        merged.keep_encryption_keys_of(copy);
+        dropped.record(copy, &merged);
+    }
+    let rotation = match newer {
             // Which of its two keys is the new one is unknown, so the rotation may end on the old one.
             Some(newer) => newer.rotating().map(|of| {
-                self.ui.warn(&format!(
+                session.ui.warn(&format!(
                     "warning: a rotation was under way. Run `windlass rotate {of} --yes` twice: to finish it, and to be sure of a new key"
                 ));
                 Rotation { of, stage: RotationStage::TrustBoth, reached_at: None }
             }),
             None => inventory.rotation,
         };
-        let change = |inventory: &mut documents::Inventory| {
-            inventory.set_dropped_keys(dropped.clone());
-            inventory.rotation = rotation;
-        };
-        if stored.as_ref() == Some(&merged) {
-            return self.change_inventory(change).await;
-        }
-        self.switch_keyring(&merged, lease, change).await
+    let change = |inventory: &mut documents::Inventory| {
+        inventory.set_dropped_keys(dropped.clone());
+        inventory.rotation = rotation;
+    };
+    if stored.as_ref() == Some(&merged) {
+        return change_inventory(session, change).await;
     }
+    switch_keyring(session, &merged, lease, change).await
 }

@@ -5,16 +5,16 @@ use std::net::Ipv4Addr;
 
 use anyhow::Result;
 use windlass_plan::etcd::{Phase, Record};
-use windlass_spec::{Lock, Role, Secret};
+use windlass_spec::{Lockfile, Role, Secret};
 use windlass_state::Lease;
-use windlass_state::documents::{self, Admission, ETCD_CLUSTERS, Standing, discovery};
+use windlass_state::documents::{self, ETCD_CLUSTERS, JoinState, NodeRecord, discovery};
 
 use crate::session::Session;
 
 #[derive(Default)]
 pub(super) struct NodeRepair {
     /// By instance.
-    admissions: BTreeMap<String, Admission>,
+    node_records: BTreeMap<String, NodeRecord>,
     /// The addresses that the state has wrong or lacks, by etcd member.
     addresses: BTreeMap<String, Ipv4Addr>,
     /// The etcd clusters that run, though the state says that they have not started.
@@ -24,7 +24,7 @@ pub(super) struct NodeRepair {
 impl NodeRepair {
     pub fn describe(&self) -> Vec<String> {
         let admitted = self
-            .admissions
+            .node_records
             .keys()
             .map(|name| format!("admit the running node {name} again"));
         let addresses = self
@@ -39,121 +39,117 @@ impl NodeRepair {
     }
 }
 
-impl Session {
-    pub(super) async fn plan_node_repair(&self, lock: &Lock) -> Result<NodeRepair> {
-        let provider = self.provider(lock.cloud)?;
-        let state = self.machines_state(lock)?;
-        let known = documents::admissions(&state).await?;
-        let listed = state
-            .discovery()
-            .read(&discovery::control_planes())
-            .await?
-            .unwrap_or_default();
-        let machines = provider.machines(lock).await?;
-        let mut repair = NodeRepair::default();
-        for machine in &machines {
-            let Some(report) = machine.report.as_ref().filter(|report| report.was_healthy) else {
-                continue;
-            };
-            let instance = &machine.instance;
-            if let Some((member, address)) = instance.etcd_member.clone().zip(machine.address)
-                && listed.get(&member) != Some(&address)
-            {
-                repair.addresses.insert(member, address);
-            }
-            let admission = known.get(&instance.name);
-            let standing = match (
-                instance.role,
-                admission.map(|admission| &admission.standing),
-            ) {
-                (Role::ControlPlane, Some(_)) => continue,
-                (Role::ControlPlane, None) => Standing::Closed,
-                (Role::Node, Some(Standing::Joined { keys, .. }))
-                    if *keys == report.public_keys =>
-                {
-                    continue;
-                }
-                (Role::Node, _) if report.public_keys.is_empty() => continue,
-                (Role::Node, _) => Standing::Joined {
-                    keys: report.public_keys.clone(),
-                    proof: Secret::new(report.life.clone()),
-                },
-            };
-            let admission = Admission {
-                member: instance.etcd_member.clone(),
-                granted: report
-                    .revision
-                    .clone()
-                    .filter(|_| instance.role == Role::Node),
-                registered: true,
-                generation: admission.map_or(0, |admission| admission.generation) + 1,
-                is_spare: machine
-                    .in_group
-                    .as_ref()
-                    .is_some_and(|in_group| in_group.is_spare),
-                address: machine.address.filter(|_| provider.hosts().is_some()),
-                ..Admission::new(&instance.group, instance.role, standing)
-            };
-            repair.admissions.insert(instance.name.clone(), admission);
-        }
-        for cluster in ETCD_CLUSTERS {
-            let mut reports = machines.iter().flat_map(|machine| &machine.report);
-            let runs =
-                reports.any(|report| report.was_healthy && report.etcd.contains_key(cluster));
-            let record = state.read(&documents::etcd(cluster)).await.ok().flatten();
-            // A record with a backup is that of a restore, whose control planes have yet to start from it.
-            if runs
-                && record.is_some_and(|record| {
-                    record.phase != Phase::Initialized && record.backup.is_none()
-                })
-            {
-                repair.started.push(cluster);
-            }
-        }
-        Ok(repair)
-    }
-
-    pub(super) async fn repair_nodes(
-        &self,
-        repair: &NodeRepair,
-        lock: &Lock,
-        lease: &Lease,
-    ) -> Result<()> {
-        let state = self.machines_state(lock)?;
-        for (name, admission) in &repair.admissions {
-            lease.check().await?;
-            // The join service reads the config that a node was granted from the machines' copy of the state.
-            if let Some(key) = admission
-                .granted
-                .as_ref()
-                .map(documents::node_config_as_published)
-                && let Some(config) = self.state().read(&key).await?
-            {
-                state.create_once(&key, &config).await?;
-            }
-            state
-                .update(&documents::admission(name), |_| Some(admission.clone()))
-                .await?;
-        }
-        let with_addresses = |listed: Option<BTreeMap<String, Ipv4Addr>>| {
-            let mut listed = listed.unwrap_or_default();
-            listed.extend(repair.addresses.clone());
-            (!repair.addresses.is_empty()).then_some(listed)
+pub(super) async fn plan_node_repair(session: &Session, lock: &Lockfile) -> Result<NodeRepair> {
+    let backend = session.self_hosted(lock)?;
+    let state = session.machines_state(lock)?;
+    let known = documents::admissions(&state).await?;
+    let listed = state
+        .discovery()
+        .read(&discovery::control_planes())
+        .await?
+        .unwrap_or_default();
+    let machines = backend.machines.list(lock).await?;
+    let mut repair = NodeRepair::default();
+    for machine in &machines {
+        let Some(report) = machine.report.as_ref().filter(|report| report.was_healthy) else {
+            continue;
         };
-        state
-            .discovery()
-            .update(&discovery::control_planes(), with_addresses)
-            .await?;
-        for cluster in &repair.started {
-            state
-                .update(&documents::etcd(cluster), |record| {
-                    Some(Record {
-                        phase: Phase::Initialized,
-                        ..record?
-                    })
-                })
-                .await?;
+        let instance = &machine.instance;
+        if let Some((member, address)) = instance.etcd_member.clone().zip(machine.address)
+            && listed.get(&member) != Some(&address)
+        {
+            repair.addresses.insert(member, address);
         }
-        Ok(())
+        let admission = known.get(&instance.name);
+        let join_state = match (
+            instance.role,
+            admission.map(|admission| &admission.join_state),
+        ) {
+            (Role::ControlPlane, Some(_)) => continue,
+            (Role::ControlPlane, None) => JoinState::Closed,
+            (Role::Node, Some(JoinState::Joined { keys, .. })) if *keys == report.public_keys => {
+                continue;
+            }
+            (Role::Node, _) if report.public_keys.is_empty() => continue,
+            (Role::Node, _) => JoinState::Joined {
+                keys: report.public_keys.clone(),
+                proof: Secret::new(report.life.clone()),
+            },
+        };
+        let admission = NodeRecord {
+            member: instance.etcd_member.clone(),
+            granted: report
+                .revision
+                .clone()
+                .filter(|_| instance.role == Role::Node),
+            registered: true,
+            generation: admission.map_or(0, |admission| admission.generation) + 1,
+            is_surge: machine
+                .in_group
+                .as_ref()
+                .is_some_and(|in_group| in_group.is_surge),
+            address: machine
+                .address
+                .filter(|_| backend.machines.hosts().is_some()),
+            ..NodeRecord::new(&instance.group, instance.role, join_state)
+        };
+        repair.node_records.insert(instance.name.clone(), admission);
     }
+    for cluster in ETCD_CLUSTERS {
+        let mut reports = machines.iter().flat_map(|machine| &machine.report);
+        let runs = reports.any(|report| report.was_healthy && report.etcd.contains_key(cluster));
+        let record = state.read(&documents::etcd(cluster)).await.ok().flatten();
+        // A record with a backup is that of a restore, whose control planes have yet to start from it.
+        if runs
+            && record
+                .is_some_and(|record| record.phase != Phase::Initialized && record.backup.is_none())
+        {
+            repair.started.push(cluster);
+        }
+    }
+    Ok(repair)
+}
+
+pub(super) async fn repair_nodes(
+    session: &Session,
+    repair: &NodeRepair,
+    lock: &Lockfile,
+    lease: &Lease,
+) -> Result<()> {
+    let state = session.machines_state(lock)?;
+    for (name, admission) in &repair.node_records {
+        lease.check().await?;
+        // The join service reads the config that a node was granted from the machines' copy of the state.
+        if let Some(key) = admission
+            .granted
+            .as_ref()
+            .map(documents::node_config_as_published)
+            && let Some(config) = session.state().read(&key).await?
+        {
+            state.create_once(&key, &config).await?;
+        }
+        state
+            .update(&documents::admission(name), |_| Some(admission.clone()))
+            .await?;
+    }
+    let with_addresses = |listed: Option<BTreeMap<String, Ipv4Addr>>| {
+        let mut listed = listed.unwrap_or_default();
+        listed.extend(repair.addresses.clone());
+        (!repair.addresses.is_empty()).then_some(listed)
+    };
+    state
+        .discovery()
+        .update(&discovery::control_planes(), with_addresses)
+        .await?;
+    for cluster in &repair.started {
+        state
+            .update(&documents::etcd(cluster), |record| {
+                Some(Record {
+                    phase: Phase::Initialized,
+                    ..record?
+                })
+            })
+            .await?;
+    }
+    Ok(())
 }

@@ -1,72 +1,94 @@
-//! Restarting the pods that use the API, since a running one keeps the authority and the token that it has read.
+//! Restarting the pods that use the API, since a running pod keeps the CA bundle and the token that it has read.
 
 use std::collections::HashMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::{Deployment, ReplicaSet};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{ListParams, Patch, PatchParams};
 use kube::{Api, ResourceExt};
 use serde_json::json;
-use windlass_node::api::{call, call_if_found, list_where};
+use tokio::time::{Instant, sleep};
+use windlass_k8s::{
+    EvictionGuard, PodsRefused, REFUSAL_HINT, Refusal, Watch, call, call_if_found, controller,
+    evict, has_ended, is_pod_ready, list_where, pod_name, why_still_there,
+};
 use windlass_state::Lease;
 
-use crate::drain::{Waiting, controller, evict, has_ended, is_ready, pod_name, why_still_there};
-use crate::pod_admission::{EvictionGuard, PodsRefused, REFUSAL_HINT};
+use crate::wait::{OnWait, Wait};
 
-const POLL: Duration = Duration::from_millis(500);
+/// Each round lists all pods, so two rounds are at least this far apart, however often pods change.
+const ROUND_INTERVAL: Duration = Duration::from_millis(500);
+/// A round also follows after this long without a change, to notice a workload whose new pods are refused.
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+
+/// The pods that have a service account token.
+#[derive(Default)]
+pub(super) struct ApiClients {
+    pub with_controller: usize,
+    /// These can't be restarted, because nothing would create them again.
+    pub without_controller: Vec<String>,
+}
 
 fn uses_the_api(pod: &Pod) -> bool {
-    let volumes = pod.spec.iter().flat_map(|spec| &spec.volumes).flatten();
+    let volumes = pod
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.volumes.as_deref())
+        .unwrap_or_default();
     let mut sources = volumes
-        .flat_map(|volume| &volume.projected)
-        .flat_map(|projected| &projected.sources)
+        .iter()
+        .filter_map(|volume| volume.projected.as_ref()?.sources.as_ref())
         .flatten();
     !has_ended(pod) && sources.any(|source| source.service_account_token.is_some())
 }
 
-async fn all(client: &kube::Client) -> Result<Vec<Pod>> {
-    list_where(
+fn is_older(pod: &Pod, time: Timestamp) -> bool {
+    pod.creation_timestamp()
+        .is_some_and(|created| created.0 <= time)
+}
+
+fn is_terminating(pod: &Pod) -> bool {
+    pod.metadata.deletion_timestamp.is_some()
+}
+
+async fn list_pods(client: &kube::Client) -> Result<Vec<Pod>> {
+    Ok(list_where(
         &Api::<Pod>::all(client.clone()),
         ListParams::default(),
         uses_the_api,
     )
-    .await
+    .await?)
 }
 
-/// How many have a controller, and the names of those that have none.
-pub(super) async fn users_of_the_api(client: &kube::Client) -> Result<(usize, Vec<String>)> {
-    let (managed, unmanaged): (Vec<Pod>, Vec<Pod>) = all(client)
-        .await?
-        .into_iter()
-        .partition(|pod| controller(pod).is_some());
-    Ok((managed.len(), unmanaged.iter().map(pod_name).collect()))
+pub(super) async fn list_api_clients(client: &kube::Client) -> Result<ApiClients> {
+    let mut clients = ApiClients::default();
+    for pod in list_pods(client).await? {
+        match controller(&pod) {
+            Some(_) => clients.with_controller += 1,
+            None => clients.without_controller.push(pod_name(&pod)),
+        }
+    }
+    Ok(clients)
 }
 
-/// All at once, whatever their PodDisruptionBudgets say. It fails, and may be tried again, if one could not come back.
+/// Deletes the pods from before `since` all at once, whatever their PodDisruptionBudgets say. It fails, and may be
+/// tried again, if one could not come back.
 pub(super) async fn delete_older(client: &kube::Client, since: Timestamp) -> Result<()> {
-    let is_old = |pod: &&Pod| pod.creation_timestamp().is_some_and(|made| made.0 <= since);
-    let pods = all(client).await?;
+    let mut pods = list_pods(client).await?;
+    pods.retain(|pod| is_older(pod, since) && controller(pod).is_some() && !is_terminating(pod));
     let mut guard = EvictionGuard::new(client);
     guard.refresh().await?;
-    let mut old: Vec<&Pod> = pods
-        .iter()
-        .filter(is_old)
-        .filter(|pod| controller(pod).is_some())
-        .collect();
-    // The others' replacements need the webhooks.
-    old.sort_by_key(|pod| guard.serves_a_webhook(pod));
-    for pod in old
-        .into_iter()
-        .filter(|pod| pod.metadata.deletion_timestamp.is_none())
-    {
+    // The pods of admission webhooks go last, because the others' replacements need them.
+    pods.sort_by_key(|pod| guard.serves_a_webhook(pod));
+    for pod in &pods {
         if guard.is_irreplaceable(pod).await? {
             continue;
         }
-        if let Some(objection) = guard.before_eviction(pod).await? {
-            bail!(objection);
+        if let Some(wait) = guard.before_eviction(pod).await? {
+            bail!(Wait::Pod(wait));
         }
         let api = Api::<Pod>::namespaced(client.clone(), &pod.namespace().unwrap_or_default());
         call_if_found(api.delete(&pod.name_any(), &Default::default())).await?;
@@ -74,136 +96,191 @@ pub(super) async fn delete_older(client: &kube::Client, since: Timestamp) -> Res
     Ok(())
 }
 
-/// Workloads go side by side, and a tenth of each at a time. `limit` is for a stretch in which no pod goes.
+/// What one round has left to do.
+#[derive(Default)]
+struct Remaining {
+    pods: usize,
+    /// What each workload that has such pods waits for.
+    waits: Vec<Wait>,
+}
+
+/// Evicts the pods from before `since`. Workloads go side by side, and a tenth of each at a time. It fails if no pod
+/// could be restarted for `timeout`.
 pub(super) async fn restart_older(
     client: &kube::Client,
     since: Timestamp,
-    limit: Duration,
+    timeout: Duration,
     lease: &Lease,
-    waiting: Waiting<'_>,
+    on_wait: OnWait<'_>,
 ) -> Result<()> {
-    let is_old = |pod: &&Pod| pod.creation_timestamp().is_some_and(|made| made.0 <= since);
-    let (mut left, mut progress_at) = (usize::MAX, Instant::now());
     let mut guard = EvictionGuard::new(client);
+    let mut watch =
+        Watch::new(Api::<Pod>::all(client.clone()), ListParams::default()).keeping(uses_the_api);
+    let mut pods_left = usize::MAX;
+    let mut progressed_at = Instant::now();
     loop {
         lease.check().await?;
-        let round = async {
-            guard.refresh().await?;
-            let (pods, mut workloads) = (all(client).await?, HashMap::<&str, Vec<&Pod>>::new());
-            pods.iter()
-                .filter_map(|pod| Some((controller(pod)?, pod)))
-                .for_each(|(owner, pod)| workloads.entry(&owner.uid).or_default().push(pod));
-            let mut blockers = Vec::new();
-            for pods in workloads.into_values() {
-                let old: Vec<&Pod> = pods.iter().copied().filter(is_old).collect();
-
-                let Some(first) = old.first() else { continue };
-                let next = old
-                    .iter()
-                    .filter(|pod| pod.metadata.deletion_timestamp.is_none())
-                    .min_by_key(|pod| is_ready(pod));
-                let away = pods
-                    .iter()
-                    .filter(|pod| {
-                        !is_ready(pod)
-                            && (pod.metadata.deletion_timestamp.is_some() || !is_old(pod))
-                    })
-                    .count();
-
-                if let Some(pod) = next {
-                    guard.require_admitted(pod).await?;
-                }
-                let blocker = match next {
-                    None => why_still_there(first),
-                    Some(pod) if is_ready(pod) && away >= pods.len().div_ceil(10) => {
-                        format!("pod {} waits for its workload's others", pod_name(pod))
-                    }
-                    Some(pod)
-                        if is_ready(pod)
-                            && pods.len() == 1
-                            && roll_deployment(client, pod, since).await? =>
-                    {
-                        format!("pod {} waits for its successor", pod_name(pod))
-                    }
-                    Some(pod) => match guard.before_eviction(pod).await? {
-                        Some(objection) => objection,
-                        None => evict(client, pod).await,
-                    },
-                };
-                blockers.extend(std::iter::repeat_n(blocker, old.len()));
-            }
-            if blockers.is_empty() {
-                guard.require_replacements().await?;
-            }
-            anyhow::Ok(blockers)
-        };
-        let outcome = round.await;
+        let outcome = restart_next(client, &mut watch, &mut guard, since).await;
         if guard.has_waited_enough(&outcome).await {
             return outcome.map(drop).context(format!(
                 "restarted pods would not come back\n{REFUSAL_HINT}"
             ));
         }
-        let mut blockers =
-            outcome.unwrap_or_else(|error| vec![format!("{error:#}"); left.clamp(1, 1000)]);
-        if blockers.is_empty() {
+        // A round that has failed says nothing about the number of pods.
+        let Remaining { pods, mut waits } = outcome.unwrap_or_else(|error| Remaining {
+            pods: pods_left.clamp(1, 1000),
+            waits: vec![Wait::after_error(&error)],
+        });
+        if waits.is_empty() {
             return Ok(());
-        } else if std::mem::replace(&mut left, blockers.len()) > left {
-            progress_at = Instant::now();
         }
-        blockers.sort();
-        blockers.dedup();
-        ensure!(
-            progress_at.elapsed() < limit,
-            "no pod could be restarted for {}s: {}\nhint: repair their workloads or delete them yourself, or raise --drain-timeout",
-            limit.as_secs(),
-            blockers.join("; ")
-        );
-        waiting(&format!("{left} pods to restart; {}", blockers[0]));
-        tokio::time::sleep(POLL).await;
+        if pods < pods_left {
+            progressed_at = Instant::now();
+        }
+        pods_left = pods;
+
+        waits.sort_by_cached_key(Wait::to_string);
+        waits.dedup();
+        if progressed_at.elapsed() >= timeout {
+            let reasons: Vec<String> = waits.iter().map(Wait::to_string).collect();
+            bail!(
+                "no pod could be restarted for {}s: {}\nhint: repair their workloads or delete them yourself, or raise --drain-timeout",
+                timeout.as_secs(),
+                reasons.join("; ")
+            );
+        }
+        on_wait(&Wait::PodsToRestart {
+            count: pods_left,
+            first: Box::new(waits[0].clone()),
+        });
+        if waits.iter().all(ends_with_a_pod_change) {
+            tokio::join!(sleep(ROUND_INTERVAL), watch.changed(LONGEST_PAUSE));
+        } else {
+            sleep(ROUND_INTERVAL).await;
+        }
     }
 }
 
-/// Has a lone pod's Deployment replace it, which starts the new one first. Returns whether it has one.
-async fn roll_deployment(client: &kube::Client, pod: &Pod, since: Timestamp) -> Result<bool> {
+/// A watch on the pods does not announce, for instance, that a PodDisruptionBudget now allows an eviction.
+fn ends_with_a_pod_change(wait: &Wait) -> bool {
+    match wait {
+        Wait::WorkloadNotReady { .. } | Wait::ReplacementNotReady { .. } => true,
+        Wait::Pod(wait) => wait.ends_with_the_pod(),
+        _ => false,
+    }
+}
+
+/// Restarts the next pod of each workload that can spare one.
+async fn restart_next(
+    client: &kube::Client,
+    watch: &mut Watch<Pod>,
+    guard: &mut EvictionGuard<'_>,
+    since: Timestamp,
+) -> Result<Remaining> {
+    guard.refresh().await?;
+    // A view that lags could miss the last round's evictions, and too many pods of a workload would go at once.
+    let pods = watch.relist().await?;
+    let mut workloads = HashMap::<&str, Vec<&Pod>>::new();
+    for pod in &pods {
+        if let Some(owner) = controller(pod) {
+            workloads.entry(&owner.uid).or_default().push(pod);
+        }
+    }
+    let mut remaining = Remaining::default();
+    for replicas in workloads.into_values() {
+        if let Some(wait) = restart_next_replica(client, guard, &replicas, since).await? {
+            remaining.pods += replicas.iter().filter(|pod| is_older(pod, since)).count();
+            remaining.waits.push(wait);
+        }
+    }
+    if remaining.waits.is_empty() {
+        guard.require_replacements().await?;
+    }
+    Ok(remaining)
+}
+
+/// Returns what the workload waits for, or `None` if it has no old pod left.
+async fn restart_next_replica(
+    client: &kube::Client,
+    guard: &mut EvictionGuard<'_>,
+    replicas: &[&Pod],
+    since: Timestamp,
+) -> Result<Option<Wait>> {
+    let old: Vec<&Pod> = replicas
+        .iter()
+        .copied()
+        .filter(|pod| is_older(pod, since))
+        .collect();
+    let Some(first) = old.first() else {
+        return Ok(None);
+    };
+    // A pod that is not ready goes first, because that costs no capacity.
+    let next = old
+        .iter()
+        .copied()
+        .filter(|pod| !is_terminating(pod))
+        .min_by_key(|pod| is_pod_ready(pod));
+    let Some(pod) = next else {
+        return Ok(Some(Wait::Pod(why_still_there(first))));
+    };
+    guard.require_admitted(pod).await?;
+
+    if is_pod_ready(pod) {
+        let is_restarting =
+            |pod: &Pod| !is_pod_ready(pod) && (is_terminating(pod) || !is_older(pod, since));
+        let restarting = replicas.iter().filter(|pod| is_restarting(pod)).count();
+        if restarting >= replicas.len().div_ceil(10) {
+            return Ok(Some(Wait::WorkloadNotReady { pod: pod_name(pod) }));
+        }
+        if replicas.len() == 1 && restart_deployment(client, pod, since).await? {
+            return Ok(Some(Wait::ReplacementNotReady { pod: pod_name(pod) }));
+        }
+    }
+    let wait = match guard.before_eviction(pod).await? {
+        Some(objection) => objection,
+        None => evict(client, pod).await,
+    };
+    Ok(Some(Wait::Pod(wait)))
+}
+
+/// Has the Deployment of an only replica replace it, which starts the new pod first. Returns whether that has begun.
+async fn restart_deployment(client: &kube::Client, pod: &Pod, since: Timestamp) -> Result<bool> {
     let namespace = pod.namespace().unwrap_or_default();
     let Some(owner) = controller(pod).filter(|owner| owner.kind == "ReplicaSet") else {
         return Ok(false);
     };
-    let set =
-        call_if_found(Api::<ReplicaSet>::namespaced(client.clone(), &namespace).get(&owner.name))
-            .await?;
-    let Some(deployment) = set
+    let replica_sets = Api::<ReplicaSet>::namespaced(client.clone(), &namespace);
+    let Some(replica_set) = call_if_found(replica_sets.get(&owner.name)).await? else {
+        return Ok(false);
+    };
+    let Some(owner) = replica_set
+        .owner_references()
         .iter()
-        .flat_map(ResourceExt::owner_references)
         .find(|owner| owner.kind == "Deployment")
     else {
         return Ok(false);
     };
+    let name = &owner.name;
     let deployments = Api::<Deployment>::namespaced(client.clone(), &namespace);
-    let Deployment { spec, status, .. } = call(deployments.get(&deployment.name)).await?;
-    // That strategy ends the old pod first, as an eviction does, but without the checks that come before one.
+    let Deployment { spec, status, .. } = call(deployments.get(name)).await?;
+    // That strategy deletes the old pod first, as an eviction does, but without the checks that come before one.
     if spec.and_then(|spec| spec.strategy?.type_).as_deref() == Some("Recreate") {
         return Ok(false);
     }
     let patch = json!({ "spec": { "template": { "metadata": { "annotations": { "windlass/restarted-for": since } } } } });
-    call(deployments.patch(
-        &deployment.name,
-        &PatchParams::default(),
-        &Patch::Merge(patch),
-    ))
-    .await?;
-    let mut conditions = status
+    call(deployments.patch(name, &PatchParams::default(), &Patch::Merge(patch))).await?;
+
+    let conditions = status
+        .and_then(|status| status.conditions)
+        .unwrap_or_default();
+    let failure = conditions
         .into_iter()
-        .flat_map(|status| status.conditions)
-        .flatten();
-    if let Some(failure) = conditions
-        .find(|condition| condition.type_ == "ReplicaFailure" && condition.status == "True")
-    {
-        let cause = failure.message.unwrap_or_default();
-        bail!(PodsRefused(format!(
-            "Deployment {namespace}/{} can't create its new pod: {cause}",
-            deployment.name
-        )));
+        .find(|condition| condition.type_ == "ReplicaFailure" && condition.status == "True");
+    if let Some(failure) = failure {
+        bail!(PodsRefused::DeploymentStuck {
+            deployment: format!("{namespace}/{name}"),
+            refusal: Refusal::parse(failure.message.unwrap_or_default()),
+        });
     }
     Ok(true)
 }

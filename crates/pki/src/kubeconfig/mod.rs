@@ -15,15 +15,30 @@ pub enum Error {
         path: PathBuf,
         source: std::io::Error,
     },
-    #[error("{} is not a kubeconfig: {cause}\nhint: repair it, or set KUBECONFIG to another file", path.display())]
+    #[error("{} is not a kubeconfig: {cause}", path.display())]
     Malformed { path: PathBuf, cause: String },
-    #[error("another program holds {}\nhint: if none is running, remove that file", .0.display())]
+    #[error("another program holds {}", .0.display())]
     Locked(PathBuf),
     #[error(
-        "{} has {entry}\nhint: rename that entry, choose another name, or set KUBECONFIG to another file",
+        "{} has {entry}",
         path.display()
     )]
     NameTaken { path: PathBuf, entry: String },
-    #[error("the kubeconfig has no user {0:?}\nhint: add it with `kubectl config set-credentials`")]
+    #[error("the kubeconfig has no user {0:?}")]
     NoSuchUser(String),
+}
+
+impl Error {
+    /// What the operator can do about it.
+    pub fn hint(&self) -> Option<&'static str> {
+        Some(match self {
+            Self::Malformed { .. } => "repair it, or set KUBECONFIG to another file",
+            Self::Locked(_) => "if none is running, remove that file",
+            Self::NameTaken { .. } => {
+                "rename that entry, choose another name, or set KUBECONFIG to another file"
+            }
+            Self::NoSuchUser(_) => "add it with `kubectl config set-credentials`",
+            Self::Io { .. } => return None,
+        })
+    }
 }

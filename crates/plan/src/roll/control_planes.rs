@@ -1,88 +1,83 @@
-//! Control planes go one at a time, and before any worker.
+//! The steps for control planes, which go one at a time, and before any worker.
 
-use super::*;
+use super::input::{ControlPlane, Etcd, Health, Mark, MemberState, Node, NodeAction, PlannerInput};
+use super::planner::{RollPlanner, Round, may_release_worker_configs};
+use super::step::{Step, StepKind};
+use super::wait::WaitReason;
 
-fn member(node: &Node) -> &str {
-    node.control_plane.as_ref().map_or("", |own| &own.member)
+/// The state of the node's member in one etcd cluster.
+fn member_state(etcd: &Etcd, node: &Node) -> Option<MemberState> {
+    etcd.states
+        .get(&node.control_plane.as_ref()?.member)
+        .copied()
 }
 
-impl Roll {
+fn main_member_state(input: &PlannerInput, node: &Node) -> Option<MemberState> {
+    member_state(input.etcd.first()?, node)
+}
+
+/// The control plane to take a backup from. A healthy member is best, but one without a quorum can give a snapshot too.
+fn backup_source<'a>(input: &PlannerInput, control_planes: &[&'a Node]) -> Option<&'a Node> {
+    let first_in = |state| {
+        control_planes
+            .iter()
+            .copied()
+            .find(|node| main_member_state(input, node) == Some(state))
+    };
+    first_in(MemberState::Healthy)
+        .or_else(|| first_in(MemberState::Lagging).filter(|node| node.health != Health::NotReady))
+}
+
+impl RollPlanner {
     /// Returns whether the workers must wait.
-    pub(super) fn control_planes(&mut self, scene: &Scene, round: &mut Round) -> bool {
-        let all: Vec<&Node> = scene
+    pub(super) fn plan_control_planes(&mut self, input: &PlannerInput, round: &mut Round) -> bool {
+        let all: Vec<&Node> = input
             .nodes
             .iter()
             .filter(|node| node.control_plane.is_some())
             .collect();
-        let selected = || all.iter().copied().filter(|node| node.is_selected);
-        let has_quorum = scene.etcd.iter().all(|etcd| etcd.listed.is_some());
+        let selected: Vec<&Node> = all
+            .iter()
+            .copied()
+            .filter(|node| node.is_selected)
+            .collect();
 
-        // Bringing one back needs no turn. Even one that is to go, if the quorum may depend on it.
-        for node in selected().filter(|node| self.is_idle(node) && !node.runs()) {
-            match (node.health, node.destiny()) {
-                (_, Fate::Remove) if has_quorum => {}
-                (Health::Absent, _) => round.act(Act::Launch, node),
-                _ if node.mark == Some(Mark::Ending) && has_quorum => {}
-                _ => round.act(Act::Start, node),
-            }
-        }
-        if !round.steps.is_empty()
-            || all.iter().any(|node| self.busy.contains(&node.name))
-            || self.busy.contains("")
-        {
+        self.bring_back_missing(input, &selected, round);
+        let is_busy = self.is_releasing_configs || all.iter().any(|node| self.is_busy(node));
+        if is_busy || !round.steps.is_empty() {
             return true;
         }
 
-        let trials: Vec<&Node> = selected()
-            .filter(|node| node.mark == Some(Mark::OnTrial) && node.fate == Fate::Keep)
-            .collect();
-        let is_down = |node: &Node| {
-            node.health == Health::Failed
-                || scene.etcd[..1]
-                    .iter()
-                    .any(|main| main.states.get(member(node)) == Some(&MemberState::Down))
+        // A new control plane must pass its validation before the next one is touched.
+        let is_validating =
+            |node: &&Node| node.mark == Some(Mark::Validating) && node.action == NodeAction::Keep;
+        let validating: Vec<&Node> = selected.iter().copied().filter(is_validating).collect();
+        let current = if validating.is_empty() {
+            self.choose_control_plane(input, &selected)
+        } else {
+            None
         };
-        let is_ailing = |node: &Node| {
-            scene.etcd.iter().any(|etcd| {
-                matches!(
-                    etcd.states.get(member(node)),
-                    Some(MemberState::DiskLost | MemberState::Lagging)
-                )
-            })
-        };
-        let subject = selected()
-            .filter(|node| trials.is_empty() && node.destiny() != Fate::Keep)
-            .min_by_key(|node| {
-                (
-                    !is_down(node),
-                    node.destiny() != Fate::Remove,
-                    !self.begun.contains_key(&node.name),
-                    !is_ailing(node),
-                    node.rank(),
-                )
-            });
 
-        let is_held_out = |node: &&Node| {
-            self.begun.contains_key(&node.name) || (node.is_cordoned && scene.has_api)
+        // At most one control plane is out of service, so any other goes back first.
+        let must_return = |node: &&Node| {
+            self.is_out_of_service(node, input)
+                && current.is_none_or(|current| current.name != node.name)
+                && node.mark != Some(Mark::Removing)
         };
-        let is_subject = |node: &Node| subject.is_some_and(|subject| subject.name == node.name);
-        if let Some(node) = selected()
-            .filter(is_held_out)
-            .find(|node| !is_subject(node) && node.mark != Some(Mark::Leaving))
-        {
-            round.act(Act::Restore, node);
-        } else if let Some(node) = subject {
-            if let Err(reason) = self.advance(scene, &all, node, round) {
+        if let Some(node) = selected.iter().copied().find(must_return) {
+            round.start(StepKind::ReturnToService, node);
+        } else if let Some(node) = current {
+            if let Err(reason) = self.advance_control_plane(input, &all, node, round) {
                 round.wait(node, reason);
             }
-        } else if !trials.is_empty() {
-            trials
-                .iter()
-                .for_each(|node| round.try_out(node, self.lag(scene, node)));
-        } else if may_release(scene) {
+        } else if !validating.is_empty() {
+            for node in validating {
+                round.validate(node, self.etcd_lag(input, node));
+            }
+        } else if may_release_worker_configs(input) {
             round.steps.push(Step {
-                act: Act::Release,
-                node: String::new(),
+                kind: StepKind::ReleaseWorkerConfigs,
+                node: None,
             });
         } else {
             return false;
@@ -90,111 +85,196 @@ impl Roll {
         true
     }
 
-    /// A node can be Ready while its member still lags.
-    fn lag(&self, scene: &Scene, node: &Node) -> Option<Reason> {
-        let lags = |etcd: &&Etcd| {
-            (etcd.listed.is_some() || !self.is_cloud_only)
-                && etcd
-                    .states
-                    .get(member(node))
-                    .is_some_and(|state| *state != MemberState::Healthy)
+    /// Bringing a control plane back can only help, so it waits for nothing. Even one that is to be terminated comes
+    /// back, if the quorum may depend on its member.
+    fn bring_back_missing(&self, input: &PlannerInput, selected: &[&Node], round: &mut Round) {
+        let has_quorum = input.etcd.iter().all(Etcd::has_quorum);
+        for node in selected
+            .iter()
+            .filter(|node| self.is_idle(node) && !node.is_running())
+        {
+            if has_quorum && node.effective_action() == NodeAction::Remove {
+                continue;
+            }
+            if node.health == Health::Absent {
+                round.start(StepKind::Launch, node);
+            } else if !(has_quorum && node.mark == Some(Mark::Terminating)) {
+                round.start(StepKind::Start, node);
+            }
+        }
+    }
+
+    /// The worst control plane goes first, because the quorum depends on it least.
+    fn choose_control_plane<'a>(
+        &self,
+        input: &PlannerInput,
+        selected: &[&'a Node],
+    ) -> Option<&'a Node> {
+        let is_down = |node: &Node| {
+            node.health == Health::Failed
+                || main_member_state(input, node) == Some(MemberState::Down)
         };
-        scene.etcd.iter().find(lags).map(|etcd| Reason::MemberLags {
+        let is_degraded = |node: &Node| {
+            let mut states = input
+                .etcd
+                .iter()
+                .filter_map(|etcd| member_state(etcd, node));
+            states.any(|state| matches!(state, MemberState::DiskLost | MemberState::Lagging))
+        };
+        let pending = selected
+            .iter()
+            .copied()
+            .filter(|node| node.effective_action() != NodeAction::Keep);
+        pending.min_by_key(|node| {
+            (
+                !is_down(node),
+                node.effective_action() != NodeAction::Remove,
+                !self.has_begun(node),
+                !is_degraded(node),
+                node.sort_key(),
+            )
+        })
+    }
+
+    /// A node can be Ready while its etcd member still lags.
+    fn etcd_lag(&self, input: &PlannerInput, node: &Node) -> Option<WaitReason> {
+        let lags = |etcd: &&Etcd| {
+            // `--cloudonly` must get through a cluster without a quorum, in which no member can be healthy.
+            (etcd.has_quorum() || !self.is_cloud_only)
+                && member_state(etcd, node).is_some_and(|state| state != MemberState::Healthy)
+        };
+        let etcd = input.etcd.iter().find(lags)?;
+        Some(WaitReason::MemberLags {
             cluster: etcd.name.clone(),
         })
     }
 
-    /// The gates hold before every step, since a drain can take long.
-    fn advance(
+    /// Starts the node's next step: a backup, the drain, stepping down, and then the change itself.
+    fn advance_control_plane(
         &mut self,
-        scene: &Scene,
+        input: &PlannerInput,
         all: &[&Node],
         node: &Node,
         round: &mut Round,
-    ) -> Result<(), Reason> {
-        let (own, is_removed) = (
-            node.control_plane.clone().unwrap_or_default(),
-            node.destiny() == Fate::Remove,
-        );
-        // One missed answer must not make it pass for broken, and skip its withdrawal.
-        if node.health == Health::Ready && !own.answers && !self.is_cloud_only {
-            return Err(Reason::NoAnswer);
-        }
-        let is_sound =
-            |node: &Node| node.health == Health::Ready && self.lag(scene, node).is_none();
-        let stays = |other: &&&Node| other.name != node.name && other.destiny() != Fate::Remove;
-        // One that is broken may go while others are too, since its replacement may be the cure.
-        if let Some(other) = all
-            .iter()
-            .filter(stays)
-            .find(|other| is_sound(node) && !self.is_cloud_only && !is_sound(other))
-        {
-            return Err(Reason::OtherControlPlane {
-                node: other.name.clone(),
-            });
-        }
-        for etcd in &scene.etcd {
-            match is_removed {
-                true if etcd.listed.is_some() && !etcd.lists(&own.member) => {}
-                true => etcd.may_expel(&own.member)?,
-                false => etcd.may_stop(
-                    &own.member,
-                    self.is_cloud_only && self.blind.is_some_and(|(_, is_long)| is_long),
-                )?,
-            }
-        }
+    ) -> Result<(), WaitReason> {
+        let Some(control_plane) = &node.control_plane else {
+            return Ok(());
+        };
+        // A drain can take long, so the checks are made again before every step.
+        self.check_disruption(input, all, node, control_plane)?;
 
-        if let Fate::Restart { withdraws } = node.destiny() {
-            match withdraws && own.answers && self.has_done(node).is_none() {
-                true => self.begin(Act::Withdraw, node, round),
-                false => round.act(Act::Restart, node),
+        let action = node.effective_action();
+        let last_finished = self.last_finished_step(node);
+        if let NodeAction::Restart { steps_down } = action {
+            if steps_down && control_plane.agent_answers && last_finished.is_none() {
+                self.begin(StepKind::StepDown, node, round);
+            } else {
+                round.start(StepKind::Restart, node);
             }
             return Ok(());
         }
 
-        let is_listed = scene.etcd.iter().any(|etcd| etcd.lists(&own.member));
-        let is_risky = if is_removed { is_listed } else { own.is_risky };
-        let state = |other: &Node| scene.etcd[0].states.get(member(other)).copied();
-        // A member without a quorum can still give a snapshot.
-        let source = [MemberState::Healthy, MemberState::Lagging]
-            .into_iter()
-            .find_map(|wanted| all.iter().find(|other| state(other) == Some(wanted)));
-        // Going without is left to the cure of a machine that has failed, whose own disk stays as it is.
-        let (needs_snapshot, is_cure) = (
-            is_risky && !self.has_snapshot,
-            node.health == Health::Failed || self.is_cloud_only,
+        let is_removal = action == NodeAction::Remove;
+        let is_etcd_member = input
+            .etcd
+            .iter()
+            .any(|etcd| etcd.lists(&control_plane.member));
+        let needs_backup = if is_removal {
+            is_etcd_member
+        } else {
+            control_plane.needs_backup
+        };
+        if needs_backup && !self.has_backup {
+            if let Some(source) = backup_source(input, all) {
+                round.start(StepKind::Backup, source);
+                return Ok(());
+            }
+            // Only the repair of a failed machine may go without a backup. Its etcd disk stays as it is.
+            let is_repair = node.health == Health::Failed || self.is_cloud_only;
+            if !is_repair {
+                return Err(input.etcd[0].no_quorum());
+            }
+        }
+
+        let is_graceful = node.is_running() && !self.is_cloud_only;
+        if is_graceful && last_finished.is_none() && node.is_drained_first() {
+            if input.has_api {
+                self.begin(StepKind::Drain, node, round);
+                return Ok(());
+            }
+            // A broken control plane goes without a drain, since it may be why the API is down.
+            if node.health == Health::Ready {
+                return Err(WaitReason::NoApi);
+            }
+        }
+
+        let has_stepped_down = last_finished == Some(StepKind::StepDown);
+        let keeps_serving = matches!(
+            action,
+            NodeAction::UpdateInPlace {
+                steps_down: false,
+                ..
+            }
         );
-        let (done, is_gentle) = (self.has_done(node), node.runs() && !self.is_cloud_only);
-        let needs_drain = is_gentle && done.is_none() && node.is_drained_first();
-        let may_withdraw = own.answers
-            && !matches!(
-                node.destiny(),
-                Fate::Swap {
-                    withdraws: false,
-                    ..
-                }
-            );
-        match source.filter(|source| {
-            needs_snapshot
-                && (state(source) == Some(MemberState::Healthy)
-                    || source.health != Health::NotReady)
-        }) {
-            Some(source) => round.act(Act::Snapshot, source),
-            None if needs_snapshot && !is_cure => return Err(scene.etcd[0].no_quorum()),
-            None if needs_drain && scene.has_api => self.begin(Act::Drain, node, round),
-            None if needs_drain && node.health == Health::Ready => return Err(Reason::NoApi),
-            None if (is_gentle || is_removed) && may_withdraw && done != Some(Act::Withdraw) => {
-                self.begin(Act::Withdraw, node, round)
+        if (is_graceful || is_removal)
+            && control_plane.agent_answers
+            && !keeps_serving
+            && !has_stepped_down
+        {
+            self.begin(StepKind::StepDown, node, round);
+            return Ok(());
+        }
+
+        let kind = match action {
+            NodeAction::UpdateInPlace { .. } => StepKind::UpdateInPlace,
+            _ if !is_removal => StepKind::Terminate,
+            _ if is_etcd_member => StepKind::RemoveEtcdMember,
+            _ if node.health == Health::Absent => StepKind::CleanUp,
+            // An agent that has not stepped down could make its member a voter just before the machine is terminated,
+            // and the quorum would go with it.
+            _ if node.is_running() && node.health != Health::Failed && !has_stepped_down => {
+                return Err(WaitReason::NoAnswer);
             }
-            None if matches!(node.destiny(), Fate::Swap { .. }) => round.act(Act::Swap, node),
-            None if !is_removed => round.act(Act::Terminate, node),
-            None if is_listed => round.act(Act::Expel, node),
-            None if node.health == Health::Absent => round.act(Act::Forget, node),
-            // Unless it has withdrawn, it could become a voter just before it ends, and take the quorum with it.
-            None if node.runs() && node.health != Health::Failed && done != Some(Act::Withdraw) => {
-                return Err(Reason::NoAnswer);
+            _ => StepKind::Decommission,
+        };
+        round.start(kind, node);
+        Ok(())
+    }
+
+    /// Checks that the API and etcd can do without this control plane.
+    fn check_disruption(
+        &self,
+        input: &PlannerInput,
+        all: &[&Node],
+        node: &Node,
+        control_plane: &ControlPlane,
+    ) -> Result<(), WaitReason> {
+        if !self.is_cloud_only {
+            // After one missed answer, a Ready node must not pass for broken and go without stepping down.
+            if node.health == Health::Ready && !control_plane.agent_answers {
+                return Err(WaitReason::NoAnswer);
             }
-            None => round.act(Act::Retire, node),
+            // A broken control plane may go while others are broken too, since its replacement may be the fix.
+            let is_healthy =
+                |node: &Node| node.health == Health::Ready && self.etcd_lag(input, node).is_none();
+            let stays = |other: &Node| {
+                other.name != node.name && other.effective_action() != NodeAction::Remove
+            };
+            if is_healthy(node)
+                && let Some(other) = all.iter().find(|other| stays(other) && !is_healthy(other))
+            {
+                return Err(WaitReason::OtherControlPlane {
+                    node: other.name.clone(),
+                });
+            }
+        }
+        let member = &control_plane.member;
+        for etcd in &input.etcd {
+            if node.effective_action() != NodeAction::Remove {
+                etcd.may_stop(member, self.is_cloud_only && self.has_lost_quorum)?;
+            } else if !etcd.has_quorum() || etcd.lists(member) {
+                etcd.may_remove(member)?;
+            }
         }
         Ok(())
     }

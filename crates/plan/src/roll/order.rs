@@ -2,41 +2,43 @@
 
 use serde::Serialize;
 
-use super::scene::{Fate, Health, Node, Scene};
+use super::input::{Health, Node, NodeAction, PlannerInput};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Phase {
-    /// Bastions are no nodes, so they are replaced before the planner starts.
+    /// Bastions are not nodes, so they are replaced before the planner starts.
     Bastion,
     ControlPlane,
+    /// The first worker, which goes alone.
     Canary,
-    /// Beside the other groups.
+    /// The other workers, whose groups roll side by side.
     Group,
 }
 
 /// The nodes that will be replaced or restarted, as long as none fails meanwhile.
-pub fn order(scene: &Scene) -> Vec<(Phase, &Node)> {
-    let goes = |node: &&Node| {
-        node.is_selected && !node.is_spare && !matches!(node.destiny(), Fate::Keep | Fate::Remove)
+pub fn order(input: &PlannerInput) -> Vec<(Phase, &Node)> {
+    let is_updated = |node: &&Node| {
+        node.is_selected
+            && !node.is_surge
+            && !matches!(
+                node.effective_action(),
+                NodeAction::Keep | NodeAction::Remove
+            )
     };
-    let (mut first, mut workers): (Vec<&Node>, Vec<&Node>) = scene
+    let (mut control_planes, mut workers): (Vec<&Node>, Vec<&Node>) = input
         .nodes
         .iter()
-        .filter(goes)
+        .filter(is_updated)
         .partition(|node| node.control_plane.is_some());
-    first.sort_by_key(|node| (node.health != Health::Failed, node.rank()));
+    control_planes.sort_by_key(|node| (node.health != Health::Failed, node.sort_key()));
     workers.sort_by_key(|node| {
-        (
-            node.mark.is_none() && !node.is_cordoned,
-            node.group,
-            node.rank(),
-        )
+        let is_untouched = node.mark.is_none() && !node.is_cordoned;
+        (is_untouched, node.group, node.sort_key())
     });
-    let phases = std::iter::once(Phase::Canary).chain(std::iter::repeat(Phase::Group));
-    first
+    let control_planes = control_planes
         .into_iter()
-        .map(|node| (Phase::ControlPlane, node))
-        .chain(phases.zip(workers))
-        .collect()
+        .map(|node| (Phase::ControlPlane, node));
+    let worker_phases = std::iter::once(Phase::Canary).chain(std::iter::repeat(Phase::Group));
+    control_planes.chain(worker_phases.zip(workers)).collect()
 }

@@ -1,86 +1,125 @@
-//! etcd's quorum, as it will be after a disruption. A member that is not known to be healthy counts as down.
+//! Whether etcd keeps its quorum after a disruption.
 //!
-//! Of 3 voters, one may stop only while both others are healthy. Of 5, three others must be, and of 7, four. Taking a
-//! member out lowers the number of voters too: 3 become 2, which need both, and 2 become 1.
+//! etcd accepts writes while more than half of its voting members are up. A member that is not known to be healthy
+//! counts as down here, because a wrong guess in the other direction would stop the API.
 
-use super::scene::{Etcd, MemberState};
-use super::step::Reason;
+use super::input::{Etcd, MemberState};
+use super::wait::WaitReason;
+
+/// The voting members besides the one that is about to stop.
+#[derive(Clone, Copy)]
+struct OtherVoters {
+    count: usize,
+    healthy: usize,
+}
 
 impl Etcd {
+    /// Checks that the member's machine may be terminated or restarted, while the member stays in etcd's list.
+    ///
+    /// The member still counts as a voter while it is down, so the quorum stays what it was:
+    ///
+    /// - With 3 members the quorum is 2. Both others must be healthy.
+    /// - With 5 members the quorum is 3. Three of the other four must be healthy, so one may already be down.
+    /// - With 7 members the quorum is 4. Four of the other six must be healthy, so two may already be down.
+    ///
+    /// A member that is already down may always go, since that changes nothing. `is_forced` lets a member go although
+    /// no quorum is seen, which is how `--cloudonly` repairs a cluster that has lost it.
+    pub(super) fn may_stop(&self, member: &str, is_forced: bool) -> Result<(), WaitReason> {
+        let state = self.state_of(member);
+        if state == MemberState::Down {
+            return Ok(());
+        }
+        let others = self.other_voters(member);
+        if state == MemberState::DiskLost && others.is_none_or(|others| others.count == 0) {
+            return Err(WaitReason::OnlyCopy {
+                cluster: self.name.clone(),
+            });
+        }
+        let Some(others) = others else {
+            return if is_forced {
+                Ok(())
+            } else {
+                Err(self.no_quorum())
+            };
+        };
+        // The only voter can't be replaced without an outage, and the preview warns of that. It must wait while a
+        // learner runs, though, because the learner may become a second voter just as the first one stops.
+        if others.count == 0 && !self.has_other_running_member(member) {
+            return Ok(());
+        }
+        // If this member is a learner, it counts as a voter too, since its agent may promote it at any moment.
+        self.require_quorum(others.healthy, others.count + 1)
+    }
+
+    /// Checks that the member may be removed from etcd's list, which also lowers the number of voters:
+    ///
+    /// - 3 members become 2, whose quorum is 2. Both must be healthy.
+    /// - 5 members become 4, whose quorum is 3. One of the four may be down.
+    /// - 7 members become 6, whose quorum is 4. Two of the six may be down.
+    ///
+    /// Of 2 members, one may be removed if the other is healthy. The last member is never removed.
+    pub(super) fn may_remove(&self, member: &str) -> Result<(), WaitReason> {
+        let others = self.other_voters(member).ok_or_else(|| self.no_quorum())?;
+        self.require_quorum(others.healthy, others.count)
+    }
+
+    pub(super) fn has_quorum(&self) -> bool {
+        self.listed.is_some()
+    }
+
     pub(super) fn lists(&self, member: &str) -> bool {
         self.listed
             .as_ref()
             .is_some_and(|listed| listed.contains_key(member))
     }
 
-    /// The voters besides `member`, and how many of them are healthy.
-    fn others(&self, member: &str) -> Option<(usize, usize)> {
-        let voters = || {
-            self.listed
-                .iter()
-                .flatten()
-                .filter(|(name, votes)| **votes && *name != member)
-        };
-        let healthy =
-            voters().filter(|(name, _)| self.states.get(*name) == Some(&MemberState::Healthy));
-        self.listed
-            .as_ref()
-            .map(|_| (voters().count(), healthy.count()))
-    }
-
-    fn needs(&self, healthy: usize, voters: usize) -> Result<(), Reason> {
-        let needed = voters / 2 + 1;
-        if healthy >= needed {
-            Ok(())
-        } else {
-            Err(Reason::QuorumAfterwards {
-                cluster: self.name.clone(),
-                healthy,
-                needed,
-            })
-        }
-    }
-
-    pub(super) fn no_quorum(&self) -> Reason {
-        Reason::NoQuorum {
+    pub(super) fn no_quorum(&self) -> WaitReason {
+        WaitReason::NoQuorum {
             cluster: self.name.clone(),
         }
     }
 
-    /// Whether the member's machine may end while its disk stays. `is_forced` allows that when no quorum is seen.
-    pub(super) fn may_stop(&self, member: &str, is_forced: bool) -> Result<(), Reason> {
-        let state = self
-            .states
+    /// A member that no control plane is meant to run is down.
+    fn state_of(&self, member: &str) -> MemberState {
+        self.states
             .get(member)
             .copied()
-            .unwrap_or(MemberState::Down);
-        match (state, self.others(member)) {
-            (MemberState::Down, _) => Ok(()),
-            (MemberState::DiskLost, None | Some((0, _))) => Err(Reason::OnlyCopy {
-                cluster: self.name.clone(),
-            }),
-            (_, None) if is_forced => Ok(()),
-            (_, None) => Err(self.no_quorum()),
-            // The only voter can't be replaced without an outage, of which the preview warns.
-            (_, Some((0, _)))
-                if self.listed.iter().flatten().all(|(name, _)| {
-                    name == member
-                        || self
-                            .states
-                            .get(name)
-                            .is_none_or(|own| *own == MemberState::Down)
-                }) =>
-            {
-                Ok(())
-            }
-            // A learner counts as a voter, since its agent may promote it at any moment.
-            (_, Some((others, healthy))) => self.needs(healthy, others + 1),
-        }
+            .unwrap_or(MemberState::Down)
     }
 
-    pub(super) fn may_expel(&self, member: &str) -> Result<(), Reason> {
-        let (others, healthy) = self.others(member).ok_or_else(|| self.no_quorum())?;
-        self.needs(healthy, others)
+    /// Returns `None` if no member with a quorum has given its list.
+    fn other_voters(&self, member: &str) -> Option<OtherVoters> {
+        let mut others = OtherVoters {
+            count: 0,
+            healthy: 0,
+        };
+        for (name, votes) in self.listed.as_ref()? {
+            if *votes && name != member {
+                others.count += 1;
+                others.healthy += usize::from(self.state_of(name) == MemberState::Healthy);
+            }
+        }
+        Some(others)
+    }
+
+    fn has_other_running_member(&self, member: &str) -> bool {
+        let is_other_and_running =
+            |name: &String| name != member && self.state_of(name) != MemberState::Down;
+        self.listed
+            .as_ref()
+            .is_some_and(|listed| listed.keys().any(is_other_and_running))
+    }
+
+    fn require_quorum(&self, healthy: usize, voters: usize) -> Result<(), WaitReason> {
+        let needed = voters / 2 + 1;
+        if healthy < needed {
+            return Err(WaitReason::QuorumAfterwards {
+                cluster: self.name.clone(),
+                healthy,
+                needed,
+            });
+        }
+        Ok(())
     }
 }
 
@@ -91,17 +130,16 @@ mod tests {
 
     fn etcd(states: &[MemberState]) -> Etcd {
         let names = || (0..states.len()).map(|index| index.to_string());
-        let listed = Some(names().map(|name| (name, true)).collect());
         Etcd {
             name: "main".into(),
-            listed,
+            listed: Some(names().map(|name| (name, true)).collect()),
             states: names().zip(states.iter().copied()).collect(),
         }
     }
 
     #[test]
     fn the_first_member_goes_only_if_the_rest_hold_the_quorum() {
-        let cases: [(&[MemberState], bool, bool); 11] = [
+        let cases: [(&[MemberState], bool, bool); 13] = [
             (&[Healthy], true, false),
             (&[DiskLost], false, false),
             (&[Healthy, Healthy], false, true),
@@ -113,14 +151,21 @@ mod tests {
             (&[Down, Healthy, Lagging], true, false),
             (&[Healthy, Healthy, Healthy, Healthy, Down], true, true),
             (&[Healthy, Healthy, Healthy, DiskLost, Down], false, false),
+            (
+                &[Healthy, Healthy, Healthy, Healthy, Healthy, Down, Down],
+                true,
+                true,
+            ),
+            (
+                &[Healthy, Healthy, Healthy, Healthy, Lagging, Down, Down],
+                false,
+                false,
+            ),
         ];
-        for (states, may_stop, may_expel) in cases {
+        for (states, may_stop, may_remove) in cases {
             let etcd = etcd(states);
-            let allowed = (
-                etcd.may_stop("0", true).is_ok(),
-                etcd.may_expel("0").is_ok(),
-            );
-            assert_eq!(allowed, (may_stop, may_expel), "{states:?}");
+            assert_eq!(etcd.may_stop("0", true).is_ok(), may_stop, "{states:?}");
+            assert_eq!(etcd.may_remove("0").is_ok(), may_remove, "{states:?}");
         }
     }
 }

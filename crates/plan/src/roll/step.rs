@@ -1,53 +1,62 @@
-//! What a roll does, and why it waits.
+//! The steps of a roll.
 
 use std::fmt;
 
 use serde::Serialize;
 
+/// The serialized names are those of the JSON events.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Act {
-    /// Store a snapshot of etcd, from this node's member.
-    Snapshot,
-    /// Cordon it, and evict its pods.
+pub enum StepKind {
+    /// Store a backup of etcd, from this node's member.
+    #[serde(rename = "snapshot")]
+    Backup,
+    /// Cordon the node, and evict its pods.
     Drain,
-    /// Have a control plane give up its leaderships, and leave the balancers.
-    Withdraw,
-    /// Take its member out of etcd.
-    Expel,
-    /// End its machine, for another to take its place. A control plane's pin then moves.
+    /// Have a control plane give up its leaderships, and leave the load balancers.
+    #[serde(rename = "withdraw")]
+    StepDown,
+    #[serde(rename = "expel")]
+    RemoveEtcdMember,
+    /// Terminate the machine, so that another can take its place. A control plane then gets its next revision.
     Terminate,
-    /// End its machine for good.
-    Retire,
-    /// Delete what is left of a retired instance.
-    Forget,
-    /// Make a machine, on trial.
+    /// Terminate the machine, with no other to take its place.
+    #[serde(rename = "retire")]
+    Decommission,
+    /// Delete the Node, the etcd disk and the record of a decommissioned instance.
+    #[serde(rename = "forget")]
+    CleanUp,
+    /// Launch a new machine, which is then validated.
     Launch,
-    /// Start a stopped machine, as it was.
+    /// Start a stopped machine, with the config that it had.
     Start,
-    /// Restart services on it, which puts it on trial.
+    /// Restart services on the node, which is then validated.
     Restart,
-    /// Hand its machine a new config, which puts it on trial. It fails if the machine goes back to the one before.
-    Swap,
-    /// End its trial.
-    Confirm,
-    /// Undo a drain and a withdrawal.
-    Restore,
-    /// Let workers have their new configs. It has no node.
-    Release,
+    /// Give the machine a new config, after which it is validated. The step fails if the machine rolls back.
+    #[serde(rename = "swap")]
+    UpdateInPlace,
+    /// Record that the node has passed its validation.
+    #[serde(rename = "confirm")]
+    ConfirmReady,
+    /// Undo [`StepKind::Drain`] and [`StepKind::StepDown`].
+    #[serde(rename = "restore")]
+    ReturnToService,
+    /// Let workers have the new configs that were held back for the control planes.
+    #[serde(rename = "release")]
+    ReleaseWorkerConfigs,
 }
 
-impl Act {
-    /// Whether it can be dropped halfway, and undone by [`Act::Restore`].
+impl StepKind {
+    /// Whether the step can be dropped halfway, and undone by [`StepKind::ReturnToService`].
     pub fn can_be_cancelled(self) -> bool {
         matches!(
             self,
-            Self::Snapshot | Self::Drain | Self::Withdraw | Self::Confirm
+            Self::Backup | Self::Drain | Self::StepDown | Self::ConfirmReady
         )
     }
 }
 
-impl fmt::Display for Act {
+impl fmt::Display for StepKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)
     }
@@ -55,120 +64,47 @@ impl fmt::Display for Act {
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Step {
-    pub act: Act,
-    pub node: String,
+    pub kind: StepKind,
+    /// Only [`StepKind::ReleaseWorkerConfigs`] concerns no node.
+    pub node: Option<String>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Wait {
-    pub node: String,
-    pub reason: Reason,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Reason {
-    NotReady,
-    MemberLags {
-        cluster: String,
-    },
-    OtherControlPlane {
-        node: String,
-    },
-    NoQuorum {
-        cluster: String,
-    },
-    QuorumAfterwards {
-        cluster: String,
-        healthy: usize,
-        needed: usize,
-    },
-    OnlyCopy {
-        cluster: String,
-    },
-    NoAnswer,
-    NoApi,
-    GroupIsShort {
-        available: usize,
-        least: usize,
-        missing: Option<String>,
-    },
-    Canary,
-    Concurrency {
-        limit: usize,
-    },
-}
-
-impl Reason {
-    /// The other node whose trouble causes the wait.
-    pub fn culprit(&self) -> Option<&str> {
-        match self {
-            Self::OtherControlPlane { node } => Some(node),
-            Self::GroupIsShort { missing, .. } => missing.as_deref(),
-            _ => None,
+impl Step {
+    pub fn on_node(kind: StepKind, node: &str) -> Self {
+        Self {
+            kind,
+            node: Some(node.to_owned()),
         }
     }
 }
 
-impl fmt::Display for Reason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::NotReady => write!(f, "it is on trial, and not Ready"),
-            Self::MemberLags { cluster } => {
-                write!(f, "its member of etcd {cluster} has not caught up")
-            }
-            Self::OtherControlPlane { node } => {
-                write!(f, "control plane {node} or its etcd member is not healthy")
-            }
-            Self::NoQuorum { cluster } => {
-                write!(f, "no member of etcd {cluster} answers with a quorum")
-            }
-            Self::QuorumAfterwards {
-                cluster,
-                healthy,
-                needed,
-            } => {
-                write!(
-                    f,
-                    "without it, etcd {cluster} would have {healthy} healthy members, and its quorum is {needed}"
-                )
-            }
-            Self::OnlyCopy { cluster } => {
-                write!(
-                    f,
-                    "its disk is lost, and the data of etcd {cluster} would end with its machine"
-                )
-            }
-            Self::NoAnswer => write!(f, "its agent does not answer"),
-            Self::NoApi => write!(f, "the API does not answer"),
-            Self::GroupIsShort {
-                available,
-                least,
-                missing,
-            } => {
-                write!(
-                    f,
-                    "its group has {available} available nodes, and must keep {least}"
-                )?;
-                missing
-                    .iter()
-                    .try_for_each(|node| write!(f, "; {node} is not Ready"))
-            }
-            Self::Canary => write!(f, "the canary goes first"),
-            Self::Concurrency { limit } => write!(f, "maxConcurrentNodes is {limit}"),
-        }
-    }
-}
+#[cfg(test)]
+mod tests {
+    use super::StepKind::*;
+    use crate::roll::Mark;
 
-/// The planner's answer. With steps under way, both lists may be empty.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Next {
-    Go {
-        steps: Vec<Step>,
-        waits: Vec<Wait>,
-    },
-    Done,
-    /// This will not get better by itself.
-    Failed(Wait),
-    /// These have lasted longer than the roll's patience.
-    TimedOut(Vec<Wait>),
+    #[test]
+    fn steps_and_marks_keep_their_released_names() {
+        let steps = [
+            (Backup, "snapshot"),
+            (Drain, "drain"),
+            (StepDown, "withdraw"),
+            (RemoveEtcdMember, "expel"),
+            (Terminate, "terminate"),
+            (Decommission, "retire"),
+            (CleanUp, "forget"),
+            (Launch, "launch"),
+            (Start, "start"),
+            (Restart, "restart"),
+            (UpdateInPlace, "swap"),
+            (ConfirmReady, "confirm"),
+            (ReturnToService, "restore"),
+            (ReleaseWorkerConfigs, "release"),
+        ];
+        for (kind, name) in steps {
+            assert_eq!(kind.to_string(), name);
+        }
+        let marks = serde_json::json!([Mark::Terminating, Mark::Validating, Mark::Removing]);
+        assert_eq!(marks, serde_json::json!(["ending", "onTrial", "leaving"]));
+    }
 }

@@ -1,213 +1,262 @@
-//! Workers: a canary, and then the groups side by side.
+//! The steps for workers. One canary goes first, and then the groups roll side by side.
 
-use super::*;
+use std::collections::HashSet;
 
-/// One group, in one round.
+use super::input::{Health, Limits, Node, NodeAction, PlannerInput};
+use super::planner::{RollPlanner, Round};
+use super::step::StepKind;
+use super::wait::WaitReason;
+
+/// The state of one instance group in one round.
 #[derive(Default)]
-struct Tally<'a> {
+struct GroupState<'a> {
+    /// How many nodes the group keeps, without surge nodes and those that are being removed.
     size: usize,
+    /// How many nodes are Ready, and are not being updated.
     available: usize,
-    under_way: usize,
-    /// The stale nodes that have not been begun.
-    pending: Vec<&'a Node>,
-    /// How many of the group's own nodes are stale or under way.
+    in_progress: usize,
+    /// How many of the nodes that the group keeps are stale or in progress.
     unfinished: usize,
-    spares: usize,
-    idle_spares: Vec<&'a Node>,
-    free_names: Vec<&'a Node>,
-    missing: Option<&'a Node>,
+    surge_nodes: usize,
+    /// The stale nodes that the roll has not touched yet.
+    pending: Vec<&'a Node>,
+    idle_surge_nodes: Vec<&'a Node>,
+    unused_surge_names: Vec<&'a Node>,
+    /// A node that is not Ready although the roll is not updating it.
+    unavailable: Option<&'a Node>,
 }
 
-impl Roll {
-    pub(super) fn workers(&mut self, scene: &Scene, round: &mut Round) {
+impl<'a> GroupState<'a> {
+    /// Broken nodes go first, because that costs no capacity. Then come new surge nodes, which make room for the Ready
+    /// nodes to go, and last the surge nodes that are no longer of use.
+    fn candidates(&self, max_surge: usize) -> Vec<&'a Node> {
+        let (ready, mut candidates): (Vec<&Node>, Vec<&Node>) = self
+            .pending
+            .iter()
+            .partition(|node| node.health == Health::Ready);
+        let surge_launches = max_surge.min(ready.len()).saturating_sub(self.surge_nodes);
+        candidates.extend(self.unused_surge_names.iter().take(surge_launches));
+        candidates.extend(ready);
+        let is_useless = |node: &&Node| self.unfinished == 0 || node.health == Health::Failed;
+        candidates.extend(self.idle_surge_nodes.iter().copied().filter(is_useless));
+        candidates
+    }
+}
+
+impl RollPlanner {
+    pub(super) fn plan_workers(&mut self, input: &PlannerInput, round: &mut Round) {
         let workers = || {
-            scene
+            input
                 .nodes
                 .iter()
                 .filter(|node| node.control_plane.is_none())
         };
-        let mut tallies: Vec<Tally> = scene.groups.iter().map(|_| Tally::default()).collect();
+        let mut groups: Vec<GroupState> =
+            input.groups.iter().map(|_| GroupState::default()).collect();
         for node in workers() {
-            self.count(scene, node, &mut tallies[node.group], round);
+            self.count_and_advance(input, node, &mut groups[node.group], round);
         }
 
-        // What an earlier command left cordoned is taken up again or given back, before anything else is begun.
-        let is_left_over = |node: &&Node| {
-            node.is_cordoned && !self.begun.contains_key(&node.name) && !node.is_doomed()
+        // A node that an earlier command left cordoned is updated or uncordoned before any other is touched.
+        let is_left_cordoned = |node: &&Node| {
+            node.is_selected
+                && node.is_cordoned
+                && !self.has_begun(node)
+                && !node.is_marked_for_termination()
         };
-        let mut left_over: Vec<&Node> = workers()
-            .filter(|node| node.is_selected)
-            .filter(is_left_over)
-            .collect();
-        for node in left_over
-            .extract_if(.., |_| !scene.has_api)
-            .filter(|_| !self.is_cloud_only)
-        {
-            round.wait(node, Reason::NoApi);
-        }
-        let mut under_way: usize = tallies.iter().map(|tally| tally.under_way).sum();
-        for (index, mut tally) in tallies.into_iter().enumerate() {
-            tally.pending.sort_by_key(|node| node.rank());
-            if !left_over.is_empty() {
-                tally.pending.retain(|node| node.is_cordoned);
-                tally.idle_spares.retain(|node| node.is_cordoned);
-                tally.free_names.clear();
+        let mut left_cordoned: Vec<&Node> = workers().filter(is_left_cordoned).collect();
+        if !input.has_api {
+            for node in std::mem::take(&mut left_cordoned) {
+                if !self.is_cloud_only {
+                    round.wait(node, WaitReason::NoApi);
+                }
             }
-            self.fill(scene, index, tally, &mut under_way, round);
         }
-        let acted: HashSet<String> = round.steps.iter().map(|step| step.node.clone()).collect();
-        for node in left_over
-            .into_iter()
-            .filter(|node| self.is_idle(node) && !acted.contains(&node.name))
-        {
-            round.act(Act::Restore, node);
+
+        let mut total_in_progress: usize = groups.iter().map(|group| group.in_progress).sum();
+        for (index, mut group) in groups.into_iter().enumerate() {
+            group.pending.sort_by_key(|node| node.sort_key());
+            if !left_cordoned.is_empty() {
+                group.pending.retain(|node| node.is_cordoned);
+                group.idle_surge_nodes.retain(|node| node.is_cordoned);
+                group.unused_surge_names.clear();
+            }
+            self.begin_within_limits(input, index, group, &mut total_in_progress, round);
+        }
+
+        let with_step: HashSet<String> = round
+            .steps
+            .iter()
+            .filter_map(|step| step.node.clone())
+            .collect();
+        for node in left_cordoned {
+            if self.is_idle(node) && !with_step.contains(&node.name) {
+                round.start(StepKind::ReturnToService, node);
+            }
         }
     }
 
-    /// Counts a node, and moves it on if it is under way.
-    fn count<'a>(
+    /// Adds a node to its group's state, and starts its next step if it is already in progress.
+    fn count_and_advance<'a>(
         &mut self,
-        scene: &Scene,
+        input: &PlannerInput,
         node: &'a Node,
-        tally: &mut Tally<'a>,
+        group: &mut GroupState<'a>,
         round: &mut Round,
     ) {
-        let (is_busy, is_begun) = (
-            self.busy.contains(&node.name),
-            self.begun.contains_key(&node.name),
-        );
-        if node.is_free_name() && !is_busy {
-            return tally.free_names.extend(node.is_selected.then_some(node));
+        let is_busy = self.is_busy(node);
+        if node.is_unused_surge_name() && !is_busy {
+            if node.is_selected {
+                group.unused_surge_names.push(node);
+            }
+            return;
         }
+        let has_begun = self.has_begun(node);
         let is_stale = node.is_selected
-            && node.fate != Fate::Keep
-            && (node.runs() || !matches!(node.fate, Fate::Restart { .. }));
-        // A stale machine that has died waits for its turn like any that is broken.
+            && match node.action {
+                NodeAction::Keep => false,
+                NodeAction::Restart { .. } => node.is_running(),
+                _ => true,
+            };
+        // A stale machine that has stopped is not started again. It is replaced in its turn, like any broken one.
         let needs_repair = node.health == Health::Absent
-            || (node.health == Health::Stopped && (!is_stale || node.is_spare));
-        let is_under_way =
-            node.is_selected && (is_busy || is_begun || node.mark.is_some() || needs_repair);
-        let is_own = !node.is_spare && node.destiny() != Fate::Remove;
-        tally.size += usize::from(is_own);
-        tally.spares += usize::from(node.is_spare);
-        tally.under_way += usize::from(is_under_way);
-        tally.unfinished += usize::from(is_own && (is_stale || is_under_way));
-        if node.health == Health::Ready && !is_under_way {
-            tally.available += 1;
-        } else if !is_under_way {
-            tally.missing.get_or_insert(node);
+            || (node.health == Health::Stopped && (!is_stale || node.is_surge));
+        let is_in_progress =
+            node.is_selected && (is_busy || has_begun || node.mark.is_some() || needs_repair);
+        let is_kept = !node.is_surge && node.effective_action() != NodeAction::Remove;
+
+        group.size += usize::from(is_kept);
+        group.surge_nodes += usize::from(node.is_surge);
+        group.in_progress += usize::from(is_in_progress);
+        group.unfinished += usize::from(is_kept && (is_stale || is_in_progress));
+        if !is_in_progress {
+            if node.health == Health::Ready {
+                group.available += 1;
+            } else {
+                group.unavailable.get_or_insert(node);
+            }
         }
 
-        match node.health {
-            _ if !self.is_idle(node) => {}
-            _ if !is_under_way && node.is_spare => tally.idle_spares.push(node),
-            _ if !is_under_way => tally.pending.extend(is_stale.then_some(node)),
-            Health::Absent if !is_own => round.act(Act::Forget, node),
-            Health::Absent => round.act(Act::Launch, node),
-            _ if is_begun
-                || node.is_doomed()
-                || (is_stale && node.mark.is_some() && node.health != Health::Ready) =>
-            {
-                self.take_out(scene, node, round)
+        if !self.is_idle(node) {
+            return;
+        }
+        if !is_in_progress {
+            if node.is_surge {
+                group.idle_surge_nodes.push(node);
+            } else if is_stale {
+                group.pending.push(node);
             }
-            Health::Stopped => round.act(Act::Start, node),
-            // Its critical pods can't start while it is cordoned.
-            _ if node.is_cordoned && scene.has_api => {}
+            return;
+        }
+        // A new machine that never turned Ready is not waited for once the manifest has been corrected.
+        let is_failed_attempt = is_stale && node.mark.is_some() && node.health != Health::Ready;
+        match node.health {
+            Health::Absent if is_kept => round.start(StepKind::Launch, node),
+            Health::Absent => round.start(StepKind::CleanUp, node),
+            _ if has_begun || node.is_marked_for_termination() || is_failed_attempt => {
+                self.take_out_of_service(input, node, round);
+            }
+            Health::Stopped => round.start(StepKind::Start, node),
+            // Its critical pods can't start while it is cordoned, so it is uncordoned before it is validated.
+            _ if node.is_cordoned && input.has_api => {}
             health => {
-                self.proven
-                    .extend((health == Health::Ready && !is_stale).then_some(node.group));
-                round.try_out(node, None);
+                if health == Health::Ready && !is_stale {
+                    self.validated_groups.insert(node.group);
+                }
+                round.validate(node, None);
             }
         }
     }
 
-    fn take_out(&mut self, scene: &Scene, node: &Node, round: &mut Round) {
-        let needs_drain = node.runs()
+    /// Starts the node's next step: the drain, and then the change itself.
+    fn take_out_of_service(&mut self, input: &PlannerInput, node: &Node, round: &mut Round) {
+        let action = node.effective_action();
+        if matches!(action, NodeAction::Restart { .. }) {
+            return round.start(StepKind::Restart, node);
+        }
+        let needs_drain = node.is_running()
             && node.is_drained_first()
             && !self.is_cloud_only
-            && self.has_done(node).is_none();
-        match node.is_spare || node.destiny() == Fate::Remove {
-            _ if matches!(node.destiny(), Fate::Restart { .. }) => round.act(Act::Restart, node),
-            _ if needs_drain && !scene.has_api => round.wait(node, Reason::NoApi),
-            _ if needs_drain => self.begin(Act::Drain, node, round),
-            false if matches!(node.destiny(), Fate::Swap { .. }) => {
-                self.begin(Act::Swap, node, round)
-            }
-            true => self.begin(Act::Retire, node, round),
-            false => self.begin(Act::Terminate, node, round),
+            && self.last_finished_step(node).is_none();
+        if needs_drain && !input.has_api {
+            return round.wait(node, WaitReason::NoApi);
         }
+        let kind = if needs_drain {
+            StepKind::Drain
+        } else if node.is_surge || action == NodeAction::Remove {
+            StepKind::Decommission
+        } else if matches!(action, NodeAction::UpdateInPlace { .. }) {
+            StepKind::UpdateInPlace
+        } else {
+            StepKind::Terminate
+        };
+        self.begin(kind, node, round);
     }
 
-    /// Begins as many of a group's nodes as the limits allow.
-    fn fill(
+    /// Begins with as many of a group's nodes as its limits and the cluster's allow.
+    fn begin_within_limits(
         &mut self,
-        scene: &Scene,
-        group: usize,
-        mut tally: Tally,
-        under_way: &mut usize,
+        input: &PlannerInput,
+        index: usize,
+        mut group: GroupState,
+        total_in_progress: &mut usize,
         round: &mut Round,
     ) {
         let Limits {
             max_surge,
             max_unavailable,
-        } = scene.groups[group];
-        // Each group has its own config, so its first new machine goes alone too.
-        let width = if self.proven.contains(&group) {
+        } = input.groups[index];
+        // Each group has a config of its own that may be bad, so each group's first new machine goes alone too.
+        let group_limit = if self.validated_groups.contains(&index) {
             max_surge.saturating_add(max_unavailable)
         } else {
             1
         };
-        let limit = if self.proven.is_empty() {
+        let needs_canary = self.validated_groups.is_empty();
+        let cluster_limit = if needs_canary {
             1
         } else {
-            scene.max_concurrent
+            input.max_concurrent
         };
-        let least = tally.size.saturating_sub(max_unavailable);
+        let least_available = group.size.saturating_sub(max_unavailable);
 
-        let serving = tally
-            .pending
-            .iter()
-            .filter(|node| node.health == Health::Ready)
-            .count();
-        let launches = max_surge.min(serving).saturating_sub(tally.spares);
-        let (broken, sound): (Vec<&Node>, Vec<&Node>) = tally
-            .pending
-            .iter()
-            .partition(|node| node.health != Health::Ready);
-        let is_useless = |node: &&Node| tally.unfinished == 0 || node.health == Health::Failed;
-        let turns = (broken.into_iter())
-            .chain(tally.free_names.into_iter().take(launches))
-            .chain(sound)
-            .chain(tally.idle_spares.into_iter().filter(is_useless));
-        for node in turns {
-            let serves = node.health == Health::Ready;
-            let is_short = serves && tally.available <= least;
-            let reason = match () {
-                _ if !scene.has_api && !self.is_cloud_only => Reason::NoApi,
-                _ if tally.under_way >= width || (is_short && tally.under_way > 0) => return,
-                _ if is_short => {
-                    let missing = tally.missing.map(|node| node.name.clone());
-                    Reason::GroupIsShort {
-                        available: tally.available,
-                        least,
-                        missing,
+        for node in group.candidates(max_surge) {
+            if !input.has_api && !self.is_cloud_only {
+                return round.wait(node, WaitReason::NoApi);
+            }
+            let is_ready = node.health == Health::Ready;
+            let is_short = is_ready && group.available <= least_available;
+            // Waiting for the group's other nodes is the normal course of a roll, so it needs no reason.
+            if group.in_progress >= group_limit || (is_short && group.in_progress > 0) {
+                return;
+            }
+            if is_short {
+                let reason = WaitReason::GroupIsShort {
+                    available: group.available,
+                    least: least_available,
+                    missing: group.unavailable.map(|node| node.name.clone()),
+                };
+                return round.wait(node, reason);
+            }
+            if *total_in_progress >= cluster_limit {
+                let reason = if needs_canary {
+                    WaitReason::Canary
+                } else {
+                    WaitReason::Concurrency {
+                        limit: cluster_limit,
                     }
-                }
-                _ if *under_way >= limit && self.proven.is_empty() => Reason::Canary,
-                _ if *under_way >= limit => Reason::Concurrency { limit },
-                _ => {
-                    if node.is_free_name() {
-                        round.act(Act::Launch, node)
-                    } else {
-                        self.take_out(scene, node, round)
-                    }
-                    tally.available -= usize::from(serves);
-                    tally.under_way += 1;
-                    *under_way += 1;
-                    continue;
-                }
-            };
-            return round.wait(node, reason);
+                };
+                return round.wait(node, reason);
+            }
+
+            if node.is_unused_surge_name() {
+                round.start(StepKind::Launch, node);
+            } else {
+                self.take_out_of_service(input, node, round);
+            }
+            group.available -= usize::from(is_ready);
+            group.in_progress += 1;
+            *total_in_progress += 1;
         }
     }
 }

@@ -1,30 +1,52 @@
 //! What the controllers of an EKS cluster have made in the account.
 
+use std::rc::Rc;
+
 use anyhow::Result;
 use async_trait::async_trait;
 use aws_sdk_ec2::types::Instance;
-use windlass_ops::{
-    AccountCheck, CloudAccount, ManagedRemains, Observation, Provider, Subject, Volume,
-};
 use windlass_plan::{Plan, Step};
-use windlass_spec::{Cluster, Lock};
+use windlass_provider::{
+    AccountCheck, CloudAccount, ManagedRemains, Observation, ProviderContext, Subject, Volume,
+};
+use windlass_spec::{Cluster, Lockfile};
+use windlass_state::Store;
 
-use crate::leftovers::{self, Network};
-use crate::{Aws, instances, persistent_volumes};
+use crate::account;
+use crate::api::cluster::LazyClient;
+use crate::api::instances;
+use crate::deletion::controller_resources::Network;
+use crate::deletion::{controller_resources, persistent_volumes};
+use crate::reconcile::execution;
 
 /// EKS sets it on each instance of a cluster, and nobody else can.
 const CLUSTER_OF_INSTANCE: &str = "aws:eks:cluster-name";
-/// The ids of the zones in which EKS refuses a cluster's subnets. Each account has its own names for them.
+/// The ids of the zones in which EKS refuses a cluster's subnets. Each account has its own names
+/// for them.
 const ZONES_WITHOUT_EKS: [&str; 3] = ["use1-az3", "usw1-az2", "cac1-az3"];
 
-impl Aws {
+struct EksAccount {
+    client: LazyClient,
+    store: Store,
+}
+
+/// The AWS account of a cluster on EKS, for the managed provider, which does not have the SDK.
+pub fn eks_account(context: &ProviderContext) -> Rc<dyn CloudAccount> {
+    Rc::new(EksAccount {
+        client: LazyClient::new(&context.name),
+        store: context.store.clone(),
+    })
+}
+
+impl EksAccount {
     async fn check_zones_have_eks(
         &self,
         cluster: &Cluster,
-        lock: &Lock,
+        lock: &Lockfile,
     ) -> Result<Vec<AccountCheck>> {
         let listed = send!(
-            self.scope(lock)
+            self.client
+                .get(lock)
                 .await?
                 .api
                 .ec2
@@ -41,8 +63,8 @@ impl Aws {
             })
         };
         let subnets = cluster
-            .managed
-            .iter()
+            .managed()
+            .into_iter()
             .flat_map(|managed| &managed.zonal_subnets);
         let failures = subnets
             .filter(|subnet| is_refused(&subnet.zone))
@@ -58,9 +80,9 @@ impl Aws {
 }
 
 #[async_trait(?Send)]
-impl CloudAccount for Aws {
-    async fn check_account(&self, cluster: &Cluster, lock: &Lock) -> Vec<AccountCheck> {
-        let mut checks = Provider::check_account(self, cluster, lock).await;
+impl CloudAccount for EksAccount {
+    async fn check_account(&self, cluster: &Cluster, lock: &Lockfile) -> Vec<AccountCheck> {
+        let mut checks = account::check(&self.client, cluster, &self.store, lock).await;
         // If the zones can't be listed, the checks above have said so.
         checks.extend(
             self.check_zones_have_eks(cluster, lock)
@@ -72,48 +94,48 @@ impl CloudAccount for Aws {
 
     async fn find_load_balancers(
         &self,
-        lock: &Lock,
+        lock: &Lockfile,
         cluster: &ManagedRemains,
     ) -> Result<Observation> {
         let network = Network {
             cluster_name: &cluster.name,
-            own_vpc: cluster.own_network.clone(),
-            own_subnets: Default::default(),
+            dedicated_vpc: cluster.dedicated_network.clone(),
+            dedicated_subnets: Default::default(),
         };
         let is_ours = |instance: &Instance| {
             cluster.has_control_plane
                 && instances::tag(instance, CLUSTER_OF_INSTANCE) == Some(cluster.name.as_str())
         };
-        leftovers::find(self.scope(lock).await?, network, is_ours).await
+        controller_resources::find(self.client.get(lock).await?, network, is_ours).await
     }
 
-    async fn delete_load_balancer(&self, lock: &Lock, step: &Step) -> Result<()> {
-        crate::execution::carry_out(self.scope(lock).await?, step).await
+    async fn delete_load_balancer(&self, lock: &Lockfile, step: &Step) -> Result<()> {
+        execution::execute(self.client.get(lock).await?, step).await
     }
 
     async fn find_volumes(
         &self,
-        lock: &Lock,
+        lock: &Lockfile,
         name: &str,
         in_api: &[Volume],
     ) -> Result<Vec<Volume>> {
-        persistent_volumes::list(self.scope(lock).await?, name, in_api).await
+        persistent_volumes::list(self.client.get(lock).await?, name, in_api).await
     }
 
-    async fn delete_disk(&self, lock: &Lock, volume: &Volume) -> Result<()> {
-        self.delete_volume(lock, volume).await
+    async fn delete_disk(&self, lock: &Lockfile, volume: &Volume) -> Result<()> {
+        persistent_volumes::delete(self.client.get(lock).await?, volume).await
     }
 
     async fn tag_with_cluster_id(
         &self,
-        lock: &Lock,
+        lock: &Lockfile,
         plan: &Plan,
         volumes: &[Volume],
     ) -> Result<()> {
-        let scope = self.scope(lock).await?;
+        let client = self.client.get(lock).await?;
         for volume in volumes {
-            persistent_volumes::tag_with_cluster_id(scope, volume).await?;
+            persistent_volumes::tag_with_cluster_id(client, volume).await?;
         }
-        leftovers::tag_with_cluster_id(scope, plan).await
+        controller_resources::tag_with_cluster_id(client, plan).await
     }
 }

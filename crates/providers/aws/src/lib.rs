@@ -1,31 +1,40 @@
 //! Clusters on Amazon Web Services.
 //!
-//! `model` is pure. Each module of `resources` says how its types are observed, made, changed, deleted and written for
-//! Terraform. `machine` is what an agent needs of AWS.
+//! | Module | Its job |
+//! | --- | --- |
+//! | `backend`, `eks` | implement the provider traits, for a self-hosted cluster and for one on EKS |
+//! | `model` | turns a cluster into the resources that it needs, with no call to AWS |
+//! | `lookups` | finds what the cluster uses and does not own: images, a shared VPC, a DNS zone |
+//! | `resources` | has a driver for each kind of resource |
+//! | `reconcile` | lists what exists, and carries out a plan's steps through those drivers |
+//! | `terraform` | writes the same model for Terraform |
+//! | `machines` | lists, launches and terminates instances during a rolling update |
+//! | `deletion` | finds what the cluster's controllers have created |
+//! | `account` | checks that the account can hold the cluster |
+//! | `agent` | is what the agent on an instance needs of AWS |
+//! | `api` | has the SDK's clients, their errors and their logs |
 
 #[macro_use]
 mod api;
 mod account;
-mod balancer_moves;
-mod bastions;
-mod borrowed;
-mod driver;
+mod agent;
+mod backend;
+mod deletion;
 mod eks;
-mod execution;
-mod instances;
-mod inventory;
+mod kind;
 mod kms;
-mod leftovers;
-mod machine;
+mod lookups;
+mod machines;
 mod model;
-mod persistent_volumes;
+mod names;
 mod properties;
+mod reconcile;
+mod references;
 mod resources;
-mod tag_ownership;
 mod tags;
-mod termination;
 mod terraform;
 
-pub use driver::Aws;
+pub use agent::Machine;
+pub use backend::backend;
+pub use eks::eks_account;
 pub use kms::Kms;
-pub use machine::Machine;

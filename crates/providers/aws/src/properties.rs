@@ -1,11 +1,12 @@
-//! Reading properties, and giving them one form, so that what AWS reorders or leaves out is no change.
+//! Reading properties, and giving them one form, so that what AWS reorders or leaves out is no
+//! change.
 
 use serde_json::Value;
 
 pub(crate) trait Read {
     fn text(&self, key: &str) -> Option<String>;
-    /// Empty if it is absent.
-    fn word(&self, key: &str) -> &str;
+    /// An absent property is read as the empty string.
+    fn text_or_empty(&self, key: &str) -> &str;
     fn int(&self, key: &str) -> Option<i32>;
     fn flag(&self, key: &str) -> Option<bool>;
     fn items(&self, key: &str) -> &[Value];
@@ -19,7 +20,7 @@ impl Read for Value {
         self[key].as_str().map(str::to_owned)
     }
 
-    fn word(&self, key: &str) -> &str {
+    fn text_or_empty(&self, key: &str) -> &str {
         self[key].as_str().unwrap_or_default()
     }
 
@@ -46,7 +47,7 @@ impl Read for Value {
         let theirs = other.texts(key);
         self.texts(key)
             .into_iter()
-            .filter(|own| !theirs.contains(own))
+            .filter(|text| !theirs.contains(text))
             .collect()
     }
 }
@@ -68,7 +69,7 @@ pub(crate) fn tidy(properties: &mut Value) {
             _ => {}
         }
         if value.as_array().is_some_and(Vec::is_empty)
-            || value.as_object().is_some_and(|own| own.is_empty())
+            || value.as_object().is_some_and(|fields| fields.is_empty())
         {
             value.take();
         }
@@ -76,8 +77,15 @@ pub(crate) fn tidy(properties: &mut Value) {
     properties
         .as_object_mut()
         .into_iter()
-        .flat_map(|own| own.values_mut())
+        .flat_map(|fields| fields.values_mut())
         .for_each(inner);
+}
+
+/// Removes the properties that are null, which leaves them unmanaged.
+pub(crate) fn drop_nulls(properties: &mut Value) {
+    if let Some(fields) = properties.as_object_mut() {
+        fields.retain(|_, value| !value.is_null());
+    }
 }
 
 /// IAM gives a list of one back as its item.
@@ -85,9 +93,9 @@ pub(crate) fn policy(mut document: Value) -> Value {
     fn inner(value: &mut Value) {
         match value {
             Value::Array(items)
-                if items
-                    .first()
-                    .is_some_and(|one| !one.is_object() && items.iter().all(|own| own == one)) =>
+                if items.first().is_some_and(|one| {
+                    !one.is_object() && items.iter().all(|item| item == one)
+                }) =>
             {
                 *value = items.remove(0)
             }

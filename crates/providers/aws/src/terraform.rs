@@ -1,4 +1,5 @@
-//! The model as a Terraform module. Each look-up is a data source, and the publication is an object in the store.
+//! The model as a Terraform module. Each look-up is a data source, and the publication is an object
+//! in the store.
 
 use std::collections::BTreeSet;
 
@@ -10,17 +11,16 @@ use windlass_spec::Cluster;
 use windlass_spec::aws::Aws;
 use windlass_terraform::{Block, Module, expression};
 
-use crate::borrowed::{Image, aws_name, is_zone_id, needs_gateway};
-use crate::model::{API, BASTION, Facts, Places};
-use crate::properties::{Read, reshaped};
-use crate::resources::balancers::BALANCER;
+use crate::kind::{Kind, is_one_of};
+use crate::lookups::dns_zone::is_zone_id;
+use crate::lookups::images::{Image, aws_name};
+use crate::lookups::shared_vpc::needs_gateway;
+use crate::model::{Lookups, StoreUrls};
+use crate::names::{API, BASTION};
+use crate::properties::{Read, drop_nulls, reshaped};
 use crate::resources::dns::ZONE;
-use crate::resources::firewall::SECURITY_GROUP;
-use crate::resources::groups::GROUP;
-use crate::resources::iam::{ISSUER, ROLE};
-use crate::resources::network::VPC;
-use crate::resources::subnets::SUBNET;
-use crate::resources::{Owner, kind_of};
+use crate::resources::driver::Owner;
+use crate::resources::driver_for;
 use crate::{kms, tags};
 
 fn source(identity: &str, kind: &str, label: &str, body: Value) -> Block {
@@ -38,20 +38,20 @@ fn only(name: &str, value: &str) -> Value {
 }
 
 /// The facts, as references to these data sources.
-pub(crate) fn sources(cluster: &Cluster, aws: &Aws) -> (Facts, Vec<Block>) {
-    let mut facts = Facts {
+pub(crate) fn sources(cluster: &Cluster, aws: &Aws) -> (Lookups, Vec<Block>) {
+    let mut looked_up = Lookups {
         account: reference("account#account_id"),
         gateway: reference("gateway"),
         zone: reference(format!("{ZONE}#zone_id")),
-        ..Facts::default()
+        ..Lookups::default()
     };
     let mut blocks = vec![source("account", "aws_caller_identity", "own", json!({}))];
-    for fleet in &aws.groups {
-        let identity = format!("image {}", fleet.image.replace('#', ""));
-        if facts
+    for group in &aws.groups {
+        let identity = format!("image {}", group.image.replace('#', ""));
+        if looked_up
             .images
             .insert(
-                fleet.image.clone(),
+                group.image.clone(),
                 (
                     reference(&identity),
                     reference(format!("{identity}#root_device_name")),
@@ -61,35 +61,38 @@ pub(crate) fn sources(cluster: &Cluster, aws: &Aws) -> (Facts, Vec<Block>) {
         {
             continue;
         }
-        let (label, parameter) = (
-            fleet.image.rsplit('/').next().unwrap_or_default(),
-            format!("{identity} parameter"),
-        );
-        let (owner, filter) = match Image::parse(&fleet.image).in_partition(aws.place.partition().0)
-        {
-            Image::Id(id) => (None, only("image-id", id)),
-            Image::Named(owner, name) => (Some([owner]), only("name", name)),
-            Image::Parameter(name) => {
-                blocks.push(source(
-                    &parameter,
-                    "aws_ssm_parameter",
-                    label,
-                    json!({ "name": name }),
-                ));
-                (
-                    None,
-                    only(
-                        "image-id",
-                        &reference(format!("{parameter}#insecure_value")),
-                    ),
-                )
-            }
-        };
-        let filters = [filter, only("architecture", aws_name(fleet.architecture))];
+        let label = group.image.rsplit('/').next().unwrap_or_default();
+        let parameter = format!("{identity} parameter");
+        let (owner, filter) =
+            match Image::parse(&group.image).in_partition(aws.location.partition().0) {
+                Image::Id(id) => (None, only("image-id", id)),
+                Image::Named(owner, name) => (Some([owner]), only("name", name)),
+                Image::Parameter(name) => {
+                    blocks.push(source(
+                        &parameter,
+                        "aws_ssm_parameter",
+                        label,
+                        json!({ "name": name }),
+                    ));
+                    (
+                        None,
+                        only(
+                            "image-id",
+                            &reference(format!("{parameter}#insecure_value")),
+                        ),
+                    )
+                }
+            };
+        let filters = [filter, only("architecture", aws_name(group.architecture))];
         let body = json!({ "owners": owner, "most_recent": owner.is_some(), "include_deprecated": true, "filter": filters });
         blocks.push(source(&identity, "aws_ami", label, body));
     }
-    if let Some(vpc) = aws.place.network_id.as_ref().filter(|_| needs_gateway(aws)) {
+    if let Some(vpc) = aws
+        .location
+        .network_id
+        .as_ref()
+        .filter(|_| needs_gateway(aws))
+    {
         blocks.push(source(
             "gateway",
             "aws_internet_gateway",
@@ -97,8 +100,9 @@ pub(crate) fn sources(cluster: &Cluster, aws: &Aws) -> (Facts, Vec<Block>) {
             json!({ "filter": only("attachment.vpc-id", vpc) }),
         ));
     }
-    if let Some(zone) = aws.place.dns.as_ref().filter(|_| aws.api_name.is_some()) {
-        // A data source can't search, so without `dnsZone` it is taken to be the parent of the cluster's name.
+    if let Some(zone) = aws.location.dns.as_ref().filter(|_| aws.api_name.is_some()) {
+        // A data source can't search, so without `dnsZone` it is taken to be the parent of the
+        // cluster's name.
         let is_given = cluster.addons.spec["dnsZone"].is_string();
         let name = zone
             .name
@@ -113,7 +117,7 @@ pub(crate) fn sources(cluster: &Cluster, aws: &Aws) -> (Facts, Vec<Block>) {
         };
         blocks.push(source(ZONE, "aws_route53_zone", "borrowed", body));
     }
-    (facts, blocks)
+    (looked_up, blocks)
 }
 
 pub(crate) fn module(
@@ -122,7 +126,7 @@ pub(crate) fn module(
     owner: &Owner,
     desired: &[Desired],
     mut blocks: Vec<Block>,
-    places: &Places,
+    urls: &StoreUrls,
     proposal: &str,
 ) -> Result<Module> {
     let mut before_publishing = BTreeSet::new();
@@ -138,24 +142,20 @@ pub(crate) fn module(
             ));
             body["kms_key_id"] = json!(reference(format!("{identity}#arn")));
         }
-        let (text, label) = (
-            body.to_string(),
-            body["tags"]
-                .text("Name")
-                .unwrap_or(resource.id.name.clone()),
-        );
+        let text = body.to_string();
+        let label = body["tags"]
+            .text("Name")
+            .unwrap_or(resource.id.name.clone());
         // A reference orders them already, and a group need not wait for every rule.
         let needs = resource
             .needs
             .iter()
-            .filter(|id| id.kind != crate::resources::firewall::RULE)
+            .filter(|id| id.kind != Kind::SecurityGroupRule)
             .map(ToString::to_string);
         let needs = needs
             .filter(|identity| !text.contains(&format!("«{identity}»")))
             .collect();
-        body.as_object_mut()
-            .into_iter()
-            .for_each(|own| own.retain(|_, value| !value.is_null()));
+        drop_nulls(&mut body);
         let block = Block {
             identity: resource.id.to_string(),
             label,
@@ -163,15 +163,16 @@ pub(crate) fn module(
             needs,
             ..Block::default()
         };
-        let own = kind_of(&resource.id)?.terraform(block, owner);
+        let of_resource = driver_for(&resource.id)?.terraform(block, owner);
         before_publishing.extend(
-            own.iter()
-                .filter(|_| [ROLE, GROUP].contains(&resource.id.kind))
-                .map(|own| own.identity.clone()),
+            of_resource
+                .iter()
+                .filter(|_| is_one_of(resource.id.kind, &[Kind::Role, Kind::AutoScalingGroup]))
+                .map(|block| block.identity.clone()),
         );
-        blocks.extend(own);
+        blocks.extend(of_resource);
     }
-    let (bucket, path) = places
+    let (bucket, path) = urls
         .state
         .trim_start_matches("s3://")
         .split_once('/')
@@ -189,7 +190,7 @@ pub(crate) fn module(
         (
             "aws".into(),
             reshaped(
-                &json!({ "region": aws.place.region }),
+                &json!({ "region": aws.location.region }),
                 &[],
                 extra["providerExtraConfig"].clone(),
             ),
@@ -197,80 +198,96 @@ pub(crate) fn module(
         (
             "aws".into(),
             reshaped(
-                &json!({ "alias": "files", "region": places.region }),
+                &json!({ "alias": "files", "region": urls.region }),
                 &[],
                 extra["filesProviderExtraConfig"].clone(),
             ),
         ),
     ];
-    let borrowed = aws
+    let shared = aws
         .subnets
         .iter()
-        .filter(|own| own.id.is_some())
-        .map(|own| {
+        .filter(|subnet| subnet.id.is_some())
+        .map(|subnet| {
             (
                 "aws_subnet".into(),
-                format!("{}.{}", own.name, cluster.name),
+                format!("{}.{}", subnet.name, cluster.name),
             )
         });
-    let (required, outputs) = (
-        vec![["aws", "hashicorp/aws", ">= 6.0, < 7.0"].map(String::from)],
-        outputs(cluster, aws, desired),
-    );
+    let required = vec![["aws", "hashicorp/aws", ">= 6.0, < 7.0"].map(String::from)];
+    let outputs = outputs(cluster, aws, desired);
     Ok(Module {
         required,
         providers,
         blocks,
         outputs,
-        borrowed: borrowed.collect(),
+        shared: shared.collect(),
         ..Module::default()
     })
 }
 
 fn outputs(cluster: &Cluster, aws: &Aws, desired: &[Desired]) -> Vec<(String, Value)> {
-    let of = |kind: &'static str| desired.iter().filter(move |own| own.id.kind == kind);
+    let of = |kind: Kind| {
+        desired
+            .iter()
+            .filter(move |resource| resource.id.kind == kind)
+    };
     let by_name = |kind, attribute: &str| -> Value {
         of(kind)
-            .map(|own| (&own.id.name, reference(format!("{}#{attribute}", own.id))))
+            .map(|resource| {
+                (
+                    &resource.id.name,
+                    reference(format!("{}#{attribute}", resource.id)),
+                )
+            })
             .collect()
     };
     let balancer = |start: &str| {
-        of(BALANCER)
-            .find(|own| own.id.name.starts_with(start))
-            .map(|own| reference(format!("{}#dns_name", own.id)))
+        of(Kind::LoadBalancer)
+            .find(|resource| resource.id.name.starts_with(start))
+            .map(|resource| reference(format!("{}#dns_name", resource.id)))
     };
-    let subnet = |own: &windlass_spec::aws::Subnet| {
-        let ours = of(SUBNET)
-            .find(|other| other.properties["cidr_block"] == json!(own.range))
-            .map(|own| reference(&own.id));
-        (own.name.clone(), json!(own.id.clone().or(ours)))
+    let subnet = |subnet: &windlass_spec::aws::Subnet| {
+        let ours = of(Kind::Subnet)
+            .find(|other| other.properties["cidr_block"] == json!(subnet.range))
+            .map(|resource| reference(&resource.id));
+        (subnet.name.clone(), json!(subnet.id.clone().or(ours)))
     };
     let all = [
         ("cluster_name", json!(cluster.name)),
-        ("region", json!(aws.place.region)),
+        ("region", json!(aws.location.region)),
         (
             "vpc_id",
             json!(
-                aws.place
+                aws.location
                     .network_id
                     .clone()
-                    .or(of(VPC).next().map(|own| reference(&own.id)))
+                    .or(of(Kind::Vpc).next().map(|vpc| reference(&vpc.id)))
             ),
         ),
         ("subnet_ids", aws.subnets.iter().map(subnet).collect()),
-        ("security_group_ids", by_name(SECURITY_GROUP, "id")),
-        ("role_arns", by_name(ROLE, "arn")),
+        ("security_group_ids", by_name(Kind::SecurityGroup, "id")),
+        ("role_arns", by_name(Kind::Role, "arn")),
         (
             "autoscaling_group_names",
-            of(GROUP)
-                .map(|own| (own.properties["tags"].word(tags::GROUP), reference(&own.id)))
+            of(Kind::AutoScalingGroup)
+                .map(|group| {
+                    (
+                        group.properties["tags"].text_or_empty(tags::GROUP),
+                        reference(&group.id),
+                    )
+                })
                 .collect(),
         ),
         ("api_host", json!(aws.api_name.clone().or(balancer(API)))),
         ("bastion_host", json!(balancer(BASTION))),
         (
             "oidc_provider_arn",
-            json!(of(ISSUER).next().map(|own| reference(&own.id))),
+            json!(
+                of(Kind::OidcProvider)
+                    .next()
+                    .map(|issuer| reference(&issuer.id))
+            ),
         ),
     ];
     all.into_iter()

@@ -1,32 +1,29 @@
 //! Which Cloud DNS zone holds the API's record, and whose the record of that name is.
 //!
-//! OpenTofu writes the records, but Google's provider overwrites any record that has the name, and deletes whatever has the name
-//! by then. So ownership is settled here first. A record has no labels, so a TXT record with the cluster's id claims it.
+//! OpenTofu writes the records, but Google's provider overwrites any record that has the name, and
+//! deletes whatever has the name by then. So ownership is settled here first. A record has no
+//! labels, so a TXT record with the cluster's id claims it.
 
 use anyhow::{Result, bail, ensure};
 use reqwest::Method;
 use serde_json::{Value, json};
-use windlass_ops::{Observation, Unproven};
-use windlass_plan::{Observed, ResourceId, Step};
-use windlass_spec::{ClusterId, ClusterName, DnsZone};
+use windlass_plan::{Observed, ResourceId, ResourceKind, Step};
+use windlass_provider::{Observation, Unproven};
+use windlass_spec::{ClusterName, DnsZone};
 use windlass_state::Access;
+use windlass_terraform::json::{items, text_or_empty};
 use windlass_tofu::Recorded;
 
-use crate::api::{Api, items, word};
-use crate::instances::Scope;
-use crate::model::ADDRESS;
+use crate::api::client::Api;
+use crate::api::cluster::ClusterClient;
+use crate::names::claim_name;
+use crate::terraform_types::{ADDRESS, RECORD_SET};
 
-pub(crate) const RECORD_SET: &str = "google_dns_record_set";
 /// OpenTofu's addresses of the API's record, and of the TXT record that claims it.
 pub(crate) const API_RECORD: &str = "google_dns_record_set.api";
 const CLAIM_RECORD: &str = "google_dns_record_set.api-owner";
 /// The kind of step that deletes records which OpenTofu's state lacks.
 pub(crate) const UNTRACKED: &str = "dns-record";
-
-/// It holds the id, so that two clusters never overwrite each other's claim.
-pub(crate) fn claim_name(cluster: &ClusterId, api_name: &str) -> String {
-    format!("_windlass-{cluster}.{api_name}")
-}
 
 /// `wanted` names a zone, or the domain of one.
 fn matching_zones<'a>(zones: &'a [Value], wanted: &DnsZone) -> Vec<&'a Value> {
@@ -46,7 +43,8 @@ fn matching_zones<'a>(zones: &'a [Value], wanted: &DnsZone) -> Vec<&'a Value> {
     zones.iter().filter(matches).collect()
 }
 
-/// `current` is the zone that already has the cluster's record, which a second zone of its domain must not unsettle.
+/// `current` is the zone that already has the cluster's record, which a second zone of its domain
+/// must not unsettle.
 fn choose_zone(
     zones: &[Value],
     wanted: &DnsZone,
@@ -86,14 +84,14 @@ fn choose_zone(
             wanted.name,
             matching
                 .iter()
-                .map(|zone| word(&zone["name"]))
+                .map(|zone| text_or_empty(&zone["name"]))
                 .collect::<Vec<_>>()
                 .join(", "),
-            word(&first["name"])
+            text_or_empty(&first["name"])
         ),
     };
-    let name = word(&zone["name"]);
-    let domain = word(&zone["dnsName"]);
+    let name = text_or_empty(&zone["name"]);
+    let domain = text_or_empty(&zone["dnsName"]);
     ensure!(
         format!(".{api_name}.").ends_with(&format!(".{domain}")),
         "the API's name {api_name} is not in the Cloud DNS zone {name}, whose domain is {domain}\n\
@@ -105,12 +103,12 @@ fn choose_zone(
 pub(crate) struct Dns<'a> {
     api: Api,
     project: &'a str,
-    scope: &'a Scope,
+    client: &'a ClusterClient,
     recorded: &'a Recorded,
 }
 
 fn api(access: &Access, project: &str) -> Result<Api> {
-    // As Google's provider for Terraform names it.
+    // Google's provider for Terraform reads the same variable.
     let endpoint = access
         .variable("GOOGLE_DNS_CUSTOM_ENDPOINT")
         .unwrap_or("https://dns.googleapis.com/dns/v1/".into());
@@ -121,13 +119,13 @@ impl<'a> Dns<'a> {
     pub fn new(
         access: &Access,
         project: &'a str,
-        scope: &'a Scope,
+        client: &'a ClusterClient,
         recorded: &'a Recorded,
     ) -> Result<Self> {
         Ok(Self {
             api: api(access, project)?,
             project,
-            scope,
+            client,
             recorded,
         })
     }
@@ -147,7 +145,7 @@ impl<'a> Dns<'a> {
     }
 
     async fn claim(&self, zone: &str, api_name: &str) -> Result<Option<Value>> {
-        self.record(zone, &claim_name(&self.scope.id, api_name), "TXT")
+        self.record(zone, &claim_name(&self.client.cluster_id, api_name), "TXT")
             .await
     }
 
@@ -159,7 +157,8 @@ impl<'a> Dns<'a> {
             .filter(|stored| stored["managed_zone"] == zone)
     }
 
-    /// A record that somebody has pointed elsewhere, as when a name moves to a new cluster, is theirs from then on.
+    /// A record that somebody has pointed elsewhere, as when a name moves to a new cluster, is
+    /// theirs from then on.
     async fn is_ours(&self, zone: &str, record: &Value) -> Result<bool> {
         let is_as_we_wrote_it = |stored: &Value| {
             stored["name"] == record["name"] && stored["rrdatas"] == record["rrdatas"]
@@ -167,7 +166,8 @@ impl<'a> Dns<'a> {
         if self.stored(API_RECORD, zone).is_some_and(is_as_we_wrote_it) {
             return Ok(true);
         }
-        // A command was killed before the state had the record, or the operator has applied the files.
+        // A command was killed before the state had the record, or the operator has applied the
+        // files.
         let has_block = |address: &str| {
             self.recorded
                 .module
@@ -178,28 +178,33 @@ impl<'a> Dns<'a> {
         let is_from_before_claims = has_block(API_RECORD) && !has_block(CLAIM_RECORD);
         if !is_from_before_claims
             && self
-                .claim(zone, word(&record["name"]).trim_end_matches('.'))
+                .claim(zone, text_or_empty(&record["name"]).trim_end_matches('.'))
                 .await?
                 .is_none()
         {
             return Ok(false);
         }
         Ok(self
-            .scope
+            .client
             .addresses()
             .await?
             .iter()
             .any(|address| record["rrdatas"] == json!([address["address"]])))
     }
 
-    /// Whether the record in OpenTofu's state has become somebody else's, so that OpenTofu must not touch it again.
+    /// Whether the record in OpenTofu's state has become somebody else's, so that OpenTofu must not
+    /// touch it again.
     pub async fn has_lost_record(&self) -> Result<bool> {
         let Some(stored) = self.recorded.attributes.get(API_RECORD) else {
             return Ok(false);
         };
-        let zone = word(&stored["managed_zone"]);
+        let zone = text_or_empty(&stored["managed_zone"]);
         match self
-            .record(zone, word(&stored["name"]).trim_end_matches('.'), "A")
+            .record(
+                zone,
+                text_or_empty(&stored["name"]).trim_end_matches('.'),
+                "A",
+            )
             .await?
         {
             Some(record) => Ok(!self.is_ours(zone, &record).await?),
@@ -235,7 +240,8 @@ impl<'a> Dns<'a> {
         Ok(zone)
     }
 
-    /// Adds the cluster's records that OpenTofu's state lacks to a deletion, and lists a record of the name that is not ours.
+    /// Adds the cluster's records that OpenTofu's state lacks to a deletion, and lists a record of
+    /// the name that is not ours.
     pub async fn observe(
         &self,
         wanted: &DnsZone,
@@ -245,7 +251,7 @@ impl<'a> Dns<'a> {
         let zones = self.zones().await?;
         for zone in matching_zones(&zones, wanted)
             .into_iter()
-            .map(|zone| word(&zone["name"]))
+            .map(|zone| text_or_empty(&zone["name"]))
         {
             let name = format!("{zone}/{api_name}");
             let mut deletions = Vec::new();
@@ -265,15 +271,17 @@ impl<'a> Dns<'a> {
             }
             if !deletions.is_empty() {
                 // The claim and the address are the proof, so they stay until the record has gone.
-                let proof = observation
-                    .resources
-                    .iter()
-                    .filter(|resource| [RECORD_SET, ADDRESS].contains(&resource.id.kind));
+                let proof = observation.resources.iter().filter(|resource| {
+                    matches!(
+                        resource.id.kind,
+                        ResourceKind::Terraform(RECORD_SET | ADDRESS)
+                    )
+                });
                 let proof: Vec<ResourceId> = proof.map(|resource| resource.id.clone()).collect();
                 let properties = json!({ "zone": zone, "deletions": deletions });
-                observation
-                    .resources
-                    .push(Observed::new(ResourceId::new(UNTRACKED, name), properties).needs(proof));
+                observation.resources.push(
+                    Observed::new(ResourceId::provider(UNTRACKED, name), properties).needs(proof),
+                );
             }
         }
         Ok(())
@@ -282,7 +290,10 @@ impl<'a> Dns<'a> {
 
 /// Cloud DNS refuses the change unless each record is exactly as the plan has seen it.
 pub(crate) async fn delete(access: &Access, project: &str, step: &Step) -> Result<()> {
-    let path = format!("managedZones/{}/changes", word(&step.properties["zone"]));
+    let path = format!(
+        "managedZones/{}/changes",
+        text_or_empty(&step.properties["zone"])
+    );
     let change = json!({ "deletions": step.properties["deletions"] });
     api(access, project)?
         .call(Method::POST, &path, &[], Some(&change))

@@ -5,8 +5,9 @@ use async_trait::async_trait;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 use windlass_state::Access;
+use windlass_terraform::json::text_or_empty;
 
-use crate::api::{Api, word};
+use crate::api::client::Api;
 
 pub struct Kms(pub Access);
 
@@ -17,15 +18,13 @@ impl Kms {
         [verb, given, wanted]: [&str; 3],
         bytes: &[u8],
     ) -> Result<Vec<u8>> {
-        // As Google's provider for Terraform names it.
+        // Google's provider for Terraform reads the same variable.
         let base = self
             .0
             .variable("GOOGLE_KMS_CUSTOM_ENDPOINT")
             .unwrap_or("https://cloudkms.googleapis.com/v1/".into());
-        let (api, body) = (
-            Api::new(&self.0, base)?,
-            json!({ given: BASE64_STANDARD.encode(bytes) }),
-        );
+        let api = Api::new(&self.0, base)?;
+        let body = json!({ given: BASE64_STANDARD.encode(bytes) });
         let answer = api
             .call(
                 reqwest::Method::POST,
@@ -36,7 +35,7 @@ impl Kms {
             .await?
             .context("there is no such key")?;
         BASE64_STANDARD
-            .decode(word(&answer[wanted]))
+            .decode(text_or_empty(&answer[wanted]))
             .ok()
             .filter(|bytes| !bytes.is_empty())
             .context("it gave nothing")

@@ -1,30 +1,38 @@
 //! Clusters on Google Compute Engine.
 //!
-//! `model` is pure, and OpenTofu carries it out. The calls here are the few that nodes and rolls need.
+//! | Module | Its job |
+//! | --- | --- |
+//! | `backend` | implements the provider traits |
+//! | `model` | turns a cluster into a Terraform module, which OpenTofu carries out |
+//! | `machines` | launches and terminates instances during a rolling update |
+//! | `dns` | decides whose the API's DNS record is |
+//! | `deletion` | finds what the cluster's controllers have created |
+//! | `account` | checks that the project can hold the cluster |
+//! | `agent` | is what the agent on an instance needs of GCE |
+//! | `identity` | proves which instance has written a report |
+//! | `api` | calls Google's APIs, with retries and logs |
+//!
+//! A cluster on GKE shares the network, the service account, the disks and the project's checks.
 
 mod account;
+mod agent;
 mod api;
-mod api_error;
+mod backend;
+mod boot_settings;
+mod deletion;
 mod dns;
-mod driver;
-#[cfg(test)]
-mod fake_google;
-mod gke_disks;
-mod instances;
+mod identity;
 mod kms;
-mod leftovers;
-mod machine;
+mod machines;
 mod model;
 mod names;
-mod reports;
-mod signing;
-mod token;
-mod volumes;
+mod terraform_types;
 
 pub use account::{GoogleApi, MachineNeeds, ProjectNeeds, check_project};
-pub use driver::Gce;
-pub use gke_disks::GkeDisks;
+pub use agent::Machine;
+pub use backend::backend;
+pub use deletion::gke_disks::GkeDisks;
 pub use kms::Kms;
-pub use machine::Machine;
-pub use model::network::{Links, Site as NetworkSite, add_network};
+pub use model::network::{ClusterNetwork, Links, add_network};
 pub use model::{add_account, labels, provider};
+pub use terraform_types::GRANT_TYPES;

@@ -10,12 +10,13 @@ pub(crate) const MEMBER: &str = "windlass-etcd-member";
 pub(crate) const MACHINE: &str = "windlass-machine";
 pub(crate) const REVISION: &str = "windlass-revision";
 pub(crate) const FORMATTED: &str = "windlass-formatted";
-/// The instance's agent signs its reports and dumps, so unsigned ones under its name are not its own.
+/// The instance's agent signs its reports and dumps, so unsigned ones under its name are not its
+/// own.
 pub(crate) const SIGNS: &str = "windlass-signs-reports";
-const SPARE: &str = "spare";
+const SURGE: &str = "spare";
 
-/// The description of what takes no labels.
-pub(crate) fn mark(id: &ClusterId) -> String {
+/// A resource that can't have labels proves its owner with this description.
+pub(crate) fn description(id: &ClusterId) -> String {
     format!("{ID}={id}")
 }
 
@@ -32,19 +33,32 @@ pub(crate) fn group_of_base(base: &str) -> &str {
     base.rsplit_once('-').map_or(base, |(group, _)| group)
 }
 
-/// The same for the same `seed`. Google's own endings have four characters.
-pub(crate) fn machine(base: &str, is_spare: bool, seed: &str) -> String {
+/// A machine's name, which is the same for the same `seed`. Google's own suffixes have four
+/// characters, so none can be mistaken for these.
+pub(crate) fn machine(base: &str, is_surge: bool, seed: &str) -> String {
     let hash = Revision::of(&seed);
-    if is_spare {
-        format!("{base}-{SPARE}{hash:.4}")
+    if is_surge {
+        format!("{base}-{SURGE}{hash:.4}")
     } else {
         format!("{base}-{hash:.6}")
     }
 }
 
-pub(crate) fn is_spare(machine: &str) -> bool {
+pub(crate) fn is_surge(machine: &str) -> bool {
     machine
         .rsplit('-')
         .next()
-        .is_some_and(|end| end.starts_with(SPARE))
+        .is_some_and(|end| end.starts_with(SURGE))
+}
+
+/// The name of the TXT record that claims the API's name. It has the id, so that two clusters never
+/// overwrite each other's claim.
+pub(crate) fn claim_name(cluster: &ClusterId, api_name: &str) -> String {
+    format!("_windlass-{cluster}.{api_name}")
+}
+
+/// Splits a `gs://` URL into its bucket and its path.
+pub(crate) fn bucket_and_path(url: &str) -> Option<(&str, &str)> {
+    let rest = url.strip_prefix("gs://")?;
+    Some(rest.split_once('/').unwrap_or((rest, "")))
 }

@@ -1,19 +1,24 @@
 //! The rules that keep nodes and pods away from the host's cloud credentials.
 //!
-//! slirp4netns turns each connection of a pod into one of the host, so a cloud's metadata service would answer a pod
-//! as it answers the host. The rules are loaded into the cluster's network namespace, which routes between the nodes
-//! and slirp4netns. A node has a namespace of its own, so nothing that it does to its firewall or routes changes them.
+//! slirp4netns turns each connection of a pod into one of the host, so a cloud's metadata service
+//! would answer a pod as it answers the host. The rules are loaded into the cluster's network
+//! namespace, which routes between the nodes and slirp4netns. A node has a namespace of its own, so
+//! nothing that it does to its firewall or routes changes them.
 
 use std::path::PathBuf;
 
-use crate::layout::{EGRESS, Layout};
+use crate::layout::{Layout, Service};
 
 /// The input for `nft`, which replaces the table in one transaction.
 ///
-/// - DNS passes, because slirp4netns' resolver has a link-local address, as those of AWS and GCE do.
-/// - A source route changes a packet's destination after this hook, so packets with IP options are dropped.
-/// - Two clouds serve credentials outside the link-local range: Azure's WireServer and Alibaba Cloud's metadata service.
-/// - IPv6 needs no rule, since slirp4netns drops all of it unless it is started with `--enable-ipv6`.
+/// - DNS passes, because slirp4netns' resolver has a link-local address, as those of AWS and GCE
+///   do.
+/// - A source route changes a packet's destination after this hook, so packets with IP options are
+///   dropped.
+/// - Two clouds serve credentials outside the link-local range: Azure's WireServer and Alibaba
+///   Cloud's metadata service.
+/// - IPv6 needs no rule, since slirp4netns drops all of it unless it is started with
+///   `--enable-ipv6`.
 pub(crate) const RULES: &str = r#"add table ip metadata
 delete table ip metadata
 table ip metadata {
@@ -27,9 +32,12 @@ table ip metadata {
 }
 "#;
 
-/// A copy of the rules that were loaded. It tells a plan, which runs without root, what is in force.
+/// A copy of the rules that were loaded. It tells a plan, which runs without root, what is in
+/// force.
 pub(crate) fn loaded_rules(layout: &Layout) -> PathBuf {
-    layout.bundle(EGRESS).join("firewall.nft")
+    layout
+        .bundle(Service::Egress.container())
+        .join("firewall.nft")
 }
 
 pub(crate) fn is_loaded(layout: &Layout) -> bool {

@@ -6,14 +6,14 @@ use windlass_assets::Cache;
 use windlass_spec::Revision;
 
 pub(crate) const SUITE: &str = "trixie";
-/// Of that suite.
+/// The minor version of glibc 2 in that suite.
 pub(crate) const GLIBC_MINOR: u32 = 41;
 
 pub(crate) const PACKAGES: &str = "busybox-static,ca-certificates,catatonit,conntrack,containerd,containernetworking-plugins,\
     dbus,etcd-client,etcd-server,iproute2,iptables,nftables,procps,slirp4netns,systemd";
 
-/// Run inside the new root. It takes out what debootstrap copied from the host or enabled, and masks every unit that
-/// would change the kernel, which is the host's.
+/// This script runs inside the new root. It takes out what debootstrap copied from the host or
+/// enabled, and masks every unit that would change the kernel, which is the host's.
 pub(crate) const FINISH: &str = r#"
 set -eu
 rm -rf /etc/systemd/system/* /etc/hostname /etc/resolv.conf /etc/containerd /etc/default/etcd /etc/init.d/etcd
@@ -34,11 +34,12 @@ mkdir -p /etc/systemd/journald.conf.d
 printf '[Journal]\nReadKMsg=no\nAudit=\nSystemMaxUse=200M\n' > /etc/systemd/journald.conf.d/windlass.conf
 "#;
 
-/// The image's archive in the cache. Its checksum is beside it, with `.sha256` added, once it is complete.
+/// The image's archive in the cache. Its checksum is beside it, with `.sha256` added, once it is
+/// complete.
 pub(crate) fn archive(cache: &Cache) -> PathBuf {
     let recipe = Revision::of(&(SUITE, PACKAGES, FINISH));
     cache.root().join(format!(
         "images/node-{}-{recipe}.tar",
-        windlass_node::architecture()
+        windlass_protocol::architecture()
     ))
 }

@@ -1,4 +1,5 @@
-//! Where a local cluster is on the host, and the records that describe it. The operator can read them without root.
+//! Where a local cluster is on the host, and the records that describe it. The operator can read
+//! them without root.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -15,10 +16,29 @@ pub(crate) const CLUSTERS: &str = "/var/lib/windlass/clusters";
 pub(crate) const IMAGES: &str = "/var/lib/windlass/images";
 pub(crate) const RUNTIME: &str = "/run/windlass";
 
-/// The containers besides the machines, which are `node-<instance>`.
-pub(crate) const NETWORK: &str = "network";
-pub(crate) const BALANCER: &str = "balancer";
-pub(crate) const EGRESS: &str = "egress";
+/// The containers of a cluster that are not machines.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Service {
+    /// It holds the network namespace that the machines are plugged into.
+    Network,
+    /// It forwards a port on the host's loopback to the API servers.
+    LoadBalancer,
+    /// It turns the nodes' and pods' outgoing connections into the host's.
+    Egress,
+}
+
+impl Service {
+    pub const ALL: [Self; 3] = [Self::Network, Self::LoadBalancer, Self::Egress];
+
+    /// The name of its container, which is also its kind in a plan.
+    pub const fn container(self) -> &'static str {
+        match self {
+            Self::Network => "network",
+            Self::LoadBalancer => "balancer",
+            Self::Egress => "egress",
+        }
+    }
+}
 
 pub(crate) fn machine_container(instance: &str) -> String {
     format!("node-{instance}")
@@ -28,8 +48,9 @@ pub(crate) fn machine_container(instance: &str) -> String {
 #[derive(Debug, Clone)]
 pub(crate) struct Layout {
     pub id: ClusterId,
-    /// What outlives a reboot.
+    /// This folder holds what outlives a reboot.
     pub home: PathBuf,
+    /// A reboot removes this folder.
     pub runtime: PathBuf,
 }
 
@@ -46,7 +67,8 @@ impl Layout {
         self.home.join("folder.json")
     }
 
-    /// Links to the cache's programs, so that emptying the cache does not break a running cluster.
+    /// This holds hard links to the cache's binaries, so that emptying the cache does not break a
+    /// running cluster.
     pub fn cache(&self) -> PathBuf {
         self.home.join("cache")
     }
@@ -82,7 +104,7 @@ impl Layout {
         self.machines().join(instance).join("machine.json")
     }
 
-    /// All that belongs to one run of a container.
+    /// The OCI bundle of a container, with all else that belongs to one run of it.
     pub fn bundle(&self, container: &str) -> PathBuf {
         self.runtime.join("containers").join(container)
     }
@@ -140,17 +162,18 @@ pub(crate) struct MachineRecord {
     pub instance: Instance,
 }
 
-/// Written last, so a container that has one was started completely.
+/// The record of a running container. It is written last, so a container that has one was started
+/// completely.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Run {
     pub process: Process,
-    /// The holder of the network that it is plugged into.
+    /// The process that holds the network namespace that it is plugged into.
     pub network: Option<Process>,
     pub address: Option<Ipv4Addr>,
     pub port: Option<u16>,
 }
 
-/// With its start time, because process ids are used again.
+/// A process is known by its start time too, because process ids are used again.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Process {
     pub pid: u32,
@@ -160,7 +183,8 @@ pub(crate) struct Process {
 impl Process {
     pub fn find(pid: u32) -> Option<Self> {
         let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-        // The fields after the command's name, which may hold anything: the state first, the start time twentieth.
+        // The command's name may hold anything. After it, the state is the first field, and the
+        // start time is the twentieth.
         let fields: Vec<&str> = stat.rsplit_once(") ")?.1.split(' ').collect();
         let started = fields.get(19)?.parse().ok()?;
         (!matches!(fields[0], "Z" | "X")).then_some(Self { pid, started })
@@ -184,7 +208,8 @@ pub(crate) fn inode_of(path: &Path) -> Option<Inode> {
         .map(|found| (found.dev(), found.ino()))
 }
 
-/// Only a file that is not there counts as absent. A machine that seemed absent would be made anew.
+/// Only a file that is not there counts as absent. A machine that seemed absent would be erased
+/// and launched again.
 pub(crate) fn read_record<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     match fs::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
@@ -205,7 +230,7 @@ pub(crate) fn entries(folder: &Path) -> Result<Vec<String>> {
         .iter()
         .map(|entry| entry.file_name().to_string_lossy().into_owned())
         .collect();
-    // By length first, so that `nodes-10` follows `nodes-9`.
+    // They sort by length first, so that `nodes-10` follows `nodes-9`.
     names.sort_by(|a, b| (a.len(), a).cmp(&(b.len(), b)));
     Ok(names)
 }

@@ -1,19 +1,26 @@
 //! Nodes as containers on this machine, each with systemd as its init.
 //!
-//! The [`Local`] provider runs as the operator. All that needs root is a request to another process of this same
-//! program, started through sudo: the `root` module.
+//! The [`backend`] runs as the operator. All that needs root is a request to another process of
+//! this same binary, which is started through sudo. That process is the `root` module.
 
 #![cfg(target_os = "linux")]
 
+mod access;
+mod discard;
 mod driver;
+mod examiner;
 mod firewall;
 mod image;
+mod infrastructure;
 mod layout;
+mod machines;
 mod model;
 mod observe;
+mod reply;
 mod request;
 mod root;
 mod sudo;
 
-pub use driver::Local;
-pub use root::{discard, exec, run_balancer, serve_request};
+pub use discard::discard;
+pub use driver::{backend, snapshot_examiner};
+pub use root::{exec, report_examination, run_load_balancer, serve_request};

@@ -1,70 +1,114 @@
 //! The resources of a local cluster.
 
 use serde_json::json;
-use windlass_ops::instance_resource;
-use windlass_plan::{Desired, ResourceId};
-use windlass_spec::{Cluster, ClusterName, Instance, Lock};
+use windlass_plan::{Desired, ResourceId, ResourceKind};
+use windlass_spec::{Cluster, ClusterName, Instance, Lockfile};
 
-use crate::layout::{BALANCER, EGRESS, NETWORK};
+use crate::layout::Service;
 
-pub(crate) const FOLDER: &str = "folder";
-pub(crate) const DISK: &str = "disk";
-
-/// What a resource of this kind needs, apart from an instance's disk.
-pub(crate) fn needs(kind: &str, cluster: &ClusterName) -> Vec<ResourceId> {
-    let kinds: &[&str] = match kind {
-        FOLDER => &[],
-        NETWORK | DISK => &[FOLDER],
-        _ => &[FOLDER, NETWORK],
-    };
-    kinds
-        .iter()
-        .map(|kind| ResourceId::new(kind, cluster))
-        .collect()
+/// The kinds of resource that only a local cluster has. It has one of each, named after the
+/// cluster.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum LocalKind {
+    Folder,
+    Service(Service),
 }
 
-pub(crate) fn disk_of(instance: &Instance) -> Option<ResourceId> {
-    instance
-        .etcd_member
-        .as_ref()
-        .map(|member| ResourceId::new(DISK, member))
+impl LocalKind {
+    pub fn of(kind: ResourceKind) -> Option<Self> {
+        let mut all = Service::ALL
+            .into_iter()
+            .map(Self::Service)
+            .chain([Self::Folder]);
+        all.find(|local| local.kind() == kind)
+    }
+
+    pub fn kind(self) -> ResourceKind {
+        ResourceKind::Provider(match self {
+            Self::Folder => "folder",
+            Self::Service(service) => service.container(),
+        })
+    }
+
+    pub fn id(self, cluster: &ClusterName) -> ResourceId {
+        ResourceId::new(self.kind(), cluster)
+    }
+
+    /// The resources that must exist before this one, and be deleted after it.
+    pub fn needs(self, cluster: &ClusterName) -> Vec<ResourceId> {
+        match self {
+            Self::Folder => Vec::new(),
+            Self::Service(Service::Network) => vec![Self::Folder.id(cluster)],
+            Self::Service(Service::LoadBalancer | Service::Egress) => folder_and_network(cluster),
+        }
+    }
 }
 
-pub(crate) fn model(cluster: &Cluster, lock: &Lock) -> Vec<Desired> {
-    let single = |kind, properties, purpose: &str| {
-        Desired::new(ResourceId::new(kind, &cluster.name), properties, purpose)
+fn folder_and_network(cluster: &ClusterName) -> Vec<ResourceId> {
+    vec![
+        LocalKind::Folder.id(cluster),
+        LocalKind::Service(Service::Network).id(cluster),
+    ]
+}
+
+/// The resources that must exist before a machine, and be deleted after it.
+pub(crate) fn needs_of_instance(instance: &Instance, cluster: &ClusterName) -> Vec<ResourceId> {
+    let mut needs = Vec::from_iter(instance.etcd_member.as_ref().map(ResourceId::etcd_disk));
+    needs.extend(folder_and_network(cluster));
+    needs
+}
+
+pub(crate) fn model(cluster: &Cluster, lock: &Lockfile) -> Vec<Desired> {
+    let name = &cluster.name;
+    let resource = |kind: LocalKind, properties, purpose: &str| {
+        Desired::new(kind.id(name), properties, purpose).needs(kind.needs(name))
     };
     let mut resources = vec![
-        single(
-            FOLDER,
+        resource(
+            LocalKind::Folder,
             json!({}),
             "the machines' disks and programs, on this host",
         ),
-        single(
-            NETWORK,
+        resource(
+            LocalKind::Service(Service::Network),
             json!({}),
             &format!("{}, in a namespace of its own", cluster.network.nodes),
         ),
-        single(
-            BALANCER,
+        resource(
+            LocalKind::Service(Service::LoadBalancer),
             json!({ "port": lock.api_port }),
             "the API, on a loopback port",
         ),
     ];
-    if !cluster.local.isolated {
-        resources.push(single(EGRESS, json!({}), "the way out for nodes and pods"));
+    if !cluster.local().is_some_and(|local| local.isolated) {
+        resources.push(resource(
+            LocalKind::Service(Service::Egress),
+            json!({}),
+            "the way out for nodes and pods",
+        ));
     }
     for instance in cluster.instances() {
-        resources.extend(
-            disk_of(&instance).map(|disk| {
-                Desired::new(disk, json!({}), "etcd's data, which outlives its machine")
-            }),
-        );
-        resources.push(instance_resource(&instance).needs(disk_of(&instance)));
+        if let Some(member) = &instance.etcd_member {
+            let purpose = "etcd's data, which outlives its machine";
+            let disk = Desired::new(ResourceId::etcd_disk(member), json!({}), purpose);
+            resources.push(disk.needs([LocalKind::Folder.id(name)]));
+        }
+        resources.push(Desired::instance(&instance).needs(needs_of_instance(&instance, name)));
     }
-    let with_needs = |resource: Desired| {
-        let needs = needs(resource.id.kind, &cluster.name);
-        resource.needs(needs)
-    };
-    resources.into_iter().map(with_needs).collect()
+    resources
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_kind_is_found_again_by_its_name_in_a_plan() {
+        for name in ["folder", "network", "balancer", "egress"] {
+            let kind = ResourceKind::Provider(name);
+            assert_eq!(LocalKind::of(kind).map(LocalKind::kind), Some(kind));
+        }
+        assert_eq!(LocalKind::of(ResourceKind::Provider("host")), None);
+        assert_eq!(LocalKind::of(ResourceKind::Instance), None);
+    }
 }

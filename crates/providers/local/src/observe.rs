@@ -4,111 +4,51 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde_json::json;
-use windlass_ops::{Machine, Observation, instance_id};
 use windlass_plan::{Condition, Observed, ResourceId};
+use windlass_provider::{Machine, Observation};
+use windlass_spec::{ClusterName, Instance};
 
 use crate::firewall;
 use crate::layout::{
-    BALANCER, CLUSTERS, EGRESS, FolderRecord, Layout, MachineRecord, NETWORK, Origin, entries,
-    last_lines, machine_container, read_record,
+    CLUSTERS, FolderRecord, Layout, MachineRecord, Origin, Service, entries, last_lines,
+    machine_container, read_record,
 };
-use crate::model::{DISK, FOLDER, disk_of, needs};
+use crate::model::{LocalKind, needs_of_instance};
 
+/// `binary_folders` are those that the cluster's copy of the cache should have.
 pub(crate) fn observe(
     layout: &Layout,
     origin: &Origin,
-    programs: &[PathBuf],
+    binary_folders: &[PathBuf],
 ) -> Result<Observation> {
-    let name = &origin.name;
-    let stopped = || Condition::NeedsRepair("it is stopped".into());
+    let cluster = &origin.name;
     let mut resources = Vec::new();
-    let folder = Observed::new(ResourceId::new(FOLDER, name), json!({}));
-    if layout.home.exists() || layout.runtime.exists() {
-        let is_whole = read_record::<FolderRecord>(&layout.folder_record())?
-            .is_some_and(|record| record.image.exists());
-        resources.push(
-            folder.condition(
-                match programs
-                    .iter()
-                    .all(|folder| layout.cache().join(folder).exists())
-                {
-                    _ if !is_whole => Condition::NeedsRepair("it is incomplete".into()),
-                    false => Condition::NeedsRepair("it lacks the new programs".into()),
-                    true => Condition::Sound,
-                },
-            ),
-        );
-    } else if let Some(orphan) = orphan_of(origin)? {
-        let hint = format!(
-            "hint: move or restore that state to its place, or delete its machines and data with `windlass local discard {orphan} --yes`"
-        );
-        let detail = format!(
-            "it is of cluster id {orphan}, whose state in {} is gone\n{hint}",
-            origin.store
-        );
-        resources.push(folder.condition(Condition::Foreign(detail)));
+    if let Some(condition) = condition_of_folder(layout, origin, binary_folders)? {
+        resources
+            .push(Observed::new(LocalKind::Folder.id(cluster), json!({})).condition(condition));
     }
-
-    for kind in [NETWORK, BALANCER, EGRESS] {
-        let run = layout.running(kind)?;
-        if run.is_some() || layout.bundle(kind).exists() {
-            let resource = Observed::new(
-                ResourceId::new(kind, name),
-                json!({ "port": run.as_ref().and_then(|run| run.port) }),
-            );
-            resources.push(resource.condition(match run {
-                None => stopped(),
-                Some(_) if kind == EGRESS && !firewall::is_loaded(layout) => {
-                    Condition::NeedsRepair(
-                        "it does not block the host's link-local range yet".into(),
-                    )
-                }
-                Some(_) => Condition::Sound,
-            }));
-        }
+    for service in Service::ALL {
+        resources.extend(observe_service(layout, service, cluster)?);
     }
-    resources.extend(
-        entries(&layout.disks())?
-            .iter()
-            .map(|member| Observed::new(ResourceId::new(DISK, member), json!({}))),
-    );
+    for member in entries(&layout.disks())? {
+        let disk = Observed::new(ResourceId::etcd_disk(member), json!({}));
+        resources.push(disk.needs([LocalKind::Folder.id(cluster)]));
+    }
 
     let mut machines = Vec::new();
     for name in entries(&layout.machines())? {
         let Some(MachineRecord { instance }) = read_record(&layout.machine_record(&name))? else {
             continue;
         };
-        let container = machine_container(&name);
-        let address = layout.running(&container)?.and_then(|run| run.address);
-        let resource = Observed::new(instance_id(&name), json!(instance)).needs(disk_of(&instance));
-        resources.push(if address.is_some() {
-            resource
-        } else {
-            resource.condition(stopped())
+        let resource = Observed::instance(&instance).needs(needs_of_instance(&instance, cluster));
+        let machine = observe_machine(layout, instance)?;
+        resources.push(match machine.address {
+            Some(_) => resource,
+            None => resource.condition(stopped()),
         });
-        // A node can write anything there, and that must not stop a command such as `delete`.
-        let report = read_record(&layout.bundle(&container).join("report/report.json"))
-            .ok()
-            .flatten()
-            .filter(|_| address.is_some());
-        let console = if report.is_none() {
-            last_lines(&layout.console(&container))
-        } else {
-            Vec::new()
-        };
-        machines.push(Machine {
-            address,
-            report,
-            console,
-            ..Machine::stopped(instance)
-        });
+        machines.push(machine);
     }
-    machines.sort_by(|a, b| {
-        (a.instance.role, &a.instance.group).cmp(&(b.instance.role, &b.instance.group))
-    });
-    for resource in &mut resources {
-        resource.needs.extend(needs(resource.id.kind, name));
-    }
+    machines.sort_by_key(|machine| (machine.instance.role, machine.instance.group.clone()));
     Ok(Observation {
         resources,
         machines,
@@ -116,14 +56,100 @@ pub(crate) fn observe(
     })
 }
 
-/// The id of a cluster on this host that was made from an earlier state in the same place. Other users' are unreadable.
-fn orphan_of(origin: &Origin) -> Result<Option<String>> {
-    let is_orphan = |id: &String| {
-        let record = id
-            .parse()
-            .ok()
-            .and_then(|id| read_record::<FolderRecord>(&Layout::new(&id).folder_record()).ok()?);
-        record.is_some_and(|record| record.origin == *origin)
+fn stopped() -> Condition {
+    Condition::NeedsRepair("it is stopped".into())
+}
+
+/// Returns `None` if there is no folder.
+fn condition_of_folder(
+    layout: &Layout,
+    origin: &Origin,
+    binary_folders: &[PathBuf],
+) -> Result<Option<Condition>> {
+    if !layout.home.exists() && !layout.runtime.exists() {
+        let Some(orphan) = find_orphan(origin)? else {
+            return Ok(None);
+        };
+        let hint = format!(
+            "hint: move or restore that state to its place, or delete its machines and data with `windlass local discard {orphan} --yes`"
+        );
+        let detail = format!(
+            "it is of cluster id {orphan}, whose state in {} is gone\n{hint}",
+            origin.store
+        );
+        return Ok(Some(Condition::Foreign(detail)));
+    }
+    let record = read_record::<FolderRecord>(&layout.folder_record())?;
+    let is_complete = record.is_some_and(|record| record.image.exists());
+    let has_binaries = binary_folders
+        .iter()
+        .all(|folder| layout.cache().join(folder).exists());
+    Ok(Some(if !is_complete {
+        Condition::NeedsRepair("it is incomplete".into())
+    } else if !has_binaries {
+        Condition::NeedsRepair("it lacks the new programs".into())
+    } else {
+        Condition::Sound
+    }))
+}
+
+fn observe_service(
+    layout: &Layout,
+    service: Service,
+    cluster: &ClusterName,
+) -> Result<Option<Observed>> {
+    let run = layout.running(service.container())?;
+    if run.is_none() && !layout.bundle(service.container()).exists() {
+        return Ok(None);
+    }
+    let condition = match run {
+        None => stopped(),
+        Some(_) if service == Service::Egress && !firewall::is_loaded(layout) => {
+            Condition::NeedsRepair("it does not block the host's link-local range yet".into())
+        }
+        Some(_) => Condition::Sound,
     };
-    Ok(entries(Path::new(CLUSTERS))?.into_iter().find(is_orphan))
+    let kind = LocalKind::Service(service);
+    let resource = Observed::new(
+        kind.id(cluster),
+        json!({ "port": run.and_then(|run| run.port) }),
+    );
+    Ok(Some(
+        resource.condition(condition).needs(kind.needs(cluster)),
+    ))
+}
+
+fn observe_machine(layout: &Layout, instance: Instance) -> Result<Machine> {
+    let container = machine_container(&instance.name);
+    let address = layout.running(&container)?.and_then(|run| run.address);
+    // A node can write anything there, and that must not stop a command such as `delete`.
+    let report = read_record(&layout.bundle(&container).join("report/report.json"))
+        .ok()
+        .flatten()
+        .filter(|_| address.is_some());
+    let console = if report.is_none() {
+        last_lines(&layout.console(&container))
+    } else {
+        Vec::new()
+    };
+    Ok(Machine {
+        address,
+        report,
+        console,
+        ..Machine::stopped(instance)
+    })
+}
+
+/// Finds the id of a cluster on this host that was created from an earlier state in the same place.
+/// The records of other users' clusters can't be read, and are skipped.
+fn find_orphan(origin: &Origin) -> Result<Option<String>> {
+    let origin_of = |id: &str| {
+        let layout = Layout::new(&id.parse().ok()?);
+        let record = read_record::<FolderRecord>(&layout.folder_record()).ok()??;
+        Some(record.origin)
+    };
+    let ids = entries(Path::new(CLUSTERS))?;
+    Ok(ids
+        .into_iter()
+        .find(|id| origin_of(id).as_ref() == Some(origin)))
 }

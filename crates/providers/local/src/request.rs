@@ -1,5 +1,6 @@
-//! What the provider asks of its privileged half.
+//! What the provider asks of its privileged helper.
 
+use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -25,6 +26,31 @@ pub(crate) enum Request {
     Cluster(ClusterId, Operation),
 }
 
+impl Request {
+    /// Names the request for the logs, without its token or its proxies' passwords.
+    pub fn summary(&self) -> String {
+        let operation = match self {
+            Self::Check { .. } => return "check the host".into(),
+            Self::BuildImage { .. } => return "build the node image".into(),
+            Self::Cluster(_, operation) => operation,
+        };
+        match operation {
+            Operation::MakeFolder(_) => "create the folder".into(),
+            Operation::RemoveFolder => "remove the folder".into(),
+            Operation::StartNetwork(_) => "start the network".into(),
+            Operation::StartBalancer { .. } => "start the load balancer".into(),
+            Operation::StartEgress => "start the egress".into(),
+            Operation::Stop { container } => format!("stop container {container}"),
+            Operation::MakeDisk { member } => format!("create etcd disk {member}"),
+            Operation::RemoveDisk { member } => format!("remove etcd disk {member}"),
+            Operation::StartMachine(start) => format!("start machine {}", start.instance.name),
+            Operation::Examine { .. } => "examine a snapshot".into(),
+            Operation::RemoveMachine { name, .. } => format!("remove machine {name}"),
+        }
+    }
+}
+
+/// The user and group ids that the helper gives its files to.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Owner {
     pub user: u32,
@@ -42,17 +68,17 @@ impl Owner {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Operation {
-    MakeFolder(Stock),
+    MakeFolder(FolderContents),
     /// Removes all that is left of the cluster.
     RemoveFolder,
     StartNetwork(Network),
     StartBalancer {
         port: u16,
-        source: Source,
+        source: StateSource,
     },
-    /// Also loads the firewall, into an egress that is running too.
+    /// Starts the egress and loads its firewall. One that is running only gets the firewall.
     StartEgress,
-    /// Of the network, the balancer or the egress.
+    /// Stops the container of the network, the load balancer or the egress.
     Stop {
         container: String,
     },
@@ -62,48 +88,56 @@ pub(crate) enum Operation {
     RemoveDisk {
         member: String,
     },
-    /// With `anew`, on a blank root disk.
-    StartMachine {
-        instance: Instance,
-        network: Network,
-        source: Source,
-        anew: bool,
-        /// The folder for a control plane's backups.
-        backups: PathBuf,
-        token: Option<JoinToken>,
-    },
-    /// Runs `windlass node examine` in a container with no network, and tells its last line.
+    StartMachine(MachineStart),
+    /// Restores a snapshot in a container with no network, and replies with what it holds.
     Examine {
         snapshot: PathBuf,
+        /// The folder of etcd's binaries. It is on the host, unless `is_in_image` is set.
         etcd: PathBuf,
         is_in_image: bool,
     },
-    /// With `seen_at`, not one that runs at another address.
+    /// With `seen_at`, it fails for a machine that runs at another address.
     RemoveMachine {
         name: String,
-        seen_at: Option<std::net::Ipv4Addr>,
+        seen_at: Option<Ipv4Addr>,
     },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct MachineStart {
+    pub instance: Instance,
+    pub network: Network,
+    pub source: StateSource,
+    /// Whether the machine starts from the plain image. If not, a running one only gets a new
+    /// agent.
+    #[serde(rename = "anew")]
+    pub erases_root_disk: bool,
+    /// The folder for a control plane's backups.
+    pub backups: PathBuf,
+    pub token: Option<JoinToken>,
 }
 
 /// What goes into a cluster's folder.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Stock {
+pub(crate) struct FolderContents {
     pub owner: Owner,
     pub origin: Origin,
     pub image_archive: PathBuf,
     pub cache: PathBuf,
-    /// Folders of programs, below `cache`.
-    pub programs: Vec<PathBuf>,
+    /// The folders of the cluster's binaries, relative to `cache`.
+    #[serde(rename = "programs")]
+    pub binary_folders: Vec<PathBuf>,
 }
 
 /// Where a container finds the cluster's state and its agent.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Source {
+pub(crate) struct StateSource {
     pub state: PathBuf,
+    /// The checksum of the agent in the discovery prefix.
     pub agent: String,
 }
 
-impl Source {
+impl StateSource {
     pub fn discovery(&self) -> PathBuf {
         self.state.join("discovery")
     }

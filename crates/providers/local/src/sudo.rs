@@ -1,12 +1,15 @@
-//! Running this program as root.
+//! Running this binary as root.
 
 use std::io::{ErrorKind, IsTerminal};
 use std::process::Stdio;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, Command};
+use tokio::time::Instant;
+use windlass_protocol::Contents;
 
+use crate::reply::Reply;
 use crate::request::Request;
 
 const NEEDS_ROOT: &str = "local nodes need root";
@@ -19,24 +22,23 @@ fn is_root() -> bool {
 
 /// Starts `windlass local ARGUMENTS` as root.
 pub(crate) fn spawn(arguments: &[&str], configure: impl FnOnce(&mut Command)) -> Result<Child> {
-    let program = std::env::current_exe()?;
-    let mut command = Command::new(if is_root() {
-        program.as_os_str()
+    let binary = std::env::current_exe()?;
+    let mut command = if is_root() {
+        Command::new(binary)
     } else {
-        "sudo".as_ref()
-    });
-    if !is_root() {
-        // With nobody there to type a password, fail rather than wait for one.
-        let is_attended = std::io::stdin().is_terminal() || std::io::stderr().is_terminal();
-        command.args((!is_attended).then_some("--non-interactive"));
-        command
-            .args([
-                "--prompt",
-                "[sudo] password for %p, to run local nodes: ",
-                "--",
-            ])
-            .arg(program);
-    }
+        let mut sudo = Command::new("sudo");
+        // With nobody there to type a password, sudo must fail rather than wait for one.
+        if !std::io::stdin().is_terminal() && !std::io::stderr().is_terminal() {
+            sudo.arg("--non-interactive");
+        }
+        sudo.args([
+            "--prompt",
+            "[sudo] password for %p, to run local nodes: ",
+            "--",
+        ])
+        .arg(binary);
+        sudo
+    };
     configure(command.arg("local").args(arguments));
     command.spawn().map_err(|error| match error.kind() {
         ErrorKind::NotFound if !is_root() => {
@@ -46,42 +48,80 @@ pub(crate) fn spawn(arguments: &[&str], configure: impl FnOnce(&mut Command)) ->
     })
 }
 
-/// Has a request carried out. `progress` gets each line that tells how it goes.
-pub(crate) async fn send(request: &Request, progress: impl Fn(&str)) -> Result<()> {
-    let piped = |command: &mut Command| {
+/// Has the privileged helper carry out a request.
+pub(crate) async fn send(request: &Request) -> Result<()> {
+    exchange(request, |_| ()).await?;
+    Ok(())
+}
+
+/// As [`send`], but passes on the helper's progress, and returns what it has found in a snapshot.
+pub(crate) async fn exchange(
+    request: &Request,
+    on_progress: impl Fn(&str),
+) -> Result<Option<Contents>> {
+    let start = Instant::now();
+    let result = run_helper(request, on_progress).await;
+    tracing::debug!(
+        service = "sudo",
+        action = %request.summary(),
+        outcome = if result.is_ok() { "ok" } else { "failed" },
+        duration = ?start.elapsed(),
+        "privileged request"
+    );
+    result
+}
+
+async fn run_helper(request: &Request, on_progress: impl Fn(&str)) -> Result<Option<Contents>> {
+    let mut child = spawn(&["step"], |command| {
         command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
+    })?;
+    let (Some(mut stdin), Some(stdout), Some(mut stderr)) =
+        (child.stdin.take(), child.stdout.take(), child.stderr.take())
+    else {
+        bail!("no pipes to the privileged step");
     };
-    let mut child = spawn(&["step"], piped)?;
-    let pipes = child
-        .stdin
-        .take()
-        .zip(child.stdout.take())
-        .zip(child.stderr.take());
-    let ((mut input, output), mut errors) = pipes.context("no pipes to the privileged step")?;
-    // Not on the command line, which every user can read. The pipe stays open to show that this process is alive.
-    let _ = input
-        .write_all(format!("{}\n", serde_json::to_string(request)?).as_bytes())
-        .await;
+    // The request is not on the command line, because every user can read that. The pipe stays
+    // open to show that this process is alive. If the write fails, the exit status says why.
+    let line = format!("{}\n", serde_json::to_string(request)?);
+    let _ = stdin.write_all(line.as_bytes()).await;
 
-    let (mut lines, mut message, mut has_started) =
-        (BufReader::new(output).lines(), String::new(), false);
-    let follow = async {
+    let mut has_started = false;
+    let mut examined = None;
+    let mut failure = None;
+    let read_replies = async {
+        let mut lines = BufReader::new(stdout).lines();
         while let Ok(Some(line)) = lines.next_line().await {
-            if std::mem::replace(&mut has_started, true) {
-                progress(&line);
+            match Reply::parse(&line) {
+                Some(Reply::Started) => has_started = true,
+                Some(Reply::Progress(text)) => on_progress(&text),
+                Some(Reply::Examined(contents)) => examined = Some(contents),
+                Some(Reply::Failed(reported)) => failure = Some(reported),
+                None => {}
             }
         }
     };
-    let (_, _, status) = tokio::join!(follow, errors.read_to_string(&mut message), child.wait());
-    match status? {
-        status if status.success() => Ok(()),
-        _ if !has_started && !is_root() => {
-            bail!("{NEEDS_ROOT}, and sudo refused: {}\n{HINT}", message.trim())
-        }
-        status if message.trim().is_empty() => bail!("the privileged step ended with {status}"),
-        _ => bail!("{}", message.trim()),
+    let mut errors = String::new();
+    let (_, _, status) = tokio::join!(
+        read_replies,
+        stderr.read_to_string(&mut errors),
+        child.wait()
+    );
+    let status = status?;
+    if let Some(failure) = failure {
+        return Err(failure.into_error());
     }
+    if status.success() {
+        return Ok(examined);
+    }
+    let errors = errors.trim();
+    if !has_started && !is_root() {
+        bail!("{NEEDS_ROOT}, and sudo refused: {errors}\n{HINT}");
+    }
+    if errors.is_empty() {
+        bail!("the privileged step ended with {status}");
+    }
+    bail!("{errors}")
 }

@@ -1,26 +1,25 @@
-//! The ranges that may reach the API, and the changes to them that would lock somebody out. Everything here is pure.
+//! The ranges that may reach the API, and the changes to them that would lock somebody out.
+//! Everything here is pure.
 
 use anyhow::{Result, ensure};
 use ipnet::Ipv4Net;
-use windlass_ops::POOL_NODES;
-use windlass_plan::Observed;
+use windlass_plan::{Observed, ResourceKind};
 
-use crate::driver::service;
-use crate::service::{Inputs, OWN};
+use crate::inputs::{Inputs, MAIN};
 
 impl Inputs<'_> {
-    /// Empty if the API is open to everybody, or is not known to exist.
+    /// The list is empty if the API is open to everybody, or is not known to exist.
     fn present_api_ranges(&self) -> Vec<Ipv4Net> {
-        let service = service(self.cluster.cloud);
-        let ranges = (service.api_ranges)(self.attribute(service.kind, OWN));
+        let ranges = (self.schema.api_ranges)(self.attribute(self.schema.kind, MAIN));
         ranges
             .into_iter()
             .filter_map(|range| range.as_str()?.parse().ok())
             .collect()
     }
 
-    /// Absent if the cluster needs no list. The providers of GKE and AKS don't lift a restriction that is merely left
-    /// out, so a cluster that has had one gets the range of all addresses.
+    /// Returns `None` if the cluster needs no list. The providers of GKE and AKS don't lift a
+    /// restriction that is merely left out, so a cluster that has had one gets the range of all
+    /// addresses.
     pub fn api_ranges(&self) -> Option<Vec<Ipv4Net>> {
         if !self.managed.api_access.is_empty() {
             return Some(self.managed.api_access.clone());
@@ -36,11 +35,12 @@ impl Inputs<'_> {
         !wanted.is_empty() && (present.is_empty() || !present.iter().all(stays))
     }
 
-    /// Nothing tells the address from which the cloud sees this command, so any narrower list may lock it out.
+    /// Nothing tells the address from which the cloud sees this command, so any narrower list may
+    /// lock it out.
     pub fn refuse_lockout_before_drain(&self, observed: &[Observed]) -> Result<()> {
         let drains = observed
             .iter()
-            .any(|resource| resource.id.kind == POOL_NODES);
+            .any(|resource| resource.id.kind == ResourceKind::PoolNodes);
         ensure!(
             !drains || !self.narrows_api_access(),
             "nothing was changed, because narrowing spec.kubernetesApiAccess could lock this command out before it has \

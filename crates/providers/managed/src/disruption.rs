@@ -2,7 +2,8 @@
 
 use windlass_plan::{Action, Change, Step};
 
-/// The attributes for whose change the cloud replaces every node. GKE can't give running machines other labels.
+/// The attributes for whose change the cloud replaces every node. GKE can't give running machines
+/// other labels.
 const REPLACING: [&str; 3] = [
     "version",
     "orchestrator_version",
@@ -35,10 +36,7 @@ pub(crate) fn group_disrupted_by(step: &Step) -> Option<String> {
         Action::Update => step.changes.iter().any(terminates_nodes),
         Action::Replace | Action::Delete => true,
     };
-    step.properties["group"]
-        .as_str()
-        .filter(|_| disrupts)
-        .map(str::to_owned)
+    step.facts.group.clone().filter(|_| disrupts)
 }
 
 #[cfg(test)]
@@ -49,16 +47,17 @@ mod tests {
     use super::*;
 
     /// Null stands for a pool that does not exist.
-    fn disrupts(mut before: Value, mut after: Value) -> bool {
-        let id = ResourceId::new("pool", "a");
-        let (mut observed, mut desired) = (Vec::new(), Vec::new());
+    fn disrupts(before: Value, after: Value) -> bool {
+        let id = ResourceId::terraform("pool", "a");
+        let mut observed = Vec::new();
+        let mut desired = Vec::new();
         if !before.is_null() {
-            before["group"] = json!("nodes");
             observed.push(Observed::new(id.clone(), before));
+            observed[0].set_group("nodes");
         }
         if !after.is_null() {
-            after["group"] = json!("nodes");
             desired.push(Desired::new(id, after, ""));
+            desired[0].set_group("nodes");
         }
         group_disrupted_by(&plan(&desired, &observed).unwrap().steps[0])
             .is_some_and(|group| group == "nodes")

@@ -1,19 +1,21 @@
-//! Clusters that EKS, GKE or AKS runs. Each cloud has a pure model, and OpenTofu carries it out.
+//! Clusters that EKS, GKE or AKS runs.
+//!
+//! `eks`, `gke` and `aks` each turn a cluster into a Terraform module, and OpenTofu carries that
+//! out. [`Service`] chooses between them, and `backend` implements the provider traits.
 
-mod account;
 mod aks;
-mod aks_account;
 mod api_access;
-mod deletion;
+mod backend;
 mod disruption;
-mod driver;
 mod eks;
-mod eks_addons;
 mod gke;
+mod inputs;
 mod pools;
+mod schema;
 mod service;
 #[cfg(test)]
 mod tests;
 mod volumes;
 
-pub use driver::Managed;
+pub use backend::backend;
+pub use service::Service;

@@ -1,29 +1,18 @@
 //! The node pools that exist, and how one is replaced. Everything here is pure.
 
 use anyhow::{Result, bail};
-use serde_json::{Value, json};
-use windlass_ops::POOL_NODES;
-use windlass_plan::{Condition, Desired, Observed, ResourceId};
+use serde_json::Value;
+use windlass_plan::{Condition, Desired, Observed, ResourceKind};
 use windlass_spec::managed::{GROUP_LABEL, Pool};
+use windlass_terraform::json::text_or_empty;
 
-use crate::service::Inputs;
+use crate::inputs::Inputs;
+use crate::schema::PoolSchema;
 
-/// How a cloud's Terraform provider describes a pool.
-pub(crate) struct PoolKind {
-    pub kind: &'static str,
-    /// The attribute with its name in the cloud.
-    pub name: &'static str,
-    /// JSON pointers into its attributes: to the number of its nodes, and to their labels.
-    pub size: &'static str,
-    pub labels: &'static str,
-    /// The key of the label in which the cloud gives each node its pool's name.
-    pub node_label: &'static str,
-}
-
-impl PoolKind {
+impl PoolSchema {
     /// The attributes of the pool that has this name in the cloud, or null.
-    pub fn named<'a>(&self, given: &'a Inputs, name: &str) -> &'a Value {
-        given
+    pub fn named<'a>(&self, inputs: &'a Inputs, name: &str) -> &'a Value {
+        inputs
             .existing(self.kind)
             .into_iter()
             .find(|pool| pool[self.name] == name)
@@ -38,23 +27,24 @@ impl PoolKind {
         pool.pointer(self.labels)?[GROUP_LABEL].as_str()
     }
 
-    /// The size of the pool that a new one of `group` replaces, or else 0. An autoscaler may have grown that pool, and
-    /// its pods need as much room in the new one. On GKE, each `zone` has a pool of its own.
+    /// The size of the pool that a new one of `group` replaces, or else 0. An autoscaler may have
+    /// grown that pool, and its pods need as much room in the new one. On GKE, each `zone` has a
+    /// pool of its own.
     pub fn size_of_predecessor(
         &self,
-        given: &Inputs,
+        inputs: &Inputs,
         group: &Pool,
         name: &str,
         zone: Option<&str>,
     ) -> u32 {
-        if !self.named(given, name).is_null() {
+        if !self.named(inputs, name).is_null() {
             return 0;
         }
         let is_predecessor = |pool: &&Value| {
             self.group_of(pool) == Some(group.name.as_str())
                 && zone.is_none_or(|zone| pool["node_locations"][0] == zone)
         };
-        given
+        inputs
             .existing(self.kind)
             .into_iter()
             .filter(is_predecessor)
@@ -63,34 +53,31 @@ impl PoolKind {
             .unwrap_or(0)
     }
 
-    /// Adds the nodes of each pool that is no longer wanted. The plan then drains them after it has created the new
-    /// pools, and before it deletes theirs.
+    /// Adds the nodes of each pool that is no longer wanted. The plan then drains them after it has
+    /// created the new pools, and before it deletes theirs.
     pub fn add_drains(&self, desired: &[Desired], observed: &mut Vec<Observed>) {
         let is_unwanted = |pool: &Observed| {
-            pool.id.kind == self.kind && desired.iter().all(|wanted| wanted.id != pool.id)
+            pool.id.kind == ResourceKind::Terraform(self.kind)
+                && desired.iter().all(|wanted| wanted.id != pool.id)
         };
         let mut drains = Vec::new();
         for pool in observed.iter_mut().filter(|pool| is_unwanted(pool)) {
             if let Some(group) = self.group_of(&pool.properties).map(str::to_owned) {
-                pool.properties["group"] = json!(group);
+                pool.set_group(&group);
             }
-            let id = ResourceId::new(
-                POOL_NODES,
-                pool.properties[self.name].as_str().unwrap_or_default(),
-            );
-            let properties =
-                json!({ "group": pool.properties["group"], "nodeLabel": self.node_label });
-            drains.push(Observed::new(id, properties).needs([pool.id.clone()]));
+            let name = text_or_empty(&pool.properties[self.name]);
+            let nodes = Observed::pool_nodes(name, pool.facts.group.as_deref(), self.node_label);
+            drains.push(nodes.needs([pool.id.clone()]));
         }
         observed.extend(drains);
     }
 
-    /// The cloud would refuse the successor, because it would have the name of the pool that is still there.
+    /// The cloud would refuse the successor, because it would have the name of the pool that is
+    /// still there.
     pub fn refuse_replacement_under_one_name(&self, observed: &[Observed]) -> Result<()> {
-        for pool in observed
-            .iter()
-            .filter(|pool| pool.id.kind == self.kind && !has_failed(&pool.properties))
-        {
+        for pool in observed.iter().filter(|pool| {
+            pool.id.kind == ResourceKind::Terraform(self.kind) && !has_failed(&pool.properties)
+        }) {
             if let Condition::NeedsReplacing(cause) = &pool.condition {
                 bail!(
                     "nothing was changed, because {} would have to be replaced under its own name: {cause}\n\
@@ -104,7 +91,8 @@ impl PoolKind {
     }
 }
 
-/// EKS never tries again with a node group whose nodes did not start, for instance for lack of quota.
+/// EKS never tries again with a node group whose nodes did not start, for instance for lack of
+/// quota.
 pub(crate) fn has_failed(pool: &Value) -> bool {
     pool["status"] == "CREATE_FAILED"
 }

@@ -1,151 +1,107 @@
-//! What differs from one cloud's service to another's, and what their models share.
+//! The three managed services. Every decision that differs between them is a match on [`Service`],
+//! with no wildcard.
 
-use anyhow::Result;
-use serde_json::{Value, json};
-use windlass_spec::managed::{Managed, Pool};
-use windlass_spec::{Cluster, Lock, Revision, Taint, shortened};
+use std::rc::Rc;
+
+use anyhow::{Context, Result};
+use windlass_provider::CloudAccount;
+use windlass_spec::{Cluster, Lockfile};
 use windlass_terraform::Module;
-use windlass_tofu::Known;
+use windlass_tofu::{Attributes, Part, SpecialTypes};
 
-use crate::pools::PoolKind;
+use crate::inputs::Inputs;
+use crate::schema::Schema;
+use crate::{aks, eks, gke};
 
-/// The label of the cluster's own block.
-pub(crate) const OWN: &str = "own";
-/// The tag that makes a resource ours, where a key may have no slash.
-pub(crate) const ID: &str = "windlass-cluster-id";
-
-pub(crate) struct Inputs<'a> {
-    pub cluster: &'a Cluster,
-    pub managed: &'a Managed,
-    pub lock: &'a Lock,
-    /// Absent for the Terraform target.
-    pub known: Option<&'a Known>,
+#[derive(Clone)]
+pub enum Service {
+    Eks {
+        /// This is absent in a build without AWS's SDK.
+        account: Option<Rc<dyn CloudAccount>>,
+    },
+    Gke,
+    Aks,
 }
 
-pub(crate) struct Service {
-    /// Of the cluster's own resource.
-    pub kind: &'static str,
-    pub pools: PoolKind,
-    pub model: fn(&Inputs) -> Module,
-    /// Fails if the cloud would not make the change from what exists, or would break the cluster by it.
-    pub check_change: fn(&Inputs) -> Result<()>,
-    /// From that resource's attributes: the ranges that may reach the API.
-    pub api_ranges: fn(&Value) -> Vec<&Value>,
-    /// From that resource's attributes: the server, its authority in Base64, and its version.
-    pub access: fn(&Value) -> [&Value; 3],
-    /// The program that gives credentials, its arguments, and how to get it.
-    pub plugin: fn(&Value, &Lock) -> (&'static str, Vec<String>, &'static str),
-}
-
-impl Inputs<'_> {
-    /// The cluster's `spec`, with each value in its one proper form.
-    pub fn spec(&self) -> &Value {
-        &self.cluster.addons.spec
+impl Service {
+    pub(crate) fn schema(&self) -> &'static Schema {
+        match self {
+            Self::Eks { .. } => &eks::SCHEMA,
+            Self::Gke => &gke::SCHEMA,
+            Self::Aks => &aks::SCHEMA,
+        }
     }
 
-    pub fn minor(&self) -> String {
-        format!("1.{}", self.cluster.kubernetes_version.minor())
+    pub(crate) fn inputs<'a>(
+        &self,
+        cluster: &'a Cluster,
+        lock: &'a Lockfile,
+        known: Option<&'a Attributes>,
+    ) -> Result<Inputs<'a>> {
+        let managed = cluster
+            .managed()
+            .context("the cluster is not a managed one")?;
+        Ok(Inputs {
+            cluster,
+            managed,
+            lock,
+            schema: self.schema(),
+            known,
+        })
     }
 
-    pub fn name(&self, limit: usize) -> String {
-        shortened(&self.cluster.name.dashed(), limit)
+    pub(crate) fn model(&self, inputs: &Inputs) -> Module {
+        match self {
+            Self::Eks { .. } => eks::model(inputs),
+            Self::Gke => gke::model(inputs),
+            Self::Aks => aks::model(inputs),
+        }
     }
 
-    pub fn extra(&self) -> &Value {
-        &self.spec()["target"]["terraform"]["providerExtraConfig"]
+    /// Fails if the cloud would not make the change from what exists, or would break the cluster by
+    /// it.
+    pub(crate) fn check_change(&self, inputs: &Inputs) -> Result<()> {
+        match self {
+            Self::Eks { .. } => Ok(()),
+            Self::Gke => gke::check_change(inputs),
+            Self::Aks => aks::check_change(inputs),
+        }
     }
 
-    pub fn tags(&self, own: Value) -> Value {
-        let all = [&self.spec()["cloudLabels"], &own]
-            .into_iter()
-            .filter_map(Value::as_object)
-            .flatten();
-        all.map(|(key, value)| (key.as_str(), value.clone()))
-            .chain([(ID, json!(self.lock.id))])
-            .collect()
+    /// A pool that is deleted by itself waits for PodDisruptionBudgets, which can't hold while its
+    /// whole cluster goes. So pools are left to go with the cluster, except on EKS, which refuses
+    /// that.
+    pub(crate) fn special_types(&self) -> SpecialTypes {
+        match self {
+            Self::Eks { .. } => SpecialTypes {
+                parts: &[Part {
+                    kind: eks::ADDON,
+                    of: eks::CLUSTER,
+                }],
+                grants: &[],
+            },
+            Self::Gke => SpecialTypes {
+                parts: &[Part {
+                    kind: gke::POOL,
+                    of: gke::CLUSTER,
+                }],
+                grants: windlass_gce::GRANT_TYPES,
+            },
+            Self::Aks => SpecialTypes {
+                parts: &[Part {
+                    kind: aks::POOL,
+                    of: aks::CLUSTER,
+                }],
+                grants: &[],
+            },
+        }
     }
 
-    /// The providers give up after about an hour, while the cloud goes on. GKE upgrades one node at a time and gives
-    /// each an hour to drain, and one operation may have to wait for those on the other pools. So this allows an hour
-    /// for each of the cluster's nodes, in whole days so that it seldom changes.
-    pub fn rollout_timeout(&self) -> String {
-        let nodes: u64 = self
-            .managed
-            .pools
-            .iter()
-            .map(|pool| u64::from(pool.max_size))
-            .sum();
-        format!("{}h", nodes.div_ceil(24).max(1) * 24)
+    /// The account in which load balancers outlive the cluster, unless Windlass deletes them.
+    pub(crate) fn load_balancer_account(&self) -> Option<&dyn CloudAccount> {
+        match self {
+            Self::Eks { account } => account.as_deref(),
+            Self::Gke | Self::Aks => None,
+        }
     }
-
-    /// The block `timeouts` of a control plane or a pool.
-    pub fn timeouts(&self) -> Value {
-        json!({ "create": "2h", "update": self.rollout_timeout(), "delete": self.rollout_timeout() })
-    }
-
-    pub fn has_private_nodes(&self) -> bool {
-        self.managed.subnets.iter().any(|subnet| subnet.is_private)
-    }
-
-    /// The attributes of each resource of this type that exists.
-    pub fn existing(&self, kind: &str) -> Vec<&Value> {
-        let is_of_kind = |address: &str| address.split('.').next() == Some(kind);
-        self.known
-            .into_iter()
-            .flatten()
-            .filter(|(address, _)| is_of_kind(address))
-            .map(|(_, found)| found)
-            .collect()
-    }
-
-    pub fn attribute(&self, kind: &str, label: &str) -> &Value {
-        self.known
-            .and_then(|known| known.get(&format!("{kind}.{label}")))
-            .unwrap_or(&Value::Null)
-    }
-}
-
-/// A pool can't change these, so they are in its name, and a successor can exist beside it. Any change to what is
-/// hashed would replace the pools of every cluster.
-pub(crate) fn hash(pool: &Pool, fixed: &Value) -> String {
-    format!("{:.6}", Revision::of(&(&pool.name, fixed)))
-}
-
-pub(crate) fn root_size(pool: &Pool) -> u64 {
-    pool.spec["rootVolumeSize"].as_u64().unwrap_or(128)
-}
-
-pub(crate) fn is_spot(pool: &Pool) -> bool {
-    pool.spec["spot"] == true
-}
-
-pub(crate) fn purpose(pool: &Pool) -> String {
-    format!("group {} has {} machines", pool.name, pool.machine_type)
-}
-
-/// As AWS and Google write them.
-pub(crate) fn taints(pool: &Pool) -> Vec<Value> {
-    let effect = |own: &Taint| {
-        own.effect
-            .replace("No", "No_")
-            .replace("Prefer", "Prefer_")
-            .to_uppercase()
-    };
-    pool.taints
-        .iter()
-        .map(|own| json!({ "key": own.key, "value": own.value, "effect": effect(own) }))
-        .collect()
-}
-
-pub(crate) fn joined(mut body: Value, more: Value) -> Value {
-    more.as_object()
-        .into_iter()
-        .flatten()
-        .for_each(|(key, value)| body[key] = value.clone());
-    body
-}
-
-/// The items of a list, or none.
-pub(crate) fn items(list: &Value) -> Vec<&Value> {
-    list.as_array().into_iter().flatten().collect()
 }

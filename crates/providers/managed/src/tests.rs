@@ -2,12 +2,12 @@
 
 use serde_json::{Value, json};
 use windlass_plan::{Condition, Desired, Observed, ResourceId};
-use windlass_spec::{Architecture, Cluster, ClusterId, Lock, Manifest, yaml};
+use windlass_spec::{Architecture, Cluster, ClusterId, Lockfile, Manifest, Platform, yaml};
 use windlass_terraform::{Block, Module};
-use windlass_tofu::Known;
+use windlass_tofu::Attributes;
 
-use crate::driver::{inputs, service};
-use crate::service::Inputs;
+use crate::inputs::Inputs;
+use crate::service::Service;
 use crate::{aks, eks, gke};
 
 const EKS: &str =
@@ -19,8 +19,8 @@ const RESTRICTED: &str = "kubernetesApiAccess: [203.0.113.0/24]";
 
 struct Case {
     cluster: Cluster,
-    lock: Lock,
-    known: Known,
+    lock: Lockfile,
+    known: Attributes,
 }
 
 impl Case {
@@ -39,7 +39,7 @@ impl Case {
             .resolve(None)
             .unwrap()
             .0;
-        let lock = Lock::new(
+        let lock = Lockfile::new(
             &cluster,
             ClusterId::from_random([1; 8]),
             Architecture::Amd64,
@@ -49,7 +49,7 @@ impl Case {
         Self {
             cluster,
             lock,
-            known: Known::new(),
+            known: Attributes::new(),
         }
     }
 
@@ -58,12 +58,23 @@ impl Case {
         self
     }
 
+    fn service(&self) -> Service {
+        match self.cluster.platform {
+            Platform::Eks => Service::Eks { account: None },
+            Platform::Gke => Service::Gke,
+            Platform::Aks => Service::Aks,
+            other => panic!("{other} is not a managed platform"),
+        }
+    }
+
     fn inputs(&self) -> Inputs<'_> {
-        inputs(&self.cluster, &self.lock, Some(&self.known)).unwrap()
+        self.service()
+            .inputs(&self.cluster, &self.lock, Some(&self.known))
+            .unwrap()
     }
 
     fn module(&self) -> Module {
-        (service(self.cluster.cloud).model)(&self.inputs())
+        self.service().model(&self.inputs())
     }
 
     fn block(&self, identity: &str) -> Option<Block> {
@@ -74,7 +85,7 @@ impl Case {
     }
 
     fn control_plane(&self) -> Block {
-        self.block(&format!("{}.own", service(self.cluster.cloud).kind))
+        self.block(&format!("{}.own", self.service().schema().kind))
             .unwrap()
     }
 
@@ -87,11 +98,12 @@ impl Case {
     }
 
     fn pool_name(&self) -> Value {
-        self.pool().body[service(self.cluster.cloud).pools.name].clone()
+        self.pool().body[self.service().schema().pools.name].clone()
     }
 
     fn refusal(&self) -> Option<String> {
-        (service(self.cluster.cloud).check_change)(&self.inputs())
+        self.service()
+            .check_change(&self.inputs())
             .err()
             .map(|error| error.to_string())
     }
@@ -111,7 +123,8 @@ fn a_pool_that_must_be_replaced_keeps_its_address_and_is_created_first() {
     }
 }
 
-/// These are the names that Windlass 0.1.0 gives. With another, an apply would replace the pools of existing clusters.
+/// These are the names that Windlass 0.1.0 gives. With another, an apply would replace the pools of
+/// existing clusters.
 #[test]
 fn the_names_of_pools_never_change() {
     assert_eq!(
@@ -144,12 +157,12 @@ fn a_successor_starts_as_large_as_the_autoscaler_has_made_the_old_pool() {
 fn an_old_pool_is_drained_after_the_new_one_is_created_and_before_it_is_deleted() {
     let old = json!({ "name": "nodes-b-111111", "node_config": [{ "labels": { "windlass/group": "nodes" } }] });
     let desired = [Desired::new(
-        ResourceId::new(gke::POOL, "new"),
+        ResourceId::terraform(gke::POOL, "new"),
         json!({}),
         "",
     )];
-    let mut observed = vec![Observed::new(ResourceId::new(gke::POOL, "old"), old)];
-    gke::SERVICE.pools.add_drains(&desired, &mut observed);
+    let mut observed = vec![Observed::new(ResourceId::terraform(gke::POOL, "old"), old)];
+    gke::SCHEMA.pools.add_drains(&desired, &mut observed);
     let plan = windlass_plan::plan(&desired, &observed).unwrap();
     let outline = plan.steps.iter().map(|step| {
         let after: Vec<&str> = step.after.iter().map(|id| id.name.as_str()).collect();
@@ -200,10 +213,10 @@ fn only_a_node_group_that_eks_has_given_up_on_is_replaced_under_its_own_name() {
             .pool();
         assert_eq!(pool.is_broken, is_broken);
         assert_eq!(pool.body["lifecycle"]["create_before_destroy"], !is_broken);
-        let replaced = Observed::new(ResourceId::new(eks::POOL, "nodes"), attributes)
+        let replaced = Observed::new(ResourceId::terraform(eks::POOL, "nodes"), attributes)
             .condition(Condition::NeedsReplacing(String::new()));
         assert_eq!(
-            eks::SERVICE
+            eks::SCHEMA
                 .pools
                 .refuse_replacement_under_one_name(&[replaced])
                 .is_ok(),

@@ -1,7 +1,8 @@
-//! What becomes of each PersistentVolume's data when its managed cluster is deleted. Everything here is pure.
+//! What becomes of each PersistentVolume's data when its managed cluster is deleted. Everything
+//! here is pure.
 
 use anyhow::{Result, bail};
-use windlass_ops::{DriverVolume, Volume};
+use windlass_provider::{DriverVolume, Volume};
 use windlass_spec::ClusterName;
 
 fn listed(volume: &DriverVolume, is_proven: bool) -> Volume {
@@ -22,7 +23,8 @@ pub(crate) fn on_eks(all: &[DriverVolume]) -> Vec<Volume> {
         .collect()
 }
 
-/// The persistent disks. Only those that the cluster's driver has made in `project` count as the cluster's.
+/// The persistent disks. Only those that the cluster's driver has made in `project` count as the
+/// cluster's.
 pub(crate) fn on_gke(all: &[DriverVolume], project: &str) -> Vec<Volume> {
     let prefix = format!("projects/{project}/");
     let disk = |volume: &DriverVolume| match volume.handle.strip_prefix(&prefix) {
@@ -38,7 +40,8 @@ pub(crate) fn on_gke(all: &[DriverVolume], project: &str) -> Vec<Volume> {
         .collect()
 }
 
-/// A disk's handle is its Azure id. That of a file share or a blob container starts with its resource group and `#`.
+/// A disk's handle is its Azure id. That of a file share or a blob container starts with its
+/// resource group and `#`.
 fn resource_group(volume: &DriverVolume) -> Option<String> {
     let handle = volume.handle.to_lowercase();
     let in_id = handle
@@ -56,8 +59,9 @@ fn resource_group(volume: &DriverVolume) -> Option<String> {
         .or(in_attributes.map(|(_, group)| group.to_lowercase()))
 }
 
-/// Azure's volumes. Those that count as the cluster's are in its node resource group, which AKS deletes with it.
-/// That group is the drivers' default, so a volume that names none is taken to be there.
+/// Azure's volumes. Those that count as the cluster's are in its node resource group, which AKS
+/// deletes with it. That group is the drivers' default, so a volume that names none is taken to be
+/// there.
 pub(crate) fn on_aks(all: &[DriverVolume], node_resource_group: &str) -> Vec<Volume> {
     let is_in_group = |volume| {
         resource_group(volume).is_none_or(|group| group.eq_ignore_ascii_case(node_resource_group))
@@ -70,7 +74,8 @@ pub(crate) fn on_aks(all: &[DriverVolume], node_resource_group: &str) -> Vec<Vol
         .collect()
 }
 
-/// Always fails, naming what is known to be lost. A retained disk whose PersistentVolume is gone does not show in the API.
+/// Always fails, naming what is known to be lost. A retained disk whose PersistentVolume is gone
+/// does not show in the API.
 pub(crate) fn refuse_loss_on_aks(name: &ClusterName, volumes: Result<Vec<Volume>>) -> Result<()> {
     let command = format!("`windlass delete cluster {name} --delete-volumes --yes`");
     let volumes = match volumes {
@@ -107,6 +112,7 @@ pub(crate) fn refuse_loss_on_aks(name: &ClusterName, volumes: Result<Vec<Volume>
 
 #[cfg(test)]
 mod tests {
+
     use super::*;
 
     fn volume(driver: &str, handle: &str, claim: &str) -> DriverVolume {

@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::net::Ipv4Addr;
 
 use ipnet::Ipv4Net;
-use windlass_node::{Boot, Report};
+use windlass_protocol::{Boot, Report};
 
-/// Each key's values, as `say` has printed them.
+/// The values of each key, as `say` in `host.sh` has printed them.
 #[derive(Default)]
 pub(crate) struct Facts(HashMap<String, Vec<String>>);
 
-/// Whose a host is.
+/// The file that says which cluster a host belongs to.
 pub(crate) struct Marker<'a> {
     /// The cluster's id, and the host's name there.
     pub owner: &'a str,
@@ -19,13 +19,22 @@ pub(crate) struct Marker<'a> {
 }
 
 impl Marker<'_> {
+    pub fn cluster_id(&self) -> &str {
+        self.owner.split_once(' ').unwrap_or_default().0
+    }
+
+    pub fn host_name(&self) -> &str {
+        self.owner.split_once(' ').unwrap_or_default().1
+    }
+
     pub fn text(&self) -> String {
         format!("{}\n{}\n{}\n", self.owner, self.cluster, self.store)
     }
 }
 
-/// A node can write anything there, and that must not stop a command such as `delete`.
-pub(crate) fn report_in(bytes: &[u8]) -> Option<Report> {
+/// A damaged report counts as none. A node can write anything, and that must not stop a command
+/// such as `delete`.
+pub(crate) fn parse_report(bytes: &[u8]) -> Option<Report> {
     windlass_state::decode("the report", bytes).ok()
 }
 
@@ -47,11 +56,12 @@ impl Facts {
         self.0.contains_key(key)
     }
 
+    /// Returns the first value of a key, which is empty if the host has not said it.
     pub fn one(&self, key: &str) -> &str {
         self.all(key).next().unwrap_or_default()
     }
 
-    /// By Kubernetes' name for it, if that is amd64 or arm64.
+    /// Returns the host's architecture, under Kubernetes' name if it is amd64 or arm64.
     pub fn architecture(&self) -> &str {
         match self.one("machine") {
             "x86_64" => "amd64",
@@ -60,7 +70,7 @@ impl Facts {
         }
     }
 
-    /// The minor of its glibc 2.
+    /// The minor version of its glibc 2.
     pub fn glibc(&self) -> Option<u32> {
         self.one("libc")
             .strip_prefix("glibc 2.")?
@@ -80,48 +90,40 @@ impl Facts {
         })
     }
 
-    pub fn is_of(&self, owner: &str) -> bool {
+    pub fn is_owned_by(&self, owner: &str) -> bool {
         self.marker().is_some_and(|marker| marker.owner == owner)
     }
 
-    /// The one that its node was given.
+    /// The address that its node was given.
     pub fn node_address(&self) -> Option<Ipv4Addr> {
-        Some(
-            windlass_state::decode::<Boot>("", self.one("boot").as_bytes())
-                .ok()?
-                .in_place?
-                .address,
-        )
+        let boot: Boot = windlass_state::decode("", self.one("boot").as_bytes()).ok()?;
+        Some(boot.in_place?.address)
     }
 
     pub fn report(&self) -> Option<Report> {
-        report_in(self.one("report").strip_prefix('+')?.as_bytes())
+        parse_report(self.one("report").strip_prefix('+')?.as_bytes())
     }
 
-    /// Each address with its link's range.
+    /// Returns each address with its prefix length, after the name of its link.
     pub fn ranges(&self) -> impl Iterator<Item = (&str, Ipv4Net)> {
-        self.all("range")
-            .filter_map(|text| text.split_once(' '))
-            .filter_map(|(link, range)| {
-                Some((
-                    link,
-                    range
-                        .parse()
-                        .ok()
-                        .or(range.parse::<Ipv4Addr>().ok().map(Ipv4Net::from))?,
-                ))
-            })
+        self.all("range").filter_map(|text| {
+            let (link, range) = text.split_once(' ')?;
+            // The address of a point-to-point link is printed without a prefix length.
+            let single = || range.parse::<Ipv4Addr>().ok().map(Ipv4Net::from);
+            Some((link, range.parse().ok().or_else(single)?))
+        })
     }
 
     pub fn has_address(&self, address: Ipv4Addr) -> bool {
         self.ranges().any(|(_, range)| range.addr() == address)
     }
 
+    /// The address from which the host sends along its default route.
     pub fn default_address(&self) -> Option<Ipv4Addr> {
         let after = |word: &str| {
             self.one("route")
                 .split(' ')
-                .skip_while(|own| *own != word)
+                .skip_while(|found| *found != word)
                 .nth(1)
         };
         let of_link = || {

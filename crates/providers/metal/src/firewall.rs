@@ -1,14 +1,16 @@
 //! Whether a host's firewall lets the pods' packets through.
 //!
-//! Probing ports shows only what hosts send to each other. A pod's packets are forwarded, and come from another range,
-//! so a host that drops them gives a node that is Ready while its pods reach nothing.
+//! Probing ports shows only what hosts send to each other. A pod's packets are forwarded, and come
+//! from another range, so a host that drops them gives a node that is Ready while its pods reach
+//! nothing.
 
 use ipnet::Ipv4Net;
 
 use crate::facts::Facts;
 use crate::script::quoted;
 
-/// The programs whose `-save` output `inspect` reports. Rules of both of iptables' backends apply to each packet.
+/// The binaries whose `-save` output `inspect` reports. Rules of both of iptables' backends apply
+/// to each packet.
 const IPTABLES: [&str; 2] = ["iptables", "iptables-legacy"];
 
 /// The ranges from and to which rules accept packets with no further condition.
@@ -35,7 +37,7 @@ impl Accepted {
 
 #[derive(Default)]
 struct Chain {
-    /// By its policy, or by a rule with no condition.
+    /// Whether it drops packets, by its policy or by a rule with no condition.
     drops: bool,
     accepted: Accepted,
 }
@@ -46,7 +48,8 @@ impl Chain {
     }
 }
 
-/// Reads a built-in chain from the table `filter`, with the chains that it jumps to with no condition.
+/// Reads a built-in chain from the table `filter`, with the chains that it jumps to with no
+/// condition.
 fn iptables_chain(saved: &str, name: &str) -> Chain {
     let mut chain = Chain::default();
     let has_dropping_policy = saved
@@ -95,7 +98,7 @@ fn follow_iptables<'a>(
 /// The chains of an nftables ruleset that see forwarded IPv4 packets, each as `FAMILY TABLE CHAIN`.
 fn nft_forward_chains(ruleset: &str) -> Vec<([&str; 3], Chain)> {
     let mut chains: Vec<([&str; 3], Chain)> = Vec::new();
-    let mut place = [""; 3];
+    let mut chain_path = [""; 3];
     let mut is_reachable = false;
     for line in ruleset.lines() {
         let rule = line.split(" comment ").next().unwrap_or_default();
@@ -104,16 +107,16 @@ fn nft_forward_chains(ruleset: &str) -> Vec<([&str; 3], Chain)> {
             .filter(|word| *word != "counter")
             .collect();
         match (&words[..], chains.last_mut().filter(|_| is_reachable)) {
-            (["table", family, table, "{", ..], _) => place = [*family, *table, ""],
+            (["table", family, table, "{", ..], _) => chain_path = [*family, *table, ""],
             (["chain", name, "{", ..], _) => {
-                place[2] = *name;
+                chain_path[2] = *name;
                 is_reachable = false;
             }
             (["type", "filter", "hook", "forward", ..], _)
-                if ["ip", "inet"].contains(&place[0]) =>
+                if ["ip", "inet"].contains(&chain_path[0]) =>
             {
                 chains.push((
-                    place,
+                    chain_path,
                     Chain {
                         drops: line.contains("policy drop;"),
                         ..Chain::default()
@@ -138,7 +141,7 @@ fn nft_forward_chains(ruleset: &str) -> Vec<([&str; 3], Chain)> {
     chains
 }
 
-fn of_firewalld(facts: &Facts, pods: Ipv4Net) -> Option<String> {
+fn firewalld_fault(facts: &Facts, pods: Ipv4Net) -> Option<String> {
     let mut trusted = facts
         .one("firewalld-trusted")
         .split_whitespace()
@@ -153,7 +156,7 @@ fn of_firewalld(facts: &Facts, pods: Ipv4Net) -> Option<String> {
     })
 }
 
-fn of_iptables(program: &str, saved: &str, pods: Ipv4Net) -> Option<String> {
+fn iptables_fault(binary: &str, saved: &str, pods: Ipv4Net) -> Option<String> {
     let forward = iptables_chain(saved, "FORWARD");
     if saved
         .lines()
@@ -171,8 +174,8 @@ fn of_iptables(program: &str, saved: &str, pods: Ipv4Net) -> Option<String> {
     }
     forward.blocks(pods).then(|| {
         format!(
-            "the FORWARD chain of {program} drops the pods' packets; run \
-             `{program} -I FORWARD -s {pods} -j ACCEPT && {program} -I FORWARD -d {pods} -j ACCEPT`, \
+            "the FORWARD chain of {binary} drops the pods' packets; run \
+             `{binary} -I FORWARD -s {pods} -j ACCEPT && {binary} -I FORWARD -d {pods} -j ACCEPT`, \
              and add that to the rules that are loaded at boot"
         )
     })
@@ -182,25 +185,25 @@ fn of_iptables(program: &str, saved: &str, pods: Ipv4Net) -> Option<String> {
 pub(crate) fn faults(facts: &Facts, pods: Ipv4Net) -> Vec<String> {
     let mut faults = Vec::new();
     if facts.has("firewalld") {
-        faults.extend(of_firewalld(facts, pods));
+        faults.extend(firewalld_fault(facts, pods));
     }
-    for program in IPTABLES {
-        let saved = facts.one(program);
+    for binary in IPTABLES {
+        let saved = facts.one(binary);
         // With its iptables backend, firewalld's rules are here, and its zones have decided above.
-        let is_firewallds = facts.has("firewalld") && saved.contains(":FORWARD_direct ");
-        let is_seen = program != IPTABLES[0] && saved == facts.one(IPTABLES[0]);
-        if !is_firewallds && !is_seen {
-            faults.extend(of_iptables(program, saved, pods));
+        let is_from_firewalld = facts.has("firewalld") && saved.contains(":FORWARD_direct ");
+        let is_duplicate = binary != IPTABLES[0] && saved == facts.one(IPTABLES[0]);
+        if !is_from_firewalld && !is_duplicate {
+            faults.extend(iptables_fault(binary, saved, pods));
         }
     }
-    for (place, chain) in nft_forward_chains(facts.one("nftables")) {
-        let is_of_iptables =
-            place == ["ip", "filter", "FORWARD"] && !facts.one(IPTABLES[0]).is_empty();
-        if place[1] != "firewalld" && !is_of_iptables && chain.blocks(pods) {
-            let place = place.map(quoted).join(" ");
+    for (chain_path, chain) in nft_forward_chains(facts.one("nftables")) {
+        let is_from_iptables =
+            chain_path == ["ip", "filter", "FORWARD"] && !facts.one(IPTABLES[0]).is_empty();
+        if chain_path[1] != "firewalld" && !is_from_iptables && chain.blocks(pods) {
+            let chain_path = chain_path.map(quoted).join(" ");
             faults.push(format!(
-                "the nftables chain {place} drops the pods' packets; run \
-                 `nft insert rule {place} ip saddr {pods} accept && nft insert rule {place} ip daddr {pods} accept`, \
+                "the nftables chain {chain_path} drops the pods' packets; run \
+                 `nft insert rule {chain_path} ip saddr {pods} accept && nft insert rule {chain_path} ip daddr {pods} accept`, \
                  and add that to the rules that are loaded at boot"
             ));
         }

@@ -1,4 +1,4 @@
-//! The hosts that a cluster has taken, as its state lists them.
+//! The hosts that a cluster has enrolled, as its state lists them.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -7,62 +7,95 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
-use windlass_spec::{ClusterId, Download, Instance, Login, Role};
+use windlass_plan::{ResourceId, ResourceKind};
+use windlass_spec::{ClusterId, Download, Instance, Lockfile, Login, Role};
 use windlass_state::{Key, Prefix};
 
+use crate::connection::{Connection, NotOurs};
 use crate::script::Script;
-use crate::shell::{NotOurs, Shell};
-use crate::ssh::OutOfReach;
+use crate::ssh::Unreachable;
 
-/// Stored before the host gets its marker, and removed after that.
+/// The kinds of resource that only a cluster on hosts has.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum MetalKind {
+    /// A host's marker and its copy of the state. Its properties are a [`HostRecord`].
+    Host,
+}
+
+impl MetalKind {
+    pub fn of(kind: ResourceKind) -> Option<Self> {
+        [Self::Host].into_iter().find(|metal| metal.kind() == kind)
+    }
+
+    pub fn kind(self) -> ResourceKind {
+        match self {
+            Self::Host => ResourceKind::Provider("host"),
+        }
+    }
+}
+
+pub(crate) fn host_id(node: &Instance) -> ResourceId {
+    ResourceId::new(MetalKind::Host.kind(), &node.name)
+}
+
+pub(crate) fn disk_id(node: &Instance) -> Option<ResourceId> {
+    node.etcd_member.as_ref().map(ResourceId::etcd_disk)
+}
+
+/// A host in the state. The record is stored before the host gets its marker, and removed after the
+/// marker is.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Enrolled {
+pub(crate) struct HostRecord {
     #[serde(flatten)]
     pub login: Login,
     pub private_address: Ipv4Addr,
     pub node: Instance,
-    /// Absent if it runs this program.
+    /// The agent that the manifest pins. Without one, the host runs this binary.
     pub agent: Option<Download>,
-    /// It counts as gone, and is not cleaned.
+    /// A host that is given up counts as gone, and is not cleaned.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_given_up: bool,
 }
 
-pub(crate) type Records = BTreeMap<String, Enrolled>;
+/// The records by the hosts' names.
+pub(crate) type HostRecords = BTreeMap<String, HostRecord>;
 
-fn key() -> Key<Records> {
+fn key() -> Key<HostRecords> {
     Key::new("hosts.json")
 }
 
 #[derive(Clone)]
-pub(crate) struct Fleet {
-    pub state: Prefix,
-    pub id: ClusterId,
-}
-
-#[derive(Clone)]
 pub(crate) struct Host {
-    pub record: Enrolled,
-    pub shell: Arc<Shell>,
-    /// The first line of its marker.
+    pub record: HostRecord,
+    pub connection: Arc<Connection>,
+    /// The first line that its marker must have.
     pub owner: String,
 }
 
 impl Host {
     /// Runs nothing on a host that is no longer ours, such as one that has taken another's address.
     pub async fn run(&self, script: Script) -> Result<Vec<u8>> {
-        let outcome = self
-            .shell
-            .run(Script::new("own", [&self.owner]).and(script))
-            .await;
-        outcome.map_err(|error| {
-            if error.is::<OutOfReach>() {
-                error
-            } else {
-                error.context(format!("on {}", self.name()))
+        match self.connection.run(script.only_for(&self.owner)).await {
+            // An `Unreachable` names the host itself.
+            Err(error) if !error.is::<Unreachable>() => {
+                Err(error.context(format!("on {}", self.name())))
             }
-        })
+            result => result,
+        }
+    }
+
+    /// Runs a script that removes something. A host that is not ours has nothing of ours to remove.
+    pub async fn clean_up(&self, script: Script) -> Result<()> {
+        match self.run(script).await {
+            Err(error) if !error.is::<NotOurs>() => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// Returns `None` if the host answers over SSH, even if it is no longer ours.
+    pub async fn why_unreachable(&self) -> Option<Unreachable> {
+        self.run(Script::default()).await.err()?.downcast().ok()
     }
 
     pub fn name(&self) -> &str {
@@ -74,41 +107,56 @@ impl Host {
     }
 }
 
+/// All hosts of one cluster.
+#[derive(Clone)]
+pub(crate) struct Fleet {
+    pub state: Prefix,
+    pub id: ClusterId,
+}
+
 impl Fleet {
-    pub async fn records(&self) -> Result<Records> {
+    pub fn new(state: Prefix, lock: &Lockfile) -> Self {
+        Self {
+            state,
+            id: lock.id.clone(),
+        }
+    }
+
+    pub async fn records(&self) -> Result<HostRecords> {
         Ok(self.state.read(&key()).await?.unwrap_or_default())
     }
 
-    pub async fn change(&self, change: impl Fn(&mut Records)) -> Result<()> {
-        let changed = |before: Option<Records>| {
+    pub async fn change(&self, change: impl Fn(&mut HostRecords)) -> Result<()> {
+        let changed = |before: Option<HostRecords>| {
             let mut after = before.clone().unwrap_or_default();
             change(&mut after);
-            Some(after).filter(|after| Some(after) != before.as_ref())
+            (before.as_ref() != Some(&after)).then_some(after)
         };
         Ok(self.state.update(&key(), changed).await?)
     }
 
+    /// The first line of the marker of this cluster's host of that name.
     pub fn owner(&self, name: &str) -> String {
         format!("{} {name}", self.id)
     }
 
-    pub fn host_of(&self, record: Enrolled) -> Host {
+    pub fn host_of(&self, record: HostRecord) -> Host {
         Host {
-            shell: Shell::of(&record.login),
+            connection: Connection::to(&record.login),
             owner: self.owner(&record.node.name),
             record,
         }
     }
 
-    /// Control planes first, and none that is given up.
+    /// Returns the hosts that are not given up, with the control planes first.
     pub async fn hosts(&self) -> Result<Vec<Host>> {
-        let mut records: Vec<Enrolled> = self
-            .records()
-            .await?
-            .into_values()
-            .filter(|own| !own.is_given_up)
-            .collect();
-        records.sort_by_key(|own| (own.node.role, own.node.group.clone(), own.node.name.len()));
+        let mut records: Vec<HostRecord> = self.records().await?.into_values().collect();
+        records.retain(|record| !record.is_given_up);
+        // The names are in order already. Their length makes `nodes-10` follow `nodes-9`.
+        records.sort_by_key(|record| {
+            let node = &record.node;
+            (node.role, node.group.clone(), node.name.len())
+        });
         Ok(records
             .into_iter()
             .map(|record| self.host_of(record))
@@ -116,43 +164,50 @@ impl Fleet {
     }
 
     pub async fn control_planes(&self) -> Result<Vec<Host>> {
-        Ok(self
-            .hosts()
-            .await?
-            .into_iter()
-            .filter(Host::is_control_plane)
-            .collect())
+        let mut hosts = self.hosts().await?;
+        hosts.retain(Host::is_control_plane);
+        Ok(hosts)
     }
 
     pub async fn host(&self, name: &str) -> Result<Host> {
-        self.hosts()
+        self.find_host(name)
             .await?
-            .into_iter()
-            .find(|host| host.name() == name)
             .with_context(|| format!("host {name} is not enrolled"))
+    }
+
+    pub async fn find_host(&self, name: &str) -> Result<Option<Host>> {
+        let hosts = self.hosts().await?;
+        Ok(hosts.into_iter().find(|host| host.name() == name))
+    }
+
+    pub async fn find_host_of_member(&self, member: &str) -> Result<Option<Host>> {
+        let hosts = self.hosts().await?;
+        Ok(hosts
+            .into_iter()
+            .find(|host| host.record.node.etcd_member.as_deref() == Some(member)))
     }
 }
 
-/// Whether the error only says that the host is not there for us.
+/// Whether the error only says that the host is unreachable, or is no longer ours.
 pub(crate) fn is_absence(error: &anyhow::Error) -> bool {
-    error.is::<OutOfReach>() || error.is::<NotOurs>()
+    error.is::<Unreachable>() || error.is::<NotOurs>()
 }
 
-/// Runs a script on each host, and returns the names of those that missed it. The next plan brings them up to date, so
-/// one broken host stops nothing. It fails if it has failed wherever it ran.
+/// Runs a script on each host, and returns the names of those that missed it. The next plan brings
+/// those up to date, so one broken host stops nothing. It fails only if it has failed wherever it
+/// ran.
 pub(crate) async fn broadcast(hosts: &[Host], script: &Script) -> Result<Vec<String>> {
-    let outcomes = join_all(hosts.iter().map(|host| host.run(script.clone()))).await;
-    let missed: Vec<String> = hosts
-        .iter()
-        .zip(&outcomes)
-        .filter(|(_, own)| own.is_err())
-        .map(|(host, _)| host.name().into())
-        .collect();
-    match outcomes
-        .into_iter()
-        .filter_map(Result::err)
-        .find(|error| !is_absence(error))
-    {
+    let results = join_all(hosts.iter().map(|host| host.run(script.clone()))).await;
+    let mut missed = Vec::new();
+    let mut first_failure = None;
+    for (host, result) in hosts.iter().zip(results) {
+        let Err(error) = result else { continue };
+        missed.push(host.name().to_owned());
+        if first_failure.is_none() && !is_absence(&error) {
+            first_failure = Some(error);
+        }
+    }
+    match first_failure {
         Some(error) if missed.len() == hosts.len() => Err(error),
         _ => Ok(missed),
     }

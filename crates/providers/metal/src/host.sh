@@ -24,8 +24,8 @@ serve() {
     done
 }
 
-# own OWNER: ends the script unless this host is that cluster's, under that name.
-own() {
+# require_owner OWNER: ends the script unless this host is that cluster's, under that name.
+require_owner() {
     local found=
     [ ! -e "$MARKER" ] || read -r found <"$MARKER"
     [ "$found" = "$1" ] || exit "$NOT_OURS"
@@ -190,7 +190,7 @@ probe() {
 
 # claim OWNER: makes way for the marker, which is the first file of ours and the last.
 claim() {
-    [ ! -e "$MARKER" ] || own "$1"
+    [ ! -e "$MARKER" ] || require_owner "$1"
 }
 
 # Under SELinux, systemd runs a program only if it is labelled as one. A kernel can have SELinux with no policy, and

@@ -1,21 +1,25 @@
-//! Nodes on hosts that exist already. They reach neither the store nor the internet, so a command brings them all they
-//! need, and fetches what they have to say, over one SSH connection each.
+//! Nodes on hosts that exist already. The hosts reach neither the store nor the internet, so a
+//! command brings them all they need, and fetches their reports, over one SSH connection each.
 
+mod access;
+mod binaries;
 mod checks;
-mod copy;
+mod connection;
 mod driver;
 mod facts;
 mod firewall;
 mod fleet;
-mod parting;
-mod programs;
+mod infrastructure;
+mod machines;
+mod observe;
+mod pipe;
+mod release;
+mod remote_folders;
 mod script;
-mod shell;
-mod shelves;
 mod ssh;
-mod steps;
+mod state_copy;
 mod survey;
 mod tunnel;
 
-pub use driver::Metal;
-pub use parting::{discard, give_up};
+pub use driver::backend;
+pub use release::{check_can_give_up, discard, give_up};

@@ -7,21 +7,22 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use windlass_node::paths;
+use windlass_protocol::paths;
 
-pub(crate) const STATE: &str = paths::HANDED[0];
-pub(crate) const KEYS: &str = paths::HANDED[1];
-pub(crate) const BACKUPS: &str = paths::HANDED[2];
-pub(crate) const DISK: &str = paths::HANDED[3];
+pub(crate) const STATE: &str = paths::PERSISTENT_FOLDERS[0];
+pub(crate) const KEYS: &str = paths::PERSISTENT_FOLDERS[1];
+pub(crate) const BACKUPS: &str = paths::PERSISTENT_FOLDERS[2];
+pub(crate) const DISK: &str = paths::PERSISTENT_FOLDERS[3];
 pub(crate) const DUMPS: &str = "/var/lib/windlass/dumps";
 pub(crate) const REPORTS: &str = "/run/windlass/report";
 pub(crate) const AGENTS: &str = "/opt/windlass/agents";
-/// Its first line says whose the host is.
+/// The first line of this file says which cluster the host belongs to, and under which name.
 pub(crate) const MARKER: &str = "/etc/windlass/host";
 /// The exit code of a script that has found another marker, or none.
 pub(crate) const NOT_OURS: u8 = 77;
 
-/// What a new connection's shell reads first. It then says `mark` and a full stop, as after each script.
+/// Returns what a new connection's shell reads first. The shell then prints `mark` and a full stop,
+/// as it does after each script.
 pub(crate) fn prelude(mark: &str) -> String {
     let variables = [
         ("MARK", mark),
@@ -48,42 +49,50 @@ pub(crate) fn prelude(mark: &str) -> String {
 }
 
 pub(crate) fn quoted(word: &str) -> Cow<'_, str> {
-    let is_plain =
-        |character: char| character.is_ascii_alphanumeric() || "/-_.:".contains(character);
-    match !word.is_empty() && word.chars().all(is_plain) {
-        true => word.into(),
-        false => format!("'{}'", word.replace('\'', r"'\''")).into(),
-    }
+    // A NUL is all that shlex refuses, so this can't fail. Between quotes it is never taken for
+    // syntax.
+    shlex::Quoter::new()
+        .allow_nul(true)
+        .quote(word)
+        .unwrap_or(Cow::Borrowed("''"))
 }
 
 #[derive(Clone)]
 pub(crate) enum Content {
     Bytes(Arc<[u8]>),
-    /// With its length.
-    File(PathBuf, u64),
+    File { path: PathBuf, length: u64 },
 }
 
-/// It stops at its first error, and must be safe to repeat.
+/// A script stops at its first error. It must be safe to repeat, because it is sent again if its
+/// connection drops.
 #[derive(Clone, Default)]
 pub(crate) struct Script {
     pub text: String,
+    /// These follow the text through the connection, and each `put` takes the next one.
     pub files: Vec<Content>,
+    commands: Vec<&'static str>,
 }
 
 impl Script {
-    pub fn new(command: &str, words: impl IntoIterator<Item = impl Display>) -> Self {
+    pub fn new(command: &'static str, words: impl IntoIterator<Item = impl Display>) -> Self {
         Self::default().then(command, words)
     }
 
-    pub fn plain(command: &str) -> Self {
+    pub fn plain(command: &'static str) -> Self {
         Self::new(command, None::<&str>)
     }
 
-    pub fn then(mut self, command: &str, words: impl IntoIterator<Item = impl Display>) -> Self {
+    pub fn then(
+        mut self,
+        command: &'static str,
+        words: impl IntoIterator<Item = impl Display>,
+    ) -> Self {
+        self.commands.push(command);
         self.text += command;
-        words
-            .into_iter()
-            .for_each(|word| self.text += &format!(" {}", quoted(&word.to_string())));
+        for word in words {
+            self.text.push(' ');
+            self.text += &quoted(&word.to_string());
+        }
         self.text.push('\n');
         self
     }
@@ -91,10 +100,33 @@ impl Script {
     pub fn and(mut self, other: Self) -> Self {
         self.text += &other.text;
         self.files.extend(other.files);
+        self.commands.extend(other.commands);
         self
     }
 
-    /// A file that only root reads, and that outlives a power cut.
+    /// Makes the script exit with [`NOT_OURS`] at once, unless the host's marker names `owner`.
+    pub fn only_for(self, owner: &str) -> Self {
+        Self::new("require_owner", [owner]).and(self)
+    }
+
+    pub fn has_large_files(&self) -> bool {
+        self.files
+            .iter()
+            .any(|file| matches!(file, Content::File { .. }))
+    }
+
+    /// Names its commands for the logs, each once, without their arguments or files.
+    pub fn summary(&self) -> String {
+        let mut names = Vec::new();
+        for command in &self.commands {
+            if !names.contains(command) {
+                names.push(*command);
+            }
+        }
+        names.join(", ")
+    }
+
+    /// Writes a file that only root can read, and flushes it so that it outlives a power cut.
     pub fn put(self, path: &str, bytes: impl Into<Arc<[u8]>>) -> Self {
         self.put_as(path, "600", bytes)
     }
@@ -111,11 +143,14 @@ impl Script {
             .metadata()
             .with_context(|| format!("can't read {}", source.display()))?
             .len();
-        self.files.push(Content::File(source.into(), length));
+        self.files.push(Content::File {
+            path: source.into(),
+            length,
+        });
         Ok(self.then("put", [path, "600", &length.to_string(), "conv=fsync"]))
     }
 
-    /// `None` removes it.
+    /// Writes a file as [`Script::put`] does or, without `bytes`, removes it.
     pub fn set(self, path: &str, bytes: Option<Arc<[u8]>>) -> Self {
         match bytes {
             Some(bytes) => self.put(path, bytes),
@@ -123,12 +158,16 @@ impl Script {
         }
     }
 
-    /// A large file, with its mode and its time. It is not flushed, since its checksum tells whether it is whole.
+    /// Copies a large file with its mode and its time. It is not flushed, because its checksum
+    /// tells whether it is complete.
     pub fn copy(mut self, source: &Path, path: &str) -> Result<Self> {
         let found = source
             .metadata()
             .with_context(|| format!("can't read {}", source.display()))?;
-        self.files.push(Content::File(source.into(), found.len()));
+        self.files.push(Content::File {
+            path: source.into(),
+            length: found.len(),
+        });
         let mode = if found.mode() & 0o100 == 0 {
             "600"
         } else {
@@ -141,9 +180,26 @@ impl Script {
     }
 }
 
-/// What `get` or `report` has printed.
+/// Returns the file that `get` or `report` has printed. They print a `+` first, so that an empty
+/// file differs from a missing one.
 pub(crate) fn found(mut output: Vec<u8>) -> Option<Vec<u8>> {
-    (!output.is_empty())
-        .then(|| output.remove(0))
-        .map(|_| output)
+    if output.is_empty() {
+        return None;
+    }
+    output.remove(0);
+    Some(output)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_summary_for_the_logs_has_no_argument_and_no_file() {
+        let script = Script::new("use_agent", ["checksum"])
+            .put("/keys/keyring.json", b"secret".to_vec())
+            .put("/keys/receipt.json", b"secret".to_vec())
+            .only_for("id name");
+        assert_eq!(script.summary(), "require_owner, use_agent, put");
+    }
 }

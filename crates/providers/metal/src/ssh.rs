@@ -10,91 +10,153 @@ use windlass_spec::Login;
 
 use crate::script::quoted;
 
+/// Processors have instructions for this cipher, and the binaries that hosts are sent are large.
 const FAST_CIPHER: &str = "aes128-gcm@openssh.com";
 
-/// Why there is no shell on a host.
-#[derive(Debug, Clone)]
-pub(crate) struct OutOfReach {
-    login: Login,
-    cause: String,
-    hint: Option<&'static str>,
+/// A reason for a failed login that only the operator can remove.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Refusal {
+    ChangedHostKey,
+    UnknownHostKey,
+    PermissionDenied,
+    TooManyKeys,
+    Sudo,
+    NoBash,
+    NoClient,
 }
 
-impl fmt::Display for OutOfReach {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "can't reach {} over SSH: {}", self.login, self.cause)?;
-        self.hint
-            .iter()
-            .try_for_each(|hint| write!(f, "\nhint: {hint}"))
-    }
-}
-
-impl std::error::Error for OutOfReach {}
-
-/// What `ssh` or the host says, what that means if the words don't, and the cure.
-#[rustfmt::skip]
-const REFUSALS: [(&str, Option<&str>, &str); 7] = [
-    ("IDENTIFICATION HAS CHANGED", Some("its host key has changed"),
-        "if you know why, remove the old key with `ssh-keygen -R`, and log in once by hand"),
-    ("Host key verification failed", Some("its host key is not known"),
-        "log in once by hand, or set `StrictHostKeyChecking accept-new` in your SSH config"),
-    ("Permission denied (", None, "name the right user, and add its key to your agent or your SSH config; no password is asked for"),
-    ("Too many authentication failures", None, "name the key with IdentityFile and IdentitiesOnly in your SSH config"),
-    ("sudo:", None, "log in as root, or as a user who may run bash through sudo without a password"),
-    ("bash: not found", None, "install bash there"),
-    ("can't run ssh", None, "install OpenSSH's client"),
+/// What `ssh` or the host prints for each refusal. The first that is found counts, because a
+/// changed key also fails the verification.
+const SIGNS: [(&str, Refusal); 6] = [
+    ("IDENTIFICATION HAS CHANGED", Refusal::ChangedHostKey),
+    ("Host key verification failed", Refusal::UnknownHostKey),
+    ("Permission denied (", Refusal::PermissionDenied),
+    ("Too many authentication failures", Refusal::TooManyKeys),
+    ("sudo:", Refusal::Sudo),
+    ("bash: not found", Refusal::NoBash),
 ];
 
-impl OutOfReach {
-    /// `said` are the last lines of `ssh`'s errors.
-    pub fn new(login: &Login, said: &[String]) -> Self {
-        let line_with = |sign: &str| {
-            said.iter()
-                .find(|line| line.contains(sign))
-                .map(String::as_str)
-        };
-        let refusal = REFUSALS.iter().find_map(|(sign, meaning, hint)| {
-            Some((line_with(sign).map(|line| meaning.unwrap_or(line))?, *hint))
-        });
-        let last = || said[said.len().saturating_sub(2)..].join("; ");
-        let cause = refusal.map_or_else(last, |(cause, _)| cause.into());
-        let cause = if cause.is_empty() {
-            "the connection was lost".into()
-        } else {
-            cause
-        };
-        Self {
-            login: login.clone(),
-            cause,
-            hint: refusal.map(|(_, hint)| hint),
+impl Refusal {
+    /// Our own words for it, where those of `ssh` are not clear by themselves.
+    fn explanation(self) -> Option<&'static str> {
+        match self {
+            Self::ChangedHostKey => Some("its host key has changed"),
+            Self::UnknownHostKey => Some("its host key is not known"),
+            Self::PermissionDenied
+            | Self::TooManyKeys
+            | Self::Sudo
+            | Self::NoBash
+            | Self::NoClient => None,
         }
     }
 
-    /// Trying again would not help, and may get this machine banned.
-    pub fn is_refusal(&self) -> bool {
-        self.hint.is_some()
+    fn hint(self) -> &'static str {
+        match self {
+            Self::ChangedHostKey => {
+                "if you know why, remove the old key with `ssh-keygen -R`, and log in once by hand"
+            }
+            Self::UnknownHostKey => {
+                "log in once by hand, or set `StrictHostKeyChecking accept-new` in your SSH config"
+            }
+            Self::PermissionDenied => {
+                "name the right user, and add its key to your agent or your SSH config; no password is asked for"
+            }
+            Self::TooManyKeys => {
+                "name the key with IdentityFile and IdentitiesOnly in your SSH config"
+            }
+            Self::Sudo => {
+                "log in as root, or as a user who may run bash through sudo without a password"
+            }
+            Self::NoBash => "install bash there",
+            Self::NoClient => "install OpenSSH's client",
+        }
     }
 }
 
-/// What the operator's config says about a host, by lower-case keyword.
-pub(crate) struct Settings(HashMap<String, String>);
+/// Why there is no shell on a host.
+#[derive(Debug, Clone)]
+pub(crate) struct Unreachable {
+    login: Login,
+    cause: String,
+    refusal: Option<Refusal>,
+}
 
-fn bare(login: &Login) -> Command {
+impl Unreachable {
+    fn new(login: &Login, cause: impl Into<String>, refusal: Option<Refusal>) -> Self {
+        Self {
+            login: login.clone(),
+            cause: cause.into(),
+            refusal,
+        }
+    }
+
+    /// `lines` are the last lines of the standard error of an `ssh` that has exited.
+    pub fn from_ssh_errors(login: &Login, lines: &[String]) -> Self {
+        for (sign, refusal) in SIGNS {
+            if let Some(line) = lines.iter().find(|line| line.contains(sign)) {
+                return Self::new(login, refusal.explanation().unwrap_or(line), Some(refusal));
+            }
+        }
+        if lines.is_empty() {
+            return Self::new(login, "the connection was lost", None);
+        }
+        Self::new(
+            login,
+            lines[lines.len().saturating_sub(2)..].join("; "),
+            None,
+        )
+    }
+
+    /// `ssh` could not be started on this machine.
+    pub fn without_client(login: &Login, error: &anyhow::Error) -> Self {
+        Self::new(login, format!("{error:#}"), Some(Refusal::NoClient))
+    }
+
+    pub fn login_timed_out(login: &Login) -> Self {
+        Self::new(login, "the login does not finish", None)
+    }
+
+    /// After a refusal, trying again would not help, and may get this machine banned.
+    pub fn is_refusal(&self) -> bool {
+        self.refusal.is_some()
+    }
+
+    pub fn without_hint(&self) -> String {
+        format!("can't reach {} over SSH: {}", self.login, self.cause)
+    }
+}
+
+impl fmt::Display for Unreachable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.without_hint())?;
+        if let Some(refusal) = self.refusal {
+            write!(f, "\nhint: {}", refusal.hint())?;
+        }
+        Ok(())
+    }
+}
+
+impl std::error::Error for Unreachable {}
+
+/// What the operator's SSH config says about a host, by lower-case keyword.
+pub(crate) struct SshConfig(HashMap<String, String>);
+
+/// Returns an `ssh` command with the login's user and port, and no destination yet.
+fn ssh_as(login: &Login) -> Command {
     let mut command = Command::new("ssh");
-    command.args(login.user.iter().flat_map(|user| ["-l", user]));
-    command.args(
-        login
-            .port
-            .iter()
-            .flat_map(|port| ["-p".into(), port.to_string()]),
-    );
+    if let Some(user) = &login.user {
+        command.args(["-l", user]);
+    }
+    if let Some(port) = login.port {
+        command.args(["-p", &port.to_string()]);
+    }
     command
 }
 
-impl Settings {
-    /// It makes no connection.
+impl SshConfig {
+    /// Asks `ssh -G`, which makes no connection.
     pub async fn read(login: &Login) -> Result<Self> {
-        let mut command = bare(login);
+        let mut command = ssh_as(login);
         let output = command
             .args(["-G", "--", &login.address])
             .stdin(Stdio::null())
@@ -136,31 +198,26 @@ impl Settings {
         ]
         .map(String::from)
         .to_vec();
-        let unless_set = [
-            // With `no`, a changed key is only a warning.
-            (
-                is("stricthostkeychecking", &["false", "no", "off"]),
-                "StrictHostKeyChecking=accept-new",
-            ),
-            (is("connecttimeout", &["none"]), "ConnectTimeout=10"),
-            (is("serveraliveinterval", &["0"]), "ServerAliveInterval=5"),
-        ];
-        options.extend(
-            unless_set
-                .into_iter()
-                .filter(|(applies, _)| *applies)
-                .map(|(_, option)| option.into()),
-        );
-        // Processors have instructions for it, and programs are large.
-        let ciphers = self
-            .0
-            .get("ciphers")
-            .filter(|list| list.split(',').any(|own| own == FAST_CIPHER));
-        options.extend(ciphers.map(|list| format!("Ciphers={FAST_CIPHER},{list}")));
+        // With `no`, a changed host key would be only a warning.
+        if is("stricthostkeychecking", &["false", "no", "off"]) {
+            options.push("StrictHostKeyChecking=accept-new".into());
+        }
+        // Without these two, a host that has gone would hold up the command for minutes.
+        if is("connecttimeout", &["none"]) {
+            options.push("ConnectTimeout=10".into());
+        }
+        if is("serveraliveinterval", &["0"]) {
+            options.push("ServerAliveInterval=5".into());
+        }
+        if let Some(ciphers) = self.0.get("ciphers")
+            && ciphers.split(',').any(|cipher| cipher == FAST_CIPHER)
+        {
+            options.push(format!("Ciphers={FAST_CIPHER},{ciphers}"));
+        }
         options
     }
 
-    /// Runs `words` as root.
+    /// Returns an `ssh` command that runs `words` as root on the host.
     pub fn command(&self, login: &Login, flags: &[String], words: &[&str]) -> Command {
         let as_root = r#"[ "$(id -u)" = 0 ] && exec "$@"; exec sudo -n "$@""#;
         let remote: Vec<_> = ["sh", "-c", as_root, "sh"]
@@ -168,7 +225,7 @@ impl Settings {
             .chain(words)
             .map(|word| quoted(word))
             .collect();
-        let mut command = bare(login);
+        let mut command = ssh_as(login);
         command
             .args(self.options().iter().flat_map(|option| ["-o", option]))
             .args(flags);
@@ -182,9 +239,46 @@ mod tests {
     use super::*;
 
     #[test]
+    fn only_a_refusal_has_a_hint_and_stops_further_logins() {
+        let login: Login = "root@host.test".parse().unwrap();
+        let unreachable = |errors: &str| {
+            let lines: Vec<String> = errors.lines().map(str::to_owned).collect();
+            Unreachable::from_ssh_errors(&login, &lines)
+        };
+        let cases = [
+            ("", "the connection was lost", None),
+            ("a\nb\nConnection refused", "b; Connection refused", None),
+            (
+                "Host key verification failed.",
+                "its host key is not known",
+                Some(Refusal::UnknownHostKey),
+            ),
+            (
+                "REMOTE HOST IDENTIFICATION HAS CHANGED!\nHost key verification failed.",
+                "its host key has changed",
+                Some(Refusal::ChangedHostKey),
+            ),
+            (
+                "sudo: a password is required",
+                "sudo: a password is required",
+                Some(Refusal::Sudo),
+            ),
+        ];
+        for (errors, cause, refusal) in cases {
+            let found = unreachable(errors);
+            assert_eq!(found.cause, cause);
+            assert_eq!(found.refusal, refusal, "{errors}");
+            assert_eq!(
+                found.is_refusal(),
+                found.to_string() != found.without_hint()
+            );
+        }
+    }
+
+    #[test]
     fn the_operators_settings_stay_unless_they_would_take_a_changed_key() {
         let options = |pairs: &[(&str, &str)]| {
-            Settings(
+            SshConfig(
                 pairs
                     .iter()
                     .map(|(key, value)| ((*key).into(), (*value).into()))

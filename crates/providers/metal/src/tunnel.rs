@@ -1,4 +1,5 @@
-//! The command's way to the API: through its SSH connections, since hosts may be behind a jump host.
+//! The command's way to the API. It leads through the SSH connections, because the hosts may be
+//! behind a jump host.
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -9,97 +10,115 @@ use anyhow::{Context, Result};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
-use windlass_node::API_PORT;
+use windlass_protocol::API_PORT;
+use windlass_retry::Backoff;
 
+use crate::connection::locked;
 use crate::fleet::{Fleet, Host};
 use crate::script::Script;
-use crate::shell::locked;
 
-/// By cluster id.
+/// The port on which this process listens for each cluster, by the cluster's id.
 static PORTS: Mutex<BTreeMap<String, u16>> = Mutex::new(BTreeMap::new());
-const ATTEMPT: Duration = Duration::from_secs(2);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const TLS_HEADER_BYTES: usize = 5;
+
+#[derive(Clone, Copy)]
+enum Route {
+    SshTunnel,
+    /// An sshd may forbid forwarding, or be unreachable while its host's API server is not.
+    Direct,
+}
 
 impl Fleet {
+    /// Returns a port on loopback that leads to the API servers in turn, until this process exits.
     pub async fn api_port(&self) -> Result<u16> {
         if let Some(port) = locked(&PORTS).get(self.id.as_str()) {
             return Ok(*port);
         }
-        // It logs in, and tells which control planes serve.
+        // This logs in, and tells which control planes serve.
         self.machines().await?;
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))
             .await
             .context("can't listen on 127.0.0.1")?;
-        let (port, fleet) = (listener.local_addr()?.port(), self.clone());
-        tokio::spawn(async move {
-            for turn in 0.. {
-                match listener.accept().await {
-                    Ok((client, _)) => drop(tokio::spawn(relay(client, fleet.clone(), turn))),
-                    Err(_) => tokio::time::sleep(ATTEMPT).await,
-                }
-            }
-        });
+        let port = listener.local_addr()?.port();
+        tokio::spawn(serve(listener, self.clone()));
         Ok(*locked(&PORTS).entry(self.id.to_string()).or_insert(port))
     }
 }
 
-/// `ssh` takes any connection, so only an answer to the client's first bytes shows that a server is behind it.
-async fn relay(mut client: TcpStream, fleet: Fleet, turn: usize) -> Option<()> {
-    let (mut hello, hosts) = (
-        Vec::with_capacity(1 << 14),
-        fleet.control_planes().await.ok()?,
-    );
-    // A TLS record says its length, and may come in parts.
-    while hello.len() < 5 || hello.len() < 5 + usize::from(u16::from_be_bytes([hello[3], hello[4]]))
-    {
-        client
-            .read_buf(&mut hello)
-            .await
-            .ok()
-            .filter(|count| *count > 0)?;
+async fn serve(listener: TcpListener, fleet: Fleet) {
+    let mut backoff = Backoff::unlimited();
+    for number in 0.. {
+        match listener.accept().await {
+            Ok((client, _)) => {
+                backoff = Backoff::unlimited();
+                tokio::spawn(relay(client, fleet.clone(), number));
+            }
+            Err(error) => {
+                backoff.wait(&error).await;
+            }
+        }
     }
-    let (mut first, rest): (Vec<Host>, Vec<Host>) = hosts
+}
+
+/// Connects a client to an API server. The connection's `number` spreads the clients over those
+/// that serve.
+async fn relay(mut client: TcpStream, fleet: Fleet, number: usize) -> Option<()> {
+    let control_planes = fleet.control_planes().await.ok()?;
+    let hello = read_tls_record(&mut client).await?;
+    let (mut hosts, not_serving): (Vec<Host>, Vec<Host>) = control_planes
         .into_iter()
-        .partition(|host| locked(&host.shell.known).serves_api);
-    let offset = turn % first.len().max(1);
-    first.rotate_left(offset);
-    // An sshd may forbid forwarding, or be out of reach while its API server is not.
-    let ways: Vec<(bool, Host)> = [false, true]
-        .into_iter()
-        .flat_map(|way| {
-            [&first[..], &rest]
-                .concat()
-                .into_iter()
-                .map(move |host| (way, host))
-        })
-        .collect();
-    for (is_direct, host) in ways {
-        let attempt = async {
-            let address = if is_direct {
-                SocketAddr::from((host.record.private_address, API_PORT))
-            } else {
-                tunnel(&host).await?
-            };
-            let mut server = TcpStream::connect(address).await.ok()?;
-            server.write_all(&hello).await.ok()?;
-            server
-                .peek(&mut [0])
-                .await
-                .ok()
-                .filter(|count| *count > 0)
-                .map(|_| server)
-        };
-        if let Ok(Some(mut server)) = timeout(ATTEMPT, attempt).await {
-            let _ = (client.set_nodelay(true), server.set_nodelay(true));
-            return tokio::io::copy_bidirectional(&mut client, &mut server)
-                .await
-                .ok()
-                .map(drop);
+        .partition(|host| host.connection.state().serves_api);
+    let offset = number % hosts.len().max(1);
+    hosts.rotate_left(offset);
+    hosts.extend(not_serving);
+    for route in [Route::SshTunnel, Route::Direct] {
+        for host in &hosts {
+            if let Ok(Some(mut server)) =
+                timeout(CONNECT_TIMEOUT, connect(host, route, &hello)).await
+            {
+                let _ = client.set_nodelay(true);
+                let _ = server.set_nodelay(true);
+                tokio::io::copy_bidirectional(&mut client, &mut server)
+                    .await
+                    .ok()?;
+                return Some(());
+            }
         }
     }
     None
 }
 
-async fn tunnel(host: &Host) -> Option<SocketAddr> {
-    host.run(Script::default()).await.ok()?;
-    Some((Ipv4Addr::LOCALHOST, locked(&host.shell.known).tunnel?).into())
+/// A TLS record may come in parts, and its header says how long it is.
+async fn read_tls_record(client: &mut TcpStream) -> Option<Vec<u8>> {
+    let is_complete = |bytes: &[u8]| {
+        bytes.len() >= TLS_HEADER_BYTES
+            && bytes.len()
+                >= TLS_HEADER_BYTES + usize::from(u16::from_be_bytes([bytes[3], bytes[4]]))
+    };
+    let mut record = Vec::with_capacity(1 << 14);
+    while !is_complete(&record) {
+        if client.read_buf(&mut record).await.ok()? == 0 {
+            return None;
+        }
+    }
+    Some(record)
+}
+
+/// `ssh` accepts any connection, so only an answer to the client's `hello` shows that a server is
+/// behind it.
+async fn connect(host: &Host, route: Route, hello: &[u8]) -> Option<TcpStream> {
+    let address = match route {
+        Route::SshTunnel => {
+            // The empty script opens the connection again if it has dropped.
+            host.run(Script::default()).await.ok()?;
+            let port = host.connection.state().tunnel_port?;
+            SocketAddr::from((Ipv4Addr::LOCALHOST, port))
+        }
+        Route::Direct => SocketAddr::from((host.record.private_address, API_PORT)),
+    };
+    let mut server = TcpStream::connect(address).await.ok()?;
+    server.write_all(hello).await.ok()?;
+    let answered = server.peek(&mut [0]).await.ok()?;
+    (answered > 0).then_some(server)
 }

@@ -1,8 +1,7 @@
 //! From a Kubernetes version to the files that install it.
 
 use super::{CATALOG, KubernetesPackages, Minor, minor};
-use crate::asset::{Architecture, Asset, AssetSource, Origin};
-use crate::cluster::{AssetSettings, Download};
+use crate::asset::{Architecture, Asset, AssetSettings, AssetSource, Download, Origin};
 use crate::names::{InvalidValue, KubernetesVersion};
 
 const SERVER: &[&str] = &[

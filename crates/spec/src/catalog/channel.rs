@@ -6,8 +6,8 @@ use std::str::FromStr;
 use serde::Deserialize;
 
 use crate::asset::Architecture;
-use crate::cluster::Cloud;
 use crate::names::{InvalidValue, KubernetesVersion};
+use crate::platform::Platform;
 
 #[derive(Debug, Clone, PartialEq, Eq, Default)]
 pub enum ChannelName {
@@ -115,12 +115,13 @@ impl Range {
 
 impl Channel {
     /// What it recommends for clusters on `cloud`. A file's channel is empty here: its reader calls [`Channel::parse`].
-    pub fn built_in(name: &ChannelName, cloud: Cloud) -> Self {
-        let (is_stable, minors) = (*name == ChannelName::Stable, super::minors());
+    pub fn built_in(name: &ChannelName, platform: Platform) -> Self {
+        let is_stable = *name == ChannelName::Stable;
+        let minors = super::minors();
         if !is_stable && *name != ChannelName::Alpha {
             return Self::default();
         }
-        let prefers_tested = is_stable && cloud == Cloud::Local;
+        let prefers_tested = is_stable && platform.traits().is_local;
         let rule = |minor: &super::Minor| VersionRule {
             range: Range(vec![(
                 &[Ordering::Greater, Ordering::Equal],
@@ -135,7 +136,7 @@ impl Channel {
         };
         let image = |image: &super::Image| ImageRule {
             name: image.name.clone(),
-            provider: image.cloud.to_string(),
+            provider: image.platform.to_string(),
             architecture: None,
             kubernetes_version: Range::default(),
         };
@@ -143,7 +144,7 @@ impl Channel {
             images: super::images().iter().map(image).collect(),
             kubernetes_versions: minors.iter().rev().map(rule).collect(),
             kops_versions: vec![DefaultRule {
-                kubernetes_version: is_stable.then(|| super::default_version_on(cloud)),
+                kubernetes_version: is_stable.then(|| super::default_version_on(platform)),
             }],
         }
     }
@@ -208,13 +209,15 @@ impl Channel {
 
     pub fn image(
         &self,
-        cloud: &str,
+        platform: &str,
         version: &KubernetesVersion,
         architecture: Architecture,
     ) -> Option<&str> {
         let fits = |rule: &&ImageRule| {
-            rule.provider == cloud
-                && rule.architecture.is_none_or(|own| own == architecture)
+            rule.provider == platform
+                && rule
+                    .architecture
+                    .is_none_or(|wanted| wanted == architecture)
                 && rule.kubernetes_version.holds(version)
         };
         self.images.iter().find(fits).map(|rule| rule.name.as_str())
@@ -234,7 +237,7 @@ mod tests {
     #[test]
     fn locally_stable_stops_at_what_is_tested_and_alpha_goes_on_one_minor_at_a_time() {
         let [stable, alpha, none] = [ChannelName::Stable, ChannelName::Alpha, ChannelName::None]
-            .map(|name| Channel::built_in(&name, Cloud::Local));
+            .map(|name| Channel::built_in(&name, Platform::Local));
         assert_eq!(
             ["1.32.2", "1.34.0", "1.34.3", "1.34.9"].map(|from| step(&stable, from)),
             ["1.33.4", "1.34.3", "none", "none"]
@@ -247,8 +250,8 @@ mod tests {
 
     #[test]
     fn on_clouds_and_hosts_stable_leads_to_the_newest_patch_of_a_supported_minor() {
-        for cloud in [Cloud::Aws, Cloud::Gce, Cloud::Metal] {
-            let stable = Channel::built_in(&ChannelName::Stable, cloud);
+        for platform in [Platform::Aws, Platform::Gce, Platform::Metal] {
+            let stable = Channel::built_in(&ChannelName::Stable, platform);
             assert_eq!(
                 ["1.33.4", "1.34.3", "1.35.11", "1.36.1", "1.36.7"].map(|from| step(&stable, from)),
                 ["1.34.13", "1.35.11", "1.36.7", "1.36.7", "none"]
@@ -265,9 +268,8 @@ mod tests {
           kubernetesVersions:
             - {range: '>=1.34.0', recommendedVersion: 1.34.7, requiredVersion: 1.34.2}
             - {range: '>=1.33.0', recommendedVersion: 1.33.9}";
-        let (channel, version) = (Channel::parse(text).unwrap(), |text: &str| {
-            text.parse().unwrap()
-        });
+        let channel = Channel::parse(text).unwrap();
+        let version = |text: &str| text.parse().unwrap();
         assert_eq!(
             (step(&channel, "1.33.1"), channel.patch(35)),
             ("1.34.7".into(), None)

@@ -1,16 +1,8 @@
-//! Which glibc an image has, and which one containerd needs. A version is the minor of glibc 2.
+//! Which glibc an image has. A version is the minor of glibc 2.
 
 use serde::Deserialize;
 
-use super::{CATALOG, release_of};
-use crate::asset::Origin;
-use crate::cluster::Group;
-use crate::lock::Lock;
-
-/// From 2.1 on, containerd is built on Ubuntu 22.04. Its release notes name that system's glibc 2.35, but the newest
-/// symbols that it uses are of 2.34, which is what RHEL 9 and Amazon Linux 2023 have.
-const CONTAINERD_GLIBC: u32 = 34;
-const FIRST_CONTAINERD_THAT_NEEDS_IT: (u32, u32) = (2, 1);
+use super::CATALOG;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -32,36 +24,6 @@ pub fn glibc_of_image(name: &str) -> Option<u32> {
             .any(|name| words.contains(&format!("-{name}-")))
     };
     CATALOG.glibc.iter().find(is_named).map(|known| known.minor)
-}
-
-/// The cause and the hint, if a machine of this group that has this glibc can't run the containerd that it would get.
-pub fn containerd_glibc_fault(lock: &Lock, group: &Group, glibc: u32) -> Option<String> {
-    if glibc >= CONTAINERD_GLIBC
-        || group.settings.containerd.skip_install
-        || group.settings.containerd.is_of_image
-    {
-        return None;
-    }
-    let architecture = group.architecture.unwrap_or(lock.architecture);
-    let asset = lock
-        .assets_for(architecture)
-        .iter()
-        .find(|asset| asset.name == "containerd")?;
-    let version =
-        release_of(asset).filter(|version| version.line() >= FIRST_CONTAINERD_THAT_NEEDS_IT)?;
-    let Origin::Release { url, .. } = &asset.origin else {
-        return None;
-    };
-    let url = url.replace(
-        &format!("/containerd-{version}-linux"),
-        &format!("/containerd-static-{version}-linux"),
-    );
-    let key = architecture.field_suffix();
-    Some(format!(
-        "containerd {version} needs glibc 2.{CONTAINERD_GLIBC}, and the system has 2.{glibc}\n\
-         hint: use a newer system, or containerd's static build: set spec.containerd.packages.url{key} to {url} \
-         and hash{key} to the checksum in {url}.sha256sum"
-    ))
 }
 
 #[cfg(test)]

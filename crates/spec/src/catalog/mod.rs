@@ -13,7 +13,7 @@ use std::sync::LazyLock;
 pub use assets::{assets, packaged_versions, release_of};
 pub(crate) use assets::{has_containerd_1, is_packaged};
 pub use channel::{Channel, ChannelName};
-pub use glibc::{containerd_glibc_fault, glibc_of_image};
+pub use glibc::glibc_of_image;
 use jiff::civil::Date;
 pub use offers::{Offer, Offers, offer, offers, portable_minor};
 pub use removals::{Removal, RemovedApi, removals, removed_apis};
@@ -21,8 +21,8 @@ use serde::{Deserialize, Serialize};
 pub use support::{Support, end_of_life_warnings};
 
 use crate::asset::{Architecture, Asset};
-use crate::cluster::Cloud;
 use crate::names::{InvalidValue, KubernetesVersion};
+use crate::platform::Platform;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -91,7 +91,8 @@ impl Components {
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Image {
     pub name: String,
-    pub cloud: Cloud,
+    #[serde(rename = "cloud")]
+    pub platform: Platform,
     /// How its cloud names it, with `{arch}` for the architecture, or `{-arm64}` for what only that one has.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source: Option<String>,
@@ -137,12 +138,12 @@ pub fn default_version() -> KubernetesVersion {
 }
 
 /// The version that channel `stable` gives a new cluster. Only local clusters are held back to what the tests boot.
-pub fn default_version_on(cloud: Cloud) -> KubernetesVersion {
+pub fn default_version_on(platform: Platform) -> KubernetesVersion {
     match minors()
         .iter()
         .find(|entry| entry.minor == CATALOG.production_minor)
     {
-        Some(production) if cloud != Cloud::Local => production.newest_patch.clone(),
+        Some(production) if !platform.traits().is_local => production.newest_patch.clone(),
         _ => default_version(),
     }
 }
@@ -160,12 +161,20 @@ pub fn images() -> &'static [Image] {
     &CATALOG.images
 }
 
+/// The cloud's name for the image that a new cluster gets, with `{arch}` for the architecture.
+pub(crate) fn default_image(platform: Platform) -> String {
+    let recommended = images().iter().find(|image| image.platform == platform);
+    recommended
+        .and_then(|image| image.source.clone())
+        .unwrap_or_default()
+}
+
 /// The cloud's name for an image, which may be given by the catalog's.
-pub(crate) fn image_for(name: &str, cloud: Cloud, architecture: Architecture) -> String {
+pub(crate) fn image_for(name: &str, platform: Platform, architecture: Architecture) -> String {
     let known = images()
         .iter()
-        .find(|own| own.cloud == cloud && own.name == name)
-        .and_then(|own| own.source.as_deref());
+        .find(|image| image.platform == platform && image.name == name)
+        .and_then(|image| image.source.as_deref());
     let of_arm = if architecture == Architecture::Arm64 {
         "-arm64"
     } else {

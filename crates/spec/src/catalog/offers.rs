@@ -3,7 +3,7 @@
 use jiff::civil::Date;
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::Cloud;
+use crate::platform::Platform;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -16,11 +16,12 @@ pub struct Offers {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Offer {
-    pub cloud: Cloud,
+    #[serde(rename = "cloud")]
+    pub platform: Platform,
     #[serde(skip_serializing)]
     pub minor: u32,
     pub until: Date,
-    /// At a higher price.
+    /// The end of extended support, which costs more.
     pub extended_until: Option<Date>,
 }
 
@@ -28,24 +29,21 @@ pub fn offers() -> &'static Offers {
     &super::CATALOG.offers
 }
 
-pub fn offer(cloud: Cloud, minor: u32) -> Option<&'static Offer> {
+pub fn offer(platform: Platform, minor: u32) -> Option<&'static Offer> {
     offers()
         .minors
         .iter()
-        .find(|own| (own.cloud, own.minor) == (cloud, minor))
+        .find(|offer| offer.platform == platform && offer.minor == minor)
 }
 
-/// One behind the newest that all offer.
+/// What `portable` means: the minor before the newest one that every managed service offers.
 pub fn portable_minor() -> u32 {
-    let is_everywhere = |minor: &u32| {
-        Cloud::MANAGED
-            .iter()
-            .all(|cloud| offer(*cloud, *minor).is_some())
-    };
+    let is_everywhere =
+        |minor: &u32| Platform::managed().all(|platform| offer(platform, *minor).is_some());
     offers()
         .minors
         .iter()
-        .map(|own| own.minor)
+        .map(|offer| offer.minor)
         .filter(is_everywhere)
         .max()
         .unwrap_or_default()

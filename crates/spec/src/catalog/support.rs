@@ -6,8 +6,8 @@ use jiff::ToSpan;
 use jiff::civil::Date;
 use serde::Serialize;
 
-use crate::cluster::Cloud;
 use crate::names::KubernetesVersion;
+use crate::platform::Platform;
 
 /// About as long as an upgrade takes to plan, rehearse and schedule.
 const NOTICE_DAYS: i32 = 90;
@@ -39,49 +39,48 @@ impl fmt::Display for Support {
 /// `images` are those that groups run, by their cloud's names. Without any, the cloud's first counts.
 pub fn end_of_life_warnings(
     version: &KubernetesVersion,
-    cloud: Cloud,
+    platform: Platform,
     images: &[&str],
     today: Date,
 ) -> Vec<String> {
     let minor = version.minor();
-    let of_minor =
-        match super::offer(cloud, minor) {
-            Some(offer) => match Support::on(today, offer.until) {
+    let of_minor = match super::offer(platform, minor) {
+        Some(offer) => match Support::on(today, offer.until) {
+            Support::Supported => None,
+            Support::EndingSoon => Some(format!(
+                "{platform}'s standard support of Kubernetes 1.{minor} ends on {}",
+                offer.until
+            )),
+            Support::Ended => Some(format!(
+                "{platform}'s standard support of Kubernetes 1.{minor} ended on {}",
+                offer.until
+            )),
+        },
+        None => super::minor(version).ok().and_then(|entry| {
+            match Support::on(today, entry.end_of_life) {
                 Support::Supported => None,
                 Support::EndingSoon => Some(format!(
-                    "{cloud}'s standard support of Kubernetes 1.{minor} ends on {}",
-                    offer.until
+                    "Kubernetes 1.{minor} gets no fixes after {}",
+                    entry.end_of_life
                 )),
                 Support::Ended => Some(format!(
-                    "{cloud}'s standard support of Kubernetes 1.{minor} ended on {}",
-                    offer.until
+                    "Kubernetes 1.{minor} has had no fixes since {}",
+                    entry.end_of_life
                 )),
-            },
-            None => super::minor(version).ok().and_then(|own| {
-                match Support::on(today, own.end_of_life) {
-                    Support::Supported => None,
-                    Support::EndingSoon => Some(format!(
-                        "Kubernetes 1.{minor} gets no fixes after {}",
-                        own.end_of_life
-                    )),
-                    Support::Ended => Some(format!(
-                        "Kubernetes 1.{minor} has had no fixes since {}",
-                        own.end_of_life
-                    )),
-                }
-            }),
-        };
+            }
+        }),
+    };
     // Its release is in the name of each of its builds: `cos-121` in `cos-arm64-121-18867-652-12`.
     let is_run = |(index, image): &(usize, &super::Image)| {
         let release = format!("/{}-", image.name.replace('.', ""));
         (images.is_empty() && *index == 0)
             || images
                 .iter()
-                .any(|own| own.replace("-arm64", "").contains(&release))
+                .any(|name| name.replace("-arm64", "").contains(&release))
     };
     let run = super::images()
         .iter()
-        .filter(|image| image.cloud == cloud)
+        .filter(|image| image.platform == platform)
         .enumerate()
         .filter(is_run);
     let of_images = run.filter_map(
@@ -112,7 +111,7 @@ mod tests {
         let on = |day: &str| {
             end_of_life_warnings(
                 &"1.35.0".parse().unwrap(),
-                Cloud::Local,
+                Platform::Local,
                 &[],
                 day.parse().unwrap(),
             )
@@ -130,18 +129,21 @@ mod tests {
             on("2028-08-10")[1],
             "the image debian-13 has had no fixes since 2028-08-09"
         );
-        let of = |cloud, images| {
+        let of = |platform, images| {
             end_of_life_warnings(
                 &"1.36.0".parse().unwrap(),
-                cloud,
+                platform,
                 images,
                 "2027-03-02".parse().unwrap(),
             )
         };
         assert_eq!(
-            of(Cloud::Gce, &["cos-cloud/cos-arm64-121-1-2"]),
+            of(Platform::Gce, &["cos-cloud/cos-arm64-121-1-2"]),
             ["the image cos-121 has had no fixes since 2027-03-01"]
         );
-        assert_eq!(of(Cloud::Gce, &["cos-cloud/family/cos-129-lts"]), [""; 0]);
+        assert_eq!(
+            of(Platform::Gce, &["cos-cloud/family/cos-129-lts"]),
+            [""; 0]
+        );
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Class, Entry, Obsolete, Type, shared};
+use crate::names::alternatives;
 use crate::yaml::join;
 
 /// Each definition, and the path under which its fields are listed.
@@ -67,28 +68,27 @@ pub(super) fn meaning(entry: &Entry) -> Option<String> {
 }
 
 impl Part {
-    fn add(&mut self, section: &Entry, path: &str, is_honoured: bool, clouds: &str) {
+    fn add(&mut self, section: &Entry, path: &str, is_honoured: bool, platforms: &str) {
         for entry in &section.fields {
             let path = join(path, entry.name);
-            let clouds = if entry.clouds.is_empty() {
-                clouds.into()
+            let platforms = if entry.platforms.is_empty() {
+                platforms.into()
             } else {
-                entry
-                    .clouds_in_words()
-                    .to_uppercase()
-                    .replace("METAL", "metal")
-                    .replace(" OR ", " or ")
+                alternatives(
+                    entry
+                        .platforms
+                        .iter()
+                        .map(|platform| platform.traits().title),
+                )
             };
-            let (cloud, kind) = (
-                if clouds.is_empty() {
-                    String::new()
-                } else {
-                    format!("{clouds}: ")
-                },
-                entry.kind.describe(),
-            );
+            let platform = if platforms.is_empty() {
+                String::new()
+            } else {
+                format!("{platforms}: ")
+            };
+            let kind = entry.kind.describe();
             let mut row = |meaning: String| {
-                self.rows += &format!("| `{path}` | {kind} | {cloud}{meaning} |\n")
+                self.rows += &format!("| `{path}` | {kind} | {platform}{meaning} |\n")
             };
             match entry.class {
                 Class::Shared(name) => row(format!("see [{name}](#{})", name.to_lowercase())),
@@ -110,7 +110,7 @@ impl Part {
                     entry,
                     &below,
                     is_honoured && entry.class == Class::Plain,
-                    &clouds,
+                    &platforms,
                 );
             }
         }

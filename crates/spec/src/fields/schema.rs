@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::reference::meaning;
 use super::{Class, Entry, Type, document};
-use crate::manifest::{API_VERSIONS, Kind};
+use crate::kind::{API_VERSIONS, Kind};
 
 /// Every field has its class in `x-windlass-class`. One that is always an error accepts only null.
 pub fn schema() -> Value {
@@ -51,8 +51,8 @@ fn of_entry(entry: &Entry, inherited: &str) -> Value {
             (Value::Object(fields.collect()), json!(false));
     }
     schema["x-windlass-class"] = json!(class);
-    if !entry.clouds.is_empty() {
-        schema["x-windlass-cloud"] = json!(entry.clouds_in_words());
+    if !entry.platforms.is_empty() {
+        schema["x-windlass-cloud"] = json!(entry.platforms_in_words());
     }
     if let Some(description) = description {
         schema["description"] = json!(description);

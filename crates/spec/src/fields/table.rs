@@ -22,8 +22,9 @@ use std::iter::Peekable;
 use std::sync::LazyLock;
 
 use super::Type;
-use crate::cluster::Cloud;
-use crate::manifest::Kind;
+use crate::kind::Kind;
+use crate::names::alternatives;
+use crate::platform::Platform;
 
 /// Definitions come before their uses.
 const TABLES: [&str; 5] = [
@@ -41,8 +42,8 @@ pub(crate) struct Entry {
     pub name: &'static str,
     pub kind: Type,
     pub class: Class,
-    /// Empty for all.
-    pub clouds: Vec<Cloud>,
+    /// The platforms that have the field. The list is empty if all do.
+    pub platforms: Vec<Platform>,
     pub is_for_any: bool,
     pub fields: Vec<Entry>,
 }
@@ -70,19 +71,12 @@ pub(crate) struct Obsolete {
 }
 
 impl Entry {
-    pub fn suits(&self, cloud: Cloud) -> bool {
-        self.clouds.is_empty() || self.clouds.contains(&cloud)
+    pub fn suits(&self, platform: Platform) -> bool {
+        self.platforms.is_empty() || self.platforms.contains(&platform)
     }
 
-    pub fn clouds_in_words(&self) -> String {
-        let all = self
-            .clouds
-            .iter()
-            .map(Cloud::to_string)
-            .collect::<Vec<_>>()
-            .join(", ");
-        all.rsplit_once(", ")
-            .map_or(all.clone(), |(others, last)| format!("{others} or {last}"))
+    pub fn platforms_in_words(&self) -> String {
+        alternatives(&self.platforms)
     }
 
     pub fn field(&self, name: &str) -> Option<&Entry> {
@@ -103,7 +97,7 @@ static DEFINITIONS: LazyLock<Definitions> = LazyLock::new(|| {
                 name,
                 kind: Type::Section,
                 class: Class::Plain,
-                clouds: Vec::new(),
+                platforms: Vec::new(),
                 is_for_any: false,
                 fields,
             },
@@ -154,12 +148,14 @@ fn fields(
                 .find(starts_class)
                 .map_or(line.len(), |(at, _)| at + 1),
         );
-        let (mut words, class) = (head.split_whitespace().peekable(), parse_class(class));
-        let (is_for_any, mut clouds) = (words.next_if_eq(&"any").is_some(), Vec::new());
+        let mut words = head.split_whitespace().peekable();
+        let class = parse_class(class);
+        let is_for_any = words.next_if_eq(&"any").is_some();
+        let mut platforms = Vec::new();
         while let Some(word) = words.next_if(|word| Type::named(word).is_none()) {
             match word {
-                "managed" => clouds.extend(Cloud::MANAGED),
-                cloud => clouds.push(serde_json::from_value(cloud.into()).expect(CHECKED)),
+                "managed" => platforms.extend(Platform::managed()),
+                platform => platforms.push(Platform::named(platform).expect(CHECKED)),
             }
         }
         let kind = words.next().and_then(Type::named).expect(CHECKED);
@@ -171,7 +167,7 @@ fn fields(
             name,
             kind,
             class,
-            clouds: clouds.clone(),
+            platforms: platforms.clone(),
             is_for_any,
             fields: fields.clone(),
         }));

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::manifest::scalar_text;
+use crate::yaml::scalar_text;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Type {
@@ -120,20 +120,25 @@ pub(crate) fn as_integer(value: &Value) -> Option<i64> {
         .filter(|number: &i64| number.to_string() == text)
 }
 
+/// Reads a Kubernetes quantity that is not negative, such as `250m`, `2Gi` or `1e3`.
+///
+/// The crate kube_quantity does not do here: it reads a bare `Mi` as 0, and it rounds differently (`9m` is
+/// 0.009000000000000001). The result becomes the text of flags, so other rounding would make running nodes stale.
 pub fn parse_amount(text: &str) -> Option<f64> {
-    let (decimal, binary) = (|power| 1000f64.powi(power), |power| 1024f64.powi(power));
-    let (number, unit) = text.split_at(text.trim_end_matches(char::is_alphabetic).len());
-    let number: f64 = number
-        .parse()
-        .ok()
-        .filter(|number: &f64| number.is_finite() && *number >= 0.0)?;
-    let power = |units: &[&str]| Some(units.iter().position(|known| *known == unit)? as i32);
-    match unit {
-        "m" => Some(number / 1000.0),
-        _ => (power(&["", "k", "M", "G", "T"]).map(decimal))
-            .or(power(&["", "Ki", "Mi", "Gi", "Ti"]).map(binary))
-            .map(|factor| number * factor),
-    }
+    const FRACTIONS: [&str; 4] = ["", "m", "u", "n"];
+    const DECIMAL: [&str; 7] = ["", "k", "M", "G", "T", "P", "E"];
+    const BINARY: [&str; 7] = ["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
+    let (number, suffix) = text.split_at(text.trim_end_matches(char::is_alphabetic).len());
+    let number = number.parse::<f64>().ok()?;
+    let factor = |base: f64, suffixes: &[&str]| {
+        let power = suffixes.iter().position(|known| *known == suffix)?;
+        Some(base.powi(power as i32))
+    };
+    let amount = match factor(1000.0, &FRACTIONS) {
+        Some(divisor) => number / divisor,
+        None => number * factor(1000.0, &DECIMAL).or(factor(1024.0, &BINARY))?,
+    };
+    (amount.is_finite() && amount >= 0.0).then_some(amount)
 }
 
 /// A duration as Go reads it.
@@ -147,7 +152,8 @@ pub fn parse_duration(text: &str) -> Option<Duration> {
         ("m", 60.0),
         ("h", 3600.0),
     ];
-    let (mut rest, mut seconds) = (if text == "0" { "0s" } else { text }, 0.0);
+    let mut rest = if text == "0" { "0s" } else { text };
+    let mut seconds = 0.0;
     loop {
         let (number, after) = rest.split_at(rest.find(|c: char| !c.is_ascii_digit() && c != '.')?);
         let (unit, factor) = units.iter().find(|(unit, _)| after.starts_with(unit))?;
@@ -169,6 +175,18 @@ mod tests {
             ("2500m", Some(2.5)),
             ("2Ki", Some(2048.0)),
             ("1e3", Some(1e3)),
+            ("1E3", Some(1e3)),
+            ("12e-1", Some(1.2)),
+            ("9m", Some(0.009)),
+            ("5u", Some(5e-6)),
+            ("250n", Some(250e-9)),
+            ("1P", Some(1e15)),
+            ("2E", Some(2e18)),
+            ("1Pi", Some((1u64 << 50) as f64)),
+            ("1Ei", Some((1u64 << 60) as f64)),
+            ("Mi", None),
+            ("-1", None),
+            ("1e308E", None),
             ("2GB", None),
             ("inf", None),
         ] {

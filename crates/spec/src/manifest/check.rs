@@ -2,17 +2,21 @@
 
 use serde_json::{Map, Value};
 
-use super::{Document, scalar_text};
-use crate::cluster::Cloud;
+use super::Document;
 use crate::diagnostic::{Code, Diagnostic, Diagnostics, Severity};
 use crate::fields::{self, Class, Entry, Obsolete, Type};
-use crate::yaml::join;
+use crate::platform::Platform;
+use crate::yaml::{join, scalar_text};
 
-/// Without a `cloud`, the fields of any are allowed.
-pub(crate) fn check_fields(document: &Document, cloud: Option<Cloud>, found: &mut Diagnostics) {
+/// Without a `platform`, the fields of every platform are allowed.
+pub(crate) fn check_fields(
+    document: &Document,
+    platform: Option<Platform>,
+    found: &mut Diagnostics,
+) {
     Checker {
         document,
-        cloud,
+        platform,
         found,
         is_settled: false,
     }
@@ -26,7 +30,7 @@ pub(crate) fn check_fields(document: &Document, cloud: Option<Cloud>, found: &mu
 
 struct Checker<'a> {
     document: &'a Document,
-    cloud: Option<Cloud>,
+    platform: Option<Platform>,
     found: &'a mut Diagnostics,
     /// A section above has decided whether a managed cluster may have these fields.
     is_settled: bool,
@@ -100,20 +104,22 @@ impl Checker<'_> {
                     self.report(Code::Unsupported, &path, format!("{path} is not supported"))
                         .hint(hint);
                 }
-                _ if is_set && self.cloud.is_some_and(|cloud| !entry.suits(cloud)) => {
+                _ if is_set && self.platform.is_some_and(|platform| !entry.suits(platform)) => {
                     self.report(
                         Code::Unsupported,
                         &path,
-                        format!("{path} needs cloud {}", entry.clouds_in_words()),
+                        format!("{path} needs cloud {}", entry.platforms_in_words()),
                     )
                     .hint("remove it");
                 }
-                _ if is_set && !is_open && entry.clouds.is_empty() && !self.is_settled => {
-                    if let Some(cloud) = self.cloud.filter(|cloud| cloud.is_managed()) {
+                _ if is_set && !is_open && entry.platforms.is_empty() && !self.is_settled => {
+                    if let Some(platform) = self.platform.filter(|platform| platform.is_managed()) {
                         self.report(
                             Code::Unsupported,
                             &path,
-                            format!("{path} can't take effect on {cloud}, which runs the cluster"),
+                            format!(
+                                "{path} can't take effect on {platform}, which runs the cluster"
+                            ),
                         )
                         .hint("remove it");
                     }

@@ -1,62 +1,35 @@
 //! Manifests as the user wrote them: no defaults, and the place of every field.
 
 mod check;
-mod cloud_shape;
-mod full;
-mod lint;
+mod field;
+pub(crate) mod readers;
 mod set;
 mod shape;
-mod twin;
 
 use std::collections::HashSet;
-use std::fmt;
 use std::sync::Arc;
 
-use serde::Serialize;
 use serde_json::Value;
 
 pub(crate) use check::check_fields;
-pub use cloud_shape::CloudShape;
-pub use lint::lint;
+pub(crate) use field::Field;
 pub use set::Settings;
 pub use shape::Shape;
-pub use twin::LeftOut;
+pub(crate) use shape::{at, set};
 
 use crate::diagnostic::{Code, Diagnostic, Diagnostics, Source};
+use crate::kind::{API_VERSIONS, Kind};
 use crate::names::{ClusterName, InvalidValue};
 use crate::ssh_key::SshKey;
-use crate::yaml::{self, Places};
+use crate::yaml::{self, Places, scalar_text};
 
-pub(crate) const API_VERSIONS: [&str; 3] = ["windlass/v1", "kops.k8s.io/v1alpha2", "kops/v1alpha2"];
 pub(crate) const CLUSTER_LABEL: &str = "kops.k8s.io/cluster";
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
-pub enum Kind {
-    Cluster,
-    InstanceGroup,
-    #[serde(rename = "SSHCredential")]
-    SshCredential,
-}
-
-impl Kind {
-    pub(crate) const ALL: [Self; 3] = [Self::Cluster, Self::InstanceGroup, Self::SshCredential];
-
-    pub(crate) fn as_str(self) -> &'static str {
-        ["Cluster", "InstanceGroup", "SSHCredential"][self as usize]
-    }
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.as_str())
-    }
-}
 
 #[derive(Debug, Clone)]
 pub struct Document {
     kind: Kind,
     value: Arc<Value>,
-    source: Arc<Source>,
+    pub(crate) source: Arc<Source>,
     places: Arc<Places>,
 }
 
@@ -144,8 +117,9 @@ impl Document {
     /// A diagnostic that points at a field's value, or at the nearest parent that was written.
     pub(crate) fn report(&self, code: Code, path: &str, message: impl Into<String>) -> Diagnostic {
         let mut diagnostic = Diagnostic::new(code, message);
-        (diagnostic.kind, diagnostic.name, diagnostic.path) =
-            (Some(self.kind), self.name(), path.to_owned());
+        diagnostic.kind = Some(self.kind);
+        diagnostic.name = self.name();
+        diagnostic.path = path.to_owned();
         let parents = path.rmatch_indices(['.', '[']).map(|(end, _)| &path[..end]);
         match std::iter::once(path)
             .chain(parents)
@@ -161,19 +135,10 @@ impl Document {
     }
 }
 
-/// A scalar as text: a label's `true` or a name's `1` is text to its reader.
-pub(crate) fn scalar_text(value: &Value) -> Option<String> {
-    match value {
-        Value::String(text) => Some(text.clone()),
-        Value::Bool(_) | Value::Number(_) => Some(value.to_string()),
-        _ => None,
-    }
-}
-
 /// The documents of one cluster.
 #[derive(Debug, Clone, Default)]
 pub struct Manifest {
-    documents: Vec<Document>,
+    pub(crate) documents: Vec<Document>,
 }
 
 impl Manifest {
@@ -192,7 +157,7 @@ impl Manifest {
     }
 
     /// As much of a file as can be read.
-    fn read(file: &str, bytes: &[u8], found: &mut Diagnostics) -> Self {
+    pub(crate) fn read(file: &str, bytes: &[u8], found: &mut Diagnostics) -> Self {
         let mut refuse = |cause: &str, hint: &str| {
             let diagnostic = Diagnostic::new(Code::Syntax, format!("{file} {cause}"));
             found
@@ -335,23 +300,36 @@ fn to_yaml(values: &[Value]) -> Result<String, InvalidValue> {
         .join("---\n"))
 }
 
-/// Decodes UTF-8, or the UTF-16 that PowerShell's `>` writes.
+/// Decodes UTF-8, or UTF-16 with a byte order mark, as PowerShell's `>` writes it. Returns `None` for other bytes.
 pub fn decode(bytes: &[u8]) -> Option<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, rest) = bytes.as_chunks::<2>();
-        let units = pairs.iter().map(|pair| unit(*pair));
-        char::decode_utf16(units)
-            .collect::<Result<String, _>>()
-            .ok()
-            .filter(|_| rest.is_empty())
-    };
-    match bytes {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [1..=255, 0, ..] => utf16(bytes, u16::from_le_bytes),
-        [0, 1..=255, ..] => utf16(bytes, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
+    let (text, _, has_invalid_bytes) = encoding_rs::UTF_8.decode(bytes);
+    // No text has a NUL in it, and the YAML parser would take one for the end of the file.
+    if has_invalid_bytes || text.contains('\0') {
+        return None;
     }
-    // Files that were joined with `cat` have a mark each.
-    .map(|text| text.replace("\n\u{feff}", "\n"))
+    // Files that were joined with `cat` have a byte order mark each.
+    Some(text.replace("\n\u{feff}", "\n"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_byte_order_mark_chooses_the_encoding_and_other_bytes_are_refused() {
+        let cases: [(&[u8], Option<&str>); 8] = [
+            (b"a\xC3\xA9", Some("aé")),
+            (b"\xEF\xBB\xBFa\n\xEF\xBB\xBFb", Some("a\nb")),
+            (b"\xFF\xFEa\0\xE9\0", Some("aé")),
+            (b"\xFE\xFF\0a\0\xE9", Some("aé")),
+            // Latin-1, half of a code unit, half of a surrogate pair, and UTF-16 without a mark.
+            (b"a\xE9", None),
+            (b"\xFF\xFEa\0b", None),
+            (b"\xFF\xFE\x00\xD8", None),
+            (b"a\0b\0", None),
+        ];
+        for (bytes, text) in cases {
+            assert_eq!(decode(bytes).as_deref(), text, "{bytes:?}");
+        }
+    }
 }

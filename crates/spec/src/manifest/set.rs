@@ -2,10 +2,11 @@
 
 use serde_json::{Value, json};
 
+use super::Manifest;
 use super::check::nearest_name;
-use super::{Kind, Manifest};
 use crate::diagnostic::{Code, Diagnostic, Diagnostics};
 use crate::fields::{self, Entry, Type};
+use crate::kind::Kind;
 
 /// kOps takes the names of its internal format here, and those differ from a manifest's in these places.
 const INTERNAL_NAMES: [(&str, &str); 9] = [
@@ -153,10 +154,8 @@ fn change(
             .map(|value| *target = value);
     }
     if let Some((index, rest)) = path.strip_prefix('[').and_then(|path| path.split_once(']')) {
-        let (part, mut items) = (
-            kind.item().ok_or_else(mismatch)?,
-            target.as_array().cloned().unwrap_or_default(),
-        );
+        let part = kind.item().ok_or_else(mismatch)?;
+        let mut items = target.as_array().cloned().unwrap_or_default();
         let chosen = match index.parse::<usize>() {
             Ok(index) if index < items.len() + usize::from(text.is_some()) => index..index + 1,
             _ if index == "*" => 0..items.len(),

@@ -2,10 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::{CLUSTER_LABEL, Kind, Manifest};
-use crate::cluster::{Cloud, Role};
+use super::{CLUSTER_LABEL, Manifest};
 use crate::diagnostic::{Code, Diagnostic, Diagnostics};
+use crate::group::Role;
+use crate::kind::Kind;
 use crate::names::{ClusterName, KubernetesVersion};
+use crate::platform::Platform;
 use crate::ssh_key::SshKey;
 
 /// What the flags of `up` and `create cluster` ask for. `None` leaves a value as it is.
@@ -19,12 +21,12 @@ pub struct Shape {
 
 impl Shape {
     /// The manifest of a new cluster.
-    pub fn generate(&self, name: &ClusterName, cloud: &str) -> Result<Manifest, Diagnostics> {
+    pub fn generate(&self, name: &ClusterName, platform: &str) -> Result<Manifest, Diagnostics> {
         let cluster = json!({
             "apiVersion": "windlass/v1",
             "kind": "Cluster",
             "metadata": { "name": name },
-            "spec": { "cloudProvider": cloud },
+            "spec": { "cloudProvider": platform },
         });
         let mut manifest = Manifest::from_values("flags", &[cluster])?;
         manifest.append(Manifest::group(name, "control-plane", Role::ControlPlane)?);
@@ -43,9 +45,10 @@ impl Shape {
             .filter(|value| value["kind"] == Kind::Cluster.to_string())
         {
             if let Some(version) = &self.kubernetes_version {
-                let is_managed = Cloud::MANAGED
-                    .iter()
-                    .any(|cloud| cluster["spec"]["cloudProvider"] == json!(cloud));
+                let is_managed = cluster["spec"]["cloudProvider"]
+                    .as_str()
+                    .and_then(Platform::named)
+                    .is_some_and(Platform::is_managed);
                 set(
                     cluster,
                     "spec.kubernetesVersion",
@@ -97,13 +100,13 @@ impl Shape {
 }
 
 /// The field at a dotted path, unless a parent has the wrong type, which the checks then report.
-pub(super) fn at<'a>(target: &'a mut Value, path: &str) -> Option<&'a mut Value> {
+pub(crate) fn at<'a>(target: &'a mut Value, path: &str) -> Option<&'a mut Value> {
     path.split('.').try_fold(target, |value, key| {
         (value.is_null() || value.is_object()).then(|| &mut value[key])
     })
 }
 
-pub(super) fn set(target: &mut Value, path: &str, value: Value) {
+pub(crate) fn set(target: &mut Value, path: &str, value: Value) {
     if let Some(field) = at(target, path) {
         *field = value;
     }
@@ -129,7 +132,7 @@ impl Manifest {
         )
     }
 
-    pub(super) fn part(
+    pub(crate) fn part(
         cluster: &ClusterName,
         kind: Kind,
         name: &str,

@@ -1,24 +1,24 @@
 //! Where the binaries come from, and in which versions.
 
-use std::collections::BTreeMap;
-
-use super::field::Field;
 use super::groups::Base;
-use crate::asset::{Architecture, AssetSource};
+use crate::asset::{AssetSettings, AssetSource};
 use crate::catalog;
-use crate::cluster::{AssetSettings, Cloud, Download};
 use crate::diagnostic::{Code, Diagnostics, Severity};
-use crate::lock::Lock;
+use crate::lockfile::Lockfile;
+use crate::manifest::Field;
+use crate::manifest::readers::{download, parse_url};
 use crate::names::KubernetesVersion;
+use crate::platform::Platform;
 
 pub(super) fn resolve(
     spec: &Field,
-    cloud: Option<Cloud>,
+    platform: Option<Platform>,
     version: &KubernetesVersion,
-    lock: Option<&Lock>,
+    lock: Option<&Lockfile>,
     found: &mut Diagnostics,
 ) -> AssetSettings {
-    let (source, repository) = (spec.get("assets.source"), spec.get("assets.fileRepository"));
+    let source = spec.get("assets.source");
+    let repository = spec.get("assets.fileRepository");
     let mut settings = AssetSettings {
         source: source.parse(found),
         file_repository: repository.parse_with(found, parse_url),
@@ -67,7 +67,8 @@ pub(super) fn resolve(
             .extend(version.map(|version| (name.to_string(), version.to_string())));
     }
 
-    if cloud.is_some_and(|cloud| cloud != Cloud::Local)
+    let is_production = platform.is_some_and(|platform| !platform.traits().is_local);
+    if is_production
         && settings.source.replace(AssetSource::Upstream) == Some(AssetSource::Packages)
     {
         source
@@ -102,7 +103,7 @@ pub(super) fn resolve(
         .and_then(|text| text.parse::<KubernetesVersion>().ok());
     if let Some(coredns) = coredns
         && coredns < *catalog::coredns_for_production()
-        && cloud.is_some_and(|cloud| cloud != Cloud::Local)
+        && is_production
     {
         let message =
             format!("CoreDNS {coredns} is too old for production, and gets no security fixes");
@@ -182,60 +183,4 @@ pub(super) fn registry(
             .hint("remove one");
     }
     registry
-}
-
-pub(super) fn agents(spec: &Field, found: &mut Diagnostics) -> BTreeMap<Architecture, Download> {
-    let agent = |(name, architecture)| {
-        Some((
-            architecture,
-            download(&spec.get("assets.agents"), name, found)?,
-        ))
-    };
-    [
-        ("Amd64", Architecture::Amd64),
-        ("Arm64", Architecture::Arm64),
-    ]
-    .into_iter()
-    .filter_map(agent)
-    .collect()
-}
-
-fn download(section: &Field, architecture: &str, found: &mut Diagnostics) -> Option<Download> {
-    let [url, hash] = ["url", "hash"].map(|name| section.get(&format!("{name}{architecture}")));
-    if !url.is_set() && !hash.is_set() {
-        return None;
-    }
-    let checksum =
-        |text: &str| match text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit()) {
-            true => Ok(text.to_lowercase()),
-            false => Err("a SHA-256 checksum has 64 hexadecimal digits"),
-        };
-    let (url, sha256) = (
-        url.required(found).parse_with(found, parse_url),
-        hash.required(found).parse_with(found, checksum),
-    );
-    Some(Download {
-        url: url?,
-        sha256: sha256?,
-    })
-}
-
-pub(super) fn parse_url(text: &str) -> Result<String, String> {
-    let rest = text
-        .strip_prefix("https://")
-        .or(text.strip_prefix("http://"))
-        .unwrap_or_default();
-    if rest.is_empty() || rest.starts_with('/') || rest.contains([' ', '?', '#']) {
-        Err(format!(
-            "{text:?} is not an http or https URL without a query"
-        ))
-    } else if rest
-        .split('/')
-        .next()
-        .is_some_and(|host| host.contains('@'))
-    {
-        Err("the URL holds a login, which every node and every plan would show".into())
-    } else {
-        Ok(text.to_owned())
-    }
 }

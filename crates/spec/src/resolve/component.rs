@@ -2,14 +2,15 @@
 
 use serde_json::{Map, Value};
 
-use super::field::Field;
 use super::values;
 use crate::diagnostic::{Code, Diagnostics};
 use crate::fields::{self, Class, Entry, Type, parse_amount};
+use crate::manifest::Field;
+use crate::manifest::readers::set_flag;
 use crate::settings::Component;
 
 /// Flags without a field that the cluster can't do without, or that have a field of another name.
-const OWN_FLAGS: [(&str, &str); 7] = [
+const RESERVED_FLAGS: [(&str, &str); 7] = [
     ("kubelet", "config"),
     ("kubelet", "cgroup-driver"),
     ("kubelet", "node-labels"),
@@ -19,7 +20,7 @@ const OWN_FLAGS: [(&str, &str); 7] = [
     ("kubeAPIServer", "encryption-provider-config"),
 ];
 /// The same, for every component.
-const SHARED_OWN_FLAGS: &str = "kubeconfig hostname-override secure-port etcd-servers etcd-servers-overrides etcd-cafile \
+const SHARED_RESERVED_FLAGS: &str = "kubeconfig hostname-override secure-port etcd-servers etcd-servers-overrides etcd-cafile \
     etcd-certfile etcd-keyfile tls-cert-file tls-private-key-file service-account-signing-key-file \
     service-account-private-key-file service-cluster-ip-range cluster-cidr";
 
@@ -52,8 +53,10 @@ pub(super) fn overlay(
             field
                 .invalid(found, "this is not a flag's name")
                 .hint("write the name without dashes, as the key");
-        } else if OWN_FLAGS.contains(&(definition, flag))
-            || SHARED_OWN_FLAGS.split_whitespace().any(|own| own == flag)
+        } else if RESERVED_FLAGS.contains(&(definition, flag))
+            || SHARED_RESERVED_FLAGS
+                .split_whitespace()
+                .any(|reserved| reserved == flag)
         {
             field
                 .invalid(found, format!("Windlass sets --{flag} itself"))
@@ -77,14 +80,6 @@ pub(super) fn overlay(
                 .hint("write true for a flag that takes none");
         }
     }
-}
-
-pub(super) fn set_flag(component: &mut Component, flag: &str, value: Value, origin: &Field) {
-    match (component.flags.get_mut(flag), value) {
-        (Some(Value::Object(earlier)), Value::Object(later)) => earlier.extend(later),
-        (_, value) => drop(component.flags.insert(flag.into(), value)),
-    }
-    component.origins.0.insert(flag.into(), origin.path.clone());
 }
 
 fn from_table(component: &mut Component, section: &Field, table: &Entry, found: &mut Diagnostics) {
@@ -130,8 +125,7 @@ fn from_table(component: &mut Component, section: &Field, table: &Entry, found: 
 
 /// Empty text, lists and mappings give no flag, as in kOps. Zero and false do.
 fn flag_value(field: &Field, kind: Type, is_repeated: bool) -> Option<Value> {
-    let text =
-        |field: &Field, kind| crate::manifest::scalar_text(&field.read(kind)?).map(Value::from);
+    let text = |field: &Field, kind| crate::yaml::scalar_text(&field.read(kind)?).map(Value::from);
     let value = match (kind, kind.entry()) {
         (Type::Texts, _) if is_repeated => field.texts().into(),
         (Type::Texts, _) => field.texts().join(",").into(),

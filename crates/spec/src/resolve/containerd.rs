@@ -3,10 +3,10 @@
 use serde_json::Value;
 
 use super::component::overlay;
-use super::field::Field;
-use crate::cluster::CgroupDriver;
 use crate::diagnostic::{Code, Diagnostics};
 use crate::fields::{self, Type};
+use crate::manifest::Field;
+use crate::settings::CgroupDriver;
 use crate::settings::{Containerd, NodeSettings};
 
 /// The fields that go into the config file which the agent writes.
@@ -24,11 +24,6 @@ const INSTALLED: [&str; 6] = [
     "state",
     "version",
     "packages",
-];
-const ECR: [&str; 3] = [
-    "*.dkr.ecr.*.amazonaws.com",
-    "*.dkr.ecr.*.amazonaws.com.cn",
-    "*.dkr.ecr-fips.*.amazonaws.com",
 ];
 const OLD_PLUGIN: &str = "io.containerd.grpc.v1.cri";
 
@@ -123,35 +118,6 @@ pub(super) fn resolve(settings: &mut NodeSettings, section: &Field, found: &mut 
         }
     }
     warn_of_overruled(containerd, section, found);
-}
-
-/// The registries that get the login for ECR. `sections` are the group's and the cluster's.
-pub(super) fn in_ecr(
-    settings: &NodeSettings,
-    sections: [&Field; 2],
-    found: &mut Diagnostics,
-) -> Vec<String> {
-    let mut registries = ECR.map(String::from).to_vec();
-    let field = sections
-        .into_iter()
-        .map(|own| own.get("useECRCredentialsForMirrors"))
-        .find(Field::is_set);
-    let Some(field) = field.filter(|own| own.flag() == Some(true)) else {
-        return registries;
-    };
-    if settings.containerd.registry_mirrors.is_empty() {
-        field.report(
-            found,
-            Code::NoEffect,
-            format!("{} has no effect without registryMirrors", field.path),
-        );
-    }
-    for registry in settings.containerd.registry_mirrors.keys() {
-        // For kubelet a star stands for one part of a name.
-        let most_parts = if registry == "*" { 6 } else { 1 };
-        registries.extend((1..=most_parts).map(|parts| vec![registry.as_str(); parts].join(".")));
-    }
-    registries
 }
 
 fn warn_of_overruled(containerd: &Containerd, section: &Field, found: &mut Diagnostics) {

@@ -2,10 +2,11 @@
 
 use serde_json::Value;
 
-use super::component::{overlay, set_flag};
-use super::field::Field;
-use crate::cluster::Network;
+use super::component::overlay;
 use crate::diagnostic::{Code, Diagnostics};
+use crate::manifest::Field;
+use crate::manifest::readers::set_flag;
+use crate::network::Network;
 use crate::node_config::SECTIONS;
 use crate::settings::{Component, NodeSettings};
 
@@ -41,10 +42,8 @@ pub(super) fn resolve(
             );
         }
     }
-    let (api, section) = (
-        settings.component_mut("kube-apiserver"),
-        spec.get("kubeAPIServer"),
-    );
+    let api = settings.component_mut("kube-apiserver");
+    let section = spec.get("kubeAPIServer");
     admission(api, &section, found);
     authentication(api, &section, found);
     let more = section.get("additionalServiceAccountIssuers");
@@ -63,10 +62,8 @@ pub(super) fn resolve(
 }
 
 fn authorization(api: &mut Component, spec: &Field, found: &mut Diagnostics) {
-    let (always, mode) = (
-        spec.get("authorization.alwaysAllow"),
-        spec.get("kubeAPIServer.authorizationMode"),
-    );
+    let always = spec.get("authorization.alwaysAllow");
+    let mode = spec.get("kubeAPIServer.authorizationMode");
     if always.is_set() && spec.get("authorization.rbac").is_set() {
         always
             .invalid(found, "rbac is chosen too")
@@ -96,7 +93,8 @@ fn authorization(api: &mut Component, spec: &Field, found: &mut Diagnostics) {
 fn admission(api: &mut Component, section: &Field, found: &mut Diagnostics) {
     let [enable, append, disable] =
         ["enable", "append", "disable"].map(|verb| section.get(&format!("{verb}AdmissionPlugins")));
-    let (enabled, disabled) = ([enable.items(), append.items()].concat(), disable.texts());
+    let enabled = [enable.items(), append.items()].concat();
+    let disabled = disable.texts();
     for item in &enabled {
         match item.text().unwrap_or_default().as_str() {
             name @ ("PodSecurityPolicy"
@@ -142,7 +140,8 @@ fn admission(api: &mut Component, section: &Field, found: &mut Diagnostics) {
 /// The API server refuses each of these when it starts, which is a costly place to learn of it.
 fn authentication(api: &Component, section: &Field, found: &mut Diagnostics) {
     let has = |flag: &str| api.flags.contains_key(flag);
-    let (issuer, client) = (section.get("oidcIssuerURL"), section.get("oidcClientID"));
+    let issuer = section.get("oidcIssuerURL");
+    let client = section.get("oidcClientID");
     if has("oidc-issuer-url") != has("oidc-client-id") {
         let missing = if has("oidc-client-id") {
             &issuer

@@ -2,17 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use super::component::{self, set_flag};
-use super::field::Field;
-use crate::cluster::{Group, Role};
+use super::component;
 use crate::diagnostic::{Code, Diagnostics, Severity};
 use crate::fields::parse_duration;
-use crate::lock::Lock;
+use crate::group::{Group, Role};
+use crate::lockfile::Lockfile;
+use crate::manifest::Field;
+use crate::manifest::readers::set_flag;
 use crate::names::check_dns_name;
 use crate::settings::NodeSettings;
 
 /// Variables that start so would move etcd's data, change its members, or lock the agent out.
-const OWN_VARIABLES: &str = "NAME DATA_DIR WAL_DIR INITIAL_CLUSTER INITIAL_ADVERTISE LISTEN_CLIENT LISTEN_PEER ADVERTISE_ \
+const RESERVED_VARIABLES: &str = "NAME DATA_DIR WAL_DIR INITIAL_CLUSTER INITIAL_ADVERTISE LISTEN_CLIENT LISTEN_PEER ADVERTISE_ \
     FORCE_NEW_CLUSTER CONFIG_FILE DISCOVERY CERT_FILE KEY_FILE TRUSTED_CA CLIENT_CERT PEER_";
 
 type Members = BTreeMap<String, String>;
@@ -20,7 +21,7 @@ type Members = BTreeMap<String, String>;
 pub(super) fn members(
     spec: &Field,
     groups: &[(Group, Field)],
-    lock: Option<&Lock>,
+    lock: Option<&Lockfile>,
     found: &mut Diagnostics,
 ) -> Members {
     let control_planes: Vec<_> = groups
@@ -105,7 +106,8 @@ fn name_members(
 ) -> Option<Members> {
     let mut named = BTreeMap::<String, String>::new();
     for member in list.items() {
-        let (name_field, group_field) = (member.get("name"), member.get("instanceGroup"));
+        let name_field = member.get("name");
+        let group_field = member.get("instanceGroup");
         let name = name_field
             .required(found)
             .parse_with(found, |name| check_dns_name(name, 63).map(|()| name.into()));
@@ -192,9 +194,9 @@ fn component(etcd: &mut crate::settings::Component, cluster: &Field, found: &mut
             .filter(|rest| !rest.starts_with("MANAGER_"))
         {
             Some(rest)
-                if OWN_VARIABLES
+                if RESERVED_VARIABLES
                     .split_whitespace()
-                    .any(|own| rest.starts_with(own)) =>
+                    .any(|start| rest.starts_with(start)) =>
             {
                 name.invalid(found, "the agent sets this itself")
                     .hint("remove it");
@@ -219,10 +221,8 @@ fn component(etcd: &mut crate::settings::Component, cluster: &Field, found: &mut
         etcd.environment
             .extend(milliseconds(field).map(|value| (variable.to_owned(), value.to_string())));
     }
-    let (every, limit) = (
-        milliseconds(&beat).unwrap_or(100),
-        milliseconds(&election).unwrap_or(1000),
-    );
+    let every = milliseconds(&beat).unwrap_or(100);
+    let limit = milliseconds(&election).unwrap_or(1000);
     if every == 0 || limit < 5 * every || limit > 50_000 {
         let blamed = if election.is_set() { election } else { beat };
         blamed

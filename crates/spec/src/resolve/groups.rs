@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use super::field::Field;
-use super::{component, containerd, machine, metal, rolling};
-use crate::cluster::{Group, Role};
+use super::{component, containerd, machine, rolling};
 use crate::diagnostic::{Code, Diagnostics};
-use crate::manifest::{Document, Kind, Manifest};
+use crate::group::{Group, Role};
+use crate::kind::Kind;
+use crate::manifest::Field;
+use crate::manifest::{Document, Manifest};
 use crate::names::check_dns_name;
+use crate::platform::{MachineKind, Platform, metal};
 use crate::settings::NodeSettings;
 use crate::taint::{Taint, check_label};
 
@@ -21,11 +23,24 @@ const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
 #[derive(Clone, Copy, Default)]
 pub(super) struct Context {
     pub is_local: bool,
-    pub is_on_aws: bool,
+    pub has_bastions: bool,
     pub has_hosts: bool,
     /// How many addresses a node has for pods, if the pod network gives each node a range.
     pub pod_addresses: Option<u64>,
     pub has_containerd_1: bool,
+}
+
+impl Context {
+    /// Without a platform, a group may be meant for any, so it may have bastions or hosts.
+    pub fn of(platform: Option<Platform>) -> Self {
+        Self {
+            is_local: platform.is_some_and(|platform| platform.traits().is_local),
+            has_bastions: platform.is_none_or(|platform| platform.definition().has_bastions),
+            has_hosts: platform
+                .is_none_or(|platform| platform.traits().machines == MachineKind::Hosts),
+            ..Self::default()
+        }
+    }
 }
 
 /// What the cluster's `spec` says of all groups of one role.
@@ -52,10 +67,8 @@ impl<'a> Base<'a> {
         if role == Role::ControlPlane {
             kubelet(&mut group, &spec.get("masterKubelet"), context, found);
         }
-        let (proxy, section) = (
-            group.settings.component_mut("kube-proxy"),
-            spec.get("kubeProxy"),
-        );
+        let proxy = group.settings.component_mut("kube-proxy");
+        let section = spec.get("kubeProxy");
         component::overlay(proxy, &section, "kubeProxy", found);
         proxy.disabled = section.get("enabled").flag() == Some(false);
         Self {
@@ -86,8 +99,8 @@ pub(super) fn resolve<'a>(
     groups
 }
 
-/// Known before the groups are resolved, since ranges are sized by it.
-pub(super) fn most_nodes(manifest: &Manifest) -> u32 {
+/// The sum of the groups' `maxSize`. It is needed before the groups are resolved, because ranges are sized by it.
+pub(super) fn max_nodes(manifest: &Manifest) -> u32 {
     let of = |document| {
         let spec = Field::root(document).get("spec");
         let role = spec
@@ -109,11 +122,12 @@ fn group(
     context: Context,
     found: &mut Diagnostics,
 ) -> Option<Group> {
-    let (root, name) = (Field::root(document), document.name());
+    let root = Field::root(document);
+    let name = document.name();
     let spec = root.get("spec");
     root.get("metadata.name")
         .parse_with(found, |name| check_dns_name(name, MAX_NAME));
-    if context.is_on_aws && spec.get("role").text().as_deref() == Some("Bastion") {
+    if context.has_bastions && spec.get("role").text().as_deref() == Some("Bastion") {
         sizes(&spec, Role::ControlPlane, context, found);
         return None;
     }
@@ -175,13 +189,6 @@ fn group(
         context.has_containerd_1,
         found,
     );
-    if context.is_on_aws {
-        group.settings.cloud_registries = containerd::in_ecr(
-            &group.settings,
-            [&runtime, &base.spec.get("containerd")],
-            found,
-        );
-    }
     role.map(|_| group)
 }
 
@@ -236,7 +243,8 @@ fn kubelet(group: &mut Group, section: &Field, context: Context, found: &mut Dia
         .parse(found)
         .unwrap_or(settings.cgroup_driver);
     mark(group, section, found);
-    let (max_pods, anonymous) = (section.get("maxPods"), section.get("anonymousAuth"));
+    let max_pods = section.get("maxPods");
+    let anonymous = section.get("anonymousAuth");
     if let Some(most) = context.pod_addresses.filter(|most| {
         max_pods
             .count()
@@ -271,7 +279,8 @@ fn mark(group: &mut Group, section: &Field, found: &mut Diagnostics) {
 }
 
 fn sizes(spec: &Field, role: Role, context: Context, found: &mut Diagnostics) -> (u32, u32) {
-    let (min, max) = (spec.get("minSize"), spec.get("maxSize"));
+    let min = spec.get("minSize");
+    let max = spec.get("maxSize");
     let size = min
         .count()
         .unwrap_or(role.default_size().min(max.count().unwrap_or(u32::MAX)));

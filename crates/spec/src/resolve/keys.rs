@@ -1,31 +1,33 @@
 //! Where keys and secrets are kept, and how.
 
-use super::field::Field;
 use crate::cluster::KeySettings;
 use crate::diagnostic::{Code, Diagnostics};
-use crate::lock::Lock;
-use crate::manifest::{Kind, Manifest};
+use crate::kind::Kind;
+use crate::lockfile::Lockfile;
+use crate::manifest::Field;
+use crate::manifest::Manifest;
+use crate::names::alternatives;
+use crate::platform::Platform;
 use crate::ssh_key::SshKey;
 
-/// The providers whose control planes get their keys from the operator's command, which can ask for a passphrase.
-const ATTENDED: [&str; 2] = ["local", "metal"];
-
 pub(super) fn resolve(spec: &Field, found: &mut Diagnostics) -> KeySettings {
-    let cloud = spec
-        .get("cloudProvider")
-        .text()
-        .filter(|cloud| !ATTENDED.contains(&cloud.as_str()));
+    let platform_name = spec.get("cloudProvider").text();
+    let rules = platform_name
+        .as_deref()
+        .and_then(Platform::named)
+        .map(|platform| &platform.definition().keys);
+    let unattended = platform_name.filter(|_| !rules.is_some_and(|rules| rules.come_from_operator));
     let [key_store, secret_store] = ["keyStore", "secretStore"].map(|name| {
         let field = spec.get(name);
         let store = field.word().and(field.parse_with(found, parse_store))?;
-        if let Some(cloud) = cloud.as_ref().filter(|_| store.starts_with("file://")) {
+        if let Some(platform) = unattended.as_ref().filter(|_| store.starts_with("file://")) {
             field
                 .invalid(
                     found,
-                    format!("a control plane on {cloud} can't read a folder of yours"),
+                    format!("a control plane on {platform} can't read a folder of yours"),
                 )
                 .hint("use a bucket");
-        } else if cloud.is_some() {
+        } else if unattended.is_some() {
             let message = format!(
                 "the control planes' copy of what is in {} stays in the state store",
                 field.path
@@ -43,38 +45,19 @@ pub(super) fn resolve(spec: &Field, found: &mut Diagnostics) -> KeySettings {
             .invalid(found, "it names no way to encrypt the keys")
             .hint("write `passphrase: {}` in it, or remove it");
     }
-    if let Some(cloud) = cloud.filter(|_| has_passphrase) {
+    if let Some(platform) = unattended.filter(|_| has_passphrase) {
         let cause = format!(
-            "a control plane on {cloud} replaces itself unattended, and nobody would be there to give the passphrase"
+            "a control plane on {platform} replaces itself unattended, and nobody would be there to give the passphrase"
         );
         section
             .get("passphrase")
             .invalid(found, cause)
             .hint("remove it, and keep the keys in a private bucket, or use `kms`");
     }
-    // An alias could be pointed at another key, and the keys would be lost with the old one.
-    let is_googles = spec.get("cloudProvider").text().as_deref() == Some("gce");
-    let parse = |name: &str| match name
-        .split(if is_googles { '/' } else { ':' })
-        .collect::<Vec<_>>()[..]
-    {
-        [
-            "projects",
-            _,
-            "locations",
-            _,
-            "keyRings",
-            _,
-            "cryptoKeys",
-            _,
-        ] if is_googles => Ok(name.to_owned()),
-        _ if is_googles => Err(format!(
-            "{name:?} is not like projects/P/locations/L/keyRings/R/cryptoKeys/K"
-        )),
-        ["arn", _, "kms", _, _, key] if key.starts_with("key/") => Ok(name.to_owned()),
-        _ => Err(format!(
-            "{name:?} is not a key's ARN, like arn:aws:kms:REGION:ACCOUNT:key/ID"
-        )),
+    let parse = |name: &str| match rules.and_then(|rules| rules.kms.as_ref()) {
+        Some(kms) => (kms.check_key_name)(name).map(|()| name.to_owned()),
+        // The field check reports that this platform has no key service.
+        None => Ok(name.to_owned()),
     };
     let key = section.get("kms.key");
     let kms_key = if section.has("kms") {
@@ -93,20 +76,31 @@ pub(super) fn resolve(spec: &Field, found: &mut Diagnostics) -> KeySettings {
 pub(super) fn parse_store(text: &str) -> Result<String, String> {
     let (scheme, rest) = text.split_once("://").unwrap_or(("file", text));
     let (host, path) = rest.split_once('/').unwrap_or((rest, ""));
+    let bucket_schemes: Vec<&str> = Platform::ALL
+        .iter()
+        .filter_map(|platform| platform.definition().bucket_scheme)
+        .collect();
     match scheme {
         _ if host.contains('@') => Err("the URL holds a login, which every plan would show".into()),
         "file" if host.is_empty() && !path.is_empty() => Ok(format!("file://{rest}")),
-        "s3" | "gs" if !host.is_empty() => Ok(text.into()),
+        _ if bucket_schemes.contains(&scheme) && !host.is_empty() => Ok(text.into()),
         "vault" if !host.is_empty() && path.starts_with(|c| c != '?') => Ok(text.into()),
-        _ => Err(format!(
-            "{text:?} is not vault://HOST:PORT/MOUNT/PATH, s3://BUCKET, gs://BUCKET or an absolute path"
-        )),
+        _ => {
+            let mut forms = vec!["vault://HOST:PORT/MOUNT/PATH".to_owned()];
+            forms.extend(
+                bucket_schemes
+                    .iter()
+                    .map(|scheme| format!("{scheme}://BUCKET")),
+            );
+            forms.push("an absolute path".into());
+            Err(format!("{text:?} is not {}", alternatives(forms)))
+        }
     }
 }
 
 pub(super) fn has_encryption_config(
     spec: &Field,
-    lock: Option<&Lock>,
+    lock: Option<&Lockfile>,
     found: &mut Diagnostics,
 ) -> bool {
     let field = spec.get("encryptionConfig");

@@ -6,22 +6,20 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 
 use super::component::check_variable;
-use super::field::Field;
-use crate::asset::Architecture;
-use crate::cluster::Cloud;
-use crate::cluster::Role;
 use crate::diagnostic::{Code, Diagnostics};
+use crate::group::Role;
+use crate::manifest::Field;
 use crate::settings::{FileAsset, Hook, HookAction, NodeSettings};
 
 /// What the agent keeps there, and the etcd disk, must not be overwritten.
-const OWN_FOLDERS: [&str; 5] = [
+const AGENT_FOLDERS: [&str; 5] = [
     "/etc/kubernetes/pki/",
     "/etc/windlass/",
     "/mnt/windlass/",
     "/opt/windlass/",
     "/var/lib/windlass/",
 ];
-const OWN_FILES: [&str; 3] = [
+const AGENT_FILES: [&str; 3] = [
     "/etc/kubernetes/audit-policy.json",
     "/etc/kubernetes/kubelet.json",
     "/etc/cni/net.d/10-kubenet.conflist",
@@ -30,7 +28,7 @@ const CONTAINERD_FILES: [&str; 2] = [
     "/etc/containerd/config.toml",
     "/etc/systemd/system/containerd.service",
 ];
-const OWN_SERVICES: &str = "etcd etcd-events kubelet kube-proxy kube-apiserver kube-controller-manager kube-scheduler windlass-agent windlass-forwarder";
+const AGENT_SERVICES: &str = "etcd etcd-events kubelet kube-proxy kube-apiserver kube-controller-manager kube-scheduler windlass-agent windlass-forwarder";
 const UNIT_TYPES: [&str; 11] = [
     "automount",
     "device",
@@ -68,7 +66,7 @@ pub(super) fn resolve(
     let mut paths = HashSet::new();
     for item in spec.get("fileAssets").items() {
         if let (Some((path, file)), true) = (file_asset(&item, found), is_for(role, &item, found)) {
-            if is_own_file(&path)
+            if is_agent_file(&path)
                 || (CONTAINERD_FILES.contains(&path.as_str()) && !settings.containerd.skip_install)
             {
                 item.get("path")
@@ -148,8 +146,11 @@ fn is_for(role: Role, item: &Field, found: &mut Diagnostics) -> bool {
 }
 
 fn file_asset(item: &Field, found: &mut Diagnostics) -> Option<(String, FileAsset)> {
-    let (name, content, path) = (item.get("name"), item.get("content"), item.get("path"));
-    let (name_text, mut text) = (name.required(found).text(), content.required(found).text()?);
+    let name = item.get("name");
+    let content = item.get("content");
+    let path = item.get("path");
+    let name_text = name.required(found).text();
+    let mut text = content.required(found).text()?;
     let is_base64 = item.get("isBase64").flag() == Some(true);
     if is_base64 {
         text.retain(|character| !character.is_whitespace() && character != '=');
@@ -183,7 +184,10 @@ fn file_asset(item: &Field, found: &mut Diagnostics) -> Option<(String, FileAsse
             found,
             format!("{path:?} is not the plain, absolute path of a file"),
         );
-    } else if let Some(folder) = OWN_FOLDERS.iter().find(|folder| path.starts_with(**folder)) {
+    } else if let Some(folder) = AGENT_FOLDERS
+        .iter()
+        .find(|folder| path.starts_with(**folder))
+    {
         blamed
             .invalid(found, format!("{folder} belongs to the agent"))
             .hint("put the file under /srv/kubernetes");
@@ -219,22 +223,22 @@ fn unit_name(text: &str) -> Result<String, String> {
 
 fn hook_name(text: &str) -> Result<String, String> {
     let name = unit_name(text)?;
-    if is_own(name.strip_suffix(".service")) {
+    if is_agent_service(name.strip_suffix(".service")) {
         Err(format!("the agent writes {name}"))
     } else {
         Ok(name)
     }
 }
 
-fn is_own(service: Option<&str>) -> bool {
-    OWN_SERVICES.split(' ').any(|own| Some(own) == service)
+fn is_agent_service(service: Option<&str>) -> bool {
+    AGENT_SERVICES.split(' ').any(|name| Some(name) == service)
 }
 
-fn is_own_file(path: &str) -> bool {
+fn is_agent_file(path: &str) -> bool {
     let between = |start, end| path.strip_prefix(start)?.strip_suffix(end);
-    OWN_FILES.contains(&path)
-        || is_own(between("/etc/systemd/system/", ".service"))
-        || is_own(between("/etc/kubernetes/", ".kubeconfig"))
+    AGENT_FILES.contains(&path)
+        || is_agent_service(between("/etc/systemd/system/", ".service"))
+        || is_agent_service(between("/etc/kubernetes/", ".kubeconfig"))
 }
 
 fn hook(item: &Field, found: &mut Diagnostics) -> Option<Hook> {
@@ -245,11 +249,9 @@ fn hook(item: &Field, found: &mut Diagnostics) -> Option<Hook> {
             .filter_map(|unit| unit.parse_with(found, unit_name))
             .collect::<Vec<_>>()
     });
-    let (manifest, container, raw) = (
-        item.get("manifest"),
-        item.get("execContainer"),
-        item.get("useRawManifest"),
-    );
+    let manifest = item.get("manifest");
+    let container = item.get("execContainer");
+    let raw = item.get("useRawManifest");
     let action = match (manifest.word(), container.is_set()) {
         _ if item.get("disabled").flag() == Some(true) => HookAction::Disabled {},
         (Some(text), false) if raw.flag() != Some(true) => HookAction::Manifest(text.into()),
@@ -343,29 +345,4 @@ pub(super) fn sysctls(
         }
     }
     sysctls
-}
-
-/// The cloud's name for a group's image, which must suit its machine type.
-pub(super) fn image(
-    field: &Field,
-    name: &str,
-    cloud: Cloud,
-    (machine_type, architecture): (&str, Architecture),
-    found: &mut Diagnostics,
-) -> String {
-    let image = crate::catalog::image_for(name, cloud, architecture);
-    let others: &[&str] = if architecture == Architecture::Arm64 {
-        &["amd64", "x86_64"]
-    } else {
-        &["arm64", "aarch64"]
-    };
-    if let Some(other) = others.iter().find(|other| image.contains(**other)) {
-        field
-            .invalid(
-                found,
-                format!("the image is for {other}, and {machine_type} is {architecture}"),
-            )
-            .hint("remove it, and the default image follows the machine type");
-    }
-    image
 }

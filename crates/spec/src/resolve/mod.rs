@@ -2,21 +2,18 @@
 
 mod addons;
 mod assets;
-mod aws;
 mod component;
 mod containerd;
 mod control_plane;
+mod defaults;
 mod etcd;
-mod field;
-mod gce;
 mod groups;
 mod keys;
+mod lint;
 mod machine;
-mod managed;
-mod metal;
 mod network;
-mod regional;
 mod rolling;
+mod twin;
 mod upkeep;
 mod values;
 mod version;
@@ -24,32 +21,35 @@ mod version;
 use std::collections::HashSet;
 use std::net::IpAddr;
 
-pub(crate) use addons::sections as addon_sections;
-use field::Field;
 use groups::{Base, Context};
-pub(crate) use network::NODES as DEFAULT_NODES;
+pub use lint::lint;
+pub use twin::LeftOut;
 
 use crate::addons::Addons;
 use crate::catalog::{self, Channel, ChannelName};
-use crate::cluster::{Cloud, Cluster, Group, KeySettings, Local, Role};
+use crate::cluster::{Cluster, KeySettings};
 use crate::diagnostic::{Code, Diagnostic, Diagnostics, Severity};
-use crate::lock::Lock;
-use crate::manifest::{Kind, Manifest, check_fields};
-use crate::names::{ClusterName, KubernetesVersion, check_dns_name};
+use crate::group::{Group, Role};
+use crate::kind::Kind;
+use crate::lockfile::Lockfile;
+use crate::manifest::readers::keep;
+use crate::manifest::{Field, Manifest, check_fields};
+use crate::names::{ClusterName, KubernetesVersion, alternatives, check_dns_name};
+use crate::platform::{Inputs, Platform};
 
 impl Manifest {
     /// Fills in the defaults and returns the cluster with its warnings, or all findings if one is an error.
     ///
     /// With the `lock` of a cluster that was applied, its values are the defaults, and changes that a running
     /// cluster can't take are errors.
-    pub fn resolve(&self, lock: Option<&Lock>) -> Result<(Cluster, Diagnostics), Diagnostics> {
+    pub fn resolve(&self, lock: Option<&Lockfile>) -> Result<(Cluster, Diagnostics), Diagnostics> {
         self.resolve_in(lock, None)
     }
 
     /// With the channel that the manifest names, if that is a file. Without it, the catalog's version is the default.
     pub fn resolve_in(
         &self,
-        lock: Option<&Lock>,
+        lock: Option<&Lockfile>,
         file: Option<&Channel>,
     ) -> Result<(Cluster, Diagnostics), Diagnostics> {
         let mut found = self.check_documents();
@@ -60,23 +60,22 @@ impl Manifest {
     }
 
     fn check_documents(&self) -> Diagnostics {
-        let (mut found, mut names) = (Diagnostics::default(), HashSet::new());
+        let mut found = Diagnostics::default();
+        let mut names = HashSet::new();
         let cluster = self
             .of_kind(Kind::Cluster)
             .next()
             .map(|cluster| cluster.name());
-        // A group may be for any cloud until its cluster says which.
-        let cloud = self
+        // A group may be for any platform until its cluster says which.
+        let platform = self
             .of_kind(Kind::Cluster)
             .find_map(|cluster| Field::root(cluster).get("spec.cloudProvider").text());
-        let cloud = cloud.and_then(|name| serde_json::from_value(name.into()).ok());
+        let platform = platform.as_deref().and_then(Platform::named);
         for document in self.documents() {
-            check_fields(document, cloud, &mut found);
-            let (kind, name, field) = (
-                document.kind(),
-                document.name(),
-                Field::root(document).get("metadata.name"),
-            );
+            check_fields(document, platform, &mut found);
+            let kind = document.kind();
+            let name = document.name();
+            let field = Field::root(document).get("metadata.name");
             if kind == Kind::Cluster && names.iter().any(|(kind, _)| *kind == Kind::Cluster) {
                 field
                     .invalid(&mut found, "a second Cluster")
@@ -122,19 +121,10 @@ impl Manifest {
         };
         let bases = [Role::ControlPlane, Role::Node]
             .map(|role| Base::new(&Field::nothing(document), role, Context::default(), found));
-        groups::resolve(
-            self,
-            &bases,
-            Context {
-                is_on_aws: true,
-                has_hosts: true,
-                ..Context::default()
-            },
-            found,
-        )
-        .into_iter()
-        .map(|(group, _)| group)
-        .collect()
+        groups::resolve(self, &bases, Context::of(None), found)
+            .into_iter()
+            .map(|(group, _)| group)
+            .collect()
     }
 
     /// The channel that the `Cluster` names, if that is usable.
@@ -145,13 +135,14 @@ impl Manifest {
         name.and_then(|name| name.parse().ok()).unwrap_or_default()
     }
 
-    /// The cloud that the `Cluster` names, or `local` if it names none that is known.
-    pub fn cloud(&self) -> Cloud {
+    /// The platform that the `Cluster` names, or `local` if it names none that is known.
+    pub fn platform(&self) -> Platform {
         let name = self
             .of_kind(Kind::Cluster)
             .find_map(|cluster| Field::root(cluster).get("spec.cloudProvider").word());
-        name.and_then(|name| serde_json::from_value(name.into()).ok())
-            .unwrap_or(Cloud::Local)
+        name.as_deref()
+            .and_then(Platform::named)
+            .unwrap_or(Platform::Local)
     }
 
     /// Where the keys go, which is known before the cluster has any group.
@@ -170,7 +161,7 @@ impl Manifest {
 
     /// The warnings, if the manifest may be stored. Until the cluster is applied, that includes a `Cluster` whose
     /// groups are still to come, as kOps' users create them one file at a time.
-    pub fn check(&self, lock: Option<&Lock>) -> Result<Diagnostics, Diagnostics> {
+    pub fn check(&self, lock: Option<&Lockfile>) -> Result<Diagnostics, Diagnostics> {
         let mut found = match self.resolve(lock) {
             Ok((_, warnings)) => return Ok(warnings),
             Err(found) => found,
@@ -192,7 +183,7 @@ impl Manifest {
 
 fn resolve(
     manifest: &Manifest,
-    lock: Option<&Lock>,
+    lock: Option<&Lockfile>,
     file: Option<&Channel>,
     found: &mut Diagnostics,
 ) -> Option<Cluster> {
@@ -205,7 +196,7 @@ fn resolve(
     };
     let spec = root.get("spec");
     let name: Option<ClusterName> = root.get("metadata.name").parse(found);
-    let cloud = cloud(&spec.get("cloudProvider"), found);
+    let platform = read_platform(&spec.get("cloudProvider"), found);
     let channel = spec
         .get("channel")
         .word()
@@ -213,25 +204,19 @@ fn resolve(
         .unwrap_or_default();
     let (version, is_portable) = version::resolve(
         &spec.get("kubernetesVersion"),
-        cloud,
+        platform,
         (&channel, file),
         lock,
         found,
     );
-    let (most_nodes, is_managed) = (
-        groups::most_nodes(manifest),
-        cloud.is_some_and(Cloud::is_managed),
-    );
-    let (network, mut assets) = (
-        network::resolve(&spec, cloud, most_nodes, lock, found),
-        assets::resolve(&spec, cloud, &version, lock, found),
-    );
+    let max_nodes = groups::max_nodes(manifest);
+    let is_managed = platform.is_some_and(Platform::is_managed);
+    let network = network::resolve(&spec, platform, max_nodes, lock, found);
+    let mut assets = assets::resolve(&spec, platform, &version, lock, found);
     let context = Context {
-        is_local: cloud == Some(Cloud::Local),
-        is_on_aws: cloud.is_none_or(|cloud| cloud == Cloud::Aws),
-        has_hosts: cloud == Some(Cloud::Metal),
         pod_addresses: network::pod_addresses(&network),
         has_containerd_1: catalog::has_containerd_1(&version, &assets),
+        ..Context::of(platform)
     };
     let mut bases =
         [Role::ControlPlane, Role::Node].map(|role| Base::new(&spec, role, context, found));
@@ -239,49 +224,45 @@ fn resolve(
     control_plane::resolve(&mut bases[0].group.settings, &spec, &network, found);
     etcd::components(&mut bases[0].group.settings, &spec, found);
     let mut groups = groups::resolve(manifest, &bases, context, found);
-    let on_aws = |name| aws::resolve(manifest, name, &spec, &network, &mut groups, lock, found);
-    let aws = name
-        .as_ref()
-        .filter(|_| cloud == Some(Cloud::Aws))
-        .map(on_aws);
     let mut ssh_keys = keys::ssh_keys(manifest, found);
-    let common = regional::Common {
+    let inputs = Inputs {
+        manifest,
+        name: name.as_ref(),
         root: &root,
         network: &network,
-        most_nodes,
-        lock,
+        max_nodes,
+        ssh_keys: &ssh_keys,
+        is_new: lock.is_none(),
+        running: lock.and_then(|lock| lock.location.as_ref()),
     };
-    let gce = (cloud == Some(Cloud::Gce))
-        .then(|| gce::resolve(&common, &mut groups, std::mem::take(&mut ssh_keys), found));
-    let managed = cloud
-        .filter(|_| is_managed)
-        .map(|cloud| managed::resolve(cloud, &common, &groups, found));
-    let metal = context
-        .has_hosts
-        .then(|| metal::resolve(&spec, &network, &mut groups, found));
+    let resolved =
+        platform.and_then(|platform| (platform.definition().resolve)(&inputs, &mut groups, found));
+    if platform.is_some_and(|platform| platform.definition().installs_ssh_keys) {
+        ssh_keys.clear();
+    }
     assets.skips_runtime = !groups.is_empty()
         && groups
             .iter()
             .all(|(group, _)| group.settings.containerd.skip_install);
-    lock.iter()
-        .zip(cloud)
-        .for_each(|(lock, cloud)| keep(&spec.get("cloudProvider"), &cloud, &lock.cloud, found));
-    if matches!(cloud, Some(Cloud::Aws | Cloud::Metal | Cloud::Gce)) && spec.get("local").is_set() {
-        spec.get("local")
-            .invalid(found, "the cluster is not local")
-            .hint("remove it");
+    if let Some(platform) = platform {
+        check_platform(&spec, platform, lock, found);
     }
     let mut additional_sans = additional_sans(&spec.get("additionalSans"), found);
     additional_sans.extend(
-        aws.iter()
-            .filter_map(|aws| aws.api_name.clone().or(spec.get("masterPublicName").word())),
+        resolved
+            .as_ref()
+            .and_then(|resolved| resolved.api_name.clone()),
     );
-    additional_sans.extend(gce.iter().filter_map(|gce| gce.api_name.clone()));
-    additional_sans.extend(metal.iter().filter_map(|metal| metal.api_address.clone()));
     let most = |(group, _): &(Group, _)| {
         u64::from(group.max_size + group.rolling_update.max_surge.min(group.max_size))
     };
-    network::check(&spec, &network, groups.iter().map(most).sum(), cloud, found);
+    network::check(
+        &spec,
+        &network,
+        groups.iter().map(most).sum(),
+        platform,
+        found,
+    );
     // For another version than the running one, the pre-flight reports these.
     if lock.is_none_or(|lock| lock.kubernetes_version == version) {
         warn_of_removals(&root, &groups, &version, found);
@@ -298,16 +279,11 @@ fn resolve(
                 spec: spec.normal("Cluster"),
                 ..Addons::default()
             },
-            false => addons::resolve(&spec, cloud, &network, &groups, registry, found),
+            false => addons::resolve(&spec, platform, &network, &groups, registry, found),
         },
         upkeep,
         backup_store,
-        local: local(&spec.get("local"), found),
         additional_sans,
-        aws,
-        metal,
-        gce,
-        managed,
         etcd_members: if is_managed {
             [].into()
         } else {
@@ -324,27 +300,46 @@ fn resolve(
         network,
         assets,
         name: name?,
-        cloud: cloud?,
+        platform: platform?,
+        platform_settings: resolved?.settings,
     })
 }
 
-fn cloud(field: &Field, found: &mut Diagnostics) -> Option<Cloud> {
+fn read_platform(field: &Field, found: &mut Diagnostics) -> Option<Platform> {
     let name = field.required(found).text()?;
-    let cloud = serde_json::from_value(name.as_str().into()).ok();
-    if cloud.is_none() {
+    let platform = Platform::named(&name);
+    if platform.is_none() {
         field
             .report(
                 found,
                 Code::Unsupported,
                 format!("cloud {name:?} is not supported"),
             )
-            .hint("use local, metal, aws, gce, eks, gke or aks")
+            .hint(format!("use {}", alternatives(Platform::ALL)))
             .mention_placeholder(&name.as_str().into());
     }
-    cloud
+    platform
 }
 
-/// Only warnings, because the catalog may be wrong about a minor that is not tested.
+fn check_platform(
+    spec: &Field,
+    platform: Platform,
+    lock: Option<&Lockfile>,
+    found: &mut Diagnostics,
+) {
+    if let Some(lock) = lock {
+        keep(&spec.get("cloudProvider"), &platform, &lock.platform, found);
+    }
+    // For a managed cluster, the field check has already reported the section.
+    let local = spec.get("local");
+    if local.is_set() && !platform.traits().is_local && !platform.is_managed() {
+        local
+            .invalid(found, "the cluster is not local")
+            .hint("remove it");
+    }
+}
+
+/// These are only warnings, because the catalog may be wrong about a minor that is not tested.
 fn warn_of_removals(
     cluster: &Field,
     groups: &[(Group, Field)],
@@ -353,64 +348,18 @@ fn warn_of_removals(
 ) {
     for (group, spec) in groups {
         for removal in catalog::removals(&group.settings, version) {
-            let own =
+            let in_group =
                 Some(spec.get(removal.field.trim_start_matches("spec."))).filter(Field::is_set);
             let message = format!(
                 "{}: {}, and it will not start",
                 removal.field, removal.message
             );
-            own.unwrap_or(cluster.get(&removal.field))
+            in_group
+                .unwrap_or(cluster.get(&removal.field))
                 .report(found, Code::Risky, message)
                 .hint(removal.fix);
         }
     }
-}
-
-/// Reports a change to a value that a running cluster can't change.
-fn keep<T: PartialEq + std::fmt::Display>(
-    field: &Field,
-    wanted: &T,
-    running: &T,
-    found: &mut Diagnostics,
-) {
-    if wanted != running {
-        let cause = format!(
-            "the cluster was made with {running}, and Windlass can't change that to {wanted}"
-        );
-        field
-            .invalid(found, cause)
-            .hint("set it back, or make another cluster");
-    }
-}
-
-fn check_word(field: &Field, words: &str, found: &mut Diagnostics) {
-    if let Some(text) = field
-        .word()
-        .filter(|text| !words.split(' ').any(|word| word == text))
-    {
-        field.invalid_with(
-            found,
-            format!("{text:?} is not known"),
-            &format!("use one of {}", words.replace(' ', ", ")),
-        );
-    }
-}
-
-fn local(section: &Field, found: &mut Diagnostics) -> Local {
-    Local {
-        isolated: section.get("isolated").flag().unwrap_or(false),
-        api_port: port(&section.get("apiPort"), found),
-    }
-}
-
-fn port(field: &Field, found: &mut Diagnostics) -> Option<u16> {
-    let valid = u16::try_from(field.count()?)
-        .ok()
-        .filter(|number| *number > 0);
-    if valid.is_none() {
-        field.invalid(found, "a port is between 1 and 65535");
-    }
-    valid
 }
 
 fn additional_sans(list: &Field, found: &mut Diagnostics) -> Vec<String> {

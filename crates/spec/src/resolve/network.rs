@@ -2,15 +2,14 @@
 
 use ipnet::Ipv4Net;
 
-use super::field::Field;
-use super::keep;
-use crate::addons::PodNetwork;
-use crate::cluster::{Cloud, Network};
 use crate::diagnostic::{Code, Diagnostics};
-use crate::lock::Lock;
+use crate::lockfile::Lockfile;
+use crate::manifest::Field;
+use crate::manifest::readers::keep;
 use crate::names::check_dns_name;
+use crate::network::{Network, PodNetwork, overlap, parse_range};
+use crate::platform::{NetworkRules, Platform};
 
-pub(crate) const NODES: Ipv4Net = Ipv4Net::new_assert(std::net::Ipv4Addr::new(172, 20, 0, 0), 16);
 const NON_MASQUERADE: Ipv4Net = Ipv4Net::new_assert(std::net::Ipv4Addr::new(100, 64, 0, 0), 10);
 const SERVICES: Ipv4Net = Ipv4Net::new_assert(std::net::Ipv4Addr::new(100, 64, 0, 0), 13);
 /// The fields that may give each range. All that are set must agree.
@@ -25,16 +24,20 @@ const SERVICE_FIELDS: &[&str] = &[
     "kubeAPIServer.serviceClusterIPRange",
 ];
 const NODE_PREFIX: &str = "kubeControllerManager.nodeCIDRMaskSize";
-/// This network, loopback, link-local, and multicast with all above it.
-const RESERVED: [&str; 4] = ["0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3"];
+
+/// A manifest that names no known platform is refused. Its ranges are still checked, as those of a local cluster.
+fn rules_of(platform: Option<Platform>) -> &'static NetworkRules {
+    &platform.unwrap_or(Platform::Local).definition().network
+}
 
 pub(super) fn resolve(
     spec: &Field,
-    cloud: Option<Cloud>,
-    most_nodes: u32,
-    lock: Option<&Lock>,
+    platform: Option<Platform>,
+    max_nodes: u32,
+    lock: Option<&Lockfile>,
     found: &mut Diagnostics,
 ) -> Network {
+    let rules = rules_of(platform);
     let running = lock.map(|lock| &lock.network);
     let mut range = |names: &[&str], running: Option<Ipv4Net>, default: Ipv4Net| {
         let first = given(spec, names);
@@ -42,9 +45,9 @@ pub(super) fn resolve(
             .parse_with(found, parse_range)
             .or(running)
             .unwrap_or(default);
-        running
-            .iter()
-            .for_each(|running| keep(&first, &range, running, found));
+        if let Some(running) = running {
+            keep(&first, &range, &running, found);
+        }
         for other in names
             .iter()
             .map(|name| spec.get(name))
@@ -64,21 +67,13 @@ pub(super) fn resolve(
         .ok()
         .and_then(Iterator::last)
         .unwrap_or(non_masquerade);
-    let default_nodes = if matches!(
-        cloud,
-        Some(Cloud::Metal | Cloud::Gce | Cloud::Gke | Cloud::Aks)
-    ) {
-        Ipv4Net::default()
-    } else {
-        NODES
-    };
     let nodes = range(
         NODE_FIELDS,
         running.map(|network| network.nodes),
-        default_nodes,
+        rules.default_node_range,
     );
     // An alias range takes its addresses from the whole network. It can't grow, so there is room for twice the nodes.
-    let for_nodes = most_nodes
+    let for_nodes = max_nodes
         .saturating_mul(2)
         .clamp(1024, 1 << 16)
         .next_power_of_two()
@@ -116,9 +111,9 @@ pub(super) fn resolve(
         .and_then(|_| prefix.parse_with(found, length)))
     .or(running.map(|network| network.node_prefix))
     .unwrap_or(24);
-    running
-        .iter()
-        .for_each(|running| keep(&prefix, &node_prefix, &running.node_prefix, found));
+    if let Some(running) = running {
+        keep(&prefix, &node_prefix, &running.node_prefix, found);
+    }
 
     let domain = spec.get("clusterDNSDomain");
     let dns_domain = (domain.parse_with(found, |name| {
@@ -126,26 +121,22 @@ pub(super) fn resolve(
     }))
     .or(running.map(|network| network.dns_domain.clone()))
     .unwrap_or("cluster.local".into());
-    running
-        .iter()
-        .for_each(|running| keep(&domain, &dns_domain, &running.dns_domain, found));
+    if let Some(running) = running {
+        keep(&domain, &dns_domain, &running.dns_domain, found);
+    }
 
-    let (section, named) = (spec.get("networking"), spec.get("networking").entries());
-    let default = match cloud {
-        Some(Cloud::Aws | Cloud::Gce) => PodNetwork::Cilium,
-        Some(cloud) if cloud.is_managed() => PodNetwork::Cni,
-        _ => PodNetwork::Kubenet,
-    };
+    let section = spec.get("networking");
+    let named = section.entries();
     // The field check has reported any other name.
     let provider = named
         .first()
         .map(|(name, _)| serde_json::from_value(name.as_str().into()).unwrap_or(PodNetwork::Cni));
     let provider = provider
         .or(running.map(|network| network.provider))
-        .unwrap_or(default);
-    running
-        .iter()
-        .for_each(|running| keep(&section, &provider, &running.provider, found));
+        .unwrap_or(rules.default_pod_network);
+    if let Some(running) = running {
+        keep(&section, &provider, &running.provider, found);
+    }
     for (_, other) in named.iter().skip(1) {
         other
             .invalid(
@@ -191,27 +182,25 @@ pub(super) fn check(
     spec: &Field,
     network: &Network,
     nodes: u64,
-    cloud: Option<Cloud>,
+    platform: Option<Platform>,
     found: &mut Diagnostics,
 ) {
-    // There, pods have addresses of the nodes' network.
+    // Without a range of their own, pods have addresses of the nodes' network.
     let has_pod_range = !spec.get("networking").has("amazonvpc")
-        && cloud != Some(Cloud::Eks)
+        && rules_of(platform).has_pod_range
         && spec.get("networking.cilium.ipam").text().as_deref() != Some("eni");
     check_overlaps(spec, network, has_pod_range, found);
     check_sizes(
         spec,
         network,
         nodes,
-        cloud == Some(Cloud::Local),
+        platform.is_some_and(|platform| platform.traits().is_local),
         has_pod_range,
         found,
     );
     if network.provider == PodNetwork::Kubenet {
-        let (allocate, proxy) = (
-            spec.get("kubeControllerManager.allocateNodeCIDRs"),
-            spec.get("kubeProxy.enabled"),
-        );
+        let allocate = spec.get("kubeControllerManager.allocateNodeCIDRs");
+        let proxy = spec.get("kubeProxy.enabled");
         if allocate.flag() == Some(false) {
             allocate
                 .invalid(found, "kubenet needs a range for each node")
@@ -227,30 +216,6 @@ pub(super) fn check(
                 .hint("remove it, unless you install a replacement");
         }
     }
-}
-
-pub(super) fn parse_range(text: &str) -> Result<Ipv4Net, String> {
-    let range: Ipv4Net = text
-        .parse()
-        .map_err(|_| format!("{text:?} is not an IPv4 range such as 10.0.0.0/16"))?;
-    if range != range.trunc() {
-        return Err(format!(
-            "{range} has host bits set; the range is {}",
-            range.trunc()
-        ));
-    }
-    match RESERVED.iter().find(|reserved| {
-        reserved
-            .parse()
-            .is_ok_and(|reserved| overlap(range, reserved))
-    }) {
-        Some(reserved) => Err(format!("{range} overlaps {reserved}, which is reserved")),
-        None => Ok(range),
-    }
-}
-
-pub(super) fn overlap(a: Ipv4Net, b: Ipv4Net) -> bool {
-    a.contains(&b) || b.contains(&a)
 }
 
 fn check_overlaps(spec: &Field, network: &Network, has_pod_range: bool, found: &mut Diagnostics) {
@@ -274,10 +239,8 @@ fn check_overlaps(spec: &Field, network: &Network, has_pod_range: bool, found: &
             } else {
                 (first, second)
             };
-            let (default, name) = (
-                if other.0.is_set() { "" } else { "the default " },
-                other.0.path.trim_start_matches("spec."),
-            );
+            let default = if other.0.is_set() { "" } else { "the default " };
+            let name = other.0.path.trim_start_matches("spec.");
             blamed
                 .0
                 .invalid(
@@ -298,7 +261,7 @@ fn check_sizes(
     found: &mut Diagnostics,
 ) {
     let addresses = |range: Ipv4Net| 1u64 << (32 - range.prefix_len());
-    // A local machine never gets the address that it had, so each needs a spare. Three go to the network itself.
+    // A local machine never gets the address that it had, so each needs two. Three go to the network itself.
     let machines = addresses(network.nodes).saturating_sub(3) / if is_local { 2 } else { 1 };
     let ranges = if has_pod_range {
         addresses(network.pods) >> (32 - network.node_prefix)
@@ -327,7 +290,8 @@ fn check_sizes(
     }
     // The controller manager's limit.
     if has_pod_range && network.pods.prefix_len() + 16 < network.node_prefix {
-        let (pods, most) = (network.pods, network.node_prefix - 16);
+        let pods = network.pods;
+        let most = network.node_prefix - 16;
         given(spec, &[POD_FIELDS, &[NODE_PREFIX]].concat())
             .invalid(
                 found,

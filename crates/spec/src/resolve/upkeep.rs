@@ -1,9 +1,9 @@
 //! Backups, and the lifetime of certificates.
 
-use super::field::Field;
 use crate::cluster::Upkeep;
 use crate::diagnostic::{Code, Diagnostics};
 use crate::fields::parse_duration;
+use crate::manifest::Field;
 
 const SETTINGS: [&str; 3] = [
     "backups.backupStore",
@@ -15,9 +15,8 @@ const LONGEST: u64 = 5 * 365 * 86_400;
 
 /// With the store of the backups.
 pub(super) fn resolve(spec: &Field, found: &mut Diagnostics) -> (Upkeep, Option<String>) {
-    let (clusters, is_main) = (spec.get("etcdClusters").items(), |cluster: &&Field| {
-        cluster.get("name").text().as_deref() == Some("main")
-    });
+    let clusters = spec.get("etcdClusters").items();
+    let is_main = |cluster: &&Field| cluster.get("name").text().as_deref() == Some("main");
     for field in clusters
         .iter()
         .filter(|cluster| !is_main(cluster))

@@ -1,8 +1,8 @@
 //! Values that a component refuses when it starts, which is a costly place to learn of them.
 
-use super::field::Field;
 use crate::diagnostic::Diagnostics;
 use crate::fields::{Type, parse_duration};
+use crate::manifest::Field;
 
 const CHOICES: [(&str, &str); 5] = [
     ("cpuManagerPolicy", "none, static"),
@@ -61,10 +61,8 @@ pub(super) fn check(section: &Field, found: &mut Diagnostics) {
             field.invalid_with(found, "this is not an amount", "write it like 100m or 1Gi");
         }
     }
-    let (whole, critical) = (
-        section.get("shutdownGracePeriod"),
-        section.get("shutdownGracePeriodCriticalPods"),
-    );
+    let whole = section.get("shutdownGracePeriod");
+    let critical = section.get("shutdownGracePeriodCriticalPods");
     let length = |field: &Field| parse_duration(&field.text()?);
     if length(&whole)
         .zip(length(&critical))

@@ -1,39 +1,37 @@
 //! The version of Kubernetes.
 
-use super::field::Field;
 use crate::catalog::{self, Channel, ChannelName};
-use crate::cluster::Cloud;
 use crate::diagnostic::{Code, Diagnostics};
-use crate::lock::Lock;
+use crate::lockfile::Lockfile;
+use crate::manifest::Field;
 use crate::names::KubernetesVersion;
+use crate::platform::Platform;
 
 /// With whether the manifest says `portable`. A managed cluster's has patch 0, since its cloud chooses that.
 pub(super) fn resolve(
     field: &Field,
-    cloud: Option<Cloud>,
+    platform: Option<Platform>,
     (name, file): (&ChannelName, Option<&Channel>),
-    lock: Option<&Lock>,
+    lock: Option<&Lockfile>,
     found: &mut Diagnostics,
 ) -> (KubernetesVersion, bool) {
-    let (managed, running) = (
-        cloud.filter(|cloud| cloud.is_managed()),
-        lock.map(|lock| lock.kubernetes_version.clone()),
-    );
-    let cloud = cloud.unwrap_or(Cloud::Local);
-    let stable = catalog::default_version_on(cloud);
+    let managed = platform.filter(|platform| platform.is_managed());
+    let running = lock.map(|lock| lock.kubernetes_version.clone());
+    let platform = platform.unwrap_or(Platform::Local);
+    let stable = catalog::default_version_on(platform);
     let channel = file
         .cloned()
-        .unwrap_or_else(|| Channel::built_in(name, cloud));
+        .unwrap_or_else(|| Channel::built_in(name, platform));
     let portable = || {
         let minor = catalog::portable_minor();
         let patch = channel
             .patch(minor)
-            .or_else(|| Channel::built_in(&ChannelName::Stable, cloud).patch(minor));
+            .or_else(|| Channel::built_in(&ChannelName::Stable, platform).patch(minor));
         let first = patch
             .filter(|_| managed.is_none())
             .unwrap_or(KubernetesVersion::first_of(minor));
         lock.and_then(|lock| lock.portable.clone())
-            .or(running.clone().filter(|own| own.minor >= minor))
+            .or(running.clone().filter(|version| version.minor >= minor))
             .unwrap_or(first)
     };
     let is_portable = field.text().as_deref() == Some("portable");
@@ -65,9 +63,9 @@ pub(super) fn resolve(
                 .report(found, Code::Invalid, error.0)
                 .hint(format!("the default is {stable}")),
         ),
-        (_, Some(cloud)) if catalog::offer(cloud, version.minor).is_none() => {
+        (_, Some(platform)) if catalog::offer(platform, version.minor).is_none() => {
             let message = format!(
-                "{cloud} did not offer Kubernetes 1.{} on {}",
+                "{platform} did not offer Kubernetes 1.{} on {}",
                 version.minor,
                 catalog::offers().as_of
             );
@@ -82,7 +80,7 @@ pub(super) fn resolve(
 
 fn given(
     field: &Field,
-    managed: Option<Cloud>,
+    managed: Option<Platform>,
     example: &KubernetesVersion,
     found: &mut Diagnostics,
 ) -> Option<KubernetesVersion> {
@@ -99,11 +97,11 @@ fn given(
         .parse()
         .map_err(|error| field.invalid_with(found, error, &hint))
         .ok()?;
-    let Some(cloud) = managed.filter(|_| version.major == 1) else {
+    let Some(platform) = managed.filter(|_| version.major == 1) else {
         return Some(version);
     };
     let message = format!(
-        "the patch number of {} has no effect: {cloud} chooses that",
+        "the patch number of {} has no effect: {platform} chooses that",
         field.path
     );
     field

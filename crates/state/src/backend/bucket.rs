@@ -8,6 +8,7 @@ use object_store::multipart::MultipartStore;
 use object_store::path::Path;
 use object_store::{ObjectStore, ObjectStoreExt, PutMode, RetryConfig, UpdateVersion};
 use tokio::sync::OnceCell;
+use windlass_hint::{Hinted, hinted};
 
 use super::{Access, Backend, IfExists, Version, google, s3};
 use crate::Error;
@@ -105,14 +106,20 @@ impl Bucket {
             Ok(value) => return Ok(Some(value)),
             Err(error) => error,
         };
+        // The library wraps the errors of our own credential providers, which have hints.
+        let mut causes = std::iter::successors(Some(&error as &dyn std::error::Error), |&error| {
+            error.source()
+        });
+        if let Some(cause) = causes.find_map(|cause| cause.downcast_ref::<Hinted>()) {
+            return Err(Error::at(self.place(path))(cause.clone()));
+        }
         let text = error.to_string();
         let between = |open: &str, close: &str| Some(text.split_once(open)?.1.split_once(close)?.0);
         let cause = match (&error, between("<Code>", "</Code>")) {
             (_, Some("NoSuchBucket")) => {
-                format!(
-                    "there is no bucket {}\nhint: make it first; Windlass never does",
-                    self.name
-                )
+                let message = format!("there is no bucket {}", self.name);
+                let cause = hinted(message, "make it first; Windlass never does");
+                return Err(Error::at(self.place(path))(cause));
             }
             (object_store::Error::NotFound { .. }, _) => return Ok(None),
             (_, Some(code)) => format!(

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use object_store::CredentialProvider;
 use object_store::gcp::{GcpCredential, GoogleCloudStorageBuilder, GoogleConfigKey};
+use windlass_hint::hinted;
 
 use super::Access;
 use super::bucket::{Client, retries};
-use super::google_login::{GoogleLogin, HINT};
+use super::google_login::{GOOGLE_LOGIN_HINT, GoogleLogin};
 use super::transport::Connector;
 use crate::Cause;
 
@@ -35,7 +36,7 @@ pub(super) async fn connect(bucket: &str, access: &Access) -> Result<Box<dyn Cli
     login
         .token()
         .await
-        .map_err(|error| format!("{error}\n{HINT}"))?;
+        .map_err(|error| hinted(error.to_string(), GOOGLE_LOGIN_HINT))?;
     Ok(Box::new(client))
 }
 
@@ -48,7 +49,7 @@ impl CredentialProvider for GoogleLogin {
             Ok(bearer) => Ok(Arc::new(GcpCredential { bearer })),
             Err(error) => Err(object_store::Error::Generic {
                 store: "GCS",
-                source: format!("{error}\n{HINT}").into(),
+                source: hinted(error.to_string(), GOOGLE_LOGIN_HINT).into(),
             }),
         }
     }

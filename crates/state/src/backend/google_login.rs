@@ -16,13 +16,16 @@ use http::header::AUTHORIZATION;
 use http::{Extensions, HeaderMap, HeaderValue};
 use serde_json::Value;
 use tokio::sync::Mutex;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
+use windlass_hint::hinted;
+use windlass_retry::Backoff;
 
 use super::Access;
 use crate::Cause;
 
-pub(super) const HINT: &str =
-    "hint: run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS";
+/// What to do when Google refuses the credentials, or when there are none.
+pub const GOOGLE_LOGIN_HINT: &str =
+    "run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS";
 
 /// Each holds a credentials file's path or its contents. The first that is set counts.
 const FILE_VARIABLES: [&str; 4] = [
@@ -66,7 +69,7 @@ impl GoogleLogin {
     /// Reads the credentials file, if there is one, and makes no call.
     pub fn new(access: &Access) -> Result<Self, Cause> {
         Ok(Self {
-            source: Source::find(access).map_err(|cause| format!("{cause}\n{HINT}"))?,
+            source: Source::find(access).map_err(|cause| hinted(cause, GOOGLE_LOGIN_HINT))?,
             impersonated: access.variable("GOOGLE_IMPERSONATE_SERVICE_ACCOUNT"),
             credentials: Mutex::default(),
         })
@@ -79,9 +82,8 @@ impl GoogleLogin {
             _ => TOKEN_TIMEOUT,
         };
         let mut cached = self.credentials.lock().await;
-        let mut attempt = 0;
+        let mut backoff = Backoff::with_attempts(ATTEMPTS);
         loop {
-            attempt += 1;
             // The library remembers a failure, some kinds for good, so credentials that have failed are made anew.
             let credentials = match cached.take() {
                 Some(credentials) => credentials,
@@ -93,15 +95,18 @@ impl GoogleLogin {
                     *cached = Some(credentials);
                     return Ok(token);
                 }
-                Ok(Err(error)) if error.is_transient() && attempt < ATTEMPTS => {}
-                Ok(Err(error)) => return Err(self.failure(crate::describe(&error))),
+                Ok(Err(error)) => {
+                    let cause = crate::describe(&error);
+                    if !error.is_transient() || !backoff.wait("Google gave no access token").await {
+                        return Err(self.failure(cause));
+                    }
+                }
                 Err(_) => {
                     return Err(
                         self.failure(format!("there was no answer within {} s", limit.as_secs()))
                     );
                 }
             }
-            sleep(Duration::from_millis(250) * attempt).await;
         }
     }
 

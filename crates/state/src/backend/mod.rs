@@ -4,6 +4,7 @@ mod bucket;
 mod folder;
 mod google;
 mod google_login;
+mod logged;
 mod remembering;
 mod remote;
 mod s3;
@@ -20,11 +21,12 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 pub(crate) use folder::Folder;
-pub use google_login::GoogleLogin;
+pub use google_login::{GOOGLE_LOGIN_HINT, GoogleLogin};
+pub(crate) use logged::Logged;
 pub(crate) use remembering::Remembering;
 pub(crate) use remote::{Elsewhere, Followed};
 pub use remote::{Follower, Remote};
-pub use s3::s3_bucket_region;
+pub use s3::{s3_bucket_region, s3_custom_endpoint};
 pub(crate) use transfer::upload_target;
 
 use crate::Error;
@@ -34,6 +36,11 @@ use crate::Error;
 pub struct Version(Vec<u8>);
 
 impl Version {
+    /// Wraps the value by which a backend tells one write of a document from another.
+    pub fn new(token: Vec<u8>) -> Self {
+        Self(token)
+    }
+
     fn text(&self) -> String {
         String::from_utf8_lossy(&self.0).into_owned()
     }
@@ -63,7 +70,7 @@ impl Access {
 
 /// What storing a file does to one of the same name.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum IfExists {
+pub enum IfExists {
     Keep,
     Replace,
 }
@@ -72,7 +79,7 @@ const HOLDS_NO_FILES: &str = "this kind of store holds only text, and no files";
 
 /// A path is relative to the store's root. That of a folder is empty or ends in `/`.
 #[async_trait]
-pub(crate) trait Backend: Send + Sync {
+pub trait Backend: Send + Sync {
     /// The path or URL, for people.
     fn place(&self, path: &str) -> String;
 

@@ -13,6 +13,7 @@ use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvid
 use object_store::CredentialProvider;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey, AwsCredential};
 use tokio::sync::Mutex;
+use windlass_hint::{Hinted, hinted};
 
 use super::bucket::{Client, retries};
 use super::transport::Connector;
@@ -38,16 +39,18 @@ pub(super) async fn connect(
             .with_access_key_id(id)
             .with_secret_access_key(secret);
     } else {
-        let config = config.as_ref().ok_or(NO_CREDENTIALS)?;
+        let config = config.as_ref().ok_or_else(|| no_credentials(None))?;
         let chain = Chain {
-            provider: config.credentials_provider().ok_or(NO_CREDENTIALS)?,
+            provider: config
+                .credentials_provider()
+                .ok_or_else(|| no_credentials(None))?,
             last: Mutex::default(),
         };
         chain.current().await?;
         builder = builder.with_credentials(Arc::new(chain));
     }
     let mut region = configured_region(access, config.as_ref());
-    match custom_endpoint(access, config.as_ref()) {
+    match s3_custom_endpoint(access, config.as_ref()) {
         Some(url) => {
             builder = builder.with_endpoint(url).with_allow_http(true);
         }
@@ -72,7 +75,7 @@ pub async fn s3_bucket_region(
     near_region: &str,
     access: &Access,
 ) -> Result<Option<String>, Error> {
-    let endpoints = match custom_endpoint(access, sdk_config(access).await.as_ref()) {
+    let endpoints = match s3_custom_endpoint(access, sdk_config(access).await.as_ref()) {
         Some(url) => vec![url],
         None => s3_region::endpoints_near(near_region),
     };
@@ -113,7 +116,8 @@ fn configured_region(access: &Access, config: Option<&SdkConfig>) -> String {
         .unwrap_or(DEFAULT_REGION.into())
 }
 
-fn custom_endpoint(access: &Access, config: Option<&SdkConfig>) -> Option<String> {
+/// The URL at which the operator has told us to reach S3, if there is one.
+pub fn s3_custom_endpoint(access: &Access, config: Option<&SdkConfig>) -> Option<String> {
     let from_sdk = config.and_then(SdkConfig::endpoint_url).map(str::to_owned);
     let url = access
         .variable("S3_ENDPOINT")
@@ -126,7 +130,13 @@ fn custom_endpoint(access: &Access, config: Option<&SdkConfig>) -> Option<String
     })
 }
 
-const NO_CREDENTIALS: &str = "there are no AWS credentials\nhint: set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY";
+fn no_credentials(cause: Option<String>) -> Hinted {
+    let cause = cause.map(|cause| format!(": {cause}")).unwrap_or_default();
+    hinted(
+        format!("there are no AWS credentials{cause}"),
+        "set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
+    )
+}
 
 /// The SDK's chain of providers, which remembers nothing by itself.
 #[derive(Debug)]
@@ -151,11 +161,7 @@ impl Chain {
                             error.source()
                         })
                         .last();
-                    NO_CREDENTIALS.replacen(
-                        '\n',
-                        &format!(": {}\n", root.map(ToString::to_string).unwrap_or_default()),
-                        1,
-                    )
+                    no_credentials(root.map(ToString::to_string))
                 })?;
                 Ok(last.insert(provided).clone())
             }

@@ -59,12 +59,13 @@ pub(super) async fn look_up(bucket: &str, endpoints: &[String]) -> Result<Option
         };
         failure.get_or_insert(format!("S3 HeadBucket at {endpoint} failed: {cause}"));
     }
-    let hint = "hint: check the network, and that AWS_REGION or your profile names a region that you can reach";
-    Err(format!(
-        "the bucket's region is unknown, because {}\n{hint}",
+    let hint =
+        "check the network, and that AWS_REGION or your profile names a region that you can reach";
+    let message = format!(
+        "the bucket's region is unknown, because {}",
         failure.unwrap_or_default()
-    )
-    .into())
+    );
+    Err(windlass_hint::hinted(message, hint).into())
 }
 
 #[cfg(test)]
@@ -138,13 +139,11 @@ mod tests {
             None
         );
 
-        let error = look_up("state", &[serve(&["", ""])])
-            .await
-            .unwrap_err()
-            .to_string();
+        let error = look_up("state", &[serve(&["", ""])]).await.unwrap_err();
         assert!(
-            error.contains("HeadBucket at http://127.0.0.1") && error.contains("\nhint: "),
+            error.to_string().contains("HeadBucket at http://127.0.0.1"),
             "{error}"
         );
+        assert!(error.is::<windlass_hint::Hinted>());
     }
 }

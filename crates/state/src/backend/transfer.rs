@@ -14,7 +14,7 @@ use object_store::{
     GetOptions, GetRange, MultipartId, ObjectStoreExt, PutMode, PutOptions, PutPayload,
 };
 use tokio::io::AsyncReadExt;
-use tokio::time::sleep;
+use windlass_retry::{Backoff, retry};
 use windlass_spec::Revision;
 
 use super::bucket::Bucket;
@@ -26,7 +26,7 @@ use crate::{AtomicFile, Error};
 const PART_BYTES: u64 = 8 << 20;
 const MOST_PARTS: u64 = 10_000;
 /// How often in a row a transfer may fail without having made progress.
-const ATTEMPTS: u32 = 5;
+const ATTEMPTS: u32 = 6;
 
 const MARKER_ENDING: &str = ".upload";
 const REFRESH_MARKER_EVERY: Duration = Duration::from_secs(300);
@@ -73,14 +73,7 @@ async fn with_retries<T, F>(request: impl Fn() -> F) -> object_store::Result<T>
 where
     F: Future<Output = object_store::Result<T>>,
 {
-    for attempt in 1..ATTEMPTS {
-        match request().await {
-            Err(error) if is_transient(&error) => {}
-            outcome => return outcome,
-        }
-        sleep(Duration::from_millis(500) * attempt).await;
-    }
-    request().await
+    retry(Backoff::with_attempts(ATTEMPTS), is_transient, request).await
 }
 
 impl Bucket {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::stream::{self, BoxStream, StreamExt};
@@ -22,14 +22,13 @@ use object_store::client::{
 use tokio::io::AsyncReadExt;
 use tokio::sync::Notify;
 use tokio::time::{Sleep, sleep, timeout};
+use windlass_retry::Backoff;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A request fails once no byte has moved for this long, however long it has run.
 const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a throttled request is sent again. It is half of the lease's term, so that a renewal is not held up for good.
 const THROTTLE_TIMEOUT: Duration = Duration::from_secs(30);
-const FIRST_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const CHUNK_BYTES: usize = 64 << 10;
 /// The most that the kernel's and hyper's buffers take without the network having carried it.
 const BUFFERED_MIB: u64 = 4;
@@ -80,8 +79,7 @@ impl HttpService for Transport {
     async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
         let (head, body) = request.into_parts();
         let body = body.collect().await?.to_bytes();
-        let start = Instant::now();
-        let mut pause = FIRST_PAUSE;
+        let mut backoff = Backoff::with_timeout(THROTTLE_TIMEOUT);
         loop {
             let response = self.send(&head, &body).await?;
             let status = response.status();
@@ -100,16 +98,13 @@ impl HttpService for Transport {
             if !asks_to_retry(status, &text) {
                 return Ok(HttpResponse::from_parts(response_head, answer.into()));
             }
-            if start.elapsed() > THROTTLE_TIMEOUT {
+            if !backoff.wait(&status).await {
                 // Not as a response, since the library takes any 409 for an object that exists.
                 return Err(HttpError::new_boxed(
                     HttpErrorKind::Unknown,
                     format!("{status}: {text}").into(),
                 ));
             }
-            // Between half of the pause and all of it, so that writers that have collided don't do so again.
-            sleep(pause / 2 + pause * u32::from(windlass_pki::random::<1>()[0]) / 512).await;
-            pause = LONGEST_PAUSE.min(2 * pause);
         }
     }
 }

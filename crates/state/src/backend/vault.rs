@@ -7,11 +7,12 @@ use reqwest::{Certificate, Client, Method, StatusCode};
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 use url::Url;
+use windlass_hint::hinted;
 
 use super::{Access, Backend, Version};
 use crate::{Cause, Error};
 
-const HINT: &str = "hint: set VAULT_TOKEN, or run `vault login`";
+const HINT: &str = "set VAULT_TOKEN, or run `vault login`";
 
 pub(super) struct Vault {
     host: String,
@@ -56,7 +57,7 @@ impl Vault {
             .access
             .variable("VAULT_TOKEN")
             .or_else(saved)
-            .ok_or(format!("there is no Vault token\n{HINT}"))?;
+            .ok_or_else(|| hinted("there is no Vault token", HINT))?;
         let mut builder = Client::builder()
             .connect_timeout(Duration::from_secs(10))
             .timeout(Duration::from_secs(30));
@@ -120,7 +121,7 @@ impl Vault {
                 }
                 StatusCode::BAD_REQUEST if errors.contains("check-and-set") => Ok(None),
                 StatusCode::FORBIDDEN => {
-                    Err(format!("Vault refuses the token: {errors}\n{HINT}").into())
+                    Err(hinted(format!("Vault refuses the token: {errors}"), HINT).into())
                 }
                 _ => Err(Cause::from(format!("Vault answers {status}: {errors}"))),
             }
@@ -163,9 +164,10 @@ impl Backend for Vault {
         };
         let version = self.version(&secret["metadata"]["version"], path)?;
         let deleted = || {
-            Error::at(self.place(path))(
-                "its newest version is deleted\nhint: bring it back with `vault kv undelete`",
-            )
+            Error::at(self.place(path))(hinted(
+                "its newest version is deleted",
+                "bring it back with `vault kv undelete`",
+            ))
         };
         Ok(Some((
             secret["data"]["document"]

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use windlass_pki::Guarded;
 use windlass_plan::retention::{self, Entry, Position};
-use windlass_spec::{ClusterId, KubernetesVersion, Lock, Network, Revision};
+use windlass_spec::{ClusterId, KubernetesVersion, Lockfile, Network, Revision};
 
 use super::Inventory;
 use crate::{Error, Key, Prefix};
@@ -78,9 +78,9 @@ impl std::fmt::Display for Reason {
 /// What is needed to read a cluster's backups, and to make it again, once its state is gone.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Kit {
+pub struct RecoveryBundle {
     pub manifest: Vec<Value>,
-    pub lock: Lock,
+    pub lock: Lockfile,
     pub inventory: Inventory,
     /// The items that were with the state, by their `copy`, as encrypted as they were there. The others stay in their stores.
     pub private: BTreeMap<Revision, Guarded>,
@@ -101,7 +101,7 @@ pub fn file(id: &str) -> Key<File> {
     Key::new(format!("{id}.db"))
 }
 
-pub fn kit(cluster: &ClusterId) -> Key<Kit> {
+pub fn kit(cluster: &ClusterId) -> Key<RecoveryBundle> {
     Key::new(format!("kits/{cluster}.json"))
 }
 

@@ -3,8 +3,6 @@
 pub mod audit;
 pub mod backups;
 pub mod checkpoint;
-pub mod exec;
-pub mod requests;
 pub mod volumes;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,10 +15,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use windlass_pki::{DroppedKeys, Guarded, JoinToken, Rotated};
 use windlass_plan::etcd;
+pub use windlass_plan::revisions::{ActiveRevisions, AgentBuild, HeldAddons};
 use windlass_plan::roll::Mark;
-use windlass_spec::{
-    Architecture, ClusterId, Lock, NodeConfig, Revision, Role, Secret, SecretName, Upkeep,
-};
+use windlass_spec::{ClusterId, Lockfile, NodeConfig, Revision, Role, Secret, SecretName};
 
 use crate::{Error, Key, Prefix, StoredManifest};
 
@@ -34,17 +31,17 @@ pub fn manifest() -> Key<StoredManifest> {
     Key::new(MANIFEST)
 }
 
-pub fn lock() -> Key<Lock> {
+pub fn lock() -> Key<Lockfile> {
     Key::new(LOCK)
 }
 
 /// A second copy of the lock, without which nothing could prove which resources are the cluster's.
-pub fn lock_copy() -> Key<Lock> {
+pub fn lock_copy() -> Key<Lockfile> {
     Key::new("history/lock.json")
 }
 
 /// The lock, which is absent only if the cluster was never applied.
-pub async fn stored_lock(state: &Prefix) -> Result<Option<Lock>, Error> {
+pub async fn stored_lock(state: &Prefix) -> Result<Option<Lockfile>, Error> {
     if let Some(lock) = state.read(&lock()).await? {
         return Ok(Some(lock));
     }
@@ -247,74 +244,17 @@ pub fn addons(revision: &Revision) -> Key<Vec<Value>> {
     Key::new(format!("addons/{revision}.json"))
 }
 
-/// The one pointer that puts configs and addon lists into effect.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Publication {
-    /// The config that a new worker gets, by group.
-    pub groups: BTreeMap<String, Revision>,
-    /// The config of each control plane, by etcd member. A new machine for that member gets the same one.
-    pub pins: BTreeMap<String, Revision>,
-    pub addons: Revision,
-    /// The configs that take the place of those in `groups` once no API server is older than they are.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub held: BTreeMap<String, Revision>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub held_addons: Option<HeldAddons>,
-    #[serde(default, skip_serializing_if = "Upkeep::is_default")]
-    pub upkeep: Upkeep,
-    /// The revision of the last proposal that was taken over.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub proposal: Option<Revision>,
-    /// The agent to which a cloud's running machines move, by architecture.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub agents: BTreeMap<Architecture, AgentBuild>,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct AgentBuild {
-    pub sha256: String,
-    /// Absent if the binary is in the discovery prefix.
-    pub url: Option<String>,
-}
-
-/// The addon list that takes the place of the published one once the nodes are fit for it.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct HeldAddons {
-    pub revision: Revision,
-    /// No API server may be older.
-    pub minor: u32,
-    /// Some node still leaves Services or DNS to a release that this list takes them from.
-    pub until_rolled: bool,
-}
-
-impl Publication {
-    /// The config that a group's nodes end up with.
-    pub fn target(&self, group: &str) -> Option<&Revision> {
-        self.held.get(group).or(self.groups.get(group))
-    }
-
-    pub fn revisions(&self) -> impl Iterator<Item = &Revision> {
-        self.groups
-            .values()
-            .chain(self.pins.values())
-            .chain(self.held.values())
-    }
-}
-
-pub fn publication() -> Key<Publication> {
+pub fn publication() -> Key<ActiveRevisions> {
     Key::new("publication.json")
 }
 
 /// What Terraform publishes. Its files may be older than a roll, so this never moves a pin.
-pub fn proposal() -> Key<Publication> {
+pub fn proposal() -> Key<ActiveRevisions> {
     Key::new("proposal.json")
 }
 
 /// The publication that is in effect.
-pub async fn published(state: &Prefix) -> Result<Option<Publication>, Error> {
+pub async fn published(state: &Prefix) -> Result<Option<ActiveRevisions>, Error> {
     let keys = (publication(), proposal());
     let (stored, proposed) = futures::try_join!(state.read(&keys.0), state.read(&keys.1))?;
     let Some(mut proposed) = proposed else {
@@ -332,7 +272,7 @@ pub async fn published(state: &Prefix) -> Result<Option<Publication>, Error> {
     }))
 }
 
-pub async fn require_published(state: &Prefix) -> Result<Publication, Error> {
+pub async fn require_published(state: &Prefix) -> Result<ActiveRevisions, Error> {
     published(state)
         .await?
         .ok_or_else(|| Error::Missing(state.place(&publication())))
@@ -355,10 +295,11 @@ pub async fn report_writers(reports: &Prefix) -> Result<Vec<String>, Error> {
 /// An instance's right to be a node of this cluster.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Admission {
+pub struct NodeRecord {
     pub group: String,
     pub role: Role,
-    pub standing: Standing,
+    #[serde(rename = "standing")]
+    pub join_state: JoinState,
     /// Set before a drain cordons the node, so that the cordon can be undone even if the command is killed.
     pub cordoned: bool,
     /// The config that the join service gave it, from which its Node gets its labels and taints.
@@ -373,27 +314,27 @@ pub struct Admission {
     pub generation: u32,
     #[serde(default)]
     pub mark: Option<Mark>,
-    /// It is only there while its group rolls.
-    #[serde(default)]
-    pub is_spare: bool,
+    /// A surge node exists only while its group rolls.
+    #[serde(default, rename = "isSpare")]
+    pub is_surge: bool,
     /// The one address that a host's certificates may have.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub address: Option<Ipv4Addr>,
 }
 
-impl Admission {
-    pub fn new(group: &str, role: Role, standing: Standing) -> Self {
+impl NodeRecord {
+    pub fn new(group: &str, role: Role, join_state: JoinState) -> Self {
         Self {
             group: group.into(),
             role,
-            standing,
+            join_state,
             cordoned: false,
             granted: None,
             registered: false,
             member: None,
             generation: 0,
             mark: None,
-            is_spare: false,
+            is_surge: false,
             address: None,
         }
     }
@@ -405,7 +346,7 @@ impl Admission {
     rename_all = "camelCase",
     rename_all_fields = "camelCase"
 )]
-pub enum Standing {
+pub enum JoinState {
     /// Nobody may join under this name. Control planes stay so, because they certify themselves.
     Closed,
     Invited {
@@ -420,7 +361,7 @@ pub enum Standing {
 }
 
 /// `instance` must be a DNS name.
-pub fn admission(instance: &str) -> Key<Admission> {
+pub fn admission(instance: &str) -> Key<NodeRecord> {
     Key::new(format!("private/admissions/{instance}.json"))
 }
 
@@ -431,7 +372,7 @@ pub async fn admitted(state: &Prefix) -> Result<Vec<String>, Error> {
         .await
 }
 
-pub async fn admissions(state: &Prefix) -> Result<BTreeMap<String, Admission>, Error> {
+pub async fn admissions(state: &Prefix) -> Result<BTreeMap<String, NodeRecord>, Error> {
     let read = async |name: String| {
         Ok::<_, Error>(state.read(&admission(&name)).await?.map(|own| (name, own)))
     };
@@ -441,43 +382,6 @@ pub async fn admissions(state: &Prefix) -> Result<BTreeMap<String, Admission>, E
         .try_collect()
         .await?;
     Ok(all.into_iter().flatten().collect())
-}
-
-/// What a command asks of the control planes. Each answers in its report whenever `id` is another.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Orders {
-    pub id: Revision,
-    /// The member whose control plane must stay out of service, for as long as new orders keep coming.
-    pub withdrawn: Option<String>,
-    pub task: Option<Task>,
-}
-
-/// Something that one control plane does once.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Task {
-    pub id: Revision,
-    pub member: String,
-    pub duty: Duty,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(tag = "name", rename_all = "camelCase")]
-pub enum Duty {
-    /// Take a backup, and answer with its id.
-    Backup { reason: backups::Reason },
-    /// Take a member out of every etcd cluster.
-    Expel { member: String },
-    /// `cluster` is `main` or `events`.
-    MaintainEtcd {
-        cluster: String,
-        action: windlass_plan::etcd_maintenance::Maintenance,
-    },
-}
-
-pub fn orders() -> Key<Orders> {
-    Key::new("orders.json")
 }
 
 /// What a `--force` has set out to replace, so that the same command goes on with it.

@@ -1,15 +1,15 @@
 //! The documents under [`Store::volumes_of`](crate::Store::volumes_of): the lock of each deleted cluster whose
 //! PersistentVolumes still have disks in a cloud.
 
-use windlass_spec::{ClusterId, Lock};
+use windlass_spec::{ClusterId, Lockfile};
 
 use crate::{Error, Key, Prefix};
 
-pub fn lock(cluster: &ClusterId) -> Key<Lock> {
+pub fn lock(cluster: &ClusterId) -> Key<Lockfile> {
     Key::new(format!("{cluster}.json"))
 }
 
-pub async fn locks(records: &Prefix) -> Result<Vec<Lock>, Error> {
+pub async fn locks(records: &Prefix) -> Result<Vec<Lockfile>, Error> {
     let mut locks = Vec::new();
     for cluster in records
         .names_ending(".json")

@@ -1,14 +1,16 @@
 //! What stands before moto: it counts, delays and fails calls, holds machines to their policies, and is their metadata service.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use http::{Request, Response};
-use http_body_util::{BodyExt, Full};
-use hyper::body::{Bytes, Incoming};
-use hyper_util::rt::TokioIo;
+use axum::Router;
+use axum::body::{Body, Bytes};
+use axum::extract::{ConnectInfo, State};
+use axum::response::Response;
+use axum::routing::any;
+use http::request::Parts;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::time::sleep;
@@ -46,14 +48,14 @@ pub(super) fn lock(front: &Shared) -> MutexGuard<'_, Front> {
         .unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
-fn reply(status: u16, body: impl Into<Bytes>) -> Response<Full<Bytes>> {
+fn reply(status: u16, body: impl Into<Bytes>) -> Response {
     Response::builder()
         .status(status)
-        .body(Full::new(body.into()))
+        .body(Body::from(body.into()))
         .expect("a response")
 }
 
-fn refusal(call: &Call, status: u16, code: &str) -> Response<Full<Bytes>> {
+fn refusal(call: &Call, status: u16, code: &str) -> Response {
     let error = format!("<Error><Code>{code}</Code><Message>from the rig</Message></Error>");
     match call.service.as_str() {
         "s3" => reply(status, error),
@@ -84,31 +86,43 @@ pub(super) async fn serve(listener: TcpListener, front: Shared) {
         .pool_max_idle_per_host(0)
         .build()
         .expect("a client");
-    while let Ok((stream, peer)) = listener.accept().await {
-        let (front, http, _) = (front.clone(), http.clone(), stream.set_nodelay(true));
-        let service = hyper::service::service_fn(move |request| {
-            answer(request, peer.ip(), front.clone(), http.clone())
-        });
-        tokio::spawn(
-            hyper::server::conn::http1::Builder::new()
-                .serve_connection(TokioIo::new(stream), service),
-        );
-    }
+    let routes = Router::new()
+        .route("/latest/{*path}", any(metadata_call))
+        .fallback(api_call)
+        .with_state(Server { front, http });
+    crate::cloud::http::serve(listener, routes).await;
+}
+
+#[derive(Clone)]
+struct Server {
+    front: Shared,
+    http: reqwest::Client,
 }
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
+async fn metadata_call(
+    State(server): State<Server>,
+    ConnectInfo(caller): ConnectInfo<SocketAddr>,
+    head: Parts,
+) -> Response {
+    match account(&server.http).await {
+        Ok(account) => metadata(&head, caller.ip(), &account),
+        Err(error) => reply(502, error.to_string()),
+    }
+}
+
+async fn api_call(State(server): State<Server>, head: Parts, body: Bytes) -> Response {
+    let response = answer(head, body, server.front, server.http).await;
+    response.unwrap_or_else(|error| reply(502, error.to_string()))
+}
+
 async fn answer(
-    request: Request<Incoming>,
-    peer: IpAddr,
+    head: Parts,
+    body: Bytes,
     front: Shared,
     http: reqwest::Client,
-) -> Result<Response<Full<Bytes>>, Failure> {
-    let (head, body) = request.into_parts();
-    let body = body.collect().await?.to_bytes();
-    if head.uri.path().starts_with("/latest/") {
-        return Ok(metadata(&head, peer, &account(&http).await?));
-    }
+) -> Result<Response, Failure> {
     let call = Call::read(&head, &body);
     let forward = async || {
         let request = http
@@ -116,25 +130,28 @@ async fn answer(
             .headers(head.headers.clone());
         let answer = request.body(body.clone()).send().await?;
         let mut response = Response::builder().status(answer.status());
-        *response.headers_mut().expect("headers") = answer.headers().clone();
-        Ok::<_, Failure>(response.body(Full::new(answer.bytes().await?))?)
+        let headers = response.headers_mut().expect("headers");
+        *headers = answer.headers().clone();
+        // The body is sent whole, with its length.
+        headers.remove(http::header::TRANSFER_ENCODING);
+        Ok::<_, Failure>(response.body(Body::from(answer.bytes().await?))?)
     };
     if let Some(machine) = call.machine() {
         let account = account(&http).await?;
-        let own = &account["instances"][machine];
-        if own.is_null()
+        let instance = &account["instances"][machine];
+        if instance.is_null()
             || (call.service == "sts" && !permissions::is_signed(&head, &body, machine))
         {
             return Ok(refusal(&call, 403, "SignatureDoesNotMatch"));
         }
         let user = format!(
             "{}:{machine}",
-            own["role"]["id"].as_str().unwrap_or_default()
+            instance["role"]["id"].as_str().unwrap_or_default()
         );
         if call.service == "sts" {
             let arn = format!(
                 "arn:aws:sts::{ACCOUNT}:assumed-role/{}/{machine}",
-                own["role"]["name"].as_str().unwrap_or_default()
+                instance["role"]["name"].as_str().unwrap_or_default()
             );
             let result =
                 format!("<Arn>{arn}</Arn><UserId>{user}</UserId><Account>{ACCOUNT}</Account>");
@@ -144,10 +161,10 @@ async fn answer(
                     "<GetCallerIdentityResponse><GetCallerIdentityResult>{result}</GetCallerIdentityResult></GetCallerIdentityResponse>"
                 ),
             ));
-        } else if !permissions::allows(&own["role"]["policies"], &call, &user, &account) {
+        } else if !permissions::allows(&instance["role"]["policies"], &call, &user, &account) {
             lock(&front)
                 .denied
-                .push(format!("{} {call}", own["role"]["name"]));
+                .push(format!("{} {call}", instance["role"]["name"]));
             return Ok(refusal(&call, 403, "AccessDenied"));
         }
         lock(&front).allowed.push(call.action.clone());
@@ -210,9 +227,11 @@ async fn end_of_round(front: &Shared) {
 }
 
 /// Only with a token, as IMDSv2 has it.
-fn metadata(head: &http::request::Parts, peer: IpAddr, account: &Value) -> Response<Full<Bytes>> {
+fn metadata(head: &Parts, peer: IpAddr, account: &Value) -> Response {
     let mut instances = account["instances"].as_object().into_iter().flatten();
-    let Some((name, own)) = instances.find(|(_, own)| own["address"] == peer.to_string()) else {
+    let Some((name, instance)) =
+        instances.find(|(_, instance)| instance["address"] == peer.to_string())
+    else {
         return reply(403, "");
     };
     match head
@@ -230,7 +249,10 @@ fn metadata(head: &http::request::Parts, peer: IpAddr, account: &Value) -> Respo
         _ if !head.headers.contains_key("x-aws-ec2-metadata-token") => reply(401, ""),
         Some("") => reply(
             200,
-            own["role"]["name"].as_str().unwrap_or_default().to_owned(),
+            instance["role"]["name"]
+                .as_str()
+                .unwrap_or_default()
+                .to_owned(),
         ),
         Some(_) => {
             let (id, secret) = permissions::keys(name);

@@ -11,7 +11,7 @@ use std::sync::{Arc, MutexGuard};
 pub use front::Front;
 pub use permissions::is_allowed;
 use serde_json::{Value, json};
-use windlass_spec::{Cloud, catalog};
+use windlass_spec::{Platform, catalog};
 
 use crate::cloud::Ground;
 pub use crate::yard::ADDRESS;
@@ -63,7 +63,7 @@ impl Aws {
 
         let source = catalog::images()
             .iter()
-            .find(|image| image.cloud == Cloud::Aws)
+            .find(|image| image.platform == Platform::Aws)
             .and_then(|own| own.source.as_ref()?.split_once('/'));
         let image = |(id, architecture, word): (&str, &str, &str)| {
             let (owner, name) = source.expect("the catalog's image");

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use crate::cache::newest_image;
 use crate::run;
-use crate::yard::{SHARED, Yard};
+use crate::yard::{SHARED, TestNetwork};
 
 /// What a cloud's image has, and that of local nodes lacks.
 const TOOLS: [&str; 2] = ["curl", "mkfs.ext4"];
@@ -25,12 +25,12 @@ exec systemd-run --unit=cloud-final --collect bash -c '
     exec bash SHARED/user-data/"$$(cat /etc/hostname)"'
 "#;
 
-pub(super) fn start(program: &Path, variables: &[(&str, String)]) -> Yard {
+pub(super) fn start(program: &Path, variables: &[(&str, String)]) -> TestNetwork {
     let variables: Vec<String> = variables
         .iter()
         .map(|(name, value)| format!("{name}={value}"))
         .collect();
-    let yard = Yard::start(
+    let yard = TestNetwork::start(
         program,
         &newest_image(),
         &CLOUD_INIT
@@ -55,7 +55,7 @@ pub(super) fn start(program: &Path, variables: &[(&str, String)]) -> Yard {
     yard
 }
 
-pub(super) fn boot(yard: &Yard, name: &str, address: Ipv4Addr, user_data: &[u8]) {
+pub(super) fn boot(yard: &TestNetwork, name: &str, address: Ipv4Addr, user_data: &[u8]) {
     fs::write(yard.shared().join("user-data").join(name), user_data).expect("the user data");
     yard.boot(name, address, true);
 }

@@ -11,16 +11,16 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 use serde_json::Value;
 use tokio::net::{TcpListener, TcpStream};
-use windlass_node::{HEALTH_PORT, PUBLIC_PORT};
+use windlass_protocol::{HEALTH_PORT, PUBLIC_PORT};
 
 use super::hosts;
 use crate::run;
-use crate::yard::Yard;
+use crate::yard::TestNetwork;
 
 const DISK_BYTES: u64 = 2 << 30;
 
 pub(super) struct Machines {
-    pub hosts: Arc<Yard>,
+    pub hosts: Arc<TestNetwork>,
     /// With their addresses. One that has another is another machine.
     pub running: HashMap<String, Value>,
     /// By volume.

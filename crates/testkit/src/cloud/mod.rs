@@ -1,6 +1,7 @@
 //! What the rigs of all clouds share: a network with no way out, servers on it, and a real machine for each instance.
 
 mod hosts;
+pub(crate) mod http;
 mod machines;
 pub mod stand_in;
 
@@ -14,12 +15,12 @@ use machines::Machines;
 use serde_json::Value;
 use tokio::net::TcpListener;
 
-use crate::yard::{ADDRESS, Visit, Yard};
+use crate::yard::{ADDRESS, TestNetwork, Visit};
 use crate::{Outcome, block_on};
 
 /// The calling thread is in its network until it ends.
 pub(crate) struct Ground {
-    hosts: Arc<Yard>,
+    hosts: Arc<TestNetwork>,
     is_ending: Arc<AtomicBool>,
     threads: Vec<JoinHandle<()>>,
     _visit: Visit,

@@ -1,13 +1,15 @@
 //! The mock's HTTP. Each call and its reply are checked against the discovery documents, and a machine's against its rights.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use http_body_util::{BodyExt, Full};
-use hyper::body::{Bytes, Incoming};
-use hyper::{Request, Response};
-use hyper_util::rt::TokioIo;
+use axum::Router;
+use axum::body::{Body, Bytes};
+use axum::extract::{ConnectInfo, State};
+use axum::response::Response;
+use axum::routing::get;
+use http::request::Parts;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 
@@ -18,6 +20,9 @@ use super::dns::Dns;
 use super::iam::Iam;
 use super::metadata::{Flaw, Signer};
 use super::{KEYS_PATH, OPERATOR, PROJECT, word};
+
+/// A reply's text, or the status and the message of a refusal.
+type Answer = Result<String, (u16, String)>;
 
 #[derive(Default)]
 pub struct Project {
@@ -43,8 +48,8 @@ impl Project {
     fn machine_at(&self, address: IpAddr) -> Option<Value> {
         self.compute
             .of_kind("instances")
-            .map(|(_, own)| own)
-            .find(|own| own["networkInterfaces"][0]["networkIP"] == address.to_string())
+            .map(|(_, instance)| instance)
+            .find(|instance| instance["networkInterfaces"][0]["networkIP"] == address.to_string())
             .cloned()
     }
 
@@ -171,46 +176,34 @@ impl Front {
         self.project.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn answer(
-        &self,
-        head: &http::request::Parts,
-        body: &[u8],
-        caller: IpAddr,
-    ) -> Result<String, (u16, String)> {
-        let query: HashMap<String, String> =
-            url::form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes())
-                .into_owned()
-                .collect();
-        let (mut project, path) = (self.project(), head.uri.path().replace("%40", "@"));
-        let (machine, header) = (project.machine_at(caller), |name| {
-            head.headers
-                .get(name)
-                .and_then(|own| own.to_str().ok())
-                .unwrap_or_default()
-        });
-        if path == KEYS_PATH {
-            return Ok(self.signer.keys().to_string());
-        } else if let Some(own) = machine
+    fn answer_metadata(&self, head: &Parts, caller: IpAddr) -> Answer {
+        let project = self.project();
+        let machine = project
+            .machine_at(caller)
+            .filter(|_| header(head, "metadata-flavor") == "Google")
+            .ok_or((401, "only a machine may ask, and with the header".into()))?;
+        let flaw = project
+            .flaw
             .as_ref()
-            .filter(|_| header("metadata-flavor") == "Google")
-        {
-            let flaw = project
-                .flaw
-                .as_ref()
-                .filter(|(start, _)| word(&own["name"]).starts_with(start))
-                .map(|(_, flaw)| *flaw);
-            return self
-                .signer
-                .answer(
-                    own,
-                    &path,
-                    |name| query.get(name).cloned().unwrap_or_default(),
-                    flaw,
-                )
-                .ok_or((404, path));
-        } else if header("authorization").strip_prefix("Bearer ")
-            != Some(machine.as_ref().map_or(OPERATOR, |own| word(&own["name"])))
-        {
+            .filter(|(start, _)| word(&machine["name"]).starts_with(start))
+            .map(|(_, flaw)| *flaw);
+        let query = query_of(head);
+        let parameter = |name: &str| query.get(name).cloned().unwrap_or_default();
+        let path = head.uri.path();
+        let answer = self.signer.answer(&machine, path, parameter, flaw);
+        answer.ok_or((404, path.into()))
+    }
+
+    /// The discovery documents, and no routes of ours, say which calls exist.
+    fn answer_call(&self, head: &Parts, body: &[u8], caller: IpAddr) -> Answer {
+        let query = query_of(head);
+        let path = head.uri.path().replace("%40", "@");
+        let mut project = self.project();
+        let machine = project.machine_at(caller);
+        let token = machine
+            .as_ref()
+            .map_or(OPERATOR, |machine| word(&machine["name"]));
+        if header(head, "authorization").strip_prefix("Bearer ") != Some(token) {
             return Err((401, "the token is not the caller's".into()));
         }
         let Some(call) = self.discovery.find(head.method.as_str(), &path) else {
@@ -221,11 +214,11 @@ impl Front {
         };
         let body = serde_json::from_slice(body).unwrap_or_default();
         let mut faults = call.faults_of_request(&query, &body);
-        if machine.is_some_and(|own| !project.permits_call(&own, &call)) {
+        if machine.is_some_and(|machine| !project.permits_call(&machine, &call)) {
             return Err((403, format!("{} is not allowed", call.id())));
         }
         let reply = project.answer(&call, &query, body).map(without_blanks);
-        faults.extend(reply.iter().flat_map(|own| call.faults_of_reply(own)));
+        faults.extend(reply.iter().flat_map(|reply| call.faults_of_reply(reply)));
         faults.extend(
             reply
                 .as_ref()
@@ -236,51 +229,78 @@ impl Front {
         project
             .faults
             .extend(faults.iter().map(|fault| format!("{}: {fault}", call.id())));
-        reply.map(|own| own.to_string())
+        reply.map(|reply| reply.to_string())
     }
 
     pub async fn serve(self: Arc<Self>, listener: TcpListener) {
-        while let Ok((stream, peer)) = listener.accept().await {
-            let (front, _) = (self.clone(), stream.set_nodelay(true));
-            let service = hyper::service::service_fn(move |request: Request<Incoming>| {
-                let (front, (head, body)) = (front.clone(), request.into_parts());
-                async move {
-                    let refusal = |(code, message): (u16, String)| {
-                        (
-                            code,
-                            json!({ "error": { "code": code, "message": message } }).to_string(),
-                        )
-                    };
-                    let (code, text) = front
-                        .answer(&head, &body.collect().await?.to_bytes(), peer.ip())
-                        .map_or_else(refusal, |text| (200, text));
-                    Ok::<_, hyper::Error>(
-                        Response::builder()
-                            .status(code)
-                            .header("content-type", "application/json")
-                            // Google's libraries take a token only from a server that says this.
-                            .header("metadata-flavor", "Google")
-                            .body(Full::new(Bytes::from(text)))
-                            .expect("a reply"),
-                    )
-                }
-            });
-            tokio::spawn(
-                hyper::server::conn::http1::Builder::new()
-                    .serve_connection(TokioIo::new(stream), service),
-            );
-        }
+        let routes = Router::new()
+            .route(KEYS_PATH, get(signing_keys))
+            .route("/computeMetadata/{*path}", get(metadata))
+            .fallback(api_call);
+        crate::cloud::http::serve(listener, routes.with_state(self)).await;
     }
+}
+
+async fn signing_keys(State(front): State<Arc<Front>>) -> Response {
+    respond(Ok(front.signer.keys().to_string()))
+}
+
+async fn metadata(
+    State(front): State<Arc<Front>>,
+    ConnectInfo(caller): ConnectInfo<SocketAddr>,
+    head: Parts,
+) -> Response {
+    respond(front.answer_metadata(&head, caller.ip()))
+}
+
+async fn api_call(
+    State(front): State<Arc<Front>>,
+    ConnectInfo(caller): ConnectInfo<SocketAddr>,
+    head: Parts,
+    body: Bytes,
+) -> Response {
+    respond(front.answer_call(&head, &body, caller.ip()))
+}
+
+fn respond(answer: Answer) -> Response {
+    let (code, text) = match answer {
+        Ok(text) => (200, text),
+        Err((code, message)) => {
+            let refusal = json!({ "error": { "code": code, "message": message } });
+            (code, refusal.to_string())
+        }
+    };
+    Response::builder()
+        .status(code)
+        .header("content-type", "application/json")
+        // Google's libraries take a token only from a server that says this.
+        .header("metadata-flavor", "Google")
+        .body(Body::from(text))
+        .expect("a reply")
+}
+
+fn header<'a>(head: &'a Parts, name: &str) -> &'a str {
+    let value = head.headers.get(name);
+    value
+        .and_then(|value| value.to_str().ok())
+        .unwrap_or_default()
+}
+
+fn query_of(head: &Parts) -> HashMap<String, String> {
+    let query = head.uri.query().unwrap_or_default();
+    url::form_urlencoded::parse(query.as_bytes())
+        .into_owned()
+        .collect()
 }
 
 /// Google leaves out what is not set.
 fn without_blanks(value: Value) -> Value {
-    let is_set = |own: &Value| ![json!(null), json!(""), json!([]), json!({})].contains(own);
+    let is_set = |value: &Value| ![json!(null), json!(""), json!([]), json!({})].contains(value);
     match value {
         Value::Object(all) => all
             .into_iter()
-            .map(|(key, own)| (key, without_blanks(own)))
-            .filter(|(_, own)| is_set(own))
+            .map(|(key, value)| (key, without_blanks(value)))
+            .filter(|(_, value)| is_set(value))
             .collect(),
         Value::Array(all) => all.into_iter().map(without_blanks).filter(is_set).collect(),
         other => other,

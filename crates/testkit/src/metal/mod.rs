@@ -17,7 +17,7 @@ use windlass_state::Prefix;
 pub use self::virtual_machine::VirtualMachine;
 use crate::cache::{self, cache, newest_image};
 pub use crate::yard::ADDRESS;
-use crate::yard::{Visit, Yard};
+use crate::yard::{TestNetwork, Visit};
 use crate::{Load, Mirror, Outcome, Rig, eventually, host, run};
 
 const RECIPE: &str = include_str!("image.sh");
@@ -28,7 +28,7 @@ pub struct Metal {
     pub rig: Rig,
     pub mirror: Mirror,
     names: Vec<String>,
-    yard: Yard,
+    yard: TestNetwork,
     _visit: Visit,
 }
 
@@ -73,7 +73,7 @@ impl Metal {
         let rig = Rig::new(&program, name)
             .with_version("1.33.4")
             .with_version(&Rig::default_version());
-        let yard = Yard::start(program.as_ref(), &image(), "");
+        let yard = TestNetwork::start(program.as_ref(), &image(), "");
         let (_visit, home) = (yard.visit(), rig.home.path().to_owned());
         let mirror = Mirror::start();
         mirror.add_version("1.33.4");
@@ -302,7 +302,7 @@ impl Metal {
         );
         listener.set_nonblocking(true).expect("the port");
         let serve = async move || {
-            windlass_node::forward(
+            windlass_protocol::forward(
                 tokio::net::TcpListener::from_std(listener)?,
                 &Prefix::in_folder(discovery),
             )

@@ -1,11 +1,20 @@
+use std::collections::BTreeSet;
 use std::path::PathBuf;
+use std::rc::Rc;
 
+use serde_json::json;
 use windlass_assets::Progress;
-use windlass_ops::Event;
-use windlass_spec::{ClusterName, Secret};
+use windlass_plan::{Desired, ResourceId, ResourceKind, Step};
+use windlass_provider::ProviderUi;
+use windlass_spec::ClusterName;
 use windlass_state::{Access, Author, Store, Term};
+use windlass_terraform::{Addresses, Module};
+
+use windlass_provider::OpenTofuRunner;
 
 use super::*;
+use crate::record::Record;
+use crate::state::Attributes;
 
 /// Does what `windlass unlock --yes` does to a folder store, just as the last step finishes.
 struct UnlocksAtTheEnd {
@@ -14,22 +23,18 @@ struct UnlocksAtTheEnd {
 
 impl Progress for UnlocksAtTheEnd {}
 
-impl Ui for UnlocksAtTheEnd {
+impl ProviderUi for UnlocksAtTheEnd {
     fn finished(&self, _: &Step) {
         std::fs::remove_file(&self.lease_file).unwrap();
     }
 
     fn warn(&self, _: &str) {}
     fn doing(&self, _: &str) {}
-    fn event(&self, _: &Event) {}
+
     fn catch_interrupt(&self, _: bool) {}
 
     fn is_interrupted(&self) -> bool {
         false
-    }
-
-    fn passphrase(&self, _: bool) -> Result<Secret> {
-        bail!("the cluster has no keys")
     }
 }
 
@@ -43,8 +48,8 @@ async fn a_run_that_loses_its_lease_at_the_last_moment_fails() {
         command: "up".into(),
     };
     let lease = store.lease(&name, &author, Term::LONG).await.unwrap();
-    let planned = Planned {
-        loaded: Loaded {
+    let planned = ReviewedPlan {
+        loaded: LoadedRecord {
             record: Record::default(),
             version: None,
             adopted: Vec::new(),
@@ -53,9 +58,9 @@ async fn a_run_that_loses_its_lease_at_the_last_moment_fails() {
         module: Module::default(),
         addresses: Addresses::default(),
         destroys: false,
-        known: Known::new(),
+        known: Attributes::new(),
         reviewed: BTreeSet::new(),
-        is_spent: false,
+        is_plan_used: false,
     };
     let tofu = Tofu {
         state: store.cluster(&name),
@@ -65,12 +70,16 @@ async fn a_run_that_loses_its_lease_at_the_last_moment_fails() {
         }),
         workspace: OnceCell::new(),
         forgotten: RefCell::default(),
-        parts: &[],
+        types: SpecialTypes::default(),
         planned: RefCell::new(Some(planned)),
     };
     // This step only stores the record, so the test needs no OpenTofu.
     let plan = windlass_plan::plan(
-        &[Desired::new(ResourceId::new(STATE, "own"), json!({}), "")],
+        &[Desired::new(
+            ResourceId::new(ResourceKind::OpenTofuState, "own"),
+            json!({}),
+            "",
+        )],
         &[],
     )
     .unwrap();
@@ -78,29 +87,5 @@ async fn a_run_that_loses_its_lease_at_the_last_moment_fails() {
     assert!(
         matches!(error.downcast_ref(), Some(windlass_state::Error::LeaseLost)),
         "{error:#}"
-    );
-}
-
-#[test]
-fn a_part_is_left_to_the_cloud_only_if_what_it_is_part_of_is_deleted() {
-    let remaining = |kinds: &[&str]| {
-        let resource = |kind: &&str| json!({ "mode": "managed", "type": kind, "name": "x", "instances": [{}] });
-        let mut state = json!({ "resources": kinds.iter().map(resource).collect::<Vec<_>>() });
-        leave_out(
-            &[Part {
-                kind: "a_pool",
-                of: "a_cluster",
-            }],
-            &mut state,
-        );
-        resources(&state).into_keys().collect::<Vec<_>>()
-    };
-    assert_eq!(
-        remaining(&["a_cluster", "a_network", "a_pool"]),
-        ["a_cluster.x", "a_network.x"]
-    );
-    assert_eq!(
-        remaining(&["a_network", "a_pool"]),
-        ["a_network.x", "a_pool.x"]
     );
 }

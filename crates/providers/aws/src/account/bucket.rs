@@ -7,16 +7,21 @@ use aws_credential_types::provider::ProvideCredentials;
 use aws_sigv4::http_request::{
     PayloadChecksumKind, SignableBody, SignableRequest, SigningSettings, sign,
 };
-use windlass_ops::{AccountCheck, Subject};
-use windlass_spec::Lock;
-use windlass_state::Store;
+use windlass_provider::{AccountCheck, Subject};
+use windlass_spec::Lockfile;
+use windlass_state::{Access, Store, s3_custom_endpoint};
 
-use super::{cause_and_hint, unchecked};
-use crate::resources::Scope;
+use crate::account::failures::{cause_and_hint, unchecked};
+use crate::api::cluster::ClusterClient;
+use crate::api::logging::send_signed;
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 
-pub(super) async fn check(scope: &Scope, store: &Store, lock: &Lock) -> Vec<AccountCheck> {
+pub(super) async fn check(
+    client: &ClusterClient,
+    store: &Store,
+    lock: &Lockfile,
+) -> Vec<AccountCheck> {
     let mut checks = Vec::new();
     let state = store.to_string();
     for location in [&state].into_iter().chain(&lock.backup_store) {
@@ -32,7 +37,7 @@ pub(super) async fn check(scope: &Scope, store: &Store, lock: &Lock) -> Vec<Acco
             ));
             continue;
         };
-        let region = match region_if_readable(scope, store, location).await {
+        let region = match region_if_readable(client, store, location).await {
             Ok(region) => region,
             Err(error) => {
                 let (cause, hint) = cause_and_hint(&error);
@@ -45,21 +50,30 @@ pub(super) async fn check(scope: &Scope, store: &Store, lock: &Lock) -> Vec<Acco
             format!("Bucket {bucket} is in {region}, and can be listed."),
         ));
         // With kOps' S3_ENDPOINT the store is not AWS's, and these credentials are not for it.
-        if *location == state && std::env::var("S3_ENDPOINT").unwrap_or_default().is_empty() {
-            checks.push(check_versioning(scope, bucket, &region).await);
+        if *location == state && store.access().variable("S3_ENDPOINT").is_none() {
+            checks.push(check_versioning(client, store.access(), bucket, &region).await);
         }
     }
     checks
 }
 
-async fn region_if_readable(scope: &Scope, store: &Store, location: &str) -> Result<String> {
-    let prefix = store.open_other(location)?.cluster(&scope.name);
+async fn region_if_readable(
+    client: &ClusterClient,
+    store: &Store,
+    location: &str,
+) -> Result<String> {
+    let prefix = store.open_other(location)?.cluster(&client.cluster_name);
     prefix.holds_cluster().await?;
     Ok(prefix.region().await?.unwrap_or_default())
 }
 
-async fn check_versioning(scope: &Scope, bucket: &str, region: &str) -> AccountCheck {
-    match is_versioned(scope, bucket, region).await {
+async fn check_versioning(
+    client: &ClusterClient,
+    access: &Access,
+    bucket: &str,
+    region: &str,
+) -> AccountCheck {
+    match is_versioned(client, access, bucket, region).await {
         Ok(true) => AccountCheck::passed(
             Subject::Bucket,
             format!("Bucket {bucket} keeps earlier versions of its objects."),
@@ -82,14 +96,20 @@ async fn check_versioning(scope: &Scope, bucket: &str, region: &str) -> AccountC
     }
 }
 
-/// The state's own client can't read a bucket's settings, and one call is not worth building S3's whole SDK.
-async fn is_versioned(scope: &Scope, bucket: &str, region: &str) -> Result<bool> {
-    let config = &scope.api.config;
-    let endpoint = std::env::var("AWS_ENDPOINT_URL_S3")
-        .ok()
-        .filter(|url| !url.is_empty());
-    let endpoint = endpoint.or(config.endpoint_url().map(str::to_owned));
-    let endpoint = endpoint.unwrap_or(format!("https://s3.{region}.{}", scope.place.partition().1));
+/// The state's own client can't read a bucket's settings, and one call is not worth building S3's
+/// whole SDK.
+async fn is_versioned(
+    client: &ClusterClient,
+    access: &Access,
+    bucket: &str,
+    region: &str,
+) -> Result<bool> {
+    let config = &client.api.config;
+    let endpoint = s3_custom_endpoint(access, Some(config));
+    let endpoint = endpoint.unwrap_or(format!(
+        "https://s3.{region}.{}",
+        client.location.partition().1
+    ));
     let url = format!("{}/{bucket}?versioning", endpoint.trim_end_matches('/'));
 
     let identity = config
@@ -117,18 +137,17 @@ async fn is_versioned(scope: &Scope, bucket: &str, region: &str) -> Result<bool>
     )?;
     let signed = sign(signable, &parameters)?;
 
-    let client = reqwest::Client::builder()
+    let http = reqwest::Client::builder()
         .redirect(reqwest::redirect::Policy::none())
         .timeout(TIMEOUT)
         .build()?;
     let request = signed
         .output()
         .headers()
-        .fold(client.get(&url), |request, (name, value)| {
+        .fold(http.get(&url), |request, (name, value)| {
             request.header(name, value)
         });
-    let reply = request
-        .send()
+    let reply = send_signed("S3", "GetBucketVersioning", request)
         .await
         .context("S3 GetBucketVersioning failed")?;
     match reply.status().as_u16() {

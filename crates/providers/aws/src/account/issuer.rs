@@ -1,14 +1,15 @@
 //! Checks that the URL of the OIDC issuer leads to its bucket.
 
-use windlass_ops::{AccountCheck, Subject};
+use windlass_provider::{AccountCheck, Subject};
 use windlass_spec::aws::Aws;
 use windlass_state::{Store, s3_bucket_region};
 
-use super::unchecked;
+use crate::account::failures::unchecked;
 
 pub(super) async fn check(aws: &Aws, store: &Store) -> Option<AccountCheck> {
     let issuer = aws.issuer.as_ref()?;
-    let (bucket, url) = (issuer.bucket(), &issuer.url);
+    let bucket = issuer.bucket();
+    let url = &issuer.url;
     Some(
         match s3_bucket_region(bucket, &issuer.region, store.access()).await {
             Ok(Some(region)) if region == issuer.region => AccountCheck::passed(

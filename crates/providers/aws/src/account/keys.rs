@@ -1,8 +1,9 @@
 //! Read-only checks of the KMS keys that a cluster uses.
 //!
-//! Auto Scaling launches machines with a service-linked role, whose IAM policy nobody can add to. Unless the key itself
-//! admits that role, every instance with a volume under a customer managed key is terminated as it starts. Admitting it
-//! opens the key to all groups in the account, so that is left to the key's owner.
+//! Auto Scaling launches machines with a service-linked role, whose IAM policy nobody can add to.
+//! Unless the key itself admits that role, every instance with a volume under a customer managed
+//! key is terminated as it starts. Admitting it opens the key to all groups in the account, so that
+//! is left to the key's owner.
 
 use std::collections::BTreeMap;
 
@@ -10,12 +11,13 @@ use anyhow::Result;
 use aws_sdk_kms::types::{KeyManagerType, KeySpec, KeyState};
 use futures::future::join_all;
 use serde_json::Value;
-use windlass_ops::{AccountCheck, Subject};
+use windlass_provider::{AccountCheck, Subject};
 use windlass_spec::Cluster;
 use windlass_spec::aws::Aws;
 
-use super::unchecked;
-use crate::api::{Api, if_found};
+use crate::account::failures::unchecked;
+use crate::api::clients::Api;
+use crate::api::errors::if_found;
 use crate::properties::Read;
 
 const SUBJECT: Subject = Subject::EncryptionKeys;
@@ -87,7 +89,7 @@ async fn check_key(
     key: Option<String>,
     usage: Usage,
 ) -> Result<AccountCheck> {
-    let region = &aws.place.region;
+    let region = &aws.location.region;
     let name = match key {
         Some(key) => key,
         None => send!(api.ec2.get_ebs_default_kms_key_id())?
@@ -110,7 +112,7 @@ async fn check_key(
             format!("name a key in {region}"),
         ));
     }
-    let kms = aws_sdk_kms::Client::new(&Api::connect(key_region).await.config);
+    let kms = Api::connect(key_region).await.kms();
     let Some(key) =
         if_found(send!(kms.describe_key().key_id(&name)))?.and_then(|answer| answer.key_metadata)
     else {
@@ -163,12 +165,12 @@ async fn check_auto_scaling(
 ) -> Result<AccountCheck> {
     let role = format!(
         "arn:{}:iam::{}:role/aws-service-role/autoscaling.amazonaws.com/{SCALING_ROLE}",
-        aws.place.partition().0,
+        aws.location.partition().0,
         api.account().await?
     );
     let mut fix = format!(
         "run `aws kms create-grant --region {} --key-id {key} --grantee-principal {role} --operations {SCALING_OPERATIONS}`",
-        aws.place.region
+        aws.location.region
     );
     let passed = AccountCheck::passed(SUBJECT, format!("Auto Scaling may use the key {key}."));
     // An account gets the role with its first group, and no grant can name it before.
@@ -210,7 +212,8 @@ async fn check_auto_scaling(
     })
 }
 
-/// Whether a key policy names the role. `None` if that depends on the conditions of a statement for anybody.
+/// Whether a key policy names the role. `None` if that depends on the conditions of a statement for
+/// anybody.
 fn admits(policy: &Value, role: &str) -> Option<bool> {
     let statements = policy["Statement"]
         .as_array()

@@ -1,30 +1,30 @@
-//! Checks that each group's machine types are offered in its zones. Auto Scaling accepts a group whose type is not,
-//! and only its launches fail.
+//! Checks that each group's machine types are offered in its zones. Auto Scaling accepts a group
+//! whose type is not, and only its launches fail.
 
 use std::collections::{BTreeSet, HashMap};
 
 use anyhow::Result;
 use aws_sdk_ec2::types::{InstanceTypeInfo, LocationType};
-use windlass_ops::{AccountCheck, Subject};
+use windlass_provider::{AccountCheck, Subject};
 
 use super::needs::{GroupNeeds, Needs};
-use crate::api::{MOST_FILTER_VALUES, any_of};
-use crate::borrowed::aws_name;
-use crate::resources::Scope;
+use crate::api::cluster::ClusterClient;
+use crate::api::ec2_requests::{MAX_FILTER_VALUES, any_of};
+use crate::lookups::images::aws_name;
 
 /// The zones in which each machine type is offered.
 type Offerings = HashMap<String, BTreeSet<String>>;
 
-/// Those of the cluster's machine types that the region has, by name.
+/// Describes those of the cluster's machine types that the region has, by name.
 pub(super) async fn describe(
-    scope: &Scope,
+    client: &ClusterClient,
     needs: &Needs,
 ) -> Result<HashMap<String, InstanceTypeInfo>> {
     let mut types = HashMap::new();
     // By a filter, since a list of names fails as a whole if one of them is unknown.
-    for names in Vec::from_iter(needs.machine_types()).chunks(MOST_FILTER_VALUES) {
+    for names in Vec::from_iter(needs.machine_types()).chunks(MAX_FILTER_VALUES) {
         for info in all!(
-            scope
+            client
                 .api
                 .ec2
                 .describe_instance_types()
@@ -41,10 +41,10 @@ pub(super) async fn describe(
     Ok(types)
 }
 
-async fn offerings(scope: &Scope, needs: &Needs) -> Result<Offerings> {
+async fn offerings(client: &ClusterClient, needs: &Needs) -> Result<Offerings> {
     let mut offerings = Offerings::new();
-    for names in Vec::from_iter(needs.machine_types()).chunks(MOST_FILTER_VALUES) {
-        let request = scope
+    for names in Vec::from_iter(needs.machine_types()).chunks(MAX_FILTER_VALUES) {
+        let request = client
             .api
             .ec2
             .describe_instance_type_offerings()
@@ -60,11 +60,11 @@ async fn offerings(scope: &Scope, needs: &Needs) -> Result<Offerings> {
     Ok(offerings)
 }
 
-pub(super) async fn check(scope: &Scope, needs: &Needs) -> Result<Vec<AccountCheck>> {
-    let (types, offerings) = tokio::try_join!(describe(scope, needs), offerings(scope, needs))?;
+pub(super) async fn check(client: &ClusterClient, needs: &Needs) -> Result<Vec<AccountCheck>> {
+    let (types, offerings) = tokio::try_join!(describe(client, needs), offerings(client, needs))?;
     let problem = |group: &GroupNeeds| {
         architecture_problem(group, &types)
-            .or_else(|| offering_problem(&scope.place.region, group, &offerings))
+            .or_else(|| offering_problem(&client.location.region, group, &offerings))
     };
     let mut checks: Vec<AccountCheck> = needs.groups.iter().filter_map(problem).collect();
     if checks.is_empty() {
@@ -76,7 +76,8 @@ pub(super) async fn check(scope: &Scope, needs: &Needs) -> Result<Vec<AccountChe
     Ok(checks)
 }
 
-/// Windlass tells a machine type's architecture from its name, and chooses the image and the binaries by that.
+/// Windlass tells a machine type's architecture from its name, and chooses the image and the
+/// binaries by that.
 fn architecture_problem(
     group: &GroupNeeds,
     types: &HashMap<String, InstanceTypeInfo>,
@@ -164,7 +165,7 @@ fn offering_problem(
 
 #[cfg(test)]
 mod tests {
-    use windlass_ops::Outcome;
+    use windlass_provider::Outcome;
 
     use super::*;
 

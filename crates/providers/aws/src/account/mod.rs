@@ -1,6 +1,7 @@
 //! Checks that an account can hold a cluster, self-hosted or on EKS. Every call here only reads.
 
 mod bucket;
+mod failures;
 mod issuer;
 mod keys;
 mod machine_types;
@@ -9,24 +10,29 @@ mod quotas;
 
 use anyhow::Result;
 use aws_sdk_ec2::types::{AvailabilityZone, AvailabilityZoneOptInStatus, AvailabilityZoneState};
-use windlass_ops::{AccountCheck, Subject};
+use windlass_provider::{AccountCheck, Subject};
 use windlass_spec::aws::Aws;
-use windlass_spec::{Cluster, Lock};
+use windlass_spec::{Cluster, Lockfile};
 use windlass_state::Store;
 
 use self::needs::Needs;
-use crate::api::{Fault, fault, is_call_error};
-use crate::borrowed;
-use crate::resources::Scope;
+use crate::account::failures::{cause_and_hint, unchecked};
+use crate::api::cluster::{ClusterClient, LazyClient};
+use crate::api::errors::{Fault, fault, is_call_error};
+use crate::lookups::images;
 
 pub(crate) async fn check(
-    scope: &Scope,
+    client: &LazyClient,
     cluster: &Cluster,
     store: &Store,
-    lock: &Lock,
+    lock: &Lockfile,
 ) -> Vec<AccountCheck> {
-    let region = &scope.place.region;
-    let caller = match send!(aws_sdk_sts::Client::new(&scope.api.config).get_caller_identity()) {
+    let client = match client.get(lock).await {
+        Ok(client) => client,
+        Err(error) => return vec![unchecked(Subject::Credentials, "The account", &error)],
+    };
+    let region = &client.location.region;
+    let caller = match send!(client.api.sts().get_caller_identity()) {
         Ok(caller) => caller,
         Err(error) if fault(&error) == Fault::Denied => {
             let (cause, hint) = cause_and_hint(&error);
@@ -43,19 +49,19 @@ pub(crate) async fn check(
 
     let needs = Needs::of(cluster);
     let self_hosted = async {
-        match &cluster.aws {
+        match cluster.aws() {
             Some(aws) => (
-                bucket::check(scope, store, lock).await,
-                Some(check_images(scope, aws).await),
+                bucket::check(client, store, lock).await,
+                Some(check_images(client, aws).await),
             ),
             None => (Vec::new(), None),
         }
     };
     let ((buckets, images), zones, machine_types, quotas) = tokio::join!(
         self_hosted,
-        check_zones(scope, &needs),
-        machine_types::check(scope, &needs),
-        quotas::check(scope, &needs, caller.account().unwrap_or_default()),
+        check_zones(client, &needs),
+        machine_types::check(client, &needs),
+        quotas::check(client, &needs, caller.account().unwrap_or_default()),
     );
     checks.extend(buckets);
     checks.extend(quotas);
@@ -69,43 +75,15 @@ pub(crate) async fn check(
         )]
     }));
     checks.extend(images);
-    if let Some(aws) = &cluster.aws {
+    if let Some(aws) = cluster.aws() {
         checks.extend(issuer::check(aws, store).await);
-        checks.extend(keys::check(&scope.api, cluster, aws).await);
+        checks.extend(keys::check(&client.api, cluster, aws).await);
     }
     checks
 }
 
-/// An error's message with its causes, and its first hint.
-fn cause_and_hint(error: &anyhow::Error) -> (String, String) {
-    let messages: Vec<String> = error.chain().map(ToString::to_string).collect();
-    let causes: Vec<&str> = messages
-        .iter()
-        .filter_map(|message| message.lines().next())
-        .collect();
-    let hint = messages
-        .iter()
-        .flat_map(|message| message.lines())
-        .find_map(|line| line.strip_prefix("hint: "));
-    (
-        causes.join(": "),
-        hint.unwrap_or("fix that, and run `windlass doctor` again")
-            .into(),
-    )
-}
-
-/// For a check whose own call has failed, which says nothing about the cluster.
-pub(crate) fn unchecked(subject: Subject, what: &str, error: &anyhow::Error) -> AccountCheck {
-    let (cause, hint) = cause_and_hint(error);
-    AccountCheck::unknown(
-        subject,
-        format!("{what} could not be checked: {cause}"),
-        hint,
-    )
-}
-
-async fn check_images(scope: &Scope, aws: &Aws) -> AccountCheck {
-    match borrowed::images(scope, aws).await {
+async fn check_images(client: &ClusterClient, aws: &Aws) -> AccountCheck {
+    match images::look_up(client, aws).await {
         Ok(images) => {
             let names: Vec<String> = images
                 .iter()
@@ -121,9 +99,10 @@ async fn check_images(scope: &Scope, aws: &Aws) -> AccountCheck {
     }
 }
 
-/// A call that fails says nothing about the image, unless AWS replies that its SSM parameter does not exist.
+/// A call that fails says nothing about the image, unless AWS replies that its SSM parameter does
+/// not exist.
 fn image_problem(error: &anyhow::Error) -> AccountCheck {
-    if is_call_error(error) && fault(error) != Fault::Unknown {
+    if is_call_error(error) && fault(error) != Fault::NotFound {
         return unchecked(Subject::Image, "The images", error);
     }
     let fix =
@@ -131,16 +110,16 @@ fn image_problem(error: &anyhow::Error) -> AccountCheck {
     AccountCheck::failed(Subject::Image, cause_and_hint(error).0, fix)
 }
 
-async fn check_zones(scope: &Scope, needs: &Needs) -> Result<Vec<AccountCheck>> {
+async fn check_zones(client: &ClusterClient, needs: &Needs) -> Result<Vec<AccountCheck>> {
     let answer = send!(
-        scope
+        client
             .api
             .ec2
             .describe_availability_zones()
             .all_availability_zones(true)
     )?;
     let problem =
-        |zone: &String| zone_problem(&scope.place.region, zone, answer.availability_zones());
+        |zone: &String| zone_problem(&client.location.region, zone, answer.availability_zones());
     let mut checks: Vec<AccountCheck> = needs.zones.iter().filter_map(problem).collect();
     if checks.is_empty() {
         let zones = Vec::from_iter(needs.zones.iter().map(String::as_str)).join(", ");
@@ -193,10 +172,11 @@ fn zone_problem(region: &str, name: &str, all: &[AvailabilityZone]) -> Option<Ac
 
 #[cfg(test)]
 mod tests {
-    use windlass_ops::Outcome;
+    use windlass_provider::Outcome;
 
     use super::*;
-    use crate::api::fake::{self, NO_REPLY, ec2_error};
+    use crate::api::fake;
+    use crate::api::fake::{NO_REPLY, ec2_error};
 
     #[tokio::test]
     async fn an_image_fails_only_if_aws_says_that_it_does_not_exist() {
@@ -206,8 +186,8 @@ mod tests {
             (ec2_error(400, "InvalidAMIID.NotFound"), Outcome::Failed),
         ];
         for (reply, expected) in cases {
-            let scope = fake::scope(move |_, _| reply.clone()).await;
-            let check = image_problem(&all!(scope.api.ec2.describe_images()).unwrap_err());
+            let client = fake::client(move |_, _| reply.clone()).await;
+            let check = image_problem(&all!(client.api.ec2.describe_images()).unwrap_err());
             assert_eq!(check.outcome, expected, "{}", check.finding);
             assert!(
                 check.finding.contains("EC2 DescribeImages failed"),

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
-use windlass_spec::aws::{Aws, Fleet, Subnet, SubnetKind};
+use windlass_spec::aws::{Aws, MachineGroup, Subnet, SubnetKind};
 use windlass_spec::managed::{Managed, Pool};
 use windlass_spec::{Architecture, Cluster, shortened};
 
@@ -15,11 +15,12 @@ const LONGEST_EKS_NAME: usize = 100;
 pub(super) struct Needs {
     pub zones: BTreeSet<String>,
     pub groups: Vec<GroupNeeds>,
-    pub has_own_vpc: bool,
+    pub creates_vpc: bool,
     pub elastic_ips: usize,
     /// How many each zone gets.
     pub nat_gateways: BTreeMap<String, usize>,
-    /// The most rules that the access lists put into one security group. AWS counts IPv4 and IPv6 apart.
+    /// The most rules that the access lists put into one security group. AWS counts IPv4 and IPv6
+    /// apart.
     pub security_group_rules: usize,
     /// The cluster's name in EKS, by which its nodes are tagged.
     pub eks_name: Option<String>,
@@ -34,7 +35,8 @@ pub(super) struct GroupNeeds {
     pub zones: BTreeSet<String>,
     pub min_size: u32,
     pub max_size: u32,
-    /// So many instances are On-Demand, and `on_demand_percentage` of the others. The rest are Spot instances.
+    /// So many instances are On-Demand, and `on_demand_percentage` of the others. The rest are Spot
+    /// instances.
     pub on_demand_base: u32,
     pub on_demand_percentage: u32,
 }
@@ -48,8 +50,8 @@ impl GroupNeeds {
             .div_ceil(100)
     }
 
-    fn of_fleet(fleet: &Fleet, subnets: &[Subnet]) -> Self {
-        let policy = &fleet.spec["mixedInstancesPolicy"];
+    fn of_group(group: &MachineGroup, subnets: &[Subnet]) -> Self {
+        let policy = &group.spec["mixedInstancesPolicy"];
         let count = |key: &str| {
             policy[key]
                 .as_u64()
@@ -57,19 +59,19 @@ impl GroupNeeds {
         };
         let mixed_types = policy.texts("instances");
         Self {
-            name: fleet.name.clone(),
+            name: group.name.clone(),
             machine_types: if mixed_types.is_empty() {
-                vec![fleet.machine_type.clone()]
+                vec![group.machine_type.clone()]
             } else {
                 mixed_types
             },
-            architecture: fleet.architecture,
-            zones: zones_of(&fleet.subnets, subnets),
-            min_size: fleet.size,
-            max_size: fleet.max_size,
+            architecture: group.architecture,
+            zones: zones_of(&group.subnets, subnets),
+            min_size: group.size,
+            max_size: group.max_size,
             on_demand_base: count("onDemandBase").unwrap_or(0),
             on_demand_percentage: count("onDemandAboveBase").unwrap_or(
-                if fleet.spec["maxPrice"].is_null() {
+                if group.spec["maxPrice"].is_null() {
                     100
                 } else {
                     0
@@ -83,7 +85,7 @@ impl GroupNeeds {
             name: pool.name.clone(),
             machine_types: vec![pool.machine_type.clone()],
             architecture: pool.architecture,
-            zones: zones_of(&pool.places, subnets),
+            zones: zones_of(&pool.zones_or_subnets, subnets),
             min_size: pool.size,
             max_size: pool.max_size,
             on_demand_base: 0,
@@ -102,7 +104,7 @@ fn zones_of(names: &[String], subnets: &[Subnet]) -> BTreeSet<String> {
 
 impl Needs {
     pub fn of(cluster: &Cluster) -> Self {
-        match (&cluster.aws, &cluster.managed) {
+        match (cluster.aws(), cluster.managed()) {
             (Some(aws), _) => Self::self_hosted(aws, &cluster.addons.spec),
             (None, Some(managed)) => {
                 Self::on_eks(managed, shortened(&cluster.name.dashed(), LONGEST_EKS_NAME))
@@ -121,7 +123,7 @@ impl Needs {
 
     fn self_hosted(aws: &Aws, spec: &Value) -> Self {
         let api_ports = if aws
-            .balancer
+            .load_balancer
             .as_ref()
             .is_some_and(|balancer| balancer.has_certificate)
         {
@@ -145,10 +147,10 @@ impl Needs {
             groups: aws
                 .groups
                 .iter()
-                .map(|fleet| GroupNeeds::of_fleet(fleet, &aws.subnets))
+                .map(|group| GroupNeeds::of_group(group, &aws.subnets))
                 .collect(),
             security_group_rules: rules(false).max(rules(true)),
-            ..Self::of_network(&aws.subnets, aws.place.network_id.is_none())
+            ..Self::of_network(&aws.subnets, aws.location.network_id.is_none())
         }
     }
 
@@ -160,12 +162,16 @@ impl Needs {
                 .map(|pool| GroupNeeds::of_pool(pool, &managed.zonal_subnets))
                 .collect(),
             eks_name: Some(name),
-            ..Self::of_network(&managed.zonal_subnets, managed.place.network_id.is_none())
+            ..Self::of_network(
+                &managed.zonal_subnets,
+                managed.location.network_id.is_none(),
+            )
         }
     }
 
-    fn of_network(subnets: &[Subnet], has_own_vpc: bool) -> Self {
-        // A zone gets a NAT gateway with a new Elastic IP, and one for each Elastic IP that the manifest names.
+    fn of_network(subnets: &[Subnet], creates_vpc: bool) -> Self {
+        // A zone gets a NAT gateway with a new Elastic IP, and one for each Elastic IP that the
+        // manifest names.
         let gateways: BTreeSet<(&String, Option<&String>)> = subnets
             .iter()
             .filter(|subnet| subnet.kind == SubnetKind::Private && subnet.id.is_none())
@@ -183,7 +189,7 @@ impl Needs {
         }
         Self {
             zones: subnets.iter().map(|subnet| subnet.zone.clone()).collect(),
-            has_own_vpc,
+            creates_vpc,
             elastic_ips: gateways
                 .iter()
                 .filter(|(_, address)| address.is_none())

@@ -1,21 +1,23 @@
-//! Compares what the cluster needs with the account's quotas, less what other workloads use of them.
+//! Compares what the cluster needs with the account's quotas, less what other workloads use of
+//! them.
 
 use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Context, Result};
 use aws_sdk_ec2::types::{Instance, InstanceLifecycleType, NatGatewayState, Tenancy};
 use futures::future::join_all;
-use windlass_ops::{AccountCheck, Subject};
+use windlass_provider::{AccountCheck, Subject};
 
+use super::machine_types;
 use super::needs::{GroupNeeds, Needs};
-use super::{machine_types, unchecked};
-use crate::api::{MOST_FILTER_VALUES, any_of};
-use crate::instances::tag;
-use crate::resources::Scope;
+use crate::account::failures::unchecked;
+use crate::api::cluster::ClusterClient;
+use crate::api::ec2_requests::{MAX_FILTER_VALUES, any_of};
+use crate::api::instances::tag;
 use crate::tags;
 
-/// Each class of instances that has vCPU quotas of its own: its name, the letters that its families start with, and
-/// the codes of its quotas for On-Demand and for Spot instances.
+/// Each class of instances that has vCPU quotas of its own: its name, the letters that its families
+/// start with, and the codes of its quotas for On-Demand and for Spot instances.
 const VCPU_QUOTAS: [(&str, &[&str], &str, &str); 8] = [
     (
         "standard",
@@ -41,7 +43,7 @@ struct Demand {
     /// What is counted, in the plural.
     unit: String,
     needed: usize,
-    /// With every group at its maxSize.
+    /// What the cluster needs with every group at its maxSize.
     at_most: usize,
     used_by_others: usize,
 }
@@ -100,12 +102,16 @@ impl Demand {
     }
 }
 
-pub(super) async fn check(scope: &Scope, needs: &Needs, account: &str) -> Vec<AccountCheck> {
+pub(super) async fn check(
+    client: &ClusterClient,
+    needs: &Needs,
+    account: &str,
+) -> Vec<AccountCheck> {
     let (vcpus, vpcs, addresses, gateways) = tokio::join!(
-        vcpus(scope, needs),
-        vpcs(scope, needs, account),
-        elastic_ips(scope, needs),
-        nat_gateways(scope, needs)
+        vcpus(client, needs),
+        vpcs(client, needs, account),
+        elastic_ips(client, needs),
+        nat_gateways(client, needs)
     );
     let mut checks = Vec::new();
     let mut demands = Vec::new();
@@ -133,8 +139,8 @@ pub(super) async fn check(scope: &Scope, needs: &Needs, account: &str) -> Vec<Ac
             0,
         ));
     }
-    let judge = async |demand: &Demand| match quota(scope, demand).await {
-        Ok(quota) => demand.judge(&scope.place.region, quota),
+    let judge = async |demand: &Demand| match quota(client, demand).await {
+        Ok(quota) => demand.judge(&client.location.region, quota),
         Err(error) => unchecked(
             Subject::Quotas,
             &format!("The quota \"{}\"", demand.unit),
@@ -145,10 +151,10 @@ pub(super) async fn check(scope: &Scope, needs: &Needs, account: &str) -> Vec<Ac
     checks
 }
 
-async fn quota(scope: &Scope, demand: &Demand) -> Result<usize> {
-    let client = aws_sdk_servicequotas::Client::new(&scope.api.config);
+async fn quota(client: &ClusterClient, demand: &Demand) -> Result<usize> {
+    let quotas = client.api.quotas();
     let answer = send!(
-        client
+        quotas
             .get_service_quota()
             .service_code(demand.service)
             .quota_code(demand.code)
@@ -171,7 +177,8 @@ fn vcpu_quota(machine_type: &str, is_spot: bool) -> Option<(&'static str, &'stat
     Some((class, if is_spot { spot } else { on_demand }))
 }
 
-/// By quota code. A group with a choice of machine types counts with its smallest, so that no need is overstated.
+/// Returns the demands by quota code. A group with a choice of machine types counts with its
+/// smallest, so that no need is overstated.
 fn vcpu_demands(
     groups: &[GroupNeeds],
     sizes: &HashMap<String, usize>,
@@ -221,13 +228,13 @@ fn vcpu_demands(
     demands
 }
 
-async fn vcpus(scope: &Scope, needs: &Needs) -> Result<Vec<Demand>> {
-    let running = scope
+async fn vcpus(client: &ClusterClient, needs: &Needs) -> Result<Vec<Demand>> {
+    let running = client
         .api
         .ec2
         .describe_instances()
         .filters(any_of("instance-state-name", ["pending", "running"]));
-    let (types, reservations) = tokio::try_join!(machine_types::describe(scope, needs), async {
+    let (types, reservations) = tokio::try_join!(machine_types::describe(client, needs), async {
         all!(running.max_results(1000))
     })?;
     let sizes = types
@@ -236,13 +243,14 @@ async fn vcpus(scope: &Scope, needs: &Needs) -> Result<Vec<Demand>> {
     let mut demands = vcpu_demands(&needs.groups, &sizes.collect());
 
     let is_ours = |instance: &Instance| {
-        tag(instance, tags::ID) == Some(scope.id.as_str())
+        tag(instance, tags::ID) == Some(client.cluster_id.as_str())
             || needs
                 .eks_name
                 .as_deref()
                 .is_some_and(|name| tag(instance, "aws:eks:cluster-name") == Some(name))
     };
-    // Dedicated Hosts have quotas of their own, and a reservation may count against another account's.
+    // Dedicated Hosts have quotas of their own, and a reservation may count against another
+    // account's.
     let is_exempt = |instance: &Instance| {
         instance.capacity_reservation_id.is_some()
             || instance
@@ -270,15 +278,15 @@ async fn vcpus(scope: &Scope, needs: &Needs) -> Result<Vec<Demand>> {
     Ok(demands.into_values().collect())
 }
 
-async fn vpcs(scope: &Scope, needs: &Needs, account: &str) -> Result<Vec<Demand>> {
-    if !needs.has_own_vpc {
+async fn vpcs(client: &ClusterClient, needs: &Needs, account: &str) -> Result<Vec<Demand>> {
+    if !needs.creates_vpc {
         return Ok(Vec::new());
     }
-    let listed = all!(scope.api.ec2.describe_vpcs())?;
-    // One that another account shares with this one counts there.
+    let listed = all!(client.api.ec2.describe_vpcs())?;
+    // A VPC that another account shares with this one counts against that account's quota.
     let others = listed
         .iter()
-        .filter(|vpc| vpc.owner_id() == Some(account) && !scope.is_ours(&tags_of!(vpc.tags())));
+        .filter(|vpc| vpc.owner_id() == Some(account) && !client.is_ours(&tags_of!(vpc.tags())));
     Ok(vec![Demand::fixed(
         "vpc",
         "L-F678F1CE",
@@ -288,18 +296,19 @@ async fn vpcs(scope: &Scope, needs: &Needs, account: &str) -> Result<Vec<Demand>
     )])
 }
 
-async fn elastic_ips(scope: &Scope, needs: &Needs) -> Result<Vec<Demand>> {
+async fn elastic_ips(client: &ClusterClient, needs: &Needs) -> Result<Vec<Demand>> {
     if needs.elastic_ips == 0 {
         return Ok(Vec::new());
     }
-    let listed = send!(scope.api.ec2.describe_addresses())?;
-    // The account's own ranges don't count, and neither do the addresses that AWS gives to load balancers.
+    let listed = send!(client.api.ec2.describe_addresses())?;
+    // The account's own ranges don't count, and neither do the addresses that AWS gives to load
+    // balancers.
     let others = listed.addresses().iter().filter(|address| {
         address
             .public_ipv4_pool()
             .is_none_or(|pool| pool == "amazon")
             && address.service_managed().is_none()
-            && !scope.is_ours(&tags_of!(address.tags()))
+            && !client.is_ours(&tags_of!(address.tags()))
     });
     Ok(vec![Demand::fixed(
         "ec2",
@@ -310,22 +319,22 @@ async fn elastic_ips(scope: &Scope, needs: &Needs) -> Result<Vec<Demand>> {
     )])
 }
 
-async fn nat_gateways(scope: &Scope, needs: &Needs) -> Result<Vec<Demand>> {
+async fn nat_gateways(client: &ClusterClient, needs: &Needs) -> Result<Vec<Demand>> {
     if needs.nat_gateways.is_empty() {
         return Ok(Vec::new());
     }
-    let listed = all!(scope.api.ec2.describe_nat_gateways())?;
+    let listed = all!(client.api.ec2.describe_nat_gateways())?;
     let others = listed.iter().filter(|gateway| {
         matches!(
             gateway.state(),
             Some(NatGatewayState::Pending | NatGatewayState::Available)
-        ) && !scope.is_ours(&tags_of!(gateway.tags()))
+        ) && !client.is_ours(&tags_of!(gateway.tags()))
     });
     let subnet_ids: Vec<&str> = others.filter_map(|gateway| gateway.subnet_id()).collect();
     let mut zones = HashMap::new();
-    for ids in subnet_ids.chunks(MOST_FILTER_VALUES) {
+    for ids in subnet_ids.chunks(MAX_FILTER_VALUES) {
         let subnets = all!(
-            scope
+            client
                 .api
                 .ec2
                 .describe_subnets()
@@ -355,7 +364,7 @@ async fn nat_gateways(scope: &Scope, needs: &Needs) -> Result<Vec<Demand>> {
 
 #[cfg(test)]
 mod tests {
-    use windlass_ops::Outcome;
+    use windlass_provider::Outcome;
 
     use super::*;
 

@@ -2,12 +2,13 @@
 
 use std::error::Error;
 use std::fmt;
-use std::time::Duration;
 
 use anyhow::Result;
 use aws_sdk_ec2::error::{ProvideErrorMetadata, SdkError};
+use windlass_retry::Backoff;
 
-/// Each SDK crate, the name of its service, and the prefix of that service's actions in IAM policies.
+/// Each SDK crate, the name of its service, and the prefix of that service's actions in IAM
+/// policies.
 const SERVICES: [(&str, &str, &str); 13] = [
     ("aws_sdk_autoscaling", "Auto Scaling", "autoscaling"),
     ("aws_sdk_ec2", "EC2", "ec2"),
@@ -53,8 +54,9 @@ const THROTTLED: [&str; 5] = [
     "TooManyRequestsException",
 ];
 
-// Parts of error codes, and of messages in lower case. Auto Scaling and IAM give some causes only in words.
-const UNKNOWN_CODES: [&str; 6] = [
+// Parts of error codes, and of messages in lower case. Auto Scaling and IAM give some causes only
+// in words.
+const NOT_FOUND_CODES: [&str; 6] = [
     "NotFound",
     "NotAttached",
     "NoSuch",
@@ -62,7 +64,7 @@ const UNKNOWN_CODES: [&str; 6] = [
     "DoesNotExist",
     "InvalidVPCId",
 ];
-const UNKNOWN_MESSAGES: [&str; 5] = [
+const NOT_FOUND_MESSAGES: [&str; 5] = [
     "invalid iam instance profile",
     "invalid principal",
     "not found",
@@ -89,42 +91,85 @@ const IN_USE_CODES: [&str; 8] = [
     "TargetGroupAssociationLimit",
 ];
 
-const MOST_LISTINGS: u32 = 4;
+/// The pauses between these add up to at least three seconds.
+const MAX_LISTINGS: u32 = 5;
 
 /// What a failed call means for its caller.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Fault {
     /// The resource is gone, or so new that not all of AWS knows it.
-    Unknown,
+    NotFound,
     Exists,
     /// Something else holds the resource, or is changing it.
     InUse,
     /// The call may have been carried out or not.
-    Unsure,
+    MaybeApplied,
     Throttled,
     /// The credentials are missing or invalid, or don't allow the call.
     Denied,
     Other,
 }
 
+impl Fault {
+    fn parse(action: &str, code: &str, message: &str) -> Self {
+        let message = message.to_lowercase();
+        let has = |text: &str, parts: &[&str]| parts.iter().any(|part| text.contains(part));
+        if action == "ReleaseAddress" && code == "AuthFailure" {
+            // That is how EC2 says that a NAT gateway still has the address, also for a while after
+            // the gateway's deletion.
+            Self::InUse
+        } else if DENIED.contains(&code) || BAD_CREDENTIALS.contains(&code) {
+            Self::Denied
+        } else if THROTTLED.contains(&code) {
+            Self::Throttled
+        } else if has(code, &NOT_FOUND_CODES) || has(&message, &NOT_FOUND_MESSAGES) {
+            Self::NotFound
+        } else if has(code, &EXISTS_CODES) || has(&message, &EXISTS_MESSAGES) {
+            Self::Exists
+        } else if has(code, &IN_USE_CODES) {
+            Self::InUse
+        } else {
+            Self::Other
+        }
+    }
+}
+
+/// `permission` is the call's action as an IAM policy names it.
+fn hint(fault: Fault, code: &str, permission: &str) -> Option<String> {
+    let hint = match fault {
+        Fault::Denied if DENIED.contains(&code) => {
+            &format!("allow {permission} for the identity that `aws sts get-caller-identity` shows")
+        }
+        Fault::Denied => {
+            "sign in again, or set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+        }
+        Fault::Throttled => "AWS is throttling this account; run the command again",
+        Fault::Other if code.ends_with("LimitExceeded") || code.starts_with("TooMany") => {
+            "the account has reached a quota; delete what it no longer needs, or raise it in Service Quotas"
+        }
+        _ => return None,
+    };
+    Some(hint.to_owned())
+}
+
 #[derive(Debug)]
 struct CallError {
     service: &'static str,
-    policy_prefix: &'static str,
     action: &'static str,
-    /// Absent if no reply came.
+    /// This is absent if no reply came.
     status: Option<u16>,
-    /// Absent if the reply can't be read either.
+    /// This is also absent if the reply can't be read.
     code: Option<String>,
     message: String,
     lacks_credentials: bool,
-    is_unsure: bool,
+    fault: Fault,
+    hint: Option<String>,
 }
 
 impl CallError {
     fn new<E: ProvideErrorMetadata + Error + 'static>(error: &SdkError<E>) -> Self {
-        // The SDK's errors don't say which call they are from, but each call has its own type of error, such as
-        // `aws_sdk_iam::operation::get_role::GetRoleError`.
+        // The SDK's errors don't say which call they are from, but each call has its own type of
+        // error, such as `aws_sdk_iam::operation::get_role::GetRoleError`.
         let path = std::any::type_name::<E>();
         let sdk = path.split("::").next().unwrap_or(path);
         let type_name = path.rsplit("::").next().unwrap_or(path);
@@ -141,65 +186,24 @@ impl CallError {
             Some(_) => error.message().unwrap_or_default().to_owned(),
             None => causes.last().cloned().unwrap_or_default(),
         };
+        let action = type_name.strip_suffix("Error").unwrap_or(type_name);
+        let lacks_credentials =
+            status.is_none() && causes.iter().any(|cause| cause.contains("credential"));
+        let fault = match error.code() {
+            _ if lacks_credentials => Fault::Denied,
+            Some(code) => Fault::parse(action, code, &message),
+            None => Fault::Other,
+        };
+        let permission = format!("{policy_prefix}:{action}");
         Self {
             service,
-            policy_prefix,
-            action: type_name.strip_suffix("Error").unwrap_or(type_name),
+            action,
             status,
             code: error.code().map(str::to_owned),
             message,
-            lacks_credentials: status.is_none()
-                && causes.iter().any(|cause| cause.contains("credential")),
-            is_unsure: false,
-        }
-    }
-
-    fn fault(&self) -> Fault {
-        let code = self.code.as_deref().unwrap_or_default();
-        let message = if self.code.is_some() {
-            self.message.to_lowercase()
-        } else {
-            String::new()
-        };
-        let has = |text: &str, parts: &[&str]| parts.iter().any(|part| text.contains(part));
-        if self.is_unsure {
-            Fault::Unsure
-        } else if self.action == "ReleaseAddress" && code == "AuthFailure" {
-            // That is how EC2 says that a NAT gateway still has the address, also for a while after its deletion.
-            Fault::InUse
-        } else if self.lacks_credentials
-            || DENIED.contains(&code)
-            || BAD_CREDENTIALS.contains(&code)
-        {
-            Fault::Denied
-        } else if THROTTLED.contains(&code) {
-            Fault::Throttled
-        } else if has(code, &UNKNOWN_CODES) || has(&message, &UNKNOWN_MESSAGES) {
-            Fault::Unknown
-        } else if has(code, &EXISTS_CODES) || has(&message, &EXISTS_MESSAGES) {
-            Fault::Exists
-        } else if has(code, &IN_USE_CODES) {
-            Fault::InUse
-        } else {
-            Fault::Other
-        }
-    }
-
-    fn hint(&self) -> Option<String> {
-        let code = self.code.as_deref().unwrap_or_default();
-        match self.fault() {
-            Fault::Denied if DENIED.contains(&code) => Some(format!(
-                "allow {}:{} for the identity that `aws sts get-caller-identity` shows",
-                self.policy_prefix, self.action
-            )),
-            Fault::Denied => {
-                Some("sign in again, or set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY".into())
-            }
-            Fault::Throttled => Some("AWS is throttling this account; run the command again".into()),
-            Fault::Other if code.ends_with("LimitExceeded") || code.starts_with("TooMany") => Some(
-                "the account has reached a quota; delete what it no longer needs, or raise it in Service Quotas".into(),
-            ),
-            _ => None,
+            lacks_credentials,
+            fault,
+            hint: hint(fault, error.code().unwrap_or_default(), &permission),
         }
     }
 }
@@ -220,7 +224,7 @@ impl fmt::Display for CallError {
             }
             (None, None) => write!(f, ": no reply came: {}", self.message)?,
         }
-        match self.hint() {
+        match &self.hint {
             Some(hint) => write!(f, "\nhint: {hint}"),
             None => Ok(()),
         }
@@ -239,17 +243,23 @@ where
         .map_err(|error| CallError::new(&error).into())
 }
 
-/// For a call that was sent only once. Unless AWS has plainly refused it, its fault becomes [`Fault::Unsure`].
+/// Takes the error of a call that was sent only once. Unless AWS has plainly refused the call, the
+/// fault becomes [`Fault::MaybeApplied`].
 pub(crate) fn mark_if_unsure(mut error: anyhow::Error) -> anyhow::Error {
     if let Some(failed) = error.downcast_mut::<CallError>() {
         let is_refusal = failed.code.is_some() && failed.status.is_some_and(|status| status < 500);
-        failed.is_unsure = !is_refusal && failed.fault() == Fault::Other;
+        if !is_refusal && failed.fault == Fault::Other {
+            failed.fault = Fault::MaybeApplied;
+            failed.hint = None;
+        }
     }
     error
 }
 
 pub(crate) fn fault(error: &anyhow::Error) -> Fault {
-    error.downcast_ref().map_or(Fault::Other, CallError::fault)
+    error
+        .downcast_ref::<CallError>()
+        .map_or(Fault::Other, |failed| failed.fault)
 }
 
 /// Whether a call has failed, with a reply or without one.
@@ -257,24 +267,22 @@ pub(crate) fn is_call_error(error: &anyhow::Error) -> bool {
     error.downcast_ref::<CallError>().is_some()
 }
 
-/// `None` for what does not exist.
+/// Turns the error for a resource that does not exist into `None`.
 pub(crate) fn if_found<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
-        Err(error) if fault(&error) == Fault::Unknown => Ok(None),
+        Err(error) if fault(&error) == Fault::NotFound => Ok(None),
         result => result.map(Some),
     }
 }
 
-/// Runs a listing that reads each resource that it finds. It starts over if one of those is gone by then, since AWS
-/// goes on listing a deleted resource for a moment.
+/// Runs a listing that reads each resource that it finds. It starts over if one of those is gone by
+/// then, since AWS goes on listing a deleted resource for a moment.
 pub(crate) async fn relist<T>(listing: impl AsyncFn() -> Result<T>) -> Result<T> {
-    for attempt in 1..MOST_LISTINGS {
-        match listing().await {
-            Err(error) if fault(&error) == Fault::Unknown => {
-                tokio::time::sleep(Duration::from_millis(500) * attempt).await
-            }
-            result => return result,
-        }
-    }
-    listing().await
+    let backoff = Backoff::with_attempts(MAX_LISTINGS);
+    windlass_retry::retry(
+        backoff,
+        |error| fault(error) == Fault::NotFound,
+        || async { listing().await },
+    )
+    .await
 }

@@ -1,4 +1,5 @@
-//! An AWS in memory, whose replies a test scripts. The SDK's own retries and parsers run against it.
+//! An AWS in memory, whose replies a test scripts. The SDK's own retries and parsers run against
+//! it.
 
 use std::fmt;
 use std::sync::{Arc, Mutex};
@@ -11,11 +12,10 @@ use aws_smithy_runtime_api::client::http::{
 use aws_smithy_runtime_api::client::orchestrator::{HttpRequest, HttpResponse};
 use aws_smithy_runtime_api::client::result::ConnectorError;
 use aws_smithy_types::body::SdkBody;
-use windlass_spec::ClusterId;
-use windlass_spec::aws::Place;
+use windlass_spec::aws::CloudLocation;
 
-use super::Api;
-use crate::resources::Scope;
+use crate::api::clients::Api;
+use crate::api::cluster::ClusterClient;
 
 pub(crate) const CLUSTER_ID: &str = "0101010101010101";
 
@@ -47,31 +47,34 @@ impl HttpConnector for Connector {
         if status == NO_REPLY {
             return HttpConnectorFuture::ready(Err(ConnectorError::other(reply.into(), None)));
         }
-        HttpConnectorFuture::ready(Ok(HttpResponse::new(
-            status.try_into().unwrap(),
-            SdkBody::from(reply),
-        )))
+        let mut response = HttpResponse::new(status.try_into().unwrap(), SdkBody::from(reply));
+        response
+            .headers_mut()
+            .insert("x-amzn-requestid", format!("id-of-{action}"));
+        HttpConnectorFuture::ready(Ok(response))
     }
 }
 
 /// `script` gets the action and the body of each request.
-pub(crate) async fn scope(script: impl FnMut(&str, &str) -> Reply + Send + 'static) -> Scope {
+pub(crate) async fn client(
+    script: impl FnMut(&str, &str) -> Reply + Send + 'static,
+) -> ClusterClient {
     let connector = SharedHttpConnector::new(Connector(Arc::new(Mutex::new(script))));
     let loader = aws_config::from_env()
         .region(Region::new("us-east-1"))
         .credentials_provider(Credentials::new("key", "secret", None, None, "test"))
         .http_client(http_client_fn(move |_, _| connector.clone()));
-    Scope {
-        api: Api::load(loader).await,
-        name: "prod".parse().unwrap(),
-        id: CLUSTER_ID.parse::<ClusterId>().unwrap(),
-        place: Place {
-            region: "us-east-1".into(),
-            ..Place::default()
-        },
-        zone: Default::default(),
-        known: Default::default(),
-    }
+    let location = CloudLocation {
+        region: "us-east-1".into(),
+        ..CloudLocation::default()
+    };
+    let api = Api::load(loader).await;
+    ClusterClient::new(
+        api,
+        "prod".parse().unwrap(),
+        CLUSTER_ID.parse().unwrap(),
+        location,
+    )
 }
 
 pub(crate) fn ec2_reply(action: &str, content: &str) -> Reply {

@@ -1,13 +1,16 @@
 use std::collections::HashMap;
 
 use futures::future::try_join_all;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::layer::SubscriberExt as _;
 
-use super::fake::{self, ec2_error, query_error, query_reply};
-use super::{Fault, fault, if_found, relist};
+use super::fake;
+use super::fake::{ec2_error, query_error, query_reply};
+use crate::api::errors::{Fault, fault, if_found, relist};
 
 #[tokio::test]
 async fn an_error_names_the_service_and_the_action() {
-    let scope = fake::scope(|action, _| match action {
+    let client = fake::client(|action, _| match action {
         "CreateVpc" => ec2_error(400, "VpcLimitExceeded"),
         "DescribeAutoScalingGroups" => {
             query_error(403, "AccessDenied", "The role was not found in the policy.")
@@ -17,7 +20,7 @@ async fn an_error_names_the_service_and_the_action() {
     .await;
 
     let unreadable = all!(
-        scope
+        client
             .api
             .iam
             .list_instance_profile_tags()
@@ -27,13 +30,13 @@ async fn an_error_names_the_service_and_the_action() {
     let expected = "IAM ListInstanceProfileTags failed with HTTP 400: the reply can't be read: ";
     assert!(unreadable.to_string().starts_with(expected), "{unreadable}");
 
-    let refused = send_once!(scope.api.ec2.create_vpc()).unwrap_err();
+    let refused = send_once!(client.api.ec2.create_vpc()).unwrap_err();
     let expected =
         "EC2 CreateVpc failed with VpcLimitExceeded: No.\nhint: the account has reached a quota";
     assert!(refused.to_string().starts_with(expected), "{refused}");
 
     // Its words must not make it pass for a resource that is gone.
-    let denied = if_found(all!(scope.api.scaling.describe_auto_scaling_groups()))
+    let denied = if_found(all!(client.api.scaling.describe_auto_scaling_groups()))
         .unwrap_err()
         .to_string();
     assert!(
@@ -49,15 +52,15 @@ async fn an_error_names_the_service_and_the_action() {
 #[tokio::test]
 async fn a_call_that_is_sent_once_is_unsure_only_if_it_may_have_been_carried_out() {
     let cases = [
-        (ec2_error(500, "InternalError"), Fault::Unsure),
-        ((502, "Bad Gateway".into()), Fault::Unsure),
+        (ec2_error(500, "InternalError"), Fault::MaybeApplied),
+        ((502, "Bad Gateway".into()), Fault::MaybeApplied),
         (ec2_error(503, "RequestLimitExceeded"), Fault::Throttled),
         (ec2_error(403, "UnauthorizedOperation"), Fault::Denied),
         (ec2_error(400, "InvalidVpc.Range"), Fault::Other),
     ];
     for (reply, expected) in cases {
-        let scope = fake::scope(move |_, _| reply.clone()).await;
-        let error = send_once!(scope.api.ec2.create_vpc()).unwrap_err();
+        let client = fake::client(move |_, _| reply.clone()).await;
+        let error = send_once!(client.api.ec2.create_vpc()).unwrap_err();
         assert_eq!(fault(&error), expected, "{error}");
         assert!(
             error.to_string().starts_with("EC2 CreateVpc failed"),
@@ -69,7 +72,7 @@ async fn a_call_that_is_sent_once_is_unsure_only_if_it_may_have_been_carried_out
 #[tokio::test]
 async fn many_calls_that_are_throttled_together_are_all_retried() {
     let mut attempts = HashMap::<String, u32>::new();
-    let scope = fake::scope(move |action, body| {
+    let client = fake::client(move |action, body| {
         let count = attempts.entry(body.into()).or_default();
         *count += 1;
         if *count <= 2 {
@@ -81,7 +84,7 @@ async fn many_calls_that_are_throttled_together_are_all_retried() {
     .await;
     let hooks = async |group: u32| {
         send!(
-            scope
+            client
                 .api
                 .scaling
                 .describe_lifecycle_hooks()
@@ -94,7 +97,7 @@ async fn many_calls_that_are_throttled_together_are_all_retried() {
 #[tokio::test]
 async fn a_listing_starts_over_if_one_of_its_resources_has_gone() {
     let mut is_listed = true;
-    let scope = fake::scope(move |action, _| match std::mem::take(&mut is_listed) {
+    let client = fake::client(move |action, _| match std::mem::take(&mut is_listed) {
         true => query_error(
             400,
             "LoadBalancerNotFound",
@@ -103,7 +106,26 @@ async fn a_listing_starts_over_if_one_of_its_resources_has_gone() {
         false => query_reply(action, ""),
     })
     .await;
-    relist(async || send!(scope.api.balancing.describe_tags().resource_arns("a")))
+    relist(async || send!(client.api.balancing.describe_tags().resource_arns("a")))
         .await
         .unwrap();
+}
+
+#[tokio::test]
+async fn a_call_is_logged_with_its_outcome_and_without_its_body() {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let ours = Targets::new().with_target("windlass_aws", tracing::Level::TRACE);
+    let lines = tracing_subscriber::fmt::layer().with_writer(log.reopen().unwrap());
+    let subscriber = tracing_subscriber::registry().with(lines).with(ours);
+    tracing::subscriber::set_global_default(subscriber).unwrap();
+
+    let client = fake::client(|_, _| ec2_error(400, "InvalidParameterValue")).await;
+    send!(client.api.ec2.run_instances().user_data("top-secret")).unwrap_err();
+
+    let log = std::fs::read_to_string(log.path()).unwrap();
+    let expected = r#"service="EC2" action="RunInstances" outcome="failed" status=400 request_id="id-of-RunInstances" attempts=1 duration="#;
+    assert!(
+        log.contains(expected) && !log.contains("top-secret"),
+        "{log}"
+    );
 }

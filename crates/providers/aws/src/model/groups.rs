@@ -3,16 +3,12 @@
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use windlass_plan::ResourceId;
-use windlass_spec::aws::{Fleet, SubnetKind};
+use windlass_spec::aws::{MachineGroup, SubnetKind};
 use windlass_spec::{Revision, Role, SshKey};
 
-use super::{Model, to};
-use crate::properties::{Read, reshaped, tidy};
-use crate::resources::dns::RECORD;
-use crate::resources::firewall::RULE;
-use crate::resources::groups::GROUP;
-use crate::resources::templates::{KEY_PAIR, TEMPLATE};
-use crate::resources::volumes::VOLUME;
+use super::{Model, reference_to};
+use crate::kind::Kind;
+use crate::properties::{Read, drop_nulls, reshaped, tidy};
 use crate::tags;
 
 fn or(value: &Value, default: impl Into<Value>) -> Value {
@@ -23,7 +19,8 @@ fn or(value: &Value, default: impl Into<Value>) -> Value {
     }
 }
 
-/// `fields` are the size, type, IOPS, throughput, encryption and key. What AWS would fill in is filled in here.
+/// `fields` are the size, type, IOPS, throughput, encryption and key. What AWS would fill in is
+/// filled in here.
 fn disk(section: &Value, fields: [&str; 6], size: u32) -> [Value; 6] {
     let [given, kind, iops, throughput, is_encrypted, key] = fields.map(|field| &section[field]);
     let is_gp3 = kind.is_null() || kind == "gp3";
@@ -52,23 +49,22 @@ fn mapping(
 impl Model<'_> {
     pub(super) fn groups(&mut self) -> Result<()> {
         let key = self.key_pair()?;
-        for fleet in &self.aws.groups {
-            let title = self.named(&if fleet.role == Some(Role::ControlPlane) {
-                format!("{}.masters", fleet.name)
+        for group in &self.aws.groups {
+            let title = self.named(&if group.role == Some(Role::ControlPlane) {
+                format!("{}.masters", group.name)
             } else {
-                fleet.name.clone()
+                group.name.clone()
             });
-            let (labels, disks) = (self.group_labels(fleet), self.etcd_disks(fleet));
-            let (properties, (_, profile)) = (
-                self.template(fleet, &title, &labels, &key)?,
-                self.profile(fleet),
-            );
+            let labels = self.group_labels(group);
+            let disks = self.etcd_disks(group);
+            let properties = self.template(group, &title, &labels, &key)?;
+            let (_, profile) = self.profile(group);
             let needs = profile
                 .into_iter()
-                .chain(self.ids(&[KEY_PAIR]))
+                .chain(self.ids(&[Kind::KeyPair]))
                 .collect::<Vec<_>>();
             self.add(
-                ResourceId::new(TEMPLATE, &fleet.name),
+                Kind::LaunchTemplate.id(&group.name),
                 &title,
                 properties,
                 "how the group's machines are made",
@@ -76,21 +72,22 @@ impl Model<'_> {
             .needs
             .extend(needs);
 
-            let of_addons = json!(self.needs.group_tags.get(&fleet.name));
+            let of_addons = json!(self.needs.group_tags.get(&group.name));
             let of_addons = reshaped(
                 &of_addons,
                 &[&tags::owned(self.cluster.name.as_str())],
                 json!({}),
             );
             let properties = reshaped(
-                &self.group(fleet),
+                &self.group(group),
                 &[],
                 json!({ "name": title, "tags": reshaped(&of_addons, &[], labels) }),
             );
-            // A machine that starts before its rules only waits longer, and one before its record can't fill it in.
-            let needs = [disks, self.ids(&[RULE, RECORD])].concat();
+            // A machine that starts before its rules only waits longer, and one before its record
+            // can't fill it in.
+            let needs = [disks, self.ids(&[Kind::SecurityGroupRule, Kind::DnsRecord])].concat();
             self.add(
-                ResourceId::new(GROUP, &fleet.name),
+                Kind::AutoScalingGroup.id(&group.name),
                 &title,
                 properties,
                 "the group's machines",
@@ -102,9 +99,10 @@ impl Model<'_> {
     }
 
     fn key_pair(&mut self) -> Result<Option<String>> {
-        let (borrowed, first) = (self.spec.text("sshKeyName"), self.cluster.ssh_keys.first());
-        let Some(key) = first.filter(|_| borrowed.is_none()) else {
-            return Ok(borrowed);
+        let shared_key = self.spec.text("sshKeyName");
+        let first = self.cluster.ssh_keys.first();
+        let Some(key) = first.filter(|_| shared_key.is_none()) else {
+            return Ok(shared_key);
         };
         let name = format!(
             "kubernetes.{}-{}",
@@ -113,7 +111,7 @@ impl Model<'_> {
         );
         let properties = json!({ "key_name": name, "public_key": key.split(' ').take(2).collect::<Vec<_>>().join(" ") });
         self.add(
-            ResourceId::new(KEY_PAIR, &name),
+            Kind::KeyPair.id(&name),
             &name,
             properties,
             "the login of the image's own user",
@@ -121,16 +119,16 @@ impl Model<'_> {
         Ok(Some(name))
     }
 
-    fn group_labels(&self, fleet: &Fleet) -> Value {
-        let roles: &[&str] = match fleet.role {
+    fn group_labels(&self, group: &MachineGroup) -> Value {
+        let roles: &[&str] = match group.role {
             Some(Role::ControlPlane) => &["control-plane", "master"],
             Some(Role::Node) => &["node"],
             None => &["bastion"],
         };
         let mut labels = reshaped(
-            &fleet.spec["cloudLabels"],
+            &group.spec["cloudLabels"],
             &[],
-            json!({ tags::GROUP: fleet.name }),
+            json!({ tags::GROUP: group.name }),
         );
         roles
             .iter()
@@ -138,11 +136,11 @@ impl Model<'_> {
         labels
     }
 
-    fn etcd_disks(&mut self, fleet: &Fleet) -> Vec<ResourceId> {
-        let Some(member) = self.member(fleet).cloned() else {
+    fn etcd_disks(&mut self, group: &MachineGroup) -> Vec<ResourceId> {
+        let Some(member) = self.member(group).cloned() else {
             return Vec::new();
         };
-        let zone = fleet
+        let zone = group
             .subnets
             .first()
             .and_then(|name| self.aws.subnet(name))
@@ -151,7 +149,7 @@ impl Model<'_> {
             self.spec
                 .items("etcdClusters")
                 .iter()
-                .find(|own| own["name"] == name)
+                .find(|etcd| etcd["name"] == name)
         };
         let mut ids = Vec::new();
         for (name, section) in [
@@ -159,10 +157,10 @@ impl Model<'_> {
             ("events", section("events")),
         ] {
             let Some(section) = section else { continue };
-            let own = section
+            let settings = section
                 .items("etcdMembers")
                 .iter()
-                .find(|own| own["instanceGroup"] == fleet.name)
+                .find(|listed| listed["instanceGroup"] == group.name)
                 .unwrap_or(&Value::Null);
             let fields = [
                 "volumeSize",
@@ -172,17 +170,14 @@ impl Model<'_> {
                 "encryptedVolume",
                 "kmsKeyId",
             ];
-            let [size, kind, iops, throughput, is_encrypted, key] = disk(own, fields, 20);
+            let [size, kind, iops, throughput, is_encrypted, key] = disk(settings, fields, 20);
             let mut properties = json!({
                 "availability_zone": zone, "size": size, "type": kind, "iops": iops, "throughput": throughput, "encrypted": is_encrypted,
-                "kms_key_id": key, "tags": { tags::MEMBER: member, tags::GROUP: fleet.name, "k8s.io/role/control-plane": "1" },
+                "kms_key_id": key, "tags": { tags::MEMBER: member, tags::GROUP: group.name, "k8s.io/role/control-plane": "1" },
             });
             // AWS fills in the rest.
-            properties
-                .as_object_mut()
-                .into_iter()
-                .for_each(|own| own.retain(|_, value| !value.is_null()));
-            let id = ResourceId::new(VOLUME, format!("{member}.etcd-{name}"));
+            drop_nulls(&mut properties);
+            let id = Kind::Volume.id(format!("{member}.etcd-{name}"));
             self.add(
                 id.clone(),
                 &self.named(&id.name),
@@ -196,16 +191,17 @@ impl Model<'_> {
 
     fn template(
         &self,
-        fleet: &Fleet,
+        group: &MachineGroup,
         title: &str,
         labels: &Value,
         key: &Option<String>,
     ) -> Result<Value> {
-        let (spec, is_control_plane) = (&fleet.spec, fleet.role == Some(Role::ControlPlane));
+        let spec = &group.spec;
+        let is_control_plane = group.role == Some(Role::ControlPlane);
         let (image, root_device) = self
-            .facts
+            .looked_up
             .images
-            .get(&fleet.image)
+            .get(&group.image)
             .context("an image was not looked up")?;
         let of_root = [
             "Size",
@@ -222,22 +218,22 @@ impl Model<'_> {
             if is_control_plane {
                 64
             } else {
-                fleet.role.map_or(32, |_| 128)
+                group.role.map_or(32, |_| 128)
             },
         );
-        let more = spec.items("volumes").iter().map(|own| {
+        let more = spec.items("volumes").iter().map(|volume| {
             mapping(
-                own.word("device"),
+                volume.text_or_empty("device"),
                 disk(
-                    own,
+                    volume,
                     ["size", "type", "iops", "throughput", "encrypted", "key"],
                     0,
                 ),
-                own["deleteOnTermination"] != false,
+                volume["deleteOnTermination"] != false,
             )
         });
         let mut groups = [
-            vec![self.security_group(fleet)],
+            vec![self.security_group(group)],
             spec.texts("additionalSecurityGroups"),
         ]
         .concat();
@@ -247,26 +243,27 @@ impl Model<'_> {
                 .into_iter()
                 .filter(|_| is_control_plane),
         );
-        let is_private = fleet
+        let is_private = group
             .subnets
             .iter()
             .filter_map(|name| self.aws.subnet(name))
-            .any(|own| own.kind == SubnetKind::Private);
+            .any(|subnet| subnet.kind == SubnetKind::Private);
         let is_public = !is_private && spec["associatePublicIp"] != false;
 
         let shared = reshaped(&self.labels(title), &[], labels.clone());
-        let mut own = json!({ tags::ID: self.lock.id, tags::MEMBER: self.member(fleet) });
+        let mut identifying_tags =
+            json!({ tags::ID: self.lock.id, tags::MEMBER: self.member(group) });
         if is_control_plane {
             let is_private_zone = self
                 .aws
-                .place
+                .location
                 .dns
                 .as_ref()
                 .is_some_and(|zone| zone.is_private);
             let record = |name| {
                 format!(
                     "{} {name} {}",
-                    self.facts.zone,
+                    self.looked_up.zone,
                     if is_public && !is_private_zone {
                         "public"
                     } else {
@@ -274,16 +271,17 @@ impl Model<'_> {
                     }
                 )
             };
-            own[tags::RECORD] = json!(
+            identifying_tags[tags::RECORD] = json!(
                 self.aws
                     .api_name
                     .as_ref()
-                    .filter(|_| self.aws.balancer.is_none())
+                    .filter(|_| self.aws.load_balancer.is_none())
                     .map(record)
             );
-            own[tags::ISSUER] = json!(self.aws.issuer.as_ref().map(|issuer| &issuer.store));
+            identifying_tags[tags::ISSUER] =
+                json!(self.aws.issuer.as_ref().map(|issuer| &issuer.store));
         }
-        let of_addons = self.needs.group_tags.get(&fleet.name).into_iter().flatten();
+        let of_addons = self.needs.group_tags.get(&group.name).into_iter().flatten();
         let of_addons: Value = of_addons
             .filter(|(key, _)| !key.starts_with("k8s.io/cluster-autoscaler/"))
             .map(|(key, value)| (key, value.as_str()))
@@ -291,7 +289,7 @@ impl Model<'_> {
         let mut properties = json!({
             "name": title,
             "key_name": key,
-            "iam_instance_profile": { "name": self.profile(fleet).0 },
+            "iam_instance_profile": { "name": self.profile(group).0 },
             "block_device_mappings": more.chain([mapping("root", root, true)]).collect::<Vec<_>>(),
             "network_interfaces": { "associate_public_ip_address": is_public, "security_groups": groups },
             "metadata_options": {
@@ -303,51 +301,53 @@ impl Model<'_> {
             "credit_specification": { "cpu_credits": spec["cpuCredits"] },
             "placement": { "tenancy": spec["tenancy"] },
             "spot_price": spec.text("maxPrice").filter(|_| spec["mixedInstancesPolicy"].is_null()),
-            "instance_tags": reshaped(&reshaped(&of_addons, &[], shared.clone()), &[], own),
+            "instance_tags": reshaped(&reshaped(&of_addons, &[], shared.clone()), &[], identifying_tags),
             "volume_tags": shared,
-            "tags": { tags::GROUP: fleet.name },
+            "tags": { tags::GROUP: group.name },
         });
         tidy(&mut properties);
 
-        // Not of the agent or of what was looked up, so that neither a new Windlass nor the other target makes a machine stale.
+        // The hash covers neither the agent nor what was looked up, so that neither a new Windlass
+        // nor a switch to or from Terraform makes a machine stale.
         let mut settings = properties.clone();
         settings["instance_tags"][tags::RECORD] = json!(
             settings["instance_tags"][tags::RECORD]
                 .as_str()
-                .map(|own| own.rsplit(' ').take(2).collect::<Vec<_>>())
+                .map(|record| record.rsplit(' ').take(2).collect::<Vec<_>>())
         );
-        let subnets: Vec<_> = fleet.subnets.iter().map(|name| self.subnet(name)).collect();
+        let subnets: Vec<_> = group.subnets.iter().map(|name| self.subnet(name)).collect();
         let settings = Revision::of(&json!([
             settings,
             subnets,
             spec["additionalUserData"],
             spec["volumeMounts"],
-            self.boot(fleet)
+            self.boot(group)
         ]));
         properties["instance_tags"][tags::MACHINE] =
-            json!(format!("{} {settings}", fleet.machine_type));
-        for own in properties["block_device_mappings"]
+            json!(format!("{} {settings}", group.machine_type));
+        for mapping in properties["block_device_mappings"]
             .as_array_mut()
             .into_iter()
             .flatten()
-            .filter(|own| own["device_name"] == "root")
+            .filter(|mapping| mapping["device_name"] == "root")
         {
-            own["device_name"] = json!(root_device);
+            mapping["device_name"] = json!(root_device);
         }
         Ok(reshaped(
             &properties,
             &[],
-            json!({ "image_id": image, "instance_type": fleet.machine_type, "user_data": self.user_data(fleet)? }),
+            json!({ "image_id": image, "instance_type": group.machine_type, "user_data": self.user_data(group)? }),
         ))
     }
 
     /// It has no desired size, which is the autoscaler's.
-    fn group(&self, fleet: &Fleet) -> Value {
-        let (spec, policy) = (&fleet.spec, &fleet.spec["mixedInstancesPolicy"]);
+    fn group(&self, group: &MachineGroup) -> Value {
+        let spec = &group.spec;
+        let policy = &group.spec["mixedInstancesPolicy"];
         let external = |key| {
             spec.items("externalLoadBalancers")
                 .iter()
-                .filter_map(|own| own.text(key))
+                .filter_map(|balancer| balancer.text(key))
                 .collect::<Vec<_>>()
         };
         let strategy = or(
@@ -360,7 +360,7 @@ impl Model<'_> {
         );
         let types = Some(policy.texts("instances").join(" "))
             .filter(|types| !types.is_empty())
-            .unwrap_or(fleet.machine_type.clone());
+            .unwrap_or(group.machine_type.clone());
         let mixed = json!({
             // As one text, since their order counts.
             "types": types,
@@ -372,19 +372,20 @@ impl Model<'_> {
             "spot_max_price": spec["maxPrice"],
         });
         json!({
-            "min_size": fleet.size,
-            "max_size": fleet.max_size,
-            "vpc_zone_identifier": fleet.subnets.iter().filter_map(|name| self.subnet(name)).collect::<Vec<_>>(),
-            "template": to(TEMPLATE, &fleet.name),
+            "min_size": group.size,
+            "max_size": group.max_size,
+            "vpc_zone_identifier": group.subnets.iter().filter_map(|name| self.subnet(name)).collect::<Vec<_>>(),
+            "template": reference_to(Kind::LaunchTemplate, &group.name),
             "mixed": (!policy.is_null()).then_some(mixed),
             "capacity_rebalance": spec["capacityRebalance"] == true,
-            "max_instance_lifetime": fleet.max_lifetime_seconds,
+            "max_instance_lifetime": group.max_lifetime_seconds,
             "protect_from_scale_in": spec["instanceProtection"] == true,
             "suspended_processes": spec["suspendProcesses"],
             "load_balancers": external("loadBalancerName"),
-            "target_group_arns": ([external("targetGroupArn"), self.target_groups(fleet.role)].concat()),
-            // The handler runs on the control planes, so nobody might be there to let one of them go.
-            "waits_for_drain": self.needs.queue.is_some() && fleet.role == Some(Role::Node),
+            "target_group_arns": ([external("targetGroupArn"), self.target_groups(group.role)].concat()),
+            // The handler runs on the control planes, so nobody might be there to let one of them
+            // go.
+            "waits_for_drain": self.needs.queue.is_some() && group.role == Some(Role::Node),
         })
     }
 }

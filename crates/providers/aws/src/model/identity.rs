@@ -5,14 +5,14 @@ use serde_json::{Value, json};
 use windlass_addons::{Addon, role_name, shortened};
 use windlass_plan::ResourceId;
 use windlass_spec::Role;
-use windlass_spec::aws::Fleet;
+use windlass_spec::aws::MachineGroup;
 
 use super::{Model, plural};
+use crate::kind::Kind;
 use crate::properties::{Read, policy, tidy};
-use crate::resources::iam::{ISSUER, PROFILE, ROLE};
 
 /// IAM's limit for all of a role's inline policies, white space aside.
-const MOST_CHARACTERS: usize = 10_240;
+const MAX_CHARACTERS: usize = 10_240;
 const AUDIENCE: &str = "amazonaws.com";
 
 fn document(statements: Vec<Value>) -> Value {
@@ -34,16 +34,16 @@ impl Model<'_> {
         shortened(&self.named(plural(role)), 64)
     }
 
-    /// Its name, and the resource if it is ours.
-    pub(super) fn profile(&self, fleet: &Fleet) -> (String, Option<ResourceId>) {
-        match fleet.spec["iam"]["profile"]
+    /// Returns the name of the group's instance profile, and its resource if Windlass creates it.
+    pub(super) fn profile(&self, group: &MachineGroup) -> (String, Option<ResourceId>) {
+        match group.spec["iam"]["profile"]
             .as_str()
             .and_then(|arn| arn.rsplit('/').next())
         {
             Some(name) => (name.into(), None),
             None => (
-                self.machine_role(fleet.role),
-                Some(ResourceId::new(PROFILE, self.machine_role(fleet.role))),
+                self.machine_role(group.role),
+                Some(Kind::InstanceProfile.id(self.machine_role(group.role))),
             ),
         }
     }
@@ -55,7 +55,7 @@ impl Model<'_> {
                 .aws
                 .groups
                 .iter()
-                .any(|fleet| fleet.role == role && fleet.spec["iam"]["profile"].is_null())
+                .any(|group| group.role == role && group.spec["iam"]["profile"].is_null())
             {
                 self.of_machines(role, &addons)?;
             }
@@ -72,27 +72,25 @@ impl Model<'_> {
         let properties = json!({ "url": issuer.url, "client_id_list": ([vec![AUDIENCE.into()], more].concat()) });
         let name = issuer.url.trim_start_matches("https://");
         self.add(
-            ResourceId::new(ISSUER, name),
+            Kind::OidcProvider.id(name),
             self.cluster.name.as_str(),
             properties,
             "IAM trusts the service accounts",
         );
         for Addon { release, needs, .. } in &addons {
             if let Some(role) = &release.role {
-                let own = self.addon_statements(needs.permissions.iter());
-                self.of_account(name, &release.namespace, &role.account, own, Vec::new())?;
+                let inline = self.addon_statements(needs.permissions.iter());
+                self.of_account(name, &release.namespace, &role.account, inline, Vec::new())?;
             }
         }
         for account in self.spec["iam"].items("serviceAccountExternalPermissions") {
-            let (own, attached) = (
-                statements(&account["aws"]["inlinePolicy"]),
-                account["aws"].texts("policyARNs"),
-            );
+            let inline = statements(&account["aws"]["inlinePolicy"]);
+            let attached = account["aws"].texts("policyARNs");
             self.of_account(
                 name,
-                account.word("namespace"),
-                account.word("name"),
-                own,
+                account.text_or_empty("namespace"),
+                account.text_or_empty("name"),
+                inline,
                 attached,
             )?;
         }
@@ -109,9 +107,9 @@ impl Model<'_> {
             .iter()
             .filter(|addon| addon.release.role.is_none())
             .flat_map(|addon| &addon.needs.permissions);
-        let mut own =
+        let mut inline =
             self.addon_statements(needed.filter(|permission| Some(permission.role) == role));
-        own.extend(
+        inline.extend(
             role.into_iter()
                 .flat_map(|role| self.agent_statements(role)),
         );
@@ -123,23 +121,23 @@ impl Model<'_> {
             .iter()
             .flat_map(|key| self.spec["externalPolicies"].texts(key))
             .collect();
-        let service = format!("ec2.{}", self.aws.place.partition().1);
+        let service = format!("ec2.{}", self.aws.location.partition().1);
         let trust = json!({ "Effect": "Allow", "Principal": { "Service": service }, "Action": "sts:AssumeRole" });
         let name = self.machine_role(role);
         self.role(
             &name,
             trust,
-            json!({ "windlass": document(own), "additional": document(more) }),
+            json!({ "windlass": document(inline), "additional": document(more) }),
             attached,
             None,
         )?;
         let profile = self.add(
-            ResourceId::new(PROFILE, &name),
+            Kind::InstanceProfile.id(&name),
             &name,
             json!({ "name": name, "role": name }),
             "it gives machines their role",
         );
-        profile.needs.push(ResourceId::new(ROLE, &name));
+        profile.needs.push(Kind::Role.id(&name));
         Ok(())
     }
 
@@ -148,7 +146,7 @@ impl Model<'_> {
         issuer: &str,
         namespace: &str,
         account: &str,
-        own: Vec<Value>,
+        inline: Vec<Value>,
         attached: Vec<String>,
     ) -> Result<()> {
         let subject = format!("system:serviceaccount:{namespace}:{account}");
@@ -159,7 +157,7 @@ impl Model<'_> {
         };
         let trust = json!({
             "Effect": "Allow",
-            "Principal": { "Federated": self.arn("iam", &format!(":{}:oidc-provider/{issuer}", self.facts.account)) },
+            "Principal": { "Federated": self.arn("iam", &format!(":{}:oidc-provider/{issuer}", self.looked_up.account)) },
             "Action": "sts:AssumeRoleWithWebIdentity",
             "Condition": { test: { format!("{issuer}:sub"): subject } },
         });
@@ -167,9 +165,9 @@ impl Model<'_> {
         self.role(
             &name,
             trust,
-            json!({ "windlass": document(own) }),
+            json!({ "windlass": document(inline) }),
             attached,
-            Some(ResourceId::new(ISSUER, issuer)),
+            Some(Kind::OidcProvider.id(issuer)),
         )
     }
 
@@ -186,11 +184,11 @@ impl Model<'_> {
             .as_object()
             .into_iter()
             .flatten()
-            .map(|(_, own)| own.to_string().len())
+            .map(|(_, document)| document.to_string().len())
             .sum();
         ensure!(
-            size <= MOST_CHARACTERS,
-            "the policies of role {name} have {size} characters, and IAM takes {MOST_CHARACTERS}\n\
+            size <= MAX_CHARACTERS,
+            "the policies of role {name} have {size} characters, and IAM takes {MAX_CHARACTERS}\n\
              hint: move statements to externalPolicies, or set spec.iam.useServiceAccountExternalPermissions"
         );
         let properties = json!({
@@ -198,7 +196,7 @@ impl Model<'_> {
             "policies": policies, "attached": attached,
         });
         self.add(
-            ResourceId::new(ROLE, name),
+            Kind::Role.id(name),
             name,
             properties,
             "what its holders may do",

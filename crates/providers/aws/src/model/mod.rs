@@ -1,15 +1,15 @@
-//! From a cluster to its resources. Everything here is pure.
+//! Turns a cluster into the resources that it needs. Everything here is pure.
 //!
 //! Properties have Terraform's names, where it has the same thing.
 
-mod balancers;
-mod firewall;
 mod groups;
 mod identity;
 mod limits;
+mod load_balancers;
 mod network;
-mod notices;
 mod policies;
+mod security_groups;
+mod termination_events;
 mod user_data;
 
 use std::collections::BTreeMap;
@@ -20,27 +20,27 @@ use windlass_addons::Needs;
 use windlass_plan::reference::reference;
 use windlass_plan::{Desired, ResourceId};
 use windlass_spec::aws::Aws;
-use windlass_spec::{Cluster, Lock, Role};
+use windlass_spec::{Cluster, Lockfile, Role};
 
-pub(crate) use balancers::{API, BASTION};
-pub(crate) use firewall::CERTIFICATES_PORT;
-
+use crate::kind::{Kind, is_one_of};
 use crate::properties::{reshaped, tidy};
-use crate::{inventory, tag_ownership, tags};
+use crate::{references, tags};
+
+pub(crate) use security_groups::CERTIFICATES_PORT;
 
 /// What only AWS knows. For Terraform, each is a reference to a data source.
 #[derive(Default)]
-pub(crate) struct Facts {
+pub(crate) struct Lookups {
     pub account: String,
-    /// The id and the root device, by the manifest's name.
+    /// Each image's id and root device, by the name that the manifest gives it.
     pub images: BTreeMap<String, (String, String)>,
-    /// Of a borrowed VPC.
+    /// The internet gateway of a shared VPC.
     pub gateway: String,
     pub zone: String,
 }
 
 /// Where the machines find the state, as `s3://` URLs.
-pub(crate) struct Places {
+pub(crate) struct StoreUrls {
     pub region: String,
     pub state: String,
     pub discovery: String,
@@ -55,10 +55,10 @@ struct Model<'a> {
     aws: &'a Aws,
     /// The cluster's `spec`, with each value in its one proper form.
     spec: &'a Value,
-    lock: &'a Lock,
+    lock: &'a Lockfile,
     agent: &'a str,
-    facts: &'a Facts,
-    places: &'a Places,
+    looked_up: &'a Lookups,
+    urls: &'a StoreUrls,
     needs: Needs,
     resources: Vec<Desired>,
 }
@@ -66,46 +66,47 @@ struct Model<'a> {
 pub(crate) fn model(
     cluster: &Cluster,
     aws: &Aws,
-    lock: &Lock,
+    lock: &Lockfile,
     agent: &str,
-    facts: &Facts,
-    places: &Places,
+    looked_up: &Lookups,
+    urls: &StoreUrls,
 ) -> Result<Vec<Desired>> {
-    let (spec, needs) = (&cluster.addons.spec, windlass_addons::needs(cluster));
+    let spec = &cluster.addons.spec;
+    let needs = windlass_addons::needs(cluster);
     let mut model = Model {
         cluster,
         aws,
         spec,
         lock,
         agent,
-        facts,
-        places,
+        looked_up,
+        urls,
         needs,
         resources: Vec::new(),
     };
     model.network();
-    model.firewall();
+    model.security_groups();
     model.identity()?;
-    model.balancers();
-    model.notices();
+    model.load_balancers();
+    model.termination_events();
     model.groups()?;
     let mut resources = model.resources;
-    let ids = inventory::by_identity(resources.iter().map(|resource| &resource.id));
+    let ids = references::by_identity(resources.iter().map(|resource| &resource.id));
     for resource in &mut resources {
         tidy(&mut resource.properties);
         if let Some(tags) = resource.properties.get_mut("tags") {
-            tag_ownership::add_list(tags);
+            tags::ownership::add_list(tags);
         }
         limits::check(resource)?;
         resource
             .needs
-            .extend(inventory::referred(&mut resource.properties, &ids));
+            .extend(references::referred(&mut resource.properties, &ids));
     }
     Ok(resources)
 }
 
-fn to(kind: &'static str, name: &str) -> String {
-    reference(ResourceId::new(kind, name))
+fn reference_to(kind: Kind, name: &str) -> String {
+    reference(kind.id(name))
 }
 
 /// kOps' word for the machines of a role. A bastion has none.
@@ -122,7 +123,7 @@ impl Model<'_> {
         format!("{prefix}.{}", self.cluster.name)
     }
 
-    /// Without those that make a resource ours.
+    /// The tags of every resource, without those that prove its owner.
     fn labels(&self, title: &str) -> Value {
         let name = self.cluster.name.as_str();
         reshaped(
@@ -132,7 +133,8 @@ impl Model<'_> {
         )
     }
 
-    /// `title` is its tag `Name`, and any `tags` of its properties are added to. A second of one name is left out.
+    /// `title` is its tag `Name`, and any `tags` of its properties are added to. A second resource
+    /// with the same id is left out.
     fn add(
         &mut self,
         id: ResourceId,
@@ -140,12 +142,12 @@ impl Model<'_> {
         mut properties: Value,
         purpose: &str,
     ) -> &mut Desired {
-        let own = reshaped(
+        let tags = reshaped(
             &properties["tags"],
             &[],
             json!({ tags::ID: self.lock.id, tags::RESOURCE: id.name }),
         );
-        properties["tags"] = reshaped(&self.labels(title), &[], own);
+        properties["tags"] = reshaped(&self.labels(title), &[], tags);
         self.add_untagged(id, properties, purpose)
     }
 
@@ -161,15 +163,15 @@ impl Model<'_> {
         &mut self.resources[at]
     }
 
-    fn ids(&self, kinds: &[&str]) -> Vec<ResourceId> {
+    fn ids(&self, kinds: &[Kind]) -> Vec<ResourceId> {
         self.resources
             .iter()
-            .map(|own| own.id.clone())
-            .filter(|id| kinds.contains(&id.kind))
+            .map(|resource| resource.id.clone())
+            .filter(|id| is_one_of(id.kind, kinds))
             .collect()
     }
 
     fn arn(&self, service: &str, rest: &str) -> String {
-        format!("arn:{}:{service}:{rest}", self.aws.place.partition().0)
+        format!("arn:{}:{service}:{rest}", self.aws.location.partition().0)
     }
 }

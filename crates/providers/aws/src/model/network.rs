@@ -1,14 +1,11 @@
 //! The VPC, its subnets and their ways out.
 
 use serde_json::{Value, json};
-use windlass_plan::ResourceId;
 use windlass_spec::aws::{Subnet, SubnetKind};
 
-use super::{Model, to};
-use crate::properties::Read;
-use crate::resources::network::{ADDRESS, GATEWAY, NAT, RANGE, VPC};
-use crate::resources::subnets::{ROUTE_TABLE, SUBNET};
-use crate::resources::zone_associations::ZONE_ASSOCIATION;
+use super::{Model, reference_to};
+use crate::kind::Kind;
+use crate::properties::{Read, drop_nulls};
 use crate::tags;
 
 /// By its range, so that a new name in the manifest makes no new subnet.
@@ -22,25 +19,29 @@ fn name_of(subnet: &Subnet) -> String {
 impl Model<'_> {
     pub(super) fn vpc(&self) -> String {
         self.aws
-            .place
+            .location
             .network_id
             .clone()
-            .unwrap_or(to(VPC, self.cluster.name.as_str()))
+            .unwrap_or(reference_to(Kind::Vpc, self.cluster.name.as_str()))
     }
 
     pub(super) fn subnet(&self, name: &str) -> Option<String> {
-        self.aws
-            .subnet(name)
-            .map(|subnet| subnet.id.clone().unwrap_or(to(SUBNET, &name_of(subnet))))
+        self.aws.subnet(name).map(|subnet| {
+            subnet
+                .id
+                .clone()
+                .unwrap_or(reference_to(Kind::Subnet, &name_of(subnet)))
+        })
     }
 
     pub(super) fn network(&mut self) {
-        let (name, vpc) = (self.cluster.name.as_str(), self.vpc());
-        if self.aws.place.network_id.is_none() {
+        let name = self.cluster.name.as_str();
+        let vpc = self.vpc();
+        if self.aws.location.network_id.is_none() {
             let properties =
                 json!({ "cidr_block": self.cluster.network.nodes, "enable_dns_hostnames": true });
             self.add(
-                ResourceId::new(VPC, name),
+                Kind::Vpc.id(name),
                 name,
                 properties,
                 "the cluster's network",
@@ -48,27 +49,27 @@ impl Model<'_> {
             for range in self.spec.texts("additionalNetworkCIDRs") {
                 let properties = json!({ "vpc_id": vpc, "cidr_block": range });
                 self.add_untagged(
-                    ResourceId::new(RANGE, range),
+                    Kind::VpcRange.id(range),
                     properties,
                     "it is in additionalNetworkCIDRs",
                 );
             }
             self.add(
-                ResourceId::new(GATEWAY, name),
+                Kind::InternetGateway.id(name),
                 name,
                 json!({ "vpc_id": vpc }),
                 "the way to the internet",
             );
             if self
                 .aws
-                .place
+                .location
                 .dns
                 .as_ref()
                 .is_some_and(|zone| zone.is_private)
             {
-                let properties = json!({ "zone_id": self.facts.zone, "vpc_id": vpc });
+                let properties = json!({ "zone_id": self.looked_up.zone, "vpc_id": vpc });
                 let purpose = "the VPC resolves the names in the private zone";
-                self.add_untagged(ResourceId::new(ZONE_ASSOCIATION, name), properties, purpose);
+                self.add_untagged(Kind::ZoneAssociation.id(name), properties, purpose);
             }
         }
         for subnet in self.aws.subnets.iter().filter(|subnet| subnet.id.is_none()) {
@@ -86,23 +87,17 @@ impl Model<'_> {
             }
             let table = self.route_table(subnet);
             let properties = json!({ "vpc_id": vpc, "cidr_block": subnet.range, "availability_zone": subnet.zone, "route_table": table, "tags": tags });
-            let (ranges, purpose) = (
-                self.ids(&[RANGE]),
-                format!("subnet {} of the manifest", subnet.name),
-            );
+            let ranges = self.ids(&[Kind::VpcRange]);
+            let purpose = format!("subnet {} of the manifest", subnet.name);
             let added = self.add(
-                ResourceId::new(SUBNET, name_of(subnet)),
+                Kind::Subnet.id(name_of(subnet)),
                 &self.named(&subnet.name),
                 properties,
                 &purpose,
             );
             added.needs.extend(ranges);
             // Its table is then somebody else's to choose.
-            added
-                .properties
-                .as_object_mut()
-                .into_iter()
-                .for_each(|own| own.retain(|_, value| !value.is_null()));
+            drop_nulls(&mut added.properties);
         }
     }
 
@@ -111,8 +106,8 @@ impl Model<'_> {
             (_, Some("External")) => return None,
             (SubnetKind::Private, Some(id)) if !id.starts_with("eipalloc-") => id.to_owned(),
             (SubnetKind::Private, address) => self.nat(&subnet.zone, address)?,
-            _ if self.aws.place.network_id.is_some() => self.facts.gateway.clone(),
-            _ => to(GATEWAY, self.cluster.name.as_str()),
+            _ if self.aws.location.network_id.is_some() => self.looked_up.gateway.clone(),
+            _ => reference_to(Kind::InternetGateway, self.cluster.name.as_str()),
         };
         let (name, title) = match subnet.kind != SubnetKind::Private && subnet.routes.is_empty() {
             true => ("public".into(), self.cluster.name.to_string()),
@@ -126,40 +121,41 @@ impl Model<'_> {
             .collect();
         let properties = json!({ "vpc_id": self.vpc(), "routes": routes, "tags": tags });
         self.add(
-            ResourceId::new(ROUTE_TABLE, &name),
+            Kind::RouteTable.id(&name),
             &title,
             properties,
             "a subnet's routes",
         );
-        Some(to(ROUTE_TABLE, &name))
+        Some(reference_to(Kind::RouteTable, &name))
     }
 
-    /// One for each zone, or for each address that the manifest gives.
+    /// There is one NAT gateway for each zone, or for each address that the manifest gives.
     fn nat(&mut self, zone: &str, address: Option<&str>) -> Option<String> {
         let public = self
             .aws
             .subnets
             .iter()
-            .filter(|own| own.zone == zone && own.kind != SubnetKind::Private);
-        let subnet = self.subnet(&public.min_by_key(|own| own.kind)?.name)?;
-        let (name, gateway) = (address.unwrap_or(zone), self.ids(&[GATEWAY]));
+            .filter(|subnet| subnet.zone == zone && subnet.kind != SubnetKind::Private);
+        let subnet = self.subnet(&public.min_by_key(|subnet| subnet.kind)?.name)?;
+        let name = address.unwrap_or(zone);
+        let gateway = self.ids(&[Kind::InternetGateway]);
         if address.is_none() {
             self.add(
-                ResourceId::new(ADDRESS, zone),
+                Kind::ElasticIp.id(zone),
                 &self.named(zone),
                 json!({}),
                 "the NAT gateway's address",
             );
         }
-        let properties = json!({ "subnet_id": subnet, "allocation_id": address.map_or(to(ADDRESS, zone), str::to_owned) });
+        let properties = json!({ "subnet_id": subnet, "allocation_id": address.map_or(reference_to(Kind::ElasticIp, zone), str::to_owned) });
         self.add(
-            ResourceId::new(NAT, name),
+            Kind::NatGateway.id(name),
             &self.named(name),
             properties,
             "the way out of a private subnet",
         )
         .needs
         .extend(gateway);
-        Some(to(NAT, name))
+        Some(reference_to(Kind::NatGateway, name))
     }
 }

@@ -22,42 +22,45 @@ fn allow_if(actions: &str, resources: impl serde::Serialize, condition: Value) -
 }
 
 impl Model<'_> {
-    /// The condition that `service` calls KMS for the role, so that the role can't use a key by itself.
+    /// The condition that `service` calls KMS for the role, so that the role can't use a key by
+    /// itself.
     ///
-    /// These rights name no key. A bucket's key and the account's default key for EBS are not in the manifest, and
-    /// IAM does not match a key by the ARN of its alias.
+    /// These rights name no key. A bucket's key and the account's default key for EBS are not in
+    /// the manifest, and IAM does not match a key by the ARN of its alias.
     fn through(&self, service: &str, region: &str) -> Value {
-        // KMS documents the first suffix for every partition. The partition's own is allowed as well.
-        let suffixes = ["amazonaws.com", self.aws.place.partition().1];
+        // KMS documents the first suffix for every partition. The partition's own is allowed as
+        // well.
+        let suffixes = ["amazonaws.com", self.aws.location.partition().1];
         json!({ "StringLike": { "kms:ViaService": suffixes.map(|suffix| format!("{service}.{region}.{suffix}")) } })
     }
 
-    fn object(&self, place: &str, name: &str) -> String {
+    fn object(&self, url: &str, name: &str) -> String {
         self.arn(
             "s3",
-            &format!("::{}/{name}", place.trim_start_matches("s3://")),
+            &format!("::{}/{name}", url.trim_start_matches("s3://")),
         )
     }
 
-    fn bucket(&self, place: &str) -> String {
+    fn bucket(&self, url: &str) -> String {
         self.arn(
             "s3",
-            &format!("::{}", place.split('/').nth(2).unwrap_or_default()),
+            &format!("::{}", url.split('/').nth(2).unwrap_or_default()),
         )
     }
 
     /// What the agent does. Without the right to list, S3 would call a missing document forbidden.
     pub(super) fn agent_statements(&self, role: Role) -> Vec<Value> {
-        let places = self.places;
-        // The variable is the role's id and the instance's id, so no machine can write under another's name.
-        let own_report = self.object(&places.reports, "${aws:userid}.json");
-        let own_dumps = self.object(&places.dumps, "*/${aws:userid}.tar.gz");
-        let own_exec_output = self.object(&places.dumps, "exec/*/${aws:userid}.json");
+        let urls = self.urls;
+        // The variable is the role's id and the instance's id, so no machine can write under
+        // another's name.
+        let own_report = self.object(&urls.reports, "${aws:userid}.json");
+        let own_dumps = self.object(&urls.dumps, "*/${aws:userid}.tar.gz");
+        let own_exec_output = self.object(&urls.dumps, "exec/*/${aws:userid}.json");
         let mut statements = match role {
             Role::Node => vec![
-                allow("s3:GetObject", self.object(&places.discovery, "*")),
+                allow("s3:GetObject", self.object(&urls.discovery, "*")),
                 allow("s3:PutObject", [own_report, own_dumps, own_exec_output]),
-                allow("s3:ListBucket", self.bucket(&places.state)),
+                allow("s3:ListBucket", self.bucket(&urls.state)),
             ],
             Role::ControlPlane => [
                 self.control_plane_statements(),
@@ -78,10 +81,9 @@ impl Model<'_> {
     }
 
     fn control_plane_statements(&self) -> Vec<Value> {
-        let (places, own) = (
-            self.places,
-            json!({ "StringEquals": { format!("aws:ResourceTag/{}", tags::ID): self.lock.id } }),
-        );
+        let urls = self.urls;
+        let is_ours =
+            json!({ "StringEquals": { format!("aws:ResourceTag/{}", tags::ID): self.lock.id } });
         let written = [
             "etcd/*",
             "private/admissions/*",
@@ -90,32 +92,32 @@ impl Model<'_> {
         ];
         let written = written
             .iter()
-            .map(|name| self.object(&places.state, name))
-            .chain([self.object(&places.backups, "*")]);
+            .map(|name| self.object(&urls.state, name))
+            .chain([self.object(&urls.backups, "*")]);
         let mut statements = vec![
             allow(
                 "s3:GetObject",
-                [&places.state, &places.backups].map(|place| self.object(place, "*")),
+                [&urls.state, &urls.backups].map(|url| self.object(url, "*")),
             ),
             allow(
                 "s3:PutObject s3:AbortMultipartUpload s3:DeleteObject",
                 written.collect::<Vec<_>>(),
             ),
-            // A control plane sweeps away the reports of machines that have ended.
-            allow("s3:DeleteObject", self.object(&places.reports, "*")),
+            // A control plane deletes the reports of machines that have been terminated.
+            allow("s3:DeleteObject", self.object(&urls.reports, "*")),
             allow(
                 "s3:ListBucket",
-                [&places.state, &places.backups].map(|place| self.bucket(place)),
+                [&urls.state, &urls.backups].map(|url| self.bucket(url)),
             ),
             allow(
                 "ec2:DescribeInstances ec2:DescribeVolumes iam:GetInstanceProfile",
                 "*",
             ),
-            allow_if("ec2:AttachVolume ec2:CreateTags", "*", own),
+            allow_if("ec2:AttachVolume ec2:CreateTags", "*", is_ours),
             allow_if(
                 VOLUME_KEY_ACTIONS,
                 "*",
-                self.through("ec2", &self.aws.place.region),
+                self.through("ec2", &self.aws.location.region),
             ),
         ];
         statements.extend(
@@ -135,9 +137,9 @@ impl Model<'_> {
             .aws
             .api_name
             .as_ref()
-            .filter(|_| self.aws.balancer.is_none())
+            .filter(|_| self.aws.load_balancer.is_none())
         {
-            let zone = self.arn("route53", &format!("::hostedzone/{}", self.facts.zone));
+            let zone = self.arn("route53", &format!("::hostedzone/{}", self.looked_up.zone));
             let only = json!({ "ForAllValues:StringEquals": { "route53:ChangeResourceRecordSetsNormalizedRecordNames": name } });
             statements.push(allow_if("route53:ChangeResourceRecordSets", &zone, only));
             statements.push(allow("route53:ListResourceRecordSets", zone));
@@ -156,13 +158,13 @@ impl Model<'_> {
             let (resource, mut condition) = match scope {
                 Scope::Any => ("*".into(), Value::Null),
                 Scope::Owned => ("*".into(), condition("ResourceTag")),
-                Scope::ThroughEc2 => ("*".into(), self.through("ec2", &self.aws.place.region)),
+                Scope::ThroughEc2 => ("*".into(), self.through("ec2", &self.aws.location.region)),
                 Scope::Creating => ("*".into(), condition("RequestTag")),
                 Scope::Resource(name) if ["s3", "route53"].contains(&service) => {
                     (self.arn(service, &format!("::{name}")), Value::Null)
                 }
                 Scope::Resource(name) => (
-                    self.arn(service, &format!("{}:*:{name}", self.aws.place.region)),
+                    self.arn(service, &format!("{}:*:{name}", self.aws.location.region)),
                     Value::Null,
                 ),
             };

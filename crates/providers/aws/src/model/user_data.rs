@@ -1,4 +1,4 @@
-//! What a machine runs at its first boot. It holds no secret, no authority and no Kubernetes version.
+//! What a machine runs at its first boot. It holds no secret, no CA and no Kubernetes version.
 
 use std::io::Write;
 
@@ -7,26 +7,21 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use serde_json::{Value, json};
-use windlass_node::{Boot, Identity, agent_unit, paths};
-use windlass_spec::aws::Fleet;
+use windlass_protocol::{Boot, Identity, agent_unit, paths};
+use windlass_provider::shell_quote;
+use windlass_spec::aws::MachineGroup;
 use windlass_spec::{Revision, Role};
 
 use super::Model;
 use crate::properties::Read;
 
 /// EC2's limit, before Base64.
-const MOST_BYTES: usize = 16 << 10;
+const MAX_BYTES: usize = 16 << 10;
 const DISKS: &str = "/mnt/windlass/etcd";
 
-fn quoted(text: &str) -> String {
-    format!("'{}'", text.replace('\'', r"'\''"))
-}
-
 fn mount(item: &Value) -> String {
-    let (kind, options) = (
-        item["filesystem"].as_str().unwrap_or("ext4"),
-        [vec!["nofail".into()], item.texts("mountOptions")].concat(),
-    );
+    let kind = item["filesystem"].as_str().unwrap_or("ext4");
+    let options = [vec!["nofail".into()], item.texts("mountOptions")].concat();
     let words = [
         item.text("device"),
         item.text("path"),
@@ -37,18 +32,23 @@ fn mount(item: &Value) -> String {
     .flatten();
     let words: Vec<String> = words
         .chain(item.texts("formatOptions"))
-        .map(|word| quoted(&word))
+        .map(|word| shell_quote(&word))
         .collect();
     format!("mount_disk {}\n", words.join(" "))
 }
 
 impl Model<'_> {
     /// In Base64, and absent if there is nothing to run.
-    pub(super) fn user_data(&self, fleet: &Fleet) -> Result<Option<String>> {
+    pub(super) fn user_data(&self, group: &MachineGroup) -> Result<Option<String>> {
         let part = |item: &Value| {
-            [item.word("name"), item.word("type"), item.word("content")].map(str::to_owned)
+            [
+                item.text_or_empty("name"),
+                item.text_or_empty("type"),
+                item.text_or_empty("content"),
+            ]
+            .map(str::to_owned)
         };
-        let mut parts: Vec<_> = fleet
+        let mut parts: Vec<_> = group
             .spec
             .items("additionalUserData")
             .iter()
@@ -56,7 +56,7 @@ impl Model<'_> {
             .collect();
         // cloud-init runs scripts in the order of their names, and the operator's come first.
         parts.extend(
-            self.script(fleet)?
+            self.script(group)?
                 .map(|script| ["zz-windlass.sh".into(), "text/x-shellscript".into(), script]),
         );
         let mut bytes = match parts.as_slice() {
@@ -64,29 +64,29 @@ impl Model<'_> {
             [[name, _, script]] if name == "zz-windlass.sh" => script.clone().into_bytes(),
             _ => multipart(&parts).into_bytes(),
         };
-        if fleet.spec["compressUserData"] == true || bytes.len() > MOST_BYTES {
+        if group.spec["compressUserData"] == true || bytes.len() > MAX_BYTES {
             let mut compressed = GzEncoder::new(Vec::new(), Compression::best());
             compressed.write_all(&bytes)?;
             bytes = compressed.finish()?;
         }
         ensure!(
-            bytes.len() <= MOST_BYTES,
-            "the user data of group {} has {} bytes when compressed, and EC2 takes {MOST_BYTES}\nhint: move files from additionalUserData to fileAssets, which have no limit",
-            fleet.name,
+            bytes.len() <= MAX_BYTES,
+            "the user data of group {} has {} bytes when compressed, and EC2 takes {MAX_BYTES}\nhint: move files from additionalUserData to fileAssets, which have no limit",
+            group.name,
             bytes.len()
         );
         Ok(Some(BASE64_STANDARD.encode(bytes)))
     }
 
-    pub(super) fn boot(&self, fleet: &Fleet) -> Boot {
-        let places = self.places;
-        let identity = match self.member(fleet) {
+    pub(super) fn boot(&self, group: &MachineGroup) -> Boot {
+        let urls = self.urls;
+        let identity = match self.member(group) {
             Some(member) => Identity::ControlPlane {
-                state: places.state.clone(),
-                keys: places.keys.clone(),
+                state: urls.state.clone(),
+                keys: urls.keys.clone(),
                 member: member.clone(),
                 disk: DISKS.into(),
-                backups: places.backups.clone(),
+                backups: urls.backups.clone(),
             },
             None => Identity::Cloud,
         };
@@ -94,44 +94,44 @@ impl Model<'_> {
             in_place: None,
             cluster_id: self.lock.id.clone(),
             name: String::new(),
-            discovery: places.discovery.clone(),
-            reports: places.reports.clone(),
-            dumps: places.dumps.clone(),
+            discovery: urls.discovery.clone(),
+            reports: urls.reports.clone(),
+            dumps: urls.dumps.clone(),
             identity,
-            cloud: Some(json!({ "name": "aws", "region": self.aws.place.region })),
+            cloud: Some(json!({ "name": "aws", "region": self.aws.location.region })),
         }
     }
 
-    pub(super) fn member(&self, fleet: &Fleet) -> Option<&String> {
+    pub(super) fn member(&self, group: &MachineGroup) -> Option<&String> {
         self.cluster
             .etcd_members
-            .get(&format!("{}-1", fleet.name))
-            .filter(|_| fleet.role == Some(Role::ControlPlane))
+            .get(&format!("{}-1", group.name))
+            .filter(|_| group.role == Some(Role::ControlPlane))
     }
 
-    fn script(&self, fleet: &Fleet) -> Result<Option<String>> {
-        let mounts: String = fleet.spec.items("volumeMounts").iter().map(mount).collect();
+    fn script(&self, group: &MachineGroup) -> Result<Option<String>> {
+        let mounts: String = group.spec.items("volumeMounts").iter().map(mount).collect();
         let script = format!("{}\n{mounts}", include_str!("boot.sh"));
-        if fleet.role.is_none() {
+        if group.role.is_none() {
             return Ok((!mounts.is_empty()).then_some(script));
         }
-        let (download, checksum) = match self.aws.agents.get(&fleet.architecture) {
-            Some(own) => (
-                format!("from_url {}", quoted(&own.url)),
-                own.sha256.as_str(),
+        let (download, checksum) = match self.aws.agents.get(&group.architecture) {
+            Some(pinned) => (
+                format!("from_url {}", shell_quote(&pinned.url)),
+                pinned.sha256.as_str(),
             ),
             None => {
                 let path = format!(
                     "{}/agents/{}",
-                    self.places.discovery.trim_start_matches("s3://"),
+                    self.urls.discovery.trim_start_matches("s3://"),
                     self.agent
                 );
                 (
                     format!(
                         "from_bucket {} {} {}",
-                        quoted(&self.places.region),
-                        self.aws.place.partition().1,
-                        quoted(&path)
+                        shell_quote(&self.urls.region),
+                        self.aws.location.partition().1,
+                        shell_quote(&path)
                     ),
                     self.agent,
                 )
@@ -140,13 +140,13 @@ impl Model<'_> {
         let files = [
             (
                 paths::BOOT,
-                String::from_utf8(windlass_state::encode(&self.boot(fleet)))?,
+                String::from_utf8(windlass_state::encode(&self.boot(group)))?,
             ),
             (paths::AGENT_UNIT, agent_unit()),
         ];
         let files: String = files
             .iter()
-            .map(|(path, text)| format!("write {path} {}\n", quoted(text)))
+            .map(|(path, text)| format!("write {path} {}\n", shell_quote(text)))
             .collect();
         Ok(Some(format!(
             "{script}{files}start_agent {} {checksum} {download}\n",

@@ -11,11 +11,13 @@ use windlass_plan::reference::reference;
 use windlass_spec::{ClusterId, Revision};
 use windlass_terraform::Block;
 
-use super::{Found, Kind, Obstacle, Owner, Scope, made, part};
-use crate::api::Api;
+use crate::api::clients::Api;
+use crate::api::cluster::{ClusterClient, HostedZone};
+use crate::kind::Kind;
+use crate::lookups::dns_zone::hosted_zone;
 use crate::properties::Read;
+use crate::resources::driver::{Driver, Found, Obstacle, Owner, companion, created};
 
-pub(crate) const RECORD: &str = "record";
 /// The identity of the zone's data source.
 pub(crate) const ZONE: &str = "zone";
 const TTL: i64 = 60;
@@ -35,7 +37,7 @@ pub(crate) fn plain(
 ) -> Result<ResourceRecordSet> {
     let values = values
         .into_iter()
-        .map(|own| ResourceRecord::builder().value(own).build())
+        .map(|value| ResourceRecord::builder().value(value).build())
         .collect::<Result<_, _>>()?;
     Ok(ResourceRecordSet::builder()
         .name(name)
@@ -62,13 +64,13 @@ pub(crate) async fn address_record(
     zone: &str,
     name: &str,
 ) -> Result<Option<ResourceRecordSet>> {
-    let is_it = |own: &ResourceRecordSet| {
-        own.name.trim_end_matches('.') == name && [RrType::A, RrType::Cname].contains(&own.r#type)
+    let is_it = |set: &ResourceRecordSet| {
+        set.name.trim_end_matches('.') == name && [RrType::A, RrType::Cname].contains(&set.r#type)
     };
     Ok(from(api, zone, name).await?.into_iter().find(is_it))
 }
 
-/// All or none.
+/// Route 53 makes either all of the changes or none.
 pub(crate) async fn change(
     api: &Api,
     zone: &str,
@@ -92,45 +94,41 @@ pub(crate) async fn change(
     Ok(())
 }
 
-fn alias(scope: &Scope, want: &Value) -> Result<Option<ResourceRecordSet>> {
+fn alias(client: &ClusterClient, want: &Value) -> Result<Option<ResourceRecordSet>> {
     let Some(target) = want.text("target") else {
         return Ok(None);
     };
-    let zone = scope
+    let zone = client
         .known
         .borrow()
         .values()
-        .find(|own| own["dns_name"] == target)
-        .and_then(|own| own.text("zone_id"));
+        .find(|resource| resource["dns_name"] == target)
+        .and_then(|balancer| balancer.text("zone_id"));
     let target = AliasTarget::builder()
         .dns_name(target)
         .hosted_zone_id(zone.context("its balancer is not known")?)
         .evaluate_target_health(false);
     Ok(Some(
         ResourceRecordSet::builder()
-            .name(want.word("name"))
+            .name(want.text_or_empty("name"))
             .r#type(RrType::A)
             .alias_target(target.build()?)
             .build()?,
     ))
 }
 
-pub(crate) struct Record;
+pub(crate) struct DnsRecord;
 
 #[async_trait(?Send)]
-impl Kind for Record {
-    fn name(&self) -> &'static str {
-        RECORD
-    }
-
+impl Driver for DnsRecord {
     fn terraform(&self, block: Block, owner: &Owner) -> Vec<Block> {
-        let (name, zone) = (block.body.word("name"), &block.body["zone_id"]);
-        let own = claim(owner.id, &reference(format!("{ZONE}#name")), name);
-        let body =
-            json!({ "zone_id": zone, "name": own, "type": "TXT", "ttl": TTL, "records": [name] });
+        let name = block.body.text_or_empty("name");
+        let zone = &block.body["zone_id"];
+        let claim_name = claim(owner.id, &reference(format!("{ZONE}#name")), name);
+        let body = json!({ "zone_id": zone, "name": claim_name, "type": "TXT", "ttl": TTL, "records": [name] });
         let alias = block.body.text("target").map(|target| {
             let alias = json!({ "name": target, "zone_id": target.replace("#dns_name", "#zone_id"), "evaluate_target_health": false });
-            part(&block, "aws_route53_record", "", json!({ "zone_id": zone, "name": name, "type": "A", "alias": alias }))
+            companion(&block, "aws_route53_record", "", json!({ "zone_id": zone, "name": name, "type": "A", "alias": alias }))
         });
         [Block {
             kind: "aws_route53_record".into(),
@@ -143,75 +141,80 @@ impl Kind for Record {
         .collect()
     }
 
-    async fn observe(&self, scope: &Scope) -> Result<Vec<Found>> {
-        let Some((zone, zone_name)) = crate::borrowed::zone(scope).await? else {
+    async fn observe(&self, client: &ClusterClient) -> Result<Vec<Found>> {
+        let Some(HostedZone {
+            id: zone,
+            name: zone_name,
+        }) = hosted_zone(client).await?
+        else {
             return Ok(Vec::new());
         };
         let one = async |name: &str| {
-            let record = address_record(&scope.api, zone, name).await?;
+            let record = address_record(&client.api, zone, name).await?;
             let target = record
                 .as_ref()
-                .and_then(|own| own.alias_target())
-                .map(|own| own.dns_name().trim_end_matches('.').to_lowercase());
+                .and_then(|set| set.alias_target())
+                .map(|alias| alias.dns_name().trim_end_matches('.').to_lowercase());
             anyhow::Ok((
-                RECORD,
-                json!({ "id": name, "name": name, "zone_id": zone, "target": target, "tags": scope.claim(name) }),
+                Kind::DnsRecord,
+                json!({ "id": name, "name": name, "zone_id": zone, "target": target, "tags": client.implied_tags(name) }),
             ))
         };
-        let root = claims(&scope.id, zone_name);
-        let listed = from(&scope.api, zone, &root).await?;
+        let root = claims(&client.cluster_id, zone_name);
+        let listed = from(&client.api, zone, &root).await?;
         let ours = listed
             .iter()
-            .filter(|own| own.name.trim_end_matches('.').ends_with(&root));
+            .filter(|set| set.name.trim_end_matches('.').ends_with(&root));
         try_join_all(
-            ours.flat_map(|own| own.resource_records())
-                .map(|own| one(own.value().trim_matches('"'))),
+            ours.flat_map(|set| set.resource_records())
+                .map(|record| one(record.value().trim_matches('"'))),
         )
         .await
     }
 
-    async fn obstacle(&self, scope: &Scope, want: &Value) -> Result<Option<Obstacle>> {
-        Ok(
-            address_record(&scope.api, want.word("zone_id"), want.word("name"))
-                .await?
-                .map(|_| Obstacle::Foreign),
+    async fn obstacle(&self, client: &ClusterClient, want: &Value) -> Result<Option<Obstacle>> {
+        Ok(address_record(
+            &client.api,
+            want.text_or_empty("zone_id"),
+            want.text_or_empty("name"),
         )
+        .await?
+        .map(|_| Obstacle::Foreign))
     }
 
-    async fn create(&self, scope: &Scope, want: &Value) -> Result<Value> {
-        let ((zone, zone_name), name) = (
-            crate::borrowed::zone(scope)
-                .await?
-                .context("there is no zone")?,
-            want.word("name"),
-        );
-        let own = plain(
-            &claim(&scope.id, zone_name, name),
+    async fn create(&self, client: &ClusterClient, want: &Value) -> Result<Value> {
+        let HostedZone {
+            id: zone,
+            name: zone_name,
+        } = hosted_zone(client).await?.context("there is no zone")?;
+        let name = want.text_or_empty("name");
+        let claim_record = plain(
+            &claim(&client.cluster_id, zone_name, name),
             RrType::Txt,
             [format!("{name:?}")],
         )?;
         change(
-            &scope.api,
+            &client.api,
             zone,
-            alias(scope, want)?
+            alias(client, want)?
                 .map(|set| (ChangeAction::Create, set))
                 .into_iter()
-                .chain([(ChangeAction::Upsert, own)]),
+                .chain([(ChangeAction::Upsert, claim_record)]),
         )
         .await?;
-        made(Some(name), want)
+        created(Some(name), want)
     }
 
-    async fn update(&self, scope: &Scope, want: &Value, have: &Value) -> Result<()> {
-        let zone = want.word("zone_id");
-        match alias(scope, want)? {
+    async fn update(&self, client: &ClusterClient, want: &Value, have: &Value) -> Result<()> {
+        let zone = want.text_or_empty("zone_id");
+        match alias(client, want)? {
             _ if want["target"] == have["target"] => Ok(()),
-            Some(set) => change(&scope.api, zone, [(ChangeAction::Upsert, set)]).await,
+            Some(set) => change(&client.api, zone, [(ChangeAction::Upsert, set)]).await,
             None => {
                 change(
-                    &scope.api,
+                    &client.api,
                     zone,
-                    address_record(&scope.api, zone, want.word("name"))
+                    address_record(&client.api, zone, want.text_or_empty("name"))
                         .await?
                         .map(|set| (ChangeAction::Delete, set)),
                 )
@@ -220,27 +223,26 @@ impl Kind for Record {
         }
     }
 
-    async fn delete(&self, scope: &Scope, have: &Value) -> Result<()> {
-        let ((zone, zone_name), name) = (
-            crate::borrowed::zone(scope)
-                .await?
-                .context("there is no zone")?,
-            have.word("name"),
-        );
-        let own = claim(&scope.id, zone_name, name);
-        let Some(claimed) = from(&scope.api, zone, &own)
+    async fn delete(&self, client: &ClusterClient, have: &Value) -> Result<()> {
+        let HostedZone {
+            id: zone,
+            name: zone_name,
+        } = hosted_zone(client).await?.context("there is no zone")?;
+        let name = have.text_or_empty("name");
+        let claim_name = claim(&client.cluster_id, zone_name, name);
+        let Some(claimed) = from(&client.api, zone, &claim_name)
             .await?
             .into_iter()
-            .find(|set| set.name.trim_end_matches('.') == own)
+            .find(|set| set.name.trim_end_matches('.') == claim_name)
         else {
             return Ok(());
         };
-        let sets = address_record(&scope.api, zone, name)
+        let sets = address_record(&client.api, zone, name)
             .await?
             .into_iter()
             .chain([claimed]);
         change(
-            &scope.api,
+            &client.api,
             zone,
             sets.map(|set| (ChangeAction::Delete, set)),
         )

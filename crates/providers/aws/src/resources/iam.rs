@@ -1,32 +1,21 @@
-//! Roles, instance profiles, and the provider that trusts the cluster's service accounts.
+//! IAM roles and instance profiles.
 
 use anyhow::Result;
 use async_trait::async_trait;
-use aws_sdk_iam::types::Tag;
 use futures::future::try_join_all;
 use serde_json::{Value, json};
 use windlass_addons::role_path;
 use windlass_plan::reference::reference;
 use windlass_terraform::Block;
 
-use super::{Found, Kind, Obstacle, Owner, Scope, differs, id, made, made_without, part, shaped};
-use crate::api::if_found;
+use crate::api::cluster::ClusterClient;
+use crate::api::errors::if_found;
+use crate::kind::Kind;
 use crate::properties::{Read, policy};
-use crate::tags;
-
-pub(crate) const ROLE: &str = "role";
-pub(crate) const PROFILE: &str = "instance-profile";
-pub(crate) const ISSUER: &str = "oidc-provider";
-/// IAM trusts S3 by its own list of authorities. Without any print it would fetch the issuer's keys, which come later.
-const THUMBPRINT: &str = "9e99a48a9960b14926bb7f3b02e22da2b0ab7280";
-
-fn iam_tags(all: &Value) -> Option<Vec<Tag>> {
-    Some(
-        tags::pairs(all)
-            .filter_map(|(key, value)| Tag::builder().key(key).value(value).build().ok())
-            .collect(),
-    )
-}
+use crate::resources::driver::{
+    Driver, Found, Obstacle, Owner, as_resource, companion, created_without, differs, id,
+};
+use crate::resources::iam_tags;
 
 /// IAM gives a document back URL-encoded.
 fn decode(document: &str) -> Value {
@@ -37,23 +26,11 @@ fn decode(document: &str) -> Value {
     policy(text.and_then(|text| text.parse().ok()).unwrap_or_default())
 }
 
-macro_rules! retag {
-    ($tag:expr, $untag:expr, $want:expr, $have:expr) => {
-        let (set, dropped) = tags::changes($want, $have);
-        if !dropped.is_empty() {
-            send!($untag.set_tag_keys(Some(dropped)))?;
-        }
-        if !set.is_null() {
-            send!($tag.set_tags(iam_tags(&set)))?;
-        }
-    };
-}
-
 pub(crate) struct Role;
 
 impl Role {
-    async fn read(&self, scope: &Scope, name: &str) -> Result<Option<Found>> {
-        let iam = &scope.api.iam;
+    async fn read(&self, client: &ClusterClient, name: &str) -> Result<Option<Found>> {
+        let iam = &client.api.iam;
         let policies = async {
             let one = async |policy: String| {
                 let answer = send!(iam.get_role_policy().role_name(name).policy_name(&policy))?;
@@ -74,23 +51,23 @@ impl Role {
             policies
         );
         Ok(if_found(all)?.and_then(|(answer, attached, policies)| {
-            let own = answer.role?;
+            let role = answer.role?;
             let properties = json!({
-                "id": name, "name": name, "assume_role_policy": own.assume_role_policy_document().map(decode), "policies": policies,
-                "permissions_boundary": own.permissions_boundary().and_then(|own| own.permissions_boundary_arn()),
-                "attached": attached.iter().filter_map(|own| own.policy_arn()).collect::<Vec<_>>(), "tags": tags_of!(own.tags()),
+                "id": name, "name": name, "assume_role_policy": role.assume_role_policy_document().map(decode), "policies": policies,
+                "permissions_boundary": role.permissions_boundary().and_then(|boundary| boundary.permissions_boundary_arn()),
+                "attached": attached.iter().filter_map(|policy| policy.policy_arn()).collect::<Vec<_>>(), "tags": tags_of!(role.tags()),
             });
-            Some((ROLE, properties))
+            Some((Kind::Role, properties))
         }))
     }
 
     /// Takes away what `want` does not have.
-    async fn strip(&self, scope: &Scope, want: &Value, have: &Value) -> Result<()> {
-        let iam = &scope.api.iam;
+    async fn strip(&self, client: &ClusterClient, want: &Value, have: &Value) -> Result<()> {
+        let iam = &client.api.iam;
         for name in have["policies"]
             .as_object()
             .into_iter()
-            .flat_map(|own| own.keys())
+            .flat_map(|policies| policies.keys())
             .filter(|name| want["policies"].get(name).is_none())
         {
             if_found(send!(
@@ -109,20 +86,17 @@ impl Role {
 }
 
 #[async_trait(?Send)]
-impl Kind for Role {
-    fn name(&self) -> &'static str {
-        ROLE
-    }
-
+impl Driver for Role {
     fn terraform(&self, block: Block, owner: &Owner) -> Vec<Block> {
-        let (body, role) = (&block.body, reference(&block.identity));
+        let body = &block.body;
+        let role = reference(&block.identity);
         let more = json!({ "path": role_path(owner.name), "assume_role_policy": body["assume_role_policy"].to_string() });
         let inline = body["policies"]
             .as_object()
             .into_iter()
             .flatten()
             .map(|(name, document)| {
-                part(
+                companion(
                     &block,
                     "aws_iam_role_policy",
                     name,
@@ -135,14 +109,14 @@ impl Kind for Role {
                 arn.rsplit('/').next().unwrap_or_default(),
                 windlass_spec::Revision::of(&arn)
             );
-            part(
+            companion(
                 &block,
                 "aws_iam_role_policy_attachment",
                 &name,
                 json!({ "role": role, "policy_arn": arn }),
             )
         });
-        [shaped(
+        [as_resource(
             &block,
             "aws_iam_role",
             &["policies", "attached"],
@@ -154,48 +128,55 @@ impl Kind for Role {
         .collect()
     }
 
-    async fn observe(&self, scope: &Scope) -> Result<Vec<Found>> {
+    async fn observe(&self, client: &ClusterClient) -> Result<Vec<Found>> {
         let listed = all!(
-            scope
+            client
                 .api
                 .iam
                 .list_roles()
-                .path_prefix(role_path(&scope.name))
+                .path_prefix(role_path(&client.cluster_name))
         )?;
-        Ok(
-            try_join_all(listed.iter().map(|own| self.read(scope, own.role_name())))
-                .await?
-                .into_iter()
-                .flatten()
-                .collect(),
+        Ok(try_join_all(
+            listed
+                .iter()
+                .map(|role| self.read(client, role.role_name())),
         )
+        .await?
+        .into_iter()
+        .flatten()
+        .collect())
     }
 
-    async fn obstacle(&self, scope: &Scope, want: &Value) -> Result<Option<Obstacle>> {
-        Ok(
-            if_found(send!(scope.api.iam.get_role().role_name(want.word("name"))))?
-                .map(|_| Obstacle::Foreign),
-        )
+    async fn obstacle(&self, client: &ClusterClient, want: &Value) -> Result<Option<Obstacle>> {
+        Ok(if_found(send!(
+            client
+                .api
+                .iam
+                .get_role()
+                .role_name(want.text_or_empty("name"))
+        ))?
+        .map(|_| Obstacle::Foreign))
     }
 
-    async fn create(&self, scope: &Scope, want: &Value) -> Result<Value> {
-        let request = scope
+    async fn create(&self, client: &ClusterClient, want: &Value) -> Result<Value> {
+        let request = client
             .api
             .iam
             .create_role()
-            .role_name(want.word("name"))
-            .path(role_path(&scope.name))
-            .set_tags(iam_tags(&want["tags"]));
+            .role_name(want.text_or_empty("name"))
+            .path(role_path(&client.cluster_name))
+            .set_tags(iam_tags::to_sdk(&want["tags"]));
         send!(
             request
                 .assume_role_policy_document(want["assume_role_policy"].to_string())
                 .set_permissions_boundary(want.text("permissions_boundary"))
         )?;
-        made_without(want.text("name"), want, &["policies", "attached"])
+        created_without(want.text("name"), want, &["policies", "attached"])
     }
 
-    async fn update(&self, scope: &Scope, want: &Value, have: &Value) -> Result<()> {
-        let (iam, name) = (&scope.api.iam, id(have));
+    async fn update(&self, client: &ClusterClient, want: &Value, have: &Value) -> Result<()> {
+        let iam = &client.api.iam;
+        let name = id(have);
         if differs(want, have, &["assume_role_policy"]) {
             send!(
                 iam.update_assume_role_policy()
@@ -227,23 +208,23 @@ impl Kind for Role {
         for arn in want.beyond(have, "attached") {
             send!(iam.attach_role_policy().role_name(name).policy_arn(arn))?;
         }
-        retag!(
+        iam_tags::retag!(
             iam.tag_role().role_name(name),
             iam.untag_role().role_name(name),
             want,
             have
         );
-        self.strip(scope, want, have).await
+        self.strip(client, want, have).await
     }
 
-    async fn delete(&self, scope: &Scope, have: &Value) -> Result<()> {
-        self.strip(scope, &Value::Null, have).await?;
-        send!(scope.api.iam.delete_role().role_name(id(have))).map(drop)
+    async fn delete(&self, client: &ClusterClient, have: &Value) -> Result<()> {
+        self.strip(client, &Value::Null, have).await?;
+        send!(client.api.iam.delete_role().role_name(id(have))).map(drop)
     }
 
-    async fn blockers(&self, scope: &Scope, have: &Value) -> Result<Vec<String>> {
+    async fn blockers(&self, client: &ClusterClient, have: &Value) -> Result<Vec<String>> {
         let profiles = all!(
-            scope
+            client
                 .api
                 .iam
                 .list_instance_profiles_for_role()
@@ -251,22 +232,22 @@ impl Kind for Role {
         )?;
         let theirs = profiles
             .iter()
-            .filter(|own| own.path() != role_path(&scope.name));
+            .filter(|profile| profile.path() != role_path(&client.cluster_name));
         Ok(theirs
-            .map(|own| format!("instance profile {}", own.instance_profile_name()))
+            .map(|profile| format!("instance profile {}", profile.instance_profile_name()))
             .collect())
     }
 }
 
-pub(crate) struct Profile;
+pub(crate) struct InstanceProfile;
 
-impl Profile {
-    async fn empty(&self, scope: &Scope, have: &Value) -> Result<()> {
+impl InstanceProfile {
+    async fn empty(&self, client: &ClusterClient, have: &Value) -> Result<()> {
         let Some(role) = have.text("role") else {
             return Ok(());
         };
         if_found(send!(
-            scope
+            client
                 .api
                 .iam
                 .remove_role_from_instance_profile()
@@ -278,13 +259,9 @@ impl Profile {
 }
 
 #[async_trait(?Send)]
-impl Kind for Profile {
-    fn name(&self) -> &'static str {
-        PROFILE
-    }
-
+impl Driver for InstanceProfile {
     fn terraform(&self, block: Block, owner: &Owner) -> Vec<Block> {
-        vec![shaped(
+        vec![as_resource(
             &block,
             "aws_iam_instance_profile",
             &[],
@@ -292,32 +269,30 @@ impl Kind for Profile {
         )]
     }
 
-    async fn observe(&self, scope: &Scope) -> Result<Vec<Found>> {
+    async fn observe(&self, client: &ClusterClient) -> Result<Vec<Found>> {
         // A listing has no tags.
-        let one = async |own: aws_sdk_iam::types::InstanceProfile| {
-            let (name, role) = (
-                own.instance_profile_name(),
-                own.roles().first().map(|own| own.role_name()),
-            );
+        let one = async |profile: aws_sdk_iam::types::InstanceProfile| {
+            let name = profile.instance_profile_name();
+            let role = profile.roles().first().map(|role| role.role_name());
             let tags = all!(
-                scope
+                client
                     .api
                     .iam
                     .list_instance_profile_tags()
                     .instance_profile_name(name)
             )?;
             anyhow::Ok((
-                PROFILE,
+                Kind::InstanceProfile,
                 json!({ "id": name, "name": name, "role": role, "tags": tags_of!(tags) }),
             ))
         };
         try_join_all(
             all!(
-                scope
+                client
                     .api
                     .iam
                     .list_instance_profiles()
-                    .path_prefix(role_path(&scope.name))
+                    .path_prefix(role_path(&client.cluster_name))
             )?
             .into_iter()
             .map(one),
@@ -325,39 +300,40 @@ impl Kind for Profile {
         .await
     }
 
-    async fn obstacle(&self, scope: &Scope, want: &Value) -> Result<Option<Obstacle>> {
+    async fn obstacle(&self, client: &ClusterClient, want: &Value) -> Result<Option<Obstacle>> {
         Ok(if_found(send!(
-            scope
+            client
                 .api
                 .iam
                 .get_instance_profile()
-                .instance_profile_name(want.word("name"))
+                .instance_profile_name(want.text_or_empty("name"))
         ))?
         .map(|_| Obstacle::Foreign))
     }
 
-    async fn create(&self, scope: &Scope, want: &Value) -> Result<Value> {
-        let request = scope
+    async fn create(&self, client: &ClusterClient, want: &Value) -> Result<Value> {
+        let request = client
             .api
             .iam
             .create_instance_profile()
-            .instance_profile_name(want.word("name"))
-            .path(role_path(&scope.name));
-        send!(request.set_tags(iam_tags(&want["tags"])))?;
-        made_without(want.text("name"), want, &["role"])
+            .instance_profile_name(want.text_or_empty("name"))
+            .path(role_path(&client.cluster_name));
+        send!(request.set_tags(iam_tags::to_sdk(&want["tags"])))?;
+        created_without(want.text("name"), want, &["role"])
     }
 
-    async fn update(&self, scope: &Scope, want: &Value, have: &Value) -> Result<()> {
-        let (iam, name) = (&scope.api.iam, id(have));
+    async fn update(&self, client: &ClusterClient, want: &Value, have: &Value) -> Result<()> {
+        let iam = &client.api.iam;
+        let name = id(have);
         if differs(want, have, &["role"]) {
-            self.empty(scope, have).await?;
+            self.empty(client, have).await?;
             send!(
                 iam.add_role_to_instance_profile()
                     .instance_profile_name(name)
-                    .role_name(want.word("role"))
+                    .role_name(want.text_or_empty("role"))
             )?;
         }
-        retag!(
+        iam_tags::retag!(
             iam.tag_instance_profile().instance_profile_name(name),
             iam.untag_instance_profile().instance_profile_name(name),
             want,
@@ -366,123 +342,14 @@ impl Kind for Profile {
         Ok(())
     }
 
-    async fn delete(&self, scope: &Scope, have: &Value) -> Result<()> {
-        self.empty(scope, have).await?;
+    async fn delete(&self, client: &ClusterClient, have: &Value) -> Result<()> {
+        self.empty(client, have).await?;
         send!(
-            scope
+            client
                 .api
                 .iam
                 .delete_instance_profile()
                 .instance_profile_name(id(have))
-        )
-        .map(drop)
-    }
-}
-
-pub(crate) struct Issuer;
-
-#[async_trait(?Send)]
-impl Kind for Issuer {
-    fn name(&self) -> &'static str {
-        ISSUER
-    }
-
-    fn terraform(&self, block: Block, _: &Owner) -> Vec<Block> {
-        vec![shaped(
-            &block,
-            "aws_iam_openid_connect_provider",
-            &[],
-            json!({ "thumbprint_list": [THUMBPRINT] }),
-        )]
-    }
-
-    async fn observe(&self, scope: &Scope) -> Result<Vec<Found>> {
-        if !scope.place.has_had_issuer {
-            return Ok(Vec::new());
-        }
-        let one = async |arn: &str| {
-            let own = send!(
-                scope
-                    .api
-                    .iam
-                    .get_open_id_connect_provider()
-                    .open_id_connect_provider_arn(arn)
-            )?;
-            let (url, mut tags) = (
-                own.url().unwrap_or_default().trim_start_matches("https://"),
-                tags_of!(own.tags()),
-            );
-            // Somebody else's for the same issuer is in the way.
-            tags[tags::RESOURCE] = json!(url);
-            anyhow::Ok((
-                ISSUER,
-                json!({ "id": arn, "url": format!("https://{url}"), "client_id_list": own.client_id_list(), "tags": tags }),
-            ))
-        };
-        let listed = send!(scope.api.iam.list_open_id_connect_providers())?;
-        try_join_all(
-            listed
-                .open_id_connect_provider_list()
-                .iter()
-                .filter_map(|own| own.arn())
-                .filter(|arn| arn.contains("s3."))
-                .map(one),
-        )
-        .await
-    }
-
-    async fn create(&self, scope: &Scope, want: &Value) -> Result<Value> {
-        let request = scope
-            .api
-            .iam
-            .create_open_id_connect_provider()
-            .url(want.word("url"))
-            .thumbprint_list(THUMBPRINT);
-        made(
-            send!(
-                request
-                    .set_client_id_list(Some(want.texts("client_id_list")))
-                    .set_tags(iam_tags(&want["tags"]))
-            )?
-            .open_id_connect_provider_arn,
-            want,
-        )
-    }
-
-    async fn update(&self, scope: &Scope, want: &Value, have: &Value) -> Result<()> {
-        let (iam, arn) = (&scope.api.iam, id(have));
-        for client in want.beyond(have, "client_id_list") {
-            send!(
-                iam.add_client_id_to_open_id_connect_provider()
-                    .open_id_connect_provider_arn(arn)
-                    .client_id(client)
-            )?;
-        }
-        for client in have.beyond(want, "client_id_list") {
-            send!(
-                iam.remove_client_id_from_open_id_connect_provider()
-                    .open_id_connect_provider_arn(arn)
-                    .client_id(client)
-            )?;
-        }
-        retag!(
-            iam.tag_open_id_connect_provider()
-                .open_id_connect_provider_arn(arn),
-            iam.untag_open_id_connect_provider()
-                .open_id_connect_provider_arn(arn),
-            want,
-            have
-        );
-        Ok(())
-    }
-
-    async fn delete(&self, scope: &Scope, have: &Value) -> Result<()> {
-        send!(
-            scope
-                .api
-                .iam
-                .delete_open_id_connect_provider()
-                .open_id_connect_provider_arn(id(have))
         )
         .map(drop)
     }

@@ -1,32 +1,29 @@
 //! The VPC with its ranges, and the gateways.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use async_trait::async_trait;
 use aws_sdk_ec2::types::{AttributeBooleanValue, DomainType, NatGatewayState, VpcAttributeName};
 use serde_json::{Value, json};
+use windlass_retry::{Pace, Poller};
 use windlass_terraform::Block;
 
-use super::{Found, Kind, Owner, Scope, differs, id, made, made_without, shaped};
-use crate::api::{filter, if_found, tags_for};
+use crate::api::cluster::ClusterClient;
+use crate::api::ec2_requests::{filter, tags_for};
+use crate::api::errors::if_found;
+use crate::kind::Kind;
 use crate::properties::Read;
+use crate::resources::driver::{
+    Driver, Found, Owner, as_resource, created, created_without, differs, id,
+};
 
-pub(crate) const VPC: &str = "vpc";
-pub(crate) const RANGE: &str = "vpc-range";
-pub(crate) const GATEWAY: &str = "internet-gateway";
-pub(crate) const ADDRESS: &str = "address";
-pub(crate) const NAT: &str = "nat-gateway";
 const NAT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 pub(crate) struct Vpc;
 
 #[async_trait(?Send)]
-impl Kind for Vpc {
-    fn name(&self) -> &'static str {
-        VPC
-    }
-
+impl Driver for Vpc {
     fn fixed(&self) -> &'static [&'static str] {
         &["cidr_block"]
     }
@@ -36,57 +33,60 @@ impl Kind for Vpc {
     }
 
     fn terraform(&self, block: Block, _: &Owner) -> Vec<Block> {
-        vec![shaped(&block, "aws_vpc", &[], json!({}))]
+        vec![as_resource(&block, "aws_vpc", &[], json!({}))]
     }
 
-    async fn observe(&self, scope: &Scope) -> Result<Vec<Found>> {
-        let (ec2, mut found) = (&scope.api.ec2, Vec::new());
-        for vpc in all!(ec2.describe_vpcs().filters(scope.filter()))? {
+    async fn observe(&self, client: &ClusterClient) -> Result<Vec<Found>> {
+        let ec2 = &client.api.ec2;
+        let mut found = Vec::new();
+        for vpc in all!(ec2.describe_vpcs().filters(client.name_filter()))? {
             let tags = tags_of!(vpc.tags());
             let names = send!(
                 ec2.describe_vpc_attribute()
                     .set_vpc_id(vpc.vpc_id.clone())
                     .attribute(VpcAttributeName::EnableDnsHostnames)
             )?;
-            let has_names = names.enable_dns_hostnames.and_then(|own| own.value);
+            let has_names = names
+                .enable_dns_hostnames
+                .and_then(|attribute| attribute.value);
             for range in vpc
                 .cidr_block_association_set()
                 .iter()
-                .filter(|own| own.cidr_block != vpc.cidr_block && scope.is_ours(&tags))
+                .filter(|range| range.cidr_block != vpc.cidr_block && client.is_ours(&tags))
             {
                 if range
                     .cidr_block_state()
-                    .and_then(|own| own.state())
-                    .is_some_and(|own| own.as_str().starts_with("assoc"))
+                    .and_then(|status| status.state())
+                    .is_some_and(|state| state.as_str().starts_with("assoc"))
                 {
-                    let tags = scope.claim(range.cidr_block().unwrap_or_default());
-                    found.push((RANGE, json!({ "id": range.association_id, "vpc_id": vpc.vpc_id, "cidr_block": range.cidr_block, "tags": tags })));
+                    let tags = client.implied_tags(range.cidr_block().unwrap_or_default());
+                    found.push((Kind::VpcRange, json!({ "id": range.association_id, "vpc_id": vpc.vpc_id, "cidr_block": range.cidr_block, "tags": tags })));
                 }
             }
-            found.push((VPC, json!({ "id": vpc.vpc_id, "cidr_block": vpc.cidr_block, "enable_dns_hostnames": has_names, "tags": tags })));
+            found.push((Kind::Vpc, json!({ "id": vpc.vpc_id, "cidr_block": vpc.cidr_block, "enable_dns_hostnames": has_names, "tags": tags })));
         }
         Ok(found)
     }
 
-    async fn create(&self, scope: &Scope, want: &Value) -> Result<Value> {
-        let request = scope
+    async fn create(&self, client: &ClusterClient, want: &Value) -> Result<Value> {
+        let request = client
             .api
             .ec2
             .create_vpc()
-            .cidr_block(want.word("cidr_block"))
+            .cidr_block(want.text_or_empty("cidr_block"))
             .tag_specifications(tags_for("vpc", want));
-        made_without(
-            send_once!(request)?.vpc.and_then(|own| own.vpc_id),
+        created_without(
+            send_once!(request)?.vpc.and_then(|vpc| vpc.vpc_id),
             want,
             &["enable_dns_hostnames"],
         )
     }
 
-    async fn update(&self, scope: &Scope, want: &Value, have: &Value) -> Result<()> {
+    async fn update(&self, client: &ClusterClient, want: &Value, have: &Value) -> Result<()> {
         if differs(want, have, &["enable_dns_hostnames"]) {
             let on = AttributeBooleanValue::builder().value(true).build();
             send!(
-                scope
+                client
                     .api
                     .ec2
                     .modify_vpc_attribute()
@@ -94,53 +94,58 @@ impl Kind for Vpc {
                     .enable_dns_hostnames(on)
             )?;
         }
-        scope.api.retag(want, have).await
+        client.api.retag(want, have).await
     }
 
-    async fn delete(&self, scope: &Scope, have: &Value) -> Result<()> {
-        send!(scope.api.ec2.delete_vpc().vpc_id(id(have))).map(drop)
+    async fn delete(&self, client: &ClusterClient, have: &Value) -> Result<()> {
+        send!(client.api.ec2.delete_vpc().vpc_id(id(have))).map(drop)
     }
 
-    async fn blockers(&self, scope: &Scope, have: &Value) -> Result<Vec<String>> {
-        let (ec2, inside) = (&scope.api.ec2, || filter("vpc-id", id(have)));
+    async fn blockers(&self, client: &ClusterClient, have: &Value) -> Result<Vec<String>> {
+        let ec2 = &client.api.ec2;
+        let inside = || filter("vpc-id", id(have));
         let theirs = |id: &Option<String>, tags: &[aws_sdk_ec2::types::Tag]| {
-            id.clone().filter(|_| !scope.is_ours(&tags_of!(tags)))
+            id.clone().filter(|_| !client.is_ours(&tags_of!(tags)))
         };
         let mut names: Vec<String> = all!(ec2.describe_subnets().filters(inside()))?
             .iter()
-            .filter_map(|own| theirs(&own.subnet_id, own.tags()))
+            .filter_map(|subnet| theirs(&subnet.subnet_id, subnet.tags()))
             .collect();
         let groups = all!(ec2.describe_security_groups().filters(inside()))?;
         names.extend(
             groups
                 .iter()
-                .filter(|own| own.group_name() != Some("default"))
-                .filter_map(|own| theirs(&own.group_id, own.tags())),
+                .filter(|group| group.group_name() != Some("default"))
+                .filter_map(|group| theirs(&group.group_id, group.tags())),
         );
         let tables = all!(ec2.describe_route_tables().filters(inside()))?;
-        let tables = tables
-            .iter()
-            .filter(|own| own.associations().iter().all(|own| own.main != Some(true)));
-        names.extend(tables.filter_map(|own| theirs(&own.route_table_id, own.tags())));
+        let tables = tables.iter().filter(|table| {
+            table
+                .associations()
+                .iter()
+                .all(|association| association.main != Some(true))
+        });
+        names.extend(tables.filter_map(|table| theirs(&table.route_table_id, table.tags())));
         let endpoints = all!(ec2.describe_vpc_endpoints().filters(inside()))?;
         names.extend(
             endpoints
                 .into_iter()
-                .filter(|own| {
-                    own.state()
-                        .is_none_or(|own| !own.as_str().eq_ignore_ascii_case("deleted"))
+                .filter(|endpoint| {
+                    endpoint
+                        .state()
+                        .is_none_or(|state| !state.as_str().eq_ignore_ascii_case("deleted"))
                 })
-                .filter_map(|own| own.vpc_endpoint_id),
+                .filter_map(|endpoint| endpoint.vpc_endpoint_id),
         );
         for peering in all!(ec2.describe_vpc_peering_connections())? {
             let has_it = [peering.requester_vpc_info(), peering.accepter_vpc_info()]
                 .iter()
                 .flatten()
-                .any(|own| own.vpc_id() == Some(id(have)));
+                .any(|side| side.vpc_id() == Some(id(have)));
             let state = peering
                 .status()
-                .and_then(|own| own.code())
-                .map_or("", |own| own.as_str());
+                .and_then(|status| status.code())
+                .map_or("", |code| code.as_str());
             names.extend(
                 peering
                     .vpc_peering_connection_id
@@ -152,16 +157,12 @@ impl Kind for Vpc {
     }
 }
 
-pub(crate) struct Range;
+pub(crate) struct VpcRange;
 
 #[async_trait(?Send)]
-impl Kind for Range {
-    fn name(&self) -> &'static str {
-        RANGE
-    }
-
+impl Driver for VpcRange {
     fn terraform(&self, block: Block, _: &Owner) -> Vec<Block> {
-        vec![shaped(
+        vec![as_resource(
             &block,
             "aws_vpc_ipv4_cidr_block_association",
             &[],
@@ -169,28 +170,28 @@ impl Kind for Range {
         )]
     }
 
-    async fn create(&self, scope: &Scope, want: &Value) -> Result<Value> {
-        let request = scope
+    async fn create(&self, client: &ClusterClient, want: &Value) -> Result<Value> {
+        let request = client
             .api
             .ec2
             .associate_vpc_cidr_block()
-            .vpc_id(want.word("vpc_id"))
-            .cidr_block(want.word("cidr_block"));
-        made(
+            .vpc_id(want.text_or_empty("vpc_id"))
+            .cidr_block(want.text_or_empty("cidr_block"));
+        created(
             send!(request)?
                 .cidr_block_association
-                .and_then(|own| own.association_id),
+                .and_then(|association| association.association_id),
             want,
         )
     }
 
-    async fn update(&self, _: &Scope, _: &Value, _: &Value) -> Result<()> {
+    async fn update(&self, _: &ClusterClient, _: &Value, _: &Value) -> Result<()> {
         Ok(())
     }
 
-    async fn delete(&self, scope: &Scope, have: &Value) -> Result<()> {
+    async fn delete(&self, client: &ClusterClient, have: &Value) -> Result<()> {
         send!(
-            scope
+            client
                 .api
                 .ec2
                 .disassociate_vpc_cidr_block()
@@ -200,63 +201,59 @@ impl Kind for Range {
     }
 }
 
-pub(crate) struct Gateway;
+pub(crate) struct InternetGateway;
 
 #[async_trait(?Send)]
-impl Kind for Gateway {
-    fn name(&self) -> &'static str {
-        GATEWAY
-    }
-
+impl Driver for InternetGateway {
     fn is_referred_to(&self) -> bool {
         true
     }
 
     fn terraform(&self, block: Block, _: &Owner) -> Vec<Block> {
-        vec![shaped(&block, "aws_internet_gateway", &[], json!({}))]
+        vec![as_resource(&block, "aws_internet_gateway", &[], json!({}))]
     }
 
-    async fn observe(&self, scope: &Scope) -> Result<Vec<Found>> {
-        let found = all!(scope.api.ec2.describe_internet_gateways().filters(scope.filter()))?.into_iter().map(|own| {
-            let vpc = own.attachments().first().and_then(|own| own.vpc_id());
-            (GATEWAY, json!({ "id": own.internet_gateway_id, "vpc_id": vpc, "tags": tags_of!(own.tags()) }))
+    async fn observe(&self, client: &ClusterClient) -> Result<Vec<Found>> {
+        let found = all!(client.api.ec2.describe_internet_gateways().filters(client.name_filter()))?.into_iter().map(|gateway| {
+            let vpc = gateway.attachments().first().and_then(|attachment| attachment.vpc_id());
+            (Kind::InternetGateway, json!({ "id": gateway.internet_gateway_id, "vpc_id": vpc, "tags": tags_of!(gateway.tags()) }))
         });
         Ok(found.collect())
     }
 
-    async fn create(&self, scope: &Scope, want: &Value) -> Result<Value> {
+    async fn create(&self, client: &ClusterClient, want: &Value) -> Result<Value> {
         let answer = send_once!(
-            scope
+            client
                 .api
                 .ec2
                 .create_internet_gateway()
                 .tag_specifications(tags_for("internet-gateway", want))
         )?;
-        made_without(
+        created_without(
             answer
                 .internet_gateway
-                .and_then(|own| own.internet_gateway_id),
+                .and_then(|gateway| gateway.internet_gateway_id),
             want,
             &["vpc_id"],
         )
     }
 
-    async fn update(&self, scope: &Scope, want: &Value, have: &Value) -> Result<()> {
+    async fn update(&self, client: &ClusterClient, want: &Value, have: &Value) -> Result<()> {
         if differs(want, have, &["vpc_id"]) {
             send!(
-                scope
+                client
                     .api
                     .ec2
                     .attach_internet_gateway()
                     .internet_gateway_id(id(have))
-                    .vpc_id(want.word("vpc_id"))
+                    .vpc_id(want.text_or_empty("vpc_id"))
             )?;
         }
-        scope.api.retag(want, have).await
+        client.api.retag(want, have).await
     }
 
-    async fn delete(&self, scope: &Scope, have: &Value) -> Result<()> {
-        let ec2 = &scope.api.ec2;
+    async fn delete(&self, client: &ClusterClient, have: &Value) -> Result<()> {
+        let ec2 = &client.api.ec2;
         for gateway in all!(
             ec2.describe_internet_gateways()
                 .internet_gateway_ids(id(have))
@@ -273,59 +270,71 @@ impl Kind for Gateway {
     }
 }
 
-pub(crate) struct Address;
+pub(crate) struct ElasticIp;
 
 #[async_trait(?Send)]
-impl Kind for Address {
-    fn name(&self) -> &'static str {
-        ADDRESS
-    }
-
+impl Driver for ElasticIp {
     fn is_referred_to(&self) -> bool {
         true
     }
 
     fn terraform(&self, block: Block, _: &Owner) -> Vec<Block> {
-        vec![shaped(&block, "aws_eip", &[], json!({ "domain": "vpc" }))]
+        vec![as_resource(
+            &block,
+            "aws_eip",
+            &[],
+            json!({ "domain": "vpc" }),
+        )]
     }
 
-    async fn observe(&self, scope: &Scope) -> Result<Vec<Found>> {
-        let listed = send!(scope.api.ec2.describe_addresses().filters(scope.filter()))?;
+    async fn observe(&self, client: &ClusterClient) -> Result<Vec<Found>> {
+        let listed = send!(
+            client
+                .api
+                .ec2
+                .describe_addresses()
+                .filters(client.name_filter())
+        )?;
         Ok(listed
             .addresses()
             .iter()
-            .map(|own| {
+            .map(|address| {
                 (
-                    ADDRESS,
-                    json!({ "id": own.allocation_id, "tags": tags_of!(own.tags()) }),
+                    Kind::ElasticIp,
+                    json!({ "id": address.allocation_id, "tags": tags_of!(address.tags()) }),
                 )
             })
             .collect())
     }
 
-    async fn create(&self, scope: &Scope, want: &Value) -> Result<Value> {
-        let request = scope
+    async fn create(&self, client: &ClusterClient, want: &Value) -> Result<Value> {
+        let request = client
             .api
             .ec2
             .allocate_address()
             .domain(DomainType::Vpc)
             .tag_specifications(tags_for("elastic-ip", want));
-        made(send_once!(request)?.allocation_id, want)
+        created(send_once!(request)?.allocation_id, want)
     }
 
-    async fn delete(&self, scope: &Scope, have: &Value) -> Result<()> {
-        send!(scope.api.ec2.release_address().allocation_id(id(have))).map(drop)
+    async fn delete(&self, client: &ClusterClient, have: &Value) -> Result<()> {
+        send!(client.api.ec2.release_address().allocation_id(id(have))).map(drop)
     }
 }
 
-pub(crate) struct Nat;
+pub(crate) struct NatGateway;
 
-impl Nat {
+impl NatGateway {
     /// AWS takes minutes to make or delete one, and goes on listing one that is deleted.
-    async fn await_state(&self, scope: &Scope, id: &str, wanted: NatGatewayState) -> Result<()> {
-        let start = Instant::now();
+    async fn await_state(
+        &self,
+        client: &ClusterClient,
+        id: &str,
+        wanted: NatGatewayState,
+    ) -> Result<()> {
+        let mut poller = Poller::new(NAT_TIMEOUT, Pace::Cloud);
         loop {
-            let listed = all!(scope.api.ec2.describe_nat_gateways().nat_gateway_ids(id))?;
+            let listed = all!(client.api.ec2.describe_nat_gateways().nat_gateway_ids(id))?;
             let gateway = listed.first();
             match gateway.and_then(|gateway| gateway.state()) {
                 Some(state) if *state == wanted => return Ok(()),
@@ -341,22 +350,19 @@ impl Nat {
                     )
                 }
                 _ => ensure!(
-                    start.elapsed() < NAT_TIMEOUT,
+                    poller
+                        .wait(&format!("NAT gateway {id} is not {wanted} yet"))
+                        .await,
                     "NAT gateway {id} is not {wanted} after {} minutes\nhint: run the command again",
                     NAT_TIMEOUT.as_secs() / 60
                 ),
             }
-            tokio::time::sleep(Duration::from_secs(5)).await;
         }
     }
 }
 
 #[async_trait(?Send)]
-impl Kind for Nat {
-    fn name(&self) -> &'static str {
-        NAT
-    }
-
+impl Driver for NatGateway {
     fn fixed(&self) -> &'static [&'static str] {
         &["subnet_id", "allocation_id"]
     }
@@ -366,48 +372,54 @@ impl Kind for Nat {
     }
 
     fn terraform(&self, block: Block, _: &Owner) -> Vec<Block> {
-        vec![shaped(&block, "aws_nat_gateway", &[], json!({}))]
+        vec![as_resource(&block, "aws_nat_gateway", &[], json!({}))]
     }
 
-    async fn observe(&self, scope: &Scope) -> Result<Vec<Found>> {
-        let listed = all!(scope.api.ec2.describe_nat_gateways().filter(scope.filter()))?;
-        let living = listed.iter().filter(|own| {
+    async fn observe(&self, client: &ClusterClient) -> Result<Vec<Found>> {
+        let listed = all!(
+            client
+                .api
+                .ec2
+                .describe_nat_gateways()
+                .filter(client.name_filter())
+        )?;
+        let living = listed.iter().filter(|gateway| {
             matches!(
-                own.state,
+                gateway.state,
                 Some(NatGatewayState::Pending | NatGatewayState::Available)
             )
         });
-        let found = living.map(|own| {
-            let address = own.nat_gateway_addresses().first().and_then(|own| own.allocation_id());
-            (NAT, json!({ "id": own.nat_gateway_id, "subnet_id": own.subnet_id, "allocation_id": address, "tags": tags_of!(own.tags()) }))
+        let found = living.map(|gateway| {
+            let address = gateway.nat_gateway_addresses().first().and_then(|address| address.allocation_id());
+            (Kind::NatGateway, json!({ "id": gateway.nat_gateway_id, "subnet_id": gateway.subnet_id, "allocation_id": address, "tags": tags_of!(gateway.tags()) }))
         });
         Ok(found.collect())
     }
 
-    async fn create(&self, scope: &Scope, want: &Value) -> Result<Value> {
-        let request = scope
+    async fn create(&self, client: &ClusterClient, want: &Value) -> Result<Value> {
+        let request = client
             .api
             .ec2
             .create_nat_gateway()
-            .subnet_id(want.word("subnet_id"))
-            .allocation_id(want.word("allocation_id"));
-        made(
+            .subnet_id(want.text_or_empty("subnet_id"))
+            .allocation_id(want.text_or_empty("allocation_id"));
+        created(
             send!(request.tag_specifications(tags_for("natgateway", want)))?
                 .nat_gateway
-                .and_then(|own| own.nat_gateway_id),
+                .and_then(|gateway| gateway.nat_gateway_id),
             want,
         )
     }
 
-    async fn update(&self, scope: &Scope, want: &Value, have: &Value) -> Result<()> {
-        self.await_state(scope, id(have), NatGatewayState::Available)
+    async fn update(&self, client: &ClusterClient, want: &Value, have: &Value) -> Result<()> {
+        self.await_state(client, id(have), NatGatewayState::Available)
             .await?;
-        scope.api.retag(want, have).await
+        client.api.retag(want, have).await
     }
 
-    async fn delete(&self, scope: &Scope, have: &Value) -> Result<()> {
-        send!(scope.api.ec2.delete_nat_gateway().nat_gateway_id(id(have)))?;
-        self.await_state(scope, id(have), NatGatewayState::Deleted)
+    async fn delete(&self, client: &ClusterClient, have: &Value) -> Result<()> {
+        send!(client.api.ec2.delete_nat_gateway().nat_gateway_id(id(have)))?;
+        self.await_state(client, id(have), NatGatewayState::Deleted)
             .await
     }
 }

@@ -6,13 +6,16 @@ use serde_json::{Value, json};
 use windlass_plan::reference::reference;
 use windlass_terraform::Block;
 
-use super::{Found, Kind, Owner, Scope, differs, id, made_without, part, shaped};
-use crate::api::{Fault, fault, filter, if_found, tags_for};
+use crate::api::cluster::ClusterClient;
+use crate::api::ec2_requests::{filter, tags_for};
+use crate::api::errors::{Fault, fault, if_found};
+use crate::kind::Kind;
 use crate::properties::Read;
-use crate::{instances, leftovers, tags};
-
-pub(crate) const SUBNET: &str = "subnet";
-pub(crate) const ROUTE_TABLE: &str = "route-table";
+use crate::resources::driver::{
+    Driver, Found, Owner, as_resource, companion, created_without, differs, id,
+};
+use crate::resources::{blockers, vpc_contents};
+use crate::tags;
 
 /// Terraform's name for a route's target, which is an id or a reference.
 fn target_key(target: &str) -> &'static str {
@@ -25,15 +28,12 @@ fn target_key(target: &str) -> &'static str {
     }
 }
 
-/// Only the routes that its tags name are ours. The cloud controller and the operator may add others.
+/// Only the routes that its tags name are ours. The cloud controller and the operator may add
+/// others.
 pub(crate) struct RouteTable;
 
 #[async_trait(?Send)]
-impl Kind for RouteTable {
-    fn name(&self) -> &'static str {
-        ROUTE_TABLE
-    }
-
+impl Driver for RouteTable {
     fn fixed(&self) -> &'static [&'static str] {
         &["vpc_id"]
     }
@@ -45,20 +45,25 @@ impl Kind for RouteTable {
     fn terraform(&self, block: Block, _: &Owner) -> Vec<Block> {
         let routes = tags::pairs(&block.body["routes"]).map(|(range, target)| {
             let body = json!({ "route_table_id": reference(&block.identity), "destination_cidr_block": range, target_key(target): target });
-            part(&block, "aws_route", &format!("to-{range}"), body)
+            companion(&block, "aws_route", &format!("to-{range}"), body)
         });
-        [shaped(&block, "aws_route_table", &["routes"], json!({}))]
-            .into_iter()
-            .chain(routes)
-            .collect()
+        [as_resource(
+            &block,
+            "aws_route_table",
+            &["routes"],
+            json!({}),
+        )]
+        .into_iter()
+        .chain(routes)
+        .collect()
     }
 
     /// With the subnets, since only a table says which of them it has.
-    async fn observe(&self, scope: &Scope) -> Result<Vec<Found>> {
-        let ec2 = &scope.api.ec2;
+    async fn observe(&self, client: &ClusterClient) -> Result<Vec<Found>> {
+        let ec2 = &client.api.ec2;
         let (tables, subnets) = tokio::try_join!(
-            async { all!(ec2.describe_route_tables().filters(scope.filter())) },
-            async { all!(ec2.describe_subnets().filters(scope.filter())) },
+            async { all!(ec2.describe_route_tables().filters(client.name_filter())) },
+            async { all!(ec2.describe_subnets().filters(client.name_filter())) },
         )?;
         let mut found = Vec::new();
         for table in &tables {
@@ -76,42 +81,42 @@ impl Kind for RouteTable {
                 ];
                 Some((range, targets.into_iter().flatten().next()?.as_str()))
             });
-            found.push((ROUTE_TABLE, json!({ "id": table.route_table_id, "vpc_id": table.vpc_id, "routes": ours.collect::<Value>(), "tags": tags })));
+            found.push((Kind::RouteTable, json!({ "id": table.route_table_id, "vpc_id": table.vpc_id, "routes": ours.collect::<Value>(), "tags": tags })));
         }
-        for own in subnets {
+        for subnet in subnets {
             let table = tables.iter().find(|table| {
                 table
                     .associations()
                     .iter()
-                    .any(|link| link.subnet_id == own.subnet_id)
+                    .any(|link| link.subnet_id == subnet.subnet_id)
             });
             let properties = json!({
-                "id": own.subnet_id, "vpc_id": own.vpc_id, "cidr_block": own.cidr_block, "availability_zone": own.availability_zone,
-                "route_table": table.and_then(|table| table.route_table_id()), "tags": tags_of!(own.tags()),
+                "id": subnet.subnet_id, "vpc_id": subnet.vpc_id, "cidr_block": subnet.cidr_block, "availability_zone": subnet.availability_zone,
+                "route_table": table.and_then(|table| table.route_table_id()), "tags": tags_of!(subnet.tags()),
             });
-            found.push((SUBNET, properties));
+            found.push((Kind::Subnet, properties));
         }
         Ok(found)
     }
 
-    async fn create(&self, scope: &Scope, want: &Value) -> Result<Value> {
-        let request = scope
+    async fn create(&self, client: &ClusterClient, want: &Value) -> Result<Value> {
+        let request = client
             .api
             .ec2
             .create_route_table()
-            .vpc_id(want.word("vpc_id"))
+            .vpc_id(want.text_or_empty("vpc_id"))
             .tag_specifications(tags_for("route-table", want));
-        made_without(
+        created_without(
             send!(request)?
                 .route_table
-                .and_then(|own| own.route_table_id),
+                .and_then(|table| table.route_table_id),
             want,
             &["routes"],
         )
     }
 
-    async fn update(&self, scope: &Scope, want: &Value, have: &Value) -> Result<()> {
-        let ec2 = &scope.api.ec2;
+    async fn update(&self, client: &ClusterClient, want: &Value, have: &Value) -> Result<()> {
+        let ec2 = &client.api.ec2;
         // A route goes before its tag and comes after it, so that none of ours is ever without one.
         for (range, _) in
             tags::pairs(&have["routes"]).filter(|(range, _)| want["routes"].get(range).is_none())
@@ -122,7 +127,7 @@ impl Kind for RouteTable {
                     .destination_cidr_block(range)
             ))?;
         }
-        scope.api.retag(want, have).await?;
+        client.api.retag(want, have).await?;
         for (range, target) in
             tags::pairs(&want["routes"]).filter(|(range, target)| have["routes"][range] != *target)
         {
@@ -150,10 +155,17 @@ impl Kind for RouteTable {
         Ok(())
     }
 
-    async fn delete(&self, scope: &Scope, have: &Value) -> Result<()> {
-        let ec2 = &scope.api.ec2;
-        // Of a subnet of ours that has gone over to `External`. Somebody else's subnet keeps the table.
-        let is_ours = |subnet: &str| scope.known.borrow().values().any(|own| own["id"] == subnet);
+    async fn delete(&self, client: &ClusterClient, have: &Value) -> Result<()> {
+        let ec2 = &client.api.ec2;
+        // A subnet of ours whose egress has become `External` is still associated. Somebody else's
+        // subnet is left alone, and blocks the deletion.
+        let is_ours = |subnet: &str| {
+            client
+                .known
+                .borrow()
+                .values()
+                .any(|resource| resource["id"] == subnet)
+        };
         for table in all!(ec2.describe_route_tables().route_table_ids(id(have)))? {
             for link in table
                 .associations()
@@ -169,9 +181,9 @@ impl Kind for RouteTable {
         send!(ec2.delete_route_table().route_table_id(id(have))).map(drop)
     }
 
-    async fn blockers(&self, scope: &Scope, have: &Value) -> Result<Vec<String>> {
+    async fn blockers(&self, client: &ClusterClient, have: &Value) -> Result<Vec<String>> {
         let tables = all!(
-            scope
+            client
                 .api
                 .ec2
                 .describe_route_tables()
@@ -179,7 +191,7 @@ impl Kind for RouteTable {
         )?;
         Ok(tables
             .iter()
-            .flat_map(|own| own.associations())
+            .flat_map(|table| table.associations())
             .filter_map(|link| link.subnet_id.clone())
             .collect())
     }
@@ -188,11 +200,7 @@ impl Kind for RouteTable {
 pub(crate) struct Subnet;
 
 #[async_trait(?Send)]
-impl Kind for Subnet {
-    fn name(&self) -> &'static str {
-        SUBNET
-    }
-
+impl Driver for Subnet {
     fn fixed(&self) -> &'static [&'static str] {
         &["vpc_id", "availability_zone"]
     }
@@ -203,49 +211,54 @@ impl Kind for Subnet {
 
     fn terraform(&self, block: Block, _: &Owner) -> Vec<Block> {
         let link = block.body.text("route_table").map(|table| {
-            part(
+            companion(
                 &block,
                 "aws_route_table_association",
                 "",
                 json!({ "subnet_id": reference(&block.identity), "route_table_id": table }),
             )
         });
-        [shaped(&block, "aws_subnet", &["route_table"], json!({}))]
-            .into_iter()
-            .chain(link)
-            .collect()
+        [as_resource(
+            &block,
+            "aws_subnet",
+            &["route_table"],
+            json!({}),
+        )]
+        .into_iter()
+        .chain(link)
+        .collect()
     }
 
-    async fn create(&self, scope: &Scope, want: &Value) -> Result<Value> {
-        let request = scope
+    async fn create(&self, client: &ClusterClient, want: &Value) -> Result<Value> {
+        let request = client
             .api
             .ec2
             .create_subnet()
-            .vpc_id(want.word("vpc_id"))
-            .cidr_block(want.word("cidr_block"));
+            .vpc_id(want.text_or_empty("vpc_id"))
+            .cidr_block(want.text_or_empty("cidr_block"));
         let request = request
-            .availability_zone(want.word("availability_zone"))
+            .availability_zone(want.text_or_empty("availability_zone"))
             .tag_specifications(tags_for("subnet", want));
-        made_without(
-            send!(request)?.subnet.and_then(|own| own.subnet_id),
+        created_without(
+            send!(request)?.subnet.and_then(|subnet| subnet.subnet_id),
             want,
             &["route_table"],
         )
     }
 
-    async fn update(&self, scope: &Scope, want: &Value, have: &Value) -> Result<()> {
+    async fn update(&self, client: &ClusterClient, want: &Value, have: &Value) -> Result<()> {
         if let Some(table) = want
             .text("route_table")
             .filter(|_| differs(want, have, &["route_table"]))
         {
-            let ec2 = &scope.api.ec2;
+            let ec2 = &client.api.ec2;
             let tables = all!(
                 ec2.describe_route_tables()
                     .filters(filter("association.subnet-id", id(have)))
             )?;
             let link = tables
                 .iter()
-                .flat_map(|own| own.associations())
+                .flat_map(|table| table.associations())
                 .find(|link| link.subnet_id() == Some(id(have)));
             match link.and_then(|link| link.route_table_association_id()) {
                 Some(link) => drop(send!(
@@ -260,15 +273,19 @@ impl Kind for Subnet {
                 )?),
             }
         }
-        scope.api.retag(want, have).await
+        client.api.retag(want, have).await
     }
 
-    async fn delete(&self, scope: &Scope, have: &Value) -> Result<()> {
-        send!(scope.api.ec2.delete_subnet().subnet_id(id(have))).map(drop)
+    async fn delete(&self, client: &ClusterClient, have: &Value) -> Result<()> {
+        send!(client.api.ec2.delete_subnet().subnet_id(id(have))).map(drop)
     }
 
-    async fn blockers(&self, scope: &Scope, have: &Value) -> Result<Vec<String>> {
-        let users = instances::users(scope, filter("subnet-id", id(have))).await?;
-        Ok([users, leftovers::foreign_balancers_in(scope, have).await?].concat())
+    async fn blockers(&self, client: &ClusterClient, have: &Value) -> Result<Vec<String>> {
+        let users = blockers::users(client, filter("subnet-id", id(have))).await?;
+        Ok([
+            users,
+            vpc_contents::foreign_load_balancers_in(client, have).await?,
+        ]
+        .concat())
     }
 }

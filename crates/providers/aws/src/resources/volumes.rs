@@ -6,37 +6,38 @@ use aws_sdk_ec2::types::{VolumeState, VolumeType};
 use serde_json::{Value, json};
 use windlass_terraform::{Block, expression};
 
-use super::{Found, Kind, Owner, Scope, id, made, shaped};
-use crate::api::{filter, tags_for};
+use crate::api::cluster::ClusterClient;
+use crate::api::ec2_requests::{filter, tags_for};
+use crate::kind::Kind;
 use crate::properties::{Read, reshaped};
-use crate::{instances, tags};
+use crate::resources::blockers;
+use crate::resources::driver::{Driver, Found, Owner, as_resource, created, id};
+use crate::tags;
 
-pub(crate) const VOLUME: &str = "volume";
-
-async fn list(scope: &Scope) -> Result<Vec<Found>> {
+async fn list(client: &ClusterClient) -> Result<Vec<Found>> {
     let only = filter("tag-key", tags::MEMBER);
     let listed = all!(
-        scope
+        client
             .api
             .ec2
             .describe_volumes()
-            .filters(scope.filter())
+            .filters(client.name_filter())
             .filters(only)
     )?;
-    let living = listed.iter().filter(|own| {
+    let living = listed.iter().filter(|volume| {
         !matches!(
-            own.state,
+            volume.state,
             Some(VolumeState::Deleting | VolumeState::Deleted)
         )
     });
-    let found = living.map(|own| {
+    let found = living.map(|volume| {
         let properties = json!({
-            "id": own.volume_id, "availability_zone": own.availability_zone, "size": own.size, "type": own.volume_type().map(VolumeType::as_str),
-            "iops": own.iops, "throughput": own.throughput, "encrypted": own.encrypted, "kms_key_id": own.kms_key_id,
+            "id": volume.volume_id, "availability_zone": volume.availability_zone, "size": volume.size, "type": volume.volume_type().map(VolumeType::as_str),
+            "iops": volume.iops, "throughput": volume.throughput, "encrypted": volume.encrypted, "kms_key_id": volume.kms_key_id,
             // That one is the agent's.
-            "tags": reshaped(&tags_of!(own.tags()), &[tags::FORMATTED], json!({})),
+            "tags": reshaped(&tags_of!(volume.tags()), &[tags::FORMATTED], json!({})),
         });
-        (VOLUME, properties)
+        (Kind::Volume, properties)
     });
     Ok(found.collect())
 }
@@ -44,11 +45,7 @@ async fn list(scope: &Scope) -> Result<Vec<Found>> {
 pub(crate) struct Volume;
 
 #[async_trait(?Send)]
-impl Kind for Volume {
-    fn name(&self) -> &'static str {
-        VOLUME
-    }
-
+impl Driver for Volume {
     fn fixed(&self) -> &'static [&'static str] {
         &["availability_zone", "encrypted", "kms_key_id"]
     }
@@ -57,8 +54,8 @@ impl Kind for Volume {
         let lifecycle =
             json!({ "ignore_changes": [expression(&format!("tags[{:?}]", tags::FORMATTED))] });
         vec![Block {
-            is_precious: true,
-            ..shaped(
+            prevent_destroy: true,
+            ..as_resource(
                 &block,
                 "aws_ebs_volume",
                 &[],
@@ -67,31 +64,31 @@ impl Kind for Volume {
         }]
     }
 
-    async fn observe(&self, scope: &Scope) -> Result<Vec<Found>> {
-        list(scope).await
+    async fn observe(&self, client: &ClusterClient) -> Result<Vec<Found>> {
+        list(client).await
     }
 
-    async fn create(&self, scope: &Scope, want: &Value) -> Result<Value> {
-        let request = scope
+    async fn create(&self, client: &ClusterClient, want: &Value) -> Result<Value> {
+        let request = client
             .api
             .ec2
             .create_volume()
-            .availability_zone(want.word("availability_zone"))
+            .availability_zone(want.text_or_empty("availability_zone"))
             .set_size(want.int("size"));
         let request = request
-            .volume_type(want.word("type").into())
+            .volume_type(want.text_or_empty("type").into())
             .set_iops(want.int("iops"))
             .set_throughput(want.int("throughput"));
         let request = request
             .set_encrypted(want.flag("encrypted"))
             .set_kms_key_id(want.text("kms_key_id"));
-        made(
+        created(
             send!(request.tag_specifications(tags_for("volume", want)))?.volume_id,
             want,
         )
     }
 
-    async fn update(&self, scope: &Scope, want: &Value, have: &Value) -> Result<()> {
+    async fn update(&self, client: &ClusterClient, want: &Value, have: &Value) -> Result<()> {
         ensure!(
             want.int("size") >= have.int("size"),
             "a disk can't shrink\nhint: set volumeSize back to {}",
@@ -101,32 +98,32 @@ impl Kind for Volume {
             .iter()
             .any(|key| !want[key].is_null() && want[key] != have[key])
         {
-            let request = scope
+            let request = client
                 .api
                 .ec2
                 .modify_volume()
                 .volume_id(id(have))
                 .set_size(want.int("size"))
-                .volume_type(want.word("type").into());
+                .volume_type(want.text_or_empty("type").into());
             send!(
                 request
                     .set_iops(want.int("iops"))
                     .set_throughput(want.int("throughput"))
             )?;
         }
-        scope.api.retag(want, have).await
+        client.api.retag(want, have).await
     }
 
-    async fn delete(&self, scope: &Scope, have: &Value) -> Result<()> {
-        send!(scope.api.ec2.delete_volume().volume_id(id(have))).map(drop)
+    async fn delete(&self, client: &ClusterClient, have: &Value) -> Result<()> {
+        send!(client.api.ec2.delete_volume().volume_id(id(have))).map(drop)
     }
 
-    async fn blockers(&self, scope: &Scope, have: &Value) -> Result<Vec<String>> {
-        let volumes = all!(scope.api.ec2.describe_volumes().volume_ids(id(have)))?;
+    async fn blockers(&self, client: &ClusterClient, have: &Value) -> Result<Vec<String>> {
+        let volumes = all!(client.api.ec2.describe_volumes().volume_ids(id(have)))?;
         let holders = volumes
             .iter()
-            .flat_map(|own| own.attachments())
-            .filter_map(|own| own.instance_id.clone());
-        instances::staying(scope, holders.collect()).await
+            .flat_map(|volume| volume.attachments())
+            .filter_map(|attachment| attachment.instance_id.clone());
+        blockers::staying(client, holders.collect()).await
     }
 }

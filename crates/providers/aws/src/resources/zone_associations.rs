@@ -1,5 +1,5 @@
-//! The association of the cluster's own VPC with its private Route 53 zone, without which nothing in the VPC resolves the
-//! API's name. It has no tags, and is the cluster's because the VPC is.
+//! The association of the cluster's own VPC with its private Route 53 zone, without which nothing
+//! in the VPC resolves the API's name. It has no tags, and is the cluster's because the VPC is.
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
@@ -7,34 +7,31 @@ use aws_sdk_route53::types::{Vpc, VpcRegion};
 use serde_json::{Value, json};
 use windlass_terraform::Block;
 
-use super::{Found, Kind, Owner, Scope, made, shaped};
+use crate::api::cluster::{ClusterClient, HostedZone};
+use crate::kind::Kind;
+use crate::lookups::dns_zone::hosted_zone;
 use crate::properties::Read;
-
-pub(crate) const ZONE_ASSOCIATION: &str = "zone-association";
+use crate::resources::driver::{Driver, Found, Owner, as_resource, created};
 
 pub(crate) struct ZoneAssociation;
 
-fn vpc_of(scope: &Scope, association: &Value) -> Vpc {
+fn vpc_of(client: &ClusterClient, association: &Value) -> Vpc {
     Vpc::builder()
-        .vpc_id(association.word("vpc_id"))
-        .vpc_region(VpcRegion::from(scope.place.region.as_str()))
+        .vpc_id(association.text_or_empty("vpc_id"))
+        .vpc_region(VpcRegion::from(client.location.region.as_str()))
         .build()
 }
 
-async fn associated_vpcs(scope: &Scope, zone: &str) -> Result<Vec<Vpc>> {
-    Ok(send!(scope.api.dns.get_hosted_zone().id(zone))?
+async fn associated_vpcs(client: &ClusterClient, zone: &str) -> Result<Vec<Vpc>> {
+    Ok(send!(client.api.dns.get_hosted_zone().id(zone))?
         .vpcs
         .unwrap_or_default())
 }
 
 #[async_trait(?Send)]
-impl Kind for ZoneAssociation {
-    fn name(&self) -> &'static str {
-        ZONE_ASSOCIATION
-    }
-
+impl Driver for ZoneAssociation {
     fn terraform(&self, block: Block, _: &Owner) -> Vec<Block> {
-        vec![shaped(
+        vec![as_resource(
             &block,
             "aws_route53_zone_association",
             &[],
@@ -42,24 +39,26 @@ impl Kind for ZoneAssociation {
         )]
     }
 
-    async fn observe(&self, scope: &Scope) -> Result<Vec<Found>> {
-        if scope.place.network_id.is_some()
-            || scope.place.dns.as_ref().is_none_or(|zone| !zone.is_private)
+    async fn observe(&self, client: &ClusterClient) -> Result<Vec<Found>> {
+        if client.location.network_id.is_some()
+            || client
+                .location
+                .dns
+                .as_ref()
+                .is_none_or(|zone| !zone.is_private)
         {
             return Ok(Vec::new());
         }
-        let (zone, _) = crate::borrowed::zone(scope)
-            .await?
-            .context("there is no zone")?;
-        let associated = associated_vpcs(scope, zone).await?;
+        let HostedZone { id: zone, .. } = hosted_zone(client).await?.context("there is no zone")?;
+        let associated = associated_vpcs(client, zone).await?;
         let mut found = Vec::new();
-        for vpc in all!(scope.api.ec2.describe_vpcs().filters(scope.filter()))? {
+        for vpc in all!(client.api.ec2.describe_vpcs().filters(client.name_filter()))? {
             let tags = tags_of!(vpc.tags());
-            if scope.is_ours(&tags) && associated.iter().any(|other| other.vpc_id == vpc.vpc_id) {
-                let tags = scope.claim(scope.name.as_str());
+            if client.is_ours(&tags) && associated.iter().any(|other| other.vpc_id == vpc.vpc_id) {
+                let tags = client.implied_tags(client.cluster_name.as_str());
                 let id = format!("{zone}:{}", vpc.vpc_id().unwrap_or_default());
                 found.push((
-                    ZONE_ASSOCIATION,
+                    Kind::ZoneAssociation,
                     json!({ "id": id, "zone_id": zone, "vpc_id": vpc.vpc_id, "tags": tags }),
                 ));
             }
@@ -67,43 +66,47 @@ impl Kind for ZoneAssociation {
         Ok(found)
     }
 
-    async fn create(&self, scope: &Scope, want: &Value) -> Result<Value> {
-        let zone = want.word("zone_id");
-        let request = scope
+    async fn create(&self, client: &ClusterClient, want: &Value) -> Result<Value> {
+        let zone = want.text_or_empty("zone_id");
+        let request = client
             .api
             .dns
             .associate_vpc_with_hosted_zone()
             .hosted_zone_id(zone)
-            .vpc(vpc_of(scope, want));
+            .vpc(vpc_of(client, want));
         // A request that is sent again after a lost reply conflicts with its own first attempt.
         if let Err(error) = send!(request)
-            && !associated_vpcs(scope, zone)
+            && !associated_vpcs(client, zone)
                 .await?
                 .iter()
-                .any(|vpc| vpc.vpc_id() == Some(want.word("vpc_id")))
+                .any(|vpc| vpc.vpc_id() == Some(want.text_or_empty("vpc_id")))
         {
             return Err(error);
         }
-        made(Some(format!("{zone}:{}", want.word("vpc_id"))), want)
+        created(
+            Some(format!("{zone}:{}", want.text_or_empty("vpc_id"))),
+            want,
+        )
     }
 
-    async fn update(&self, _: &Scope, _: &Value, _: &Value) -> Result<()> {
+    async fn update(&self, _: &ClusterClient, _: &Value, _: &Value) -> Result<()> {
         Ok(())
     }
 
-    async fn delete(&self, scope: &Scope, have: &Value) -> Result<()> {
-        let zone = have.word("zone_id");
-        // AWS lets no private zone lose its last VPC, and the association does not keep the VPC from being deleted.
-        if associated_vpcs(scope, zone).await?.len() < 2 {
+    async fn delete(&self, client: &ClusterClient, have: &Value) -> Result<()> {
+        let zone = have.text_or_empty("zone_id");
+        // AWS lets no private zone lose its last VPC, and the association does not keep the VPC
+        // from being deleted.
+        if associated_vpcs(client, zone).await?.len() < 2 {
             return Ok(());
         }
         send!(
-            scope
+            client
                 .api
                 .dns
                 .disassociate_vpc_from_hosted_zone()
                 .hosted_zone_id(zone)
-                .vpc(vpc_of(scope, have))
+                .vpc(vpc_of(client, have))
         )
         .map(drop)
     }

@@ -1,25 +1,21 @@
 //! Whether the APIs are enabled, and whether the operator has the permissions to create a cluster.
 //!
-//! Each API is asked directly. Some must be enabled in the project of the credentials rather than in the cluster's, so the
-//! list of the project's enabled services would not say whether a call succeeds.
+//! Each API is asked directly. Some must be enabled in the project of the credentials rather than
+//! in the cluster's, so the list of the project's enabled services would not say whether a call
+//! succeeds.
 
 use futures::future::join_all;
 use reqwest::Method;
 use serde_json::json;
-use windlass_ops::{AccountCheck, Subject};
-use windlass_spec::Place;
+use windlass_provider::{AccountCheck, Subject};
+use windlass_spec::CloudLocation;
 use windlass_state::Access;
+use windlass_terraform::json::items;
 
-use super::{ProjectNeeds, api_error, unreadable};
-use crate::api::{Api, items};
-use crate::api_error::ApiError;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum GoogleApi {
-    Iam,
-    Dns,
-    Container,
-}
+use crate::account::failures::{api_error, unreadable};
+use crate::account::needs::{GoogleApi, ProjectNeeds};
+use crate::api::client::Api;
+use crate::api::error::ApiError;
 
 impl GoogleApi {
     fn service(self) -> &'static str {
@@ -31,7 +27,12 @@ impl GoogleApi {
     }
 
     /// Makes a cheap call. The variables are those that Google's provider for Terraform reads.
-    async fn probe(self, access: &Access, compute: &Api, place: &Place) -> Option<anyhow::Error> {
+    async fn probe(
+        self,
+        access: &Access,
+        compute: &Api,
+        location: &CloudLocation,
+    ) -> Option<anyhow::Error> {
         let (variable, version, path) = match self {
             Self::Iam => (
                 "GOOGLE_IAM_CUSTOM_ENDPOINT",
@@ -46,7 +47,7 @@ impl GoogleApi {
             Self::Container => (
                 "GOOGLE_CONTAINER_CUSTOM_ENDPOINT",
                 "v1",
-                format!("locations/{}/serverConfig", place.region),
+                format!("locations/{}/serverConfig", location.region),
             ),
         };
         let endpoint = access
@@ -54,7 +55,7 @@ impl GoogleApi {
             .unwrap_or_else(|| format!("https://{}/{version}/", self.service()));
         compute
             .with_base(endpoint)
-            .get(&format!("projects/{}/{path}", place.project))
+            .get(&format!("projects/{}/{path}", location.project))
             .await
             .err()
     }
@@ -82,13 +83,14 @@ fn check_enabled(service: &str, project: &str, error: Option<&anyhow::Error>) ->
     }
 }
 
-/// A missing permission is only a warning, because a conditional role binding may still allow the call.
+/// A missing permission is only a warning, because a conditional role binding may still allow the
+/// call.
 async fn check_permissions(
     access: &Access,
     compute: &Api,
     needs: &ProjectNeeds<'_>,
 ) -> AccountCheck {
-    let project = &needs.place.project;
+    let project = &needs.location.project;
     let endpoint = access.variable("GOOGLE_RESOURCE_MANAGER_CUSTOM_ENDPOINT");
     let api = compute.with_base(
         endpoint.unwrap_or_else(|| "https://cloudresourcemanager.googleapis.com/v1/".into()),
@@ -104,7 +106,8 @@ async fn check_permissions(
         .await
     {
         Ok(granted) => granted.unwrap_or_default(),
-        // Roles on the project are granted through this API, so a cluster that gets service accounts can't do without it.
+        // Roles on the project are granted through this API, so a cluster that gets service
+        // accounts can't do without it.
         Err(error)
             if needs.apis.contains(&GoogleApi::Iam)
                 && api_error(&error).is_some_and(ApiError::is_api_disabled) =>
@@ -149,12 +152,12 @@ pub(super) async fn check(
     needs: &ProjectNeeds<'_>,
     compute_error: Option<&anyhow::Error>,
 ) -> Vec<AccountCheck> {
-    let project = &needs.place.project;
+    let project = &needs.location.project;
     let probes = join_all(
         needs
             .apis
             .iter()
-            .map(|api| api.probe(access, compute, needs.place)),
+            .map(|api| api.probe(access, compute, needs.location)),
     );
     let (permissions, errors) = tokio::join!(check_permissions(access, compute, needs), probes);
     let mut checks = vec![

@@ -4,13 +4,14 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
-use windlass_ops::{AccountCheck, Subject};
-use windlass_plan::{Action, Plan};
+use windlass_plan::{Action, Plan, ResourceKind};
+use windlass_provider::{AccountCheck, Subject};
 use windlass_state::Access;
+use windlass_terraform::json::{items, text_or_empty};
 
-use super::unreadable;
-use crate::api::{Api, items, word};
-use crate::model::BUCKET_GRANT;
+use crate::account::failures::unreadable;
+use crate::api::client::Api;
+use crate::terraform_types::BUCKET_GRANT;
 
 /// With one of these, a lifecycle rule deletes only the earlier versions of objects.
 const NONCURRENT_CONDITIONS: [&str; 3] = [
@@ -24,7 +25,8 @@ pub(super) struct BucketUse<'a> {
     pub name: &'a str,
     /// The folder of the cluster's state, if that is in this bucket.
     pub state_folder: Option<&'a str>,
-    /// Whether the machines' service accounts get roles on it, which are limited to folders by conditions.
+    /// Whether the machines' service accounts get roles on it, which are limited to folders by
+    /// conditions.
     pub has_grants: bool,
 }
 
@@ -58,8 +60,9 @@ fn lack_of_uniform_access(name: &str, bucket: &Value) -> Option<(String, String)
 
 fn deletes_live_objects(rule: &Value, folder: &str) -> bool {
     let condition = &rule["condition"];
-    let overlaps =
-        |prefix: &Value| folder.starts_with(word(prefix)) || word(prefix).starts_with(folder);
+    let overlaps = |prefix: &Value| {
+        folder.starts_with(text_or_empty(prefix)) || text_or_empty(prefix).starts_with(folder)
+    };
     rule["action"]["type"] == "Delete"
         && condition["isLive"] != false
         && NONCURRENT_CONDITIONS
@@ -113,13 +116,12 @@ pub(super) async fn check(access: &Access, usage: &BucketUse<'_>) -> Vec<Account
     checks
 }
 
-/// Fails if the plan adds a grant that Google would refuse halfway through the apply. An existing cluster has such a plan
-/// when it gets a new backup store, or when its first apply has failed.
+/// Fails if the plan adds a grant that Google would refuse halfway through the apply. An existing
+/// cluster has such a plan when it gets a new backup store, or when its first apply has failed.
 pub(crate) async fn require_uniform_access(access: &Access, plan: &Plan) -> Result<()> {
-    let grants = plan
-        .steps
-        .iter()
-        .filter(|step| step.resource.kind == BUCKET_GRANT && step.action != Action::Delete);
+    let grants = plan.steps.iter().filter(|step| {
+        step.resource.kind == ResourceKind::Terraform(BUCKET_GRANT) && step.action != Action::Delete
+    });
     let buckets: BTreeSet<&str> = grants
         .filter_map(|step| step.properties["bucket"].as_str())
         .collect();

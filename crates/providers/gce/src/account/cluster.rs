@@ -1,13 +1,16 @@
 //! What a cluster on GCE needs of its project, its buckets and its images.
 
-use windlass_ops::{AccountCheck, Subject};
-use windlass_spec::gce::{Fleet, Gce};
-use windlass_spec::{Cluster, Lock, Role};
+use windlass_provider::{AccountCheck, Subject};
+use windlass_spec::gce::{Gce, MachineGroup};
+use windlass_spec::{Cluster, Lockfile, Role};
 use windlass_state::Access;
 
-use super::bucket::{self, BucketUse};
-use super::{GoogleApi, MachineNeeds, ProjectNeeds, inspect_project, machines};
+use super::bucket::BucketUse;
+use super::{bucket, machines};
+use crate::account::needs::{GoogleApi, MachineNeeds, ProjectNeeds};
+use crate::account::project::inspect_project;
 use crate::model::etcd_disks;
+use crate::names::bucket_and_path;
 
 /// A sample of each area in which the operator needs a role.
 pub(super) const COMPUTE_PERMISSIONS: [&str; 7] = [
@@ -32,40 +35,40 @@ pub(super) const IAM_PERMISSIONS: [&str; 5] = [
     "resourcemanager.projects.setIamPolicy",
 ];
 
-fn machine_needs(fleet: &Fleet) -> MachineNeeds<'_> {
+fn machine_needs(group: &MachineGroup) -> MachineNeeds<'_> {
     MachineNeeds {
-        group: &fleet.name,
-        machine_type: &fleet.machine_type,
-        shares: fleet.shares.clone(),
-        disk_type: &fleet.root_type,
-        disk_size: fleet.root_size,
-        is_spot: fleet.spec["gcpProvisioningModel"] == "SPOT",
-        has_external_address: !fleet.subnet.is_private && fleet.spec["associatePublicIp"] != false,
+        group: &group.name,
+        machine_type: &group.machine_type,
+        zone_sizes: group.zone_sizes.clone(),
+        disk_type: &group.root_type,
+        disk_size: group.root_size,
+        is_spot: group.spec["gcpProvisioningModel"] == "SPOT",
+        has_external_address: !group.subnet.is_private && group.spec["associatePublicIp"] != false,
     }
 }
 
-fn project_needs<'a>(cluster: &'a Cluster, gce: &'a Gce, lock: &'a Lock) -> ProjectNeeds<'a> {
+fn project_needs<'a>(cluster: &'a Cluster, gce: &'a Gce, lock: &'a Lockfile) -> ProjectNeeds<'a> {
     let mut apis = Vec::new();
     let mut permissions = COMPUTE_PERMISSIONS.to_vec();
-    if gce.place.network_id.is_none() {
+    if gce.location.network_id.is_none() {
         permissions.extend(NETWORK_PERMISSIONS);
     }
     if gce.service_account.is_none() {
         apis.push(GoogleApi::Iam);
         permissions.extend(IAM_PERMISSIONS);
     }
-    if gce.place.dns.is_some() {
+    if gce.location.dns.is_some() {
         apis.push(GoogleApi::Dns);
     }
     let control_planes = gce
         .groups
         .iter()
-        .filter(|fleet| fleet.role == Role::ControlPlane);
-    let disks = control_planes.flat_map(|fleet| etcd_disks(&cluster.addons.spec, gce, fleet));
+        .filter(|group| group.role == Role::ControlPlane);
+    let disks = control_planes.flat_map(|group| etcd_disks(&cluster.addons.spec, gce, group));
     ProjectNeeds {
         name: &cluster.name,
         id: &lock.id,
-        place: &gce.place,
+        location: &gce.location,
         apis,
         permissions,
         machines: gce.groups.iter().map(machine_needs).collect(),
@@ -73,27 +76,21 @@ fn project_needs<'a>(cluster: &'a Cluster, gce: &'a Gce, lock: &'a Lock) -> Proj
     }
 }
 
-/// Returns the bucket and the folder of a `gs://` URL.
-fn split_url(url: &str) -> Option<(&str, &str)> {
-    let rest = url.strip_prefix("gs://")?;
-    Some(rest.split_once('/').unwrap_or((rest, "")))
-}
-
 /// `state` is the URL of the cluster's folder in the state store.
 pub(crate) async fn check_cluster(
     access: &Access,
     cluster: &Cluster,
-    lock: &Lock,
+    lock: &Lockfile,
     state: &str,
 ) -> Vec<AccountCheck> {
-    let Some(gce) = &cluster.gce else {
+    let Some(gce) = cluster.gce() else {
         return Vec::new();
     };
     let (mut checks, compute) = inspect_project(access, &project_needs(cluster, gce, lock)).await;
     if let Some(compute) = &compute {
         checks.extend(machines::check_images(compute, &gce.groups).await);
     }
-    let Some((state_bucket, state_folder)) = split_url(state) else {
+    let Some((state_bucket, state_folder)) = bucket_and_path(state) else {
         let finding = format!("machines on GCE can't read the store {state}");
         checks.push(AccountCheck::failed(
             Subject::Bucket,
@@ -111,7 +108,7 @@ pub(crate) async fn check_cluster(
     if let Some((name, _)) = lock
         .backup_store
         .as_deref()
-        .and_then(split_url)
+        .and_then(bucket_and_path)
         .filter(|(name, _)| *name != state_bucket)
     {
         buckets.push(BucketUse {

@@ -6,12 +6,14 @@ use anyhow::Result;
 use futures::{StreamExt, stream};
 use reqwest::StatusCode;
 use serde_json::Value;
-use windlass_ops::{AccountCheck, Subject};
+use windlass_provider::{AccountCheck, Subject};
 use windlass_spec::Architecture;
-use windlass_spec::gce::Fleet;
+use windlass_spec::gce::MachineGroup;
+use windlass_terraform::json::{items, text_or_empty};
 
-use super::{ProjectNeeds, has_status, unreadable};
-use crate::api::{Api, items, last, word};
+use crate::account::failures::{has_status, unreadable};
+use crate::account::needs::ProjectNeeds;
+use crate::api::client::{Api, last_segment};
 
 const CONCURRENT_CALLS: usize = 8;
 
@@ -19,7 +21,7 @@ const CONCURRENT_CALLS: usize = 8;
 pub(super) type MachineTypes<'a> = BTreeMap<&'a str, Value>;
 
 fn has_zone(region: &Value, zone: &str) -> bool {
-    items(&region["zones"]).any(|url| last(url) == zone)
+    items(&region["zones"]).any(|url| last_segment(url) == zone)
 }
 
 /// Compute Engine answers 400 rather than 404 to some names that it does not know.
@@ -34,7 +36,7 @@ pub(super) fn check_zones(
     needs: &ProjectNeeds,
     region: &Result<Option<Value>>,
 ) -> Vec<AccountCheck> {
-    let name = &needs.place.region;
+    let name = &needs.location.region;
     let region = match region {
         Ok(Some(region)) => region,
         Err(error) if !is_missing(region) => {
@@ -49,7 +51,7 @@ pub(super) fn check_zones(
         _ => {
             let fix = format!(
                 "choose one that `gcloud compute regions list --project {}` shows",
-                needs.place.project
+                needs.location.project
             );
             return vec![AccountCheck::failed(
                 Subject::Zones,
@@ -59,21 +61,21 @@ pub(super) fn check_zones(
         }
     };
     let offered = items(&region["zones"])
-        .map(last)
+        .map(last_segment)
         .collect::<Vec<_>>()
         .join(", ");
     let mut checks = Vec::new();
     for machines in &needs.machines {
-        for share in machines
-            .shares
+        for zone_size in machines
+            .zone_sizes
             .iter()
-            .filter(|share| !has_zone(region, &share.zone))
+            .filter(|zone_size| !has_zone(region, &zone_size.zone))
         {
             checks.push(AccountCheck::failed(
                 Subject::Zones,
                 format!(
                     "group {} is in the zone {}, which does not exist",
-                    machines.group, share.zone
+                    machines.group, zone_size.zone
                 ),
                 format!("choose its zones from {offered}"),
             ));
@@ -95,11 +97,12 @@ pub(super) async fn check_types<'a>(
 ) -> (Vec<AccountCheck>, MachineTypes<'a>) {
     let mut zones_by_type = BTreeSet::<(&'a str, String)>::new();
     for machines in &needs.machines {
-        let shares = machines
-            .shares
+        let zone_sizes = machines
+            .zone_sizes
             .iter()
-            .filter(|share| has_zone(region, &share.zone));
-        zones_by_type.extend(shares.map(|share| (machines.machine_type, share.zone.clone())));
+            .filter(|zone_size| has_zone(region, &zone_size.zone));
+        zones_by_type
+            .extend(zone_sizes.map(|zone_size| (machines.machine_type, zone_size.zone.clone())));
     }
     let paths = zones_by_type
         .iter()
@@ -117,7 +120,7 @@ pub(super) async fn check_types<'a>(
             let finding = format!("the zone {zone} does not offer the machine type {name}");
             let fix = format!(
                 "choose other zones, or a type that `gcloud compute machine-types list --zones {zone} --project {}` shows",
-                needs.place.project
+                needs.location.project
             );
             // Google documents no way to ask whether a custom shape is valid.
             checks.push(if name.contains("custom") {
@@ -151,39 +154,39 @@ pub(super) async fn check_types<'a>(
 }
 
 /// Returns why the group's machines can't boot from the image, and the fix.
-fn misfit(fleet: &Fleet, image: &Value) -> Option<(String, String)> {
-    let other_architecture = if fleet.architecture == Architecture::Arm64 {
+fn misfit(group: &MachineGroup, image: &Value) -> Option<(String, String)> {
+    let other_architecture = if group.architecture == Architecture::Arm64 {
         "X86_64"
     } else {
         "ARM64"
     };
-    let state = word(&image["deprecated"]["state"]);
-    let size: u32 = word(&image["diskSizeGb"]).parse().unwrap_or(0);
+    let state = text_or_empty(&image["deprecated"]["state"]);
+    let size: u32 = text_or_empty(&image["diskSizeGb"]).parse().unwrap_or(0);
     if ["OBSOLETE", "DELETED"].contains(&state) {
         Some((
             format!("is {}", state.to_lowercase()),
-            format!("give group {} a newer image", fleet.name),
+            format!("give group {} a newer image", group.name),
         ))
     } else if image["architecture"] == other_architecture {
         Some((
             format!(
                 "is for {other_architecture}, which {} is not",
-                fleet.machine_type
+                group.machine_type
             ),
             format!(
                 "give group {} an image for {}",
-                fleet.name, fleet.architecture
+                group.name, group.architecture
             ),
         ))
-    } else if size > fleet.root_size {
+    } else if size > group.root_size {
         Some((
             format!(
                 "needs a boot disk of {size} GiB, and gets {} GiB",
-                fleet.root_size
+                group.root_size
             ),
             format!(
                 "set the rootVolumeSize of group {} to at least {size}",
-                fleet.name
+                group.name
             ),
         ))
     } else {
@@ -191,11 +194,11 @@ fn misfit(fleet: &Fleet, image: &Value) -> Option<(String, String)> {
     }
 }
 
-pub(super) async fn check_images(compute: &Api, fleets: &[Fleet]) -> Vec<AccountCheck> {
+pub(super) async fn check_images(compute: &Api, groups: &[MachineGroup]) -> Vec<AccountCheck> {
     let mut checks = Vec::new();
-    for name in fleets
+    for name in groups
         .iter()
-        .map(|fleet| fleet.image.as_str())
+        .map(|group| group.image.as_str())
         .collect::<BTreeSet<_>>()
     {
         let (project, path) = name.split_once('/').unwrap_or_default();
@@ -226,10 +229,10 @@ pub(super) async fn check_images(compute: &Api, fleets: &[Fleet]) -> Vec<Account
                 continue;
             }
         };
-        let misfits: Vec<_> = fleets
+        let misfits: Vec<_> = groups
             .iter()
-            .filter(|fleet| fleet.image == name)
-            .filter_map(|fleet| misfit(fleet, &image))
+            .filter(|group| group.image == name)
+            .filter_map(|group| misfit(group, &image))
             .collect();
         if misfits.is_empty() {
             checks.push(AccountCheck::passed(

@@ -1,18 +1,20 @@
 //! Whether the quotas have room for what the cluster does not have yet.
 //!
-//! These are the quotas that Compute Engine lists with a region and a project. Those of the newest machine families, of GPUs,
-//! of local SSDs and of Hyperdisk are not checked.
+//! These are the quotas that Compute Engine lists with a region and a project. Those of the newest
+//! machine families, of GPUs, of local SSDs and of Hyperdisk are not checked.
 
 use std::collections::{BTreeMap, HashMap};
 
 use anyhow::Result;
 use serde_json::Value;
-use windlass_ops::{AccountCheck, Subject};
-use windlass_spec::{Share, gce};
+use windlass_provider::{AccountCheck, Subject};
+use windlass_spec::{ZoneSize, gce};
+use windlass_terraform::json::{items, text_or_empty};
 
 use super::machines::MachineTypes;
-use super::{MachineNeeds, ProjectNeeds, unreadable};
-use crate::api::{Api, items, last, word};
+use crate::account::failures::unreadable;
+use crate::account::needs::{MachineNeeds, ProjectNeeds};
+use crate::api::client::{Api, last_segment};
 use crate::names;
 
 /// These share the quota `CPUS`.
@@ -24,7 +26,7 @@ const SERIES_WITH_OWN_QUOTA: [&str; 10] = [
 /// These are quotas of the whole project. All others are a region's.
 const GLOBAL_METRICS: [&str; 2] = ["CPUS_ALL_REGIONS", "NETWORKS"];
 
-/// By the name of the quota's metric.
+/// An amount for each quota, by the name of its metric.
 type Amounts = BTreeMap<String, u64>;
 
 /// What the cluster has already, which the quotas' usage includes.
@@ -69,7 +71,7 @@ fn cpu_metric(machines: &MachineNeeds, region: &Value) -> Option<String> {
 }
 
 async fn existing(compute: &Api, needs: &ProjectNeeds<'_>) -> Result<Existing> {
-    let region = &needs.place.region;
+    let region = &needs.location.region;
     let filter = format!("(labels.{} = \"{}\")", names::ID, needs.id);
     let mut instances = HashMap::<(String, String), u32>::new();
     for instance in compute
@@ -78,8 +80,8 @@ async fn existing(compute: &Api, needs: &ProjectNeeds<'_>) -> Result<Existing> {
     {
         *instances
             .entry((
-                last(&instance["zone"]).into(),
-                last(&instance["machineType"]).into(),
+                last_segment(&instance["zone"]).into(),
+                last_segment(&instance["machineType"]).into(),
             ))
             .or_default() += 1;
     }
@@ -90,11 +92,11 @@ async fn existing(compute: &Api, needs: &ProjectNeeds<'_>) -> Result<Existing> {
     {
         add_disk(
             &mut disks,
-            last(&disk["type"]),
-            word(&disk["sizeGb"]).parse().unwrap_or(0),
+            last_segment(&disk["type"]),
+            text_or_empty(&disk["sizeGb"]).parse().unwrap_or(0),
         );
     }
-    let has_network = needs.place.network_id.is_some()
+    let has_network = needs.location.network_id.is_some()
         || compute
             .get(&format!(
                 "global/networks/{}",
@@ -115,7 +117,7 @@ fn demand(
     existing: &Existing,
     machine_types: &MachineTypes,
     region: &Value,
-    size: fn(&Share) -> u32,
+    size: fn(&ZoneSize) -> u32,
 ) -> Amounts {
     let mut amounts = Amounts::new();
     for (disk_type, size) in &needs.disks {
@@ -129,12 +131,12 @@ fn demand(
     let mut uncounted = existing.instances.clone();
     for machines in &needs.machines {
         let mut missing = 0;
-        for share in &machines.shares {
+        for zone_size in &machines.zone_sizes {
             let running = uncounted
-                .entry((share.zone.clone(), machines.machine_type.into()))
+                .entry((zone_size.zone.clone(), machines.machine_type.into()))
                 .or_default();
-            missing += u64::from(size(share).saturating_sub(*running));
-            *running = running.saturating_sub(size(share));
+            missing += u64::from(size(zone_size).saturating_sub(*running));
+            *running = running.saturating_sub(size(zone_size));
         }
         add(&mut amounts, "INSTANCES", missing);
         add_disk(
@@ -149,7 +151,8 @@ fn demand(
             cpu_metric(machines, region).zip(machine_types.get(machines.machine_type))
         {
             let cpus = machine_type["guestCpus"].as_u64().unwrap_or(0);
-            // A shared-core type may be charged less than the two vCPUs that it shows, and a refusal must be certain.
+            // A shared-core type may be charged less than the two vCPUs that it shows, and a
+            // refusal must be certain.
             let cpus = if machine_type["isSharedCpu"] == true {
                 cpus / 2
             } else {
@@ -182,13 +185,15 @@ pub(super) async fn check(
             )];
         }
     };
-    let at_min_size = demand(needs, &existing, machine_types, region, |share| share.size);
-    let at_max_size = demand(needs, &existing, machine_types, region, |share| {
-        share.max_size
+    let at_min_size = demand(needs, &existing, machine_types, region, |zone_size| {
+        zone_size.size
+    });
+    let at_max_size = demand(needs, &existing, machine_types, region, |zone_size| {
+        zone_size.max_size
     });
     let fix = format!(
         "request more at https://console.cloud.google.com/iam-admin/quotas?project={}, or make the cluster smaller",
-        needs.place.project
+        needs.location.project
     );
     let mut checks = Vec::new();
     for (metric, most) in at_max_size {
@@ -198,15 +203,16 @@ pub(super) async fn check(
         };
         let free = limit.saturating_sub(usage);
         let least = at_min_size.get(&metric).copied().unwrap_or(0);
-        let location = if is_global {
+        let owner = if is_global {
             "the project"
         } else {
-            needs.place.region.as_str()
+            needs.location.region.as_str()
         };
-        let room = format!("the quota {metric} of {location} has {free} of {limit} free");
+        let room = format!("the quota {metric} of {owner} has {free} of {limit} free");
         if least > free {
             let finding = format!("{room}, and the cluster needs {least}");
-            // The usage includes the CPUs of reservations, which the machines may take, and machines that a roll replaces.
+            // The usage includes the CPUs of reservations, which the machines may take, and
+            // machines that a roll replaces.
             let may_be_reserved = metric.contains("CPUS") && least <= limit;
             checks.push(if may_be_reserved || !existing.instances.is_empty() {
                 AccountCheck::unknown(Subject::Quotas, finding, fix.clone())
@@ -221,7 +227,7 @@ pub(super) async fn check(
     if checks.is_empty() {
         let finding = format!(
             "the quotas that Compute Engine lists for {} have room for the cluster",
-            needs.place.region
+            needs.location.region
         );
         checks.push(AccountCheck::passed(Subject::Quotas, finding));
     }

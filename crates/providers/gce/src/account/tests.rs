@@ -1,12 +1,12 @@
 use serde_json::{Value, json};
-use windlass_ops::{AccountCheck, Outcome};
 use windlass_plan::{Desired, ResourceId};
-use windlass_spec::{Architecture, ClusterId, Lock, Manifest};
+use windlass_provider::{AccountCheck, Outcome};
+use windlass_spec::{Architecture, ClusterId, Lockfile, Manifest};
 
 use super::cluster::{COMPUTE_PERMISSIONS, IAM_PERMISSIONS, NETWORK_PERMISSIONS};
 use super::{check_cluster, require_uniform_access};
-use crate::fake_google::{FakeGoogle, Reply, error_reply};
-use crate::model::BUCKET_GRANT;
+use crate::api::fake::{FakeGoogle, Reply, error_reply};
+use crate::terraform_types::BUCKET_GRANT;
 
 fn region(quotas: &[(&str, u32, u32)]) -> Reply {
     let quotas: Vec<Value> = quotas
@@ -32,7 +32,8 @@ fn disabled(service: &str, message: &str) -> Reply {
     )
 }
 
-/// A project that is fit for the cluster, except that the paths which end as in `changes` get those replies.
+/// A project that is fit for the cluster, except that the paths which end as in `changes` get those
+/// replies.
 fn project(changes: Vec<(&'static str, Reply)>) -> FakeGoogle {
     let granted = [
         &COMPUTE_PERMISSIONS[..],
@@ -71,7 +72,8 @@ fn project(changes: Vec<(&'static str, Reply)>) -> FakeGoogle {
     })
 }
 
-/// Checks one control plane with 64 + 20 GiB of disks, and two to four workers with 4 vCPUs and 128 GiB each.
+/// Checks one control plane with 64 + 20 GiB of disks, and two to four workers with 4 vCPUs and 128
+/// GiB each.
 async fn check(google: &FakeGoogle) -> Vec<AccountCheck> {
     let document = |kind: &str, name: &str, spec: Value| json!({ "apiVersion": "windlass/v1", "kind": kind, "metadata": { "name": name }, "spec": spec });
     let spec = json!({
@@ -93,7 +95,7 @@ async fn check(google: &FakeGoogle) -> Vec<AccountCheck> {
         .resolve(None)
         .unwrap();
     let id = ClusterId::from_random([1; 8]);
-    let lock = Lock::new(
+    let lock = Lockfile::new(
         &cluster,
         id,
         Architecture::Amd64,
@@ -243,7 +245,7 @@ async fn a_plan_that_adds_a_grant_needs_uniform_access_on_that_bucket() {
     let google = project(vec![("b/unreadable", error_reply(403, "forbidden"))]);
     let outcome = async |bucket: &str| {
         let grant = Desired::new(
-            ResourceId::new(BUCKET_GRANT, "a"),
+            ResourceId::terraform(BUCKET_GRANT, "a"),
             json!({ "bucket": bucket }),
             "a grant",
         );

@@ -4,12 +4,11 @@ use serde_json::json;
 use windlass_spec::DnsZone;
 use windlass_terraform::{attribute, expression};
 
-use super::{ADDRESS, Inputs, Model};
-use crate::dns::{RECORD_SET, claim_name};
+use super::{Inputs, Model};
 use crate::names;
+use crate::names::claim_name;
+use crate::terraform_types::{ADDRESS, RECORD_SET, RECORD_SETS, ZONES};
 
-const ZONES: &str = "data.google_dns_managed_zones";
-const RECORD_SETS: &str = "data.google_dns_record_sets";
 const CLAIM: &str = "api-owner";
 const TTL: u32 = 60;
 
@@ -21,8 +20,8 @@ impl Model<'_> {
             lock,
             dns_zone,
             ..
-        } = self.given;
-        let Some((wanted, api_name)) = gce.place.dns.as_ref().zip(gce.api_name.as_ref()) else {
+        } = self.inputs;
+        let Some((wanted, api_name)) = gce.location.dns.as_ref().zip(gce.api_name.as_ref()) else {
             return;
         };
         let zone = dns_zone
@@ -30,10 +29,11 @@ impl Model<'_> {
             .unwrap_or_else(|| self.look_up_zone(wanted, api_name));
         let mut claim = json!({
             "managed_zone": zone, "name": format!("{}.", claim_name(&lock.id, api_name)), "type": "TXT", "ttl": TTL,
-            "rrdatas": [format!("\"{}\"", names::mark(&lock.id))],
+            "rrdatas": [format!("\"{}\"", names::description(&lock.id))],
         });
         if dns_zone.is_none() {
-            // The check is on the claim, which comes first. Otherwise a refused apply would leave a claim for the next one.
+            // The check is on the claim, which comes first. Otherwise a refused apply would leave a
+            // claim for the next one.
             let is_claimed = format!("length({RECORD_SETS}.{CLAIM}.rrsets) > 0");
             let points_at_us =
                 format!("join(\",\", record.rrdatas) == {ADDRESS}.{address_label}.address");
@@ -63,7 +63,8 @@ impl Model<'_> {
             .push(claim);
     }
 
-    /// The Terraform target calls no cloud, so its file finds the zone and the records in it. Returns a reference to the zone.
+    /// The Terraform target calls no cloud, so its file finds the zone and the records in it.
+    /// Returns a reference to the zone.
     fn look_up_zone(&mut self, wanted: &DnsZone, api_name: &str) -> String {
         let mut records = json!({ "managed_zone": wanted.name, "name": format!("{api_name}.") });
         if wanted.name.contains('.') {
@@ -85,7 +86,7 @@ impl Model<'_> {
         }
         self.module.add(RECORD_SETS, "api", records, "");
         let zone = attribute(RECORD_SETS, "api", "managed_zone");
-        let claim = json!({ "managed_zone": zone, "name": format!("{}.", claim_name(&self.given.lock.id, api_name)) });
+        let claim = json!({ "managed_zone": zone, "name": format!("{}.", claim_name(&self.inputs.lock.id, api_name)) });
         self.module.add(RECORD_SETS, CLAIM, claim, "");
         // Earlier releases of Google's provider lack this data source.
         for [_, _, versions] in &mut self.module.required {

@@ -1,14 +1,16 @@
 //! Who may reach the machines.
 
 use serde_json::{Value, json};
-use windlass_node::{API_PORT, HEALTH_PORT, METRICS_PORTS, PUBLIC_PORT};
-use windlass_spec::Role::{self, ControlPlane, Node};
-use windlass_spec::gce;
+use windlass_addons::Traffic;
+use windlass_protocol::{API_PORT, HEALTH_PORT, METRICS_PORTS, PUBLIC_PORT};
+use windlass_spec::Role::{ControlPlane, Node};
+use windlass_spec::{Role, gce};
+use windlass_terraform::json::{items, text_or_empty};
 
 use super::{Inputs, Model, network};
-use crate::api::{items, word};
+use crate::terraform_types::FIREWALL;
 
-/// Where Google's balancers check from.
+/// Google's load balancers send their health checks from these ranges.
 const HEALTH_CHECKERS: [&str; 4] = [
     "35.191.0.0/16",
     "130.211.0.0/22",
@@ -18,7 +20,8 @@ const HEALTH_CHECKERS: [&str; 4] = [
 const BOTH: &[Role] = &[ControlPlane, Node];
 const JOIN_PORT: u16 = 3988;
 const KUBELET_PORT: u16 = 10250;
-/// kube-proxy answers there for Services with the traffic policy `Cluster`. Those with `Local` have a node port.
+/// kube-proxy answers there for Services with the traffic policy `Cluster`. Those with `Local` have
+/// a node port.
 const PROXY_PORT: u16 = 10256;
 
 /// Each word is a protocol, with a slash and ports if it has any.
@@ -43,7 +46,7 @@ impl Model<'_> {
     fn tags(&self, roles: &[Role]) -> Vec<String> {
         roles
             .iter()
-            .map(|role| gce::tag(&self.given.cluster.name, *role))
+            .map(|role| gce::tag(&self.inputs.cluster.name, *role))
             .collect()
     }
 
@@ -54,16 +57,16 @@ impl Model<'_> {
         );
         let Inputs {
             cluster, lock, gce, ..
-        } = self.given;
-        let site = network::Site {
+        } = self.inputs;
+        let cluster_network = network::ClusterNetwork {
             name: &cluster.name,
             id: &lock.id,
-            place: &gce.place,
+            location: &gce.location,
         };
-        site.add(
+        cluster_network.add(
             &mut self.module,
-            ["google_compute_firewall", label],
-            [gce.place.network().0, "global/firewalls"],
+            [FIREWALL, label],
+            [gce.location.network().0, "global/firewalls"],
             body,
             purpose,
         );
@@ -72,7 +75,7 @@ impl Model<'_> {
     /// A rule has one family of addresses, and one with no sources would admit everybody.
     fn admit(&mut self, label: &str, field: &str, to: &[Role], traffic: &str) {
         let (six, four): (Vec<&str>, Vec<&str>) = items(&self.spec[field])
-            .map(word)
+            .map(text_or_empty)
             .partition(|range| range.contains(':'));
         for (ranges, end) in [(four, ""), (six, "-ipv6")]
             .into_iter()
@@ -89,11 +92,12 @@ impl Model<'_> {
     }
 
     pub(super) fn firewall(&mut self) {
-        let (pods, ports) = ([self.given.cluster.network.pods], self.needs.ports.clone());
+        let pods = [self.inputs.cluster.network.pods];
+        let ports = self.needs.ports.clone();
         let of_addons = ports
             .iter()
-            .copied()
-            .filter(|own| *own != "pods")
+            .filter(|traffic| **traffic != Traffic::FromPods)
+            .map(Traffic::to_string)
             .collect::<Vec<_>>()
             .join(" ");
         let metrics = METRICS_PORTS.map(|port| format!("tcp/{port}")).join(" ");
@@ -121,7 +125,7 @@ impl Model<'_> {
             "the API, joining, metrics, and the pod network",
         );
         // A tag stands for a machine's own address only.
-        if ports.contains("pods") {
+        if ports.contains(&Traffic::FromPods) {
             self.rule(
                 "pod-cidrs-to-node",
                 json!({ "source_ranges": pods }),
@@ -137,11 +141,11 @@ impl Model<'_> {
                 "pods may reach the API, and metrics",
             );
             let sources: Vec<_> = self
-                .given
+                .inputs
                 .gce
                 .subnets
                 .iter()
-                .filter_map(|own| own.range)
+                .filter_map(|subnet| subnet.range)
                 .chain(pods)
                 .collect();
             self.rule(

@@ -2,33 +2,38 @@
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use windlass_spec::gce::{self, Fleet};
-use windlass_spec::{PodNetwork, Revision, Role, Share, shortened};
+use windlass_spec::gce::MachineGroup;
+use windlass_spec::{PodNetwork, Revision, Role, ZoneSize, gce, shortened};
 use windlass_terraform::attribute;
+use windlass_terraform::json::{items, text_or_empty};
 
-use super::{Inputs, MANAGER, Model, TEMPLATE, labels};
-use crate::api::{items, word};
+use super::{Inputs, Model, labels};
 use crate::names;
+use crate::terraform_types::{FIREWALL, MANAGER, NAT, TEMPLATE, is_iam};
 
 /// These have accelerators built in, so their machines can't be moved for maintenance.
 const ACCELERATED: [&str; 6] = ["a2-", "a3-", "a4-", "a4x-", "g2-", "g4-"];
 
-pub(super) fn manager_label(fleet: &Fleet, share: &Share) -> String {
-    format!("{}-{}", fleet.name, share.letter())
+pub(super) fn manager_label(group: &MachineGroup, zone_size: &ZoneSize) -> String {
+    format!("{}-{}", group.name, zone_size.letter())
 }
 
 /// A control plane's disk for its member of one etcd cluster.
 pub(crate) struct EtcdDisk<'a> {
     etcd: &'static str,
     pub disk_type: &'a str,
-    /// In GiB.
+    /// The size is in GiB.
     pub size: u64,
     /// The member, as the manifest lists it.
     settings: &'a Value,
 }
 
 /// `spec` is the cluster's, and `fleet` a control plane's group.
-pub(crate) fn etcd_disks<'a>(spec: &'a Value, gce: &gce::Gce, fleet: &Fleet) -> Vec<EtcdDisk<'a>> {
+pub(crate) fn etcd_disks<'a>(
+    spec: &'a Value,
+    gce: &gce::Gce,
+    group: &MachineGroup,
+) -> Vec<EtcdDisk<'a>> {
     let mut disks = Vec::new();
     for etcd in ["main", "events"] {
         let listed = items(&spec["etcdClusters"]).find(|cluster| cluster["name"] == etcd);
@@ -37,7 +42,7 @@ pub(crate) fn etcd_disks<'a>(spec: &'a Value, gce: &gce::Gce, fleet: &Fleet) -> 
                 .into_iter()
                 .flat_map(|cluster| items(&cluster["etcdMembers"]));
             let settings = members
-                .find(|member| member["instanceGroup"] == fleet.name)
+                .find(|member| member["instanceGroup"] == group.name)
                 .unwrap_or(&Value::Null);
             let disk_type = settings["volumeType"].as_str().unwrap_or("pd-ssd");
             let size = settings["volumeSize"]
@@ -55,36 +60,30 @@ pub(crate) fn etcd_disks<'a>(spec: &'a Value, gce: &gce::Gce, fleet: &Fleet) -> 
 }
 
 impl Model<'_> {
-    pub(super) fn member(&self, fleet: &Fleet) -> Option<&String> {
-        self.given
+    pub(super) fn member(&self, group: &MachineGroup) -> Option<&String> {
+        self.inputs
             .cluster
             .etcd_members
-            .get(&format!("{}-1", fleet.name))
-            .filter(|_| fleet.role == Role::ControlPlane)
+            .get(&format!("{}-1", group.name))
+            .filter(|_| group.role == Role::ControlPlane)
     }
 
     pub(super) fn groups(&mut self) -> Result<()> {
-        // A machine that started sooner would only wait, but one whose way out has gone could not end in order.
-        let is_ground = |kind: &str| {
-            kind.contains("_iam_")
-                || ["_router_nat", "_firewall"]
-                    .iter()
-                    .any(|end| kind.ends_with(end))
-        };
-        let ground: Vec<String> = self
+        // A machine that starts before these only waits. But one that outlives them loses its
+        // network or its rights, and can't shut down cleanly.
+        let is_prerequisite = |kind: &str| is_iam(kind) || [NAT, FIREWALL].contains(&kind);
+        let prerequisites: Vec<String> = self
             .module
             .blocks
             .iter()
-            .filter(|own| is_ground(&own.kind))
-            .map(|own| own.identity.clone())
+            .filter(|block| is_prerequisite(&block.kind))
+            .map(|block| block.identity.clone())
             .collect();
-        for fleet in &self.given.gce.groups {
-            let (template, needs) = (
-                self.template(fleet)?,
-                [ground.clone(), self.disks(fleet)].concat(),
-            );
-            for share in &fleet.shares {
-                self.manager(fleet, share, &template)
+        for group in &self.inputs.gce.groups {
+            let template = self.template(group)?;
+            let needs = [prerequisites.clone(), self.disks(group)].concat();
+            for zone_size in &group.zone_sizes {
+                self.manager(group, zone_size, &template)
                     .needs
                     .clone_from(&needs);
             }
@@ -94,8 +93,8 @@ impl Model<'_> {
 
     fn manager(
         &mut self,
-        fleet: &Fleet,
-        share: &Share,
+        group: &MachineGroup,
+        zone_size: &ZoneSize,
         template: &str,
     ) -> &mut windlass_terraform::Block {
         let Inputs {
@@ -103,50 +102,46 @@ impl Model<'_> {
             lock,
             sizes,
             ..
-        } = self.given;
-        let name = gce::manager_name(&cluster.name, &fleet.name, &share.zone);
-        // A group that shrinks picks its machines itself, undrained. So no apply lowers a size, or undoes an autoscaler's.
+        } = self.inputs;
+        let name = gce::manager_name(&cluster.name, &group.name, &zone_size.zone);
+        // A group that shrinks picks its machines itself, undrained. So no apply lowers a size, or
+        // undoes an autoscaler's.
         let is_left_alone = match sizes {
             Some(sizes) => sizes
                 .get(&name)
-                .is_some_and(|size| *size >= share.size.into()),
-            None => share.max_size > share.size,
+                .is_some_and(|size| *size >= zone_size.size.into()),
+            None => zone_size.max_size > zone_size.size,
         };
         let body = json!({
-            "name": name, "zone": share.zone, "base_instance_name": names::base(&lock.id, &fleet.name), "target_size": share.size,
+            "name": name, "zone": zone_size.zone, "base_instance_name": names::base(&lock.id, &group.name), "target_size": zone_size.size,
             "list_managed_instances_results": "PAGINATED", "version": { "instance_template": template },
             "update_policy": { "type": "OPPORTUNISTIC", "minimal_action": "REPLACE", "max_unavailable_fixed": 1 },
         });
-        let (collection, purpose) = (
-            format!("zones/{}/instanceGroupManagers", share.zone),
-            format!("group {} in {}", fleet.name, share.zone),
-        );
+        let collection = format!("zones/{}/instanceGroupManagers", zone_size.zone);
+        let purpose = format!("group {} in {}", group.name, zone_size.zone);
         // The ingress controller names ports.
         let ignored = ["named_port", "target_size"];
         self.add(
             MANAGER,
-            &manager_label(fleet, share),
+            &manager_label(group, zone_size),
             &collection,
             body,
             &purpose,
         )
-        .of_group(&fleet.name)
+        .of_group(&group.name)
         .ignoring(&ignored[..1 + usize::from(is_left_alone)])
     }
 
-    /// Returns their identities.
-    fn disks(&mut self, fleet: &Fleet) -> Vec<String> {
-        let (
-            Some(member),
-            Inputs {
-                cluster, lock, gce, ..
-            },
-        ) = (self.member(fleet).cloned(), self.given)
-        else {
+    /// Adds a control plane's etcd disks, and returns their identities.
+    fn disks(&mut self, group: &MachineGroup) -> Vec<String> {
+        let Inputs {
+            cluster, lock, gce, ..
+        } = self.inputs;
+        let Some(member) = self.member(group).cloned() else {
             return Vec::new();
         };
-        let zone = &fleet.shares[0].zone;
-        let disks = etcd_disks(self.spec, gce, fleet);
+        let zone = &group.zone_sizes[0].zone;
+        let disks = etcd_disks(self.spec, gce, group);
         let add_disk = |EtcdDisk {
                             etcd,
                             disk_type,
@@ -167,43 +162,42 @@ impl Model<'_> {
                 body,
                 "etcd's data, which outlives its machine",
             );
-            block.of_group(&fleet.name).is_precious = true;
+            block.of_group(&group.name).prevent_destroy = true;
             block.identity.clone()
         };
         disks.into_iter().map(add_disk).collect()
     }
 
-    /// Whether the agent of the group's new machines signs its reports. One that `spec.assets.agents` names may be from before
-    /// signatures. It is taken to be so for as long as it is the very one that a template without the label has run.
-    fn agent_signs(&self, fleet: &Fleet) -> bool {
-        let Some(pinned) = self.given.gce.agents.get(&fleet.architecture) else {
+    /// Whether the agent of the group's new machines signs its reports. One that
+    /// `spec.assets.agents` names may be from before signatures. It is taken to be so for as long
+    /// as it is the very one that a template without the label has run.
+    fn agent_signs(&self, group: &MachineGroup) -> bool {
+        let Some(pinned) = self.inputs.gce.agents.get(&group.architecture) else {
             return true;
         };
         !self
-            .given
+            .inputs
             .previous
             .blocks
             .iter()
             .filter(|block| block.kind == TEMPLATE)
             .any(|template| {
                 template.body["labels="][names::SIGNS].is_null()
-                    && word(&template.body["metadata="]["startup-script"])
+                    && text_or_empty(&template.body["metadata="]["startup-script"])
                         .contains(pinned.sha256.as_str())
             })
     }
 
     /// A template can't change, so its name holds a hash of it. Returns how a group names it.
-    fn template(&mut self, fleet: &Fleet) -> Result<String> {
-        let (
-            Inputs {
-                cluster, lock, gce, ..
-            },
-            spec,
-        ) = (self.given, &fleet.spec);
-        let (project, image) = fleet.image.split_once('/').unwrap_or_default();
+    fn template(&mut self, group: &MachineGroup) -> Result<String> {
+        let Inputs {
+            cluster, lock, gce, ..
+        } = self.inputs;
+        let spec = &group.spec;
+        let (project, image) = group.image.split_once('/').unwrap_or_default();
         let root = json!({
             "boot": true, "auto_delete": true, "source_image": format!("projects/{project}/global/images/{image}"),
-            "disk_size_gb": fleet.root_size, "disk_type": fleet.root_type,
+            "disk_size_gb": group.root_size, "disk_type": group.root_type,
             "provisioned_iops": spec["rootVolumeIops"], "provisioned_throughput": spec["rootVolumeThroughput"],
         });
         let local = json!({ "type": "SCRATCH", "disk_type": "local-ssd", "interface": "NVME", "disk_size_gb": 375, "auto_delete": true });
@@ -215,29 +209,23 @@ impl Model<'_> {
             ))
             .collect();
         let accelerators: Vec<Value> = items(&spec["guestAccelerators"])
-            .map(|own| json!({ "type": own["acceleratorType"], "count": own["acceleratorCount"] }))
+            .map(|accelerator| json!({ "type": accelerator["acceleratorType"], "count": accelerator["acceleratorCount"] }))
             .collect();
-        let (is_spot, has_aliases) = (
-            spec["gcpProvisioningModel"] == "SPOT",
-            cluster.network.provider == PodNetwork::Gce,
-        );
+        let is_spot = spec["gcpProvisioningModel"] == "SPOT";
+        let has_aliases = cluster.network.provider == PodNetwork::Gce;
         let stays = is_spot
             || !accelerators.is_empty()
             || ACCELERATED
                 .iter()
-                .any(|start| fleet.machine_type.starts_with(start));
-        let is_public = !fleet.subnet.is_private && spec["associatePublicIp"] != false;
+                .any(|start| group.machine_type.starts_with(start));
+        let is_public = !group.subnet.is_private && spec["associatePublicIp"] != false;
         let alias = json!({ "subnetwork_range_name": gce::name("pods", &cluster.name), "ip_cidr_range": format!("/{}", cluster.network.node_prefix) });
 
-        let (mut labels, role) = (
-            labels(cluster, &lock.id, &spec["cloudLabels"]),
-            gce::role_word(fleet.role),
-        );
-        (
-            labels[names::GROUP],
-            labels[format!("k8s-io-role-{role}")],
-            labels[names::MEMBER],
-        ) = (json!(fleet.name), json!(role), json!(self.member(fleet)));
+        let mut labels = labels(cluster, &lock.id, &spec["cloudLabels"]);
+        let role = gce::role_word(group.role);
+        labels[names::GROUP] = json!(group.name);
+        labels[format!("k8s-io-role-{role}")] = json!(role);
+        labels[names::MEMBER] = json!(self.member(group));
         let ssh_keys = |user: &str| {
             let lines: Vec<String> = gce
                 .ssh_keys
@@ -247,47 +235,46 @@ impl Model<'_> {
             (!lines.is_empty()).then(|| lines.join("\n"))
         };
         let mut body = json!({
-            "machine_type": fleet.machine_type, "can_ip_forward": !has_aliases, "tags": [gce::tag(&cluster.name, fleet.role)], "labels=": labels,
-            "metadata=": { "ssh-keys": ssh_keys("admin"), "cos-update-strategy": fleet.is_container_optimized().then_some("update_disabled") },
+            "machine_type": group.machine_type, "can_ip_forward": !has_aliases, "tags": [gce::tag(&cluster.name, group.role)], "labels=": labels,
+            "metadata=": { "ssh-keys": ssh_keys("admin"), "cos-update-strategy": group.is_container_optimized().then_some("update_disabled") },
             "disk": disks, "guest_accelerator": accelerators,
-            "network_interface": { "subnetwork": self.links.subnets[&fleet.subnet.name], "access_config": is_public.then(|| json!({ "network_tier": "PREMIUM" })), "alias_ip_range": has_aliases.then_some(alias) },
+            "network_interface": { "subnetwork": self.links.subnets[&group.subnet.name], "access_config": is_public.then(|| json!({ "network_tier": "PREMIUM" })), "alias_ip_range": has_aliases.then_some(alias) },
             "scheduling": {
                 "provisioning_model": if is_spot { "SPOT" } else { "STANDARD" }, "preemptible": is_spot, "automatic_restart": !is_spot,
                 "on_host_maintenance": if stays { "TERMINATE" } else { "MIGRATE" }, "instance_termination_action": is_spot.then_some("STOP"),
             },
-            "service_account": { "email": self.account(fleet.role), "scopes": ["https://www.googleapis.com/auth/cloud-platform"] },
+            "service_account": { "email": self.account(group.role), "scopes": ["https://www.googleapis.com/auth/cloud-platform"] },
         });
         // Neither a new agent nor what only the autoscaler reads makes a machine stale.
-        body["labels="][names::MACHINE] = json!(Revision::of(&(&body, self.boot(fleet))));
-        // Ubuntu has a group `admin`, so Google's guest agent can't create that user. The keys are in the hash already.
+        body["labels="][names::MACHINE] = json!(Revision::of(&(&body, self.boot(group))));
+        // Ubuntu has a group `admin`, so Google's guest agent can't create that user. The keys are
+        // in the hash already.
         if image.contains("ubuntu") {
             body["metadata="]["ssh-keys"] = json!(ssh_keys("ubuntu"));
         }
-        if self.agent_signs(fleet) {
+        if self.agent_signs(group) {
             body["labels="][names::SIGNS] = json!("true");
         }
-        body["metadata="]["startup-script"] = json!(self.script(fleet)?);
-        for (key, value) in self.needs.group_tags.get(&fleet.name).into_iter().flatten() {
+        body["metadata="]["startup-script"] = json!(self.script(group)?);
+        for (key, value) in self.needs.group_tags.get(&group.name).into_iter().flatten() {
             body["metadata="][key] = json!(value);
         }
         let hash = format!("{:.8}", Revision::of(&body));
         body["name"] = json!(format!(
             "{}-{hash}",
-            shortened(&gce::name(&fleet.name, &cluster.name), 54)
+            shortened(&gce::name(&group.name, &cluster.name), 54)
         ));
-        let (label, purpose) = (
-            format!("{}-{hash}", fleet.name),
-            format!(
-                "group {} has {} machines of {}",
-                fleet.name,
-                word(&body["machine_type"]),
-                fleet.image
-            ),
+        let label = format!("{}-{hash}", group.name);
+        let purpose = format!(
+            "group {} has {} machines of {}",
+            group.name,
+            text_or_empty(&body["machine_type"]),
+            group.image
         );
         let block = self
             .add(TEMPLATE, &label, "global/instanceTemplates", body, &purpose)
-            .of_group(&fleet.name)
-            .made_first();
+            .of_group(&group.name)
+            .create_before_destroy();
         block.body["lifecycle"]["ignore_changes"] = windlass_terraform::expression("all");
         Ok(attribute(TEMPLATE, &label, "self_link"))
     }

@@ -6,11 +6,12 @@ use serde_json::{Value, json};
 use windlass_spec::{ClusterId, Role, gce};
 use windlass_terraform::{Module, attribute};
 
-use super::{BUCKET_GRANT, Inputs, Model, bucket_and_path};
+use super::{Inputs, Model};
 use crate::names;
+use crate::names::bucket_and_path;
+use crate::terraform_types::{ACCOUNT_GRANT, BUCKET_GRANT, CUSTOM_ROLE, KEY_GRANT, PROJECT_GRANT};
 
 const ACCOUNT: &str = "google_service_account";
-const CUSTOM_ROLE: &str = "google_project_iam_custom_role";
 const ACCOUNT_USER: &str = "roles/iam.serviceAccountUser";
 const DECRYPTER: &str = "roles/cloudkms.cryptoKeyDecrypter";
 /// Granted on the cluster's own accounts, and never on the project's.
@@ -18,7 +19,7 @@ const ACT_AS: &str = "iam.serviceAccounts.actAs";
 const OF_CONTROL_PLANES: &str = "instances.get instances.list instances.attachDisk instances.setLabels disks.get disks.use disks.setLabels \
     instanceGroupManagers.get instanceGroupManagers.list zoneOperations.get";
 
-/// With the id, since what a deleted account was granted stays under its name.
+/// The name has the cluster's id, because what a deleted account was granted stays under its name.
 fn account_name(label: &str, id: &ClusterId) -> String {
     format!("{label}-{id}")
 }
@@ -30,12 +31,14 @@ fn email(label: &str, id: &ClusterId, project: &str) -> String {
     )
 }
 
-/// What a grant is imported by, so that a deletion finds it even if the command that made it was killed.
+/// What a grant is imported by, so that a deletion finds it even if the command that made it was
+/// killed.
 fn grant_id(resource: &str, role: &str, email: &str) -> String {
     format!("{resource} {role} serviceAccount:{email}")
 }
 
-/// With predefined roles on the project. Returns its address.
+/// Adds a service account with predefined roles on the project, and returns a reference to its
+/// email.
 pub fn add_account(
     module: &mut Module,
     label: &str,
@@ -44,21 +47,22 @@ pub fn add_account(
     roles: &[&str],
 ) -> String {
     let email = email(label, id, project);
-    let body = json!({ "account_id": account_name(label, id), "description": names::mark(id) });
+    let body =
+        json!({ "account_id": account_name(label, id), "description": names::description(id) });
     module
         .add(ACCOUNT, label, body, "what these machines act as")
-        .found_by(format!("projects/{project}/serviceAccounts/{email}"));
+        .imported_by(format!("projects/{project}/serviceAccounts/{email}"));
     for role in roles {
         let granted = format!("roles/{role}");
         let body = json!({ "project": project, "role": granted, "member": member(label) });
         module
             .add(
-                "google_project_iam_member",
+                PROJECT_GRANT,
                 &format!("{label}-{}", role.replace('.', "-")),
                 body,
                 role,
             )
-            .found_by(grant_id(project, &granted, &email));
+            .imported_by(grant_id(project, &granted, &email));
     }
     attribute(ACCOUNT, label, "email")
 }
@@ -69,7 +73,7 @@ fn member(label: &str) -> String {
 
 impl Model<'_> {
     pub(super) fn account(&self, role: Role) -> String {
-        self.given.gce.service_account.clone().unwrap_or(attribute(
+        self.inputs.gce.service_account.clone().unwrap_or(attribute(
             ACCOUNT,
             gce::role_word(role),
             "email",
@@ -79,10 +83,11 @@ impl Model<'_> {
     pub(super) fn identity(&mut self) {
         let Inputs {
             gce, lock, cluster, ..
-        } = self.given;
+        } = self.inputs;
         let roles = [Role::ControlPlane, Role::Node];
         for role in roles.into_iter().filter(|_| gce.service_account.is_none()) {
-            let (label, project) = (gce::role_word(role), &gce.place.project);
+            let label = gce::role_word(role);
+            let project = &gce.location.project;
             let pulls: &[&str] = if self.spec["iam"]["allowContainerRegistry"] == true {
                 &["artifactregistry.reader"]
             } else {
@@ -90,41 +95,39 @@ impl Model<'_> {
             };
             add_account(&mut self.module, label, &lock.id, project, pulls);
             let account_email = email(label, &lock.id, project);
-            let own = OF_CONTROL_PLANES
+            let of_agent = OF_CONTROL_PLANES
                 .split_whitespace()
                 .filter(|_| role == Role::ControlPlane)
-                .map(|own| format!("compute.{own}"));
+                .map(|action| format!("compute.{action}"));
             let of_addons = self
                 .needs
                 .permissions
                 .iter()
-                .filter(|own| own.role == role && own.action != ACT_AS)
-                .map(|own| own.action.clone());
-            let permissions: BTreeSet<String> = own.chain(of_addons).collect();
+                .filter(|permission| permission.role == role && permission.action != ACT_AS)
+                .map(|permission| permission.action.clone());
+            let permissions: BTreeSet<String> = of_agent.chain(of_addons).collect();
             if !permissions.is_empty() {
-                let (name, purpose) = (
-                    format!("windlass_{}_{}", lock.id, label.replace('-', "_")),
-                    "what its agent and its addons do",
-                );
+                let name = format!("windlass_{}_{}", lock.id, label.replace('-', "_"));
+                let purpose = "what its agent and its addons do";
                 let body = json!({ "role_id": name, "title": format!("Windlass {label} {}", lock.id), "permissions": permissions });
                 let role_path = format!("projects/{project}/roles/{name}");
                 self.module
                     .add(CUSTOM_ROLE, label, body, purpose)
-                    .found_by(&role_path);
+                    .imported_by(&role_path);
                 let body = json!({ "project": project, "role": attribute(CUSTOM_ROLE, label, "name"), "member": member(label) });
                 self.module
-                    .add("google_project_iam_member", label, body, purpose)
-                    .found_by(grant_id(project, &role_path, &account_email));
+                    .add(PROJECT_GRANT, label, body, purpose)
+                    .imported_by(grant_id(project, &role_path, &account_email));
             }
             let body = json!({ "service_account_id": attribute(ACCOUNT, label, "name"), "role": ACCOUNT_USER, "member": member(gce::role_word(roles[0])) });
             self.module
                 .add(
-                    "google_service_account_iam_member",
+                    ACCOUNT_GRANT,
                     label,
                     body,
                     "control planes attach disks to these machines",
                 )
-                .found_by(grant_id(
+                .imported_by(grant_id(
                     &format!("projects/{project}/serviceAccounts/{account_email}"),
                     ACCOUNT_USER,
                     &email(gce::role_word(Role::ControlPlane), &lock.id, project),
@@ -140,12 +143,12 @@ impl Model<'_> {
                     json!({ "crypto_key_id": key, "role": DECRYPTER, "member": member(label) });
                 self.module
                     .add(
-                        "google_kms_crypto_key_iam_member",
+                        KEY_GRANT,
                         label,
                         body,
                         "control planes open the cluster's keys",
                     )
-                    .found_by(grant_id(key, DECRYPTER, &account_email));
+                    .imported_by(grant_id(key, DECRYPTER, &account_email));
             }
         }
         let accounts: Value = roles
@@ -159,38 +162,39 @@ impl Model<'_> {
 
     fn storage(&mut self, role: Role) {
         let Inputs {
-            places, lock, gce, ..
-        } = self.given;
+            urls, lock, gce, ..
+        } = self.inputs;
         let label = gce::role_word(role);
-        let folder = |place: &String| format!("{place}/");
+        let folder = |location: &String| format!("{location}/");
         // Each grant has a verb, a predefined role, and the starts of the objects' URLs.
         let grants = match role {
             Role::ControlPlane => {
-                let mut written = vec![folder(&places.reports), folder(&places.dumps)];
+                let mut written = vec![folder(&urls.reports), folder(&urls.dumps)];
                 written.extend(
                     [
                         "etcd/",
                         "private/admissions/",
                         "discovery/control-planes.json",
                     ]
-                    .map(|path| format!("{}/{path}", places.state)),
+                    .map(|path| format!("{}/{path}", urls.state)),
                 );
-                written.push(folder(&places.backups));
+                written.push(folder(&urls.backups));
                 vec![
-                    ("read", "objectViewer", vec![folder(&places.state)]),
+                    ("read", "objectViewer", vec![folder(&urls.state)]),
                     ("write", "objectUser", written),
                 ]
             }
-            // A worker that could read another's signed report could put it back later. Of the predefined roles, only the
-            // legacy writer may replace an object and not read it. A dump is written once, so it can't be replaced at all.
+            // A worker that could read another's signed report could put it back later. Of the
+            // predefined roles, only the legacy writer may replace an object and not read it. A
+            // dump is written once, so it can't be replaced at all.
             Role::Node => vec![
-                ("read", "objectViewer", vec![folder(&places.discovery)]),
-                ("write", "legacyBucketWriter", vec![folder(&places.reports)]),
-                ("dump", "objectCreator", vec![folder(&places.dumps)]),
+                ("read", "objectViewer", vec![folder(&urls.discovery)]),
+                ("write", "legacyBucketWriter", vec![folder(&urls.reports)]),
+                ("dump", "objectCreator", vec![folder(&urls.dumps)]),
             ],
         };
         let title = format!("windlass-{}-{label}", lock.id);
-        let email = email(label, &lock.id, &gce.place.project);
+        let email = email(label, &lock.id, &gce.location.project);
         let mut grant = |bucket: &str, verb: &str, granted: &str, expression: Option<String>| {
             let granted = format!("roles/storage.{granted}");
             let mut id = grant_id(&format!("b/{bucket}"), &granted, &email);
@@ -201,7 +205,8 @@ impl Model<'_> {
                 expression.map(|expression| json!({ "title": title, "expression": expression }));
             let body = json!({ "bucket": bucket, "role": granted, "member": member(label), "condition": condition });
             let purpose = format!("its agent may {verb} there");
-            // A grant can't change, and running agents need the old one until its successor is there.
+            // A grant can't change, and running agents need the old one until its successor is
+            // there.
             self.module
                 .add(
                     BUCKET_GRANT,
@@ -209,19 +214,19 @@ impl Model<'_> {
                     body,
                     &purpose,
                 )
-                .found_by(id)
-                .made_first();
+                .imported_by(id)
+                .create_before_destroy();
         };
         let buckets: BTreeSet<&str> = grants
             .iter()
             .flat_map(|(_, _, urls)| urls)
-            .map(|url| bucket_and_path(url).0)
+            .filter_map(|url| Some(bucket_and_path(url)?.0))
             .collect();
         for bucket in buckets {
             for (verb, granted, urls) in &grants {
                 let paths = urls
                     .iter()
-                    .map(|url| bucket_and_path(url))
+                    .filter_map(|url| bucket_and_path(url))
                     .filter(|(of_url, _)| *of_url == bucket);
                 let tests: Vec<String> = paths
                     .map(|(_, path)| {

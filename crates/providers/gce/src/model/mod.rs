@@ -1,32 +1,30 @@
-//! From a cluster to its module. Everything here is pure.
+//! Turns a cluster into a Terraform module. Everything here is pure.
 
-mod balancer;
 mod dns;
 mod firewall;
 mod groups;
 mod identity;
+mod load_balancer;
 pub(crate) mod network;
 mod startup;
 
 use std::collections::HashMap;
 
 use anyhow::Result;
-pub(crate) use groups::etcd_disks;
-pub use identity::add_account;
 use serde_json::{Value, json};
 use windlass_addons::Needs;
-use windlass_spec::{Cluster, ClusterId, Lock, Place, PodNetwork, gce};
+use windlass_spec::{CloudLocation, Cluster, ClusterId, Lockfile, PodNetwork, gce};
 use windlass_terraform::{Block, Module};
 
 use crate::names;
+use crate::names::bucket_and_path;
+use crate::terraform_types::{MANAGER, is_iam};
 
-pub(crate) const ADDRESS: &str = "google_compute_address";
-pub(crate) const BUCKET_GRANT: &str = "google_storage_bucket_iam_member";
-pub(crate) const MANAGER: &str = "google_compute_instance_group_manager";
-pub(crate) const TEMPLATE: &str = "google_compute_instance_template";
+pub(crate) use groups::etcd_disks;
+pub use identity::add_account;
 
 /// Where the machines find the state, as `gs://` URLs.
-pub(crate) struct Places {
+pub(crate) struct StoreUrls {
     pub state: String,
     pub discovery: String,
     pub keys: String,
@@ -38,19 +36,21 @@ pub(crate) struct Places {
 pub(crate) struct Inputs<'a> {
     pub cluster: &'a Cluster,
     pub gce: &'a gce::Gce,
-    pub lock: &'a Lock,
+    pub lock: &'a Lockfile,
     pub agent: &'a str,
-    pub places: Places,
-    /// Those that the managed groups have now, by name. Absent for the Terraform target.
+    pub urls: StoreUrls,
+    /// The sizes that the managed instance groups have now, by name. This is absent for the
+    /// Terraform target.
     pub sizes: Option<HashMap<String, u64>>,
-    /// The Cloud DNS zone of the API's record. Absent for the Terraform target, whose file looks it up.
+    /// The Cloud DNS zone of the API's record. Absent for the Terraform target, whose file looks it
+    /// up.
     pub dns_zone: Option<String>,
-    /// The module that was applied or handed out last.
+    /// The module that was last applied or written to files.
     pub previous: &'a Module,
 }
 
 struct Model<'a> {
-    given: &'a Inputs<'a>,
+    inputs: &'a Inputs<'a>,
     /// The cluster's `spec`, with each value in its one proper form.
     spec: &'a Value,
     links: network::Links,
@@ -59,8 +59,8 @@ struct Model<'a> {
 }
 
 /// A module with nothing but Google's provider.
-pub fn provider(cluster: &Cluster, place: &Place) -> Module {
-    let settings = json!({ "project": place.project, "region": place.region, "compute_custom_endpoint": place.endpoint, "add_terraform_attribution_label": false });
+pub fn provider(cluster: &Cluster, location: &CloudLocation) -> Module {
+    let settings = json!({ "project": location.project, "region": location.region, "compute_custom_endpoint": location.endpoint, "add_terraform_attribution_label": false });
     Module::of(
         "google",
         7,
@@ -69,7 +69,8 @@ pub fn provider(cluster: &Cluster, place: &Place) -> Module {
     )
 }
 
-/// The operator's, from the cluster and then from `more`, and those that make a resource ours.
+/// A resource's labels: the operator's, from the cluster and then from `more`, and those that prove
+/// its owner.
 pub fn labels(cluster: &Cluster, id: &ClusterId, more: &Value) -> Value {
     let given = [&cluster.addons.spec["cloudLabels"], more]
         .into_iter()
@@ -89,28 +90,26 @@ pub fn labels(cluster: &Cluster, id: &ClusterId, more: &Value) -> Value {
         .collect()
 }
 
-pub(crate) fn model(given: &Inputs) -> Result<Module> {
-    let (
-        Inputs {
-            cluster, gce, lock, ..
-        },
-        mut module,
-    ) = (given, provider(given.cluster, &given.gce.place));
+pub(crate) fn model(inputs: &Inputs) -> Result<Module> {
+    let Inputs {
+        cluster, gce, lock, ..
+    } = inputs;
+    let mut module = provider(cluster, &gce.location);
     let aliases = (cluster.network.provider == PodNetwork::Gce).then_some(cluster.network.pods);
     let links = network::add_network(
         &mut module,
-        &network::Site {
+        &network::ClusterNetwork {
             name: &cluster.name,
             id: &lock.id,
-            place: &gce.place,
+            location: &gce.location,
         },
         &gce.subnets,
         aliases,
     );
     let outputs = [
         ("cluster_name", json!(cluster.name)),
-        ("project", json!(gce.place.project)),
-        ("region", json!(gce.place.region)),
+        ("project", json!(gce.location.project)),
+        ("region", json!(gce.location.region)),
     ];
     module.outputs.extend(
         outputs
@@ -122,7 +121,7 @@ pub(crate) fn model(given: &Inputs) -> Result<Module> {
             .map(|(name, value)| (name.into(), value)),
     );
     let mut model = Model {
-        given,
+        inputs,
         spec: &cluster.addons.spec,
         links,
         needs: windlass_addons::needs(cluster),
@@ -131,19 +130,20 @@ pub(crate) fn model(given: &Inputs) -> Result<Module> {
     model.firewall();
     model.identity();
     model.groups()?;
-    model.balancer();
+    model.load_balancer();
     Ok(model.module)
 }
 
-/// With the object that puts the new configs into effect, once the groups and their rights are as those need them.
-pub(crate) fn with_publication(mut module: Module, places: &Places, proposal: &str) -> Module {
+/// Adds the object that puts the new configs into effect, once the groups and their rights are as
+/// those need them.
+pub(crate) fn with_publication(mut module: Module, urls: &StoreUrls, proposal: &str) -> Module {
     let needs = module
         .blocks
         .iter()
-        .filter(|own| own.kind == MANAGER || own.kind.contains("_iam_"))
-        .map(|own| own.identity.clone())
+        .filter(|block| block.kind == MANAGER || is_iam(&block.kind))
+        .map(|block| block.identity.clone())
         .collect();
-    let (bucket, path) = bucket_and_path(&places.state);
+    let (bucket, path) = bucket_and_path(&urls.state).unwrap_or_default();
     let body =
         json!({ "bucket": bucket, "name": format!("{path}/proposal.json"), "content": proposal });
     module
@@ -152,23 +152,9 @@ pub(crate) fn with_publication(mut module: Module, places: &Places, proposal: &s
     module
 }
 
-fn bucket_and_path(place: &str) -> (&str, &str) {
-    place
-        .trim_start_matches("gs://")
-        .split_once('/')
-        .unwrap_or_default()
-}
-
 impl Model<'_> {
-    fn site(&self) -> network::Site<'_> {
-        network::Site {
-            name: &self.given.cluster.name,
-            id: &self.given.lock.id,
-            place: &self.given.gce.place,
-        }
-    }
-
-    /// In the cluster's own project, and under kOps' name unless `body` has one. `collection` is as in its URL.
+    /// Adds a resource in the cluster's project, under kOps' name for it unless `body` has a name.
+    /// `collection` is the part of its URL between the project and the name.
     fn add(
         &mut self,
         kind: &str,
@@ -179,22 +165,22 @@ impl Model<'_> {
     ) -> &mut Block {
         let Inputs {
             cluster, lock, gce, ..
-        } = self.given;
-        let site = network::Site {
+        } = self.inputs;
+        let cluster_network = network::ClusterNetwork {
             name: &cluster.name,
             id: &lock.id,
-            place: &gce.place,
+            location: &gce.location,
         };
-        site.add(
+        cluster_network.add(
             &mut self.module,
             [kind, label],
-            [&gce.place.project, collection],
+            [&gce.location.project, collection],
             body,
             purpose,
         )
     }
 
     fn in_region(&self, collection: &str) -> String {
-        format!("regions/{}/{collection}", self.site().place.region)
+        format!("regions/{}/{collection}", self.inputs.gce.location.region)
     }
 }

@@ -4,29 +4,29 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use serde_json::{Value, json};
-use windlass_spec::{ClusterId, ClusterName, Place, RegionalSubnet, gce};
+use windlass_spec::{CloudLocation, ClusterId, ClusterName, RegionalSubnet, gce};
+use windlass_terraform::json::text_or_empty;
 use windlass_terraform::{Block, Module, attribute};
 
 use crate::names;
+use crate::terraform_types::{NAT, NETWORK, SUBNET};
 
-pub(crate) const NETWORK: &str = "google_compute_network";
-pub(crate) const SUBNET: &str = "google_compute_subnetwork";
 const ROUTER: &str = "google_compute_router";
 
-pub struct Site<'a> {
+pub struct ClusterNetwork<'a> {
     pub name: &'a ClusterName,
     pub id: &'a ClusterId,
-    pub place: &'a Place,
+    pub location: &'a CloudLocation,
 }
 
 /// How other resources name these.
 pub struct Links {
     pub network: String,
-    /// By the manifest's names.
+    /// The key is the subnet's name in the manifest.
     pub subnets: BTreeMap<String, String>,
 }
 
-impl Site<'_> {
+impl ClusterNetwork<'_> {
     /// With the cluster's mark, and under kOps' name unless `body` has one.
     pub(crate) fn add<'m>(
         &self,
@@ -36,32 +36,33 @@ impl Site<'_> {
         body: Value,
         purpose: &str,
     ) -> &'m mut Block {
-        let other = (project != self.place.project).then_some(project);
-        let mut whole = json!({ "name": gce::name(label, self.name), "project": other, "description": names::mark(self.id) });
+        let other = (project != self.location.project).then_some(project);
+        let mut whole = json!({ "name": gce::name(label, self.name), "project": other, "description": names::description(self.id) });
         windlass_addons::merge(&mut whole, body);
         let id = format!(
             "projects/{project}/{collection}/{}",
-            crate::api::word(&whole["name"])
+            text_or_empty(&whole["name"])
         );
-        module.add(kind, label, whole, purpose).found_by(id)
+        module.add(kind, label, whole, purpose).imported_by(id)
     }
 }
 
 /// `aliases` is the range of the pods, if they get their addresses from the subnet.
 pub fn add_network(
     module: &mut Module,
-    site: &Site,
+    cluster: &ClusterNetwork,
     subnets: &[RegionalSubnet],
     aliases: Option<impl Display>,
 ) -> Links {
-    let ((project, borrowed), region) = (site.place.network(), &site.place.region);
-    let network = borrowed.map_or(attribute(NETWORK, "own", "self_link"), |name| {
+    let (project, shared) = cluster.location.network();
+    let region = &cluster.location.region;
+    let network = shared.map_or(attribute(NETWORK, "own", "self_link"), |name| {
         format!("projects/{project}/global/networks/{name}")
     });
-    if borrowed.is_none() {
+    if shared.is_none() {
         let body =
-            json!({ "name": gce::network_name(site.name), "auto_create_subnetworks": false });
-        site.add(
+            json!({ "name": gce::network_name(cluster.name), "auto_create_subnetworks": false });
+        cluster.add(
             module,
             [NETWORK, "own"],
             [project, "global/networks"],
@@ -69,7 +70,8 @@ pub fn add_network(
             "the cluster's network",
         );
     }
-    let (collection, mut links) = (format!("regions/{region}/subnetworks"), BTreeMap::new());
+    let collection = format!("regions/{region}/subnetworks");
+    let mut links = BTreeMap::new();
     for subnet in subnets {
         let link = subnet
             .id
@@ -79,14 +81,14 @@ pub fn add_network(
             });
         links.insert(subnet.name.clone(), link);
         let Some(range) = subnet.range else {
-            module.borrowed.push((SUBNET.into(), subnet.name.clone()));
+            module.shared.push((SUBNET.into(), subnet.name.clone()));
             continue;
         };
         let secondary = aliases
             .as_ref()
-            .map(|pods| json!({ "range_name": gce::name("pods", site.name), "ip_cidr_range": pods.to_string() }));
+            .map(|pods| json!({ "range_name": gce::name("pods", cluster.name), "ip_cidr_range": pods.to_string() }));
         let body = json!({ "network": network, "region": region, "ip_cidr_range": range, "private_ip_google_access": true, "secondary_ip_range": secondary });
-        site.add(
+        cluster.add(
             module,
             [SUBNET, &subnet.name],
             [project, &collection],
@@ -94,34 +96,33 @@ pub fn add_network(
             &format!("the machines' addresses, {range}"),
         );
     }
-    let translated = subnets.iter().filter(|own| own.has_nat).map(
-        |own| json!({ "name": links[&own.name], "source_ip_ranges_to_nat": ["ALL_IP_RANGES"] }),
+    let translated = subnets.iter().filter(|subnet| subnet.has_nat).map(
+        |subnet| json!({ "name": links[&subnet.name], "source_ip_ranges_to_nat": ["ALL_IP_RANGES"] }),
     );
-    let (translated, routers) = (
-        translated.collect::<Vec<_>>(),
-        format!("regions/{region}/routers"),
-    );
+    let translated = translated.collect::<Vec<_>>();
+    let routers = format!("regions/{region}/routers");
     if !translated.is_empty() {
         let purpose = "the way out of private subnets";
-        site.add(
+        cluster.add(
             module,
             [ROUTER, "nat"],
             [project, &routers],
             json!({ "network": network, "region": region }),
             purpose,
         );
-        // With the default of 64 fixed ports, all pods of a node together could hold only 64 connections to one address.
+        // With the default of 64 fixed ports, all pods of a node together could hold only 64
+        // connections to one address.
         let body = json!({
             "enable_dynamic_port_allocation": true, "min_ports_per_vm": 64, "enable_endpoint_independent_mapping": false,
             "description": null, "router": attribute(ROUTER, "nat", "name"), "region": region, "subnetwork": translated,
             "nat_ip_allocate_option": "AUTO_ONLY", "source_subnetwork_ip_ranges_to_nat": "LIST_OF_SUBNETWORKS",
         });
-        site.add(
+        cluster.add(
             module,
-            ["google_compute_router_nat", "nat"],
+            [NAT, "nat"],
             [
                 project,
-                &format!("{routers}/{}", gce::name("nat", site.name)),
+                &format!("{routers}/{}", gce::name("nat", cluster.name)),
             ],
             body,
             purpose,

@@ -1,46 +1,44 @@
-//! What a machine runs at every boot. It holds no secret, no authority and no Kubernetes version.
+//! What a machine runs at every boot. It holds no secret, no CA and no Kubernetes version.
 
 use anyhow::Result;
 use serde_json::json;
-use windlass_node::{Boot, Identity, agent_unit, paths};
+use windlass_protocol::{Boot, Identity, agent_unit, paths};
+use windlass_provider::shell_quote;
 use windlass_spec::PodNetwork;
-use windlass_spec::gce::Fleet;
+use windlass_spec::gce::MachineGroup;
 
 use super::{Inputs, Model};
-use crate::machine::Settings;
+use crate::boot_settings::Settings;
 
-/// Below the one folder of `/mnt` that every image lets us write.
+/// etcd's disks are mounted here. `/mnt/disks` is the one folder of `/mnt` that is writable on
+/// every image.
 const DISKS: &str = "/mnt/disks/windlass";
 
-fn quoted(text: &str) -> String {
-    format!("'{}'", text.replace('\'', r"'\''"))
-}
-
 impl Model<'_> {
-    pub(super) fn boot(&self, fleet: &Fleet) -> Boot {
+    pub(super) fn boot(&self, group: &MachineGroup) -> Boot {
         let Inputs {
-            places,
+            urls,
             lock,
             cluster,
             gce,
             ..
-        } = self.given;
+        } = self.inputs;
         let identity =
-            self.member(fleet)
+            self.member(group)
                 .map_or(Identity::Cloud, |member| Identity::ControlPlane {
-                    state: places.state.clone(),
-                    keys: places.keys.clone(),
+                    state: urls.state.clone(),
+                    keys: urls.keys.clone(),
                     member: member.clone(),
                     disk: DISKS.into(),
-                    backups: places.backups.clone(),
+                    backups: urls.backups.clone(),
                 });
         let settings = Settings {
             cluster: cluster.name.clone(),
-            project: gce.place.project.clone(),
-            endpoint: gce.place.endpoint.clone(),
+            project: gce.location.project.clone(),
+            endpoint: gce.location.endpoint.clone(),
         };
         let [discovery, reports, dumps] =
-            [&places.discovery, &places.reports, &places.dumps].map(String::clone);
+            [&urls.discovery, &urls.reports, &urls.dumps].map(String::clone);
         Boot {
             cluster_id: lock.id.clone(),
             name: String::new(),
@@ -53,48 +51,48 @@ impl Model<'_> {
         }
     }
 
-    pub(super) fn script(&self, fleet: &Fleet) -> Result<String> {
+    pub(super) fn script(&self, group: &MachineGroup) -> Result<String> {
         let Inputs {
             gce,
-            places,
+            urls,
             agent,
             cluster,
             ..
-        } = self.given;
-        let (download, checksum) = match gce.agents.get(&fleet.architecture) {
-            Some(own) => (
-                format!("curl -fsSL {}", quoted(&own.url)),
-                own.sha256.as_str(),
+        } = self.inputs;
+        let (download, checksum) = match gce.agents.get(&group.architecture) {
+            Some(pinned) => (
+                format!("curl -fsSL {}", shell_quote(&pinned.url)),
+                pinned.sha256.as_str(),
             ),
             None => (
                 format!(
                     "from_bucket {}",
-                    quoted(&format!(
+                    shell_quote(&format!(
                         "{}/agents/{agent}",
-                        places.discovery.trim_start_matches("gs://")
+                        urls.discovery.trim_start_matches("gs://")
                     ))
                 ),
                 *agent,
             ),
         };
-        let boot = String::from_utf8(windlass_state::encode(&self.boot(fleet)))?;
+        let boot = String::from_utf8(windlass_state::encode(&self.boot(group)))?;
         let lines = [
-            Some(if fleet.is_container_optimized() {
+            Some(if group.is_container_optimized() {
                 "unseal".into()
             } else {
                 "install_nft".into()
             }),
             Some("hide_metadata".into()),
             (cluster.network.provider == PodNetwork::Gce).then(|| "leave_aliases_to_pods".into()),
-            fleet.spec["localSSDs"]
+            group.spec["localSSDs"]
                 .as_u64()
                 .filter(|count| *count > 0)
                 .map(|count| format!("mount_local_disks {count}")),
-            Some(format!("put {} {}", paths::BOOT, quoted(&boot))),
+            Some(format!("put {} {}", paths::BOOT, shell_quote(&boot))),
             Some(format!(
                 "put {} {}",
                 paths::AGENT_UNIT,
-                quoted(&agent_unit())
+                shell_quote(&agent_unit())
             )),
             Some(format!("run_agent {} {checksum} {download}", paths::AGENT)),
         ];

@@ -1,5 +1,5 @@
-//! Containers' cgroups. They are named by the cluster's id, so all of a cluster's processes can be found and ended
-//! without any record, however a command was interrupted.
+//! Containers' cgroups. They are named by the cluster's id, so all of a cluster's processes can be
+//! found and killed without any record, however a command was interrupted.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -8,14 +8,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, kill_process};
-use windlass_node::CgroupVersion;
+use windlass_protocol::CgroupVersion;
 use windlass_spec::ClusterId;
 
 use super::system;
 
 const ROOT: &str = "/sys/fs/cgroup";
 const PREFIX: &str = "windlass";
-const PATIENCE: Duration = Duration::from_secs(60);
+const KILL_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) fn version() -> Result<CgroupVersion> {
     CgroupVersion::detect(&fs::read_to_string("/proc/self/mounts")?).context(
@@ -39,41 +39,45 @@ pub(super) fn path(id: &ClusterId, container: &str, with_systemd: bool) -> Strin
 }
 
 fn belongs(name: &str, id: &ClusterId, container: Option<&str>) -> bool {
-    let own = name
-        .strip_prefix(&format!("{PREFIX}-{id}-"))
-        .map(|own| own.strip_suffix(".scope").unwrap_or(own));
-    own.is_some_and(|own| container.is_none_or(|container| container == own))
+    let Some(suffix) = name.strip_prefix(&format!("{PREFIX}-{id}-")) else {
+        return false;
+    };
+    let found = suffix.strip_suffix(".scope").unwrap_or(suffix);
+    container.is_none_or(|container| container == found)
 }
 
-/// Ends the processes of one container, or of all the cluster's, and removes their cgroups.
+/// Kills the processes of one container, or of all the cluster's, and removes their cgroups.
 pub(super) fn destroy(id: &ClusterId, container: Option<&str>) -> Result<()> {
     version()?;
     let start = Instant::now();
-    let mut tops = Vec::new();
+    let mut cgroups = Vec::new();
     find(
         Path::new(ROOT),
         &|name| belongs(name, id, container),
-        &mut tops,
+        &mut cgroups,
     );
-    let scopes: Vec<_> = tops
+    let scopes: Vec<_> = cgroups
         .iter()
-        .filter(|top| top.extension().is_some_and(|end| end == "scope"))
-        .filter_map(|top| top.file_name())
+        .filter(|cgroup| cgroup.extension().is_some_and(|end| end == "scope"))
+        .filter_map(|cgroup| cgroup.file_name())
         .collect();
-    tops.iter().for_each(|top| kill(top));
+    for cgroup in &cgroups {
+        kill(cgroup);
+    }
     if !scopes.is_empty() {
-        // Else systemd may still have the scope when the container starts again. One that is gone is no error.
+        // Otherwise systemd may still have the scope when the container starts again. One that is
+        // gone is no error.
         let _ = system::run(system::command("systemctl").arg("stop").args(&scopes), "");
     }
-    for top in &tops {
-        while let Err(error) = remove(top) {
+    for cgroup in &cgroups {
+        while let Err(error) = remove(cgroup) {
             ensure!(
-                start.elapsed() < PATIENCE,
+                start.elapsed() < KILL_TIMEOUT,
                 "processes in {} do not end: {error}",
-                top.display()
+                cgroup.display()
             );
-            std::thread::sleep(Duration::from_millis(10));
-            kill(top);
+            system::pause_briefly();
+            kill(cgroup);
         }
     }
     Ok(())
@@ -124,10 +128,8 @@ mod tests {
 
     #[test]
     fn only_this_clusters_cgroups_are_ours() {
-        let (id, other) = (
-            ClusterId::from_random([1; 8]),
-            ClusterId::from_random([2; 8]),
-        );
+        let id = ClusterId::from_random([1; 8]);
+        let other = ClusterId::from_random([2; 8]);
         // runc names the scope of `slice:prefix:name` `prefix-name.scope`.
         let scope = path(&id, "node-a-1", true)
             .replace("system.slice:", "")

@@ -6,12 +6,12 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, getrlimit};
 
-use super::oci::Description;
+use super::oci::ContainerSpec;
 use super::{cgroups, folder, system, toolbox};
 use crate::layout::{Layout, Process, Run, inode_of, last_lines};
-use crate::request::Source;
+use crate::request::StateSource;
 
-/// To be run in the toolbox.
+/// Returns a runc command. It must be run in the toolbox, because the host may have no runc.
 pub(super) fn runc(layout: &Layout) -> Command {
     let mut command = system::command("runc");
     command.arg("--root").arg(layout.runtime.join("runc"));
@@ -19,11 +19,11 @@ pub(super) fn runc(layout: &Layout) -> Command {
     command
 }
 
-/// The sole right to change a container.
+/// A container that this process has locked, so that no other changes it meanwhile.
 pub(super) struct Container<'a> {
     layout: &'a Layout,
     name: &'a str,
-    _turn: File,
+    _lock: File,
 }
 
 impl<'a> Container<'a> {
@@ -32,11 +32,11 @@ impl<'a> Container<'a> {
         Ok(Self {
             layout,
             name,
-            _turn: system::lock(&layout.runtime.join("locks").join(name))?,
+            _lock: system::lock(&layout.runtime.join("locks").join(name))?,
         })
     }
 
-    /// Ends the container, and removes all that belongs to its run.
+    /// Kills the container, and removes all that belongs to its run.
     pub fn stop(&self) -> Result<()> {
         cgroups::destroy(&self.layout.id, Some(self.name))?;
         system::remove_all(&self.layout.runtime.join("runc").join(self.name))?;
@@ -44,11 +44,9 @@ impl<'a> Container<'a> {
     }
 
     /// Makes the container's namespaces. Its command does not run until [`Container::start`].
-    pub fn create(&self, description: &Description, stdin: Stdio) -> Result<Process> {
-        let (bundle, console) = (
-            self.layout.bundle(self.name),
-            self.layout.console(self.name),
-        );
+    pub fn create(&self, spec: &ContainerSpec, stdin: Stdio) -> Result<Process> {
+        let bundle = self.layout.bundle(self.name);
+        let console = self.layout.console(self.name);
         let cgroups_path = cgroups::path(&self.layout.id, self.name, cgroups::host_has_systemd());
         let open_files = getrlimit(Resource::Nofile)
             .maximum
@@ -56,7 +54,7 @@ impl<'a> Container<'a> {
             .min(1 << 20);
         system::write(
             &bundle.join("config.json"),
-            description.to_json(&cgroups_path, open_files).to_string(),
+            spec.to_json(&cgroups_path, open_files).to_string(),
         )?;
         // The container keeps these streams, so they must not be the caller's pipes or terminal.
         let log = File::options().create(true).append(true).open(&console)?;
@@ -87,8 +85,9 @@ impl<'a> Container<'a> {
         })
     }
 
-    /// Notes which folder the container has mounted, so that a plan can tell when another has taken its place.
-    pub fn record_state_folder(&self, source: &Source) -> Result<()> {
+    /// Notes which folder the container has mounted, so that a plan can tell when another has taken
+    /// its place.
+    pub fn record_state_folder(&self, source: &StateSource) -> Result<()> {
         system::write_record(
             &self.layout.state_folder_record(self.name),
             &inode_of(&source.discovery()),

@@ -10,42 +10,42 @@ use windlass_state::documents::discovery;
 
 use super::{cgroups, image, system};
 use crate::layout::{CLUSTERS, FolderRecord, Layout, entries, read_record};
-use crate::request::{Owner, Source, Stock};
+use crate::request::{FolderContents, Owner, StateSource};
 
-/// Only the owner gets in: the machines' disks hold keys, and programs that are setuid root.
+/// Only the owner gets in: the machines' disks hold keys, and binaries that are setuid root.
 fn make_private(folder: &Path, owner: Owner) -> Result<()> {
     let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
     made.and_then(|()| chown(folder, Some(owner.user), Some(owner.group)))
         .with_context(|| format!("can't make {}", folder.display()))
 }
 
-pub(super) fn make(layout: &Layout, stock: &Stock) -> Result<()> {
+pub(super) fn make(layout: &Layout, contents: &FolderContents) -> Result<()> {
     fs::create_dir_all(CLUSTERS)?;
-    make_private(&layout.home, stock.owner)?;
-    // Running machines have the cache mounted, and pinned ones need older programs, so it only grows.
-    for folder in stock
-        .programs
-        .iter()
-        .filter(|folder| !layout.cache().join(folder).exists())
-    {
-        let (from, staging) = (
-            stock.cache.join(folder),
-            layout.cache().join("programs/partial"),
-        );
+    make_private(&layout.home, contents.owner)?;
+    // Running machines have the cache mounted, and pinned ones need older binaries, so it only
+    // grows.
+    for folder in &contents.binary_folders {
+        let target = layout.cache().join(folder);
+        if target.exists() {
+            continue;
+        }
+        let source = contents.cache.join(folder);
+        let staging = layout.cache().join("programs/partial");
         system::remove_all(&staging)?;
         fs::create_dir_all(&staging)?;
-        entries(&from)?
-            .iter()
-            .try_for_each(|file| link_or_copy(&from.join(file), &staging.join(file)))?;
-        fs::rename(staging, layout.cache().join(folder))?;
+        for file in entries(&source)? {
+            link_or_copy(&source.join(&file), &staging.join(&file))?;
+        }
+        fs::rename(staging, target)?;
     }
-    // The machines' disks are overlays on the image that they have.
+    // The machines' disks are overlays on the cluster's image, so a newer image must not replace
+    // it.
     let present = read_record::<FolderRecord>(&layout.folder_record())?.map(|record| record.image);
     let image = present
         .filter(|image| image.exists())
-        .map_or_else(|| image::unpack(&stock.image_archive), Ok)?;
+        .map_or_else(|| image::unpack(&contents.image_archive), Ok)?;
     let record = FolderRecord {
-        origin: stock.origin.clone(),
+        origin: contents.origin.clone(),
         image,
     };
     system::write_record(&layout.folder_record(), &record)?;
@@ -55,7 +55,8 @@ pub(super) fn make(layout: &Layout, stock: &Stock) -> Result<()> {
 fn link_or_copy(from: &Path, to: &Path) -> Result<()> {
     let copy = |_| {
         fs::copy(from, to)?;
-        // The cache's receipts hold the time, and a program with another would be hashed at every boot.
+        // The cache's receipts hold the time, and a binary with another would be hashed at every
+        // boot.
         let file = fs::File::open(to)?;
         file.set_modified(fs::metadata(from)?.modified()?)
             .and_then(|()| file.sync_all())
@@ -84,10 +85,11 @@ pub(super) fn make_runtime(layout: &Layout) -> Result<()> {
     )
 }
 
-/// The agent from the cluster's state, checked and executable.
-pub(super) fn agent(layout: &Layout, source: &Source) -> Result<PathBuf> {
+/// Copies the agent from the cluster's state, checks it, and returns the path of the executable
+/// copy.
+pub(super) fn agent(layout: &Layout, source: &StateSource) -> Result<PathBuf> {
     let folder = layout.home.join("agents");
-    let _turn = system::lock(&folder)?;
+    let _lock = system::lock(&folder)?;
     let path = folder.join(&source.agent);
     if !path.exists() {
         let stored =

@@ -11,15 +11,16 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process_group};
 use windlass_assets::sha256_of_file;
 
-use super::{caller_is_gone, system, tell};
+use super::{caller, system};
 use crate::image::{FINISH, PACKAGES, SUITE};
 use crate::layout::{CLUSTERS, FolderRecord, IMAGES, Layout, entries, read_record};
+use crate::reply::Reply;
 use crate::request::Owner;
 
 /// debootstrap verifies Debian's signatures, and is told to fail if it can't.
 pub(super) fn build(archive: &Path, owner: Owner, proxies: &[(String, String)]) -> Result<()> {
     let work = Path::new(IMAGES).with_file_name("image-build");
-    let _turn = system::lock(&work)?;
+    let _lock = system::lock(&work)?;
     fs::set_permissions(&work, fs::Permissions::from_mode(0o700))?;
     let root = work.join("root");
     system::remove_all(&root)?;
@@ -29,7 +30,7 @@ pub(super) fn build(archive: &Path, owner: Owner, proxies: &[(String, String)]) 
 
 fn bootstrap(root: &Path, proxies: &[(String, String)]) -> Result<()> {
     let (reader, writer) = std::io::pipe()?;
-    // In namespaces of its own, so that its mounts and its processes end with it.
+    // It runs in namespaces of its own, so that its mounts and its processes end with it.
     let mut child = system::command("unshare")
         .args(["--mount", "--pid", "--fork", "--kill-child", "--mount-proc"])
         .args([
@@ -47,23 +48,24 @@ fn bootstrap(root: &Path, proxies: &[(String, String)]) -> Result<()> {
         .process_group(0)
         .spawn()
         .context("can't run unshare")?;
+    // debootstrap takes a minute, so it is killed if the command that asked for it ends meanwhile.
     let group = Pid::from_child(&child);
     let watchdog = std::sync::Arc::new(());
     let is_running = std::sync::Arc::downgrade(&watchdog);
     std::thread::spawn(move || {
-        if caller_is_gone(None) && is_running.upgrade().is_some() {
+        if caller::wait_for_end() && is_running.upgrade().is_some() {
             let _ = kill_process_group(group, Signal::KILL);
         }
     });
-    let mut complaints = Vec::new();
+    let mut errors = Vec::new();
     for line in BufReader::new(reader).lines().map_while(Result::ok) {
         match line.strip_prefix("I: ") {
-            Some(progress) => tell(progress),
-            None => complaints.push(line),
+            Some(progress) => Reply::Progress(progress.into()).send(),
+            None => errors.push(line),
         }
     }
     drop(watchdog);
-    let lacks_key = complaints.iter().any(|line| line.contains("unknown key"));
+    let lacks_key = errors.iter().any(|line| line.contains("unknown key"));
     let hint = if lacks_key {
         "\nhint: install a debian-archive-keyring that is new enough for Debian 13"
     } else {
@@ -72,13 +74,13 @@ fn bootstrap(root: &Path, proxies: &[(String, String)]) -> Result<()> {
     ensure!(
         child.wait()?.success(),
         "debootstrap failed: {}{hint}",
-        complaints[complaints.len().saturating_sub(5)..].join("; ")
+        errors[errors.len().saturating_sub(5)..].join("; ")
     );
     system::run(system::command("chroot").arg(root).arg("/bin/sh"), FINISH)
 }
 
 fn pack(root: &Path, archive: &Path, owner: Owner) -> Result<()> {
-    tell("packing");
+    Reply::Progress("packing".into()).send();
     let staging = archive.with_added_extension("partial");
     let checksum = archive.with_added_extension("sha256");
     let _ = fs::remove_file(&checksum);
@@ -101,12 +103,12 @@ fn pack(root: &Path, archive: &Path, owner: Owner) -> Result<()> {
     Ok(fs::rename(staging, checksum)?)
 }
 
-/// The folder that holds the archive's contents.
+/// Unpacks the archive, unless that is done, and returns the folder with its contents.
 pub(super) fn unpack(archive: &Path) -> Result<PathBuf> {
     let checksum = archive.with_added_extension("sha256");
     let sum = fs::read_to_string(&checksum)
         .with_context(|| format!("can't read {}", checksum.display()))?;
-    // The outer folder is closed to users, because the image has programs that are setuid root.
+    // The outer folder is closed to users, because the image has binaries that are setuid root.
     let folder = Path::new(IMAGES).join(windlass_spec::Revision::of(&sum).as_str());
     if folder.exists() {
         return Ok(folder);
@@ -154,7 +156,7 @@ pub(super) fn prune(current: &Path) -> Result<()> {
         .map(|name| Path::new(IMAGES).join(name))
         .filter(|image| !used.contains(image))
     {
-        // Under its own name, an image must be whole.
+        // It is renamed first, because an image that is found under its name counts as complete.
         if image != partial {
             system::remove_all(&partial)?;
             fs::rename(image, &partial)?;

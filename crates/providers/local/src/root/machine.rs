@@ -10,17 +10,17 @@ use std::process::Stdio;
 use anyhow::{Context, Result, ensure};
 use ipnet::Ipv4Net;
 use rustix::mount::{MountFlags, mount};
-use windlass_node::{Boot, CgroupVersion, Identity, paths};
 use windlass_pki::JoinToken;
+use windlass_protocol::{Boot, CgroupVersion, Identity, paths};
 use windlass_spec::{Instance, Network};
 
 use super::container::{Container, runc};
-use super::oci::{Description, NetworkNamespace, bind, machine_capabilities};
+use super::oci::{ContainerSpec, NetworkNamespace, bind, machine_capabilities};
 use super::remount::{self, Bind};
 use super::toolbox::{self, below};
 use super::{cgroups, folder, network, system};
 use crate::layout::{Layout, MachineRecord, Run, entries, machine_container, read_record};
-use crate::request::Source;
+use crate::request::{MachineStart, StateSource};
 
 const STATE: &str = "/mnt/windlass/state";
 const KEYS: &str = "/mnt/windlass/keys";
@@ -33,8 +33,9 @@ const TOKEN: &str = "/etc/windlass/token.json";
 /// An overlay can't be the upper layer of another, and these hold the pods' overlays and volumes.
 const OFF_THE_OVERLAY: [&str; 2] = ["/var/lib/containerd", "/var/lib/kubelet"];
 
-/// The machine's first process. Only the network's sysctls are the machine's own, so the rest become read-only, and
-/// kubelet, which insists on six global ones, finds files that hold the values it wants.
+/// The machine's first process. Only the network's sysctls are the machine's own, so the rest
+/// become read-only, and kubelet, which insists on six global ones, finds files that hold the
+/// values it wants.
 const INIT: &str = r#"
 set -eu
 mount --bind /proc/sys /proc/sys
@@ -52,21 +53,23 @@ mount --make-rshared /
 exec /usr/lib/systemd/systemd "$@"
 "#;
 
-pub(super) fn start(
-    layout: &Layout,
-    instance: &Instance,
-    network: &Network,
-    source: &Source,
-    anew: bool,
-    backups: &Path,
-    token: Option<&JoinToken>,
-) -> Result<()> {
+pub(super) fn start(layout: &Layout, request: &MachineStart) -> Result<()> {
+    let MachineStart {
+        instance,
+        network,
+        source,
+        backups,
+        ..
+    } = request;
     let name = machine_container(&instance.name);
     let container = Container::lock(layout, &name)?;
     let replaceable = replaceable_binds(layout, instance, source, backups)?;
-    if !anew && let Some(run) = layout.running(&name)? {
+    if !request.erases_root_disk
+        && let Some(run) = layout.running(&name)?
+    {
         remount::refresh(run.process, &replaceable)?;
-        // Also if nothing was out of date: a killed command may have mounted a new agent, and not started it.
+        // The agent restarts even if no mount was out of date, because a killed command may have
+        // mounted a new agent, and not started it.
         let restart = [
             "exec",
             &name,
@@ -78,14 +81,22 @@ pub(super) fn start(
         toolbox::with(layout, None, || system::run(runc(layout).args(restart), ""))?;
         return container.record_state_folder(source);
     }
-    // First, so that two machines never have one etcd disk.
+    // The old container stops first, so that two machines never have one etcd disk.
     container.stop()?;
-    let (home, bundle) = (layout.machines().join(&instance.name), layout.bundle(&name));
-    if anew {
+    let home = layout.machines().join(&instance.name);
+    let bundle = layout.bundle(&name);
+    if request.erases_root_disk {
         erase(layout, &instance.name)?;
     }
-    let (holder, address) = (network::holder(layout)?, next_address(layout, network)?);
-    provision(layout, instance, network, token, &home.join("root"))?;
+    let holder = network::holder(layout)?;
+    let address = next_address(layout, network)?;
+    provision(
+        layout,
+        instance,
+        network,
+        request.token.as_ref(),
+        &home.join("root"),
+    )?;
     system::write_record(
         &layout.machine_record(&instance.name),
         &MachineRecord {
@@ -95,7 +106,8 @@ pub(super) fn start(
 
     let mut mounts = vec![
         bind(&layout.cache(), paths::CACHE, false),
-        // A folder of its own, so that it can't write a dump under another node's name.
+        // Each machine has a folder of its own, so that it can't write a dump under another node's
+        // name.
         bind(
             &windlass_state::Prefix::in_folder(layout.dumps())
                 .below(&instance.name)
@@ -103,10 +115,14 @@ pub(super) fn start(
             DUMPS,
             true,
         ),
-        bind(&made(bundle.join("report"))?, REPORT, true),
+        bind(&create_folder(bundle.join("report"))?, REPORT, true),
     ];
     for path in OFF_THE_OVERLAY {
-        mounts.push(bind(&made(below(home.join("volumes"), path))?, path, true));
+        mounts.push(bind(
+            &create_folder(below(home.join("volumes"), path))?,
+            path,
+            true,
+        ));
     }
     mounts.extend(
         replaceable
@@ -119,16 +135,16 @@ pub(super) fn start(
             bind(&layout.disks().join(member), DISK, true),
         ]);
     }
-    let description = Description {
+    let spec = ContainerSpec {
         root: mount_root(layout, &home, &bundle)?,
         command: init_command(cgroups::version()?),
         capabilities: machine_capabilities(rustix::thread::capabilities(None)?.permitted.bits()),
         network: NetworkNamespace::New,
         mounts,
         hostname: Some(instance.name.clone()),
-        gives_way: instance.etcd_member.is_none(),
+        has_low_priority: instance.etcd_member.is_none(),
     };
-    let process = container.create(&description, Stdio::null())?;
+    let process = container.create(&spec, Stdio::null())?;
     network::plug(layout, holder, process, address, network)?;
     container.start()?;
     container.record_state_folder(source)?;
@@ -140,11 +156,12 @@ pub(super) fn start(
     })
 }
 
-/// The agent, which a new Windlass replaces, and the folders of the store, which may be put back from a copy.
+/// Returns the mounts whose source can be replaced while the machine runs: the agent, which a new
+/// Windlass replaces, and the folders of the store, which may be put back from a copy.
 fn replaceable_binds(
     layout: &Layout,
     instance: &Instance,
-    source: &Source,
+    source: &StateSource,
     backups: &Path,
 ) -> Result<Vec<Bind>> {
     let is_control_plane = instance.etcd_member.is_some();
@@ -210,13 +227,14 @@ fn init_command(cgroups: CgroupVersion) -> Vec<String> {
         .collect()
 }
 
-fn made(folder: PathBuf) -> Result<PathBuf> {
+fn create_folder(folder: PathBuf) -> Result<PathBuf> {
     fs::create_dir_all(&folder)
         .with_context(|| format!("can't make {}", folder.display()))
         .map(|()| folder)
 }
 
-/// Writes what a cloud's user data would, into the overlay's upper layer. At every boot, since a crash may have cut it short.
+/// Writes what a cloud's user data would, into the overlay's upper layer. It does so at every boot,
+/// because a crash may have cut it short.
 fn provision(
     layout: &Layout,
     instance: &Instance,
@@ -248,7 +266,7 @@ fn provision(
     let machine_id = format!("{}{}\n", layout.id, windlass_spec::Revision::of(name));
     let files = [
         (paths::BOOT, windlass_state::encode(&boot)),
-        (paths::AGENT_UNIT, windlass_node::agent_unit().into()),
+        (paths::AGENT_UNIT, windlass_protocol::agent_unit().into()),
         ("/etc/hostname", format!("{name}\n").into()),
         (
             "/etc/hosts",
@@ -265,7 +283,7 @@ fn provision(
         let _ = fs::remove_file(below(root, path));
         system::write(&below(root, path), contents)?;
     }
-    let enabled = made(below(root, "/etc/systemd/system/multi-user.target.wants"))?
+    let enabled = create_folder(below(root, "/etc/systemd/system/multi-user.target.wants"))?
         .join("windlass-agent.service");
     let _ = fs::remove_file(&enabled);
     symlink(paths::AGENT_UNIT, enabled)?;
@@ -278,20 +296,19 @@ fn provision(
     Ok(())
 }
 
-/// Mounts the overlay where only this process and the machine see it, so that it ends with the machine.
+/// Mounts the overlay where only this process and the machine see it, so that it ends with the
+/// machine.
 fn mount_root(layout: &Layout, home: &Path, bundle: &Path) -> Result<PathBuf> {
-    let (lower, upper, work) = (
-        folder::record(layout)?.root(),
-        home.join("root"),
-        made(home.join("work"))?,
-    );
+    let lower = folder::record(layout)?.root();
+    let upper = home.join("root");
+    let work = create_folder(home.join("work"))?;
     let options = CString::new(format!(
         "lowerdir={},upperdir={},workdir={}",
         lower.display(),
         upper.display(),
         work.display()
     ))?;
-    let root = made(bundle.join("root"))?;
+    let root = create_folder(bundle.join("root"))?;
     toolbox::use_private_mounts()?;
     mount("overlay", &root, "overlay", MountFlags::empty(), options.as_c_str()).with_context(|| {
         format!(
@@ -304,7 +321,7 @@ fn mount_root(layout: &Layout, home: &Path, bundle: &Path) -> Result<PathBuf> {
 
 /// As in a cloud, a machine gets a new address at every boot, and nothing may count on the old one.
 fn next_address(layout: &Layout, network: &Network) -> Result<Ipv4Addr> {
-    let _turn = system::lock(&layout.machines())?;
+    let _lock = system::lock(&layout.machines())?;
     let path = layout.home.join("last-address.json");
     let mut taken = vec![network::gateway(network)];
     for instance in entries(&layout.machines())? {
@@ -314,14 +331,18 @@ fn next_address(layout: &Layout, network: &Network) -> Result<Ipv4Addr> {
                 .and_then(|run| run.address),
         );
     }
-    let address = following(network.nodes, read_record(&path)?, &taken)
+    let address = next_free_address(network.nodes, read_record(&path)?, &taken)
         .with_context(|| format!("{} is full", network.nodes))?;
     system::write_record(&path, &address)?;
     File::open(&layout.home)?.sync_all()?;
     Ok(address)
 }
 
-fn following(range: Ipv4Net, last: Option<Ipv4Addr>, taken: &[Ipv4Addr]) -> Option<Ipv4Addr> {
+fn next_free_address(
+    range: Ipv4Net,
+    last: Option<Ipv4Addr>,
+    taken: &[Ipv4Addr],
+) -> Option<Ipv4Addr> {
     let later = range.hosts().skip_while(|address| Some(*address) <= last);
     later
         .chain(range.hosts())
@@ -336,11 +357,14 @@ mod tests {
     fn addresses_go_round_and_pass_over_those_in_use() {
         let at = |last: u8| Ipv4Addr::new(10, 0, 0, last);
         let range = "10.0.0.0/29".parse().unwrap();
-        assert_eq!(following(range, None, &[at(1)]), Some(at(2)));
-        assert_eq!(following(range, Some(at(4)), &[at(1)]), Some(at(5)));
-        assert_eq!(following(range, Some(at(6)), &[at(1), at(2)]), Some(at(3)));
+        assert_eq!(next_free_address(range, None, &[at(1)]), Some(at(2)));
+        assert_eq!(next_free_address(range, Some(at(4)), &[at(1)]), Some(at(5)));
         assert_eq!(
-            following(range, Some(at(6)), &[1, 2, 3, 4, 5, 6].map(at)),
+            next_free_address(range, Some(at(6)), &[at(1), at(2)]),
+            Some(at(3))
+        );
+        assert_eq!(
+            next_free_address(range, Some(at(6)), &[1, 2, 3, 4, 5, 6].map(at)),
             None
         );
     }

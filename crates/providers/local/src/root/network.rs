@@ -1,9 +1,10 @@
-//! A cluster's network: a bridge in a namespace of its own, and the two ways between it and the host.
+//! A cluster's network: a bridge in a namespace of its own, and the two ways between it and the
+//! host.
 //!
-//! The host gets no link, route, rule or sysctl. The balancer has a listening socket from the host's namespace, and
-//! the egress is an ordinary process there.
+//! The host gets no link, route, rule or sysctl. The load balancer has a listening socket from the
+//! host's namespace, and the egress is an ordinary process there.
 
-use std::fs::{self};
+use std::fs;
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -14,23 +15,28 @@ use anyhow::{Context, Result, ensure};
 use windlass_spec::Network;
 
 use super::container::Container;
-use super::oci::{Description, NetworkNamespace, bind, virtual_mount};
+use super::oci::{ContainerSpec, NetworkNamespace, bind, virtual_mount};
 use super::{folder, system, toolbox};
 use crate::firewall;
-use crate::layout::{BALANCER, EGRESS, Layout, NETWORK, Process, Run, last_lines};
-use crate::request::Source;
+use crate::layout::{Layout, Process, Run, Service, last_lines};
+use crate::request::StateSource;
 
-pub(super) const BALANCER_DISCOVERY: &str = "/run/discovery";
-/// The link to slirp4netns, and its resolver. Link-local, so that it hides no real address and overlaps no range.
+const NETWORK: &str = Service::Network.container();
+const LOAD_BALANCER: &str = Service::LoadBalancer.container();
+const EGRESS: &str = Service::Egress.container();
+pub(super) const LOAD_BALANCER_DISCOVERY: &str = "/run/discovery";
+/// The range of the link to slirp4netns. It is link-local, so that it hides no real address and
+/// overlaps no range.
 const EGRESS_RANGE: &str = "169.254.53.0/24";
 const EGRESS_RESOLVER: &str = "169.254.53.3";
-const EGRESS_PATIENCE: Duration = Duration::from_secs(30);
+const EGRESS_START_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The machines' router and resolver.
 pub(super) fn gateway(network: &Network) -> Ipv4Addr {
     (network.nodes.network().to_bits() + 1).into()
 }
 
+/// Returns the process that holds the cluster's network namespace.
 pub(super) fn holder(layout: &Layout) -> Result<Process> {
     Ok(layout
         .running(NETWORK)?
@@ -46,27 +52,29 @@ fn nft(rules: &str) -> Result<()> {
     system::run(system::command("nft").args(["--file", "-"]), rules)
 }
 
-pub(super) fn service(
+/// Describes a container that is not a machine: the image, read-only, with no capabilities.
+pub(super) fn service_spec(
     layout: &Layout,
     command: &[&str],
     network: NetworkNamespace,
-) -> Result<Description> {
+) -> Result<ContainerSpec> {
     let command = command
         .iter()
         .map(|&argument| argument.to_owned())
         .collect();
-    Ok(Description {
+    Ok(ContainerSpec {
         root: folder::record(layout)?.root(),
         command,
         capabilities: Vec::new(),
         network,
         mounts: Vec::new(),
         hostname: None,
-        gives_way: false,
+        has_low_priority: false,
     })
 }
 
-/// The namespace lives as long as its holder, a process that does nothing, so no mount is needed to keep it.
+/// The namespace lives as long as its holder, a process that does nothing, so no mount is needed to
+/// keep it.
 pub(super) fn start(layout: &Layout, network: &Network) -> Result<()> {
     let container = Container::lock(layout, NETWORK)?;
     if layout.running(NETWORK)?.is_some() {
@@ -74,20 +82,19 @@ pub(super) fn start(layout: &Layout, network: &Network) -> Result<()> {
     }
     container.stop()?;
     let process = container.create(
-        &service(layout, &["catatonit", "-P"], NetworkNamespace::New)?,
+        &service_spec(layout, &["catatonit", "-P"], NetworkNamespace::New)?,
         Stdio::null(),
     )?;
     container.start()?;
-    let (
-        gateway,
-        Network {
-            nodes,
-            pods,
-            services,
-            ..
-        },
-    ) = (gateway(network), network);
-    // Without an address of its own, a bridge takes that of a port, and changes it when the port goes.
+    let gateway = gateway(network);
+    let Network {
+        nodes,
+        pods,
+        services,
+        ..
+    } = network;
+    // Without an address of its own, a bridge takes that of a port, and changes it when the port
+    // goes.
     let links = format!(
         "link add bridge0 address 02:77:6c:00:00:01 type bridge
          address add {gateway}/{} dev bridge0
@@ -112,7 +119,7 @@ pub(super) fn start(layout: &Layout, network: &Network) -> Result<()> {
         fs::write("/proc/sys/net/ipv4/ip_forward", "1")?;
         // In an isolated cluster, every attempt to get out should fail at once.
         fs::write("/proc/sys/net/ipv4/icmp_ratemask", "0")?;
-        // There only if the kernel has br_netfilter loaded.
+        // This file exists only if the kernel has br_netfilter loaded.
         let _ = fs::write("/proc/sys/net/bridge/bridge-nf-call-iptables", "0");
         ip(&links)?;
         nft(&rules)
@@ -139,18 +146,19 @@ pub(super) fn plug(
         machine.pid
     );
     toolbox::with(layout, Some(holder), || ip(&outer))?;
-    let (length, gateway) = (network.nodes.prefix_len(), gateway(network));
+    let length = network.nodes.prefix_len();
+    let gateway = gateway(network);
     let inner = format!(
         "address add {address}/{length} dev eth0\nlink set eth0 up\nroute add default via {gateway}\n"
     );
     toolbox::with(layout, Some(machine), || ip(&inner))
 }
 
-pub(super) fn start_balancer(layout: &Layout, port: u16, source: &Source) -> Result<()> {
-    let container = Container::lock(layout, BALANCER)?;
-    // A balancer that works stays until its successor has a port.
+pub(super) fn start_load_balancer(layout: &Layout, port: u16, source: &StateSource) -> Result<()> {
+    let container = Container::lock(layout, LOAD_BALANCER)?;
+    // A load balancer on another port keeps running until the new port is known to be free.
     if layout
-        .running(BALANCER)?
+        .running(LOAD_BALANCER)?
         .is_none_or(|run| run.port == Some(port))
     {
         container.stop()?;
@@ -160,18 +168,18 @@ pub(super) fn start_balancer(layout: &Layout, port: u16, source: &Source) -> Res
         .with_context(|| format!("can't listen on 127.0.0.1:{port}\n{hint}"))?;
     container.stop()?;
     let holder = holder(layout)?;
-    let mut description = service(
+    let mut spec = service_spec(
         layout,
         &["/run/windlass", "local", "balancer"],
         NetworkNamespace::Join(holder.network_namespace()),
     )?;
-    // To read the discovery prefix, which is the operator's alone.
-    description.capabilities = vec!["DAC_OVERRIDE"];
-    description.mounts = vec![
+    // Only the operator may read the discovery prefix.
+    spec.capabilities = vec!["DAC_OVERRIDE"];
+    spec.mounts = vec![
         bind(&folder::agent(layout, source)?, "/run/windlass", false),
-        bind(&source.discovery(), BALANCER_DISCOVERY, false),
+        bind(&source.discovery(), LOAD_BALANCER_DISCOVERY, false),
     ];
-    let process = container.create(&description, OwnedFd::from(listener).into())?;
+    let process = container.create(&spec, OwnedFd::from(listener).into())?;
     container.start()?;
     container.record_state_folder(source)?;
     container.record(&Run {
@@ -196,22 +204,23 @@ pub(super) fn start_egress(layout: &Layout) -> Result<()> {
 
 fn start_slirp4netns(layout: &Layout, container: &Container, holder: Process) -> Result<()> {
     container.stop()?;
-    // slirp4netns passes DNS to the host's resolver, a loopback one too. The file's folder is mounted, not the file,
-    // because network managers replace it when the host changes networks.
+    // slirp4netns passes DNS to the host's resolver, a loopback one too. The file's folder is
+    // mounted, not the file, because network managers replace it when the host changes networks.
     let resolver = fs::canonicalize("/etc/resolv.conf").unwrap_or("/etc/resolv.conf".into());
-    // Before `--enable-ipv6` is added here, the firewall needs rules for the clouds' IPv6 metadata addresses.
+    // Before `--enable-ipv6` is added here, the firewall needs rules for the clouds' IPv6 metadata
+    // addresses.
     let script = format!(
         "ln -s \"/run/resolver/$0\" /etc/resolv.conf && exec slirp4netns --configure --cidr={EGRESS_RANGE} \
          --disable-host-loopback --enable-seccomp --netns-type=path /run/network tap0"
     );
     let file = resolver.file_name().unwrap_or_default().to_string_lossy();
-    let mut description = service(
+    let mut spec = service_spec(
         layout,
         &["sh", "-c", &script, &file],
         NetworkNamespace::Host,
     )?;
-    description.capabilities = vec!["SYS_ADMIN", "NET_ADMIN"];
-    description.mounts = vec![
+    spec.capabilities = vec!["SYS_ADMIN", "NET_ADMIN"];
+    spec.mounts = vec![
         virtual_mount("tmpfs", "/etc", "mode=755"),
         bind(
             resolver.parent().unwrap_or(Path::new("/etc")),
@@ -220,19 +229,19 @@ fn start_slirp4netns(layout: &Layout, container: &Container, holder: Process) ->
         ),
         bind(&holder.network_namespace(), "/run/network", true),
     ];
-    let process = container.create(&description, Stdio::null())?;
+    let process = container.create(&spec, Stdio::null())?;
     container.start()?;
 
     let start = Instant::now();
     while !fs::read_to_string(format!("/proc/{}/net/route", holder.pid))?.contains("tap0\t00000000")
     {
-        let is_hopeful = process.is_alive() && start.elapsed() < EGRESS_PATIENCE;
+        let may_still_start = process.is_alive() && start.elapsed() < EGRESS_START_TIMEOUT;
         ensure!(
-            is_hopeful,
+            may_still_start,
             "slirp4netns does not start: {}",
             last_lines(&layout.console(EGRESS)).join("; ")
         );
-        std::thread::sleep(Duration::from_millis(10));
+        system::pause_briefly();
     }
     container.record(&Run {
         process,

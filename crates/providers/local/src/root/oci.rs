@@ -1,4 +1,4 @@
-//! Containers' descriptions, as runc reads them.
+//! A container's OCI runtime spec, as runc reads it.
 
 use std::path::{Path, PathBuf};
 
@@ -7,15 +7,16 @@ use serde_json::{Value, json};
 use super::system::PATH;
 use super::toolbox::host_path;
 
-/// By their numbers.
+/// The kernel's capabilities, in the order of their numbers.
 const CAPABILITIES: &str = "CHOWN DAC_OVERRIDE DAC_READ_SEARCH FOWNER FSETID KILL SETGID SETUID SETPCAP LINUX_IMMUTABLE \
     NET_BIND_SERVICE NET_BROADCAST NET_ADMIN NET_RAW IPC_LOCK IPC_OWNER SYS_MODULE SYS_RAWIO SYS_CHROOT SYS_PTRACE \
     SYS_PACCT SYS_ADMIN SYS_BOOT SYS_NICE SYS_RESOURCE SYS_TIME SYS_TTY_CONFIG MKNOD LEASE AUDIT_WRITE AUDIT_CONTROL \
     SETFCAP MAC_OVERRIDE MAC_ADMIN SYSLOG WAKE_ALARM BLOCK_SUSPEND AUDIT_READ PERFMON BPF CHECKPOINT_RESTORE";
-/// The clock and the audit system are the host's.
+/// A machine gets none of these, because the clock and the audit system are the host's.
 const WITHHELD: [&str; 3] = ["SYS_TIME", "AUDIT_CONTROL", "AUDIT_READ"];
 
-/// A machine's capabilities: those of the `host`, as a bit set, since asking for any other fails.
+/// Returns a machine's capabilities. They are among those in the bit set `host`, because asking for
+/// any other fails.
 pub(super) fn machine_capabilities(host: u64) -> Vec<&'static str> {
     let held = CAPABILITIES
         .split_whitespace()
@@ -32,17 +33,18 @@ pub(super) enum NetworkNamespace {
     Host,
 }
 
-pub(super) struct Description {
+pub(super) struct ContainerSpec {
     pub root: PathBuf,
     pub command: Vec<String>,
     pub capabilities: Vec<&'static str>,
     pub network: NetworkNamespace,
-    /// Besides `/proc`, `/dev` and `/run`.
+    /// The mounts other than `/proc`, `/dev` and `/run`.
     pub mounts: Vec<Value>,
     /// A machine has one, and with it a writable root, cgroups of its own and every device.
     pub hostname: Option<String>,
-    /// It gets less of a busy processor. Workers do, because all of them depend on the control plane.
-    pub gives_way: bool,
+    /// Whether it gets a smaller share of a busy CPU. Workers do, because all of them depend on the
+    /// control plane.
+    pub has_low_priority: bool,
 }
 
 pub(super) fn bind(source: &Path, destination: &str, writable: bool) -> Value {
@@ -53,7 +55,7 @@ pub(super) fn virtual_mount(kind: &str, destination: &str, options: &str) -> Val
     json!({ "destination": destination, "type": kind, "source": kind, "options": options.split(',').collect::<Vec<_>>() })
 }
 
-impl Description {
+impl ContainerSpec {
     pub fn to_json(&self, cgroups_path: &str, open_files: u64) -> Value {
         let is_machine = self.hostname.is_some();
         let mut mounts = vec![
@@ -102,13 +104,14 @@ impl Description {
                 "args": self.command,
                 "cwd": "/",
                 "user": { "uid": 0, "gid": 0 },
-                "env": [format!("PATH={}:{PATH}", windlass_node::paths::BIN), "HOME=/root", "container=windlass"],
+                "env": [format!("PATH={}:{PATH}", windlass_protocol::paths::BIN), "HOME=/root", "container=windlass"],
                 "capabilities": { "bounding": capabilities, "effective": capabilities, "permitted": capabilities },
                 "rlimits": [{ "type": "RLIMIT_NOFILE", "soft": open_files, "hard": open_files }],
                 "noNewPrivileges": !is_machine,
             },
             "mounts": mounts,
-            // A container's init ignores the signal with which the host's systemd stops a scope at shutdown.
+            // A container's init ignores the signal with which the host's systemd stops a scope at
+            // shutdown.
             "annotations": {
                 "org.systemd.property.TimeoutStopUSec": "uint64 5000000",
                 "org.systemd.property.CollectMode": "'inactive-or-failed'",
@@ -116,9 +119,10 @@ impl Description {
             "linux": {
                 "cgroupsPath": cgroups_path,
                 "namespaces": namespaces,
-                // kubelet insists on a /dev/kmsg. It gets the null device, because the kernel's log is the host's.
+                // kubelet insists on a /dev/kmsg. It gets the null device, because the kernel's log
+                // is the host's.
                 "devices": [device("/dev/kmsg", 1, 3), device("/dev/net/tun", 10, 200), device("/dev/fuse", 10, 229)],
-                "resources": { "devices": if is_machine { vec![all] } else { vec![all, tun] }, "cpu": self.gives_way.then(|| json!({ "shares": 256 })) },
+                "resources": { "devices": if is_machine { vec![all] } else { vec![all, tun] }, "cpu": self.has_low_priority.then(|| json!({ "shares": 256 })) },
             },
         })
     }
@@ -135,14 +139,14 @@ mod tests {
             capabilities.contains(&"SYS_ADMIN") && capabilities.contains(&"CHECKPOINT_RESTORE")
         );
         assert!(!capabilities.contains(&"SYS_RESOURCE") && !capabilities.contains(&"SYS_TIME"));
-        let machine = Description {
+        let machine = ContainerSpec {
             root: "/root".into(),
             command: vec!["init".into()],
             capabilities,
             network: NetworkNamespace::New,
             mounts: vec![bind(Path::new("/a"), "/b", false)],
             hostname: Some("node".into()),
-            gives_way: true,
+            has_low_priority: true,
         };
         let spec: oci_spec::runtime::Spec =
             serde_json::from_value(machine.to_json("path", 1024)).unwrap();

@@ -1,4 +1,5 @@
-//! Pointing a running machine's bind mounts at files and folders that have been replaced on the host.
+//! Pointing a running machine's bind mounts at files and folders that have been replaced on the
+//! host.
 
 use std::fs::{self, File};
 use std::os::fd::AsFd;
@@ -20,7 +21,8 @@ pub(super) struct Bind {
 }
 
 impl Bind {
-    /// A bind mount keeps to the file that it was made from, even after that is deleted or moved away.
+    /// A bind mount keeps to the file that it was made from, even after that is deleted or moved
+    /// away.
     fn is_current(&self, machine: Process) -> Result<bool> {
         let wanted = fs::metadata(&self.source)
             .with_context(|| format!("can't read {}", self.source.display()))?;
@@ -29,9 +31,10 @@ impl Bind {
             .is_ok_and(|mounted| (mounted.dev(), mounted.ino()) == (wanted.dev(), wanted.ino())))
     }
 
-    /// For a thread of its own, which ends up in the machine's mount namespace.
+    /// This must run on a thread of its own, because that ends up in the machine's mount namespace.
     fn mount_in(&self, machine: Process) -> Result<()> {
-        // Otherwise the copy would be a peer of the host's mount, and the machine's mounts would show on the host.
+        // Otherwise the copy would be a peer of the host's mount, and the machine's mounts would
+        // show on the host.
         toolbox::use_private_mounts()?;
         let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
         let copy = rustix::mount::open_tree(CWD, &self.source, flags)?;

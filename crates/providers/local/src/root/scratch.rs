@@ -1,67 +1,71 @@
 //! A container that lives just long enough to read a snapshot of etcd.
 
+use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Stdio;
-use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
+use windlass_protocol::Contents;
 
 use super::container::Container;
-use super::network::service;
+use super::network::service_spec;
 use super::oci::{NetworkNamespace, bind};
 use super::system;
 use crate::layout::{Layout, last_lines};
+use crate::reply::Reply;
 
 const NAME: &str = "scratch";
+const ETCD_MOUNT: &str = "/run/etcd";
 
-/// `etcd` is the folder of etcd's programs, on the host unless it `is_in_image`. Returns the container's last words.
+/// `etcd` is the folder of etcd's binaries. It is on the host, unless `is_in_image` is set.
 pub(super) fn examine(
     layout: &Layout,
     snapshot: &Path,
     etcd: &Path,
     is_in_image: bool,
-) -> Result<String> {
+) -> Result<Contents> {
     let container = Container::lock(layout, NAME)?;
     container.stop()?;
-    let program = if is_in_image {
+    let etcd_folder = if is_in_image {
         etcd
     } else {
-        Path::new("/run/etcd")
-    }
-    .join("etcd")
-    .display()
-    .to_string();
-    let mut description = service(
-        layout,
-        &[
-            "/run/windlass",
-            "node",
-            "examine",
-            &program,
-            "/run/snapshot.db",
-        ],
-        NetworkNamespace::New,
-    )?;
-    // To read the snapshot, which is the operator's alone.
-    description.capabilities = vec!["DAC_OVERRIDE"];
-    description.mounts = vec![
+        Path::new(ETCD_MOUNT)
+    };
+    let etcd_binary = etcd_folder.join("etcd").display().to_string();
+    let command = [
+        "/run/windlass",
+        "local",
+        "examine",
+        &etcd_binary,
+        "/run/snapshot.db",
+    ];
+    let mut spec = service_spec(layout, &command, NetworkNamespace::New)?;
+    // Only the operator may read the snapshot.
+    spec.capabilities = vec!["DAC_OVERRIDE"];
+    spec.mounts = vec![
         bind(&std::env::current_exe()?, "/run/windlass", false),
         bind(snapshot, "/run/snapshot.db", false),
     ];
-    description
-        .mounts
-        .extend((!is_in_image).then(|| bind(etcd, "/run/etcd", false)));
+    if !is_in_image {
+        spec.mounts.push(bind(etcd, ETCD_MOUNT, false));
+    }
     // An earlier run that was killed may have left its database.
     let data = layout.disks().join(NAME);
     system::remove_all(&data)?;
-    std::fs::create_dir_all(&data)?;
-    std::fs::set_permissions(&data, std::fs::Permissions::from_mode(0o700))?;
-    description.mounts.push(bind(&data, "/run/scratch", true));
-    let process = container.create(&description, Stdio::null())?;
+    fs::create_dir_all(&data)?;
+    fs::set_permissions(&data, Permissions::from_mode(0o700))?;
+    spec.mounts.push(bind(&data, "/run/scratch", true));
+
+    let process = container.create(&spec, Stdio::null())?;
     container.start()?;
     while process.is_alive() {
-        std::thread::sleep(Duration::from_millis(20));
+        system::pause_briefly();
     }
-    Ok(last_lines(&layout.console(NAME)).join(" "))
+    let console = last_lines(&layout.console(NAME));
+    match console.iter().rev().find_map(|line| Reply::parse(line)) {
+        Some(Reply::Examined(contents)) => Ok(contents),
+        Some(Reply::Failed(failure)) => Err(failure.into_error()),
+        Some(Reply::Started | Reply::Progress(_)) | None => bail!("{}", console.join(" ")),
+    }
 }

@@ -5,36 +5,45 @@ use std::io::{ErrorKind, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
 pub(super) const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// A command with none of the operator's environment, so that it does the same with and without sudo.
-pub(super) fn command(program: impl AsRef<std::ffi::OsStr>) -> Command {
-    let mut command = Command::new(program);
+/// Pauses between two looks at `/proc` or `/sys`. The helper is synchronous, each look is cheap,
+/// and every launch and termination of a machine waits for one, so the pause is short and fixed.
+pub(super) fn pause_briefly() {
+    std::thread::sleep(Duration::from_millis(10));
+}
+
+/// Returns a command with none of the operator's environment, so that it does the same with and
+/// without sudo.
+pub(super) fn command(binary: impl AsRef<std::ffi::OsStr>) -> Command {
+    let mut command = Command::new(binary);
     command.env_clear().env("PATH", PATH);
     command
 }
 
-/// Runs a command with `input` on its standard input. The error has its message.
+/// Runs a command with `input` on its standard input. If it fails, the error has its standard
+/// error.
 pub(super) fn run(command: &mut Command, input: &str) -> Result<()> {
-    let program = command.get_program().display().to_string();
+    let binary = command.get_program().display().to_string();
     let child = command
         .stdin(Stdio::piped())
         .stdout(Stdio::null())
         .stderr(Stdio::piped())
         .spawn();
-    let mut child = child.with_context(|| format!("can't run {program}"))?;
-    let _ = child
-        .stdin
-        .take()
-        .map(|mut stdin| stdin.write_all(input.as_bytes()));
+    let mut child = child.with_context(|| format!("can't run {binary}"))?;
+    if let Some(mut stdin) = child.stdin.take() {
+        // If the command has stopped reading, its exit status says why.
+        let _ = stdin.write_all(input.as_bytes());
+    }
     let output = child.wait_with_output()?;
     ensure!(
         output.status.success(),
-        "{program} failed: {}",
+        "{binary} failed: {}",
         String::from_utf8_lossy(&output.stderr).trim()
     );
     Ok(())

@@ -1,5 +1,5 @@
-//! The node image as the privileged steps' toolbox: its runc, `ip` and `nft` run with its own libraries, so the host
-//! needs none of them, in any version.
+//! The node image as the privileged steps' toolbox: its runc, `ip` and `nft` run with its own
+//! libraries, so the host needs none of them, in any version.
 
 use std::fs::{self, File};
 use std::os::fd::AsFd;
@@ -14,9 +14,9 @@ use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space}
 use super::folder;
 use crate::layout::{Layout, Process};
 
-/// The host's root, from inside.
+/// Where the host's root is mounted inside the toolbox.
 const HOST: &str = "/mnt";
-/// These are the host's, under their own names.
+/// The toolbox has these folders of the host at their usual paths.
 const SHARED: [&str; 4] = ["/proc", "/sys", "/dev", "/run"];
 
 pub(super) fn below(root: impl AsRef<Path>, path: impl AsRef<Path>) -> PathBuf {
@@ -24,7 +24,8 @@ pub(super) fn below(root: impl AsRef<Path>, path: impl AsRef<Path>) -> PathBuf {
     root.as_ref().join(path.strip_prefix("/").unwrap_or(path))
 }
 
-/// What a path of the host is called inside the toolbox. Links are resolved first, since absolute ones would mislead.
+/// What a path of the host is called inside the toolbox. Links are resolved first, since absolute
+/// ones would mislead.
 pub(super) fn host_path(path: &Path) -> PathBuf {
     let path = fs::canonicalize(path).unwrap_or(path.to_owned());
     if SHARED.iter().any(|shared| path.starts_with(shared)) {
@@ -36,7 +37,8 @@ pub(super) fn host_path(path: &Path) -> PathBuf {
 
 /// Gives this thread mounts of its own, which end with the last process that has them.
 pub(super) fn use_private_mounts() -> Result<()> {
-    // SAFETY: only unsharing the file table can break Rust's guarantees, and this unshares the mounts.
+    // SAFETY: only unsharing the file table can break Rust's guarantees, and this unshares the
+    // mounts.
     unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }
         .context("can't make a mount namespace")?;
     mount_change(
@@ -55,7 +57,8 @@ pub(super) fn enter(layout: &Layout) -> Result<()> {
         SHARED
             .into_iter()
             .try_for_each(|shared| mount_bind_recursive(shared, below(&root, shared)))?;
-        // Not chroot: a container made from inside one would have the host's root above its own.
+        // chroot would not do, because a container made from inside one would have the host's root
+        // above its own.
         rustix::process::pivot_root(&root, below(&root, HOST))?;
         rustix::process::chdir("/")?;
         // runc takes the first cgroup mounts that it finds.
@@ -64,7 +67,8 @@ pub(super) fn enter(layout: &Layout) -> Result<()> {
     pivot().context("can't enter the node image")
 }
 
-/// Runs `work` in the toolbox, and in the network namespace of `network` if given, on a thread of its own.
+/// Runs `work` in the toolbox, and in the network namespace of `network` if given, on a thread of
+/// its own.
 pub(super) fn with<T: Send>(
     layout: &Layout,
     network: Option<Process>,

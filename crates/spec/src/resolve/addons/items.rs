@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use super::super::assets::parse_url;
-use super::super::field::Field;
-use super::SECTIONS;
-use crate::addons::{AddonItem, PodNetwork};
-use crate::cluster::Network;
+use crate::addons::AddonItem;
 use crate::diagnostic::{Code, Diagnostics};
 use crate::fields::parse_duration;
+use crate::manifest::Field;
+use crate::manifest::readers::parse_url;
 use crate::names::check_dns_name;
+use crate::network::{Network, PodNetwork};
+use crate::platform::Platform;
 
 /// Helm's limit.
 const MAX_NAME: usize = 53;
@@ -23,7 +23,8 @@ pub(super) fn resolve(
     cni: &Field,
     found: &mut Diagnostics,
 ) -> BTreeMap<String, AddonItem> {
-    let (mut items, mut places) = (BTreeMap::new(), Vec::new());
+    let mut items = BTreeMap::new();
+    let mut fields = Vec::new();
     for field in list
         .items()
         .into_iter()
@@ -36,14 +37,15 @@ pub(super) fn resolve(
         else {
             continue;
         };
-        let section = SECTIONS
-            .iter()
-            .find(|(.., releases)| releases.contains(&name.as_str()))
-            .map(|(path, ..)| path);
-        let is_own = ["repository", "content"]
+        let section = Platform::all_addon_sections()
+            .into_iter()
+            .find(|section| section.releases.contains(&name.as_str()))
+            .map(|section| section.path);
+        let brings_chart = ["repository", "content"]
             .iter()
             .any(|key| field.get(key).is_set());
-        if let Some(section) = section.filter(|_| !enabled.contains(name.as_str()) && !is_own) {
+        if let Some(section) = section.filter(|_| !enabled.contains(name.as_str()) && !brings_chart)
+        {
             field
                 .get("name")
                 .invalid(found, format!("{name} is not switched on"))
@@ -60,9 +62,9 @@ pub(super) fn resolve(
                 .invalid(found, format!("there is another item named {name}"))
                 .hint("join the two");
         }
-        places.push((name, field));
+        fields.push((name, field));
     }
-    for (name, field) in &places {
+    for (name, field) in &fields {
         for other in field.get("after").items() {
             let text = other.text().unwrap_or_default();
             if !items.contains_key(&text) && !enabled.contains(text.as_str()) {
@@ -205,7 +207,7 @@ fn objects(text: &str) -> Result<Vec<Value>, String> {
             &object["metadata"]["name"],
         ]
         .iter()
-        .all(|own| own.is_string())
+        .all(|value| value.is_string())
     };
     match objects.iter().position(|object| !is_whole(object)) {
         Some(index) => Err(format!(

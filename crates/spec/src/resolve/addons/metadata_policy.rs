@@ -5,9 +5,10 @@
 
 use serde_json::Value;
 
-use crate::addons::{Addons, PodNetwork};
-use crate::cluster::Cloud;
+use crate::addons::Addons;
 use crate::names::KubernetesVersion;
+use crate::network::PodNetwork;
+use crate::platform::Platform;
 
 /// Whether the manifest pins a release to a version from before `line`.
 fn is_pinned_before(addons: &Addons, release: &str, section: &Value, line: (u32, u32)) -> bool {
@@ -45,18 +46,9 @@ fn has_calico_bpf_that_can_enforce_it(addons: &Addons) -> bool {
             .any(|release| is_pinned_before(addons, release, section, (3, 32)))
 }
 
-/// On AWS, a group can let its pods use the node's role on purpose.
-fn lets_pods_reach_imds(group: &Value) -> bool {
-    let options = &group["instanceMetadata"];
-    options["httpTokens"] == "optional" || options["httpPutResponseHopLimit"].as_u64() > Some(1)
-}
-
-pub(super) fn is_wanted(addons: &Addons, cloud: Option<Cloud>, network: PodNetwork) -> bool {
-    let must_hide_metadata = match cloud {
-        Some(Cloud::Gce) => true,
-        Some(Cloud::Aws) => !addons.groups.values().any(lets_pods_reach_imds),
-        _ => false,
-    };
+pub(super) fn is_wanted(addons: &Addons, platform: Option<Platform>, network: PodNetwork) -> bool {
+    let must_hide_metadata = platform
+        .is_some_and(|platform| (platform.definition().addons.hides_metadata_server)(addons));
     must_hide_metadata
         && match network {
             PodNetwork::Cilium => {

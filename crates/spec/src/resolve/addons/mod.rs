@@ -6,74 +6,34 @@ mod pairings;
 
 use std::collections::BTreeSet;
 
-use super::field::Field;
-use crate::addons::{Addons, PodNetwork};
-use crate::cluster::{Cloud, Group, Network};
+use crate::addons::{AddonSection, Addons, Switch};
 use crate::diagnostic::{Code, Diagnostics, Severity};
+use crate::group::Group;
+use crate::manifest::Field;
+use crate::names::alternatives;
+use crate::network::Network;
+use crate::platform::Platform;
 
-const ANY: &[Cloud] = &[Cloud::Local, Cloud::Metal, Cloud::Aws, Cloud::Gce];
-const CLOUDS: &[Cloud] = &[Cloud::Aws, Cloud::Gce];
-const AWS: &[Cloud] = &[Cloud::Aws];
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Switch {
-    Network(PodNetwork),
-    /// Off without `enabled`.
-    Enabled,
-    /// On, on its clouds, unless `enabled` is false.
-    Default,
-    /// On if the section is there.
-    Present,
-    Provider,
-}
-
-/// Each section, what switches it on, where it can run, and its releases.
-#[rustfmt::skip]
-const SECTIONS: [(&str, Switch, &[Cloud], &[&str]); 21] = [
-    ("networking.calico", Switch::Network(PodNetwork::Calico), ANY, &["calico-crds", "calico"]),
-    ("networking.cilium", Switch::Network(PodNetwork::Cilium), ANY, &["cilium"]),
-    ("networking.amazonvpc", Switch::Network(PodNetwork::AmazonVpc), AWS, &["aws-vpc-cni"]),
-    ("networking.flannel", Switch::Network(PodNetwork::Flannel), ANY, &["flannel"]),
-    ("kubeDNS.nodeLocalDNS", Switch::Enabled, ANY, &["node-local-dns"]),
-    ("metricsServer", Switch::Enabled, ANY, &["metrics-server"]),
-    ("clusterAutoscaler", Switch::Enabled, CLOUDS, &["cluster-autoscaler"]),
-    ("nodeTerminationHandler", Switch::Default, AWS, &["aws-node-termination-handler"]),
-    ("nodeProblemDetector", Switch::Enabled, ANY, &["node-problem-detector"]),
-    ("certManager", Switch::Enabled, ANY, &["cert-manager"]),
-    ("snapshotController", Switch::Enabled, ANY, &["snapshot-controller"]),
-    ("externalDns", Switch::Provider, CLOUDS, &["external-dns"]),
-    ("containerd.nvidiaGPU", Switch::Enabled, CLOUDS, &["gpu-operator"]),
-    ("logShipper", Switch::Enabled, ANY, &["fluent-bit", "fluent-bit-events"]),
-    ("cloudControllerManager", Switch::Default, CLOUDS, &["cloud-controller-manager"]),
-    ("cloudConfig.awsEBSCSIDriver", Switch::Default, AWS, &["aws-ebs-csi-driver"]),
-    ("cloudConfig.gcpPDCSIDriver", Switch::Default, &[Cloud::Gce], &["gcp-pd-csi-driver"]),
-    ("cloudConfig.gceIngressController", Switch::Enabled, &[Cloud::Gce], &["gce-ingress-controller"]),
-    ("awsLoadBalancerController", Switch::Enabled, AWS, &["aws-load-balancer-controller"]),
-    ("podIdentityWebhook", Switch::Enabled, AWS, &["pod-identity-webhook"]),
-    ("authentication.aws", Switch::Present, AWS, &["aws-iam-authenticator"]),
-];
 /// The fields that say whether an addon is on, and so are of use while it is off.
 const SWITCHES: [&str; 4] = ["enabled", "managed", "disable", "provider"];
 
-/// The sections whose charts or images come from outside.
-pub(crate) fn sections() -> impl Iterator<Item = &'static str> {
-    SECTIONS.iter().map(|(path, ..)| *path)
-}
-
 pub(super) fn resolve(
     spec: &Field,
-    cloud: Option<Cloud>,
+    platform: Option<Platform>,
     network: &Network,
     groups: &[(Group, Field)],
     registry: Option<String>,
     found: &mut Diagnostics,
 ) -> Addons {
     let mut enabled = BTreeSet::new();
-    for (path, switch, clouds, releases) in SECTIONS {
-        let (section, fits) = (
-            spec.get(path),
-            cloud.is_none_or(|cloud| clouds.contains(&cloud)),
-        );
+    for addon in Platform::all_addon_sections() {
+        let AddonSection {
+            path,
+            switch,
+            releases,
+        } = addon;
+        let section = spec.get(path);
+        let fits = platform.is_none_or(|platform| platform.runs_addon(addon));
         let is_on = match switch {
             Switch::Network(provider) => network.provider == provider,
             Switch::Enabled => section.get("enabled").flag() == Some(true),
@@ -90,11 +50,11 @@ pub(super) fn resolve(
         if is_on && fits {
             enabled.extend(releases);
         } else if is_on {
-            let names = clouds
-                .iter()
-                .map(Cloud::to_string)
-                .collect::<Vec<_>>()
-                .join(" or ");
+            let names = alternatives(
+                Platform::ALL
+                    .iter()
+                    .filter(|platform| platform.runs_addon(addon)),
+            );
             section
                 .report(
                     found,
@@ -137,7 +97,7 @@ pub(super) fn resolve(
         enabled.insert("cilium-keys");
     }
     let normal = spec.normal("Cluster");
-    pairings::check(spec, &normal, cloud, network, found);
+    pairings::check(spec, &normal, platform, network, found);
     let mut addons = Addons {
         items: items::resolve(
             &spec.get("addons"),
@@ -156,7 +116,7 @@ pub(super) fn resolve(
         id: String::new(),
         dns_owner: None,
     };
-    if metadata_policy::is_wanted(&addons, cloud, network.provider) {
+    if metadata_policy::is_wanted(&addons, platform, network.provider) {
         addons.enabled.insert(Addons::METADATA_POLICY);
     }
     addons

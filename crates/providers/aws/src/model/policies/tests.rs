@@ -3,16 +3,15 @@
 use serde_json::{Value, json};
 use windlass_addons::merge;
 use windlass_plan::Desired;
-use windlass_spec::{Architecture, Cluster, ClusterId, Lock};
+use windlass_spec::{Architecture, Cluster, ClusterId, Lockfile};
 use windlass_terraform::Block;
 use windlass_testkit::aws::is_allowed;
 use windlass_testkit::variants;
 
-use crate::model::{Places, model};
+use crate::kind::Kind;
+use crate::model::{StoreUrls, model};
 use crate::properties::Read;
-use crate::resources::Owner;
-use crate::resources::iam::ROLE;
-use crate::resources::notices::EVENT_RULE;
+use crate::resources::driver::Owner;
 use crate::terraform;
 
 const KEY: &str = "arn:aws:kms:us-east-1:123456789012:key/1234";
@@ -40,8 +39,8 @@ impl Sample {
             .replace("\"dev\"", &format!("{name:?}"));
         let cluster =
             variants::resolve(&serde_json::from_str::<Vec<Value>>(&documents).unwrap()).unwrap();
-        let aws = cluster.aws.as_ref().unwrap();
-        let lock = Lock::new(
+        let aws = cluster.aws().unwrap();
+        let lock = Lockfile::new(
             &cluster,
             ClusterId::from_random([0; 8]),
             Architecture::Amd64,
@@ -49,8 +48,8 @@ impl Sample {
             (String::new(), 443),
         );
         let state = format!("s3://state-of-the-clusters-123456789012/windlass/{name}");
-        let places = Places {
-            region: aws.place.region.clone(),
+        let urls = StoreUrls {
+            region: aws.location.region.clone(),
             discovery: format!("{state}/discovery"),
             keys: format!("{state}/private/handover"),
             reports: format!("{state}/reports"),
@@ -58,13 +57,13 @@ impl Sample {
             backups: format!("s3://backups-of-the-clusters-123456789012/windlass/_backups/{name}"),
             state,
         };
-        let (facts, sources) = terraform::sources(&cluster, aws);
-        let resources = model(&cluster, aws, &lock, &"0".repeat(64), &facts, &places).unwrap();
+        let (looked_up, sources) = terraform::sources(&cluster, aws);
+        let resources = model(&cluster, aws, &lock, &"0".repeat(64), &looked_up, &urls).unwrap();
         let owner = Owner {
             name: &cluster.name,
             id: &lock.id,
         };
-        let blocks = terraform::module(&cluster, aws, &owner, &resources, sources, &places, "{}")
+        let blocks = terraform::module(&cluster, aws, &owner, &resources, sources, &urls, "{}")
             .unwrap()
             .blocks;
         Self {
@@ -79,7 +78,7 @@ impl Sample {
         let found = self
             .resources
             .iter()
-            .find(|resource| resource.id.kind == ROLE && resource.id.name.starts_with(role));
+            .find(|resource| resource.id.kind == Kind::Role && resource.id.name.starts_with(role));
         found.expect(role).properties["policies"]
             .as_object()
             .unwrap()
@@ -212,8 +211,9 @@ fn an_alias_reaches_no_policy_and_terraform_looks_up_its_key() {
     );
 }
 
-/// The calls in the source of each controller at its pinned versions, by its role and a service: those that read, those that
-/// change what has the cluster's tag, and those that make something with that tag.
+/// The calls in the source of each controller at its pinned versions, by its role and a service:
+/// those that read, those that change what has the cluster's tag, and those that make something
+/// with that tag.
 const CALLS: [(&str, &str, [&str; 3]); 10] = [
     (
         "cloud-controller-manager",
@@ -426,7 +426,10 @@ fn a_cluster_in_china_or_govcloud_names_only_its_own_partition() {
             &cni["nodeAgent"]["image"],
         ] {
             assert_eq!(
-                [image.word("account"), image.word("domain")],
+                [
+                    image.text_or_empty("account"),
+                    image.text_or_empty("domain")
+                ],
                 [registry, domain]
             );
         }
@@ -440,7 +443,7 @@ fn notices_that_are_switched_off_never_reach_the_termination_handlers_queue() {
             .resources
             .into_iter();
         resources
-            .filter(|resource| resource.id.kind == EVENT_RULE)
+            .filter(|resource| resource.id.kind == Kind::EventRule)
             .map(|resource| resource.id.name)
             .collect()
     };

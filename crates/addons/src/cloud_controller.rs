@@ -1,0 +1,70 @@
+//! What all cloud controllers share. A node runs no ordinary pod until one has seen it, so they start without a pod network.
+
+use std::collections::BTreeMap;
+
+use serde_json::json;
+use windlass_spec::PodNetwork;
+
+use crate::draft::{Draft, RESOURCES, at, text};
+use crate::needs::Traffic;
+
+pub(crate) const NAME: &str = "cloud-controller-manager";
+pub(crate) const SECTION: &str = "cloudControllerManager";
+
+const FLAGS: &str = "allocateNodeCIDRs=allocate-node-cidrs allowUntaggedCloud=allow-untagged-cloud cidrAllocatorType=cidr-allocator-type \
+    cloudProvider=cloud-provider clusterCIDR=cluster-cidr clusterName=cluster-name concurrentNodeSyncs=concurrent-node-syncs \
+    configureCloudRoutes=configure-cloud-routes controllers=controllers enableLeaderMigration=enable-leader-migration logLevel=v \
+    nodeStatusUpdateFrequency=node-status-update-frequency leaderElection.leaderElect=leader-elect \
+    leaderElection.leaderElectLeaseDuration=leader-elect-lease-duration leaderElection.leaderElectRetryPeriod=leader-elect-retry-period \
+    leaderElection.leaderElectRenewDeadlineDuration=leader-elect-renew-deadline leaderElection.leaderElectResourceLock=leader-elect-resource-lock \
+    leaderElection.leaderElectResourceName=leader-elect-resource-name leaderElection.leaderElectResourceNamespace=leader-elect-resource-namespace";
+
+/// The controller's flags without their dashes, and their values.
+pub(crate) type Flags = BTreeMap<&'static str, String>;
+
+/// The flags that every cloud's controller takes. The cloud's `defaults` go over those, and the manifest over both.
+pub(crate) fn flags(draft: &Draft, name: String, defaults: &[(&'static str, &str)]) -> Flags {
+    let network = &draft.cluster.network;
+    let routes = (network.provider == PodNetwork::Kubenet).to_string();
+    let mut flags = BTreeMap::from([
+        ("cloud-provider", draft.cluster.platform.to_string()),
+        ("cluster-name", name),
+        ("cluster-cidr", network.pods.to_string()),
+        ("allocate-node-cidrs", routes.clone()),
+        ("configure-cloud-routes", routes),
+        ("use-service-account-credentials", "false".into()),
+    ]);
+    flags.extend(
+        defaults
+            .iter()
+            .map(|(flag, value)| (*flag, value.to_string())),
+    );
+    let given = FLAGS
+        .split_whitespace()
+        .filter_map(|word| word.split_once('='))
+        .map(|(field, flag)| (flag, at(draft.section, field)));
+    flags.extend(
+        given
+            .filter(|(_, value)| !value.is_null())
+            .map(|(flag, value)| (flag, text(value))),
+    );
+    flags
+}
+
+pub(crate) fn makes_routes(flags: &Flags) -> bool {
+    flags["configure-cloud-routes"] == "true"
+}
+
+pub(crate) fn fill(draft: &mut Draft, flags: &Flags) {
+    draft.add(json!({
+        "args": flags.iter().map(|(flag, value)| format!("--{flag}={value}")).collect::<Vec<_>>(),
+        "tolerations": [{ "operator": "Exists" }],
+        "env": [{ "name": "KUBERNETES_SERVICE_HOST", "value": "127.0.0.1" }, { "name": "KUBERNETES_SERVICE_PORT", "value": "6443" }],
+        "resources": draft.requests((200, 20), (64, 32)),
+    }));
+    draft.take("", RESOURCES);
+    draft.flag("kubelet", "cloud-provider", "external");
+    if makes_routes(flags) {
+        draft.needs.ports.insert(Traffic::FromPods);
+    }
+}

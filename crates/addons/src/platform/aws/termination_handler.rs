@@ -1,0 +1,70 @@
+//! The handler that drains a node before AWS terminates its machine.
+
+use serde_json::json;
+use windlass_spec::ACCOUNT;
+
+use super::{partition, queue_name, region};
+use crate::definition::{ALL, Definition, Source};
+use crate::draft::{CONTROL_PLANES, Draft, RESOURCES};
+use crate::needs::Scope;
+
+const HANDLER: &str = "aws-node-termination-handler";
+
+pub(super) const DEFINITION: Definition = Definition::new(
+    HANDLER,
+    "nodeTerminationHandler",
+    Source::Published(
+        "oci://public.ecr.aws/aws-ec2/helm",
+        HANDLER,
+        &[("0.27.6", ALL)],
+    ),
+    termination_handler,
+);
+
+fn termination_handler(draft: &mut Draft) {
+    draft.add(json!({ "excludeFromLoadBalancers": true, "rbac": { "pspEnabled": false }, "resources": { "requests": { "cpu": "50m", "memory": "64Mi" } } }));
+    draft.take(
+        "",
+        "enableSpotInterruptionDraining enableScheduledEventDraining enableRebalanceMonitoring enableRebalanceDraining enableOutOfServiceTaint \
+         taintNode podTerminationGracePeriod webhookURL webhookTemplate excludeFromLoadBalancers \
+         deleteSQSMsgIfNodeNotFound=deleteSqsMsgIfNodeNotFound managedASGTag=managedTag prometheusEnable=enablePrometheusServer",
+    );
+    draft.take("", RESOURCES);
+    if draft.section["enableSQSTerminationDraining"] == false {
+        return draft.set("linuxDnsPolicy", "Default");
+    }
+    let queue = queue_name(&draft.cluster.name);
+    let region = region(draft.cluster);
+    let url = format!(
+        "https://sqs.{region}.{}/{ACCOUNT}/{queue}",
+        partition(draft.cluster).1
+    );
+    draft.add(json!({ "enableSqsTerminationDraining": true, "awsRegion": region, "queueURL": url, "useProviderId": true, "probes": { "httpGet": { "port": 8089 } } }));
+    draft.pin_to_control_planes("");
+    draft.on_host_network = vec![HANDLER.into()];
+    draft.grant(
+        CONTROL_PLANES,
+        Scope::Any,
+        "autoscaling:Describe{AutoScalingInstances,Tags} ec2:DescribeInstances",
+    );
+    draft.grant(
+        CONTROL_PLANES,
+        Scope::Owned,
+        "autoscaling:CompleteLifecycleAction",
+    );
+    draft.grant(
+        CONTROL_PLANES,
+        Scope::Resource(queue.clone()),
+        "sqs:{Receive,Delete}Message",
+    );
+    draft.needs.queue = Some(queue);
+    let tag = draft
+        .word("managedASGTag")
+        .unwrap_or("aws-node-termination-handler/managed");
+    draft.needs.group_tags = draft
+        .cluster
+        .groups
+        .iter()
+        .map(|group| (group.name.clone(), [(tag.to_owned(), String::new())].into()))
+        .collect();
+}

@@ -1,0 +1,76 @@
+//! The stage `images`, and the images that the operator loads later.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use windlass_protocol::Stage;
+use windlass_state::documents::discovery::{self, Image};
+
+use super::hooks::{self, HookKind};
+use super::pod_network;
+use crate::core::Agent;
+use crate::paths;
+use crate::services::{Node, Service};
+
+/// Starts containerd with all images, before a kubelet could miss one.
+pub(crate) async fn start_runtime(agent: &Agent, node: &Node) {
+    let host = &*agent.host;
+    let attempt = async || {
+        tokio::try_join!(
+            pod_network::prepare(host, node),
+            agent.start(&[Service::Containerd])
+        )?;
+        if agent.assignment.get().is_some() {
+            host.ledger().record_images(node).await?;
+        }
+        host.containers().load_built_in_images(node).await?;
+        let listed = agent.discovery.read(&discovery::images()).await?;
+        load_listed(agent, node, &listed.unwrap_or_default()).await;
+        hooks::start(agent, &node.config, HookKind::InContainer).await
+    };
+    agent.status.run_stage(Stage::Images, attempt).await;
+}
+
+/// Loads those of the operator's images that are new to this node. One that fails does not hold up
+/// the others.
+pub(super) async fn load_listed(agent: &Agent, node: &Node, images: &[Image]) {
+    let record = paths::data("images.json");
+    let mut loaded: BTreeSet<u64> = agent.files().read_document(&record).unwrap_or_default();
+    let mut failures = BTreeMap::new();
+    for image in images {
+        if loaded.contains(&image.sequence) {
+            continue;
+        }
+        let outcome = load(agent, node, image).await.and_then(|()| {
+            // Later images are loaded again, because this one may have taken their names.
+            loaded.retain(|other| *other < image.sequence);
+            loaded.insert(image.sequence);
+            agent.files().write_document(&record, &loaded)
+        });
+        if let Err(error) = outcome {
+            let message = format!("can't load {}: {error:#}", image.names.join(", "));
+            failures.insert(image.sequence, message);
+        }
+    }
+    loaded.retain(|sequence| images.iter().any(|image| image.sequence == *sequence));
+    let report = agent.status.report();
+    if report.images != loaded || report.image_failures != failures {
+        agent.status.announce(|report| {
+            report.images = loaded;
+            report.image_failures = failures;
+        });
+    }
+}
+
+async fn load(agent: &Agent, node: &Node, image: &Image) -> Result<()> {
+    let download = agent.files().temporary_in("/var/tmp")?;
+    let archive = agent
+        .discovery
+        .fetch_file(&discovery::image(&image.sha256), download.path())
+        .await?;
+    agent
+        .host
+        .containers()
+        .load_archive(node, &archive, &image.names)
+        .await
+}

@@ -1,0 +1,14 @@
+//! The stages of a boot that every node goes through, and the tasks that follow them.
+
+mod hooks;
+mod images;
+mod install;
+mod pod_network;
+mod running;
+mod traffic;
+mod view;
+
+pub(crate) use images::start_runtime;
+pub(crate) use install::install;
+pub(crate) use running::run_node;
+pub(crate) use view::{on_change, until_renewal_is_due};

@@ -1,0 +1,144 @@
+//! The stage `kubelet`, and what keeps a running node a part of its cluster.
+
+use std::future::pending;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::sync::watch::Receiver;
+use tokio::time::{sleep, timeout};
+use windlass_protocol::Stage;
+use windlass_protocol::join::{Route, View};
+
+use super::view::{REPAIR_INTERVAL, on_change};
+use super::{images, pod_network, traffic};
+use crate::core::{Agent, BackgroundTask, Wait};
+use crate::host::UnitAction;
+use crate::services::{Node, Service};
+
+const REGISTER_DELAY: Duration = Duration::from_secs(1);
+
+/// Finishes the boot, and looks after the node. `register` has a control plane create the Node again.
+pub(crate) async fn run_node(
+    agent: &Agent,
+    node: &Node,
+    view: &Receiver<View>,
+    register: impl AsyncFn() -> Result<()>,
+) -> ! {
+    let status = &agent.status;
+    let boot = async {
+        status
+            .run_stage(Stage::Kubelet, async || {
+                start_kubelet(agent, node, view).await
+            })
+            .await;
+        status.enter(Stage::Running);
+        status.changed.notify_one();
+        tokio::select! {
+            never = restart_proxy_after_outages(agent, view.clone()) => never,
+            never = keep_registered(agent, node, view.clone(), &register) => never,
+        }
+    };
+    let routes = on_change(view.clone(), async |view| {
+        if let Some(routes) = &view.routes {
+            let outcome = pod_network::apply(&*agent.host, node, routes).await;
+            status.record(BackgroundTask::PodNetwork, outcome);
+        }
+    });
+    let images = on_change(view.clone(), async |view| {
+        images::load_listed(agent, node, &view.images).await
+    });
+    tokio::select! {
+        never = boot => never,
+        never = routes => never,
+        never = images => never,
+        never = traffic::keep_probing(agent, view.clone()) => never,
+    }
+}
+
+fn route_of<'a>(view: &'a View, node: &Node) -> Option<&'a Route> {
+    view.routes.as_ref()?.get(&node.name)
+}
+
+async fn start_kubelet(agent: &Agent, node: &Node, view: &Receiver<View>) -> Result<()> {
+    agent.start(&[Service::Kubelet]).await?;
+    // kube-proxy reads the node's address from the API only once, when it starts.
+    let has_address = async || {
+        let reported = route_of(&view.borrow(), node).and_then(|route| route.address);
+        if reported == Some(node.facts.address) {
+            Ok(())
+        } else {
+            Err(Wait::NodeAddress)
+        }
+    };
+    agent.status.wait_until(has_address).await;
+    if node.component(Service::KubeProxy).disabled {
+        return Ok(());
+    }
+    agent.start(&[Service::KubeProxy]).await
+}
+
+/// Brings the Node back after `kubectl delete node`. kubelet does that only when it starts, and
+/// without the labels that it may not set. Windlass deletes a Node only after its machine is
+/// terminated, so this never undoes a removal.
+async fn keep_registered(
+    agent: &Agent,
+    node: &Node,
+    mut view: Receiver<View>,
+    register: &impl AsyncFn() -> Result<()>,
+) -> ! {
+    let lacks_node = |view: &View| {
+        view.routes.is_some() && route_of(view, node).is_none_or(|route| route.is_made_by_kubelet)
+    };
+    let has_capacity = |view: &View| {
+        route_of(view, node).is_some_and(|route| !route.lacks_capacity && !route.is_made_by_kubelet)
+    };
+    while view.wait_for(lacks_node).await.is_ok() {
+        // Another control plane's view may only be behind.
+        sleep(REGISTER_DELAY).await;
+        if !lacks_node(&view.borrow()) {
+            continue;
+        }
+        let registered = async {
+            register().await?;
+            // A kubelet that starts admits its running pods again, and kills them all if the Node
+            // has no room for them. A running kubelet reports the capacity within ten seconds.
+            let _ = timeout(REPAIR_INTERVAL, view.wait_for(has_capacity)).await;
+            // kubelet creates its CSINode, and adds its own annotations, only when it starts.
+            let services = [Service::Kubelet, Service::KubeProxy];
+            agent
+                .host
+                .services()
+                .control(UnitAction::RestartIfRunning, &services)
+                .await
+        };
+        agent
+            .status
+            .record(BackgroundTask::Registration, registered.await);
+        if timeout(REPAIR_INTERVAL, view.wait_for(|view| !lacks_node(view)))
+            .await
+            .is_ok()
+        {
+            agent.status.record(BackgroundTask::Registration, Ok(()));
+        }
+    }
+    pending().await
+}
+
+/// While the only API server is away, kube-proxy backs off for up to a minute. It would miss that
+/// the pods of the next drain are leaving, and go on sending requests to them. Its rules stay in
+/// force while it restarts.
+async fn restart_proxy_after_outages(agent: &Agent, mut view: Receiver<View>) -> ! {
+    let is_outage = |view: &View| view.routes.is_none() && view.control_planes.len() == 1;
+    while view.wait_for(is_outage).await.is_ok()
+        && view.wait_for(|view| view.routes.is_some()).await.is_ok()
+    {
+        let restart = agent
+            .host
+            .services()
+            .control(UnitAction::RestartIfRunning, &[Service::KubeProxy]);
+        if let Err(error) = restart.await {
+            tracing::warn!("{error:#}");
+        }
+    }
+    pending().await
+}

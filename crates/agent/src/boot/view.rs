@@ -1,0 +1,52 @@
+//! Reacting to the node's view of the cluster.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::sync::watch::Receiver;
+use tokio::time::{sleep, timeout};
+use windlass_protocol::join::View;
+
+use crate::core::credentials;
+use crate::host::Files;
+
+pub(super) const REPAIR_INTERVAL: Duration = Duration::from_secs(30);
+/// Certificates expire by the wall clock, which jumps on a suspended machine. So one long sleep
+/// would not do.
+const EXPIRY_CHECK_INTERVAL: Duration = Duration::from_secs(2);
+/// The time between the renewals of two control planes, which is ample for an API server to restart.
+const RENEWAL_STAGGER: Duration = Duration::from_secs(60);
+
+/// Runs `act` on each new view, and now and then on the same one, to repair what failed or was
+/// undone.
+pub(crate) async fn on_change(mut views: Receiver<View>, act: impl AsyncFn(&View)) -> ! {
+    loop {
+        let view = views.borrow_and_update().clone();
+        act(&view).await;
+        let _ = timeout(REPAIR_INTERVAL, views.changed()).await;
+    }
+}
+
+/// Returns once the node's certificates must be renewed. A shorter lifetime makes all of them due at
+/// once, so each control plane waits for the members before its own.
+pub(crate) async fn until_renewal_is_due(
+    files: &Files,
+    view: &Receiver<View>,
+    member: Option<&str>,
+) -> Result<()> {
+    let facts = credentials::facts(files, credentials::KUBELET_SERVER)?;
+    loop {
+        sleep(EXPIRY_CHECK_INTERVAL).await;
+        if credentials::needs_renewal(&facts, view.borrow().certificate_lifetime) {
+            break;
+        }
+    }
+    let position = view
+        .borrow()
+        .control_planes
+        .keys()
+        .position(|name| Some(name.as_str()) == member);
+    let stagger = RENEWAL_STAGGER.min(facts.validity.lifetime().unsigned_abs() / 50);
+    sleep(stagger * position.unwrap_or(0) as u32).await;
+    Ok(())
+}

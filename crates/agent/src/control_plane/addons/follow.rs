@@ -1,0 +1,126 @@
+//! Follows the published addon list. Every control plane applies its core objects, which is safe at once, and reports on
+//! its releases, which only one installs.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams};
+use kube::{Api, ResourceExt};
+use serde_json::Value;
+use tokio::sync::watch::{self, Receiver, Sender};
+use tokio::time::{Instant, sleep};
+use windlass_addons::Release;
+use windlass_k8s::{call, call_if_found};
+use windlass_protocol::join::View;
+use windlass_state::{Prefix, documents};
+
+use super::records::{self, RecordReader};
+use super::releases;
+use crate::core::{Agent, BackgroundTask};
+use crate::join::REVISION_ANNOTATION;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+const RESTORE_EVERY: Duration = Duration::from_secs(30);
+
+pub(crate) async fn keep_applied(
+    agent: &Agent,
+    state: &Prefix,
+    client: &kube::Client,
+    view: Receiver<View>,
+) -> ! {
+    let (wanted, heard) = watch::channel(None);
+    tokio::select! {
+        never = follow(agent, state, client, view, &wanted) => never,
+        never = releases::manage(agent, client, heard) => never,
+    }
+}
+
+/// An object is written only if it is missing or the list has another form of it, so an operator's edits stay till then.
+async fn follow(
+    agent: &Agent,
+    state: &Prefix,
+    client: &kube::Client,
+    mut view: Receiver<View>,
+    wanted: &Sender<Option<Vec<Release>>>,
+) -> ! {
+    let status = &agent.status;
+    let account = agent.cloud.as_ref().map_or("", |cloud| cloud.account());
+    let mut reader = RecordReader::new(client);
+    let mut checked = Instant::now();
+    loop {
+        let _ = view.wait_for(|view| view.routes.is_some()).await;
+        let round = async {
+            // A leader that can't read the list must make way for one that can, and not go by an old one.
+            let forget = |_: &_| _ = wanted.send_if_modified(|known| known.take().is_some());
+            let revision = documents::require_published(state)
+                .await
+                .inspect_err(forget)?
+                .addons;
+            let before = status.report();
+            let is_known = wanted.borrow().is_some();
+            if before.addons.as_ref() != Some(&revision)
+                || !is_known
+                || checked.elapsed() >= RESTORE_EVERY
+            {
+                let list = state
+                    .require(&documents::addons(&revision))
+                    .await
+                    .inspect_err(forget)?;
+                let list = serde_json::to_string(&list)?.replace(windlass_spec::ACCOUNT, account);
+                let (objects, releases) = Release::split(serde_json::from_str(&list)?)?;
+                wanted.send_if_modified(|known| {
+                    known.replace(releases.clone()).as_ref() != Some(&releases)
+                });
+                for object in objects {
+                    apply(client, object).await?;
+                }
+                checked = Instant::now();
+            } else if before.releases.is_empty() {
+                return Ok(());
+            }
+            let records = reader.read(!before.releases.is_empty()).await?;
+            let releases = records::report(wanted.borrow().as_deref().unwrap_or_default(), records);
+            if before.addons.as_ref() != Some(&revision) || before.releases != releases {
+                status.announce(|report| {
+                    report.addons = Some(revision);
+                    report.releases = releases;
+                });
+            }
+            anyhow::Ok(())
+        };
+        status.record(BackgroundTask::Addons, round.await);
+        sleep(state.pace(POLL_INTERVAL)).await;
+    }
+}
+
+async fn apply(client: &kube::Client, object: Value) -> Result<()> {
+    let revision = windlass_spec::Revision::of(&object).to_string();
+    let mut object: DynamicObject = serde_json::from_value(object)?;
+    let kind = GroupVersionKind::try_from(object.types.as_ref().context("an object has no kind")?)?;
+    let resource = ApiResource::from_gvk(&kind);
+    let api: Api<DynamicObject> = match object.namespace() {
+        Some(namespace) => Api::namespaced_with(client.clone(), &namespace, &resource),
+        None => Api::all_with(client.clone(), &resource),
+    };
+    let name = object.name_any();
+    let applied = async {
+        let existing = call_if_found(api.get(&name)).await?;
+        if existing.is_none_or(|existing| {
+            existing.annotations().get(REVISION_ANNOTATION) != Some(&revision)
+        }) {
+            object
+                .annotations_mut()
+                .insert(REVISION_ANNOTATION.into(), revision);
+            call(api.patch(
+                &name,
+                &PatchParams::apply("windlass").force(),
+                &Patch::Apply(&object),
+            ))
+            .await?;
+        }
+        anyhow::Ok(())
+    };
+    applied
+        .await
+        .with_context(|| format!("can't apply {} {name}", kind.kind))
+}

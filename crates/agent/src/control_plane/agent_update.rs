@@ -1,0 +1,114 @@
+//! A cloud's control planes move to a new agent one after another, each once the one before it runs that agent.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::sync::watch::Receiver;
+use tokio::time::sleep;
+use windlass_protocol::join::View;
+use windlass_protocol::{Stage, architecture, updated_agents_key};
+use windlass_spec::Revision;
+use windlass_state::Prefix;
+
+use super::checkpoint::CheckpointKeeper;
+use crate::core::{Agent, AgentBuilds};
+
+const CHECK_INTERVAL: Duration = Duration::from_secs(2);
+
+/// Asks for the published agent when this member is next, and records when that agent runs.
+pub(super) async fn follow(
+    agent: &Agent,
+    checkpoints: &CheckpointKeeper<'_>,
+    member: &str,
+    views: &Receiver<View>,
+) -> ! {
+    let state = checkpoints.state;
+    let mut recorded = AgentBuilds::new();
+    loop {
+        sleep(CHECK_INTERVAL).await;
+        let view = views.borrow().clone();
+        let Some(build) = view.agents.get(&architecture()) else {
+            continue;
+        };
+        let Some(running) = agent.running_build.borrow().clone() else {
+            continue;
+        };
+        let mut wanted = AgentBuilds::new();
+        if build.sha256 != running {
+            let may_update = is_next(state, &view, member).await.unwrap_or(false);
+            // A bucket that was restored names the agent of its own time.
+            if may_update && checkpoints.require_current_state().await.is_ok() {
+                wanted = view.agents;
+            }
+        } else if recorded != view.agents
+            && agent.status.stage() == Stage::Running
+            && record_running(state, &view, member).await.is_ok()
+        {
+            recorded = view.agents;
+        }
+        agent.wanted_builds.send_replace(wanted);
+    }
+}
+
+async fn record_running(state: &Prefix, view: &View, member: &str) -> Result<()> {
+    let agents = Revision::of(&view.agents);
+    let noted = |running: Option<BTreeMap<String, Revision>>| {
+        let mut running = running.unwrap_or_default();
+        (running.insert(member.into(), agents.clone()).as_ref() != Some(&agents)).then_some(running)
+    };
+    Ok(state.update(&updated_agents_key(), noted).await?)
+}
+
+async fn is_next(state: &Prefix, view: &View, member: &str) -> Result<bool> {
+    let Some(previous) = view
+        .control_planes
+        .keys()
+        .rfind(|other| other.as_str() < member)
+    else {
+        return Ok(true);
+    };
+    let running = state.read(&updated_agents_key()).await?.unwrap_or_default();
+    Ok(running.get(previous) == Some(&Revision::of(&view.agents)))
+}
+
+#[cfg(test)]
+mod tests {
+    use windlass_spec::Architecture;
+    use windlass_state::documents::AgentBuild;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn an_agent_that_does_not_boot_stops_at_the_first_control_plane() {
+        let folder = tempfile::tempdir().unwrap();
+        let state = Prefix::in_folder(folder.path());
+        let view = |sha256: &str| View {
+            control_planes: ["a", "b", "c"]
+                .map(|member| (member.into(), [10, 0, 0, 1].into()))
+                .into(),
+            agents: [(
+                Architecture::Amd64,
+                AgentBuild {
+                    sha256: sha256.into(),
+                    url: None,
+                },
+            )]
+            .into(),
+            ..View::default()
+        };
+        let turns = async || {
+            let mut turns = Vec::new();
+            for member in ["a", "b", "c"] {
+                turns.push(is_next(&state, &view("new"), member).await.unwrap());
+            }
+            turns
+        };
+        for member in ["a", "b", "c"] {
+            record_running(&state, &view("old"), member).await.unwrap();
+        }
+        assert_eq!(turns().await, [true, false, false]);
+        record_running(&state, &view("new"), "a").await.unwrap();
+        assert_eq!(turns().await, [true, true, false]);
+    }
+}

@@ -1,0 +1,74 @@
+//! Copies the API server's audit log to the store for as long as the agent runs.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, timeout};
+use windlass_protocol::AuditLog;
+use windlass_state::documents::audit;
+
+use super::context::ControlPlane;
+use crate::core::{BackgroundTask, Status};
+use crate::paths;
+use crate::services::Service;
+
+/// This is the interval for a folder. A bucket is written to once a minute.
+const COPY_INTERVAL: Duration = Duration::from_secs(15);
+const MIN_PAUSE: Duration = Duration::from_secs(1);
+/// A store that fails for a shorter time loses nothing, and should not fail a validation.
+const REPORT_FAILURE_AFTER: Duration = Duration::from_secs(300);
+
+pub(super) struct AuditLogCopier {
+    log: AuditLog,
+    copy_wanted: Notify,
+}
+
+impl AuditLogCopier {
+    pub fn new(plane: ControlPlane<'_>) -> Self {
+        let files = plane.agent.files();
+        let api_server = plane.node.component(Service::ApiServer);
+        let path = api_server
+            .flag("audit-log-path")
+            .unwrap_or(paths::AUDIT_LOG);
+        let log = AuditLog::new(
+            AuditLog::file_at(path).map(|file| files.locate(file)),
+            files.locate(paths::data("audit-cursor.json")),
+            audit::folder(&plane.storage.backups, &plane.agent.boot.cluster_id),
+            &plane.member.name,
+        );
+        Self {
+            log,
+            copy_wanted: Notify::new(),
+        }
+    }
+
+    pub async fn restore(&self) {
+        self.log.restore().await;
+    }
+
+    pub async fn copy_now(&self) -> Result<()> {
+        self.log.copy().await
+    }
+
+    /// Brings the next copy forward.
+    pub fn copy_soon(&self) {
+        self.copy_wanted.notify_one();
+    }
+
+    pub async fn keep_copying(&self, status: &Status) -> ! {
+        let store = self.log.store();
+        let mut worked_at = Instant::now();
+        loop {
+            let outcome = self.log.copy().await;
+            if outcome.is_ok() {
+                worked_at = Instant::now();
+            }
+            if outcome.is_ok() || worked_at.elapsed() > REPORT_FAILURE_AFTER {
+                status.record(BackgroundTask::AuditLog, outcome);
+            }
+            sleep(store.pace(MIN_PAUSE)).await;
+            let _ = timeout(store.pace(COPY_INTERVAL), self.copy_wanted.notified()).await;
+        }
+    }
+}

@@ -1,0 +1,249 @@
+//! The life of a control plane: its stages, and all the tasks that run beside them.
+
+use std::future::pending;
+
+use anyhow::Result;
+use futures::future::try_join_all;
+use tokio::sync::watch::{self, Receiver};
+use windlass_protocol::join::View;
+use windlass_protocol::{PublishedConfig, Stage};
+use windlass_spec::Revision;
+
+use super::audit_log::AuditLogCopier;
+use super::checkpoint::CheckpointKeeper;
+use super::context::{ControlPlane, Storage};
+use super::prepare::{Preparation, Prepared, publish_address};
+use super::requests::RequestHandler;
+use super::{addons, agent_update, backups, etcd, in_cloud, load_balancer_label, view};
+use crate::core::{Agent, BackgroundTask, Wait, credentials, health};
+use crate::host::HttpClient;
+use crate::join::{self, DeletedNodes, Gate, JoinService, Registrar};
+use crate::services::{self, MachineFacts, Member, Service};
+use crate::{boot, metrics, paths};
+
+pub(crate) async fn run(
+    agent: &Agent,
+    facts: MachineFacts,
+    storage: &Storage,
+    member: &Member,
+) -> Result<()> {
+    let status = &agent.status;
+    let host = &*agent.host;
+    let (views, view) = watch::channel(View::default());
+    let checkpoints = CheckpointKeeper {
+        cluster_id: &agent.boot.cluster_id,
+        state: &storage.state,
+        keys: &storage.keys.prefix,
+        files: host.files(),
+        file: paths::data("checkpoint.json").into(),
+    };
+    let preparation = Preparation {
+        agent,
+        storage,
+        facts: &facts,
+        member,
+    };
+    match agent.cloud.as_deref() {
+        Some(cloud) => {
+            let attempt = async || {
+                checkpoints.require_current_state().await?;
+                preparation.take_over_disks(cloud).await
+            };
+            status.run_stage(Stage::Disk, attempt).await
+        }
+        None => status.disks.borrow_mut().push(member.disk.clone()),
+    }
+    let certify = async || preparation.certify(&views).await;
+    let Prepared {
+        node,
+        published,
+        keys,
+        join_listener,
+    } = status.run_stage(Stage::Certificates, certify).await;
+    let plane = ControlPlane {
+        agent,
+        storage,
+        node: &node,
+        member,
+    };
+
+    let ca_bundle = keys.bundle();
+    let credential = credentials::read(host.files(), credentials::AGENT)?;
+    let api = host.network().kubernetes_client(&ca_bundle, &credential)?;
+    let registrar = Registrar {
+        api: api.clone(),
+        deleted: DeletedNodes::default(),
+    };
+    let join_credential = credentials::read(host.files(), credentials::JOIN_SERVICE)?;
+    let join_service = JoinService {
+        gate: Gate {
+            cluster_id: agent.boot.cluster_id.clone(),
+            state: storage.state.clone(),
+            keys: storage.keys.clone(),
+            ca: keys.cluster.clone(),
+            nodes: node.config.network.nodes,
+            cloud: agent.cloud.clone(),
+        },
+        backups: agent
+            .boot
+            .in_place
+            .is_some()
+            .then(|| storage.backups.clone()),
+        view: view.clone(),
+        registrar: registrar.clone(),
+        running_build: agent.running_build.subscribe(),
+    };
+    let audit_log = AuditLogCopier::new(plane);
+    let requests = RequestHandler::new(plane, &audit_log)?;
+    let stages = Stages {
+        plane,
+        published: &published,
+        keys: Revision::of(&keys),
+        http: health::client(host)?,
+        registrar: &registrar,
+        audit_log: &audit_log,
+        view: &view,
+    };
+    let cloud_tasks = async {
+        let Some(cloud) = agent.cloud.as_deref() else {
+            return pending().await;
+        };
+        tokio::select! {
+            never = in_cloud::run(plane, cloud, &api, view.clone()) => never,
+            never = checkpoints.run(status) => never,
+            never = agent_update::follow(agent, &checkpoints, &member.name, &view) => never,
+        }
+    };
+    tokio::select! {
+        never = stages.run() => never,
+        never = cloud_tasks => never,
+        never = keep_address_published(plane, view.clone()) => never,
+        never = metrics::relay::serve(host.network(), &node, view.clone()) => never,
+        never = metrics::discovery::keep_current(&api, &node, view.clone()) => never,
+        never = load_balancer_label::keep_current(&api, &node, view.clone()) => never,
+        result = backups::keep_copying(plane, &ca_bundle, view.clone()) => result,
+        result = boot::until_renewal_is_due(host.files(), &view, Some(&member.name)) => result,
+        never = requests.run(&api) => never,
+        never = audit_log.keep_copying(status) => never,
+        result = join::serve(join_service, join_listener, &ca_bundle, &join_credential) => result.map(drop),
+        never = view::follow_store(agent, &storage.state, &views) => never,
+        never = view::follow_nodes(&api, &views, &registrar.deleted) => never,
+        never = addons::keep_applied(agent, &storage.state, &api, view.clone()) => never,
+    }
+}
+
+/// The stages that follow `certificates`.
+struct Stages<'a> {
+    plane: ControlPlane<'a>,
+    published: &'a PublishedConfig,
+    keys: Revision,
+    http: Box<dyn HttpClient>,
+    registrar: &'a Registrar,
+    audit_log: &'a AuditLogCopier,
+    view: &'a Receiver<View>,
+}
+
+impl Stages<'_> {
+    async fn run(&self) -> ! {
+        let ControlPlane { agent, node, .. } = self.plane;
+        let status = &agent.status;
+        boot::install(
+            agent,
+            node,
+            self.published.revision(),
+            Some(self.keys.clone()),
+        )
+        .await;
+        status
+            .run_stage(Stage::Etcd, async || self.start_etcd_and_api_server().await)
+            .await;
+
+        // The API server's start is what all else waits for, so it has the machine to itself.
+        status.enter(Stage::ApiServer);
+        let answers = async || {
+            if self.view.borrow().routes.is_some() {
+                Ok(())
+            } else {
+                Err(Wait::ApiServer)
+            }
+        };
+        status.wait_until(answers).await;
+
+        status.enter(Stage::Register);
+        // In a cloud a new machine gets a new Node, which must not happen under a running kubelet.
+        let has_kubelet = node.config.is_in_cloud
+            && agent
+                .host
+                .services()
+                .is_active(Service::Kubelet.name())
+                .await;
+        let is_new_machine = !status.report().was_healthy && !has_kubelet;
+        status
+            .wait_until(async || {
+                self.register(is_new_machine)
+                    .await
+                    .map_err(Wait::Registration)
+            })
+            .await;
+        load_balancer_label::set_at_boot(&self.registrar.api, node).await;
+
+        let (started, ()) =
+            tokio::join!(self.start_controllers(), boot::start_runtime(agent, node));
+        if started.is_err() {
+            status
+                .run_stage(Stage::ApiServer, async || self.start_controllers().await)
+                .await;
+        }
+        boot::run_node(agent, node, self.view, async || self.register(false).await).await
+    }
+
+    async fn start_etcd_and_api_server(&self) -> Result<()> {
+        let clusters = services::etcd::clusters(self.plane.node);
+        try_join_all(
+            clusters
+                .iter()
+                .map(|cluster| etcd::start(self.plane, *cluster)),
+        )
+        .await?;
+        self.audit_log.restore().await;
+        self.plane.agent.start(&[Service::ApiServer]).await
+    }
+
+    async fn register(&self, is_new_machine: bool) -> Result<()> {
+        self.registrar
+            .register(&self.plane.node.name, self.published, is_new_machine)
+            .await
+    }
+
+    /// If the controllers started before their RBAC roles exist, they would spend longer backing off
+    /// than the API server takes to be ready.
+    async fn start_controllers(&self) -> Result<()> {
+        let agent = self.plane.agent;
+        let is_ready = async || {
+            health::probe(&*self.http, Service::ApiServer)
+                .await
+                .map_err(Wait::ApiServerReady)
+        };
+        agent.status.wait_until(is_ready).await;
+        agent
+            .start(&[Service::ControllerManager, Service::Scheduler])
+            .await
+    }
+}
+
+/// A state that was put back from a copy may have the address of this member's earlier machine.
+async fn keep_address_published(plane: ControlPlane<'_>, view: Receiver<View>) -> ! {
+    let ControlPlane { agent, member, .. } = plane;
+    let address = plane.node.facts.address;
+    let correct = async |view: &View| {
+        let is_wrong = view
+            .control_planes
+            .get(&member.name)
+            .is_some_and(|listed| *listed != address);
+        if is_wrong && agent.boot.in_place.is_none() {
+            let outcome = publish_address(&agent.discovery, member, address).await;
+            agent.status.record(BackgroundTask::Address, outcome);
+        }
+    };
+    boot::on_change(view, correct).await
+}

@@ -1,0 +1,190 @@
+//! A control plane certifies itself, from the cluster's keys.
+
+use anyhow::Result;
+use jiff::Timestamp;
+use windlass_addons::{KUBELET_CLIENT_USER, TOKEN_WEBHOOK_CONFIG};
+use windlass_pki::{Authority, Keyring, PrivateKey, Profile, Usage, node_lifetime};
+use windlass_protocol::join;
+use windlass_spec::{Revision, Secret, Upkeep};
+
+use crate::core::credentials::{
+    self, AGENT, AGENT_ETCD, AGENT_USER_PREFIX, JOIN_SERVICE, KUBELET, node_profiles,
+    write_certificate, write_key,
+};
+use crate::core::{SyncedKeys, restarts};
+use crate::host::Files;
+use crate::paths;
+use crate::services::{File, Member, Node, Service, etcd};
+
+fn profiles<'a>(
+    node: &Node,
+    member: &Member,
+    keys: &'a Keyring,
+) -> Vec<(&'static str, &'a Authority, Profile)> {
+    let address = node.facts.address.to_string();
+    let names = |more: &[&str]| {
+        ["localhost", "127.0.0.1"]
+            .iter()
+            .chain(more)
+            .map(|&name| name.to_owned())
+            .collect::<Vec<_>>()
+    };
+    let peer = Profile {
+        usage: Usage::Peer,
+        ..Profile::server(
+            &member.name,
+            names(&[&address, &etcd::host_name(&member.name)]),
+        )
+    };
+    let client = |user: &str| Profile::client(user, None);
+    let mut profiles = vec![
+        (
+            "kube-apiserver",
+            &keys.cluster,
+            Profile::server("kube-apiserver", node.api_server_names()),
+        ),
+        (
+            "kube-apiserver-kubelet-client",
+            &keys.cluster,
+            client(KUBELET_CLIENT_USER),
+        ),
+        (
+            "kube-apiserver-etcd-client",
+            &keys.etcd,
+            client("kube-apiserver"),
+        ),
+        (
+            "front-proxy-client",
+            &keys.front_proxy,
+            client("front-proxy-client"),
+        ),
+        (
+            "kube-controller-manager",
+            &keys.cluster,
+            client("system:kube-controller-manager"),
+        ),
+        (
+            "kube-controller-manager-server",
+            &keys.cluster,
+            Profile::server("kube-controller-manager", names(&[&address])),
+        ),
+        (
+            "kube-scheduler",
+            &keys.cluster,
+            client("system:kube-scheduler"),
+        ),
+        (
+            "kube-scheduler-server",
+            &keys.cluster,
+            Profile::server("kube-scheduler", names(&[&address])),
+        ),
+        ("etcd", &keys.etcd, peer),
+        (
+            AGENT,
+            &keys.cluster,
+            Profile::client(
+                &format!("{AGENT_USER_PREFIX}{}", node.name),
+                Some("system:masters"),
+            ),
+        ),
+        (AGENT_ETCD, &keys.etcd, client(AGENT)),
+        (
+            JOIN_SERVICE,
+            &keys.cluster,
+            Profile::server(JOIN_SERVICE, vec![join::SERVER_NAME.into()]),
+        ),
+    ];
+    profiles.extend(has_webhook(node).then(|| {
+        (
+            "token-webhook",
+            &keys.cluster,
+            Profile::server("token-webhook", names(&[])),
+        )
+    }));
+    profiles.extend(
+        node_profiles(&node.name, node.facts.address)
+            .map(|(name, profile)| (name, &keys.cluster, profile)),
+    );
+    profiles
+}
+
+fn has_webhook(node: &Node) -> bool {
+    node.component(Service::ApiServer)
+        .flag("authentication-token-webhook-config-file")
+        == Some(TOKEN_WEBHOOK_CONFIG)
+}
+
+/// The keys that this boot of the machine runs with.
+pub(super) async fn keys_in_use(files: &Files, synced: &SyncedKeys) -> Result<Keyring> {
+    if !files.exists(restarts::KEYS_IN_USE) {
+        files.write_document(restarts::KEYS_IN_USE, &synced.keyring().await?)?;
+    }
+    files.read_document(restarts::KEYS_IN_USE)
+}
+
+/// Writes the keys and certificates, unless those that are there are still good.
+pub(super) fn ensure(
+    files: &Files,
+    node: &Node,
+    member: &Member,
+    keys: &Keyring,
+    encryption: Option<&Secret>,
+    upkeep: &Upkeep,
+) -> Result<()> {
+    // The stamp is in /run, so that every boot starts over and nothing here has to survive a crash.
+    let made_for = Revision::of(&(
+        node.facts.address,
+        &node.config.additional_sans,
+        has_webhook(node),
+        encryption,
+        keys,
+    ));
+    let stamp = File::new("/run/windlass/certified-for", made_for);
+    let now = Timestamp::now();
+    let is_good = credentials::facts(files, KUBELET).is_ok_and(|facts| {
+        !credentials::needs_renewal(&facts, upkeep.certificate_lifetime_seconds)
+    });
+    if is_good
+        && files
+            .read(&stamp.path)
+            .is_ok_and(|found| found == stamp.text)
+    {
+        return Ok(());
+    }
+    restarts::schedule(files, [restarts::CERTIFICATE_USERS])?;
+    let _ = files.remove(&stamp.path);
+    for (name, bundle) in ["ca", "etcd-ca", "front-proxy-ca"]
+        .into_iter()
+        .zip(keys.bundles())
+    {
+        write_certificate(files, name, &bundle)?;
+    }
+    // The controller manager signs approved CertificateSigningRequests.
+    write_certificate(files, "signing-ca", &keys.cluster.certificate)?;
+    write_key(files, "ca", keys.cluster.key())?;
+    write_key(files, "service-account", &keys.service_account)?;
+    files.write_generated(&File::new(paths::TOKEN_VERIFIERS, keys.token_verifiers()?))?;
+    let encryption = super::encryption::configuration(&keys.encryption_keys(), encryption)?;
+    files.write(
+        format!("{}/encryption.json", paths::PKI),
+        encryption.to_string().as_bytes(),
+        0o600,
+    )?;
+
+    let lifetime = node_lifetime(upkeep.certificate_lifetime_seconds);
+    for (name, ca, profile) in profiles(node, member, keys) {
+        // A running etcd reads its two files for each connection, so only one of them may change.
+        let kept = credentials::read(files, name)
+            .ok()
+            .map(|credential| credential.key)
+            .filter(|key| name == "etcd" && key.public().is_ok());
+        let key = kept.map_or_else(PrivateKey::generate, Ok)?;
+        write_key(files, name, &key)?;
+        write_certificate(
+            files,
+            name,
+            &ca.certify(&key.public()?, &profile, now, lifetime)?,
+        )?;
+    }
+    files.write_generated(&stamp).map(drop)
+}

@@ -1,0 +1,424 @@
+//! etcd's calls for membership and maintenance, through its JSON gateway.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::core::credentials::{self, AGENT_ETCD};
+use crate::host::{Host, HttpClient};
+use crate::paths;
+use crate::services::etcd::{EtcdCluster, host_name};
+
+pub(super) const LOCAL: &str = "127.0.0.1";
+pub(super) const NO_SPACE: &str = "NOSPACE";
+pub(crate) const CORRUPT: &str = "CORRUPT";
+const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+/// For the calls that go through the whole database.
+const MAINTENANCE_TIMEOUT: Duration = Duration::from_secs(600);
+/// A member that needs longer to serve a read counts as lagging.
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(2);
+
+#[derive(Debug, Clone, Deserialize)]
+pub(crate) struct ListedMember {
+    #[serde(rename = "ID")]
+    pub id: String,
+    /// Empty until the member has started once.
+    #[serde(default)]
+    pub name: String,
+    #[serde(rename = "peerURLs")]
+    pub peer_urls: Vec<String>,
+    #[serde(rename = "isLearner", default)]
+    pub is_learner: bool,
+}
+
+impl ListedMember {
+    /// One that has never started has no name yet, and one that is not ours still has a vote.
+    pub fn name_in(&self, cluster: EtcdCluster) -> String {
+        self.peer_urls
+            .iter()
+            .find_map(|url| cluster.member_of(url))
+            .unwrap_or(&self.id)
+            .to_owned()
+    }
+}
+
+/// The cluster as this machine's member sees it.
+pub(crate) struct LocalView {
+    pub members: Vec<ListedMember>,
+    pub has_alarm: bool,
+}
+
+/// An error that etcd has answered with. Each holds etcd's message.
+#[derive(Debug, thiserror::Error)]
+enum Refusal {
+    #[error("{0}")]
+    AlreadyCompacted(String),
+    #[error("{0}")]
+    Other(String),
+}
+
+impl Refusal {
+    /// etcd gives several errors the same code, so only the message tells them apart.
+    fn parse(body: &Value) -> Self {
+        let message = body["message"].as_str().unwrap_or("refused").to_owned();
+        if message.contains("required revision has been compacted") {
+            Self::AlreadyCompacted(message)
+        } else {
+            Self::Other(message)
+        }
+    }
+}
+
+#[derive(Deserialize)]
+struct Members {
+    members: Vec<ListedMember>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Alarm {
+    pub name: String,
+    pub member_id: String,
+}
+
+/// A status lists each alarm among its errors, as `memberID:7 alarm:NOSPACE`. The id 0 is left out.
+pub(super) fn alarms_in(status: &Value) -> Vec<Alarm> {
+    let parse = |error: &Value| {
+        let (member, name) = error.as_str()?.split_once("alarm:")?;
+        let member_id = member
+            .strip_prefix("memberID:")
+            .unwrap_or("0")
+            .trim()
+            .to_owned();
+        Some(Alarm {
+            name: name.trim().to_owned(),
+            member_id,
+        })
+    };
+    status["errors"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(parse)
+        .collect()
+}
+
+pub(crate) struct EtcdClient {
+    http: Box<dyn HttpClient>,
+    /// Where this process reaches the local member.
+    local_socket: SocketAddr,
+    port: u16,
+    /// The other members.
+    peers: Vec<String>,
+}
+
+impl EtcdClient {
+    pub fn new(host: &dyn Host, port: u16, peers: Vec<String>) -> Result<Self> {
+        let ca = host.files().read(paths::certificate("etcd-ca"))?;
+        let credential = credentials::read(host.files(), AGENT_ETCD)?;
+        Ok(Self {
+            http: host.network().http_client(&ca, Some(&credential))?,
+            local_socket: host.network().locate((Ipv4Addr::LOCALHOST, port).into()),
+            port,
+            peers,
+        })
+    }
+
+    pub async fn members(&self) -> Result<Vec<ListedMember>> {
+        // A member that is cut off from the quorum would answer from a list that may be old.
+        Ok(self
+            .ask_peers::<Members>("cluster/member/list", json!({ "linearizable": true }))
+            .await?
+            .members)
+    }
+
+    pub async fn add_learner(&self, peer_url: &str) -> Result<Vec<ListedMember>> {
+        Ok(self
+            .ask_peers::<Members>(
+                "cluster/member/add",
+                json!({ "peerURLs": [peer_url], "isLearner": true }),
+            )
+            .await?
+            .members)
+    }
+
+    pub async fn remove(&self, id: &str) -> Result<()> {
+        self.ask_peers::<Value>("cluster/member/remove", json!({ "ID": id }))
+            .await
+            .map(drop)
+    }
+
+    /// Makes this machine's member a voter, if it is a learner.
+    pub async fn promote_self(&self) -> Result<()> {
+        let status = self.status().await;
+        let status = status.map_err(|error| {
+            anyhow!("etcd is starting, or has no quorum: {}", error.root_cause())
+        })?;
+        if status["isLearner"] == true {
+            self.ask_peers::<Value>(
+                "cluster/member/promote",
+                json!({ "ID": status["header"]["member_id"] }),
+            )
+            .await?;
+        }
+        Ok(())
+    }
+
+    pub async fn status(&self) -> Result<Value> {
+        self.status_of(LOCAL).await
+    }
+
+    pub async fn status_of(&self, host: &str) -> Result<Value> {
+        self.ask(host, "maintenance/status", &json!({})).await
+    }
+
+    pub async fn revision(&self) -> Result<u64> {
+        Ok(self.status().await?["header"]["revision"]
+            .as_str()
+            .context("etcd's status has no revision")?
+            .parse()?)
+    }
+
+    /// The names of the voting members, according to the first member that has a quorum.
+    pub async fn voters(&self, cluster: EtcdCluster) -> Result<Vec<String>> {
+        let members = match self
+            .ask::<Members>(
+                LOCAL,
+                "cluster/member/list",
+                &json!({ "linearizable": true }),
+            )
+            .await
+        {
+            Ok(answer) => answer.members,
+            Err(_) if !self.peers.is_empty() => self.members().await?,
+            Err(error) => return Err(error),
+        };
+        Ok(members
+            .iter()
+            .filter(|listed| !listed.is_learner)
+            .map(|listed| listed.name_in(cluster))
+            .collect())
+    }
+
+    pub async fn has_alarm(&self, name: &str) -> Result<bool> {
+        Ok(alarms_in(&self.status().await?)
+            .iter()
+            .any(|alarm| alarm.name == name))
+    }
+
+    /// Each member raises an alarm of its own, and the cluster is limited until all of them are gone.
+    pub async fn disarm(&self, name: &str) -> Result<()> {
+        // Unlike the status, this list goes through the leader, so it has the alarms that were raised a moment ago.
+        let raised: Value = self
+            .ask(
+                LOCAL,
+                "maintenance/alarm",
+                &json!({ "action": "GET", "alarm": name }),
+            )
+            .await?;
+        for alarm in raised["alarms"].as_array().into_iter().flatten() {
+            let member_id = alarm["memberID"].as_str().unwrap_or("0");
+            let request = json!({ "action": "DEACTIVATE", "memberID": member_id, "alarm": name });
+            self.ask::<Value>(LOCAL, "maintenance/alarm", &request)
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// Drops all but the current revision, and returns once this machine's member has freed their pages.
+    pub async fn compact(&self) -> Result<()> {
+        self.compact_to(self.revision().await?).await
+    }
+
+    /// Each member frees its pages at its own pace. A request for a revision that is compacted already is refused only
+    /// once this machine's member has finished the earlier compactions.
+    pub async fn wait_for_compactions(&self) -> Result<()> {
+        self.compact_to(1).await
+    }
+
+    async fn compact_to(&self, revision: u64) -> Result<()> {
+        let request = json!({ "revision": revision.to_string(), "physical": true });
+        match self
+            .ask_within::<Value>(MAINTENANCE_TIMEOUT, LOCAL, "kv/compaction", &request)
+            .await
+        {
+            Err(error) if matches!(error.downcast_ref(), Some(Refusal::AlreadyCompacted(_))) => {
+                Ok(())
+            }
+            outcome => outcome.map(drop).context("can't compact etcd"),
+        }
+    }
+
+    /// The member answers no read and no write until this is done.
+    pub async fn defragment(&self) -> Result<()> {
+        self.ask_within::<Value>(
+            MAINTENANCE_TIMEOUT,
+            LOCAL,
+            "maintenance/defragment",
+            &json!({}),
+        )
+        .await
+        .map(drop)
+    }
+
+    /// The same on two members only if they have the same revisions, with the same keys and values.
+    pub async fn hash_of(&self, host: &str) -> Result<String> {
+        let answer: Value = self
+            .ask_within(MAINTENANCE_TIMEOUT, host, "maintenance/hashkv", &json!({}))
+            .await?;
+        let revision = answer["header"]["revision"]
+            .as_str()
+            .context("etcd's hash has no revision")?;
+        Ok(format!(
+            "{} at revision {revision}",
+            answer["hash"].as_u64().unwrap_or(0)
+        ))
+    }
+
+    /// Creates `key` unless it exists, and returns the id of the lease with which it expires.
+    pub async fn try_lock(&self, key: &str) -> Result<Option<String>> {
+        let granted: Value = self
+            .ask(
+                LOCAL,
+                "lease/grant",
+                &json!({ "TTL": MAINTENANCE_TIMEOUT.as_secs() }),
+            )
+            .await?;
+        let lease = granted["ID"]
+            .as_str()
+            .context("etcd granted no lease")?
+            .to_owned();
+        let key = BASE64_STANDARD.encode(key);
+        let request = json!({
+            "compare": [{ "key": key, "target": "CREATE", "result": "EQUAL", "create_revision": "0" }],
+            "success": [{ "request_put": { "key": key, "lease": lease } }],
+        });
+        if self.ask::<Value>(LOCAL, "kv/txn", &request).await?["succeeded"] == true {
+            return Ok(Some(lease));
+        }
+        self.unlock(&lease).await.map(|()| None)
+    }
+
+    pub async fn unlock(&self, lease: &str) -> Result<()> {
+        self.ask::<Value>(LOCAL, "lease/revoke", &json!({ "ID": lease }))
+            .await
+            .map(drop)
+    }
+
+    /// Succeeds only on a voter that has a quorum, and has applied all that was committed before.
+    pub async fn read_through(&self, host: &str) -> Result<()> {
+        let read = json!({ "key": "aGVhbHRo", "count_only": true });
+        tokio::time::timeout(CATCH_UP_TIMEOUT, self.ask::<Value>(host, "kv/range", &read))
+            .await?
+            .map(drop)
+    }
+
+    /// Fails unless this machine's member has caught up with the cluster.
+    pub async fn local_view(&self) -> Result<LocalView> {
+        self.read_through(LOCAL).await?;
+        let members = self
+            .ask::<Members>(LOCAL, "cluster/member/list", &json!({}))
+            .await?
+            .members;
+        let has_alarm = !self.status().await?["errors"].is_null();
+        Ok(LocalView { members, has_alarm })
+    }
+
+    /// Deletes every key that starts with `prefix`, whose last character is not the highest.
+    pub async fn delete_all(&self, prefix: &str) -> Result<()> {
+        let mut end = prefix.as_bytes().to_vec();
+        end.last_mut().into_iter().for_each(|last| *last += 1);
+        let range = json!({ "key": BASE64_STANDARD.encode(prefix), "range_end": BASE64_STANDARD.encode(end) });
+        self.ask::<Value>(LOCAL, "kv/deleterange", &range)
+            .await
+            .map(drop)
+    }
+
+    pub async fn is_listening(&self) -> bool {
+        let connected = tokio::net::TcpStream::connect(self.local_socket).await;
+        !connected.is_err_and(|error| error.kind() == std::io::ErrorKind::ConnectionRefused)
+    }
+
+    /// Has this machine's member take another out.
+    pub async fn remove_peer(&self, peer_url: &String) -> Result<()> {
+        for listed in self
+            .local_view()
+            .await?
+            .members
+            .iter()
+            .filter(|listed| listed.peer_urls.contains(peer_url))
+        {
+            self.ask::<Value>(LOCAL, "cluster/member/remove", &json!({ "ID": listed.id }))
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// If this machine's member leads, makes a healthy one lead instead. By name, that is one which has rolled already.
+    pub async fn hand_over_leadership(&self) -> Result<()> {
+        let status = self.status().await?;
+        let local_id = &status["header"]["member_id"];
+        let mut others = if status["leader"] == *local_id {
+            self.local_view().await?.members
+        } else {
+            Vec::new()
+        };
+        others.sort_by(|a, b| a.name.cmp(&b.name));
+        for other in others
+            .iter()
+            .filter(|other| *local_id != other.id && !other.is_learner)
+        {
+            if self.read_through(&host_name(&other.name)).await.is_ok() {
+                let target = json!({ "targetID": other.id });
+                return self
+                    .ask::<Value>(LOCAL, "maintenance/transfer-leadership", &target)
+                    .await
+                    .map(drop);
+            }
+        }
+        Ok(())
+    }
+
+    async fn ask_peers<T: DeserializeOwned>(&self, operation: &str, request: Value) -> Result<T> {
+        let mut failures = Vec::new();
+        for peer in &self.peers {
+            match self.ask(&host_name(peer), operation, &request).await {
+                Ok(answer) => return Ok(answer),
+                Err(error) => failures.push(format!("{peer}: {}", error.root_cause())),
+            }
+        }
+        bail!(
+            "no etcd member accepts {operation} ({})",
+            failures.join("; ")
+        )
+    }
+
+    async fn ask<T: DeserializeOwned>(
+        &self,
+        host: &str,
+        operation: &str,
+        request: &Value,
+    ) -> Result<T> {
+        self.ask_within(CALL_TIMEOUT, host, operation, request)
+            .await
+    }
+
+    async fn ask_within<T: DeserializeOwned>(
+        &self,
+        limit: Duration,
+        host: &str,
+        operation: &str,
+        request: &Value,
+    ) -> Result<T> {
+        let url = format!("https://{host}:{}/v3/{operation}", self.port);
+        let response = self.http.post(&url, request, limit).await?;
+        if !response.status.is_success() {
+            return Err(Refusal::parse(&serde_json::from_str(&response.body)?).into());
+        }
+        Ok(serde_json::from_str(&response.body)?)
+    }
+}

@@ -1,0 +1,116 @@
+//! The tasks that a control plane has only in a cloud.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::Value;
+use tokio::sync::watch::Receiver;
+use tokio::time::sleep;
+use windlass_k8s::call;
+use windlass_protocol::join::View;
+use windlass_protocol::{API_PORT, CloudMachine, HEALTH_PORT, PUBLIC_PORT};
+use windlass_state::{Access, Store, documents};
+
+use super::context::ControlPlane;
+use crate::core::BackgroundTask;
+use crate::host::Host;
+
+const ROUND_INTERVAL: Duration = Duration::from_secs(30);
+const ROUNDS_BETWEEN_SWEEPS: u32 = 20;
+/// A load balancer needs two health checks, five seconds apart, to notice that a target has left.
+pub(super) const LOAD_BALANCER_DELAY: Duration = Duration::from_secs(12);
+const ISSUER_DOCUMENTS: [&str; 2] = [".well-known/openid-configuration", "openid/v1/jwks"];
+
+/// Leads the load balancer's ports to the API server. Clients keep their addresses.
+pub(super) async fn enter_load_balancer(host: &dyn Host) -> Result<()> {
+    host.routing()
+        .redirect_ports(&[PUBLIC_PORT, HEALTH_PORT], API_PORT)
+        .await
+}
+
+/// Only the health port closes, so requests are still served until the load balancer has noticed.
+pub(super) async fn leave_load_balancer(host: &dyn Host) -> Result<()> {
+    host.routing()
+        .redirect_ports(&[PUBLIC_PORT], API_PORT)
+        .await
+}
+
+pub(super) async fn run(
+    plane: ControlPlane<'_>,
+    cloud: &dyn CloudMachine,
+    api: &kube::Client,
+    mut view: Receiver<View>,
+) -> ! {
+    let status = &plane.agent.status;
+    let mut round = 0;
+    let mut has_published = false;
+    loop {
+        let _ = view.wait_for(|view| view.routes.is_some()).await;
+        status.record(BackgroundTask::DnsRecord, cloud.update_dns_record().await);
+        // Once is enough, because new keys come with a new start of the agent.
+        if !has_published {
+            let outcome = publish_issuer(cloud, &plane.agent.access, api).await;
+            has_published = outcome.is_ok();
+            status.record(BackgroundTask::Issuer, outcome);
+        }
+        if round == 0 {
+            status.record(
+                BackgroundTask::TerminatedMachines,
+                sweep(plane, cloud).await,
+            );
+        }
+        round = (round + 1) % ROUNDS_BETWEEN_SWEEPS;
+        sleep(ROUND_INTERVAL).await;
+    }
+}
+
+async fn publish_issuer(
+    cloud: &dyn CloudMachine,
+    access: &Access,
+    api: &kube::Client,
+) -> Result<()> {
+    let Some(location) = cloud.issuer_store().await? else {
+        return Ok(());
+    };
+    let store = Store::open(&location, access.clone())?;
+    for path in ISSUER_DOCUMENTS {
+        let request = http::Request::get(format!("/{path}")).body(Vec::new())?;
+        let document: Value = call(api.request(request)).await?;
+        store
+            .put_mirrored(path, document.to_string().as_bytes())
+            .await?;
+    }
+    Ok(())
+}
+
+/// Removes the records and reports of machines that the cloud has terminated. A record that has a
+/// mark is left for its roll to remove.
+async fn sweep(plane: ControlPlane<'_>, cloud: &dyn CloudMachine) -> Result<()> {
+    let state = &plane.storage.state;
+    let reports = &plane.agent.reports;
+    // The store is listed first, so that a machine which starts meanwhile is not taken for one that
+    // is gone.
+    let recorded = documents::admitted(state).await?;
+    let writers = documents::report_writers(reports).await?;
+    let machines = cloud.machines().await?;
+    for name in recorded.iter().filter(|name| !machines.contains(*name)) {
+        let key = documents::admission(name);
+        if state
+            .read(&key)
+            .await?
+            .is_some_and(|record| record.mark.is_none())
+        {
+            state.remove(&key).await?;
+        }
+    }
+    for writer in &writers {
+        let is_running = writer
+            .rsplit(':')
+            .next()
+            .is_some_and(|name| machines.contains(name));
+        if !is_running {
+            reports.remove(&documents::report::<()>(writer)).await?;
+        }
+    }
+    Ok(())
+}

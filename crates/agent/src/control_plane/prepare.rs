@@ -1,0 +1,147 @@
+//! The stages `disk` and `certificates` of a control plane.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use anyhow::{Context, Result, ensure};
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use windlass_pki::Keyring;
+use windlass_protocol::join::{self, View};
+use windlass_protocol::{CloudMachine, PublishedConfig};
+use windlass_spec::{Role, SecretName};
+use windlass_state::Prefix;
+use windlass_state::documents::{self, JoinState, NodeRecord, discovery};
+
+use super::context::Storage;
+use super::etcd::disks;
+use super::{certificates, in_cloud, view};
+use crate::core::{Agent, credentials};
+use crate::services::{MachineFacts, Member, Node, etcd};
+
+/// A control plane that does not have its config yet.
+pub(super) struct Preparation<'a> {
+    pub agent: &'a Agent,
+    pub storage: &'a Storage,
+    pub facts: &'a MachineFacts,
+    pub member: &'a Member,
+}
+
+pub(super) struct Prepared {
+    pub node: Node,
+    pub published: PublishedConfig,
+    pub keys: Keyring,
+    pub join_listener: TcpListener,
+}
+
+impl Preparation<'_> {
+    /// Takes the place of the member's earlier machine in a cloud.
+    ///
+    /// The config is read only once the first disk is attached. By then the earlier machine is
+    /// terminated, and a roll has moved the pin.
+    pub async fn take_over_disks(&self, cloud: &dyn CloudMachine) -> Result<()> {
+        let Self { agent, member, .. } = *self;
+        disks::mount(agent, cloud, member, etcd::MAIN.name).await?;
+        let (node, published) = self.read_config().await?;
+        for cluster in &etcd::clusters(&node)[1..] {
+            disks::mount(agent, cloud, member, cluster.name).await?;
+        }
+        let record = NodeRecord {
+            member: Some(member.name.clone()),
+            ..NodeRecord::new(&node.config.group, Role::ControlPlane, JoinState::Closed)
+        };
+        self.storage
+            .state
+            .create_once(&documents::admission(&node.name), &record)
+            .await?;
+        cloud
+            .tag_revision(&node.name, &published.revision())
+            .await?;
+        in_cloud::enter_load_balancer(&*agent.host).await
+    }
+
+    /// Issues the node's certificates, publishes its address, and fills the first view.
+    pub async fn certify(&self, views: &watch::Sender<View>) -> Result<Prepared> {
+        let Self {
+            agent,
+            storage,
+            facts,
+            member,
+        } = *self;
+        let files = agent.files();
+        let (node, published) = self.read_config().await?;
+        let keys = certificates::keys_in_use(files, &storage.keys).await?;
+        let encryption = match node.config.secrets.get(&SecretName::EncryptionConfig) {
+            Some(version) => Some(storage.keys.secret(version).await?),
+            None => None,
+        };
+        // An assignment brings its own logins.
+        if agent.assignment.get().is_none() {
+            let logins = storage.keys.registry_logins(&published.summary()?).await?;
+            credentials::write_registry_logins(files, logins.as_ref())?;
+        }
+        let upkeep = documents::require_published(&storage.state).await?.upkeep;
+        certificates::ensure(files, &node, member, &keys, encryption.as_ref(), &upkeep)?;
+        let join_listener = agent
+            .host
+            .network()
+            .listen((Ipv4Addr::UNSPECIFIED, join::PORT).into())
+            .await
+            .context("can't start the join service")?;
+        publish_address(&agent.discovery, member, facts.address).await?;
+        view::read_store(agent, &storage.state, views).await?;
+        let record = storage
+            .state
+            .require(&documents::etcd(etcd::MAIN.name))
+            .await?;
+        views.send_modify(|view| view.epoch = Some(record.epoch));
+        Ok(Prepared {
+            node,
+            published,
+            keys,
+            join_listener,
+        })
+    }
+
+    /// Reads the member's pinned config. So a control plane that has crashed comes back as it was,
+    /// whatever was published since.
+    async fn read_config(&self) -> Result<(Node, PublishedConfig)> {
+        let state = &self.storage.state;
+        let member = self.member;
+        ensure!(
+            state.require(&documents::lock()).await?.id == self.agent.boot.cluster_id,
+            "the state is another cluster's"
+        );
+        let published = match self.agent.assignment.get() {
+            Some(assignment) => PublishedConfig::from(&assignment.config),
+            None => {
+                let pins = documents::require_published(state).await?.pins;
+                let pin = pins
+                    .get(&member.name)
+                    .with_context(|| format!("the cluster has no member {}", member.name))?;
+                PublishedConfig::read(state, pin).await?
+            }
+        };
+        let node = Node {
+            name: self.agent.boot.name.clone(),
+            facts: self.facts.clone(),
+            config: published.parse()?,
+            member: Some(member.clone()),
+        };
+        Ok((node, published))
+    }
+}
+
+pub(super) async fn publish_address(
+    discovery: &Prefix,
+    member: &Member,
+    address: Ipv4Addr,
+) -> Result<()> {
+    let publish = |members: Option<BTreeMap<String, Ipv4Addr>>| {
+        let mut members = members.unwrap_or_default();
+        (members.insert(member.name.clone(), address) != Some(address)).then_some(members)
+    };
+    Ok(discovery
+        .update(&discovery::control_planes(), publish)
+        .await?)
+}

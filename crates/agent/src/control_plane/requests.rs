@@ -1,0 +1,257 @@
+//! Carrying out a command's requests: saying how etcd's members are, stepping down, and single tasks.
+
+use std::cell::{Cell, RefCell};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures::future::{join_all, select_all};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+use windlass_plan::etcd_maintenance::Maintenance;
+use windlass_protocol::AgentRequest;
+use windlass_protocol::Task;
+use windlass_protocol::{Answer, Stage};
+use windlass_retry::Backoff;
+use windlass_spec::Revision;
+use windlass_state::documents::{self};
+
+use super::audit_log::AuditLogCopier;
+use super::backups::BackupTaker;
+use super::context::ControlPlane;
+use super::etcd::LocalMember;
+use super::step_down;
+use crate::services::etcd;
+
+const IDLE_POLL_INTERVAL: Duration = Duration::from_millis(500);
+/// A roll waits for an answer several times for each node.
+const BUSY_POLL_INTERVAL: Duration = Duration::from_millis(50);
+const MEMBER_REPORT_INTERVAL: Duration = Duration::from_secs(2);
+/// A request that is not renewed for this long is that of a command which was killed.
+const REQUEST_LIFETIME: Duration = Duration::from_secs(60);
+
+pub(super) struct RequestHandler<'a> {
+    plane: ControlPlane<'a>,
+    backups: BackupTaker<'a>,
+    audit_log: &'a AuditLogCopier,
+    /// This machine's member of each etcd cluster.
+    members: Vec<LocalMember<'a>>,
+    /// The request that is in force.
+    current: watch::Sender<Option<AgentRequest>>,
+    has_stepped_down: Cell<bool>,
+    /// The id of the last task, and how it ended.
+    last_task: RefCell<Option<(Revision, Result<String, String>)>>,
+}
+
+impl<'a> RequestHandler<'a> {
+    pub fn new(plane: ControlPlane<'a>, audit_log: &'a AuditLogCopier) -> Result<Self> {
+        let members = etcd::clusters(plane.node)
+            .iter()
+            .map(|cluster| LocalMember::new(plane, *cluster, Vec::new()))
+            .collect::<Result<_>>()?;
+        Ok(Self {
+            plane,
+            backups: BackupTaker::new(plane),
+            audit_log,
+            members,
+            current: watch::Sender::default(),
+            has_stepped_down: Cell::default(),
+            last_task: RefCell::default(),
+        })
+    }
+
+    pub async fn run(&self, api: &kube::Client) -> ! {
+        tokio::select! {
+            never = self.follow_requests() => never,
+            never = self.step_down_on_request(self.current.subscribe(), api) => never,
+            never = self.run_tasks(self.current.subscribe()) => never,
+            never = self.keep_reporting_members() => never,
+            never = self.backups.keep_to_schedule() => never,
+            never = self.keep_defragmenting() => never,
+        }
+    }
+
+    async fn read_request(&self) -> Result<Option<AgentRequest>, windlass_state::Error> {
+        self.plane
+            .storage
+            .state
+            .read(&windlass_protocol::agent_request_key())
+            .await
+    }
+
+    /// The request that is there when the agent starts was meant for an earlier machine.
+    async fn id_of_stale_request(&self) -> Option<Revision> {
+        let mut backoff = Backoff::unlimited();
+        loop {
+            match self.read_request().await {
+                Ok(request) => return request.map(|request| request.id),
+                Err(windlass_state::Error::Damaged { .. }) => return None,
+                // If a failed read counted as "no request", the next read would obey the stale one.
+                Err(error) => backoff.wait(&error).await,
+            };
+        }
+    }
+
+    async fn follow_requests(&self) -> ! {
+        let mut seen = self.id_of_stale_request().await;
+        let mut heard_at = None::<Instant>;
+        loop {
+            let interval = match heard_at {
+                Some(_) => BUSY_POLL_INTERVAL,
+                None => IDLE_POLL_INTERVAL,
+            };
+            sleep(self.plane.storage.state.pace(interval)).await;
+            self.check_disk();
+            let request = self.read_request().await.ok().flatten();
+            if let Some(request) = request.filter(|request| Some(&request.id) != seen.as_ref()) {
+                seen = Some(request.id.clone());
+                heard_at = Some(Instant::now());
+                self.current.send_replace(Some(request.clone()));
+                // A roll with --cloudonly terminates the machine before it can step down.
+                self.audit_log.copy_soon();
+                self.answer(request).await;
+            } else if heard_at
+                .take_if(|at| at.elapsed() > REQUEST_LIFETIME)
+                .is_some()
+            {
+                self.current.send_replace(None);
+            }
+        }
+    }
+
+    fn check_disk(&self) {
+        let ControlPlane { agent, member, .. } = self.plane;
+        let has_disk = agent.files().exists(etcd::MAIN.stamp_file(member));
+        agent
+            .status
+            .edit(|report| report.has_lost_disk = report.stage == Stage::Running && !has_disk);
+    }
+
+    async fn answer(&self, request: AgentRequest) {
+        // These two are read first, so that the answer shows the members as they were afterwards.
+        let has_stepped_down = self.has_stepped_down.get();
+        let task = self.last_task.borrow().clone();
+        let reports = join_all(self.members.iter().map(LocalMember::examine)).await;
+        let names = self
+            .members
+            .iter()
+            .map(|member| member.cluster.name.to_owned());
+        let is_backup = request
+            .task
+            .is_some_and(|task| matches!(task.duty, Task::Backup { .. }));
+        let answer = Answer {
+            orders: request.id,
+            members: names.zip(reports).collect(),
+            has_stepped_down,
+            task,
+            task_progress: if is_backup {
+                self.backups.progress()
+            } else {
+                0
+            },
+        };
+        let status = &self.plane.agent.status;
+        status.edit(|report| report.answer = Some(answer));
+        status.answered.notify_one();
+    }
+
+    async fn step_down_on_request(
+        &self,
+        mut current: watch::Receiver<Option<AgentRequest>>,
+        api: &kube::Client,
+    ) -> ! {
+        let is_requested = |request: &Option<AgentRequest>| {
+            request
+                .as_ref()
+                .is_some_and(|request| request.withdrawn.as_ref() == Some(&self.plane.member.name))
+        };
+        loop {
+            let _ = current.wait_for(is_requested).await;
+            let membership = self.plane.agent.status.membership.lock().await;
+            step_down::leave_service(self.plane, &self.members, api).await;
+            // The API server has stopped, so this gets its last lines before the machine may be
+            // terminated.
+            if let Err(error) = self.audit_log.copy_now().await {
+                tracing::warn!("{error:#}");
+            }
+            self.has_stepped_down.set(true);
+            let _ = current.wait_for(|request| !is_requested(request)).await;
+            self.has_stepped_down.set(false);
+            drop(membership);
+            step_down::return_to_service(self.plane).await;
+        }
+    }
+
+    async fn run_tasks(&self, mut current: watch::Receiver<Option<AgentRequest>>) -> ! {
+        loop {
+            let _ = current.changed().await;
+            let task = current
+                .borrow()
+                .as_ref()
+                .and_then(|request| request.task.clone());
+            let Some(task) = task else { continue };
+            let is_done = self
+                .last_task
+                .borrow()
+                .as_ref()
+                .is_some_and(|(id, _)| *id == task.id);
+            if is_done || task.member != self.plane.member.name {
+                continue;
+            }
+            let outcome = match &task.duty {
+                Task::Backup { reason } => self.backups.take(*reason).await,
+                Task::RemoveMember { member } => {
+                    self.remove_member(member).await.map(|()| String::new())
+                }
+                Task::MaintainEtcd { cluster, action } => self.maintain(cluster, *action).await,
+            };
+            let outcome = outcome.map_err(|error| format!("{error:#}"));
+            self.last_task.replace(Some((task.id, outcome)));
+        }
+    }
+
+    async fn remove_member(&self, name: &str) -> Result<()> {
+        for local in &self.members {
+            local
+                .client
+                .remove_peer(&local.cluster.peer_url(name))
+                .await?;
+        }
+        Ok(())
+    }
+
+    async fn maintain(&self, cluster_name: &str, action: Maintenance) -> Result<String> {
+        let cluster = etcd::clusters(self.plane.node)
+            .iter()
+            .find(|cluster| cluster.name == cluster_name)
+            .with_context(|| format!("it has no member of etcd {cluster_name}"))?;
+        let pins = documents::require_published(&self.plane.storage.state)
+            .await?
+            .pins;
+        let peers = pins
+            .into_keys()
+            .filter(|name| *name != self.plane.member.name)
+            .collect();
+        LocalMember::new(self.plane, *cluster, peers)?
+            .maintain(action)
+            .await
+    }
+
+    async fn keep_defragmenting(&self) -> ! {
+        let is_busy =
+            || self.current.borrow().is_some() || self.plane.agent.status.stage() != Stage::Running;
+        let schedules = self
+            .members
+            .iter()
+            .map(|member| Box::pin(member.keep_defragmenting(is_busy)));
+        select_all(schedules).await.0
+    }
+
+    async fn keep_reporting_members(&self) -> ! {
+        loop {
+            for member in &self.members {
+                member.report(&self.plane.agent.status).await;
+            }
+            sleep(MEMBER_REPORT_INTERVAL).await;
+        }
+    }
+}

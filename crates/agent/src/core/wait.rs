@@ -1,0 +1,55 @@
+//! What a boot can be waiting for. The text of each goes into the report.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+use windlass_protocol::FailureCause;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Wait {
+    /// The cloud says why it has not attached an etcd disk yet.
+    #[error("{0}")]
+    DiskAttachment(String),
+    /// The state can't be read, or does not let this member start yet.
+    #[error("{0:#}")]
+    EtcdRecord(anyhow::Error),
+    /// The other members have not accepted this one as a learner.
+    #[error("the etcd disk is blank: {0:#}")]
+    EtcdLearner(anyhow::Error),
+    #[error("the restored etcd is starting: {0:#}")]
+    RestoredEtcd(anyhow::Error),
+    /// The member is not a healthy voter yet.
+    #[error("{0:#}")]
+    EtcdVoter(anyhow::Error),
+    #[error("the API server does not answer")]
+    ApiServer,
+    #[error("{0:#}")]
+    ApiServerReady(anyhow::Error),
+    /// The API server has not accepted this control plane's Node.
+    #[error("{0:#}")]
+    Registration(anyhow::Error),
+    /// No join service has answered a request.
+    #[error("{0:#}")]
+    JoinService(anyhow::Error),
+    #[error("no control plane has answered")]
+    ClusterView,
+    #[error("the node has no pod range yet, or kubelet has not reported its address")]
+    NodeAddress,
+}
+
+impl Wait {
+    pub(super) fn cause(&self) -> FailureCause {
+        match self {
+            Self::EtcdLearner(_) => FailureCause::LostDisk,
+            _ => FailureCause::Other,
+        }
+    }
+}
+
+/// The pause between two checks of something that a boot has waited for since `start`.
+///
+/// A boot waits for half a dozen things in a row, so each pause adds to its time. That is why these
+/// start well below the 100 ms of a `Poller`.
+pub(crate) fn pause_since(start: Instant) -> Duration {
+    (start.elapsed() / 60).clamp(Duration::from_millis(40), Duration::from_secs(2))
+}

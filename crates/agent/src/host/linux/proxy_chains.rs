@@ -1,0 +1,53 @@
+//! Clearing up after the last kube-proxy, before the next starts.
+//!
+//! kube-proxy empties the chain of an endpoint that has gone, and deletes it at its next update. One that starts in between
+//! takes the chain for a full one if the endpoint is back, as the API's is after its restart, and all traffic to it is lost.
+
+use std::collections::HashSet;
+
+use anyhow::Result;
+use serde_json::Value;
+
+use super::process::{run, run_with_input};
+
+pub async fn delete_emptied_chains() -> Result<()> {
+    // There is no table before the first start, or in another mode.
+    let Ok(table) = run("nft", &["--json", "list", "table", "ip", "kube-proxy"]).await else {
+        return Ok(());
+    };
+    run_with_input(
+        "nft",
+        &["--file", "-"],
+        &commands(&serde_json::from_str(&table)?),
+    )
+    .await
+    .map(drop)
+}
+
+/// The chains of Services that are gone are emptied too, so nothing leads to these.
+fn commands(table: &Value) -> String {
+    let items = || table["nftables"].as_array().into_iter().flatten();
+    let filled: HashSet<&str> = items()
+        .filter_map(|item| item["rule"]["chain"].as_str())
+        .collect();
+    let chains = items().filter_map(|item| item["chain"]["name"].as_str());
+    let emptied = chains.filter(|name| name.starts_with("endpoint-") && !filled.contains(name));
+    emptied
+        .map(|name| format!("delete chain ip kube-proxy {name}\n"))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    #[test]
+    fn only_the_empty_chain_of_an_endpoint_goes() {
+        let chain = |name| json!({ "chain": { "name": name } });
+        let items = json!([chain("endpoint-a"), chain("endpoint-b"), chain("services"), { "rule": { "chain": "endpoint-a" } }]);
+        assert_eq!(
+            super::commands(&json!({ "nftables": items })),
+            "delete chain ip kube-proxy endpoint-b\n"
+        );
+    }
+}

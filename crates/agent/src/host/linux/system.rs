@@ -1,0 +1,126 @@
+//! The operating system: its settings, and what a dump shows of it.
+
+use std::net::Ipv4Addr;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+
+use super::files::FILES;
+use super::process::run;
+use super::{facts, packages, ssh_keys, sysctls};
+use crate::host::{Diagnostic, System};
+use crate::paths;
+use crate::services::{AGENT_SERVICE, MachineFacts, Node, Service, shutdown};
+
+const JOURNAL_LINES: &str = "--lines=20000";
+const DUMPED_FILES: [&str; 5] = [
+    "/etc/kubernetes/kubelet.json",
+    "/etc/containerd/config.toml",
+    "/etc/cni/net.d/10-kubenet.conflist",
+    "/etc/hosts",
+    "/etc/resolv.conf",
+];
+const DUMPED_COMMANDS: [(&str, &str); 7] = [
+    ("units", "systemctl list-units --all --no-pager"),
+    ("addresses", "ip address"),
+    ("routes", "ip route"),
+    ("rules", "nft list ruleset"),
+    ("disks", "df --human-readable"),
+    ("memory", "cat /proc/meminfo"),
+    ("system", "uname --all"),
+];
+
+pub(super) struct LinuxSystem;
+
+#[async_trait(?Send)]
+impl System for LinuxSystem {
+    async fn facts(&self, address: Option<Ipv4Addr>) -> Result<MachineFacts> {
+        facts::detect(address).await
+    }
+
+    fn host_name(&self) -> String {
+        windlass_state::host_name()
+    }
+
+    async fn configure(&self, node: &Node) -> Result<()> {
+        let settings = &node.config.settings;
+        packages::install(settings).await?;
+        for module in &settings.kernel_modules {
+            run("modprobe", &[module])
+                .await
+                .with_context(|| format!("an addon needs the kernel module {module}"))?;
+        }
+        sysctls::apply(node, Path::new(sysctls::ROOT))?;
+        ssh_keys::authorize(&node.config)
+    }
+
+    fn paths_changed_by(&self, node: &Node) -> Vec<String> {
+        let mut changed = vec![shutdown::KUBELETS_LOGIND_DROP_IN.to_owned()];
+        if let Some(plugins) = node.config.assets.get("cni-plugins") {
+            changed.extend(
+                plugins
+                    .programs
+                    .iter()
+                    .map(|plugin| format!("{}/{plugin}", paths::CNI_BIN)),
+            );
+        }
+        if node.config.settings.update_policy.is_some() {
+            changed.push(packages::UPGRADES.into());
+        }
+        changed
+    }
+
+    async fn collect_diagnostics(
+        &self,
+        units: &[&str],
+        add: &mut dyn FnMut(Diagnostic) -> Result<()>,
+    ) -> Result<()> {
+        let mut add = |name: String, text: String| add(Diagnostic { name, text });
+        for unit in units {
+            let journal = output_of(&[
+                "journalctl",
+                "--quiet",
+                "--output=short-iso-precise",
+                JOURNAL_LINES,
+                "--unit",
+                unit,
+            ])
+            .await;
+            if !journal.is_empty() {
+                add(format!("journals/{unit}.log"), journal)?;
+            }
+        }
+        let warnings =
+            output_of(&["journalctl", "--quiet", "--priority=warning", JOURNAL_LINES]).await;
+        add("journals/warnings.log".into(), warnings)?;
+
+        // The units of hooks are left out, because the operator may have put secrets in them.
+        let mut dumped = vec![format!("{}/{AGENT_SERVICE}.service", paths::UNITS)];
+        dumped.extend(Service::ALL.map(Service::unit_path));
+        dumped.extend(DUMPED_FILES.map(String::from));
+        for path in dumped {
+            if let Ok(text) = FILES.read(&path) {
+                let lines = text
+                    .lines()
+                    .filter(|line| !line.starts_with("Environment="));
+                add(
+                    format!("files{path}"),
+                    lines.map(|line| format!("{line}\n")).collect(),
+                )?;
+            }
+        }
+        for (name, command) in DUMPED_COMMANDS {
+            let words: Vec<&str> = command.split(' ').collect();
+            add(format!("system/{name}.txt"), output_of(&words).await)?;
+        }
+        Ok(())
+    }
+}
+
+/// A dump shows the error of a command that fails, in place of its output.
+async fn output_of(words: &[&str]) -> String {
+    run(words[0], &words[1..])
+        .await
+        .unwrap_or_else(|error| format!("{error:#}\n"))
+}

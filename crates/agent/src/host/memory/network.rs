@@ -1,0 +1,127 @@
+//! The network that the machines of one test share.
+
+use std::cell::RefCell;
+use std::collections::{BTreeSet, HashMap};
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use async_trait::async_trait;
+use http::StatusCode;
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+use windlass_k8s::fake_api;
+use windlass_pki::Credential;
+
+use super::MemoryHost;
+use crate::host::{HttpClient, HttpResponse, Network};
+use crate::services::{Service, etcd};
+
+pub(crate) struct MemoryNetwork {
+    /// Where each listener of a machine really is.
+    listeners: RefCell<HashMap<SocketAddr, SocketAddr>>,
+    api: kube::Client,
+}
+
+impl MemoryNetwork {
+    pub fn new(api: kube::Client) -> Rc<Self> {
+        Rc::new(Self {
+            listeners: RefCell::default(),
+            api,
+        })
+    }
+
+    pub fn without_api() -> Rc<Self> {
+        Self::new(fake_api::serve(|_| {
+            fake_api::failure(503, "there is no API")
+        }))
+    }
+}
+
+#[async_trait(?Send)]
+impl Network for MemoryHost {
+    async fn listen(&self, address: SocketAddr) -> io::Result<TcpListener> {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+        let known_as = SocketAddr::from((self.address, address.port()));
+        self.network
+            .listeners
+            .borrow_mut()
+            .insert(known_as, listener.local_addr()?);
+        Ok(listener)
+    }
+
+    fn locate(&self, address: SocketAddr) -> SocketAddr {
+        // Nothing can listen on port 0, so a connection to it is refused.
+        let nowhere = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
+        self.network
+            .listeners
+            .borrow()
+            .get(&address)
+            .copied()
+            .unwrap_or(nowhere)
+    }
+
+    fn source_address(&self) -> Option<Ipv4Addr> {
+        self.address.is_loopback().then_some(self.address)
+    }
+
+    fn http_client(
+        &self,
+        _ca: &str,
+        _credential: Option<&Credential>,
+    ) -> Result<Box<dyn HttpClient>> {
+        Ok(Box::new(LocalServices {
+            running: self.running.clone(),
+        }))
+    }
+
+    fn kubernetes_client(&self, _ca: &str, _credential: &Credential) -> Result<kube::Client> {
+        Ok(self.network.api.clone())
+    }
+
+    async fn check_dns(&self, server: Ipv4Addr, _name: &str, _expected: Ipv4Addr) -> Result<()> {
+        let has_proxy = self.running.borrow().contains(Service::KubeProxy.name());
+        ensure!(has_proxy, "DNS at {server} does not answer in time");
+        Ok(())
+    }
+}
+
+/// Answers for the services that have been started. etcd is the healthy leader of a cluster of one.
+struct LocalServices {
+    running: Rc<RefCell<BTreeSet<String>>>,
+}
+
+impl LocalServices {
+    fn answer_as(&self, service: Option<Service>, body: String) -> Result<HttpResponse> {
+        let is_running =
+            service.is_some_and(|service| self.running.borrow().contains(service.name()));
+        ensure!(is_running, "Connection refused");
+        Ok(HttpResponse {
+            status: StatusCode::OK,
+            body,
+        })
+    }
+}
+
+#[async_trait(?Send)]
+impl HttpClient for LocalServices {
+    async fn get(&self, url: &str, _timeout: Duration) -> Result<HttpResponse> {
+        let service = Service::ALL
+            .into_iter()
+            .find(|service| service.health_url() == Some(url));
+        self.answer_as(service, "ok".into())
+    }
+
+    async fn post(&self, url: &str, _body: &Value, _timeout: Duration) -> Result<HttpResponse> {
+        let member = json!({ "ID": "1", "name": "a", "peerURLs": [etcd::MAIN.peer_url("a")] });
+        let answer = match url.strip_prefix("https://127.0.0.1:2379/v3/") {
+            Some("maintenance/status") => json!({ "header": { "member_id": "1" }, "leader": "1" }),
+            Some("cluster/member/list") => json!({ "members": [member] }),
+            Some("kv/range") => json!({}),
+            _ => return self.answer_as(None, String::new()),
+        };
+        self.answer_as(Some(Service::Etcd), answer.to_string())
+    }
+}

@@ -1,0 +1,351 @@
+//! Who gets certificates, and which.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use ipnet::Ipv4Net;
+use jiff::Timestamp;
+use serde_json::Value;
+use windlass_pki::{Authority, Facts, is_signed, node_lifetime};
+use windlass_protocol::join::{Certificates, Claim, Grant, JoinRequest, Proof, Refused};
+use windlass_protocol::{CloudMachine, PublishedConfig, VerifiedMachine};
+use windlass_spec::{ClusterId, ClusterName, Revision, Role, Secret};
+use windlass_state::Prefix;
+use windlass_state::documents::{self, JoinState, NodeRecord};
+
+use crate::core::SyncedKeys;
+use crate::core::credentials::{KUBELET, NODE_USER_PREFIX, node_profiles};
+
+pub(crate) struct Gate {
+    pub cluster_id: ClusterId,
+    pub state: Prefix,
+    pub keys: SyncedKeys,
+    pub ca: Authority,
+    /// The only addresses that it certifies. With a Service's, a node could pose as the API server.
+    pub nodes: Ipv4Net,
+    /// It knows each machine's address, and vouches for those that it makes.
+    pub cloud: Option<Arc<dyn CloudMachine>>,
+}
+
+/// A node that has shown its certificate, and is still admitted.
+pub(crate) struct JoinedNode {
+    pub name: String,
+    pub is_registered: bool,
+    granted: Revision,
+    address: Option<Ipv4Addr>,
+    keys: BTreeMap<String, String>,
+}
+
+fn refused(reason: &str) -> Refused {
+    Refused(reason.to_owned())
+}
+
+impl Gate {
+    /// `address` is where the request came from. Of the request, only the public keys reach the certificates.
+    pub async fn join(
+        &self,
+        request: &JoinRequest,
+        address: Ipv4Addr,
+        now: Timestamp,
+    ) -> Result<Grant> {
+        let invalid = || refused("the token is not valid for this name, or it was used already");
+        let claim = &request.claim;
+        ensure!(
+            claim.cluster_id == self.cluster_id,
+            refused("this is another cluster")
+        );
+        // The name becomes part of a path in the store.
+        claim.name.parse::<ClusterName>().map_err(|_| invalid())?;
+        let signature = match (&request.proof, &self.cloud) {
+            (Proof::Token { signature }, None) => signature,
+            (Proof::CloudMachine { evidence }, Some(cloud)) => {
+                return self
+                    .join_through_cloud(&**cloud, claim, evidence, address, now)
+                    .await;
+            }
+            _ => return Err(invalid().into()),
+        };
+        let key = documents::admission(&claim.name);
+        let stored = self.state.read_versioned(&key).await?.ok_or_else(invalid)?;
+        let joined = JoinState::Joined {
+            keys: claim.keys.clone(),
+            proof: Secret::new(signature.clone()),
+        };
+        match &stored.value.join_state {
+            JoinState::Invited { token, until } if stored.value.role == Role::Node => {
+                ensure!(token.has_signed(&claim.message(), signature), invalid());
+                ensure!(now <= *until, refused("the token has expired"));
+            }
+            // The first answer may have been lost. A second is of no use to anyone without the private keys, and only
+            // the first caller can repeat the signature.
+            join_state if *join_state == joined => {}
+            _ => return Err(invalid().into()),
+        }
+        let grant = self
+            .grant(&claim.name, &stored.value.group, &claim.keys, address, now)
+            .await?;
+        // Of two requests that race, only the one whose write succeeds gets an answer.
+        let spent = NodeRecord {
+            join_state: joined,
+            granted: Some(grant.config.revision()),
+            ..stored.value
+        };
+        self.state
+            .write(&key, &spent, Some(&stored.version))
+            .await?;
+        Ok(grant)
+    }
+
+    /// A machine joins once. After that its cloud would vouch for any pod on its network too.
+    async fn join_through_cloud(
+        &self,
+        cloud: &dyn CloudMachine,
+        claim: &Claim,
+        evidence: &Value,
+        address: Ipv4Addr,
+        now: Timestamp,
+    ) -> Result<Grant> {
+        let VerifiedMachine {
+            group,
+            is_in_group,
+            life,
+        } = cloud
+            .verify(&claim.name, &claim.message(), evidence)
+            .await?
+            .map_err(Refused)?;
+        let key = documents::admission(&claim.name);
+        let (stored, version) = self
+            .state
+            .read_versioned(&key)
+            .await?
+            .map(|found| (found.value, found.version))
+            .unzip();
+        let mut record = stored.unwrap_or(NodeRecord::new(&group, Role::Node, JoinState::Closed));
+        if matches!(&record.join_state, JoinState::Joined { proof, .. } if proof.expose() != life) {
+            record.join_state = JoinState::Closed;
+            record.registered = false;
+        }
+        ensure!(
+            is_in_group || record.is_surge,
+            refused("the machine is in no group of the cluster")
+        );
+        let join_state = JoinState::Joined {
+            keys: claim.keys.clone(),
+            proof: Secret::new(life.clone()),
+        };
+        ensure!(
+            [&JoinState::Closed, &join_state].contains(&&record.join_state),
+            refused("the machine has joined already")
+        );
+        let grant = self
+            .grant(&claim.name, &group, &claim.keys, address, now)
+            .await?;
+        ensure!(
+            grant.config.summary()?.role == Role::Node,
+            refused("the machine is no worker")
+        );
+        let granted = grant.config.revision();
+        cloud.tag_revision(&claim.name, &granted).await?;
+        self.state
+            .write(
+                &key,
+                &NodeRecord {
+                    join_state,
+                    granted: Some(granted),
+                    ..record
+                },
+                version.as_ref(),
+            )
+            .await?;
+        Ok(Grant { life, ..grant })
+    }
+
+    /// Certifies a node that still has its keys, but whose certificates have expired or are from a
+    /// CA that was dropped.
+    pub async fn rejoin(
+        &self,
+        request: &JoinRequest,
+        address: Ipv4Addr,
+        now: Timestamp,
+    ) -> Result<Certificates> {
+        let unknown = || refused("these keys are not those of an admitted node");
+        let JoinRequest {
+            claim,
+            proof: Proof::Key { signature },
+        } = request
+        else {
+            return Err(unknown().into());
+        };
+        ensure!(
+            claim.cluster_id == self.cluster_id && claim.name.parse::<ClusterName>().is_ok(),
+            unknown()
+        );
+        let Some(NodeRecord {
+            join_state: JoinState::Joined { keys, .. },
+            address: fixed_address,
+            ..
+        }) = self.state.read(&documents::admission(&claim.name)).await?
+        else {
+            return Err(unknown().into());
+        };
+        ensure!(
+            keys == claim.keys
+                && keys
+                    .get(KUBELET)
+                    .is_some_and(|key| is_signed(key, &claim.message(), signature)),
+            unknown()
+        );
+        self.certify(&claim.name, &keys, fixed_address.unwrap_or(address), now)
+            .await
+    }
+
+    async fn grant(
+        &self,
+        name: &str,
+        group: &str,
+        keys: &BTreeMap<String, String>,
+        address: Ipv4Addr,
+        now: Timestamp,
+    ) -> Result<Grant> {
+        let active_revisions = documents::require_published(&self.state).await?;
+        let revision = active_revisions
+            .groups
+            .get(group)
+            .with_context(|| format!("group {group} has no config"))?;
+        let config = PublishedConfig::read(&self.state, revision).await?;
+        let registry_logins = self.keys.registry_logins(&config.summary()?).await?;
+        Ok(Grant {
+            certificates: self.certify(name, keys, address, now).await?,
+            config,
+            life: String::new(),
+            registry_logins,
+        })
+    }
+
+    async fn certify(
+        &self,
+        name: &str,
+        keys: &BTreeMap<String, String>,
+        address: Ipv4Addr,
+        now: Timestamp,
+    ) -> Result<Certificates> {
+        match &self.cloud {
+            Some(cloud) => ensure!(
+                cloud.address_of(name).await? == Some(address),
+                Refused(format!("{address} is not the address of {name}"))
+            ),
+            None => ensure!(
+                self.nodes.contains(&address),
+                Refused(format!(
+                    "{address} is not in the nodes' range {}",
+                    self.nodes
+                ))
+            ),
+        }
+        let lifetime = node_lifetime(
+            documents::require_published(&self.state)
+                .await?
+                .upkeep
+                .certificate_lifetime_seconds,
+        );
+        let certify = |(credential, profile): (&str, _)| {
+            let certificate = keys
+                .get(credential)
+                .and_then(|key| self.ca.certify(key, &profile, now, lifetime).ok());
+            Ok((
+                credential.to_owned(),
+                certificate.ok_or_else(|| Refused(format!("no usable key for {credential}")))?,
+            ))
+        };
+        node_profiles(name, address)
+            .into_iter()
+            .map(certify)
+            .collect()
+    }
+
+    /// Identifies a node by a certificate that TLS has verified. That of an instance which was removed or replaced is
+    /// still valid, so the key must be the admitted one too.
+    pub async fn authenticate(&self, certificate: Option<&Facts>) -> Result<JoinedNode> {
+        let unknown = || refused("this certificate is not that of an admitted node");
+        let certificate = certificate.ok_or_else(unknown)?;
+        let name = certificate
+            .common_name
+            .strip_prefix(NODE_USER_PREFIX)
+            .ok_or_else(unknown)?;
+        name.parse::<ClusterName>().map_err(|_| unknown())?;
+        match self.state.read(&documents::admission(name)).await? {
+            Some(NodeRecord {
+                join_state: JoinState::Joined { keys, .. },
+                granted: Some(granted),
+                registered,
+                address,
+                ..
+            }) if keys.get(KUBELET).is_some_and(|key| certificate.is_for(key)) => Ok(JoinedNode {
+                name: name.to_owned(),
+                is_registered: registered,
+                granted,
+                address,
+                keys,
+            }),
+            _ => Err(unknown().into()),
+        }
+    }
+
+    pub async fn renew(
+        &self,
+        node: &JoinedNode,
+        address: Ipv4Addr,
+        now: Timestamp,
+    ) -> Result<Certificates> {
+        self.certify(&node.name, &node.keys, node.address.unwrap_or(address), now)
+            .await
+    }
+
+    /// A node that is changed in place says which of its group's configs it `runs`.
+    pub async fn config_of(
+        &self,
+        node: &JoinedNode,
+        runs: Option<Revision>,
+    ) -> Result<PublishedConfig> {
+        let granted = PublishedConfig::read(&self.state, &node.granted).await?;
+        let admitted = granted.summary()?;
+        let Some(runs) = runs.filter(|_| admitted.is_in_place) else {
+            return Ok(granted);
+        };
+        let running = match PublishedConfig::read(&self.state, &runs).await {
+            Err(error)
+                if matches!(
+                    error.downcast_ref(),
+                    Some(windlass_state::Error::Missing(_))
+                ) =>
+            {
+                return Ok(granted);
+            }
+            running => running?,
+        };
+        let claimed = running.summary()?;
+        Ok(
+            if claimed.group == admitted.group && claimed.role == admitted.role {
+                running
+            } else {
+                granted
+            },
+        )
+    }
+
+    pub async fn mark_registered(&self, node: &JoinedNode) -> Result<()> {
+        let mark = |record: Option<NodeRecord>| {
+            let record = record.filter(|record| record.granted.is_some() && !record.registered)?;
+            Some(NodeRecord {
+                registered: true,
+                ..record
+            })
+        };
+        Ok(self
+            .state
+            .update(&documents::admission(&node.name), mark)
+            .await?)
+    }
+}

@@ -1,0 +1,19 @@
+//! The join service, which every control plane runs, and its client. The messages are in
+//! [`windlass_protocol::join`].
+
+pub(crate) mod backup_parts;
+mod client;
+mod deleted_nodes;
+mod gate;
+mod registration;
+mod routes;
+mod server;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use client::Client;
+pub(crate) use deleted_nodes::DeletedNodes;
+pub(crate) use gate::Gate;
+pub(crate) use registration::{REVISION_ANNOTATION, Registrar, is_made_by_kubelet};
+pub(crate) use routes::JoinService;
+pub(crate) use server::serve;

@@ -1,0 +1,130 @@
+//! The container runtime.
+
+use serde_json::{Value, json};
+use windlass_spec::{CgroupDriver, Containerd};
+
+use super::File;
+use super::{Node, Service, set_at};
+use crate::paths;
+
+const CONFIG: &str = "/etc/containerd/config.toml";
+const MIRRORS: &str = "/etc/containerd/certs.d";
+const SOCKET: &str = "/run/containerd/containerd.sock";
+
+pub(crate) fn socket(node: &Node) -> String {
+    node.component(Service::Containerd)
+        .flag("address")
+        .unwrap_or(SOCKET)
+        .into()
+}
+
+/// The command line of `ctr`, up to its subcommand.
+pub(crate) fn ctr(node: &Node) -> Vec<String> {
+    let program = if node.config.settings.containerd.skip_install {
+        "ctr".into()
+    } else {
+        paths::program("ctr")
+    };
+    vec![
+        program,
+        format!("--address={}", socket(node)),
+        "--namespace=k8s.io".into(),
+    ]
+}
+
+pub(super) fn files(node: &Node) -> Vec<File> {
+    let containerd = &node.config.settings.containerd;
+    if containerd.skip_install {
+        return Vec::new();
+    }
+    let path = format!("Environment=PATH={}", paths::search_path());
+    // With KillMode=process, containers outlive a restart of containerd.
+    let settings = [
+        "Type=notify",
+        "Delegate=yes",
+        "KillMode=process",
+        "TasksMax=infinity",
+        "LimitNOFILE=1048576",
+        &path,
+    ];
+    let mut files = vec![node.unit(Service::Containerd, &[("config", CONFIG)], &settings)];
+    match &containerd.config_override {
+        Some(text) => files.push(File::new(CONFIG, text)),
+        None => {
+            files.push(File::new(CONFIG, toml(&config(node, containerd))));
+            files.extend(
+                containerd
+                    .registry_mirrors
+                    .iter()
+                    .map(|(registry, mirrors)| hosts(registry, mirrors)),
+            );
+        }
+    }
+    files
+}
+
+fn toml(value: &Value) -> String {
+    toml::to_string(value).expect("mappings of text, numbers and booleans are all TOML")
+}
+
+/// Version 2 is the one format that containerd 1.7 and 2.x both read.
+fn config(node: &Node, containerd: &Containerd) -> Value {
+    let options =
+        json!({ "SystemdCgroup": node.config.settings.cgroup_driver == CgroupDriver::Systemd });
+    let mut runtime = json!({
+        "restrict_oom_score_adj": !node.facts.can_lower_oom_score,
+        "disable_hugetlb_controller": true,
+        "enable_selinux": containerd.selinux_enabled,
+        "cni": { "bin_dir": paths::CNI_BIN },
+        "containerd": { "runtimes": { "runc": { "runtime_type": "io.containerd.runc.v2", "options": options } } },
+    });
+    let sandbox = containerd
+        .sandbox_image
+        .clone()
+        .unwrap_or_else(|| windlass_addons::image_name("catatonit"));
+    // containerd refuses that path beside the older way to name mirrors, which an addition may use.
+    let has_old_mirrors = containerd
+        .config_additions
+        .keys()
+        .any(|path| path.contains(".registry.mirrors."));
+    let registry = if has_old_mirrors && containerd.registry_mirrors.is_empty() {
+        json!({})
+    } else {
+        json!({ "config_path": MIRRORS })
+    };
+    let mut config = if containerd.needs_version_3() {
+        let images = json!({ "pinned_images": { "sandbox": sandbox }, "registry": registry });
+        json!({ "version": 3, "plugins": { "io.containerd.cri.v1.images": images, "io.containerd.cri.v1.runtime": runtime } })
+    } else {
+        (runtime["sandbox_image"], runtime["registry"]) = (json!(sandbox), registry);
+        json!({ "version": 2, "plugins": { "io.containerd.grpc.v1.cri": runtime } })
+    };
+    if !containerd.nri.is_empty() {
+        config["plugins"]["io.containerd.nri.v1.nri"] = json!(containerd.nri);
+    }
+    for (path, value) in &containerd.config_additions {
+        Containerd::keys_of(path)
+            .inspect(|keys| set_at(&mut config, keys.iter().map(String::as_str), value.clone()));
+    }
+    config
+}
+
+/// One table at a time, because their order is the order in which they are tried.
+fn hosts(registry: &str, mirrors: &[String]) -> File {
+    let table = |mirror: &String| {
+        let mut host = json!({ "capabilities": ["pull", "resolve"] });
+        if mirror.contains("/v2/") {
+            host["override_path"] = json!(true);
+        }
+        toml(&json!({ "host": { mirror: host } }))
+    };
+    let folder = if registry == "*" {
+        "_default"
+    } else {
+        registry
+    };
+    File::new(
+        format!("{MIRRORS}/{folder}/hosts.toml"),
+        mirrors.iter().map(table).collect::<String>(),
+    )
+}

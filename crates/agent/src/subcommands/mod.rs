@@ -1,0 +1,33 @@
+//! The small subcommands of `windlass node`, which each run as a process of their own.
+
+mod registry_login;
+mod smoke;
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use anyhow::{Context, Result};
+pub use registry_login::registry_login;
+pub use smoke::run_smoke_server;
+use windlass_protocol::{API_PORT, forward};
+
+use crate::core::credentials;
+use crate::host::Host;
+use crate::host::linux::Linux;
+use crate::worker::local_discovery;
+
+/// Runs a worker's forwarder, which is a service of its own so that it outlives the agent.
+pub async fn run_forwarder() -> Result<()> {
+    let listener = Linux
+        .network()
+        .listen((Ipv4Addr::LOCALHOST, API_PORT).into())
+        .await
+        .context("can't listen for API requests")?;
+    forward(listener, &local_discovery(Linux.files())).await
+}
+
+/// Makes a worker's keys unless it has them, and returns the public ones for its node record.
+pub async fn public_keys() -> Result<BTreeMap<String, String>> {
+    Linux.ledger().begin().await?;
+    credentials::public_keys(Linux.files())
+}

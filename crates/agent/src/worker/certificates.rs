@@ -1,0 +1,234 @@
+//! How a worker gets its config and its certificates, and renews those.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use tokio::sync::watch;
+use windlass_pki::{Facts, JoinToken};
+use windlass_protocol::join::{
+    Certificates, Claim, Grant, JoinRequest, Operation, Proof, Refused, View,
+};
+use windlass_protocol::{FailureCause, PublishedConfig};
+use windlass_spec::{NodeConfig, Revision};
+use windlass_state::documents::discovery;
+
+use super::view::local_discovery;
+use crate::boot::until_renewal_is_due;
+use crate::core::credentials::{self, KUBELET, KUBELET_SERVER, NODE_CREDENTIALS};
+use crate::core::{Agent, BackgroundTask, KnownFailure, Status, Wait, restarts};
+use crate::host::Files;
+use crate::join::Client;
+use crate::paths;
+use crate::services::MachineFacts;
+
+/// The file that holds [`Grant::life`].
+const LIFE: &str = "life";
+
+/// What a worker has once it has joined.
+pub(super) struct Membership<'a> {
+    pub config: NodeConfig,
+    /// The revision under which the config was published.
+    pub revision: Revision,
+    /// The revision of the trusted CAs, if the one that signs now has signed the node's certificates.
+    pub keys: Option<Revision>,
+    /// This client shows the node's certificate.
+    pub client: Client<'a>,
+}
+
+/// Joins the cluster unless the node has joined already, and makes sure that its certificates are
+/// valid.
+pub(super) async fn join<'a>(
+    agent: &'a Agent,
+    facts: &MachineFacts,
+    token: Option<&Path>,
+) -> Result<Membership<'a>> {
+    let files = agent.files();
+    let ca_bundle = install_ca(agent).await?;
+    let client = |credential| {
+        Client::new(
+            agent.host.network(),
+            &agent.discovery,
+            &ca_bundle,
+            credential,
+        )
+    };
+    let published = match agent.assignment.get() {
+        Some(assignment) => PublishedConfig::from(&assignment.config),
+        None => join_once(agent, &client(None), token).await?,
+    };
+    let public_keys = credentials::public_keys(files)?;
+    agent.status.edit(|report| {
+        report.public_keys = public_keys;
+        report.life = files.read(paths::data(LIFE)).unwrap_or_default();
+    });
+    rejoin_if_needed(agent, &client(None), facts, &ca_bundle).await?;
+    let has_newest_ca =
+        credentials::facts(files, KUBELET_SERVER)?.is_signed_by_first_of(&ca_bundle);
+    Ok(Membership {
+        config: published.parse()?,
+        revision: published.revision(),
+        keys: has_newest_ca.then(|| Revision::of(&ca_bundle)),
+        client: client(Some(credentials::read(files, KUBELET)?)),
+    })
+}
+
+/// Saves the cluster's CA certificates for the services and for the forwarder, and returns them.
+async fn install_ca(agent: &Agent) -> Result<String> {
+    let files = agent.files();
+    let trust = agent.discovery.require(&discovery::trust()).await?;
+    ensure!(
+        trust.cluster_id == agent.boot.cluster_id,
+        "the discovery prefix is another cluster's"
+    );
+    if files
+        .read(paths::certificate("ca"))
+        .is_ok_and(|found| found != trust.bundle)
+    {
+        restarts::schedule(files, [restarts::CERTIFICATE_USERS])?;
+    }
+    credentials::write_certificate(files, "ca", &trust.bundle)?;
+    local_discovery(files)
+        .update(&discovery::trust(), |found| {
+            (found.as_ref() != Some(&trust)).then(|| trust.clone())
+        })
+        .await?;
+    Ok(trust.bundle)
+}
+
+/// Repeats a call to the join service until one answers. Only a refusal is a failure.
+pub(super) async fn until_answered<T>(
+    status: &Status,
+    call: impl AsyncFn() -> Result<T>,
+) -> Result<T> {
+    let attempt = async || match call().await {
+        Err(error) if !error.is::<Refused>() => Err(Wait::JoinService(error)),
+        answer => Ok(answer),
+    };
+    status.wait_until(attempt).await
+}
+
+/// Returns the config that the node got when it joined, which it keeps for life.
+async fn join_once(
+    agent: &Agent,
+    client: &Client<'_>,
+    token: Option<&Path>,
+) -> Result<PublishedConfig> {
+    let files = agent.files();
+    let config_file = paths::data("config.json");
+    if !files.exists(&config_file) {
+        let claim = claim(agent)?;
+        // Each attempt has a new proof: a cloud's is good for minutes, and the first control plane
+        // may take longer.
+        let attempt = async || {
+            let request = JoinRequest {
+                proof: prove(agent, &claim, token).await?,
+                claim: claim.clone(),
+            };
+            client.call(Operation::Join, &request).await
+        };
+        let grant: Grant = until_answered(&agent.status, attempt).await?;
+        save_certificates(files, &grant.certificates)?;
+        credentials::write_registry_logins(files, grant.registry_logins.as_ref())?;
+        files.write_durably(paths::data(LIFE), grant.life.as_bytes())?;
+        // The config goes last, because it is what says that the node has joined.
+        files.write_document(&config_file, &grant.config)?;
+    }
+    if let Some(token) = token {
+        let _ = files.remove(token);
+    }
+    files.read_document(config_file)
+}
+
+fn claim(agent: &Agent) -> Result<Claim> {
+    Ok(Claim {
+        cluster_id: agent.boot.cluster_id.clone(),
+        name: agent.boot.name.clone(),
+        keys: credentials::public_keys(agent.files())?,
+    })
+}
+
+async fn prove(agent: &Agent, claim: &Claim, token: Option<&Path>) -> Result<Proof> {
+    if let Some(file) = token {
+        let token: JoinToken = agent.files().read_document(file)?;
+        return Ok(Proof::Token {
+            signature: token.sign(&claim.message()),
+        });
+    }
+    let cloud = agent.cloud.as_ref().context("there is no cloud")?;
+    Ok(Proof::CloudMachine {
+        evidence: cloud.prove(&claim.message()).await?,
+    })
+}
+
+/// The node proves itself with its key, because its certificate may be of no use any longer.
+async fn rejoin_if_needed(
+    agent: &Agent,
+    client: &Client<'_>,
+    facts: &MachineFacts,
+    ca_bundle: &str,
+) -> Result<()> {
+    let files = agent.files();
+    let is_valid = |serving: Facts| {
+        Timestamp::now() < serving.validity.not_after
+            && serving.is_signed_by_first_of(ca_bundle)
+            && serving.addresses.contains(&facts.address.into())
+    };
+    if credentials::facts(files, KUBELET_SERVER).is_ok_and(is_valid) {
+        return Ok(());
+    }
+    let claim = claim(agent)?;
+    let signature = credentials::key(files, KUBELET)?.sign(&claim.message())?;
+    let request = JoinRequest {
+        claim,
+        proof: Proof::Key { signature },
+    };
+    let rejoin = async || {
+        client
+            .call::<Certificates>(Operation::Rejoin, &request)
+            .await
+    };
+    save_certificates(files, &until_answered(&agent.status, rejoin).await?)
+}
+
+/// Returns once the node has new certificates, or must join again for them.
+pub(super) async fn renew_when_due(
+    agent: &Agent,
+    client: &Client<'_>,
+    view: &watch::Receiver<View>,
+) -> Result<()> {
+    let files = agent.files();
+    let expiry = credentials::facts(files, KUBELET_SERVER)?
+        .validity
+        .not_after;
+    while Timestamp::now() < expiry {
+        until_renewal_is_due(files, view, None).await?;
+        match client.call(Operation::Renew, &()).await {
+            Ok(certificates) => return save_certificates(files, &certificates),
+            Err(error) => {
+                let context = KnownFailure::new(
+                    FailureCause::ExpiredCertificate,
+                    format!("they expire at {expiry}"),
+                );
+                agent
+                    .status
+                    .record(BackgroundTask::Certificates, Err(error.context(context)));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn save_certificates(files: &Files, certificates: &Certificates) -> Result<()> {
+    restarts::schedule(files, [restarts::CERTIFICATE_USERS])?;
+    // The serving certificate goes last, because it is the one that says whether a renewal is needed.
+    let mut names = NODE_CREDENTIALS;
+    names.sort_by_key(|name| *name == KUBELET_SERVER);
+    for name in names {
+        let certificate = certificates
+            .get(name)
+            .with_context(|| format!("the join service sent no certificate for {name}"))?;
+        files.write_durably(paths::certificate(name), certificate.as_bytes())?;
+    }
+    Ok(())
+}

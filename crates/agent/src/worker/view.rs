@@ -1,0 +1,101 @@
+//! A worker's view of the rest of the cluster.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+use windlass_protocol::join::{Operation, Refused, View, ViewRequest, ViewResponse};
+use windlass_state::Prefix;
+use windlass_state::documents::discovery;
+
+use crate::core::{Agent, BackgroundTask, pause_since};
+use crate::host::{Files, UnitAction};
+use crate::join::Client;
+use crate::paths;
+use crate::services::Service;
+
+/// A shorter silence is no problem, because it may be a control plane that restarts.
+const REPORT_SILENCE_AFTER: Duration = Duration::from_secs(60);
+
+/// The worker's own copy of the control planes' addresses, which its forwarder reads.
+pub(crate) fn local_discovery(files: &Files) -> Prefix {
+    Prefix::in_folder(files.locate(paths::data("discovery")))
+}
+
+/// Hears of changes from the join service, and reads the store only while no control plane answers.
+pub(super) async fn follow(agent: &Agent, client: &Client<'_>, views: &watch::Sender<View>) -> ! {
+    let mut known = None;
+    let mut answered_at = Instant::now();
+    loop {
+        let request = ViewRequest {
+            known: known.take(),
+        };
+        let view = match client.call(Operation::View, &request).await {
+            Ok(ViewResponse { revision, view }) => {
+                known = Some(revision);
+                answered_at = Instant::now();
+                agent.status.record(BackgroundTask::JoinService, Ok(()));
+                agent
+                    .relayed_requests
+                    .send_replace(Some(view.requests.clone()));
+                agent.wanted_builds.send_replace(view.agents.clone());
+                view
+            }
+            Err(error) => {
+                agent.relayed_requests.send_replace(None);
+                if answered_at.elapsed() > REPORT_SILENCE_AFTER || error.is::<Refused>() {
+                    agent.status.record(BackgroundTask::JoinService, Err(error));
+                }
+                sleep(pause_since(answered_at)).await;
+                let listed = agent.discovery.read(&discovery::control_planes()).await;
+                let last = views.borrow().clone();
+                View {
+                    control_planes: listed.ok().flatten().unwrap_or(last.control_planes),
+                    routes: None,
+                    ..last
+                }
+            }
+        };
+        agent.status.record(
+            BackgroundTask::Forwarder,
+            tell_forwarder(agent.files(), &view).await,
+        );
+        if *views.borrow() != view {
+            views.send_replace(view);
+        }
+    }
+}
+
+async fn tell_forwarder(files: &Files, view: &View) -> Result<()> {
+    let servers = &view.control_planes;
+    let copy = local_discovery(files);
+    copy.update(&discovery::control_planes(), |found| {
+        (found.as_ref() != Some(servers)).then(|| servers.clone())
+    })
+    .await?;
+    Ok(())
+}
+
+/// Returns when etcd was restored, with kubelet and kube-proxy stopped. Their Node may be gone or
+/// be another, so the next boot must register it and start them again.
+pub(super) async fn until_restored(agent: &Agent, mut view: watch::Receiver<View>) -> Result<()> {
+    let file = paths::data("epoch.json");
+    loop {
+        let known = agent.files().read_document::<u32>(&file).ok();
+        let epoch = view.wait_for(|view| view.epoch > known).await?.epoch;
+        let was_restored = known.is_some();
+        if was_restored {
+            let services = [Service::Kubelet, Service::KubeProxy];
+            agent
+                .host
+                .services()
+                .control(UnitAction::Stop, &services)
+                .await?;
+        }
+        agent.files().write_document(&file, &epoch)?;
+        if was_restored {
+            return Ok(());
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! `windlass metal` and `windlass local`: the commands that only one platform has.
+
+use anyhow::Result;
+use windlass_ops::lease::leased;
+use windlass_ops::manifest;
+use windlass_ops::session::Session;
+use windlass_state::{Lease, Term};
+
+use crate::args::{Local, Metal};
+use crate::environment::Environment;
+
+pub async fn metal(environment: &Environment, command: Metal) -> Result<()> {
+    match command {
+        Metal::GiveUp { host, yes } => {
+            let session = environment.announce(environment.session(None)?);
+            give_up_host(&session, &host, yes).await
+        }
+        Metal::Discard { host, yes } => {
+            windlass_metal::discard(&host, yes, environment.access(), &*environment.terminal).await
+        }
+    }
+}
+
+async fn give_up_host(session: &Session, host: &str, yes: bool) -> Result<()> {
+    // A cluster that does not exist gets the usual message for that, and not one about hosts.
+    manifest::manifest(session).await?;
+    let context = session.context();
+    let lock = session.stored_lock().await?;
+    let lock = windlass_metal::check_can_give_up(&context, lock.as_ref(), host).await?;
+    if !yes {
+        context
+            .ui
+            .warn("Nothing was changed. Add --yes to give it up.");
+        return Ok(());
+    }
+    let give_up = async |_: &Lease| windlass_metal::give_up(&context, lock, host).await;
+    leased(session, Term::LONG, give_up).await?;
+    context.ui.warn(&format!("Host {host} is given up."));
+    Ok(())
+}
+
+#[cfg(target_os = "linux")]
+pub async fn local(command: Local, environment: &Environment) -> Result<()> {
+    match command {
+        Local::Discard { id, yes } => {
+            windlass_local::discard(&id, yes, environment.access(), &*environment.terminal).await
+        }
+        Local::Step => windlass_local::serve_request(),
+        Local::Balancer => windlass_local::run_load_balancer().await,
+        Local::Examine { etcd, snapshot } => {
+            windlass_local::report_examination(
+                windlass_agent::examine_snapshot(etcd, snapshot).await,
+            );
+            Ok(())
+        }
+        Local::Exec {
+            id,
+            instance,
+            command,
+        } => windlass_local::exec(&id, &instance, &command),
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+pub async fn local(_: Local, _: &Environment) -> Result<()> {
+    anyhow::bail!("local clusters need a Linux host")
+}

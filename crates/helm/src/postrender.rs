@@ -1,0 +1,151 @@
+//! The changes to a rendered chart that no value can make.
+
+use anyhow::Result;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
+use windlass_addons::{Release, ServiceRole};
+use windlass_spec::yaml;
+
+/// Deleting one of these deletes data, or other objects that hold some.
+const KEPT: [&str; 4] = [
+    "CustomResourceDefinition",
+    "PersistentVolumeClaim",
+    "PersistentVolume",
+    "Namespace",
+];
+
+pub fn documents(text: &str) -> impl Iterator<Item = &str> {
+    text.strip_prefix("---\n").unwrap_or(text).split("\n---\n")
+}
+
+/// What a release asks of the rendering, as one argument.
+pub fn postrender_options(release: &Release) -> String {
+    BASE64_STANDARD.encode(json!([release.on_host_network, release.role]).to_string())
+}
+
+/// Marks the objects that Helm must never delete, in an upgrade, a rollback or an uninstall, moves some Deployments to
+/// the host's network, and gives a service account's pods their role. All others pass unchanged.
+pub fn postrender(rendered: &str, encoded_options: &str) -> Result<String> {
+    let (on_host_network, role): (Vec<String>, Option<ServiceRole>) =
+        serde_json::from_slice(&BASE64_STANDARD.decode(encoded_options)?)?;
+    let one = |document: &str| {
+        let names = on_host_network
+            .iter()
+            .chain(role.iter().map(|role| &role.account))
+            .map(String::as_str);
+        let may_change = names.chain(KEPT).any(|word| document.contains(word));
+        let mut objects = if may_change {
+            yaml::documents(document)?
+        } else {
+            Vec::new()
+        };
+        let changed = objects.iter_mut().fold(false, |changed, object| {
+            change(object, &on_host_network)
+                | role.as_ref().is_some_and(|role| take_role(object, role))
+                | changed
+        });
+        anyhow::Ok(if changed {
+            objects
+                .iter()
+                .map(|object| format!("---\n{object}\n"))
+                .collect()
+        } else {
+            format!("---\n{document}\n")
+        })
+    };
+    documents(rendered).map(one).collect()
+}
+
+/// As the pod identity webhook would, which can't run before these controllers do.
+fn take_role(object: &mut Value, role: &ServiceRole) -> bool {
+    const FOLDER: &str = "/var/run/secrets/amazonaws.com";
+    let pod = object.pointer_mut("/spec/template/spec");
+    let Some(pod) = pod.filter(|pod| pod["serviceAccountName"] == role.account) else {
+        return false;
+    };
+    let append = |list: &mut Value, items: Value| {
+        *list = [list.take(), items]
+            .iter()
+            .filter_map(Value::as_array)
+            .flatten()
+            .cloned()
+            .collect()
+    };
+    let token = json!({ "serviceAccountToken": { "audience": "amazonaws.com", "expirationSeconds": 86400, "path": "token" } });
+    append(
+        &mut pod["volumes"],
+        json!([{ "name": "role-token", "projected": { "defaultMode": 0o644, "sources": [token] } }]),
+    );
+    for container in pod["containers"].as_array_mut().into_iter().flatten() {
+        let file =
+            json!({ "name": "AWS_WEB_IDENTITY_TOKEN_FILE", "value": format!("{FOLDER}/token") });
+        append(
+            &mut container["env"],
+            json!([{ "name": "AWS_ROLE_ARN", "value": role.arn }, file]),
+        );
+        append(
+            &mut container["volumeMounts"],
+            json!([{ "name": "role-token", "mountPath": FOLDER, "readOnly": true }]),
+        );
+    }
+    true
+}
+
+/// Returns whether it did.
+fn change(object: &mut Value, on_host_network: &[String]) -> bool {
+    if let Some(items) = object.get_mut("items").and_then(Value::as_array_mut) {
+        return items.iter_mut().fold(false, |changed, item| {
+            change(item, on_host_network) | changed
+        });
+    }
+    let patch = match object["kind"].as_str().unwrap_or_default() {
+        kind if KEPT.contains(&kind) => {
+            json!({ "metadata": { "annotations": { "helm.sh/resource-policy": "keep" } } })
+        }
+        "Deployment"
+            if on_host_network
+                .iter()
+                .any(|name| object["metadata"]["name"] == *name) =>
+        {
+            // A second pod on the node would find its ports taken.
+            let strategy = json!({ "type": "RollingUpdate", "rollingUpdate": { "maxSurge": 0, "maxUnavailable": 1 } });
+            json!({ "spec": { "strategy": strategy, "template": { "spec": { "hostNetwork": true, "dnsPolicy": "Default" } } } })
+        }
+        _ => return false,
+    };
+    windlass_addons::merge(object, patch);
+    true
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_holds_data_is_kept_and_only_a_named_deployment_moves() {
+        let other = "kind: Deployment # of a PersistentVolume\nmetadata: {name: on}";
+        let list = r#"{"kind": "List", "items": [{"kind": "Namespace", "metadata": {"annotations": null}}]}"#;
+        let text = format!(
+            "kind: PersistentVolumeClaim\n---\n{other}\n---\n{list}\n---\nkind: Deployment\nmetadata: {{name: dns}}\n\
+             spec: {{template: {{spec: {{serviceAccountName: own, containers: [{{env: [{{name: A}}]}}]}}}}}}"
+        );
+        let changed = postrender(
+            &text,
+            &BASE64_STANDARD.encode(r#"[["dns"], {"account": "own", "arn": "R"}]"#),
+        )
+        .unwrap();
+        let objects = yaml::documents(&changed).unwrap();
+        assert!(
+            changed.contains(other)
+                && objects
+                    .iter()
+                    .map(|object| object.to_string().contains("keep"))
+                    .eq([true, false, true, false])
+        );
+        assert_eq!(objects[3]["spec"]["template"]["spec"]["hostNetwork"], true);
+        assert_eq!(
+            objects[3]["spec"]["template"]["spec"]["containers"][0]["env"][1]["value"],
+            "R"
+        );
+    }
+}

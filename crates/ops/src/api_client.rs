@@ -1,0 +1,52 @@
+//! Connecting to the Kubernetes API of a cluster as its administrator.
+
+use anyhow::{Context, Result};
+use jiff::{SignedDuration, Timestamp};
+use windlass_pki::kubeconfig::ADMIN_USER;
+use windlass_pki::{Credential, Keyring, Profile};
+use windlass_provider::{ApiAddress, ApiLogin, Backend, ControlPlane, api_address};
+use windlass_spec::Lockfile;
+
+use crate::keystore::keyring;
+use crate::session::Session;
+
+/// The command's own credential must outlast the longest roll.
+const CREDENTIAL_LIFETIME: SignedDuration = SignedDuration::from_hours(24);
+
+/// The client has an admin credential that is never written down, so the operator's kubeconfig plays no part.
+pub(crate) async fn api(session: &Session, lock: &Lockfile) -> Result<kube::Client> {
+    match &*session.backend(lock.platform)? {
+        Backend::Managed(_) => control_plane(session, lock).await?.client(),
+        Backend::SelfHosted(backend) => {
+            let keyring = keyring(session).await?;
+            let login = ApiLogin {
+                ca_bundle: &keyring.bundle(),
+                credential: &admin(&keyring, CREDENTIAL_LIFETIME)?,
+            };
+            backend.api.connect(lock, login).await
+        }
+    }
+}
+
+/// Where the operator reaches the API of a self-hosted cluster.
+pub(crate) async fn api_url(session: &Session, lock: &Lockfile) -> Result<ApiAddress> {
+    api_address(&*session.self_hosted(lock)?.api, lock).await
+}
+
+/// The control plane of a managed cluster.
+pub(crate) async fn control_plane(session: &Session, lock: &Lockfile) -> Result<ControlPlane> {
+    let found = session.backend(lock.platform)?.control_plane(lock).await?;
+    found.with_context(|| {
+        format!(
+            "cluster {} has no control plane yet\nhint: run `windlass up --name {0} --yes`",
+            session.name
+        )
+    })
+}
+
+pub(crate) fn admin(keyring: &Keyring, lifetime: SignedDuration) -> Result<Credential> {
+    let profile = Profile::client(ADMIN_USER, Some("system:masters"));
+    Ok(keyring
+        .cluster
+        .issue(&profile, Timestamp::now(), lifetime)?)
+}

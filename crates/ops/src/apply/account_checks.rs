@@ -1,0 +1,108 @@
+//! Checking that a cloud account can hold a cluster, without changing anything in it.
+
+use anyhow::{Result, ensure};
+use windlass_protocol::Explanation;
+use windlass_provider::{AccountCheck, Outcome, Subject};
+use windlass_spec::{ClusterId, Lockfile, Manifest};
+
+use super::issuer::locate_issuer;
+use super::preview::Preview;
+use crate::manifest::channels::channel_of_new;
+use crate::manifest::edit::{Storing, edit, overlay};
+use crate::session::Session;
+
+/// Checks the account of the stored cluster or, with `given` documents, of the cluster that they would make of it.
+pub async fn check_account(
+    session: &Session,
+    given: Option<&Manifest>,
+) -> Result<Vec<AccountCheck>> {
+    let mut checks = Vec::new();
+    let stored = async { anyhow::Ok((edit(session).await?, session.stored_lock().await?)) };
+    let (manifest, stored_lock) = match (given, stored.await) {
+        (None, stored) => {
+            let (edit, lock) = stored?;
+            ensure!(!edit.is_new(), session.not_found());
+            (edit.manifest, lock)
+        }
+        (Some(given), Ok((mut edit, lock))) => {
+            overlay(session, &mut edit, given, Storing::Either)?;
+            (edit.manifest, lock)
+        }
+        // A bucket that does not exist yet must not hide the account's other faults.
+        (Some(given), Err(error)) => {
+            checks.push(unreadable_state(&error));
+            (given.clone(), None)
+        }
+    };
+    let channel = channel_of_new(&manifest, stored_lock.is_none())?;
+    let (mut cluster, _) = manifest.resolve_in(stored_lock.as_ref(), channel.as_ref())?;
+    if !cluster.platform.is_managed() {
+        // If this fails, the provider's check of the issuer's bucket says why.
+        let _ = locate_issuer(session, &mut cluster).await;
+        windlass_addons::meet_needs_of_nodes(&mut cluster);
+    }
+    let backend = session.backend(cluster.platform)?;
+    let endpoint = backend.api_endpoint(&cluster, stored_lock.as_ref())?;
+    let (id, architecture) = match stored_lock {
+        Some(lock) => (lock.id, lock.architecture),
+        None => (
+            ClusterId::from_random(windlass_pki::random()),
+            windlass_protocol::architecture(),
+        ),
+    };
+    // The checks need no release files, so this lockfile pins none.
+    let lock = Lockfile::new(
+        &cluster,
+        id,
+        architecture,
+        Vec::new(),
+        (endpoint.host, endpoint.port),
+    );
+    checks.extend(backend.check_account(&cluster, &lock).await);
+    checks.sort_by_key(|check| check.subject);
+    Ok(checks)
+}
+
+fn unreadable_state(error: &anyhow::Error) -> AccountCheck {
+    let explanation = Explanation::of(error);
+    let mut chain = vec![explanation.message];
+    chain.extend(explanation.causes);
+    let fix = if explanation.hints.is_empty() {
+        "create the bucket and give your credentials access to it, or name another one with --state"
+            .into()
+    } else {
+        explanation.hints.join("; ")
+    };
+    AccountCheck::failed(
+        Subject::Bucket,
+        format!("the state can't be read: {}", chain.join(": ")),
+        fix,
+    )
+}
+
+/// Stops a cluster's first apply if the account can't hold the cluster, so that it is never left half made.
+pub(super) async fn require_usable_account(session: &Session, preview: &Preview) -> Result<()> {
+    if preview.stored_lock.is_some() {
+        return Ok(());
+    }
+    tracing::info!("checking the cloud account");
+    let backend = session.backend(preview.lock.platform)?;
+    let mut failures = Vec::new();
+    for check in backend
+        .check_account(&preview.resolved, &preview.lock)
+        .await
+    {
+        match check.outcome {
+            Outcome::Passed => {}
+            Outcome::Unknown => session.ui.warn(&format!("warning: {}", check.describe())),
+            Outcome::Failed => failures.push(check.describe()),
+        }
+    }
+    ensure!(
+        failures.is_empty(),
+        "the cloud account can't hold this cluster yet, so nothing was created\n{}\n\
+         hint: apply each fix; if a check is wrong, add --ignore-findings account",
+        failures.join("\n")
+    );
+    Ok(())
+}

@@ -1,0 +1,287 @@
+//! Carrying out the plan of a preview.
+
+use std::collections::HashSet;
+
+use anyhow::{Context, Result, ensure};
+use tokio::sync::Mutex;
+use windlass_plan::{Action, ResourceKind, Step};
+use windlass_provider::Backend;
+use windlass_spec::Revision;
+use windlass_state::Lease;
+use windlass_state::documents::{self, checkpoint, discovery};
+
+use super::preview::{NodeChanges, Preview};
+use crate::backup::store_backups;
+use crate::checkpoint::require_current_keys;
+use crate::executor::{carry_out, settle_finished};
+use crate::keys::keep_handed_over;
+use crate::keys::settle_keys;
+use crate::keystore::{inventory, keyring, passphrase};
+use crate::managed::drain_pool;
+use crate::manifest::edit::{Edit, write_manifest};
+use crate::manifest::stored::keep_lock_copy;
+use crate::nodes::agent_updates::update_agents;
+use crate::nodes::revisions::publish;
+use crate::rollout::{self, DrainOptions, InstanceChange};
+use crate::session::Session;
+
+/// Makes the last checks, stores `edit`, which the preview was made from, and carries out the plan.
+pub(crate) async fn apply(
+    session: &Session,
+    preview: &Preview,
+    edit: &Edit,
+    drain: DrainOptions,
+    lease: &Lease,
+) -> Result<()> {
+    preview.require_preflight()?;
+    if !preview.plan.steps.is_empty() {
+        require_current_keys(session).await?;
+    }
+    preview
+        .volumes
+        .require_consent_for_plan(preview.roll.as_ref().map(|roll| &roll.volumes), drain)?;
+    // From here on, a restore must start over to undo what the cluster has done since.
+    if let Some(restore) = session.state().read(&documents::restore()).await? {
+        session.ui.warn(&format!(
+            "warning: the unfinished restore of backup {} is given up",
+            restore.backup
+        ));
+        session.state().remove(&documents::restore()).await?;
+    }
+    apply_plan(session, preview, edit, drain, lease).await
+}
+
+/// The same without the checks, for a restore, which has made its own.
+pub(crate) async fn apply_plan(
+    session: &Session,
+    preview: &Preview,
+    edit: &Edit,
+    drain: DrainOptions,
+    lease: &Lease,
+) -> Result<()> {
+    let plan = &preview.plan;
+    let backend = session.backend(preview.lock.platform)?;
+    if !plan.steps.is_empty() {
+        unlock_keys(session, preview).await?;
+    }
+    backend.check_plan(plan).await?;
+    write_manifest(session, edit, lease).await?;
+    // The downloads come before the lockfile, so that a version which can't be had is not locked in.
+    backend.download_for(&preview.lock, plan).await?;
+    // The lockfile comes before any step, because its id is what marks a resource as this cluster's.
+    store_lock(session, preview, lease).await?;
+    if !preview.is_narrowed {
+        settle_finished(plan, lease).await?;
+    }
+
+    tracing::info!(steps = plan.steps.len(), "applying the plan");
+    let runner = StepRunner {
+        session,
+        backend: &backend,
+        preview,
+        lease,
+        drain,
+        has_removal_failed: Mutex::new(false),
+    };
+    let run = async |step: &Step| Box::pin(runner.run(step)).await;
+    let outcome = carry_out(session, plan, backend.opentofu(), lease, run).await;
+
+    if outcome.is_ok() && !preview.is_narrowed {
+        record_applied_manifest(session, preview).await?;
+    }
+    // This is done after a failure too, since the cluster may be running all the same.
+    let backups = store_backups(session)
+        .await
+        .context("the backups can't be kept");
+    outcome.and(backups)
+}
+
+/// A wrong passphrase, or a KMS that refuses, should stop the command before it has changed anything.
+async fn unlock_keys(session: &Session, preview: &Preview) -> Result<()> {
+    if inventory(session).await?.keyring.is_some() {
+        keyring(session).await?;
+    }
+    if preview.resolved.keys.has_passphrase {
+        passphrase(session).await?;
+    }
+    Ok(())
+}
+
+async fn store_lock(session: &Session, preview: &Preview, lease: &Lease) -> Result<()> {
+    let state = session.state();
+    lease.confirm().await?;
+    let stored = state.read_versioned(&documents::lock()).await?;
+    let stored_lock = stored.as_ref().map(|stored| &stored.value);
+    ensure!(
+        stored_lock == preview.stored_lock.as_ref(),
+        "another command has applied the cluster since this plan was made"
+    );
+    if stored_lock != Some(&preview.lock) {
+        let version = stored.as_ref().map(|stored| &stored.version);
+        state
+            .write(&documents::lock(), &preview.lock, version)
+            .await?;
+    }
+    keep_lock_copy(session, &preview.lock).await
+}
+
+async fn record_applied_manifest(session: &Session, preview: &Preview) -> Result<()> {
+    let state = session.state();
+    // Writing Terraform files applies nothing of a managed cluster. Were it recorded as applied, the next command
+    // would take OpenTofu's state for lost.
+    if preview.lock.platform.is_managed() && state.bytes(checkpoint::OPENTOFU).await?.is_none() {
+        return Ok(());
+    }
+    let manifest = &preview.manifest;
+    let if_changed =
+        |stored: Option<_>| (stored.as_ref() != Some(manifest)).then(|| manifest.clone());
+    Ok(state.update(&documents::applied(), if_changed).await?)
+}
+
+pub(super) async fn store_addon_lists(session: &Session, nodes: &NodeChanges) -> Result<()> {
+    for list in &nodes.addon_lists {
+        session
+            .state()
+            .create_once(&documents::addons(&Revision::of(list)), list)
+            .await?;
+    }
+    Ok(())
+}
+
+/// Does each step that is not OpenTofu's.
+struct StepRunner<'a> {
+    session: &'a Session,
+    backend: &'a Backend,
+    preview: &'a Preview,
+    lease: &'a Lease,
+    drain: DrainOptions,
+    /// Removals take this lock, so that the cluster is never short of more than one node or pool.
+    has_removal_failed: Mutex<bool>,
+}
+
+impl StepRunner<'_> {
+    async fn run(&self, step: &Step) -> Result<()> {
+        let session = self.session;
+        let lock = &self.preview.lock;
+        match step.resource.kind {
+            ResourceKind::Keys => settle_keys(session, &self.preview.resolved.keys, lock).await,
+            ResourceKind::Config => self.publish_config().await,
+            ResourceKind::KeySync => {
+                keep_handed_over(session, &session.node_storage(lock)?, lock).await
+            }
+            ResourceKind::Agent => self.upload_agent().await,
+            ResourceKind::Agents => self.update_agents().await,
+            ResourceKind::Instance if step.action == Action::Delete => {
+                self.remove_instance(step).await
+            }
+            ResourceKind::Instance => self.change_instance(step).await,
+            ResourceKind::PoolNodes => self.drain_pool(step).await,
+            _ => {
+                self.backend
+                    .execute(lock, step, Some(&self.preview.agent))
+                    .await
+            }
+        }
+    }
+
+    async fn publish_config(&self) -> Result<()> {
+        let nodes = self.preview.nodes()?;
+        store_addon_lists(self.session, nodes).await?;
+        publish(
+            self.session,
+            &nodes.active_revisions,
+            &nodes.configs,
+            self.lease,
+        )
+        .await
+    }
+
+    async fn upload_agent(&self) -> Result<()> {
+        let prefix = self.session.machines_state(&self.preview.lock)?.discovery();
+        let binary = self.session.cache.agent_file()?;
+        Ok(prefix
+            .put_file(&discovery::agent(&self.preview.agent), &binary)
+            .await?)
+    }
+
+    async fn update_agents(&self) -> Result<()> {
+        let nodes = self.preview.nodes()?;
+        update_agents(
+            self.session,
+            &self.preview.lock,
+            &nodes.node_set,
+            &nodes.outdated_agents,
+            &nodes.wanted_agents,
+            &self.preview.agent,
+        )
+        .await
+    }
+
+    async fn change_instance(&self, step: &Step) -> Result<()> {
+        let change = InstanceChange {
+            instance: step
+                .facts
+                .instance
+                .as_ref()
+                .context("the step names no instance")?,
+            action: step.action,
+            agent: &self.preview.agent,
+            drain: self.drain,
+        };
+        let finish_removal = async || self.remove_instance(step).await;
+        rollout::apply_instance(
+            self.session,
+            self.preview.planned_cluster()?,
+            change,
+            finish_removal,
+            self.lease,
+        )
+        .await
+    }
+
+    async fn remove_instance(&self, step: &Step) -> Result<()> {
+        let mut has_failed = self.has_removal_failed.lock().await;
+        ensure!(!*has_failed, "the removal of another instance has failed");
+        let mut names = HashSet::from([step.resource.name.clone()]);
+        // All control planes go in one roll, which removes the broken ones first and so keeps etcd's quorum.
+        if deletes_control_plane(step) {
+            let peers = self
+                .preview
+                .plan
+                .steps
+                .iter()
+                .filter(|other| deletes_control_plane(other));
+            names.extend(peers.map(|peer| peer.resource.name.clone()));
+        }
+        let outcome = rollout::remove_instances(self.session, names, self.drain, self.lease).await;
+        *has_failed = outcome.is_err();
+        outcome
+    }
+
+    async fn drain_pool(&self, step: &Step) -> Result<()> {
+        let mut has_failed = self.has_removal_failed.lock().await;
+        ensure!(!*has_failed, "the drain of another pool has failed");
+        let Preview {
+            plan,
+            resolved,
+            lock,
+            ..
+        } = self.preview;
+        let outcome = drain_pool(
+            self.session,
+            step,
+            plan,
+            resolved,
+            lock,
+            self.drain,
+            self.lease,
+        )
+        .await;
+        *has_failed = outcome.is_err();
+        outcome
+    }
+}
+
+fn deletes_control_plane(step: &Step) -> bool {
+    step.action == Action::Delete && step.facts.etcd_member().is_some()
+}

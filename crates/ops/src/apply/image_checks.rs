@@ -1,0 +1,63 @@
+//! Checking that each group's image can run its agent. Otherwise a machine would fail before anything could report it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Result, bail};
+use windlass_provider::{AgentBinaries, SelfHosted};
+use windlass_spec::{Cluster, Lockfile, catalog};
+
+use crate::session::Session;
+
+/// Only with `asks_cloud` is the name behind an image's id looked up.
+pub(super) async fn check_images(
+    session: &Session,
+    cluster: &Cluster,
+    lock: &Lockfile,
+    backend: &SelfHosted,
+    asks_cloud: bool,
+) -> Result<()> {
+    let agents = AgentBinaries::read(cluster, lock, &session.cache, &*session.ui).await?;
+    let mut warnings: BTreeSet<String> = agents.warnings().iter().cloned().collect();
+    let mut glibc_by_image = BTreeMap::new();
+    for group in &cluster.groups {
+        let Some(image) = cluster.image_of(&group.name) else {
+            continue;
+        };
+        let glibc = match glibc_by_image.get(image) {
+            Some(known) => *known,
+            None => glibc_of(image, lock, backend, asks_cloud).await?,
+        };
+        glibc_by_image.insert(image, glibc);
+        if let Some(fault) = agents.fault(lock, group, glibc) {
+            bail!(
+                "the machines of group {} would not start on the image {image}: {fault}",
+                group.name
+            );
+        }
+        if glibc.is_none() {
+            warnings.extend(agents.risk(lock.architecture_of(group), image));
+        }
+    }
+    for warning in warnings {
+        session.ui.warn(&format!("warning: {warning}"));
+    }
+    Ok(())
+}
+
+/// The minor version of the image's glibc, if the catalog knows the image by its name.
+async fn glibc_of(
+    image: &str,
+    lock: &Lockfile,
+    backend: &SelfHosted,
+    asks_cloud: bool,
+) -> Result<Option<u32>> {
+    let known = catalog::glibc_of_image(image);
+    if known.is_none()
+        && asks_cloud
+        && let Some(images) = &backend.images
+        && let Some(name) = images.image_name(lock, image).await?
+    {
+        return Ok(catalog::glibc_of_image(&name));
+    }
+    Ok(known)
+}

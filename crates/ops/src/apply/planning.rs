@@ -1,0 +1,245 @@
+//! From a manifest to a [`Preview`]: resolve it, collect a snapshot, and call the planner. Nothing is written.
+
+use anyhow::{Result, ensure};
+use windlass_plan::cluster::{self, NodePlan, Snapshot};
+use windlass_provider::Backend;
+use windlass_spec::{Cluster, Lockfile, Revision, SecretName, catalog};
+use windlass_state::documents::{self, ETCD_CLUSTERS, discovery};
+
+use super::issuer::locate_issuer;
+use super::preflight;
+use super::preview::{NodeChanges, Preview};
+use super::snapshot::{Collector, Target};
+use crate::checkpoint::{require_current_state, require_whole_state};
+use crate::keystore::inventory;
+use crate::manifest::channels::channel_of_new;
+use crate::manifest::edit::Edit;
+use crate::manifest::lockfile::next_lock;
+use crate::nodes::configs::{Configs, missing_config};
+use crate::nodes::node_set::NodeSet;
+use crate::rollout::{self, RollOptions, VolumeCheck};
+use crate::session::Session;
+
+/// The plan for `edit`, without the forecast of its drains and without a roll.
+pub(crate) async fn preview(session: &Session, edit: &Edit) -> Result<Preview> {
+    preview_for(session, edit, None, Target::Direct).await
+}
+
+/// A cluster that has no lockfile yet takes its id, port and checksums from `reviewed_lock`, so that a saved plan
+/// gives the same steps again.
+pub(super) async fn preview_for(
+    session: &Session,
+    edit: &Edit,
+    reviewed_lock: Option<&Lockfile>,
+    target: Target,
+) -> Result<Preview> {
+    // The future is boxed because it is too large for the stack of a debug build.
+    let plan = || Box::pin(make_plan(session, edit, reviewed_lock, target));
+    let check_state =
+        async || tokio::try_join!(require_current_state(session), require_whole_state(session));
+    let first_try = async {
+        prefetch(session).await;
+        check_state().await.ok()?;
+        Some(plan().await)
+    };
+    if let Some(preview) = session.store.remembering(first_try).await {
+        return preview;
+    }
+    // Another command may have saved a checkpoint since the inventory was read, so only fresh reads can refuse.
+    check_state().await?;
+    session.store.remembering(plan()).await
+}
+
+/// Reads what every plan needs in one round trip. The store remembers the documents, and whoever needs one that could
+/// not be read gets that error by reading it again.
+async fn prefetch(session: &Session) {
+    let state = session.state();
+    let discovery = state.discovery();
+    let etcd_key = documents::etcd(ETCD_CLUSTERS[0]);
+    let trust_key = discovery::trust();
+    let _ = tokio::join!(
+        session.stored_lock(),
+        inventory(session),
+        documents::published(&state),
+        state.read(&etcd_key),
+        discovery.read(&trust_key)
+    );
+}
+
+async fn make_plan(
+    session: &Session,
+    edit: &Edit,
+    reviewed_lock: Option<&Lockfile>,
+    target: Target,
+) -> Result<Preview> {
+    tracing::info!("resolving the manifest");
+    let stored_lock = session.stored_lock().await?;
+    let mut cluster = resolve(session, edit, stored_lock.as_ref()).await?;
+    let backend = session.backend(cluster.platform)?;
+    let lock = next_lock(
+        session,
+        &cluster,
+        stored_lock.as_ref().or(reviewed_lock),
+        &backend,
+    )
+    .await?;
+    let mut agent = String::new();
+    if let Backend::SelfHosted(self_hosted) = &*backend {
+        agent = self_hosted.agent_checksum(&session.cache)?;
+        cluster.addons.id = lock.id.to_string();
+        cluster.addons.dns_owner.clone_from(&lock.dns_owner);
+    }
+
+    tracing::info!(platform = %cluster.platform, "collecting a snapshot of the cluster");
+    let collector = Collector {
+        session,
+        backend: &backend,
+        cluster: &cluster,
+        stored_lock: stored_lock.as_ref(),
+        lock: &lock,
+        agent: &agent,
+        target,
+    };
+    let (mut snapshot, node_set) = match &*backend {
+        Backend::Managed(_) => (Snapshot::Managed(collector.managed().await?), None),
+        Backend::SelfHosted(self_hosted) => {
+            let (snapshot, node_set) = collector.self_hosted(self_hosted).await?;
+            (Snapshot::SelfHosted(Box::new(snapshot)), Some(node_set))
+        }
+    };
+    let explain = |error| explain_planner_error(session, error);
+    if let Some(question) = cluster::upgrade_question(&cluster, &snapshot).map_err(explain)? {
+        tracing::info!(from = %question.from, to = %question.to, "asking the API about the upgrade");
+        snapshot.set_upgrade_answer(
+            preflight::answer(session, &lock, &question, node_set.as_ref()).await?,
+        );
+    }
+
+    let planned = cluster::plan(&cluster, &snapshot).map_err(explain)?;
+    tracing::info!(
+        steps = planned.plan.steps.len(),
+        stale_nodes = planned.stale_nodes.len(),
+        "made the plan"
+    );
+    let nodes = planned.nodes.zip(node_set);
+    Ok(Preview {
+        cluster: session.name.clone(),
+        has_changes: !planned.plan.steps.is_empty() || edit.is_change(),
+        manifest_changes: edit.changes(),
+        plan: planned.plan,
+        stale_nodes: planned.stale_nodes,
+        findings: planned.findings,
+        obstacles: Vec::new(),
+        volumes: VolumeCheck::default(),
+        roll: None,
+        etcd_repairs: Vec::new(),
+        is_new: edit.is_new(),
+        manifest: edit.manifest.values(),
+        stored_manifest: Revision::of(&edit.stored()),
+        resolved: cluster,
+        stored_lock,
+        lock,
+        agent,
+        nodes: nodes.map(|(planned, node_set)| node_changes(session, planned, node_set)),
+        is_narrowed: false,
+    })
+}
+
+/// Fills in the manifest's defaults, and shows its warnings.
+async fn resolve(
+    session: &Session,
+    edit: &Edit,
+    stored_lock: Option<&Lockfile>,
+) -> Result<Cluster> {
+    let channel = channel_of_new(&edit.manifest, stored_lock.is_none())?;
+    let mut lock = stored_lock.cloned();
+    if let Some(lock) = &mut lock
+        && edit.portable.is_some()
+    {
+        lock.portable.clone_from(&edit.portable);
+    }
+    let (mut cluster, warnings) = edit.manifest.resolve_in(lock.as_ref(), channel.as_ref())?;
+    let end_of_life = catalog::end_of_life_warnings(
+        &cluster.kubernetes_version,
+        cluster.platform,
+        &cluster.images(),
+        crate::today(),
+    );
+    for warning in end_of_life {
+        session.ui.warn(&format!(
+            "warning: {warning}; `windlass get versions` lists the others"
+        ));
+    }
+    for warning in &warnings.0 {
+        session.ui.warn(&warning.to_string());
+    }
+    if cluster.platform.is_managed() {
+        return Ok(cluster);
+    }
+    locate_issuer(session, &mut cluster).await?;
+    windlass_addons::meet_needs_of_nodes(&mut cluster);
+    let secrets = inventory(session).await?.current_secrets();
+    ensure!(
+        !cluster.has_encryption_config || secrets.contains_key(&SecretName::EncryptionConfig),
+        "spec.encryptionConfig is set, and there is no such secret\n\
+         hint: store the manifest with `create -f`, and then the secret: `windlass create secret encryptionconfig --name {} -f -` reads it from standard input",
+        session.name
+    );
+    Ok(cluster)
+}
+
+fn node_changes(session: &Session, planned: NodePlan, mut node_set: NodeSet) -> NodeChanges {
+    node_set.keep_only(&planned.kept_nodes);
+    NodeChanges {
+        node_set,
+        active_revisions: planned.active_revisions,
+        configs: Configs::with(session.state(), planned.configs),
+        addon_lists: planned.addon_lists,
+        wanted_agents: planned.wanted_agents,
+        outdated_agents: planned.outdated_agents,
+    }
+}
+
+/// The planner knows a missing document only by its revision, and the operator needs its place in the store.
+fn explain_planner_error(session: &Session, error: cluster::Error) -> anyhow::Error {
+    let state = session.state();
+    match error {
+        cluster::Error::MissingConfig(missing) => missing_config(&state, &missing.0),
+        cluster::Error::MissingAddons(revision) => {
+            windlass_state::Error::Missing(state.place(&documents::addons(&revision))).into()
+        }
+        other => other.into(),
+    }
+}
+
+/// Adds the volumes that the plan would destroy, and the pods that stand in the way of its removals.
+pub(super) async fn add_forecast(session: &Session, preview: &mut Preview) -> Result<()> {
+    let node_set = preview.nodes.as_ref().map(|nodes| &nodes.node_set);
+    preview.volumes = rollout::check_volumes_of_plan(
+        session,
+        &preview.resolved,
+        &preview.lock,
+        node_set,
+        &preview.plan,
+    )
+    .await?;
+    preview.obstacles = rollout::forecast_removals(session, &preview.lock, &preview.plan).await;
+    Ok(())
+}
+
+/// Adds the roll that follows the plan. A managed cluster gets none, because its cloud rolls the nodes.
+pub(crate) async fn add_roll(
+    session: &Session,
+    preview: &mut Preview,
+    options: &RollOptions,
+) -> Result<()> {
+    if preview.nodes.is_none() {
+        return Ok(());
+    }
+    let planned = preview.planned_cluster()?;
+    let roll =
+        rollout::preview_roll_after_plan(session, planned, &preview.stale_nodes, options).await?;
+    preview.has_changes |= roll.has_changes;
+    preview.roll = Some(roll);
+    Ok(())
+}

@@ -1,0 +1,101 @@
+//! Asking a running cluster what would break if it were upgraded.
+
+mod apis;
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::Node;
+use kube::ResourceExt;
+use windlass_plan::cluster::{UpgradeAnswer, UpgradeQuestion};
+use windlass_plan::upgrade::{Check, Finding};
+use windlass_spec::{KubernetesVersion, Lockfile};
+
+use self::apis::removed_apis;
+use crate::api_client::api;
+use crate::health::certificates::ending;
+use crate::keystore::inventory;
+use crate::nodes::node_set::NodeSet;
+use crate::rollout::{Forecast, ObstacleKind};
+use crate::session::Session;
+
+/// An API that can't be asked is a finding and not an error, so the operator still sees the plan, and can overrule it.
+/// A managed cluster has no `node_set`, and no certificates of ours.
+pub(super) async fn answer(
+    session: &Session,
+    lock: &Lockfile,
+    question: &UpgradeQuestion,
+    node_set: Option<&NodeSet>,
+) -> Result<UpgradeAnswer> {
+    let mut answer = UpgradeAnswer::default();
+    if let Err(error) = ask_api(session, lock, question, &mut answer).await {
+        answer.findings.push(Finding::new(
+            Check::Api,
+            format!(
+                "removed APIs and budgets could not be checked: {}",
+                crate::first_line(&error)
+            ),
+            "get the cluster healthy on its present version first",
+        ));
+    }
+    if let Some(node_set) = node_set {
+        for warning in ending(&inventory(session).await?, node_set.machines.values()) {
+            answer.findings.push(
+                Finding::new(Check::Certificates, warning.message, warning.fix).required_if(false),
+            );
+        }
+    }
+    Ok(answer)
+}
+
+/// What was learnt before a failure stays in `answer`.
+async fn ask_api(
+    session: &Session,
+    lock: &Lockfile,
+    question: &UpgradeQuestion,
+    answer: &mut UpgradeAnswer,
+) -> Result<()> {
+    let forecast = Forecast::read(&api(session, lock).await?).await?;
+    answer.findings = blocking_disruption_budgets(&forecast);
+    answer.containerd_versions = containerd_versions(&forecast.nodes);
+    answer
+        .findings
+        .extend(removed_apis(session, lock, question).await?);
+    Ok(())
+}
+
+/// An upgrade drains every node, so any PodDisruptionBudget that allows no eviction would stop it halfway.
+fn blocking_disruption_budgets(forecast: &Forecast) -> Vec<Finding> {
+    forecast
+        .nodes
+        .iter()
+        .flat_map(|node| forecast.of_node(&node.name_any(), false))
+        .filter(|obstacle| !obstacle.budgets.is_empty())
+        .map(|obstacle| {
+            Finding::new(Check::Budget, obstacle.message, obstacle.fix)
+                .required_if(obstacle.kind == ObstacleKind::Blocked)
+        })
+        .collect()
+}
+
+fn containerd_versions(nodes: &[Node]) -> BTreeMap<String, KubernetesVersion> {
+    let version = |node: &Node| {
+        let runtime = &node
+            .status
+            .as_ref()?
+            .node_info
+            .as_ref()?
+            .container_runtime_version;
+        // Distributions add a suffix of their own, as in `containerd://1.7.24~ds1`.
+        runtime
+            .strip_prefix("containerd://")?
+            .split(['~', '-', '+'])
+            .next()?
+            .parse()
+            .ok()
+    };
+    nodes
+        .iter()
+        .filter_map(|node| Some((node.name_any(), version(node)?)))
+        .collect()
+}

@@ -1,0 +1,158 @@
+//! A plan, with what its reviewer must see and what its execution needs.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result, bail};
+use serde::Serialize;
+use serde_json::Value;
+use windlass_plan::cluster::{self, EtcdWouldShrink};
+use windlass_plan::nodes::StaleNode;
+use windlass_plan::revisions::{ActiveRevisions, AgentBuild};
+use windlass_plan::upgrade::{Check, Finding};
+use windlass_plan::{Change, Plan};
+use windlass_spec::{Architecture, Cluster, ClusterName, Instance, Lockfile, Revision};
+
+use crate::etcd::EtcdRepair;
+use crate::nodes::configs::Configs;
+use crate::nodes::node_set::NodeSet;
+use crate::rollout::{NodeVolume, Obstacle, PlannedCluster, RollPreview, VolumeCheck};
+
+/// The serialized fields are the output of `-o json`.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Preview {
+    pub cluster: ClusterName,
+    /// Whether carrying it out would change anything.
+    pub has_changes: bool,
+    /// How the manifest differs from the stored one.
+    pub manifest_changes: Vec<Change>,
+    #[serde(flatten)]
+    pub plan: Plan,
+    /// The nodes that the plan leaves on another config than their group's.
+    pub stale_nodes: Vec<StaleNode>,
+    /// What the pre-flight checks say about a change of versions.
+    pub findings: Vec<Finding>,
+    /// The pods that would block the removal of an instance, or suffer from it.
+    pub obstacles: Vec<Obstacle>,
+    /// The PersistentVolumes whose data is on the machines that the plan terminates.
+    #[serde(flatten)]
+    pub volumes: VolumeCheck,
+    /// The roll that follows the plan, if the command makes one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub roll: Option<RollPreview>,
+    /// The corrupt etcd members that are replaced between the plan and the roll.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub etcd_repairs: Vec<EtcdRepair>,
+
+    /// Whether the store has no manifest of this cluster yet.
+    #[serde(skip)]
+    pub is_new: bool,
+    /// The documents of the manifest that the plan was made from.
+    #[serde(skip)]
+    pub(super) manifest: Vec<Value>,
+    /// The hash of the manifest that was stored then.
+    #[serde(skip)]
+    pub(super) stored_manifest: Revision,
+    #[serde(skip)]
+    pub(crate) resolved: Cluster,
+    #[serde(skip)]
+    pub(super) stored_lock: Option<Lockfile>,
+    /// The lockfile that the apply stores.
+    #[serde(skip)]
+    pub(crate) lock: Lockfile,
+    /// The checksum of the agent that new machines run. It is empty for a managed cluster.
+    #[serde(skip)]
+    pub(super) agent: String,
+    #[serde(skip)]
+    pub(super) nodes: Option<NodeChanges>,
+    /// Whether the plan leaves out steps that are pending.
+    #[serde(skip)]
+    pub(super) is_narrowed: bool,
+}
+
+/// What only the plan of a self-hosted cluster has. See [`cluster::NodePlan`].
+pub(super) struct NodeChanges {
+    /// It has all machines, and the records of the nodes that the plan keeps.
+    pub node_set: NodeSet,
+    pub active_revisions: ActiveRevisions,
+    pub configs: Configs,
+    pub addon_lists: Vec<Vec<Value>>,
+    pub wanted_agents: BTreeMap<Architecture, AgentBuild>,
+    pub outdated_agents: Vec<Instance>,
+}
+
+impl Preview {
+    pub(super) fn nodes(&self) -> Result<&NodeChanges> {
+        self.nodes
+            .as_ref()
+            .context("the cloud runs this cluster's machines")
+    }
+
+    /// The cluster as it will be once the plan is applied.
+    pub(super) fn planned_cluster(&self) -> Result<PlannedCluster<'_>> {
+        let nodes = self.nodes()?;
+        Ok(PlannedCluster {
+            cluster: &self.resolved,
+            lock: &self.lock,
+            node_set: &nodes.node_set,
+            active_revisions: &nodes.active_revisions,
+            configs: &nodes.configs,
+        })
+    }
+
+    /// The volumes that are lost with the machines that the plan, or the roll after it, terminates.
+    pub(super) fn node_volumes(&self) -> impl Iterator<Item = &NodeVolume> {
+        let of_roll = self.roll.iter().flat_map(|roll| &roll.volumes.node_volumes);
+        self.volumes.node_volumes.iter().chain(of_roll)
+    }
+
+    /// Turns the findings of these checks into advice.
+    pub(crate) fn ignore(&mut self, checks: &[Check]) {
+        for finding in &mut self.findings {
+            if checks.contains(&finding.check) {
+                finding.required = false;
+            }
+        }
+    }
+
+    /// Fails if any finding requires action.
+    pub(crate) fn require_preflight(&self) -> Result<()> {
+        let required = self.findings.iter().filter(|finding| finding.required);
+        let checks: BTreeSet<Check> = required.map(|finding| finding.check).collect();
+        if checks.is_empty() {
+            return Ok(());
+        }
+        if checks.iter().any(|check| !check.can_be_ignored()) {
+            bail!(
+                "the pre-flight requires action first, so nothing was changed\nhint: apply each fix"
+            );
+        }
+        let names: Vec<String> = checks.iter().map(Check::to_string).collect();
+        bail!(
+            "the pre-flight requires action first, so nothing was changed\nhint: apply each fix; if you know better, add --ignore-findings {}",
+            names.join(",")
+        )
+    }
+
+    /// Leaves out whatever else is pending, so that removing groups changes no other machine.
+    pub(super) fn narrow_to_removal_of(&mut self, groups: &[String]) -> Result<()> {
+        match cluster::narrow_to_removal_of(&self.plan, groups) {
+            Err(EtcdWouldShrink) => bail!(
+                "control planes of the manifest do not exist yet, and etcd would shrink without them\nhint: run `windlass update cluster --name {} --yes` first",
+                self.cluster
+            ),
+            Ok(None) => {}
+            Ok(Some(narrowed)) => {
+                self.plan = narrowed;
+                self.is_narrowed = true;
+                // A pending upgrade is left out too, so it must not reach the lockfile.
+                self.findings.clear();
+                if let Some(stored) = &self.stored_lock {
+                    self.lock.clone_from(stored);
+                }
+            }
+        }
+        self.stale_nodes.clear();
+        Ok(())
+    }
+}

@@ -1,0 +1,84 @@
+//! Removing documents from the manifest, and with an instance group also its machines.
+
+use anyhow::{Result, bail};
+use windlass_plan::Change;
+use windlass_spec::{Kind, Manifest};
+use windlass_state::{Lease, Term};
+
+use super::execute::apply;
+use super::planning::{add_forecast, preview};
+use super::preview::Preview;
+use crate::lease::leased;
+use crate::manifest::edit::{check, edit_existing, store};
+use crate::rollout::DrainOptions;
+use crate::session::Session;
+
+/// What a removal changes.
+#[derive(Clone, Copy)]
+pub enum Removal<'a> {
+    /// Only the stored manifest changes, because no group is removed or the cluster was never applied.
+    Manifest(&'a [Change]),
+    Machines(&'a Preview),
+}
+
+/// Shows and checks what [`remove_documents`] would do. It takes no lease, and writes nothing.
+pub async fn dry_run_removal(
+    session: &Session,
+    choose: impl FnOnce(&Manifest) -> Result<Manifest>,
+    show: impl FnOnce(Removal<'_>) -> Result<()>,
+) -> Result<()> {
+    remove(session, choose, DrainOptions::default(), show, None).await
+}
+
+/// `choose` gets the stored manifest, and returns documents with the kinds and names of those to remove.
+pub async fn remove_documents(
+    session: &Session,
+    choose: impl FnOnce(&Manifest) -> Result<Manifest>,
+    drain: DrainOptions,
+    show: impl FnOnce(Removal<'_>) -> Result<()>,
+) -> Result<()> {
+    leased(session, Term::LONG, async |lease| {
+        remove(session, choose, drain, show, Some(lease)).await
+    })
+    .await
+}
+
+async fn remove(
+    session: &Session,
+    choose: impl FnOnce(&Manifest) -> Result<Manifest>,
+    drain: DrainOptions,
+    show: impl FnOnce(Removal<'_>) -> Result<()>,
+    lease: Option<&Lease>,
+) -> Result<()> {
+    let mut edit = edit_existing(session).await?;
+    let removed = choose(&edit.manifest)?;
+    if let Some(missing) = removed.without(&edit.manifest).documents().first() {
+        bail!(
+            "cluster {} has no {} {}\nhint: if its deletion was interrupted, `windlass update cluster --yes` finishes it",
+            session.name,
+            missing.kind(),
+            missing.name()
+        );
+    }
+    edit.manifest = edit.manifest.without(&removed);
+    let groups: Vec<String> = removed
+        .of_kind(Kind::InstanceGroup)
+        .map(|group| group.name())
+        .collect();
+    if groups.is_empty() || session.stored_lock().await?.is_none() {
+        show(Removal::Manifest(&edit.changes()))?;
+        return match lease {
+            Some(lease) => store(session, &edit, lease).await,
+            None => check(session, &edit).await,
+        };
+    }
+
+    let mut preview = preview(session, &edit).await?;
+    preview.narrow_to_removal_of(&groups)?;
+    add_forecast(session, &mut preview).await?;
+    show(Removal::Machines(&preview))?;
+    match lease {
+        Some(lease) => apply(session, &preview, &edit, drain, lease).await,
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,203 @@
+//! The order of an apply, as `up`, `update cluster`, `reconcile cluster` and `create cluster` run it.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use windlass_pki::kubeconfig::Exported;
+use windlass_plan::upgrade::Check;
+use windlass_state::{Lease, Term};
+
+use super::account_checks::require_usable_account;
+use super::execute::apply;
+use super::planning::{add_forecast, add_roll, preview};
+use super::preview::Preview;
+use super::saved_plan::SavedPlan;
+use crate::diagnose::{Patience, validate};
+use crate::etcd;
+use crate::health::Failure;
+use crate::kubeconfig::{self, Credentials};
+use crate::lease::leased;
+use crate::manifest::edit::{Edit, edit, edit_existing};
+use crate::rollout::{self, DrainOptions, RollOptions};
+use crate::session::Session;
+
+/// Where the manifest to apply comes from.
+#[derive(Clone, Copy)]
+pub enum Source<'a> {
+    /// The stored manifest, which must exist.
+    Stored,
+    /// What this function makes of the stored manifest, which is empty for a new cluster. It is called under the
+    /// lease, so two commands that race each see the other's change.
+    Edited(&'a dyn Fn(&mut Edit) -> Result<()>),
+    /// The manifest of a saved plan. The apply fails unless that still gives the plan that was reviewed.
+    Saved(&'a SavedPlan),
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct ApplyOptions {
+    /// The findings of these checks do not stop the apply.
+    pub ignored_checks: Vec<Check>,
+    /// How the nodes that the plan removes are drained.
+    pub drain: DrainOptions,
+    /// With credentials, the cluster's context is exported into the operator's kubeconfig.
+    pub kubeconfig: Option<Credentials>,
+    /// With these options, corrupt etcd members are repaired and stale nodes are rolled after the plan.
+    pub roll: Option<RollOptions>,
+}
+
+/// Shows the operator what an apply produces. Its progress goes to the session's [`Ui`](crate::session::Ui).
+pub trait Observer {
+    /// Nothing has been changed yet when this is called, and an error stops the apply.
+    fn planned(&self, _preview: &Preview) -> Result<()> {
+        Ok(())
+    }
+
+    fn exported(&self, _exported: &Exported) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// This observer shows nothing.
+impl Observer for () {}
+
+/// Makes the plan and shows it. It takes no lease, and writes nothing.
+pub async fn dry_run(
+    session: &Session,
+    source: Source<'_>,
+    options: &ApplyOptions,
+    observer: &dyn Observer,
+) -> Result<Preview> {
+    let (_, preview) = plan_and_show(session, source, options, observer).await?;
+    Ok(preview)
+}
+
+/// Makes the plan, shows it and carries it out, all under one lease, so that what was shown is what runs.
+pub async fn run(
+    session: &Session,
+    source: Source<'_>,
+    options: &ApplyOptions,
+    observer: &dyn Observer,
+) -> Result<Preview> {
+    let work = async |lease: &Lease| {
+        let (edit, preview) = plan_and_show(session, source, options, observer).await?;
+        if let Some(credentials) = &options.kubeconfig {
+            kubeconfig::check_export(session, credentials).await?;
+        }
+        if !options.ignored_checks.contains(&Check::Account) {
+            require_usable_account(session, &preview).await?;
+        }
+
+        apply(session, &preview, &edit, options.drain, lease).await?;
+
+        // This comes before any wait, so that kubectl can look into a cluster that does not come up.
+        if let Some(credentials) = &options.kubeconfig {
+            observer.exported(&kubeconfig::export(session, credentials).await?)?;
+        }
+        if let (Some(roll), Some(roll_options)) = (&preview.roll, &options.roll) {
+            if preview.has_changes && repairs_etcd(source, &preview) {
+                tracing::info!("checking etcd for corrupt members");
+                etcd::repair_etcd(
+                    session,
+                    &preview.lock,
+                    &preview.plan,
+                    &preview.etcd_repairs,
+                    lease,
+                )
+                .await?;
+            }
+            Box::pin(rollout::roll(session, roll, roll_options, lease)).await?;
+        }
+        Ok(preview)
+    };
+    Box::pin(leased(session, Term::LONG, work)).await
+}
+
+/// Waits until the cluster validates, and fails early if a machine has failed for good.
+pub async fn wait_until_ready(session: &Session, limit: Duration) -> Result<()> {
+    tracing::info!("waiting for the cluster to be ready");
+    let validation = validate(
+        session,
+        Patience {
+            limit,
+            fail_fast: true,
+        },
+    )
+    .await?;
+    if !validation.valid {
+        let name = &session.name;
+        let failures: String = validation.failures.iter().map(Failure::in_full).collect();
+        bail!(
+            "cluster {name} is not ready\n{failures}\
+             hint: `windlass status --name {name}` names each cause and its fix; `up` goes on where it stopped"
+        );
+    }
+    Ok(())
+}
+
+/// The plan is shown even if a pre-flight check fails, because the findings are part of it.
+async fn plan_and_show(
+    session: &Session,
+    source: Source<'_>,
+    options: &ApplyOptions,
+    observer: &dyn Observer,
+) -> Result<(Edit, Preview)> {
+    let (edit, mut preview) = plan(session, source).await?;
+    preview.ignore(&options.ignored_checks);
+    add_forecast(session, &mut preview).await?;
+    if let Some(roll_options) = &options.roll
+        && may_roll(source)
+        && preview.require_preflight().is_ok()
+    {
+        add_roll(session, &mut preview, roll_options).await?;
+        if repairs_etcd(source, &preview) {
+            add_etcd_repairs(session, &mut preview).await?;
+        }
+    }
+    if let Source::Saved(saved) = source {
+        saved.require_reviewed_volumes(&preview)?;
+    }
+    observer.planned(&preview)?;
+    preview.require_preflight()?;
+    Ok((edit, preview))
+}
+
+async fn plan(session: &Session, source: Source<'_>) -> Result<(Edit, Preview)> {
+    let edit = match source {
+        Source::Saved(saved) => return saved.plan_again(session).await,
+        Source::Stored => edit_existing(session).await?,
+        Source::Edited(change) => {
+            let mut edit = edit(session).await?;
+            change(&mut edit)?;
+            edit
+        }
+    };
+    let preview = preview(session, &edit).await?;
+    Ok((edit, preview))
+}
+
+/// A saved plan rolls nodes only if its reviewer saw that.
+fn may_roll(source: Source<'_>) -> bool {
+    match source {
+        Source::Saved(saved) => saved.rolls,
+        Source::Stored | Source::Edited(_) => true,
+    }
+}
+
+/// A saved plan repairs nothing, because nobody has reviewed a repair with it. A new cluster has no etcd yet, and that
+/// of a managed one is its cloud's.
+fn repairs_etcd(source: Source<'_>, preview: &Preview) -> bool {
+    !matches!(source, Source::Saved(_)) && preview.stored_lock.is_some() && preview.nodes.is_some()
+}
+
+async fn add_etcd_repairs(session: &Session, preview: &mut Preview) -> Result<()> {
+    let nodes = preview.nodes()?;
+    preview.etcd_repairs = etcd::find_repairs(
+        session,
+        &preview.lock,
+        &nodes.active_revisions,
+        &nodes.node_set,
+    )
+    .await?;
+    preview.has_changes |= !preview.etcd_repairs.is_empty();
+    Ok(())
+}

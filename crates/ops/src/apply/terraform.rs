@@ -1,0 +1,119 @@
+//! Writing a cluster as Terraform files.
+//!
+//! The keys, configs and agent go into the store at once, but have no effect until Terraform writes the proposal, which
+//! is the document that names the next active revisions.
+
+use anyhow::{Context, Result, ensure};
+use windlass_plan::revisions::ActiveRevisions;
+use windlass_plan::upgrade::Check;
+use windlass_plan::{Plan, ResourceKind};
+use windlass_provider::TerraformRequest;
+use windlass_state::{Lease, Term, documents};
+use windlass_terraform::Addresses;
+
+use super::execute::{apply, store_addon_lists};
+use super::planning::preview_for;
+use super::preview::Preview;
+use super::snapshot::Target;
+use crate::lease::leased;
+use crate::manifest::edit::edit_existing;
+use crate::nodes::revisions::store_configs;
+use crate::rollout::DrainOptions;
+use crate::session::Session;
+
+/// Returns the text of the one file. The preview that `show` gets has only the steps on the state.
+pub async fn terraform(
+    session: &Session,
+    ignored_checks: &[Check],
+    show: impl FnOnce(&Preview),
+) -> Result<String> {
+    let work = async |lease: &Lease| {
+        let edit = edit_existing(session).await?;
+        let mut preview = preview_for(session, &edit, None, Target::Terraform).await?;
+        preview.ignore(ignored_checks);
+        show(&preview);
+        export(session, preview, lease).await
+    };
+    leased(session, Term::LONG, work).await
+}
+
+async fn export(session: &Session, mut preview: Preview, lease: &Lease) -> Result<String> {
+    let state = session.state();
+    let addresses_key = documents::terraform::<Addresses>();
+    let (active, known_addresses) =
+        tokio::try_join!(documents::published(&state), state.read(&addresses_key))?;
+    let proposal = proposal(&preview, active.as_ref())?;
+
+    tracing::info!("rendering the Terraform module");
+    let backend = session.backend(preview.lock.platform)?;
+    let exporter = backend.terraform().with_context(|| {
+        format!(
+            "{} clusters have no Terraform target\nhint: review changes with --save-plan FILE and -o json",
+            preview.lock.platform
+        )
+    })?;
+    let request = TerraformRequest {
+        cluster: &preview.resolved,
+        lock: &preview.lock,
+        agent: &preview.agent,
+        proposal: &proposal,
+    };
+    let module = exporter.module(request).await?;
+    let mut addresses = known_addresses.clone().unwrap_or_default();
+    let text = module.render(&mut addresses);
+
+    let has_new_config = take_config_step(&mut preview.plan);
+    let edit = edit_existing(session).await?;
+    apply(session, &preview, &edit, DrainOptions::default(), lease).await?;
+    if has_new_config {
+        let nodes = preview.nodes()?;
+        store_addon_lists(session, nodes).await?;
+        store_configs(
+            session,
+            &nodes.active_revisions,
+            active.as_ref(),
+            &nodes.configs,
+        )
+        .await?;
+    }
+    if let Some(opentofu) = backend.opentofu() {
+        opentofu.record_export(module, lease).await?;
+    }
+    if known_addresses.as_ref() != Some(&addresses) {
+        lease.confirm().await?;
+        state.overwrite(&addresses_key, &addresses).await?;
+    }
+    Ok(text)
+}
+
+/// A managed cluster has no revisions, so its proposal is empty.
+fn proposal(preview: &Preview, active: Option<&ActiveRevisions>) -> Result<String> {
+    let Some(nodes) = &preview.nodes else {
+        return Ok(String::new());
+    };
+    let next = &nodes.active_revisions;
+    for member in active.into_iter().flat_map(|active| active.pins.keys()) {
+        ensure!(
+            next.pins.contains_key(member),
+            "the etcd member {member} must leave etcd before its machine ends, which Terraform can't see to\n\
+             hint: put its group back, and remove it with `delete instancegroup`"
+        );
+    }
+    let proposal = ActiveRevisions {
+        proposal: None,
+        ..next.clone()
+    };
+    Ok(String::from_utf8(windlass_state::encode(&proposal))?)
+}
+
+/// Removes the step that would put the new revisions into effect, and returns whether there was one.
+fn take_config_step(plan: &mut Plan) -> bool {
+    let count = plan.steps.len();
+    plan.steps
+        .retain(|step| step.resource.kind != ResourceKind::Config);
+    for step in &mut plan.steps {
+        step.after
+            .retain(|other| other.kind != ResourceKind::Config);
+    }
+    plan.steps.len() < count
+}

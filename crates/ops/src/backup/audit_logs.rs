@@ -1,0 +1,185 @@
+//! Reading the control planes' stored audit logs, and fetching those that are only with the machines.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use windlass_protocol::{Report, paths, read_audit_segment, store_audit_log};
+use windlass_spec::{Instance, Lockfile};
+use windlass_state::documents::{audit, backups};
+
+use crate::api_client::api;
+use crate::backup_location::backups_in;
+use crate::session::Session;
+
+/// For a file of 100 MiB.
+const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// Passes the lines to `write`, one control plane after the other and oldest first. They are those of the living
+/// cluster or, without one, of the deleted clusters of this name.
+pub async fn read_audit_logs(
+    session: &Session,
+    member: Option<&str>,
+    write: impl Fn(&[u8]) -> Result<()>,
+) -> Result<()> {
+    let shelves = super::stores::shelves(session).await?;
+    shelves
+        .gaps
+        .iter()
+        .for_each(|gap| session.ui.warn(&format!("warning: {gap}")));
+    let living = session.stored_lock().await?.map(|lock| lock.id);
+    let mut folders = BTreeMap::new();
+    for shelf in shelves.all() {
+        let clusters = match &living {
+            Some(cluster) => vec![cluster.clone()],
+            None => backups::kits(shelf).await?,
+        };
+        for cluster in clusters {
+            let folder = audit::folder(shelf, &cluster);
+            for segment in audit::list(&folder).await? {
+                folders.entry(segment).or_insert(folder.clone());
+            }
+        }
+    }
+    let mut segments = audit::current(folders.keys().cloned().collect());
+    let mut members: Vec<String> = segments
+        .iter()
+        .map(|segment| segment.member.clone())
+        .collect();
+    members.dedup();
+    segments.retain(|segment| member.is_none_or(|member| segment.member == member));
+    if members.is_empty() {
+        bail!(
+            "no audit log of cluster {} is stored in {}",
+            session.name,
+            session.store
+        );
+    } else if segments.is_empty() {
+        bail!(
+            "no audit log of that member is stored\nhint: there are logs of {}",
+            members.join(", ")
+        );
+    }
+    for segment in segments {
+        let folder = &folders[&segment];
+        let lines = match read_audit_segment(folder, &segment).await {
+            Ok(lines) => lines,
+            // A running control plane may have replaced its last segment with a longer one since the listing.
+            Err(error) => {
+                let listed = audit::list(folder).await?;
+                let is_longer = |other: &&audit::Segment| {
+                    other.member == segment.member
+                        && other.start == segment.start
+                        && other.length > segment.length
+                };
+                read_audit_segment(folder, listed.iter().rfind(is_longer).ok_or(error)?).await?
+            }
+        };
+        write(&lines)?;
+    }
+    Ok(())
+}
+
+/// An agent of Windlass 0.1.0 does not store its audit log, and on a cloud it stays until its machine is replaced. So
+/// the roll fetches the log, while the API server that is about to be withdrawn still runs.
+///
+/// A failure does not stop the roll, which may be what repairs this control plane's kubelet.
+pub(crate) async fn rescue_audit_log(
+    session: &Session,
+    lock: &Lockfile,
+    instance: &Instance,
+) -> Result<()> {
+    let backend = session.self_hosted(lock)?;
+    // An SSH host keeps its files, and its next agent stores them.
+    let Some(member) = instance
+        .etcd_member
+        .as_ref()
+        .filter(|_| backend.machines.hosts().is_none())
+    else {
+        return Ok(());
+    };
+    let machines = backend.machines.list(lock).await?;
+    let machine = machines
+        .iter()
+        .find(|machine| machine.instance.name == instance.name);
+    if !machine
+        .and_then(|machine| machine.report.as_ref())
+        .is_some_and(Report::predates_etcd_maintenance)
+    {
+        return Ok(());
+    }
+    std::fs::create_dir_all(session.cache.root())?;
+    let folder = tempfile::Builder::new()
+        .prefix("audit-")
+        .tempdir_in(session.cache.root())?;
+    match download_audit_log(&api(session, lock).await?, &instance.name, folder.path()).await {
+        Ok(path) => {
+            store_audit_log(
+                &path,
+                audit::folder(&session.node_storage(lock)?.backups, &lock.id),
+                member,
+            )
+            .await?
+        }
+        Err(error) => session.ui.warn(&format!(
+            "warning: the audit log of {} can't be fetched: {error:#}",
+            instance.name
+        )),
+    }
+    Ok(())
+}
+
+/// Copies the segments to the backups' store, where control planes can't reach that themselves.
+pub(crate) async fn store_audit_logs(session: &Session) -> Result<()> {
+    let Some(lock) = session.stored_lock().await? else {
+        return Ok(());
+    };
+    let home = audit::folder(&backups_in(session, lock.backup_store.as_ref())?, &lock.id);
+    let outbox = audit::folder(&session.node_storage(&lock)?.outbox, &lock.id);
+    if !home.takes_files() || home.to_string() == outbox.to_string() {
+        return Ok(());
+    }
+    let waiting = audit::list(&outbox).await?;
+    if waiting.is_empty() {
+        return Ok(());
+    }
+    let mut stored = audit::list(&home).await?;
+    let file = tempfile::NamedTempFile::new()?.into_temp_path();
+    for segment in audit::current([waiting, stored.clone()].concat()) {
+        if stored.contains(&segment) {
+            continue;
+        }
+        session
+            .ui
+            .doing(&format!("storing the audit log of {}", segment.member));
+        match outbox.get_file(&segment.file(), &file).await {
+            // Its control plane has just replaced it with a longer one, which the next command stores.
+            Err(windlass_state::Error::Missing(_)) => continue,
+            fetched => fetched?,
+        }
+        home.put_file(&segment.file(), &file).await?;
+        stored.push(segment);
+    }
+    audit::prune(&home, stored).await?;
+    Ok(())
+}
+
+/// Copies the log and its rotated files into `folder` from the node's kubelet, which serves `/var/log`. Returns the log's path.
+async fn download_audit_log(client: &kube::Client, node: &str, folder: &Path) -> Result<PathBuf> {
+    let get = async |name: &str| {
+        let request = http::Request::get(format!("/api/v1/nodes/{node}/proxy/logs/{name}"))
+            .body(Vec::new())?;
+        let text = tokio::time::timeout(DOWNLOAD_TIMEOUT, client.request_text(request)).await;
+        anyhow::Ok(text.context("its kubelet does not answer")??)
+    };
+    let log_name = paths::AUDIT_LOG.trim_start_matches("/var/log/");
+    // The listing is a page with one link for each file.
+    let listing = get("").await?;
+    let is_of_log =
+        |name: &&str| name.starts_with(log_name.trim_end_matches(".log")) && !name.contains('/');
+    for name in listing.split('"').filter(is_of_log) {
+        std::fs::write(folder.join(name), get(name).await?)?;
+    }
+    Ok(folder.join(log_name))
+}

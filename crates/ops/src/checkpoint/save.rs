@@ -1,0 +1,184 @@
+//! Leaving a checkpoint of the state with the control planes.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use futures::future::try_join_all;
+use serde_json::Value;
+use windlass_provider::NodeStorage;
+use windlass_spec::{Lockfile, Revision};
+use windlass_state::documents;
+use windlass_state::documents::checkpoint::{Checkpoint, Stamp};
+use windlass_state::documents::{ETCD_CLUSTERS, Inventory, checkpoint, handover};
+
+use super::checks::require_whole_state;
+use crate::backup::keep_kit;
+use crate::keystore::{change_inventory, require_not_behind};
+use crate::session::Session;
+
+/// Nodes that were not rolled run on the configs of earlier publications, so a checkpoint keeps those of this many.
+const KEPT_PUBLICATIONS: usize = 8;
+
+/// For the end of a changing command. It does nothing for a cluster whose machines have no keys yet, or any longer.
+pub(crate) async fn finish_with_checkpoint(session: &Session) -> Result<()> {
+    let Some(lock) = session
+        .stored_lock()
+        .await?
+        .filter(|lock| !lock.platform.is_managed())
+    else {
+        return Ok(());
+    };
+    let site = session.node_storage(&lock)?;
+    if site.keys.read(&handover::receipt()).await?.is_some()
+        && save_checkpoint(session, &site, &lock).await?
+    {
+        keep_kit(session).await?;
+    }
+    Ok(())
+}
+
+/// Returns whether the state has changed since the last checkpoint.
+pub(crate) async fn save_checkpoint(
+    session: &Session,
+    site: &NodeStorage,
+    lock: &Lockfile,
+) -> Result<bool> {
+    let stored = crate::keystore::inventory(session).await?;
+    let handed = site.keys.read(&checkpoint::stamp()).await?;
+    require_not_behind(session, handed.as_ref(), &stored, "the control planes")?;
+    // The last checkpoint may be the only copy of a lost document.
+    require_whole_state(session).await?;
+
+    let mut inventory = Inventory {
+        stamp: None,
+        pending: Vec::new(),
+        retired: Vec::new(),
+        ..stored.clone()
+    };
+    let mut documents =
+        read_documents(session, checkpoint::DOCUMENTS.map(String::from).into()).await?;
+    let present: Vec<String> = documents.keys().cloned().collect();
+    let epoch = session
+        .state()
+        .read(&documents::etcd(ETCD_CLUSTERS[0]))
+        .await?
+        .map_or(1, |record| record.epoch);
+    let digest = Revision::of(&(&inventory, &documents, epoch));
+    let unchanged = stored.stamp.clone().filter(|stamp| stamp.digest == digest);
+    if unchanged.is_some() && unchanged == handed {
+        return Ok(false);
+    }
+    let serial = stored.stamp.as_ref().map_or(0, |stamp| stamp.serial) + 1;
+    let stamp = unchanged.clone().unwrap_or(Stamp {
+        serial,
+        digest,
+        documents: present,
+    });
+
+    let in_state = inventory.items().filter(|item| item.store.is_none());
+    documents.extend(
+        read_documents(
+            session,
+            in_state
+                .map(|item| documents::private(item).into_path())
+                .collect(),
+        )
+        .await?,
+    );
+    let published = recent_published(session, site).await?;
+    inventory.stamp = Some(stamp.clone());
+    // The state goes first, so that a command which is killed here never leaves the machines ahead of it.
+    if unchanged.is_none() {
+        change_inventory(session, |inventory| inventory.stamp = Some(stamp.clone())).await?;
+    }
+    let checkpoint = Checkpoint {
+        cluster_id: lock.id.clone(),
+        inventory,
+        epoch,
+        documents,
+        published,
+    };
+    site.keys.overwrite(&checkpoint::key(), &checkpoint).await?;
+    site.keys.overwrite(&checkpoint::stamp(), &stamp).await?;
+    Ok(unchanged.is_none())
+}
+
+/// The configs and addon lists that are published now, followed by those that the last checkpoint has.
+async fn recent_published(session: &Session, site: &NodeStorage) -> Result<Vec<(String, Value)>> {
+    let Some(active_revisions) = documents::published(&session.state()).await? else {
+        return Ok(Vec::new());
+    };
+    let addon_lists = [&active_revisions.addons].into_iter().chain(
+        active_revisions
+            .held_addons
+            .iter()
+            .map(|held| &held.revision),
+    );
+    let mut paths: Vec<String> = active_revisions
+        .revisions()
+        .map(|revision| documents::node_config(revision).into_path())
+        .collect();
+    paths.extend(addon_lists.map(|revision| documents::addons(revision).into_path()));
+    paths.sort();
+    paths.dedup();
+
+    // A damaged checkpoint is only replaced.
+    let last = site
+        .keys
+        .read(&checkpoint::key())
+        .await
+        .ok()
+        .flatten()
+        .map(|last| last.published);
+    let (mut recent, earlier): (Vec<_>, Vec<_>) = last
+        .unwrap_or_default()
+        .into_iter()
+        .partition(|(path, _)| paths.contains(path));
+    let limit = paths.len() * KEPT_PUBLICATIONS;
+    paths.retain(|path| !recent.iter().any(|(known, _)| known == path));
+    recent.extend(read_documents(session, paths).await?);
+    recent.extend(
+        earlier
+            .into_iter()
+            .filter(|(path, _)| path.starts_with("configs/")),
+    );
+    recent.truncate(limit);
+    Ok(recent)
+}
+
+/// The data of those that exist, by path.
+async fn read_documents(session: &Session, paths: Vec<String>) -> Result<BTreeMap<String, Value>> {
+    let state = session.state();
+    let read = async |path: String| {
+        anyhow::Ok(
+            state
+                .read(&checkpoint::document(&path))
+                .await?
+                .map(|data| (path, data)),
+        )
+    };
+    Ok(try_join_all(paths.into_iter().map(read))
+        .await?
+        .into_iter()
+        .flatten()
+        .collect())
+}
+
+/// Puts a recovered state ahead of every copy that was seen.
+pub(crate) async fn raise_serial(session: &Session, highest_seen: u64) -> Result<()> {
+    change_inventory(session, |inventory| {
+        let stamp = inventory.stamp.take();
+        let serial = stamp
+            .as_ref()
+            .map_or(0, |stamp| stamp.serial)
+            .max(highest_seen)
+            + 1;
+        let documents = stamp.map(|stamp| stamp.documents).unwrap_or_default();
+        inventory.stamp = Some(Stamp {
+            serial,
+            digest: Revision::of(&"recovered"),
+            documents,
+        });
+    })
+    .await
+}

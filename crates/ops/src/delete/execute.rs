@@ -1,0 +1,167 @@
+//! Carrying out the plan of a deletion.
+
+use anyhow::{Context, Result, ensure};
+use windlass_plan::{ResourceKind, Step};
+use windlass_provider::Backend;
+use windlass_spec::Lockfile;
+use windlass_state::Lease;
+
+use super::preview::{DeletionPreview, Extent};
+use super::volumes::record_remaining_volumes;
+use crate::backup::{backups, store_backups, stranded_backups};
+use crate::backup::{erase_backups, leave_kit};
+use crate::executor::carry_out;
+use crate::keystore::{change_inventory, inventory, remove_item};
+use crate::session::Session;
+
+/// Returns how many backups stay.
+pub(super) async fn delete(
+    session: &Session,
+    preview: &DeletionPreview,
+    extent: Extent,
+    lease: &Lease,
+) -> Result<usize> {
+    let plan = &preview.plan;
+    if !extent.backups {
+        rescue_backups(session, extent).await?;
+    }
+    let lock = session.stored_lock().await?;
+    let backend = lock
+        .as_ref()
+        .map(|lock| session.backend(lock.platform))
+        .transpose()?;
+    let applied = lock.as_ref().zip(backend.as_deref());
+    let mut managed_ca = None;
+    if let Some((lock, backend)) = applied {
+        backend.check_plan(plan).await?;
+        if !extent.unregister {
+            managed_ca = backend
+                .control_plane(lock)
+                .await?
+                .map(|control_plane| control_plane.ca);
+            lease.check().await?;
+            backend
+                .record_ownership(lock, plan, &preview.proven_volumes)
+                .await?;
+        }
+    }
+
+    tracing::info!(steps = plan.steps.len(), "deleting the cluster");
+    let runner = StepRunner {
+        session,
+        preview,
+        extent,
+        lease,
+        applied,
+        managed_ca,
+    };
+    let opentofu = backend.as_deref().and_then(Backend::opentofu);
+    carry_out(session, plan, opentofu, lease, async |step| {
+        runner.run(step).await
+    })
+    .await?;
+
+    let has_state_step = plan
+        .steps
+        .iter()
+        .any(|step| step.resource.kind == ResourceKind::State);
+    if extent.volumes && !has_state_step {
+        record_remaining_volumes(session, None).await?;
+    }
+    Ok(backups(session).await?.len())
+}
+
+/// Moves the backups that are only on the machines into the backup store, since they would go with the machines.
+async fn rescue_backups(session: &Session, extent: Extent) -> Result<()> {
+    match store_backups(session).await {
+        Err(error) if extent.unregister => {
+            session.ui.warn(&format!(
+                "warning: the backups stay as they are: {}",
+                crate::first_line(&error)
+            ));
+        }
+        stored => {
+            stored.context("the backups can't be kept\nhint: fix that, or add --delete-backups")?
+        }
+    }
+    let stranded = stranded_backups(session).await?;
+    ensure!(
+        stranded == 0 || extent.unregister,
+        "{stranded} backups are only with the machines, because Vault holds no files\nhint: set a backupStore and apply it, or add --delete-backups"
+    );
+    Ok(())
+}
+
+/// Does each step that is not OpenTofu's.
+struct StepRunner<'a> {
+    session: &'a Session,
+    preview: &'a DeletionPreview,
+    extent: Extent,
+    lease: &'a Lease,
+    /// A cluster that was never applied, or is already deleted, has no lockfile and so no platform.
+    applied: Option<(&'a Lockfile, &'a Backend)>,
+    /// The CA of a managed cluster identifies its kubeconfig entries, and can be read only while the cluster exists.
+    managed_ca: Option<String>,
+}
+
+impl StepRunner<'_> {
+    async fn run(&self, step: &Step) -> Result<()> {
+        match step.resource.kind {
+            ResourceKind::PersistentVolume => self.delete_disk(step).await,
+            ResourceKind::Backups => erase_backups(self.session).await,
+            ResourceKind::State => self.erase_state().await,
+            _ => {
+                let (lock, backend) = self
+                    .applied
+                    .context("the cluster's lockfile has gone since the plan was made")?;
+                backend.execute(lock, step, None).await
+            }
+        }
+    }
+
+    /// The disk may be one that a deleted cluster has left, even on another platform.
+    async fn delete_disk(&self, step: &Step) -> Result<()> {
+        let found = self
+            .preview
+            .deleted_volumes
+            .iter()
+            .find(|found| found.id() == step.resource);
+        let found = found.context("the preview does not list this disk")?;
+        found.backend.delete_disk(&found.lock, &found.volume).await
+    }
+
+    async fn erase_state(&self) -> Result<()> {
+        let session = self.session;
+        let keeps_running = self.extent.unregister;
+        if !keeps_running {
+            record_remaining_volumes(session, self.applied.map(|(lock, _)| lock)).await?;
+        }
+        let inventory = inventory(session).await?;
+        let backups_need_keys = leave_kit(session, self.extent.backups).await?;
+        // A cluster that keeps running also keeps its kubeconfig entries, which are the last way into it.
+        if !keeps_running && let Some(ca) = inventory.all_authorities().or(self.managed_ca.clone())
+        {
+            for error in session.kubeconfigs.remove(&session.name, &ca) {
+                let error = anyhow::Error::new(error);
+                session.ui.warn(&format!(
+                    "warning: a kubeconfig may keep the cluster's entries: {error:#}"
+                ));
+            }
+        }
+
+        // This tells the next command that documents are missing on purpose, should this one be killed.
+        change_inventory(session, |inventory| inventory.is_being_erased = true).await?;
+        let in_use = inventory.items().filter(|_| !backups_need_keys);
+        let removed = in_use.chain(&inventory.retired).chain(&inventory.pending);
+        // The others are part of the state, and go with it.
+        for item in removed.filter(|item| item.store.is_some()) {
+            match remove_item(session, item).await {
+                Err(error) if keeps_running => session
+                    .ui
+                    .warn(&format!("warning: a key or secret stays: {error:#}")),
+                outcome => outcome?,
+            }
+        }
+        Ok(session.store.erase(&session.name, self.lease).await?)
+    }
+}

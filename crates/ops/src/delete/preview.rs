@@ -1,0 +1,119 @@
+//! Finding out what a deletion would remove, and what it would leave. Nothing is written.
+
+use anyhow::Result;
+use windlass_plan::{Plan, deletion};
+use windlass_provider::{Observation, Unproven, Volume};
+use windlass_spec::Lockfile;
+
+use super::volumes::{ClusterVolume, find_volumes};
+use crate::backup::backups;
+use crate::backup::namesakes;
+use crate::checkpoint::require_whole_state;
+use crate::session::Session;
+
+/// How much of a cluster is deleted. By default its machines and its state go, and its users' data stays.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Extent {
+    /// Only the state goes, and the cluster keeps running.
+    pub unregister: bool,
+    /// The backups go too, with their keys, and also those of deleted clusters of this name.
+    pub backups: bool,
+    /// The disks of PersistentVolumes go too, and also those of deleted clusters of this name.
+    pub volumes: bool,
+}
+
+pub struct DeletionPreview {
+    pub plan: Plan,
+    /// The disks of PersistentVolumes that stay.
+    pub kept_volumes: Vec<Volume>,
+    /// These resources stay too, because nothing proves that they are this cluster's.
+    pub unproven: Vec<Unproven>,
+    pub(super) deleted_volumes: Vec<ClusterVolume>,
+    /// The disks that provably are this cluster's, whether they stay or not.
+    pub(super) proven_volumes: Vec<Volume>,
+}
+
+/// This needs only the lockfile, so a cluster whose manifest no longer passes the checks can still be deleted.
+pub async fn preview(session: &Session, extent: Extent) -> Result<DeletionPreview> {
+    tracing::info!("collecting what the deletion would remove");
+    let lock = session.stored_lock().await?;
+    if !extent.unregister {
+        require_whole_state(session).await?;
+    }
+    let has_state = lock.is_some() || session.state().holds_cluster().await?;
+    let backups = if extent.backups {
+        count_backups_to_delete(session).await?
+    } else {
+        0
+    };
+    let volumes = if extent.unregister {
+        Vec::new()
+    } else {
+        find_volumes(session, lock.as_ref()).await?
+    };
+    let observation = match &lock {
+        Some(lock) => observe(session, lock, extent).await?,
+        None => Observation::default(),
+    };
+    let snapshot = deletion::Snapshot {
+        name: session.name.clone(),
+        id: lock.map(|lock| lock.id),
+        has_state,
+        resources: observation.resources,
+        backups,
+        disks: volumes.iter().map(ClusterVolume::to_disk).collect(),
+    };
+    let plan = match deletion::plan(&snapshot, extent.volumes) {
+        Err(deletion::Error::NothingToDelete) => return Err(session.not_found()),
+        planned => planned?,
+    };
+    tracing::info!(steps = plan.steps.len(), "made the plan");
+
+    let proven_volumes = volumes
+        .iter()
+        .filter(|found| found.volume.is_proven && Some(&found.lock.id) == snapshot.id.as_ref())
+        .map(|found| found.volume.clone())
+        .collect();
+    let (deleted_volumes, kept_volumes): (Vec<_>, Vec<_>) = volumes
+        .into_iter()
+        .partition(|found| plan.steps.iter().any(|step| step.resource == found.id()));
+    Ok(DeletionPreview {
+        plan,
+        kept_volumes: kept_volumes.into_iter().map(|found| found.volume).collect(),
+        unproven: observation.unproven,
+        deleted_volumes,
+        proven_volumes,
+    })
+}
+
+async fn observe(session: &Session, lock: &Lockfile, extent: Extent) -> Result<Observation> {
+    if extent.unregister {
+        session.ui.warn(&format!(
+            "warning: the machines of cluster id {} stay, and Windlass can no longer manage them",
+            lock.id
+        ));
+        return Ok(Observation::default());
+    }
+    let backend = session.backend(lock.platform)?;
+    if !extent.volumes {
+        backend.check_disks_can_stay(lock).await?;
+    }
+    backend.infrastructure().observe(lock).await
+}
+
+/// A backup store may be shared with a cluster of the same name in another state store, whose backups must stay.
+async fn count_backups_to_delete(session: &Session) -> Result<usize> {
+    let listed = backups(session).await?;
+    let other_clusters = namesakes(session).await?;
+    let kept = listed
+        .iter()
+        .filter(|listed| other_clusters.contains(&listed.backup.cluster_id))
+        .count();
+    if kept > 0 {
+        session.ui.warn(&format!(
+            "warning: {kept} backups stay: they are of another cluster {}, which may still exist",
+            session.name
+        ));
+    }
+    Ok(listed.len() - kept)
+}

@@ -1,0 +1,108 @@
+//! The cloud disks of PersistentVolumes, which outlive their cluster unless `--delete-volumes` is given.
+
+use std::rc::Rc;
+
+use anyhow::Result;
+use windlass_plan::deletion::Disk;
+use windlass_plan::{ResourceId, ResourceKind};
+use windlass_provider::{Backend, Volume};
+use windlass_spec::Lockfile;
+use windlass_state::documents::volumes;
+
+use crate::session::Session;
+
+/// A disk, with the lockfile and the backend of the cluster that it was made for.
+pub(super) struct ClusterVolume {
+    pub volume: Volume,
+    pub lock: Lockfile,
+    pub backend: Rc<Backend>,
+}
+
+impl ClusterVolume {
+    pub fn id(&self) -> ResourceId {
+        ResourceId::new(ResourceKind::PersistentVolume, &self.volume.id)
+    }
+
+    pub fn to_disk(&self) -> Disk {
+        Disk {
+            id: self.volume.id.clone(),
+            claim: self.volume.claim.clone(),
+            owner: self.volume.is_proven.then(|| self.lock.id.clone()),
+        }
+    }
+}
+
+/// The disks of the cluster that `current` belongs to, and those that deleted clusters of this name have left.
+pub(super) async fn find_volumes(
+    session: &Session,
+    current: Option<&Lockfile>,
+) -> Result<Vec<ClusterVolume>> {
+    let mut locks = volumes::locks(&session.store.volumes_of(&session.name)).await?;
+    locks.retain(|lock| current.is_none_or(|current| current.id != lock.id));
+    locks.extend(current.cloned());
+    let mut found = Vec::new();
+    for lock in locks {
+        let is_current = current.is_some_and(|current| current.id == lock.id);
+        match list_disks(session, &lock, is_current).await {
+            // The deleted cluster may have been in a cloud for which this command has no credentials.
+            Err(error) if current.is_some() && !is_current => session.ui.warn(&format!(
+                "warning: the disks of the deleted cluster {} can't be listed: {}",
+                lock.id,
+                crate::first_line(&error)
+            )),
+            listed => found.extend(listed?),
+        }
+    }
+    // A disk is listed for every cluster of this name, and the entry that proves its owner is the one to keep.
+    found.sort_by_key(|found| (found.volume.id.clone(), !found.volume.is_proven));
+    found.dedup_by(|later, earlier| later.volume.id == earlier.volume.id);
+    Ok(found)
+}
+
+async fn list_disks(
+    session: &Session,
+    lock: &Lockfile,
+    is_current: bool,
+) -> Result<Vec<ClusterVolume>> {
+    let backend = if is_current {
+        session.backend(lock.platform)?
+    } else {
+        session.separate_backend(lock.platform)?
+    };
+    let disks = backend.list_disks(lock).await?;
+    let with_cluster = |volume| ClusterVolume {
+        volume,
+        lock: lock.clone(),
+        backend: backend.clone(),
+    };
+    Ok(disks.into_iter().map(with_cluster).collect())
+}
+
+/// Keeps the lockfile of a cluster that is being deleted for as long as it has disks, because only its id proves whose
+/// they are. The lockfile of an earlier cluster goes once its last disk has.
+pub(super) async fn record_remaining_volumes(
+    session: &Session,
+    deleted: Option<&Lockfile>,
+) -> Result<()> {
+    let records = session.store.volumes_of(&session.name);
+    let remaining = find_volumes(session, deleted).await?;
+    let has_volumes = |lock: &Lockfile| {
+        remaining
+            .iter()
+            .any(|found| found.volume.is_proven && found.lock.id == lock.id)
+    };
+    if let Some(lock) = deleted
+        && has_volumes(lock)
+    {
+        records.create_once(&volumes::lock(&lock.id), lock).await?;
+    }
+    for lock in volumes::locks(&records).await? {
+        // While a cluster is being deleted, an earlier one's disks may only seem gone because they can't be listed.
+        let was_listed = deleted.is_none_or(|deleted| deleted.id == lock.id);
+        if was_listed && !has_volumes(&lock) {
+            records.remove(&volumes::lock(&lock.id)).await?;
+        }
+    }
+    records.tidy();
+    Ok(())
+}

@@ -1,0 +1,17 @@
+//! Finding out what is wrong with a cluster. These operations take no lease, so they work beside
+//! one that is stuck. They observe, and leave the judging to `health`.
+
+mod certificates;
+mod dump;
+mod instances;
+mod smoke_test;
+mod status;
+mod validate;
+
+pub use self::certificates::certificates;
+pub use self::dump::{Dumped, collect_bundles, dump};
+pub use self::instances::{ListedInstance, instances};
+pub use self::smoke_test::smoke_test;
+pub use self::status::{Problem, Status, status};
+pub use self::validate::{Patience, Validation, validate};
+pub use crate::health::certificates::ListedCertificate;

@@ -1,0 +1,195 @@
+//! All about a cluster on one screen. It works while the Kubernetes API is down.
+
+mod etcd;
+mod operations;
+mod problems;
+
+use std::time::Duration;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use serde::Serialize;
+use windlass_plan::Change;
+use windlass_plan::nodes::StaleNode;
+use windlass_protocol::{Explanation, ReleaseState};
+use windlass_spec::{ClusterName, Group, KubernetesVersion, Role};
+use windlass_state::documents::backups::Backup;
+use windlass_state::documents::{self, ActiveRevisions};
+
+use self::etcd::Member;
+pub use self::problems::Problem;
+use super::validate::{Patience, validate};
+use crate::api_client::api_url;
+use crate::backup::last_backup;
+use crate::checkpoint::require_current_state;
+use crate::health::certificates::{self, ListedCertificate};
+use crate::health::{FailureKind, InstanceStatus, InstanceSummary};
+use crate::keystore::inventory;
+use crate::manifest::{manifest, stored};
+use crate::nodes::agent_updates::{self, AgentVersion};
+use crate::nodes::configs::Configs;
+use crate::nodes::node_set::NodeSet;
+use crate::session::Session;
+
+/// The key under which a control plane reports its trouble with the core addons.
+const ADDONS_TASK: &str = "addons";
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Status {
+    pub cluster: ClusterName,
+    pub healthy: bool,
+    pub kubernetes_version: KubernetesVersion,
+    pub api: String,
+    pub api_answers: bool,
+    /// The operations that are running, or were left unfinished.
+    pub operations: Vec<String>,
+    pub control_planes: Vec<InstanceSummary>,
+    pub etcd: Vec<Member>,
+    pub groups: Vec<GroupStatus>,
+    pub stale_nodes: Vec<StaleNode>,
+    /// The edits of the stored manifest since it was applied last.
+    pub unapplied_changes: Vec<Change>,
+    pub agents: Vec<AgentVersion>,
+    pub addons: Vec<AddonStatus>,
+    pub last_backup: Option<Backup>,
+    pub next_expiry: Option<ListedCertificate>,
+    /// Causes come before their effects.
+    pub problems: Vec<Problem>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct GroupStatus {
+    pub name: String,
+    pub role: Role,
+    pub size: u32,
+    pub ready: usize,
+    pub stale: usize,
+}
+
+impl GroupStatus {
+    fn new(group: Group, nodes: &[InstanceSummary], stale_nodes: &[StaleNode]) -> Self {
+        let members = nodes.iter().filter(|node| node.group == group.name);
+        Self {
+            ready: members
+                .filter(|node| node.status == InstanceStatus::Ready)
+                .count(),
+            stale: stale_nodes
+                .iter()
+                .filter(|node| node.group == group.name)
+                .count(),
+            name: group.name,
+            role: group.role,
+            size: group.size,
+        }
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct AddonStatus {
+    pub name: String,
+    /// The state of its Helm release. `core` has none, and is `deployed`, `pending` or `failed`.
+    pub state: ReleaseState,
+}
+
+pub async fn status(session: &Session) -> Result<Status> {
+    let no_waiting = Patience {
+        limit: Duration::ZERO,
+        fail_fast: false,
+    };
+    let validation = validate(session, no_waiting).await?;
+    let lock = stored::lock(session).await?;
+    let backend = session.self_hosted(&lock)?;
+    let active = crate::nodes::revisions::active_revisions(session).await?;
+    let inventory = inventory(session).await?;
+    let node_set = crate::nodes::read_node_set(session, &lock).await?;
+    let stale_nodes = node_set
+        .stale_nodes(&active, &Configs::new(session.state()))
+        .await?;
+    let manifest = manifest(session).await?;
+
+    let failures = validation.failures;
+    let api_answers = !failures
+        .iter()
+        .any(|failure| failure.kind == FailureKind::Api);
+    let members = etcd::members(&node_set, &failures);
+    let mut problems: Vec<Problem> = etcd::lost_quorum(&members)
+        .into_iter()
+        .chain(failures)
+        .map(|failure| Problem::new(failure, &session.name, backend.shell.is_some()))
+        .collect();
+    problems.sort_by_key(|problem| problem.cause);
+
+    let unapplied_changes = match session.state().read(&documents::applied()).await? {
+        Some(applied) => crate::manifest::edit::changes(&applied, &manifest.values()),
+        None => Vec::new(),
+    };
+    let mut warnings = validation.warnings;
+    if !unapplied_changes.is_empty() {
+        warnings.push(
+            "the stored manifest has edits that were not applied; `windlass up` shows their plan"
+                .into(),
+        );
+    }
+    if let Err(error) = require_current_state(session).await {
+        let Explanation { message, hints, .. } = Explanation::of(&error);
+        warnings.push([vec![message], hints].concat().join("; "));
+    }
+
+    let group_status = |group| GroupStatus::new(group, &validation.nodes, &stale_nodes);
+    let groups = manifest.groups().into_iter().map(group_status).collect();
+    let mut control_planes = validation.nodes;
+    control_planes.retain(|node| node.role == Role::ControlPlane);
+    let certificates =
+        certificates::known(&inventory, node_set.machines.values(), Timestamp::now());
+    // Validation has already warned if the backups can't be listed.
+    let last_backup = last_backup(session, &lock)
+        .await
+        .ok()
+        .and_then(|(last, _)| last);
+    Ok(Status {
+        cluster: session.name.clone(),
+        healthy: problems.is_empty(),
+        api: api_url(session, &lock).await?.url,
+        api_answers,
+        operations: operations::list(&session.state(), &node_set, inventory.rotation).await?,
+        control_planes,
+        etcd: members,
+        groups,
+        stale_nodes,
+        unapplied_changes,
+        agents: agent_updates::versions(node_set.machines.values()),
+        addons: addons(&node_set, &active),
+        last_backup,
+        next_expiry: certificates
+            .into_iter()
+            .min_by_key(|certificate| certificate.validity.not_after),
+        problems,
+        warnings,
+        kubernetes_version: lock.kubernetes_version,
+    })
+}
+
+fn addons(node_set: &NodeSet, active: &ActiveRevisions) -> Vec<AddonStatus> {
+    let machines = || node_set.machines.values();
+    let reports = || machines().filter_map(|machine| machine.report.as_ref());
+    let state = if reports().any(|report| report.addons.as_ref() == Some(&active.addons)) {
+        ReleaseState::Deployed
+    } else if reports().any(|report| report.problems.contains_key(ADDONS_TASK)) {
+        ReleaseState::Failed
+    } else {
+        ReleaseState::Pending
+    };
+    let mut addons = vec![AddonStatus {
+        name: "core".into(),
+        state,
+    }];
+    if let Some(releases) = crate::addons::reported(machines(), active) {
+        addons.extend(releases.iter().map(|(name, release)| AddonStatus {
+            name: name.clone(),
+            state: release.state,
+        }));
+    }
+    addons
+}

@@ -1,0 +1,72 @@
+//! The operations that are running on a cluster, or that a command has left unfinished.
+
+use anyhow::Result;
+use windlass_state::Prefix;
+use windlass_state::documents::{self, Rotation};
+
+use crate::nodes::node_set::NodeSet;
+
+enum Operation {
+    Restore { backup: String },
+    Rotation(Rotation),
+    Roll { nodes: Vec<String> },
+}
+
+impl Operation {
+    fn describe(&self) -> String {
+        match self {
+            Self::Restore { backup } => format!("the restore of {backup}"),
+            Self::Rotation(Rotation { of, stage, .. }) => {
+                format!("the rotation of {of}, in stage {stage}")
+            }
+            Self::Roll { nodes } => format!("the roll of {}", nodes.join(", ")),
+        }
+    }
+
+    fn describe_as_unfinished(&self) -> String {
+        let mut subject = self.describe();
+        let command = match self {
+            Self::Restore { backup } => format!("backup restore {backup}"),
+            Self::Rotation(rotation) => {
+                subject.push(',');
+                format!("rotate {}", rotation.of)
+            }
+            Self::Roll { .. } => "up".into(),
+        };
+        format!("{subject} is unfinished; run `windlass {command} --yes`")
+    }
+}
+
+/// An operation counts as running while a command holds the cluster's lease.
+pub(super) async fn list(
+    state: &Prefix,
+    node_set: &NodeSet,
+    rotation: Option<Rotation>,
+) -> Result<Vec<String>> {
+    let holder = state.holder().await?;
+    let mut operations = Vec::new();
+    if let Some(restore) = state.read(&documents::restore()).await? {
+        operations.push(Operation::Restore {
+            backup: restore.backup.to_string(),
+        });
+    }
+    operations.extend(rotation.map(Operation::Rotation));
+    let nodes: Vec<String> = node_set
+        .node_records
+        .iter()
+        .filter(|(_, record)| record.mark.is_some() || record.cordoned || record.is_surge)
+        .map(|(name, _)| name.clone())
+        .collect();
+    if !nodes.is_empty() {
+        operations.push(Operation::Roll { nodes });
+    }
+    let Some(holder) = holder else {
+        return Ok(operations
+            .iter()
+            .map(Operation::describe_as_unfinished)
+            .collect());
+    };
+    let mut lines = vec![format!("held by {holder}")];
+    lines.extend(operations.iter().map(Operation::describe));
+    Ok(lines)
+}

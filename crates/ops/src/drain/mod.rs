@@ -1,0 +1,65 @@
+//! Draining a node, and recording its cordon in the state so that a later command can undo it.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::sync::Mutex;
+use windlass_k8s::{DrainRules, NodeDrain, PodsRefused, REFUSAL_HINT, set_unschedulable};
+use windlass_retry::retry_until;
+use windlass_state::{Prefix, documents};
+
+use crate::nodes::records;
+
+/// It is told why something is not done yet.
+pub(crate) type Waiting<'a> = &'a dyn Fn(&str);
+
+pub(crate) struct Drain<'a> {
+    /// The state that has the node's record.
+    pub state: &'a Prefix,
+    pub client: &'a kube::Client,
+    pub node: &'a str,
+}
+
+impl Drain<'_> {
+    /// Cordons and empties the node. Drains that run side by side share `eviction_lock`, so that
+    /// each sees the others' evictions.
+    pub async fn run(
+        &self,
+        rules: DrainRules,
+        eviction_lock: &Mutex<()>,
+        waiting: Waiting<'_>,
+    ) -> Result<()> {
+        let drain = NodeDrain::new(self.client, self.node, rules, eviction_lock);
+        // The record is written first, so that a killed command leaves no cordon that looks like
+        // the operator's.
+        let outcome = drain.run(async || self.mark(true).await, waiting).await;
+        outcome.map_err(|error| {
+            let summary = if error.is::<PodsRefused>() {
+                format!("the drain stopped, because evicted pods would not come back\n{REFUSAL_HINT}")
+            } else {
+                format!(
+                    "the drain did not finish in {}s\nhint: free the pods, or raise --drain-timeout",
+                    rules.timeout.as_secs()
+                )
+            };
+            error.context(summary)
+        })
+    }
+
+    /// Undoes our own cordon, and never the operator's.
+    pub async fn undo_cordon(&self, timeout: Duration, waiting: Waiting<'_>) -> Result<()> {
+        let record = self.state.read(&documents::admission(self.node)).await?;
+        if record.is_some_and(|record| record.cordoned) {
+            let on_wait = |error: &windlass_k8s::Error| waiting(&error.to_string());
+            let uncordon = async || set_unschedulable(self.client, self.node, false).await;
+            retry_until(timeout, on_wait, uncordon).await?;
+            self.mark(false).await?;
+        }
+        Ok(())
+    }
+
+    /// Records whether the node has our cordon.
+    pub async fn mark(&self, cordoned: bool) -> Result<()> {
+        records::change(self.state, self.node, |record| record.cordoned = cordoned).await
+    }
+}

@@ -1,0 +1,51 @@
+//! The events by which a roll reports its progress. `-o json` prints one on each line.
+
+use jiff::Timestamp;
+use serde::Serialize;
+use windlass_plan::roll::StepKind;
+
+use crate::wait::Wait;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum EventKind {
+    Started,
+    /// A node has a new reason to wait. The event is not repeated while the reason stays the same.
+    Waiting,
+    Finished,
+    Failed,
+    Cancelled,
+    /// The roll has failed or was interrupted, and now heads for a safe point.
+    Stopping,
+    Done,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Event {
+    #[serde(rename = "type")]
+    pub kind: EventKind,
+    pub time: Timestamp,
+    pub node: Option<String>,
+    pub step: Option<StepKind>,
+    pub message: String,
+    /// How long the step, or the whole roll, has taken.
+    pub seconds: Option<f64>,
+    /// The reason that a [`EventKind::Waiting`] event has put into words in its message.
+    #[serde(skip)]
+    pub wait: Option<Wait>,
+}
+
+impl Event {
+    /// An event that concerns no node and no step.
+    pub(crate) fn new(kind: EventKind, message: impl Into<String>) -> Self {
+        Self {
+            kind,
+            time: Timestamp::now(),
+            node: None,
+            step: None,
+            message: message.into(),
+            seconds: None,
+            wait: None,
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! The common causes of a failure.
+//!
+//! A failure gets its cause where it is made, never from its own message, so any message can be
+//! reworded. Only the two modules below read text, and none of that is this program's to change.
+
+pub(super) mod older_agents;
+pub(super) mod program_output;
+
+use serde::Serialize;
+use windlass_protocol::FailureCause;
+
+/// A cause that can bring about another comes before it. So of two causes, the lesser is the one
+/// to report.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Cause {
+    FullDisk,
+    ClockSkew,
+    CorruptMember,
+    /// etcd's alarm `CORRUPT` is shown like its other alarm, but needs another repair.
+    #[serde(rename = "etcd-alarm")]
+    CorruptionAlarm,
+    EtcdAlarm,
+    LostDisk,
+    LostQuorum,
+    RejectedFlag,
+    FailedDownload,
+    RefusedJoin,
+    ExpiredCertificate,
+    FailedHook,
+    NodesTooSmall,
+    UnreachableHost,
+    StoppedMachine,
+    StoppedService,
+    SilentAgent,
+    /// The machines are not those that the manifest lists.
+    Unapplied,
+    Addon,
+    Other,
+}
+
+impl std::fmt::Display for Cause {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl From<FailureCause> for Cause {
+    fn from(reported: FailureCause) -> Self {
+        match reported {
+            FailureCause::CorruptMember => Self::CorruptMember,
+            FailureCause::CorruptionAlarm => Self::CorruptionAlarm,
+            FailureCause::LostDisk => Self::LostDisk,
+            FailureCause::FailedDownload => Self::FailedDownload,
+            FailureCause::RefusedJoin => Self::RefusedJoin,
+            FailureCause::ExpiredCertificate => Self::ExpiredCertificate,
+            FailureCause::FailedHook => Self::FailedHook,
+            FailureCause::StoppedService => Self::StoppedService,
+            FailureCause::Other => Self::Other,
+        }
+    }
+}
+
+/// A cause, and the phrases in lower case that give it away.
+type Signs = (Cause, &'static [&'static str]);
+
+/// The deepest cause of which `text` has a sign.
+fn find<'a>(table: impl IntoIterator<Item = &'a Signs>, text: &str) -> Cause {
+    let text = text.to_lowercase();
+    table
+        .into_iter()
+        .filter(|(_, phrases)| phrases.iter().any(|phrase| text.contains(phrase)))
+        .map(|(cause, _)| *cause)
+        .min()
+        .unwrap_or(Cause::Other)
+}

@@ -1,0 +1,200 @@
+//! The failures that the platform and the agents show, without the Kubernetes API.
+
+use jiff::Timestamp;
+use windlass_protocol::{ReleaseReport, ReleaseState, Stage};
+use windlass_provider::Machine;
+use windlass_spec::{Cluster, Instance, Role};
+use windlass_state::documents::ActiveRevisions;
+
+use super::cause::{Cause, program_output};
+use super::failure::{Failure, FailureKind};
+use super::reports::of_report;
+
+/// Certificates start five minutes early, so not much more skew than this makes new ones invalid.
+const MAX_CLOCK_SKEW_SECONDS: i64 = 120;
+
+/// Causes come before their effects. `silent` names the nodes whose reports no longer change.
+pub(crate) fn check(
+    cluster: &Cluster,
+    active: Option<&ActiveRevisions>,
+    machines: &[Machine],
+    silent: &[String],
+) -> Vec<Failure> {
+    let mut failures = if cluster.has_cloud_groups() {
+        of_groups(cluster, machines)
+    } else {
+        of_instances(cluster, machines)
+    };
+    for machine in machines {
+        let is_silent = silent.contains(&machine.instance.name);
+        failures.extend(of_machine(machine, active, is_silent));
+    }
+    if let Some(releases) = active.and_then(|active| crate::addons::reported(machines, active)) {
+        failures.extend(
+            releases
+                .iter()
+                .filter_map(|(name, release)| of_release(name, release)),
+        );
+    }
+    // What keeps failing has a log, and goes first because other nodes mostly wait for it. DNS goes
+    // last, because it needs all the rest.
+    failures.sort_by_key(|failure| (failure.log.is_empty(), failure.kind == FailureKind::Dns));
+    failures
+}
+
+fn of_machine(
+    machine: &Machine,
+    active: Option<&ActiveRevisions>,
+    is_silent: bool,
+) -> Vec<Failure> {
+    let name = &machine.instance.name;
+    let new = |cause, message: &str| Failure::new(FailureKind::Machine, name, cause, message);
+    let with_console = |cause, message: &str| {
+        let mut failure = new(cause, message);
+        failure.add_log(&machine.console);
+        vec![failure]
+    };
+    if let Some(error) = &machine.out_of_reach {
+        let summary = error.message.lines().next().unwrap_or_default();
+        let cause = if error.is_login_failure {
+            Cause::UnreachableHost
+        } else {
+            program_output::in_error(summary)
+        };
+        return vec![new(cause, summary)];
+    }
+    if machine.address.is_none() {
+        return with_console(Cause::StoppedMachine, "the machine is stopped");
+    }
+    let Some(report) = &machine.report else {
+        return with_console(Cause::SilentAgent, "the agent has not reported yet");
+    };
+    if is_silent {
+        let message = "the agent has stopped reporting";
+        return vec![Failure::of_service(
+            name,
+            "windlass-agent",
+            Cause::SilentAgent,
+            message,
+        )];
+    }
+    let mut failures = of_report(name, report);
+    let has_addons = active.is_some_and(|active| report.addons.as_ref() == Some(&active.addons));
+    if machine.instance.role == Role::ControlPlane && report.stage == Stage::Running && !has_addons
+    {
+        failures.push(new(Cause::Other, "the core addons are not applied yet"));
+    }
+    failures
+}
+
+fn of_release(name: &str, release: &ReleaseReport) -> Option<Failure> {
+    let mut message = match release.state {
+        ReleaseState::Deployed => return None,
+        ReleaseState::RolledBack => "the upgrade failed, and was rolled back".to_owned(),
+        ReleaseState::Failed => "the release has failed".into(),
+        ReleaseState::Foreign => "the release is not ours".into(),
+        state => format!("the release is {state}"),
+    };
+    if let Some(detail) = &release.message {
+        message = format!("{message}: {detail}");
+    }
+    Some(Failure::new(
+        FailureKind::Addon,
+        name,
+        Cause::Addon,
+        message,
+    ))
+}
+
+fn unapplied(group: &str, message: String) -> Failure {
+    Failure::new(FailureKind::InstanceGroup, group, Cause::Unapplied, message)
+}
+
+fn unwanted(instance: &Instance) -> Failure {
+    let message = format!("instance {} is no longer in the manifest", instance.name);
+    unapplied(&instance.group, message)
+}
+
+fn of_instances(cluster: &Cluster, machines: &[Machine]) -> Vec<Failure> {
+    let wanted = cluster.instances();
+    let mut failures = Vec::new();
+    for instance in &wanted {
+        let name = &instance.name;
+        if !machines
+            .iter()
+            .any(|machine| machine.instance.name == *name)
+        {
+            failures.push(unapplied(
+                &instance.group,
+                format!("instance {name} does not exist"),
+            ));
+        }
+    }
+    for Machine { instance, .. } in machines {
+        if !wanted.iter().any(|other| other.name == instance.name) {
+            failures.push(unwanted(instance));
+        }
+    }
+    failures
+}
+
+/// An autoscaler may make a group larger than its minimum size, so that is no failure.
+fn of_groups(cluster: &Cluster, machines: &[Machine]) -> Vec<Failure> {
+    let instances = || machines.iter().map(|machine| &machine.instance);
+    let mut failures = Vec::new();
+    for group in &cluster.groups {
+        let count = instances()
+            .filter(|instance| instance.group == group.name)
+            .count();
+        if count < group.size as usize {
+            let message = format!("it has {count} of its {} machines", group.size);
+            failures.push(unapplied(&group.name, message));
+        }
+    }
+    failures.extend(
+        instances()
+            .filter(|instance| !cluster.wants(instance))
+            .map(unwanted),
+    );
+    failures
+}
+
+/// Compares the machines' clocks with this host's. Each report must be fresh, or be in `silent`.
+pub(crate) fn check_clocks(
+    machines: &[Machine],
+    silent: &[String],
+    now: Timestamp,
+) -> Vec<Failure> {
+    let check_clock = |machine: &Machine| {
+        let name = &machine.instance.name;
+        let skew = machine
+            .report
+            .as_ref()?
+            .checked_at
+            .duration_since(now)
+            .as_secs();
+        if skew.abs() <= MAX_CLOCK_SKEW_SECONDS || silent.contains(name) {
+            return None;
+        }
+        let direction = if skew > 0 { "ahead of" } else { "behind" };
+        let message = format!("its clock is {}s {direction} this host's", skew.abs());
+        Some(Failure::new(
+            FailureKind::Machine,
+            name,
+            Cause::ClockSkew,
+            message,
+        ))
+    };
+    machines.iter().filter_map(check_clock).collect()
+}
+
+/// Warns of a host that has undone an in-place update. It is healthy, but has an old config.
+pub(crate) fn rollback_warning(machine: &Machine) -> Option<String> {
+    let setback = machine.report.as_ref()?.setback.as_ref()?;
+    setback.has_gone_back.then(|| {
+        format!(
+            "{} went back from the last config that it was given: {}",
+            machine.instance.name, setback.cause
+        )
+    })
+}

@@ -1,0 +1,96 @@
+//! The failures that a node's own report shows.
+
+use windlass_protocol::{FailureCause, Report, ServiceReport, Stage};
+
+use super::cause::{Cause, older_agents, program_output};
+use super::failure::{Failure, FailureKind};
+
+/// Causes come before their effects.
+pub(crate) fn of_report(node: &str, report: &Report) -> Vec<Failure> {
+    let of_machine =
+        |cause, message: String| Failure::new(FailureKind::Machine, node, cause, message);
+    let mut failures = Vec::new();
+    if let Some(folder) = report.full_disks.first() {
+        failures.push(of_machine(
+            Cause::FullDisk,
+            format!("the disk of {folder} is full"),
+        ));
+    }
+    let mut members = report.etcd.iter();
+    let alarm = members.find_map(|(cluster, member)| Some((cluster, member.alarms.first()?)));
+    if let Some((cluster, alarm)) = alarm {
+        let message = format!("etcd {cluster} has the alarm {alarm}");
+        failures.push(of_machine(program_output::of_etcd_alarm(alarm), message));
+    }
+    for service in &report.services {
+        failures.extend(of_service(node, service, report.stage));
+    }
+    if let Some(failure) = of_boot(node, report) {
+        failures.push(failure);
+    } else if report.is_on_trial && failures.is_empty() {
+        failures.push(of_machine(Cause::Other, "its config is on trial".into()));
+    }
+    for (task, problem) in &report.problems {
+        let reported = report.problem_causes.get(task).copied();
+        let cause = cause_of(reported, problem, report.stage);
+        failures.push(of_machine(cause, format!("{task}: {problem}")));
+    }
+    for error in report.image_failures.values() {
+        let message = format!("{error}; the next `load image` drops it");
+        failures.push(of_machine(program_output::in_error(error), message));
+    }
+    if let Some(problem) = &report.dns_problem {
+        failures.push(Failure::new(FailureKind::Dns, node, Cause::Other, problem));
+    }
+    for failure in &mut failures {
+        failure.stage = Some(report.stage);
+    }
+    failures
+}
+
+/// The agent names the cause that it knows. Its message may quote a deeper one, as when a download
+/// fails because the disk is full.
+fn cause_of(reported: Option<FailureCause>, message: &str, stage: Stage) -> Cause {
+    match reported {
+        Some(cause) => Cause::from(cause).min(program_output::in_error(message)),
+        None => older_agents::in_message(message, stage),
+    }
+}
+
+fn of_service(node: &str, service: &ServiceReport, stage: Stage) -> Option<Failure> {
+    let problem = service.problem.as_ref()?;
+    let name = &service.name;
+    let mut failure = match service.exits {
+        0 | 1 => Failure::of_service(node, name, cause_of(service.cause, problem, stage), problem),
+        // In a crash loop the problem only says which moment the agent has caught.
+        exits => {
+            let message = format!("{name} has exited {exits} times");
+            Failure::of_service(node, name, Cause::Other, message)
+        }
+    };
+    failure.add_log(&service.log);
+    Some(failure)
+}
+
+/// Says how far the boot is, unless it is over.
+fn of_boot(node: &str, report: &Report) -> Option<Failure> {
+    let stage = report.stage;
+    let of_machine =
+        |cause, message: String| Failure::new(FailureKind::Machine, node, cause, message);
+    if let Some(failure) = &report.failure {
+        let mut cause = cause_of(failure.cause, &failure.message, stage);
+        // Getting files is all that this stage does.
+        if stage == Stage::Assets {
+            cause = cause.min(Cause::FailedDownload);
+        }
+        return Some(of_machine(
+            cause,
+            format!("stage {stage} failed: {}", failure.message),
+        ));
+    }
+    if let Some(reason) = &report.waiting {
+        let cause = cause_of(report.waiting_cause, reason, stage);
+        return Some(of_machine(cause, format!("in stage {stage}: {reason}")));
+    }
+    (stage != Stage::Running).then(|| of_machine(Cause::Other, format!("in stage {stage}")))
+}

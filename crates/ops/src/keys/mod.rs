@@ -1,0 +1,11 @@
+//! Creating the cluster's keys, changing its secrets, and giving both to the control planes.
+
+mod retirement;
+mod secrets;
+mod settings;
+mod sync;
+
+pub(crate) use self::retirement::replace_keyring;
+pub use self::secrets::{check_secret_removal, put_secret, remove_secret, secret, secret_names};
+pub(crate) use self::settings::{observe_keys, settle_keys};
+pub(crate) use self::sync::{keep_handed_over, synced_keys};

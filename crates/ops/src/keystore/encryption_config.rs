@@ -1,0 +1,126 @@
+//! Checking the secrets that an operator stores, and comparing two EncryptionConfigurations.
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use windlass_spec::{Secret, SecretName};
+
+/// No message quotes the text.
+pub(crate) fn read(name: SecretName, text: &Secret) -> Result<Value> {
+    if name == SecretName::DockerConfig {
+        let config = serde_json::from_str::<Value>(text.expose())
+            .ok()
+            .filter(Value::is_object);
+        return config.context(
+            "this is not a Docker config\nhint: give a JSON file like ~/.docker/config.json",
+        );
+    }
+    let config: Value = windlass_spec::yaml::from_str(text.expose())
+        .ok()
+        .context("this is not YAML")?;
+    let is_rule = |rule: &Value| {
+        ["resources", "providers"]
+            .iter()
+            .all(|list| rule[list].as_array().is_some_and(|items| !items.is_empty()))
+    };
+    ensure!(
+        config["kind"] == "EncryptionConfiguration"
+            && config["resources"]
+                .as_array()
+                .is_some_and(|rules| rules.iter().all(is_rule)),
+        "this is not an EncryptionConfiguration whose rules each have resources and providers"
+    );
+    Ok(config)
+}
+
+/// Whether one `EncryptionConfiguration` reads all that another does.
+pub(crate) fn reads_all_of(one: &Secret, other: &Secret) -> Result<bool> {
+    Ok(covers(
+        &read(SecretName::EncryptionConfig, one)?,
+        &read(SecretName::EncryptionConfig, other)?,
+    ))
+}
+
+/// Whether it reads what a cluster without one has written.
+pub(crate) fn reads_plain(config: &Secret) -> Result<bool> {
+    Ok(covers(
+        &read(SecretName::EncryptionConfig, config)?,
+        &Value::Null,
+    ))
+}
+
+fn items(value: &Value) -> impl Iterator<Item = &Value> {
+    value.as_array().into_iter().flatten()
+}
+
+fn covers(one: &Value, other: &Value) -> bool {
+    let rules = [one, other]
+        .into_iter()
+        .flat_map(|config| items(&config["resources"]));
+    let mut resources = rules
+        .flat_map(|rule| items(&rule["resources"]))
+        .filter_map(Value::as_str);
+    resources.all(|resource| {
+        readers(other, resource)
+            .iter()
+            .all(|reader| readers(one, resource).contains(reader))
+    })
+}
+
+/// The keys and key services of a resource's rule, and null for `identity`. The cluster's own key is not among them.
+fn readers<'a>(config: &'a Value, resource: &str) -> Vec<&'a Value> {
+    let wildcard = format!(
+        "*.{}",
+        resource.split_once('.').map_or("", |(_, group)| group)
+    );
+    let is_its = |rule: &&Value| {
+        items(&rule["resources"]).any(|name| name == resource || *name == wildcard || name == "*.*")
+    };
+    let Some(rule) = items(&config["resources"]).find(is_its) else {
+        return if resource == "secrets" {
+            Vec::new()
+        } else {
+            vec![&Value::Null]
+        };
+    };
+    let providers = items(&rule["providers"])
+        .filter_map(Value::as_object)
+        .flatten();
+    providers
+        .flat_map(|(kind, body)| {
+            items(&body["keys"])
+                .chain(body.get("name"))
+                .chain((kind == "identity").then_some(&Value::Null))
+        })
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_config_reads_less_without_a_key_a_resource_or_identity() {
+        let config = |resource: &str, providers: &[&Value]| json!({ "resources": [{ "resources": [resource], "providers": providers }] });
+        let (key, plain) = (
+            &json!({ "aescbc": { "keys": [{ "name": "a" }] } }),
+            &json!({ "identity": {} }),
+        );
+        let (both, only_key) = (
+            config("configmaps", &[key, plain]),
+            config("configmaps", &[key]),
+        );
+        assert!(
+            covers(&both, &only_key)
+                && covers(&both, &Value::Null)
+                && covers(&config("*.", &[key, plain]), &both)
+        );
+        assert!(
+            !covers(&only_key, &both)
+                && !covers(&only_key, &Value::Null)
+                && !covers(&config("pods", &[key, plain]), &both)
+        );
+        assert!(covers(&config("secrets", &[key]), &Value::Null));
+    }
+}

@@ -1,0 +1,89 @@
+//! Comparing the state with a copy of it, to notice that the state was put back in time.
+
+use anyhow::{Result, anyhow};
+use windlass_pki::{Keyring, Rotated};
+use windlass_state::documents::checkpoint::Stamp;
+use windlass_state::documents::{Inventory, Rotation, RotationStage};
+
+use crate::session::Session;
+
+pub(crate) fn older_state(session: &Session, evidence: &str) -> anyhow::Error {
+    anyhow!(
+        "the state in {} is older than the cluster, so nothing was changed: {evidence}\n\
+             hint: `windlass state recover --name {} --yes` recovers the newer state",
+        session.state(),
+        session.name
+    )
+}
+
+pub(crate) fn require_not_behind(
+    session: &Session,
+    theirs: Option<&Stamp>,
+    ours: &Inventory,
+    holder: &str,
+) -> Result<()> {
+    match theirs.filter(|theirs| theirs.is_ahead_of(ours.stamp.as_ref())) {
+        Some(theirs) => Err(older_state(
+            session,
+            &format!(
+                "it is at serial {}, and {holder} have seen serial {} with other contents",
+                ours.stamp.as_ref().map_or(0, |stamp| stamp.serial),
+                theirs.serial
+            ),
+        )),
+        None => Ok(()),
+    }
+}
+
+pub(crate) async fn require_all_keys_of(
+    session: &Session,
+    copy: &Keyring,
+    holder: &str,
+) -> Result<()> {
+    let Some(keyring) = unless_lost(super::keyring::keyring(session).await)? else {
+        return Err(older_state(
+            session,
+            &format!("the keyring that it names is lost, and {holder} have one"),
+        ));
+    };
+    match lacking_keys(&keyring, &super::inventory::inventory(session).await?, copy).first() {
+        Some(kind) => Err(older_state(
+            session,
+            &format!("{holder} have a newer {kind}"),
+        )),
+        None => Ok(()),
+    }
+}
+
+/// The kinds of key that `copy` has, and that a state with this keyring and inventory has never had.
+pub(crate) fn lacking_keys(
+    keyring: &Keyring,
+    inventory: &Inventory,
+    copy: &Keyring,
+) -> Vec<Rotated> {
+    let mut dropped = inventory.dropped_keys();
+    // Format 1 has no list of dropped service-account keys. In a rotation's last stage, a copy that is one stage behind
+    // shows which key that is.
+    if let Some(Rotation {
+        of,
+        stage: RotationStage::DropOld,
+        ..
+    }) = inventory.rotation
+    {
+        let mut advanced = copy.clone();
+        advanced.drop_old(of);
+        if advanced == *keyring {
+            dropped.record(copy, keyring);
+        }
+    }
+    keyring.would_lose(copy, &dropped)
+}
+
+/// `None` if the document is missing or damaged. A store that fails, or a wrong passphrase, is still an error.
+pub(crate) fn unless_lost<T>(result: Result<T, impl Into<anyhow::Error>>) -> Result<Option<T>> {
+    use windlass_state::Error::{Damaged, Missing};
+    match result.map_err(Into::into) {
+        Err(error) if matches!(error.downcast_ref(), Some(Missing(_) | Damaged { .. })) => Ok(None),
+        result => result.map(Some),
+    }
+}

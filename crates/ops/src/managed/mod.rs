@@ -1,0 +1,106 @@
+//! The one step of a managed cluster that is not left to its cloud: draining a node pool before
+//! that is deleted.
+//!
+//! EKS terminates all the nodes at once and waits only minutes for their pods. GKE ignores
+//! PodDisruptionBudgets after an hour at the latest, and AKS says that it does not drain.
+
+mod old_pools;
+
+use anyhow::{Context, Result, bail};
+use windlass_plan::{Plan, ResourceKind, Step};
+use windlass_spec::{Cluster, Lockfile};
+use windlass_state::Lease;
+
+use self::old_pools::{GroupSize, OldPools};
+use crate::api_client::api;
+use crate::rollout::DrainOptions;
+use crate::rollout::volumes::check_volumes;
+use crate::session::Session;
+
+/// Carries out a step of the kind [`ResourceKind::PoolNodes`], which is one of `plan`.
+pub(crate) async fn drain_pool(
+    session: &Session,
+    step: &Step,
+    plan: &Plan,
+    cluster: &Cluster,
+    lock: &Lockfile,
+    options: DrainOptions,
+    lease: &Lease,
+) -> Result<()> {
+    let pool = &step.resource.name;
+    if options.is_cloud_only {
+        session
+            .ui
+            .warn(&format!("warning: pool {pool} is deleted without a drain"));
+        return Ok(());
+    }
+    tracing::info!(%pool, "draining a node pool");
+    let is_drain = |step: &&Step| step.resource.kind == ResourceKind::PoolNodes;
+    let drains: Vec<&Step> = plan.steps.iter().filter(is_drain).collect();
+    let mut groups = Vec::new();
+    for group in &cluster.groups {
+        if drains
+            .iter()
+            .any(|step| step.facts.group.as_ref() == Some(&group.name))
+        {
+            groups.push(GroupSize {
+                group: &group.name,
+                min_size: group.size,
+            });
+        }
+    }
+    let client = api(session, lock).await?;
+    let state = session.state();
+    let waiting = |reason: &str| session.ui.doing(reason);
+    let pools = OldPools {
+        client: &client,
+        state: &state,
+        node_label: step
+            .facts
+            .node_label
+            .as_deref()
+            .context("the step names no label")?,
+        names: drains
+            .iter()
+            .map(|step| step.resource.name.as_str())
+            .collect(),
+        groups,
+        timeout: options.timeout,
+        waiting: &waiting,
+    };
+    let may_drain = async |node: &str| -> Result<()> {
+        lease.check().await?;
+        if options.deletes_node_volumes {
+            return Ok(());
+        }
+        require_no_node_volumes(session, lock, node).await
+    };
+    let outcome = pools.drain(pool, may_drain).await;
+    // Without the lease, the cordons may be those of another command.
+    if outcome.is_err()
+        && lease.check().await.is_ok()
+        && let Err(error) = pools.uncordon().await
+    {
+        session.ui.warn(&format!(
+            "warning: nodes of pool {pool} may still be cordoned: {error:#}"
+        ));
+    }
+    outcome.with_context(|| {
+        format!(
+            "the pool was kept\nhint: `windlass update cluster --name {} --yes` goes on from here",
+            session.name
+        )
+    })
+}
+
+/// The plan has checked this too, but a claim may have been bound since it was made.
+async fn require_no_node_volumes(session: &Session, lock: &Lockfile, node: &str) -> Result<()> {
+    let check = check_volumes(session, lock, &[node.to_owned()]).await;
+    if let Some(cause) = &check.node_volumes_error {
+        bail!("the volumes on {node} can't be checked: {cause}");
+    }
+    if let Some(volume) = check.node_volumes.first() {
+        bail!("{volume}\nhint: move the data, or add --delete-node-volumes to give it up");
+    }
+    Ok(())
+}

@@ -1,0 +1,254 @@
+//! The lockfile that an apply will store: the cluster's id, its API endpoint, and the exact files that its nodes run.
+
+use anyhow::{Context, Result};
+use futures::future::try_join_all;
+use windlass_provider::Backend;
+use windlass_spec::{
+    Architecture, Asset, AssetSettings, Cluster, ClusterId, KubernetesVersion, Lockfile, Origin,
+    catalog,
+};
+
+use crate::session::Session;
+
+/// A cluster without a `stored` lockfile gets a new random id.
+pub(crate) async fn next_lock(
+    session: &Session,
+    cluster: &Cluster,
+    stored: Option<&Lockfile>,
+    backend: &Backend,
+) -> Result<Lockfile> {
+    let endpoint = backend.api_endpoint(cluster, stored)?;
+    let version = &cluster.kubernetes_version;
+    let is_new_version = stored.is_none_or(|lock| lock.kubernetes_version != *version);
+    if is_new_version && !catalog::is_tested(version) && !cluster.platform.is_managed() {
+        session.ui.warn(&format!(
+            "warning: Windlass is not tested with the minor of Kubernetes {version}; `windlass get versions` says what is"
+        ));
+    }
+    let architectures: Vec<Architecture> = cluster
+        .groups
+        .iter()
+        .filter_map(|group| group.architecture)
+        .collect();
+    let architecture = match stored {
+        Some(lock) => lock.architecture,
+        None => architectures
+            .first()
+            .copied()
+            .unwrap_or_else(windlass_protocol::architecture),
+    };
+    let other_architecture = architectures
+        .into_iter()
+        .find(|other| *other != architecture);
+    let (assets, other_assets) = tokio::try_join!(
+        pin_assets(session, cluster, stored, Some(architecture)),
+        pin_assets(session, cluster, stored, other_architecture)
+    )?;
+    for asset in assets
+        .iter()
+        .filter(|asset| asset.is_downloaded() && asset.sha256.is_none())
+    {
+        session.ui.warn(&format!(
+            "warning: {} {} is unpinned: its checksum can't be read offline",
+            asset.name, asset.version
+        ));
+    }
+
+    let id = stored.map_or_else(
+        || ClusterId::from_random(windlass_pki::random()),
+        |lock| lock.id.clone(),
+    );
+    let dns_owner = match stored {
+        Some(lock) => lock.dns_owner.clone(),
+        None => Some(format!("windlass-{id}")),
+    };
+    let mut lock = Lockfile {
+        other_assets,
+        dns_owner,
+        ..Lockfile::new(
+            cluster,
+            id,
+            architecture,
+            assets,
+            (endpoint.host, endpoint.port),
+        )
+    };
+    let stored_host = stored.and_then(|lock| lock.host.clone());
+    lock.host =
+        stored_host.or_else(|| runs_on_this_host(backend, &lock).then(windlass_state::host_name));
+    Ok(lock)
+}
+
+/// The release files for one architecture, with their checksums. The nodes of a managed cluster run none of ours.
+async fn pin_assets(
+    session: &Session,
+    cluster: &Cluster,
+    stored: Option<&Lockfile>,
+    architecture: Option<Architecture>,
+) -> Result<Vec<Asset>> {
+    let Some(architecture) = architecture.filter(|_| !cluster.platform.is_managed()) else {
+        return Ok(Vec::new());
+    };
+    let version = &cluster.kubernetes_version;
+    let assets = match stored {
+        Some(lock) => next_assets(lock, architecture, version, &cluster.assets)?,
+        None => catalog::assets(version, &cluster.assets, architecture)?,
+    };
+    let pinned = try_join_all(assets.iter().map(|asset| session.cache.pin(asset))).await;
+    pinned.with_context(|| {
+        let hint = if cluster.platform.traits().is_local {
+            format!("source packages has {}", catalog::packaged_versions())
+        } else {
+            "`windlass get versions` lists the versions; without internet access, set spec.assets.fileRepository".into()
+        };
+        format!("can't find the release files for Kubernetes {version}\nhint: {hint}")
+    })
+}
+
+/// Such a cluster can be managed only from this host, because the machines' copy of the state is on its disk.
+fn runs_on_this_host(backend: &Backend, lock: &Lockfile) -> bool {
+    backend.as_self_hosted().is_some_and(|backend| {
+        backend.machines.hosts().is_none() && backend.storage.node_storage(lock).copy.is_some()
+    })
+}
+
+/// A locked file stays unless the manifest's change bears on it, so a newer catalog alone changes none. Another minor of
+/// Kubernetes brings all of that minor's components, or a cluster would keep its first containerd for ever.
+pub(crate) fn next_assets(
+    lock: &Lockfile,
+    architecture: Architecture,
+    version: &KubernetesVersion,
+    wanted: &AssetSettings,
+) -> Result<Vec<Asset>> {
+    let mut settings = lock.asset_settings.clone();
+    let mut locked = lock.assets_for(architecture).to_vec();
+    follow_mirror(&mut locked, &mut settings, wanted);
+    if lock.kubernetes_version == *version && settings == *wanted && !locked.is_empty() {
+        return Ok(locked);
+    }
+    let is_same_minor = lock.kubernetes_version.line() == version.line();
+    let before =
+        catalog::assets(&lock.kubernetes_version, &settings, architecture).unwrap_or_default();
+    let choose = |asset: Asset| match locked.iter().find(|old| old.name == asset.name) {
+        Some(old) if before.contains(&asset) && (is_same_minor || old.version == asset.version) => {
+            old.clone()
+        }
+        _ => asset,
+    };
+    Ok(catalog::assets(version, wanted, architecture)?
+        .into_iter()
+        .map(choose)
+        .collect())
+}
+
+/// The manifest's settings, with the version of each component that the lock keeps at another than the catalog's.
+pub(crate) fn locked_settings(
+    lock: Option<&Lockfile>,
+    architecture: Architecture,
+    cluster: &Cluster,
+) -> Result<AssetSettings> {
+    let mut settings = cluster.assets.clone();
+    let Some(lock) = lock else {
+        return Ok(settings);
+    };
+    let current = catalog::assets(&cluster.kubernetes_version, &settings, architecture)?;
+    for kept in next_assets(
+        lock,
+        architecture,
+        &cluster.kubernetes_version,
+        &cluster.assets,
+    )? {
+        let differs = current
+            .iter()
+            .any(|asset| asset.name == kept.name && asset.version != kept.version);
+        if differs && matches!(kept.origin, Origin::Release { .. }) {
+            settings.versions.insert(kept.name, kept.version);
+        }
+    }
+    Ok(settings)
+}
+
+/// The same files, with the same checksums, at a mirror's new address.
+fn follow_mirror(assets: &mut [Asset], settings: &mut AssetSettings, wanted: &AssetSettings) {
+    let (Some(from), Some(to)) = (&mut settings.file_repository, &wanted.file_repository) else {
+        return;
+    };
+    for asset in assets {
+        if let Origin::Release { url, checksum_url } = &mut asset.origin {
+            for url in [url, checksum_url] {
+                *url = url.replacen(from.trim_end_matches('/'), to.trim_end_matches('/'), 1);
+            }
+        }
+    }
+    from.clone_from(to);
+}
+
+#[cfg(test)]
+mod tests {
+    use windlass_spec::catalog::Components;
+    use windlass_spec::{AssetSource, Shape};
+
+    use super::*;
+
+    /// A cluster on 1.34.3 with the components that an older catalog gave it.
+    fn older_cluster() -> (Cluster, Lockfile) {
+        let manifest = Shape::default()
+            .generate(&"dev".parse().unwrap(), "local")
+            .unwrap();
+        let (mut cluster, _) = manifest.resolve(None).unwrap();
+        cluster.kubernetes_version = "1.34.3".parse().unwrap();
+        cluster.assets.source = Some(AssetSource::Upstream);
+        let versions = [
+            ("containerd".into(), "2.1.5".into()),
+            ("helm".into(), "4.1.0".into()),
+        ]
+        .into();
+        let older = AssetSettings {
+            versions,
+            ..cluster.assets.clone()
+        };
+        let assets =
+            catalog::assets(&cluster.kubernetes_version, &older, Architecture::Amd64).unwrap();
+        let lock = Lockfile::new(
+            &cluster,
+            ClusterId::from_random([1; 8]),
+            Architecture::Amd64,
+            assets,
+            Default::default(),
+        );
+        (cluster, lock)
+    }
+
+    #[test]
+    fn locked_components_stay_until_the_minor_changes() {
+        let (cluster, lock) = older_cluster();
+        let at = |version: &str| {
+            next_assets(
+                &lock,
+                Architecture::Amd64,
+                &version.parse().unwrap(),
+                &cluster.assets,
+            )
+            .unwrap()
+        };
+        assert_eq!(at("1.34.3"), lock.assets);
+        assert_eq!(Components::of(&at("1.34.13")).containerd, "2.1.5");
+        let of_next_minor = &catalog::minor(&"1.35.11".parse().unwrap())
+            .unwrap()
+            .components;
+        assert_eq!(
+            Components::of(&at("1.35.11")).containerd,
+            of_next_minor.containerd
+        );
+    }
+
+    #[test]
+    fn a_mirror_is_filled_with_the_locked_components() {
+        let (cluster, lock) = older_cluster();
+        let settings = locked_settings(Some(&lock), Architecture::Amd64, &cluster).unwrap();
+        assert_eq!(
+            catalog::assets(&cluster.kubernetes_version, &settings, Architecture::Amd64).unwrap(),
+            lock.assets
+        );
+    }
+}

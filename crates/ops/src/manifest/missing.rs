@@ -1,0 +1,85 @@
+//! A stored manifest that is missing or damaged. Nothing may take that for a cluster that does not exist yet.
+
+use anyhow::{Result, anyhow};
+use jiff::Timestamp;
+use windlass_state::{Author, Error, StoredManifest, Versioned, documents};
+
+use crate::backup_location::kits_of;
+use crate::session::Session;
+
+/// Returns `None` only if there is no such cluster.
+pub(crate) async fn read_manifest(session: &Session) -> Result<Option<Versioned<StoredManifest>>> {
+    match read_manifest_or_loss(session).await? {
+        Ok(stored) => Ok(stored),
+        Err(loss) => Err(anyhow!(
+            "{loss}, so nothing was changed\nhint: {}",
+            how_to_restore(session).await?
+        )),
+    }
+}
+
+/// The inner error says how the manifest is lost.
+pub(crate) async fn read_manifest_or_loss(
+    session: &Session,
+) -> Result<Result<Option<Versioned<StoredManifest>>, String>> {
+    let state = session.state();
+    let place = state.place(&documents::manifest());
+    match state.read_versioned(&documents::manifest()).await {
+        Err(Error::Damaged { line, column, .. }) => Ok(Err(format!(
+            "{place} is damaged at line {line}, column {column}"
+        ))),
+        Ok(None) if state.holds_cluster().await? => {
+            Ok(Err(format!("{place} is missing from the cluster's state")))
+        }
+        stored => Ok(Ok(stored?)),
+    }
+}
+
+async fn how_to_restore(session: &Session) -> Result<String> {
+    Ok(match known_revisions(session).await?.last() {
+            Some(last) => format!(
+                "`windlass history restore {} --name {}` restores its newest revision from the history",
+                last.revision, session.name
+            ),
+            None => "the history has no revision of it; store your own copy of the manifest with `replace -f`".into(),
+        })
+}
+
+/// Every revision that can be read, oldest first. It warns of those that can't.
+pub(crate) async fn known_revisions(session: &Session) -> Result<Vec<StoredManifest>> {
+    let state = session.state();
+    let history = state.history().await?;
+    let manifest_place = state.place(&documents::manifest());
+    for error in history.damaged {
+        if !matches!(&error, Error::Damaged { place, .. } if *place == manifest_place) {
+            session.ui.warn(&format!(
+                "warning: {}, and is left out",
+                crate::first_line(&error.into())
+            ));
+        }
+    }
+    let mut revisions = history.revisions;
+    if read_manifest_or_loss(session).await?.is_ok() {
+        return Ok(revisions);
+    }
+    // In format 1 the history lacks the newest revision. If that was applied, the kit beside the backups has it.
+    let Ok(Some(lock)) = state.read(&documents::lock()).await else {
+        return Ok(revisions);
+    };
+    if let Some(kit) = kits_of(session, &lock).await?.pop()
+        && !revisions
+            .iter()
+            .any(|stored| stored.documents == kit.manifest)
+    {
+        revisions.push(StoredManifest {
+            revision: state.last_revision_number().await? + 1,
+            author: Author {
+                who: "the copy beside the backups".into(),
+                command: "update cluster".into(),
+            },
+            when: Timestamp::now(),
+            documents: kit.manifest,
+        });
+    }
+    Ok(revisions)
+}

@@ -1,0 +1,74 @@
+//! Reading the stored manifest and the lockfile.
+
+use anyhow::{Result, anyhow, ensure};
+use windlass_spec::{Lockfile, Manifest};
+use windlass_state::documents;
+
+use crate::manifest::missing::read_manifest;
+use crate::session::Session;
+
+pub(crate) async fn stored_manifest(session: &Session) -> Result<Option<Manifest>> {
+    read_manifest(session)
+        .await?
+        .map(|stored| read_stored(session, &stored.value.documents))
+        .transpose()
+}
+
+pub(crate) fn read_stored(session: &Session, values: &[serde_json::Value]) -> Result<Manifest> {
+    Ok(Manifest::from_values(
+        &format!("stored manifest of {}", session.name),
+        values,
+    )?)
+}
+
+pub async fn manifest(session: &Session) -> Result<Manifest> {
+    stored_manifest(session)
+        .await?
+        .ok_or_else(|| session.not_found())
+}
+
+/// The copy must be written after the lockfile. Otherwise a killed command could leave only the copy, which looks like
+/// a lost lockfile.
+pub(crate) async fn keep_lock_copy(session: &Session, lock: &Lockfile) -> Result<()> {
+    let changed = |found: Option<Lockfile>| (found.as_ref() != Some(lock)).then(|| lock.clone());
+    match session
+        .state()
+        .update(&documents::lock_copy(), changed)
+        .await
+    {
+        Err(windlass_state::Error::Damaged { .. }) => Ok(session
+            .state()
+            .overwrite(&documents::lock_copy(), lock)
+            .await?),
+        updated => Ok(updated?),
+    }
+}
+
+pub(crate) async fn applied_lock(session: &Session) -> Result<Lockfile> {
+    match session.stored_lock().await? {
+        Some(lock) => Ok(lock),
+        None => Err(not_applied(session).await),
+    }
+}
+
+/// For a command that needs the machines' agents, which a managed cluster does not have.
+pub(crate) async fn lock(session: &Session) -> Result<Lockfile> {
+    let lock = applied_lock(session).await?;
+    ensure!(
+        !lock.platform.is_managed(),
+        "{} runs this cluster's machines, so this command can't work on it\n\
+         hint: `up`, `upgrade cluster`, `validate cluster`, `get instances`, `export kubeconfig` and `delete` do",
+        lock.platform
+    );
+    Ok(lock)
+}
+
+pub(crate) async fn not_applied(session: &Session) -> anyhow::Error {
+    let name = &session.name;
+    let error = || {
+        anyhow!(
+            "cluster {name} is stored, but not applied\nhint: run `windlass up --name {name} --yes`"
+        )
+    };
+    manifest(session).await.err().unwrap_or_else(error)
+}

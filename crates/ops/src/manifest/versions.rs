@@ -1,0 +1,189 @@
+//! The list of versions, with the components that a cluster would really get with each.
+
+use anyhow::Result;
+use jiff::civil::Date;
+use serde::Serialize;
+use windlass_spec::catalog::{self, Channel, ChannelName, Components, Support};
+use windlass_spec::{Asset, AssetSettings, AssetSource, ClusterName, KubernetesVersion, Platform};
+
+use crate::manifest::channels::read_channel;
+use crate::manifest::lockfile::next_assets;
+use crate::session::Session;
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Versions {
+    /// The cluster that `recommendations` are for. Without one, they are for new clusters on clouds and SSH hosts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<ClusterName>,
+    /// What that cluster's lock holds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub locked: Option<LockedVersions>,
+    #[serde(flatten)]
+    pub recommendations: Recommendations,
+    /// For new local clusters, unless the list is for one cluster.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub local: Option<Recommendations>,
+    /// The versions of Kubernetes that the tests boot.
+    pub booted: Vec<KubernetesVersion>,
+    pub images: Vec<ListedImage>,
+    pub managed: Offered,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct LockedVersions {
+    pub kubernetes: KubernetesVersion,
+    pub components: Components,
+}
+
+#[derive(Serialize)]
+pub struct Recommendations {
+    /// For a new cluster.
+    pub default: Option<KubernetesVersion>,
+    pub minors: Vec<ListedMinor>,
+}
+
+/// The minors of the clouds' managed clusters.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Offered {
+    pub as_of: Date,
+    pub source: &'static str,
+    pub portable: String,
+    pub offers: Vec<ListedOffer>,
+}
+
+#[derive(Serialize)]
+pub struct ListedOffer {
+    pub minor: String,
+    #[serde(flatten)]
+    pub offer: &'static catalog::Offer,
+    pub support: Support,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ListedMinor {
+    pub minor: String,
+    /// Whether the tests boot a patch of this minor. Otherwise it is only known from upstream's source and documents.
+    pub tested: bool,
+    pub recommended: Option<KubernetesVersion>,
+    pub end_of_life: Date,
+    pub support: Support,
+    /// Those that come with the recommended patch, or else with the newest.
+    pub components: Components,
+}
+
+#[derive(Serialize)]
+pub struct ListedImage {
+    #[serde(flatten)]
+    pub image: &'static catalog::Image,
+    pub support: Support,
+}
+
+impl Recommendations {
+    /// `assets` gives the files of a version, or none if the cluster's source lacks it.
+    fn of(channel: &Channel, assets: impl Fn(&KubernetesVersion) -> Vec<Asset>) -> Self {
+        let listed = |minor: &catalog::Minor| {
+            let recommended = channel.patch(minor.minor);
+            ListedMinor {
+                minor: format!("1.{}", minor.minor),
+                tested: minor.tested,
+                components: Components::of(&assets(
+                    recommended.as_ref().unwrap_or(&minor.newest_patch),
+                )),
+                recommended,
+                end_of_life: minor.end_of_life,
+                support: Support::on(crate::today(), minor.end_of_life),
+            }
+        };
+        Self {
+            default: channel.default_version(),
+            minors: catalog::minors().iter().map(listed).collect(),
+        }
+    }
+
+    fn for_new_cluster(channel: &Channel, settings: &AssetSettings) -> Self {
+        Self::of(channel, |version| {
+            catalog::assets(version, settings, windlass_protocol::architecture())
+                .unwrap_or_default()
+        })
+    }
+}
+
+impl Versions {
+    pub fn for_new_clusters(channel: &ChannelName) -> Result<Self> {
+        let upstream = AssetSettings {
+            source: Some(AssetSource::Upstream),
+            ..AssetSettings::default()
+        };
+        // AWS, GCE and SSH hosts all get the same.
+        let production =
+            Recommendations::for_new_cluster(&read_channel(channel, Platform::Aws)?, &upstream);
+        let local = Recommendations::for_new_cluster(
+            &read_channel(channel, Platform::Local)?,
+            &AssetSettings::default(),
+        );
+        Ok(Self {
+            local: Some(local),
+            ..Self::with(production)
+        })
+    }
+
+    fn with(recommendations: Recommendations) -> Self {
+        let image = |image: &'static catalog::Image| ListedImage {
+            image,
+            support: Support::on(crate::today(), image.end_of_life),
+        };
+        let offer = |offer: &'static catalog::Offer| ListedOffer {
+            minor: format!("1.{}", offer.minor),
+            offer,
+            support: Support::on(crate::today(), offer.until),
+        };
+        let offers = catalog::offers();
+        Self {
+            cluster: None,
+            locked: None,
+            recommendations,
+            local: None,
+            booted: catalog::tested_versions(),
+            images: catalog::images().iter().map(image).collect(),
+            managed: Offered {
+                as_of: offers.as_of,
+                source: &offers.source,
+                portable: format!("1.{}", catalog::portable_minor()),
+                offers: offers.minors.iter().map(offer).collect(),
+            },
+        }
+    }
+}
+
+/// What this cluster would get with each minor, given its cloud, its manifest's settings and its lock.
+pub async fn versions(session: &Session) -> Result<Versions> {
+    let manifest = crate::manifest::stored::manifest(session).await?;
+    if manifest.platform().is_managed() {
+        return Versions::for_new_clusters(&manifest.channel());
+    }
+    let lock = session.stored_lock().await?;
+    let channel = read_channel(&manifest.channel(), manifest.platform())?;
+    // The errors of a manifest often send the operator here, so they must not hide the list.
+    let Ok((cluster, _)) = manifest.resolve_in(lock.as_ref(), Some(&channel)) else {
+        return Versions::for_new_clusters(&manifest.channel());
+    };
+    let recommendations = match &lock {
+        Some(lock) => Recommendations::of(&channel, |version| {
+            next_assets(lock, lock.architecture, version, &cluster.assets).unwrap_or_default()
+        }),
+        None => Recommendations::for_new_cluster(&channel, &cluster.assets),
+    };
+    let locked = lock.map(|lock| LockedVersions {
+        components: Components::of(&lock.assets),
+        kubernetes: lock.kubernetes_version,
+    });
+    Ok(Versions {
+        cluster: Some(session.name.clone()),
+        locked,
+        ..Versions::with(recommendations)
+    })
+}

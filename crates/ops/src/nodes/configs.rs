@@ -1,0 +1,100 @@
+//! Reading NodeConfigs from the store as they are needed. What follows from them is decided in `windlass_plan`.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use anyhow::{Result, anyhow};
+use futures::future::try_join_all;
+use windlass_plan::configs::ConfigSet;
+use windlass_plan::nodes::NodeState;
+use windlass_plan::revisions::ActiveRevisions;
+use windlass_spec::{NodeConfig, Revision};
+use windlass_state::{Prefix, documents};
+
+/// The stored configs, each of which is read only once, and new ones that are not stored yet.
+pub(crate) struct Configs {
+    state: Prefix,
+    known: RefCell<ConfigSet>,
+}
+
+/// Only an apply writes configs, and none is ever removed, so the state must have been put back in time.
+pub(crate) fn missing_config(state: &Prefix, revision: &Revision) -> anyhow::Error {
+    anyhow!(
+        "{} is missing, so the state may be older than the cluster\nhint: `windlass state recover` shows what can be recovered",
+        state.place(&documents::node_config(revision))
+    )
+}
+
+impl Configs {
+    pub fn new(state: Prefix) -> Self {
+        Self::with(state, ConfigSet::default())
+    }
+
+    pub fn with(state: Prefix, known: ConfigSet) -> Self {
+        Self {
+            state,
+            known: RefCell::new(known),
+        }
+    }
+
+    pub async fn get(&self, revision: &Revision) -> Result<Rc<NodeConfig>> {
+        if let Ok(config) = self.known.borrow().get(revision) {
+            return Ok(config.clone());
+        }
+        let stored = self.state.read(&documents::node_config(revision)).await?;
+        let config = Rc::new(stored.ok_or_else(|| missing_config(&self.state, revision))?);
+        self.known
+            .borrow_mut()
+            .insert(revision.clone(), config.clone());
+        Ok(config)
+    }
+
+    /// The config of each control plane.
+    pub async fn of_pins(&self, active: &ActiveRevisions) -> Result<Vec<Rc<NodeConfig>>> {
+        try_join_all(active.pins.values().map(|pin| self.get(pin))).await
+    }
+
+    /// See [`ConfigSet::lowest_minor`].
+    pub async fn lowest_minor(&self, active: &ActiveRevisions) -> Result<Option<u32>> {
+        self.of_pins(active).await?;
+        Ok(self.known.borrow().lowest_minor(active)?)
+    }
+
+    /// See [`ConfigSet::next_pin`].
+    pub async fn next_pin(
+        &self,
+        active: &ActiveRevisions,
+        member: &str,
+        group: &str,
+    ) -> Result<Option<Revision>> {
+        let Some(target) = active.target(group) else {
+            return Ok(None);
+        };
+        tokio::try_join!(self.of_pins(active), self.get(target))?;
+        Ok(self.known.borrow_mut().next_pin(active, member, group)?)
+    }
+
+    /// See [`ConfigSet::release_addons`].
+    pub async fn release_addons(&self, active: &mut ActiveRevisions) -> Result<()> {
+        self.of_pins(active).await?;
+        Ok(self.known.borrow().release_addons(active)?)
+    }
+
+    /// Reads the present and the next config of each node for which the two differ.
+    pub(super) async fn of_outdated(
+        &self,
+        nodes: &[NodeState],
+        active: &ActiveRevisions,
+    ) -> Result<ConfigSet> {
+        for node in nodes {
+            if let (Some(running), Some(target)) =
+                (node.revision(active), active.target(&node.instance.group))
+                && running != target
+            {
+                self.get(running).await?;
+                self.get(target).await?;
+            }
+        }
+        Ok(self.known.borrow().clone())
+    }
+}

@@ -1,0 +1,128 @@
+//! Loading the operator's images onto present and future nodes.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use windlass_provider::Machine;
+use windlass_state::Lease;
+use windlass_state::documents::discovery::{self, Image};
+
+use crate::manifest::stored;
+use crate::session::Session;
+use crate::wait::{Wait, wait_until};
+
+enum LoadOutcome {
+    Loaded,
+    Refused { node: String, cause: String },
+}
+
+/// Returns the images' names once every running node has them.
+pub async fn load_image(
+    session: &Session,
+    archive: &Path,
+    limit: Duration,
+    _lease: &Lease,
+) -> Result<Vec<String>> {
+    let lock = stored::lock(session).await?;
+    let prefix = session.machines_state(&lock)?.discovery();
+    session.ui.doing(&format!("reading {}", archive.display()));
+    let loadable = windlass_assets::prepare_archive(archive, session.cache.root())?;
+    prefix
+        .put_file(&discovery::image(&loadable.sha256), loadable.file.path())
+        .await?;
+
+    let machines = session.self_hosted(&lock)?.machines;
+    let listed = prefix.read(&discovery::images()).await?.unwrap_or_default();
+    let before = drop_refused_images(session, &listed, &machines.list(&lock).await?);
+    // The clock takes part, so that the number of a load that was taken back is never used again.
+    let now = jiff::Timestamp::now().as_millisecond().unsigned_abs();
+    let sequence = listed.last().map_or(now, |last| now.max(last.sequence + 1));
+    let image = Image {
+        sequence,
+        sha256: loadable.sha256,
+        names: loadable.names,
+    };
+    let is_superseded = |other: &&Image| other.names.iter().all(|name| image.names.contains(name));
+    let after: Vec<Image> = before
+        .iter()
+        .filter(|other| !is_superseded(other))
+        .chain([&image])
+        .cloned()
+        .collect();
+    prefix
+        .update(&discovery::images(), |_| Some(after.clone()))
+        .await?;
+
+    let check = async || load_outcome(machines.list(&lock).await?, sequence);
+    let outcome = wait_until(limit, &|wait| session.ui.waiting(wait), check)
+        .await
+        .context("the image is stored, and nodes load it once they work")?;
+
+    // An archive that containerd refuses would fail every later node too.
+    let kept = match outcome {
+        LoadOutcome::Loaded => &after,
+        LoadOutcome::Refused { .. } => &before,
+    };
+    prefix
+        .update(&discovery::images(), |_| Some(kept.clone()))
+        .await?;
+    for image in listed.iter().chain(&after) {
+        if !kept.iter().any(|kept| kept.sha256 == image.sha256) {
+            prefix.remove(&discovery::image(&image.sha256)).await?;
+        }
+    }
+    match outcome {
+        LoadOutcome::Loaded => Ok(image.names),
+        LoadOutcome::Refused { node, cause } => {
+            bail!("{node}: {cause}\nhint: the archive was not kept")
+        }
+    }
+}
+
+/// A load that was interrupted may have left an archive that no node takes. This returns the others.
+fn drop_refused_images(session: &Session, images: &[Image], machines: &[Machine]) -> Vec<Image> {
+    let reports: Vec<_> = machines
+        .iter()
+        .filter_map(|machine| machine.report.as_ref())
+        .collect();
+    let is_refused = |image: &Image| {
+        !reports.is_empty()
+            && reports
+                .iter()
+                .all(|report| report.image_failures.contains_key(&image.sequence))
+    };
+    let (refused, kept): (Vec<_>, Vec<_>) = images.iter().cloned().partition(is_refused);
+    for image in refused {
+        session.ui.warn(&format!(
+            "warning: {} is dropped, because no node can load it",
+            image.names.join(", ")
+        ));
+    }
+    kept
+}
+
+/// Fails while a running node has neither loaded nor refused the image.
+fn load_outcome(machines: Vec<Machine>, sequence: u64) -> Result<LoadOutcome> {
+    let mut pending = Vec::new();
+    for machine in machines
+        .into_iter()
+        .filter(|machine| machine.address.is_some())
+    {
+        let node = machine.instance.name;
+        let report = machine.report.unwrap_or_default();
+        if let Some(cause) = report.image_failures.get(&sequence) {
+            return Ok(LoadOutcome::Refused {
+                node,
+                cause: cause.clone(),
+            });
+        }
+        if !report.images.contains(&sequence) {
+            pending.push(node);
+        }
+    }
+    if !pending.is_empty() {
+        bail!(Wait::ImageNotLoaded { nodes: pending });
+    }
+    Ok(LoadOutcome::Loaded)
+}

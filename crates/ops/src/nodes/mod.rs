@@ -1,0 +1,34 @@
+//! What the state records about each node, and how a command talks to a node's agent.
+
+pub(crate) mod agent_requests;
+pub(crate) mod agent_updates;
+pub(crate) mod configs;
+mod exec;
+mod images;
+pub(crate) mod node_set;
+pub(crate) mod records;
+pub(crate) mod revisions;
+
+use anyhow::Result;
+use windlass_provider::Machine;
+use windlass_spec::Lockfile;
+use windlass_state::documents;
+
+pub use self::agent_updates::AgentVersion;
+pub use self::exec::exec;
+pub use self::images::load_image;
+use self::node_set::NodeSet;
+use crate::session::Session;
+
+/// The cluster's machines, with their agents' latest reports.
+pub(crate) async fn list_machines(session: &Session, lock: &Lockfile) -> Result<Vec<Machine>> {
+    session.self_hosted(lock)?.machines.list(lock).await
+}
+
+/// Reads the machines, and the record of every node.
+pub(crate) async fn read_node_set(session: &Session, lock: &Lockfile) -> Result<NodeSet> {
+    let machines = list_machines(session, lock).await?;
+    let records = documents::admissions(&session.machines_state(lock)?).await?;
+    let backend = session.backend(lock.platform)?;
+    Ok(NodeSet::new(records, machines, Some(lock), &backend))
+}

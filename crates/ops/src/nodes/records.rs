@@ -1,0 +1,98 @@
+//! Writing the node records, which give a machine the right to join under its name.
+
+use anyhow::Result;
+use jiff::{SignedDuration, Timestamp};
+use windlass_pki::JoinToken;
+use windlass_plan::roll::Mark;
+use windlass_spec::{Instance, Role};
+use windlass_state::Prefix;
+use windlass_state::documents::{self, JoinState, NodeRecord};
+
+const TOKEN_LIFETIME: SignedDuration = SignedDuration::from_hours(1);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum LaunchedBy {
+    Apply,
+    Roll { is_surge: bool },
+}
+
+/// Writes the record for a new machine of this name, which shuts out any earlier one. A worker gets a join token.
+pub(crate) async fn admit(
+    state: &Prefix,
+    instance: &Instance,
+    by: LaunchedBy,
+) -> Result<Option<JoinToken>> {
+    let token = (instance.role == Role::Node).then(JoinToken::generate);
+    let join_state = match token.clone() {
+        Some(token) => JoinState::Invited {
+            token,
+            until: Timestamp::now() + TOKEN_LIFETIME,
+        },
+        None => JoinState::Closed,
+    };
+    let new = NodeRecord {
+        member: instance.etcd_member.clone(),
+        is_surge: by == LaunchedBy::Roll { is_surge: true },
+        ..NodeRecord::new(&instance.group, instance.role, join_state)
+    };
+    let next_record = |earlier: Option<NodeRecord>| {
+        let earlier = earlier.unwrap_or(new.clone());
+        // An apply that replaces a machine in the middle of a roll leaves it to the next roll to validate.
+        let mark = match earlier.mark {
+            None if by == LaunchedBy::Apply => None,
+            Some(Mark::Removing) => Some(Mark::Removing),
+            _ => Some(Mark::Validating),
+        };
+        Some(NodeRecord {
+            cordoned: earlier.cordoned,
+            generation: earlier.generation + 1,
+            mark,
+            ..new.clone()
+        })
+    };
+    state
+        .update(&documents::admission(&instance.name), next_record)
+        .await?;
+    Ok(token)
+}
+
+/// Changes a node's record. It writes nothing if there is none, or if the record stays the same.
+pub(crate) async fn change(
+    state: &Prefix,
+    instance: &str,
+    change: impl Fn(&mut NodeRecord),
+) -> Result<()> {
+    let changed = |before: Option<NodeRecord>| {
+        let mut after = before.clone()?;
+        change(&mut after);
+        (Some(&after) != before.as_ref()).then_some(after)
+    };
+    Ok(state
+        .update(&documents::admission(instance), changed)
+        .await?)
+}
+
+/// Marks a node. If its record has been lost, `known` takes its place, since the mark must be stored in any case.
+pub(crate) async fn set_mark(
+    state: &Prefix,
+    instance: &str,
+    known: &NodeRecord,
+    mark: Mark,
+) -> Result<()> {
+    let marked = |stored: Option<NodeRecord>| {
+        Some(NodeRecord {
+            mark: Some(mark),
+            ..stored.unwrap_or_else(|| known.clone())
+        })
+    };
+    Ok(state
+        .update(&documents::admission(instance), marked)
+        .await?)
+}
+
+/// A machine that stopped before it joined still has its token, which may have expired meanwhile.
+pub(crate) fn extend_invitation(record: &mut NodeRecord) {
+    if let JoinState::Invited { until, .. } = &mut record.join_state {
+        *until = Timestamp::now() + TOKEN_LIFETIME;
+    }
+}

@@ -1,0 +1,156 @@
+//! Building the twin, and changing it while its workloads get traffic. Everything here runs in the twin's session.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use windlass_protocol::Explanation;
+use windlass_spec::Manifest;
+use windlass_state::Lease;
+
+use super::report::Rehearsal;
+use super::script::Script;
+use super::traffic::{Probed, Traffic};
+use super::workloads;
+use crate::api_client::api;
+use crate::apply::{add_roll, apply, preview};
+use crate::diagnose::{Patience, validate};
+use crate::manifest::edit::{edit, edit_existing};
+use crate::manifest::stored::lock;
+use crate::rollout::{self, DrainOptions, Selection};
+use crate::session::Session;
+
+/// Fails only if the twin can't be made as the cluster is. What the change breaks is in the result.
+pub(super) async fn rehearse(
+    session: &Session,
+    script: &Script,
+    lease: &Lease,
+) -> Result<Rehearsal> {
+    let (before, mut left_out) = script.before.twin(&script.before, script.runs_hooks)?;
+    let (after, left_out_after) = script.after.twin(&script.before, script.runs_hooks)?;
+    left_out.extend(left_out_after);
+    left_out.sort();
+    left_out.dedup();
+    let mut report = Rehearsal {
+        left_out,
+        ..Rehearsal::default()
+    };
+    let limit = script.options.validation_timeout;
+
+    let built = report
+        .time("build the twin", build(session, before, limit, lease))
+        .await;
+    built.context("the twin does not come up, even before the change")?;
+    let client = api(session, &lock(session).await?).await?;
+    let started = report
+        .time(
+            "start the workloads",
+            script.workloads.start(session, &client, limit, lease),
+        )
+        .await;
+    started.context("the workloads do not run, even before the change")?;
+
+    if let Err(error) = change(session, after, script, &client, &mut report, lease).await {
+        // The hints are left out, because they are about a twin that will be gone.
+        let explanation = Explanation::of(&error);
+        let mut lines = vec![explanation.message];
+        lines.extend(explanation.causes);
+        report.failures.insert(0, lines.join("\n"));
+    }
+    report.passed = report.failures.is_empty();
+    Ok(report)
+}
+
+async fn build(
+    session: &Session,
+    manifest: Manifest,
+    limit: Duration,
+    lease: &Lease,
+) -> Result<()> {
+    let mut edit = edit(session).await?;
+    edit.manifest = manifest;
+    let preview = preview(session, &edit).await?;
+    let drain = DrainOptions {
+        timeout: limit,
+        ..DrainOptions::default()
+    };
+    apply(session, &preview, &edit, drain, lease).await?;
+    require_valid(session, limit).await
+}
+
+async fn require_valid(session: &Session, limit: Duration) -> Result<()> {
+    validate(
+        session,
+        Patience {
+            limit,
+            fail_fast: true,
+        },
+    )
+    .await?
+    .require()
+}
+
+async fn change(
+    session: &Session,
+    after: Manifest,
+    script: &Script,
+    client: &kube::Client,
+    report: &mut Rehearsal,
+    lease: &Lease,
+) -> Result<()> {
+    let mut options = script.options.clone();
+    let limit = options.validation_timeout;
+    let mut edit = edit_existing(session).await?;
+    edit.manifest = after;
+    report.changes = edit.changes();
+    let mut preview = report.time("pre-flight", preview(session, &edit)).await?;
+    preview.ignore(&script.ignored_checks);
+    report.findings.clone_from(&preview.findings);
+    preview.require_preflight()?;
+
+    add_roll(session, &mut preview, &options).await?;
+    let mut roll = preview.roll.take().context("there is no roll")?;
+    // With nothing to change, a rehearsal still shows whether the workloads survive a roll.
+    if preview.plan.steps.is_empty() && !roll.has_changes {
+        options.selection = Selection::Stale {
+            groups: Vec::new(),
+            roles: Vec::new(),
+            force: true,
+        };
+        roll = rollout::preview_roll(session, &options).await?;
+    }
+    report.obstacles.clone_from(&roll.obstacles);
+
+    // With one control plane, before or after the change, writes to the API are bound to fail for a while.
+    let is_replicated =
+        preview.resolved.etcd_members.len() > 1 && lock(session).await?.etcd_members.len() > 1;
+    let traffic = Traffic::start(session, client).await?;
+    let work = async {
+        report
+            .time(
+                "apply",
+                apply(session, &preview, &edit, options.drain(), lease),
+            )
+            .await?;
+        report
+            .time("roll", rollout::roll(session, &roll, &options, lease))
+            .await?;
+        report
+            .time("validate", require_valid(session, limit))
+            .await?;
+        report
+            .time(
+                "wait for the workloads",
+                workloads::wait_until_ready(session, client, limit),
+            )
+            .await
+    };
+    let outcome = traffic.beside(work).await;
+    (report.services, report.writes) = traffic.finish(outcome.is_ok()).await?;
+    report
+        .failures
+        .extend(report.services.iter().filter_map(Probed::failure));
+    report
+        .failures
+        .extend(report.writes.failures(is_replicated));
+    outcome
+}

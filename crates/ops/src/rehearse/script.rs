@@ -1,0 +1,192 @@
+//! Working out which manifest the twin starts from, and which it is changed to. The real cluster is only read.
+
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use anyhow::Result;
+use windlass_plan::revisions::ActiveRevisions;
+use windlass_plan::upgrade::Check;
+use windlass_spec::{
+    Cluster, Kind, KubernetesVersion, Lockfile, MachineTraits, Manifest, NodeConfig, Role, Shape,
+};
+use windlass_state::documents::{self, discovery};
+
+use super::workloads::Workloads;
+use crate::manifest::channels::Target;
+use crate::manifest::stored::{manifest, read_stored, stored_manifest};
+use crate::nodes::configs::Configs;
+use crate::rollout::RollOptions;
+use crate::session::Session;
+
+/// What the operator asks to rehearse.
+pub struct Request {
+    /// Without this manifest, the twin starts from what the cluster runs.
+    pub from: Option<Manifest>,
+    /// Documents that replace the stored ones of the same kind and name.
+    pub changed: Manifest,
+    pub version: Option<Target>,
+    pub runs_hooks: bool,
+    pub workloads: Workloads,
+    pub ignored_checks: Vec<Check>,
+    pub options: RollOptions,
+}
+
+/// A request, with both of its manifests worked out.
+pub struct Script {
+    pub(super) before: Manifest,
+    pub(super) after: Manifest,
+    pub(super) runs_hooks: bool,
+    pub(super) workloads: Workloads,
+    pub(super) ignored_checks: Vec<Check>,
+    pub(super) options: RollOptions,
+}
+
+impl Script {
+    /// `original` is the session of the real cluster, which need not exist if the request has a whole manifest.
+    pub async fn new(original: &Session, request: Request) -> Result<Self> {
+        let mut workloads = request.workloads;
+        let follows_original = request.from.is_none();
+        let stored = if follows_original {
+            stored_manifest(original).await?
+        } else {
+            None
+        };
+        let before = match (request.from, &stored) {
+            (Some(from), _) => from,
+            (None, Some(stored)) => {
+                workloads.images.splice(..0, loaded_images(original).await?);
+                as_it_runs(original, stored).await?
+            }
+            (None, None) if request.changed.of_kind(Kind::Cluster).next().is_some() => {
+                request.changed.clone()
+            }
+            (None, None) => manifest(original).await?,
+        };
+        // The stored manifest may have changes that are not applied or rolled yet, and they are rehearsed too.
+        let after = stored
+            .as_ref()
+            .unwrap_or(&before)
+            .overlaid_with(&request.changed);
+        let version = match &request.version {
+            Some(target) => Some(target.version(&after)?),
+            None if follows_original && !names_version(&after) => original
+                .stored_lock()
+                .await?
+                .map(|lock| lock.kubernetes_version),
+            None => None,
+        };
+        Ok(Self {
+            before,
+            after: with_version(&after, version)?,
+            runs_hooks: request.runs_hooks,
+            workloads,
+            ignored_checks: request.ignored_checks,
+            options: request.options,
+        })
+    }
+}
+
+fn names_version(manifest: &Manifest) -> bool {
+    manifest
+        .of_kind(Kind::Cluster)
+        .any(|cluster| !cluster.value()["spec"]["kubernetesVersion"].is_null())
+}
+
+fn with_version(
+    manifest: &Manifest,
+    kubernetes_version: Option<KubernetesVersion>,
+) -> Result<Manifest> {
+    Ok(Shape {
+        kubernetes_version,
+        ..Shape::default()
+    }
+    .apply(manifest)?)
+}
+
+/// The newest revision of the manifest that gives the nodes the configs that they run, with its version written out.
+async fn as_it_runs(session: &Session, stored: &Manifest) -> Result<Manifest> {
+    let lock = session.stored_lock().await?;
+    let active = documents::published(&session.state()).await?;
+    let (Some(lock), Some(active)) = (lock, active) else {
+        return Ok(stored.clone());
+    };
+    let traits = session.self_hosted(&lock)?.machine_traits;
+    let running = running_configs(session, &active).await?;
+    let version = running
+        .first()
+        .map(|config| config.kubernetes_version.clone());
+    for revision in session.state().history().await?.revisions.iter().rev() {
+        if let Ok(manifest) = read_stored(session, &revision.documents)
+            && let Ok(manifest) = with_version(&manifest, version.clone())
+            && let Ok((cluster, _)) = manifest.resolve(Some(&lock))
+            && cluster.groups.len() == active.groups.len()
+            && running
+                .iter()
+                .all(|config| gives_config(&cluster, &lock, traits, config))
+        {
+            return Ok(manifest);
+        }
+    }
+    session.ui.warn(
+        "warning: no revision of the manifest is what the cluster runs, so the twin starts from the stored one",
+    );
+    with_version(stored, version)
+}
+
+/// The config of the oldest control plane, followed by the one that a new worker of each group gets.
+async fn running_configs(
+    session: &Session,
+    active: &ActiveRevisions,
+) -> Result<Vec<Rc<NodeConfig>>> {
+    let configs = Configs::new(session.state());
+    let mut running = configs.of_pins(active).await?;
+    running.sort_by_key(|pin| pin.kubernetes_version.clone());
+    running.truncate(1);
+    for revision in active.groups.values() {
+        let config = configs.get(revision).await?;
+        if config.role == Role::Node {
+            running.push(config);
+        }
+    }
+    Ok(running)
+}
+
+/// The revisions can't be compared, because the lockfile may have moved on to newer binaries than the config has.
+fn gives_config(
+    cluster: &Cluster,
+    lock: &Lockfile,
+    traits: MachineTraits,
+    config: &NodeConfig,
+) -> bool {
+    let Some(group) = cluster
+        .groups
+        .iter()
+        .find(|group| group.name == config.group)
+    else {
+        return false;
+    };
+    let has_pinned_versions = cluster.assets.versions.iter().all(|(name, version)| {
+        config
+            .assets
+            .get(name)
+            .is_none_or(|asset| asset.version == *version)
+    });
+    let made = NodeConfig::new(cluster, group, lock, traits, &config.secrets);
+    has_pinned_versions
+        && made.settings == config.settings
+        && made.taints == config.taints
+        && made.node_labels == config.node_labels
+}
+
+/// The archives of the images that were loaded onto this cluster, if they are on this host.
+async fn loaded_images(session: &Session) -> Result<Vec<PathBuf>> {
+    let Some(lock) = session.stored_lock().await? else {
+        return Ok(Vec::new());
+    };
+    let prefix = session.machines_state(&lock)?.discovery();
+    let listed = prefix.read(&discovery::images()).await?.unwrap_or_default();
+    Ok(listed
+        .iter()
+        .filter_map(|image| prefix.file(&discovery::image(&image.sha256)).ok())
+        .collect())
+}

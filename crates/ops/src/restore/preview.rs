@@ -1,0 +1,138 @@
+//! What a restore would do, and whether the backup fits the cluster.
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+use windlass_provider::Machine;
+use windlass_spec::{Cluster, ClusterName, KubernetesVersion, Lockfile, Role, catalog};
+use windlass_state::documents;
+use windlass_state::documents::backups::Backup;
+
+use super::nodes::is_too_new;
+use super::recreate::manifest_for_backup;
+use crate::backup::require_kit;
+use crate::backup::{ListedBackup, find_backup};
+use crate::manifest::lockfile::next_lock;
+use crate::manifest::stored::stored_manifest;
+use crate::rollout::VolumeCheck;
+use crate::rollout::volumes::{check_volumes, keeps_files_when_replaced};
+use crate::session::Session;
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RestorePreview {
+    pub cluster: ClusterName,
+    pub backup: ListedBackup,
+    /// Whether the cluster is created again, from the manifest and the keys that are kept with the backup.
+    pub recreates: bool,
+    /// Whether an earlier command began this restore.
+    pub resumes: bool,
+    pub control_planes: Vec<String>,
+    /// The manifest's version, which the new control planes run.
+    pub kubernetes_version: KubernetesVersion,
+    /// The other machines that are terminated: those that the manifest no longer has, and workers that would be too new.
+    pub ended_nodes: Vec<String>,
+    #[serde(flatten)]
+    pub volumes: VolumeCheck,
+}
+
+pub async fn preview_restore(session: &Session, id: &str) -> Result<RestorePreview> {
+    let listed = find_backup(session, id).await?;
+    let backup = &listed.backup;
+    let stored_lock = session.stored_lock().await?;
+    let recreates = stored_lock.is_none();
+    let mut manifest = stored_manifest(session).await?;
+    let lock = match stored_lock {
+        Some(lock) => lock,
+        None => {
+            let bundle = require_kit(session, backup).await?;
+            if manifest.is_none() {
+                manifest = Some(manifest_for_backup(&bundle, backup)?);
+            }
+            bundle.lock
+        }
+    };
+    let (cluster, _) = manifest
+        .ok_or_else(|| session.not_found())?
+        .resolve(Some(&lock))?;
+    let backend = session.backend(lock.platform)?;
+    require_compatible(
+        backup,
+        &cluster,
+        &next_lock(session, &cluster, Some(&lock), &backend).await?,
+    )?;
+
+    let unfinished = session.state().read(&documents::restore()).await?;
+    let resumes = unfinished.is_some_and(|restore| restore.backup == backup.id);
+    let machine_set = &backend.self_hosted()?.machines;
+    let machines = if recreates {
+        Vec::new()
+    } else {
+        machine_set.list(&lock).await?
+    };
+    let names = |is_included: &dyn Fn(&Machine) -> bool| -> Vec<String> {
+        machines
+            .iter()
+            .filter(|machine| is_included(machine))
+            .map(|machine| machine.instance.name.clone())
+            .collect()
+    };
+    let is_unwanted = |machine: &Machine| !cluster.wants(&machine.instance);
+    let is_terminated = |machine: &Machine| {
+        is_unwanted(machine) || is_too_new(machine, &cluster.kubernetes_version)
+    };
+    let ended_nodes = names(&is_terminated);
+    let losing_files = if keeps_files_when_replaced(machine_set) {
+        names(&is_unwanted)
+    } else {
+        // If the restore is resumed, its control planes are already the new ones.
+        names(&|machine| {
+            is_terminated(machine) || (machine.instance.role == Role::ControlPlane && !resumes)
+        })
+    };
+    let volumes = check_volumes(session, &lock, &losing_files).await;
+
+    Ok(RestorePreview {
+        cluster: session.name.clone(),
+        backup: listed,
+        recreates,
+        resumes,
+        control_planes: cluster.etcd_members.into_keys().collect(),
+        kubernetes_version: cluster.kubernetes_version,
+        ended_nodes,
+        volumes,
+    })
+}
+
+/// Fails unless a cluster of these versions and address ranges can start from the backup.
+fn require_compatible(backup: &Backup, cluster: &Cluster, lock: &Lockfile) -> Result<()> {
+    let taken = &backup.kubernetes_version;
+    let wanted = &cluster.kubernetes_version;
+    ensure!(
+        (taken.minor()..=taken.minor() + 1).contains(&wanted.minor()),
+        "the backup is of Kubernetes {taken}, and the manifest says {wanted}\n\
+         hint: run `windlass edit cluster --set spec.kubernetesVersion={taken}` first; a restore may lower the version"
+    );
+    if let Some(taken) = &backup.etcd_version
+        && let Some(wanted) = lock
+            .assets
+            .iter()
+            .find(|asset| asset.name == "etcd")
+            .and_then(catalog::release_of)
+    {
+        let (major, minor) = taken.line();
+        ensure!(
+            ((major, minor)..=(major, minor + 1)).contains(&wanted.line())
+                && wanted.line() >= (3, 5),
+            "the backup is of etcd {taken}, and can't be restored into {wanted}\nhint: give spec.etcdClusters that minor or the next, and at least 3.5"
+        );
+    }
+    ensure!(
+        backup.network == cluster.network,
+        "the backup is of a cluster with other address ranges\nhint: delete this cluster, and the restore makes that one again"
+    );
+    ensure!(
+        backup.encryption_configs.is_empty() || cluster.has_encryption_config,
+        "the backup needs its encryptionconfig\nhint: set spec.encryptionConfig to true"
+    );
+    Ok(())
+}

@@ -1,0 +1,102 @@
+//! Creating the state of a deleted cluster again, from the recovery bundle that is kept with its backups.
+
+use anyhow::Result;
+use windlass_plan::etcd::{Phase, Record};
+use windlass_spec::{ClusterId, KeySettings, Lockfile, Manifest, Shape};
+use windlass_state::Lease;
+use windlass_state::documents::backups::{Backup, RecoveryBundle};
+use windlass_state::documents::{self, ETCD_CLUSTERS, Inventory, Item};
+
+use crate::backup::{open_kept, require_kit};
+use crate::keystore::{change_inventory, put_away_checked};
+use crate::manifest::edit::{edit, write_manifest};
+use crate::session::Session;
+
+/// The lockfile is written last, because its existence tells the next command that this is done.
+pub(super) async fn recreate_state(
+    session: &Session,
+    backup: &Backup,
+    lease: &Lease,
+) -> Result<()> {
+    let bundle = require_kit(session, backup).await?;
+    let mut edit = edit(session).await?;
+    if edit.is_new() {
+        edit.manifest = manifest_for_backup(&bundle, backup)?;
+        write_manifest(session, &edit, lease).await?;
+    }
+    copy_keys(session, &bundle, &edit.manifest.key_settings()?).await?;
+
+    // etcd counts as initialised, so that no machine starts an empty one before the restore has named its backup.
+    let record = Record {
+        epoch: backup.epoch,
+        phase: Phase::Initialized,
+        backup: None,
+    };
+    for name in ETCD_CLUSTERS {
+        session
+            .state()
+            .update(&documents::etcd(name), |_| Some(record.clone()))
+            .await?;
+    }
+    // The cluster gets a new id, so that it never takes what is left of the old one for its own.
+    let lock = Lockfile {
+        id: ClusterId::from_random(windlass_pki::random()),
+        host: None,
+        ..bundle.lock
+    };
+    lease.confirm().await?;
+    session
+        .state()
+        .write(&documents::lock(), &lock, None)
+        .await?;
+    Ok(())
+}
+
+/// The cluster gets copies of the bundle's keys and secrets, so that deleting it later leaves the bundle usable.
+async fn copy_keys(
+    session: &Session,
+    bundle: &RecoveryBundle,
+    settings: &KeySettings,
+) -> Result<()> {
+    let copy = async |item: &mut Item, store| {
+        let text = open_kept(session, bundle, item).await?;
+        *item =
+            put_away_checked(session, text, Some(&item.version), store, settings.into()).await?;
+        anyhow::Ok(())
+    };
+    let mut inventory = Inventory {
+        stamp: None,
+        ..bundle.inventory.clone()
+    };
+    if let Some(item) = &mut inventory.keyring {
+        copy(item, &settings.key_store).await?;
+    }
+    for item in inventory.secrets.values_mut().flatten() {
+        copy(item, &settings.secret_store).await?;
+    }
+    change_inventory(session, |stored| {
+        // What an earlier attempt has copied stays listed, so that it is deleted in the end.
+        let retired = stored.items().chain(&stored.retired).cloned().collect();
+        *stored = Inventory {
+            retired,
+            pending: stored.pending.clone(),
+            ..inventory.clone()
+        };
+    })
+    .await
+}
+
+/// The cluster's last manifest, at a Kubernetes version that can start from the backup.
+pub(super) fn manifest_for_backup(bundle: &RecoveryBundle, backup: &Backup) -> Result<Manifest> {
+    let manifest = Manifest::from_values(
+        "the manifest that is kept with the backup",
+        &bundle.manifest,
+    )?;
+    let is_other_minor =
+        bundle.lock.kubernetes_version.minor() != backup.kubernetes_version.minor();
+    let shape = Shape {
+        kubernetes_version: is_other_minor.then(|| backup.kubernetes_version.clone()),
+        ..Shape::default()
+    };
+    Ok(shape.apply(&manifest)?)
+}

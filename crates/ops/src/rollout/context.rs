@@ -1,0 +1,129 @@
+//! What the steps of a roll work with.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::sync::Mutex;
+use windlass_provider::{Machine, SelfHosted};
+use windlass_spec::{Cluster, Lockfile};
+use windlass_state::documents::ActiveRevisions;
+use windlass_state::{Lease, Prefix};
+
+use super::options::RollOptions;
+use super::scope::Scope;
+use crate::drain::Drain;
+use crate::keys::keep_handed_over;
+use crate::nodes::agent_requests::AgentClient;
+use crate::nodes::configs::Configs;
+use crate::nodes::node_set::NodeSet;
+use crate::nodes::revisions::{active_revisions, publish};
+use crate::session::Session;
+
+/// How long a call is retried that fails only while an API server restarts, or while etcd elects a leader.
+pub(super) const RETRY_TIMEOUT: Duration = Duration::from_secs(30);
+/// A connection comes back, and an API server restarts, in less time than this.
+pub(super) const OUTAGE_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// A self-hosted cluster as it will be once an apply's plan has run.
+#[derive(Clone, Copy)]
+pub(crate) struct PlannedCluster<'a> {
+    pub cluster: &'a Cluster,
+    pub lock: &'a Lockfile,
+    /// The instances that the plan keeps.
+    pub node_set: &'a NodeSet,
+    pub active_revisions: &'a ActiveRevisions,
+    pub configs: &'a Configs,
+}
+
+/// A self-hosted cluster whose lease this command holds.
+pub(super) struct LeasedCluster<'a> {
+    pub session: &'a Session,
+    pub lock: &'a Lockfile,
+    pub lease: &'a Lease,
+    pub backend: SelfHosted,
+    /// The state as the machines see it. The node records are here.
+    pub state: Prefix,
+}
+
+impl<'a> LeasedCluster<'a> {
+    pub fn new(session: &'a Session, lock: &'a Lockfile, lease: &'a Lease) -> Result<Self> {
+        Ok(Self {
+            session,
+            lock,
+            lease,
+            backend: session.self_hosted(lock)?,
+            state: session.machines_state(lock)?,
+        })
+    }
+
+    pub async fn list_machines(&self) -> Result<Vec<Machine>> {
+        self.backend.machines.list(self.lock).await
+    }
+
+    pub async fn find_machine(&self, name: &str) -> Result<Option<Machine>> {
+        let machines = self.list_machines().await?;
+        Ok(machines
+            .into_iter()
+            .find(|machine| machine.instance.name == name))
+    }
+
+    /// Brings the control planes' copy of the keys and the state up to date.
+    pub async fn sync_keys(&self) -> Result<()> {
+        keep_handed_over(
+            self.session,
+            &self.session.node_storage(self.lock)?,
+            self.lock,
+        )
+        .await
+    }
+}
+
+/// One roll. Its steps run side by side, and share this.
+pub(super) struct Roll<'a> {
+    pub cluster: LeasedCluster<'a>,
+    pub options: &'a RollOptions,
+    pub scope: &'a Scope,
+    pub client: kube::Client,
+    /// The checksum of the agent that new machines run.
+    pub agent: String,
+    pub configs: Configs,
+    pub agent_client: AgentClient<'a>,
+    /// Drains take this lock for each eviction, so that each sees the pods that the others have evicted.
+    pub eviction_lock: Mutex<()>,
+    /// The machines that were there at the start, or have already been taken for another's replacement.
+    pub known_machines: RefCell<HashSet<String>>,
+}
+
+impl Roll<'_> {
+    pub fn drain_of<'a>(&'a self, node: &'a str) -> Drain<'a> {
+        Drain {
+            state: &self.cluster.state,
+            client: &self.client,
+            node,
+        }
+    }
+
+    pub async fn active_revisions(&self) -> Result<ActiveRevisions> {
+        active_revisions(self.cluster.session).await
+    }
+
+    /// Changes which configs are in effect. That may also let the addons go ahead that have waited for the roll.
+    pub async fn change_active_revisions(
+        &self,
+        change: impl FnOnce(&mut ActiveRevisions),
+    ) -> Result<()> {
+        let mut revisions = self.active_revisions().await?;
+        change(&mut revisions);
+        self.configs.release_addons(&mut revisions).await?;
+        publish(
+            self.cluster.session,
+            &revisions,
+            &self.configs,
+            self.cluster.lease,
+        )
+        .await?;
+        self.cluster.sync_keys().await
+    }
+}

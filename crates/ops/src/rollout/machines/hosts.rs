@@ -1,0 +1,302 @@
+//! Rolling hosts, which stay and get each new config in place.
+//!
+//! A host can fetch nothing, so the command first stages the binaries. It then hands the agent an assignment, which is
+//! a config with a random id. The agent validates the config by itself, and rolls back if the node is not healthy.
+
+use anyhow::{Context, Result, bail, ensure};
+use futures::future::join_all;
+use k8s_openapi::api::core::v1::Node;
+use kube::api::{Patch, PatchParams};
+use serde_json::json;
+use windlass_k8s::{NEEDS_UPDATE, call_if_found};
+use windlass_plan::roll::Mark;
+use windlass_protocol::{Assignment, AssignmentFailure, Report, Stage};
+use windlass_provider::Hosts;
+use windlass_retry::{Pace, Poller};
+use windlass_spec::{Instance, NodeConfig, Revision, SecretName};
+use windlass_state::documents::{self, ActiveRevisions};
+
+use super::launch::{self, NewMachine};
+use crate::health::of_report;
+use crate::keystore::{inventory, open};
+use crate::nodes::configs::Configs;
+use crate::nodes::records;
+use crate::nodes::revisions::active_revisions;
+use crate::rollout::context::{LeasedCluster, OUTAGE_TIMEOUT, RETRY_TIMEOUT, Roll};
+use crate::rollout::preview::outline::NodeUpdate;
+use crate::rollout::target::StepTarget;
+use crate::session::Session;
+use crate::wait::{OnWait, Wait, wait_until};
+
+/// All hosts get their binaries before the first is touched, so that no node is out of service during a transfer.
+pub(super) async fn stage_updates(
+    cluster: &LeasedCluster<'_>,
+    hosts: &dyn Hosts,
+    updates: &[NodeUpdate],
+) -> Result<()> {
+    let configs = Configs::new(cluster.session.state());
+    let revisions = active_revisions(cluster.session).await?;
+    let stage = async |update: &NodeUpdate| match revisions.target(&update.group) {
+        Some(target) => {
+            hosts
+                .stage(cluster.lock, &update.name, &*configs.get(target).await?)
+                .await
+        }
+        None => Ok(()),
+    };
+    let outcomes = join_all(
+        updates
+            .iter()
+            .filter(|update| update.in_place.is_some())
+            .map(&stage),
+    )
+    .await;
+    let errors: Vec<String> = outcomes
+        .into_iter()
+        .filter_map(Result::err)
+        .map(|error| format!("{error:#}"))
+        .collect();
+    ensure!(
+        errors.is_empty(),
+        "the roll has not begun: {}",
+        errors.join("\n")
+    );
+    Ok(())
+}
+
+/// Makes a host a node, with the config that a new machine of its group or etcd member would get.
+pub(super) async fn launch(
+    cluster: &LeasedCluster<'_>,
+    hosts: &dyn Hosts,
+    machine: NewMachine<'_>,
+    revisions: &ActiveRevisions,
+    configs: &Configs,
+) -> Result<()> {
+    let Instance {
+        name,
+        group,
+        etcd_member,
+        ..
+    } = machine.instance;
+    let revision = match etcd_member {
+        Some(member) => revisions.pins.get(member),
+        None => revisions.groups.get(group),
+    };
+    let config = configs
+        .get(revision.with_context(|| format!("{name} has no config"))?)
+        .await?;
+    hosts.stage(cluster.lock, name, &config).await?;
+    let assignment = new_assignment(cluster.session, &config, false).await?;
+    launch::launch(cluster, hosts, machine, Some(&assignment)).await
+}
+
+pub(super) async fn require_reachable(
+    cluster: &LeasedCluster<'_>,
+    name: &str,
+    on_wait: OnWait<'_>,
+) -> Result<()> {
+    read_report(cluster, name, on_wait).await?;
+    Ok(())
+}
+
+/// Returns once the host is healthy with its new config.
+pub(super) async fn update_in_place(
+    roll: &Roll<'_>,
+    hosts: &dyn Hosts,
+    target: &StepTarget,
+    on_wait: OnWait<'_>,
+) -> Result<()> {
+    let cluster = &roll.cluster;
+    let name = &target.instance.name;
+    let next = next_revision(roll, &target.instance).await?;
+    let config = roll.configs.get(&next).await?;
+    // A control plane's intermediate config is made by the roll, so neither copy of the state may have it yet.
+    for state in [&cluster.session.state(), &cluster.state] {
+        state
+            .create_once(&documents::node_config(&next), &*config)
+            .await?;
+    }
+    require_reachable(cluster, name, on_wait).await?;
+    hosts.stage(cluster.lock, name, &config).await?;
+
+    let assignment =
+        new_assignment(cluster.session, &config, target.has_replacement_reason).await?;
+    records::change(&cluster.state, name, |record| {
+        record.mark = Some(Mark::Validating);
+        record.granted = Some(next.clone());
+    })
+    .await?;
+    cluster.lease.confirm().await?;
+    hosts.assign(cluster.lock, name, &assignment).await?;
+    // An agent that restarts brings its API server back by itself.
+    roll.agent_client.cancel_step_down();
+
+    if let Some(setback) = await_validation(roll, name, &assignment.id, on_wait).await? {
+        if setback.has_gone_back {
+            records::change(&cluster.state, name, |record| {
+                record.mark = None;
+                record.granted.clone_from(&target.record.granted);
+            })
+            .await?;
+        }
+        bail!(describe_failure(&setback));
+    }
+    pin_config(roll, &target.instance, &next).await?;
+    // The Node stays, so its annotation would ask every later roll for the same update.
+    if target.has_replacement_reason && target.has_api {
+        remove_needs_update_annotation(roll, name, on_wait).await?;
+    }
+    // A request for a replacement names a generation, so the next one says that the request has been met.
+    records::change(&cluster.state, name, |record| record.generation += 1).await
+}
+
+/// A roll that was killed during [`update_in_place`] has left the pin to the roll that validates the host.
+pub(super) async fn pin_reported_config(roll: &Roll<'_>, target: &StepTarget) -> Result<()> {
+    match &target.revision {
+        Some(revision) => pin_config(roll, &target.instance, revision).await,
+        None => Ok(()),
+    }
+}
+
+/// A control plane is pinned to a config only once it runs that for good, since the pins decide how new a kubelet may be.
+async fn pin_config(roll: &Roll<'_>, instance: &Instance, revision: &Revision) -> Result<()> {
+    let Some(member) = &instance.etcd_member else {
+        return Ok(());
+    };
+    if roll.active_revisions().await?.pins.get(member) == Some(revision) {
+        return Ok(());
+    }
+    roll.change_active_revisions(|revisions| {
+        _ = revisions.pins.insert(member.clone(), revision.clone())
+    })
+    .await
+}
+
+async fn next_revision(roll: &Roll<'_>, instance: &Instance) -> Result<Revision> {
+    let revisions = roll.active_revisions().await?;
+    let next = match &instance.etcd_member {
+        Some(member) => {
+            roll.configs
+                .next_pin(&revisions, member, &instance.group)
+                .await?
+        }
+        None => revisions.groups.get(&instance.group).cloned(),
+    };
+    next.context("it has no config to change to")
+}
+
+async fn new_assignment(
+    session: &Session,
+    config: &NodeConfig,
+    restarts_all: bool,
+) -> Result<Assignment> {
+    let inventory = inventory(session).await?;
+    let version = config.secrets.get(&SecretName::DockerConfig);
+    let registry_logins = match inventory
+        .items()
+        .find(|item| Some(&item.version) == version)
+    {
+        Some(item) => Some(open(session, item).await?),
+        None => None,
+    };
+    Ok(Assignment {
+        id: Revision::from_random(windlass_pki::random()),
+        config: config.clone(),
+        registry_logins,
+        restarts_all,
+    })
+}
+
+/// Fails if the host stays unreachable.
+async fn read_report(
+    cluster: &LeasedCluster<'_>,
+    name: &str,
+    on_wait: OnWait<'_>,
+) -> Result<Option<Report>> {
+    let read = async || {
+        let Some(machine) = cluster.find_machine(name).await? else {
+            return Ok(None);
+        };
+        match machine.out_of_reach {
+            Some(fault) => bail!(Wait::HostUnreachable {
+                cause: fault.message
+            }),
+            None => Ok(machine.report),
+        }
+    };
+    wait_until(OUTAGE_TIMEOUT, on_wait, read).await
+}
+
+/// Waits for the agent's judgement of an assignment, and returns its failure if it has one. A host that rolls back is
+/// given time to serve again first.
+async fn await_validation(
+    roll: &Roll<'_>,
+    name: &str,
+    assignment: &Revision,
+    on_wait: OnWait<'_>,
+) -> Result<Option<AssignmentFailure>> {
+    let mut poller = Poller::new(roll.options.validation_timeout, Pace::Local);
+    loop {
+        let report = read_report(&roll.cluster, name, on_wait).await?;
+        let has_timed_out = poller.has_timed_out();
+        let wait = match report.filter(|report| report.assignment.as_ref() == Some(assignment)) {
+            None => Wait::ConfigNotReceived,
+            Some(report) => match &report.setback {
+                Some(setback) if !setback.has_gone_back || is_healthy(&report) || has_timed_out => {
+                    return Ok(Some(setback.clone()));
+                }
+                Some(setback) => Wait::HostRollingBack {
+                    cause: setback.cause.clone(),
+                },
+                None if !report.is_on_trial => return Ok(None),
+                // Without the API the agent's validation can never end, so it is enough that the config is in use.
+                None if roll.options.is_cloud_only && report.revision.is_some() => return Ok(None),
+                None => {
+                    let failure = of_report(name, &report).into_iter().next();
+                    Wait::HostValidating {
+                        problem: failure.map(|failure| failure.message),
+                    }
+                }
+            },
+        };
+        if has_timed_out {
+            bail!(wait);
+        }
+        on_wait(&wait);
+        poller.wait(&wait).await;
+    }
+}
+
+async fn remove_needs_update_annotation(
+    roll: &Roll<'_>,
+    name: &str,
+    on_wait: OnWait<'_>,
+) -> Result<()> {
+    let nodes = kube::Api::<Node>::all(roll.client.clone());
+    let patch = Patch::Merge(json!({ "metadata": { "annotations": { NEEDS_UPDATE: null } } }));
+    let remove =
+        async || Ok(call_if_found(nodes.patch(name, &PatchParams::default(), &patch)).await?);
+    wait_until(RETRY_TIMEOUT, on_wait, remove).await?;
+    Ok(())
+}
+
+fn is_healthy(report: &Report) -> bool {
+    report.stage == Stage::Running
+        && report
+            .services
+            .iter()
+            .all(|service| service.problem.is_none())
+}
+
+fn describe_failure(setback: &AssignmentFailure) -> String {
+    let outcome = if setback.has_gone_back {
+        "it went back to its last config"
+    } else {
+        "it has no config to go back to"
+    };
+    let mut text = format!("{}; {outcome}", setback.cause);
+    for line in &setback.log {
+        text += &format!("\n    | {line}");
+    }
+    text + "\nhint: correct or revert the manifest"
+}

@@ -1,0 +1,34 @@
+//! Rolling the machines that Windlass names, such as local containers.
+//!
+//! A roll terminates the machine and launches another under the same name. The new machine downloads its agent from
+//! the discovery prefix, and then fetches its own config.
+
+use anyhow::Result;
+use windlass_provider::NamedMachines;
+use windlass_state::documents::discovery;
+
+use super::launch::{self, NewMachine};
+use crate::rollout::context::LeasedCluster;
+
+/// The roll may be run by another Windlass than the last apply, so its agent may not be in the discovery prefix yet.
+pub(super) async fn prepare_launches(
+    cluster: &LeasedCluster<'_>,
+    machines: &dyn NamedMachines,
+    agent: &str,
+) -> Result<()> {
+    machines.check_can_launch().await?;
+    let binary = cluster.session.cache.agent_file()?;
+    Ok(cluster
+        .state
+        .discovery()
+        .put_file(&discovery::agent(agent), &binary)
+        .await?)
+}
+
+pub(super) async fn launch(
+    cluster: &LeasedCluster<'_>,
+    machines: &dyn NamedMachines,
+    machine: NewMachine<'_>,
+) -> Result<()> {
+    launch::launch(cluster, machines, machine, None).await
+}

@@ -1,0 +1,135 @@
+//! Rolling the machines of a cloud's scaling groups.
+//!
+//! A roll terminates a machine, and the cloud launches another under a name of its own choice. The roll waits until the
+//! group is full again, and takes the machine that it has not seen before for the replacement.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use windlass_plan::ResourceId;
+use windlass_plan::roll::Mark;
+use windlass_provider::{Machine, ScalingGroups};
+use windlass_spec::Lockfile;
+use windlass_state::documents::{self, JoinState, NodeRecord};
+
+use crate::rollout::context::{LeasedCluster, Roll};
+use crate::rollout::target::{StepOutcome, StepTarget};
+use crate::wait::{OnWait, Wait, wait_for_cloud};
+
+pub(in crate::rollout) async fn await_full_group(
+    groups: &dyn ScalingGroups,
+    lock: &Lockfile,
+    group: &str,
+    timeout: Duration,
+    on_wait: OnWait<'_>,
+) -> Result<()> {
+    let is_full = async || match groups.vacancy(lock, group).await? {
+        Some(vacancy) => bail!(Wait::GroupNotFull(vacancy)),
+        None => Ok(()),
+    };
+    wait_for_cloud(timeout, on_wait, is_full).await
+}
+
+/// A killed roll may have left a group short of a machine. The planner would not notice, because it knows a group only
+/// by the machines that it has.
+pub(super) async fn await_pending_replacements(
+    cluster: &LeasedCluster<'_>,
+    groups: &dyn ScalingGroups,
+    timeout: Duration,
+) -> Result<()> {
+    let records = documents::admissions(&cluster.state).await?;
+    let machines = cluster.list_machines().await?;
+    let on_wait = |wait: &Wait| cluster.session.ui.doing(&wait.to_string());
+    for (name, record) in &records {
+        let is_being_replaced = matches!(record.mark, Some(Mark::Terminating | Mark::Validating));
+        if is_being_replaced
+            && !machines
+                .iter()
+                .any(|machine| machine.instance.name == *name)
+        {
+            await_full_group(groups, cluster.lock, &record.group, timeout, &on_wait).await?;
+            cluster.state.remove(&documents::admission(name)).await?;
+            cluster
+                .lease
+                .settle(&ResourceId::instance(name).to_string())
+                .await?;
+        }
+    }
+    Ok(())
+}
+
+/// Finds the machine that takes the target's place, and marks it for validation. There is none if an autoscaler has
+/// shrunk the group meanwhile.
+pub(super) async fn await_replacement(
+    roll: &Roll<'_>,
+    groups: &dyn ScalingGroups,
+    target: &StepTarget,
+    on_wait: OnWait<'_>,
+) -> Result<StepOutcome> {
+    let cluster = &roll.cluster;
+    let instance = &target.instance;
+    let replacement = if target.record.is_surge {
+        Some(
+            groups
+                .launch_surge_node(cluster.lock, &instance.group)
+                .await?,
+        )
+    } else {
+        await_full_group(
+            groups,
+            cluster.lock,
+            &instance.group,
+            roll.options.validation_timeout,
+            on_wait,
+        )
+        .await?;
+        claim_new_machine(roll, &instance.group).await?
+    };
+
+    // The new record comes before the old one goes, so that a killed roll always leaves one of the two marks.
+    if let Some(name) = &replacement {
+        let validating = |stored: Option<NodeRecord>| {
+            Some(NodeRecord {
+                mark: Some(Mark::Validating),
+                member: instance.etcd_member.clone(),
+                is_surge: target.record.is_surge,
+                ..stored.unwrap_or_else(|| {
+                    NodeRecord::new(&instance.group, instance.role, JoinState::Closed)
+                })
+            })
+        };
+        cluster
+            .state
+            .update(&documents::admission(name), validating)
+            .await?;
+    }
+    cluster
+        .state
+        .remove(&documents::admission(&instance.name))
+        .await?;
+    Ok(replacement.map_or(StepOutcome::Done, |name| StepOutcome::MachineFound { name }))
+}
+
+/// Several machines of a group may be replaced at once, so each new machine is handed out only once.
+async fn claim_new_machine(roll: &Roll<'_>, group: &str) -> Result<Option<String>> {
+    let counts_toward_size = |machine: &Machine| {
+        machine.instance.group == group
+            && machine
+                .in_group
+                .as_ref()
+                .is_some_and(|in_group| !in_group.is_surge && !in_group.is_terminating)
+    };
+    for machine in roll
+        .cluster
+        .list_machines()
+        .await?
+        .into_iter()
+        .filter(counts_toward_size)
+    {
+        let name = machine.instance.name;
+        if roll.known_machines.borrow_mut().insert(name.clone()) {
+            return Ok(Some(name));
+        }
+    }
+    Ok(None)
+}

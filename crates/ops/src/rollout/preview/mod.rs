@@ -1,0 +1,149 @@
+//! What a roll would do, and what stands in its way. Nothing here writes anything.
+
+mod after_plan;
+mod describe;
+pub(super) mod outline;
+mod selection;
+mod warnings;
+
+use anyhow::{Result, bail};
+use windlass_plan::{Condition, ResourceKind};
+use windlass_provider::{Bastion, Machines, SelfHosted};
+use windlass_spec::{Cluster, Group, Lockfile, NodeConfig};
+use windlass_state::documents::ActiveRevisions;
+
+pub(crate) use self::after_plan::{forecast_removals, preview_roll_after_plan};
+use self::describe::describe_roll;
+pub use self::outline::{InPlace, NodeUpdate, RollPreview};
+use super::context::PlannedCluster;
+use super::options::{RollOptions, Selection};
+use crate::keystore::inventory;
+use crate::manifest::stored;
+use crate::nodes::configs::Configs;
+use crate::nodes::read_node_set;
+use crate::nodes::revisions::active_revisions;
+use crate::session::Session;
+
+/// Previews a roll toward what was applied last.
+pub async fn preview_roll(session: &Session, options: &RollOptions) -> Result<RollPreview> {
+    let lock = stored::lock(session).await?;
+    let revisions = active_revisions(session).await?;
+    let (cluster, _) = stored::manifest(session).await?.resolve(Some(&lock))?;
+    let backend = session.self_hosted(&lock)?;
+    let mut node_set = read_node_set(session, &lock).await?;
+    require_working_infrastructure(session, &backend, &lock).await?;
+    let bastions = list_bastions(&backend, &cluster, &lock, &options.selection).await?;
+
+    selection::require_valid(
+        session,
+        &cluster,
+        &revisions,
+        &node_set,
+        &bastions,
+        &options.selection,
+    )?;
+    let force = selection::request_replacements(
+        session,
+        &cluster,
+        &lock,
+        &mut node_set,
+        &bastions,
+        options,
+    )
+    .await?;
+    let has_unapplied_changes = options.selection.as_restart().is_none()
+        && has_unapplied_configs(session, &backend, &cluster, &lock, &revisions).await?;
+
+    let applied = PlannedCluster {
+        cluster: &cluster,
+        lock: &lock,
+        node_set: &node_set,
+        active_revisions: &revisions,
+        configs: &Configs::new(session.state()),
+    };
+    let mut preview = describe_roll(session, applied, options).await?;
+    if let Some(force) = force {
+        if force.is_resumed {
+            preview.warnings.push(format!(
+                "this goes on with the --force of {:.0}, and spares the nodes that it replaced",
+                force.roll.since
+            ));
+        }
+        preview.forced = Some(force.roll);
+    }
+    if has_unapplied_changes {
+        preview.warnings.push(
+            "the manifest has changes that are not applied, and are no part of this roll; `reconcile cluster` does both".into(),
+        );
+    }
+    preview.add_bastions(selection::select_bastions(
+        &bastions,
+        &preview.scope,
+        preview.forced.as_ref(),
+    ));
+    Ok(preview)
+}
+
+/// A new machine would not come up while, for instance, its network or its load balancer is broken.
+async fn require_working_infrastructure(
+    session: &Session,
+    backend: &SelfHosted,
+    lock: &Lockfile,
+) -> Result<()> {
+    let resources = match backend.machines {
+        Machines::Named(_) | Machines::Hosts(_) => {
+            backend.infrastructure.observe(lock).await?.resources
+        }
+        // Observing a cloud takes many calls, and its resources do not stop by themselves.
+        Machines::ScalingGroups(_) => return Ok(()),
+    };
+    for resource in resources
+        .iter()
+        .filter(|resource| resource.id.kind != ResourceKind::Instance)
+    {
+        if let Condition::NeedsRepair(cause) = &resource.condition {
+            bail!(
+                "{} needs repair: {cause}\nhint: run `windlass update cluster --name {} --yes` first",
+                resource.id,
+                session.name
+            );
+        }
+    }
+    Ok(())
+}
+
+/// The cloud is not asked if the cluster has no bastions, or the selection can't include one.
+async fn list_bastions(
+    backend: &SelfHosted,
+    cluster: &Cluster,
+    lock: &Lockfile,
+    selection: &Selection,
+) -> Result<Vec<Bastion>> {
+    let may_select_bastions = matches!(
+        selection,
+        Selection::Stale { .. } | Selection::Instance { .. }
+    );
+    match &backend.bastions {
+        Some(bastions) if may_select_bastions && !cluster.bastion_groups().is_empty() => {
+            bastions.list_bastions(lock).await
+        }
+        _ => Ok(Vec::new()),
+    }
+}
+
+async fn has_unapplied_configs(
+    session: &Session,
+    backend: &SelfHosted,
+    cluster: &Cluster,
+    lock: &Lockfile,
+    revisions: &ActiveRevisions,
+) -> Result<bool> {
+    let secrets = inventory(session).await?.current_secrets();
+    let mut cluster = cluster.clone();
+    windlass_addons::meet_needs_of_nodes(&mut cluster);
+    let differs = |group: &Group| {
+        let config = NodeConfig::new(&cluster, group, lock, backend.machine_traits, &secrets);
+        revisions.target(&group.name) != Some(&config.revision())
+    };
+    Ok(cluster.assets != lock.asset_settings || cluster.groups.iter().any(differs))
+}

@@ -1,0 +1,126 @@
+//! What an operator should know before a roll begins.
+
+use std::collections::{BTreeSet, HashMap};
+
+use anyhow::Result;
+use windlass_plan::nodes::StaleNode;
+use windlass_plan::roll::{Mark, NodeAction, Phase, PlannerInput};
+
+use super::outline::NodeUpdate;
+use crate::rollout::context::PlannedCluster;
+use crate::rollout::options::RollOptions;
+use crate::rollout::scope::Scope;
+
+pub(super) struct RollFacts<'a> {
+    pub planned: PlannedCluster<'a>,
+    pub options: &'a RollOptions,
+    pub scope: &'a Scope,
+    pub input: &'a PlannerInput,
+    pub order: &'a [NodeUpdate],
+    /// The stale nodes that the roll does not update.
+    pub left_stale: &'a HashMap<String, StaleNode>,
+    /// Whether a control plane keeps the old version, so that the workers can't get the new one.
+    pub configs_stay_held: bool,
+}
+
+pub(super) async fn collect(facts: &RollFacts<'_>) -> Result<Vec<String>> {
+    let RollFacts {
+        options,
+        scope,
+        input,
+        order,
+        left_stale,
+        ..
+    } = *facts;
+    let control_planes: Vec<&NodeUpdate> = order
+        .iter()
+        .take_while(|update| update.phase == Phase::ControlPlane)
+        .collect();
+    let mut warnings = Vec::new();
+
+    if let [only] = control_planes.as_slice()
+        && takes_the_api_down(facts, only)
+    {
+        warnings.push(format!(
+            "{} is the only control plane, so the API will be down during its turn; pods keep running",
+            only.name
+        ));
+    }
+    if is_minor_upgrade(facts).await? && control_planes.len() > 1 {
+        let verb = if control_planes[0].in_place.is_some() {
+            "changed"
+        } else {
+            "replaced"
+        };
+        warnings.push(format!(
+            "all control planes but the last are {verb} twice, so that no kubelet is newer than an API server"
+        ));
+    }
+    if facts.configs_stay_held && order.len() + left_stale.len() > control_planes.len() {
+        warnings.push("workers keep the old version until every control plane has rolled".into());
+    }
+    let groups_left_stale: BTreeSet<&String> =
+        left_stale.values().map(|node| &node.group).collect();
+    for group in groups_left_stale
+        .into_iter()
+        .filter(|group| !scope.may_replace_in(group))
+    {
+        warnings.push(format!(
+            "group {group} keeps its stale nodes, because its drainAndTerminate is false"
+        ));
+    }
+    for node in &input.nodes {
+        if node.is_selected
+            && node.mark == Some(Mark::Validating)
+            && node.action == NodeAction::Keep
+        {
+            warnings.push(format!(
+                "an earlier roll made {}, which must turn Ready first",
+                node.name
+            ));
+        }
+    }
+    let terminates_machines = options.selection.as_restart().is_none()
+        && order.iter().any(|update| update.in_place.is_none());
+    if options.is_cloud_only && terminates_machines {
+        warnings.push(
+            "--cloudonly ends machines with their pods on them, whatever their budgets say".into(),
+        );
+    }
+    Ok(warnings)
+}
+
+fn takes_the_api_down(facts: &RollFacts<'_>, control_plane: &NodeUpdate) -> bool {
+    facts.planned.cluster.etcd_members.len() == 1
+        && facts
+            .options
+            .selection
+            .as_restart()
+            .is_none_or(|restarting| restarting.steps_down)
+        && control_plane
+            .in_place
+            .as_ref()
+            .is_none_or(|in_place| in_place.steps_down)
+}
+
+/// Whether the roll takes a control plane to a newer minor version of Kubernetes.
+async fn is_minor_upgrade(facts: &RollFacts<'_>) -> Result<bool> {
+    let PlannedCluster {
+        lock,
+        active_revisions,
+        configs,
+        ..
+    } = facts.planned;
+    let pins = configs.of_pins(active_revisions).await?;
+    let has_older_pin = pins
+        .iter()
+        .any(|pin| pin.kubernetes_version.minor() < lock.kubernetes_version.minor());
+    let changes_a_version = facts.input.nodes.iter().any(|node| {
+        node.is_selected
+            && node
+                .control_plane
+                .as_ref()
+                .is_some_and(|control_plane| control_plane.needs_backup)
+    });
+    Ok(has_older_pin && changes_a_version && facts.options.selection.as_restart().is_none())
+}

@@ -1,0 +1,112 @@
+//! Removing instances for good, also while the API is down.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use windlass_plan::roll::Mark;
+use windlass_provider::TerminateRequest;
+use windlass_spec::Role;
+use windlass_state::Lease;
+
+use super::api_outage::await_api;
+use super::context::{LeasedCluster, OUTAGE_TIMEOUT};
+use super::driver::drive;
+use super::options::{DrainOptions, RollOptions, Selection};
+use super::scope::Scope;
+use crate::manifest::stored;
+use crate::nodes::node_set::NodeSet;
+use crate::nodes::{read_node_set, records};
+use crate::session::Session;
+
+/// A removal may have to wait for control planes that the same plan has just launched, however short `--drain-timeout` is.
+const MIN_VALIDATION_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// Drains the instances, takes them out of etcd and terminates them. This is a roll in which no machine is replaced.
+pub(crate) async fn remove_instances(
+    session: &Session,
+    names: HashSet<String>,
+    drain: DrainOptions,
+    lease: &Lease,
+) -> Result<()> {
+    let lock = stored::lock(session).await?;
+    let cluster = LeasedCluster::new(session, &lock, lease)?;
+    let mut node_set = read_node_set(session, &lock).await?;
+    let roles: Vec<Role> = names
+        .iter()
+        .filter_map(|name| node_set.node_records.get(name))
+        .map(|record| record.role)
+        .collect();
+    if roles.is_empty() {
+        return Ok(());
+    }
+    let validation_timeout = drain.timeout.max(MIN_VALIDATION_TIMEOUT);
+    // A control plane does not wait for the API here, because it may be why the API is down. The planner decides.
+    if !roles.contains(&Role::ControlPlane) {
+        // Even with --cloudonly, a short outage is no reason to skip the check of the volumes.
+        let timeout = if drain.is_cloud_only {
+            OUTAGE_TIMEOUT
+        } else {
+            validation_timeout
+        };
+        if let Err(cause) = await_api(session, &lock, timeout).await {
+            return remove_without_api(&cluster, &node_set, &names, drain, &cause).await;
+        }
+        node_set.set_machines(cluster.list_machines().await?);
+    }
+    let options = RollOptions {
+        selection: Selection::Removal(names),
+        is_cloud_only: drain.is_cloud_only,
+        deletes_node_volumes: drain.deletes_node_volumes,
+        drain_timeout: drain.timeout,
+        validation_timeout,
+        ..RollOptions::default()
+    };
+    drive(cluster, node_set, &Scope::new(&options), &options).await
+}
+
+/// Terminates workers, and leaves their records marked, so that a later command deletes their Nodes.
+async fn remove_without_api(
+    cluster: &LeasedCluster<'_>,
+    node_set: &NodeSet,
+    names: &HashSet<String>,
+    drain: DrainOptions,
+    cause: &anyhow::Error,
+) -> Result<()> {
+    for (name, record) in node_set
+        .node_records
+        .iter()
+        .filter(|(name, _)| names.contains(*name))
+    {
+        let has_machine = node_set.machines.contains_key(name);
+        if has_machine && !drain.is_cloud_only {
+            bail!(
+                "{name} was kept, because it can't be drained: {cause:#}\n\
+                 hint: `windlass status --name {cluster}` says what is wrong with the API\n\
+                 hint: `windlass update cluster --name {cluster} --cloudonly --yes` removes it without a drain, and without a check of its volumes",
+                cluster = cluster.session.name
+            );
+        }
+        let how = if has_machine {
+            "goes without a drain"
+        } else {
+            "has no machine"
+        };
+        cluster.session.ui.warn(&format!(
+            "warning: {name} {how}, and its Node stays until a later `up`: {cause:#}"
+        ));
+        records::set_mark(&cluster.state, name, record, Mark::Removing).await?;
+        cluster.lease.confirm().await?;
+        let request = TerminateRequest {
+            name,
+            seen_at: None,
+            is_replaced: false,
+        };
+        cluster
+            .backend
+            .machines
+            .terminate(cluster.lock, request)
+            .await?;
+    }
+    Ok(())
+}

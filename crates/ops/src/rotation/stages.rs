@@ -1,0 +1,191 @@
+//! What must happen inside the cluster once all nodes have reached a stage, and before the next stage begins.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use kube::api::{ApiResource, ListParams, ObjectMeta, Patch, PatchParams, PostParams};
+use kube::{Api, ResourceExt};
+use serde_json::json;
+use windlass_k8s::{call, call_if_found, list_where};
+use windlass_pki::Rotated;
+use windlass_spec::{Lockfile, Role};
+use windlass_state::Lease;
+use windlass_state::documents::RotationStage;
+
+use super::{ca_bundle, pods, storage};
+use crate::api_client::api;
+use crate::keystore::{change_inventory, inventory, keyring};
+use crate::rollout::{Restarting, RollOptions, Selection, preview_roll, roll};
+use crate::session::Session;
+use crate::wait::{Wait, wait_until};
+
+/// A client that uses client-go reads its token again within a minute.
+const TOKEN_REREAD_TIME: Duration = Duration::from_secs(75);
+
+pub(super) struct StageWork<'a> {
+    pub session: &'a Session,
+    pub lock: &'a Lockfile,
+    pub options: &'a RollOptions,
+    pub lease: &'a Lease,
+}
+
+impl StageWork<'_> {
+    pub async fn run(&self, what: Rotated, stage: RotationStage) -> Result<()> {
+        // The client is made anew for each stage, because its certificate must be from the CA that now signs.
+        let client = api(self.session, self.lock).await?;
+        match (what, stage) {
+            (Rotated::Ca, RotationStage::TrustBoth) => self.give_pods_both_cas(&client).await,
+            (Rotated::Ca, RotationStage::DropOld) => reset_aggregated_api_trust(&client).await,
+            (Rotated::ServiceAccountKey, RotationStage::Switch) => self.renew_tokens(&client).await,
+            (Rotated::EncryptionKey, RotationStage::Switch) => self.rewrite_secrets(&client).await,
+            _ => Ok(()),
+        }
+    }
+
+    async fn give_pods_both_cas(&self, client: &kube::Client) -> Result<()> {
+        let bundle = keyring(self.session).await?.bundle();
+        let on_wait = |wait: &Wait| self.session.ui.waiting(wait);
+        ca_bundle::await_published(client, &bundle, self.options.validation_timeout, &on_wait)
+            .await?;
+        let reached_at = self.stage_reached_at(client).await?;
+        pods::restart_older(
+            client,
+            reached_at,
+            self.options.drain_timeout,
+            self.lease,
+            &on_wait,
+        )
+        .await
+    }
+
+    async fn renew_tokens(&self, client: &kube::Client) -> Result<()> {
+        let rotation = inventory(self.session).await?.rotation;
+        if rotation.is_some_and(|rotation| rotation.reached_at.is_none()) {
+            // A kubelet that starts gets each of its pods a new token. kube-proxy restarts too: it backs off for up to
+            // a minute after the only API server's restarts, and would go on sending to the pods that are deleted.
+            let mut workers = Restarting::service("kubelet", Vec::new());
+            workers.roles = vec![Role::Node];
+            workers.request.units.push("kube-proxy.service".into());
+            restart_nodes(self.session, workers, self.options, self.lease).await?;
+            clear_token_secrets(client).await?;
+        }
+        let reached_at = self.stage_reached_at(client).await?;
+        let on_wait = |wait: &Wait| self.session.ui.waiting(wait);
+        pods::restart_older(
+            client,
+            reached_at,
+            self.options.drain_timeout,
+            self.lease,
+            &on_wait,
+        )
+        .await?;
+
+        let have_reread = async || {
+            let not_restarted = pods::list_api_clients(client).await?.without_controller;
+            if let Some(pod) = not_restarted.first()
+                && api_time(client).await? <= reached_at + TOKEN_REREAD_TIME
+            {
+                bail!(Wait::TokenNotReread { pod: pod.clone() });
+            }
+            Ok(())
+        };
+        wait_until(2 * TOKEN_REREAD_TIME, &on_wait, have_reread).await
+    }
+
+    async fn rewrite_secrets(&self, client: &kube::Client) -> Result<()> {
+        let count =
+            storage::rewrite(client, &ApiResource::erase::<Secret>(&()), Some(self.lease)).await?;
+        self.session.ui.warn(&format!("rewrote {count} Secrets"));
+        Ok(())
+    }
+
+    /// When the stage was first found reached. The time is stored, so that a second command leaves alone the pods that
+    /// the first has restarted.
+    async fn stage_reached_at(&self, client: &kube::Client) -> Result<Timestamp> {
+        let now = api_time(client).await?;
+        change_inventory(self.session, |inventory| {
+            if let Some(rotation) = &mut inventory.rotation {
+                rotation.reached_at.get_or_insert(now);
+            }
+        })
+        .await?;
+        let rotation = inventory(self.session).await?.rotation;
+        Ok(rotation
+            .and_then(|rotation| rotation.reached_at)
+            .unwrap_or(now))
+    }
+}
+
+pub(super) async fn restart_nodes(
+    session: &Session,
+    restarting: Restarting,
+    options: &RollOptions,
+    lease: &Lease,
+) -> Result<()> {
+    let options = RollOptions {
+        selection: Selection::Restart(restarting),
+        ..options.clone()
+    };
+    let preview = preview_roll(session, &options).await?;
+    Box::pin(roll(session, &preview, &options, lease)).await
+}
+
+/// API servers only ever add CAs to this ConfigMap, so aggregated API servers would go on accepting the old CA's
+/// clients. Once it is deleted, the API servers write it again with the current CAs.
+async fn reset_aggregated_api_trust(client: &kube::Client) -> Result<()> {
+    let config_maps = Api::<ConfigMap>::namespaced(client.clone(), "kube-system");
+    call_if_found(config_maps.delete("extension-apiserver-authentication", &Default::default()))
+        .await?;
+    Ok(())
+}
+
+/// The Secrets that hold a service account token which never expires.
+pub(super) async fn list_token_secrets(client: &kube::Client) -> Result<Vec<Secret>> {
+    let of_service_accounts =
+        ListParams::default().fields("type=kubernetes.io/service-account-token");
+    Ok(list_where(
+        &Api::<Secret>::all(client.clone()),
+        of_service_accounts,
+        |_| true,
+    )
+    .await?)
+}
+
+/// The controller manager fills in a missing token, and signs it with the new key.
+async fn clear_token_secrets(client: &kube::Client) -> Result<()> {
+    let without_token = Patch::Merge(json!({ "data": { "token": null } }));
+    for secret in list_token_secrets(client).await? {
+        let secrets =
+            Api::<Secret>::namespaced(client.clone(), &secret.namespace().unwrap_or_default());
+        call_if_found(secrets.patch(&secret.name_any(), &PatchParams::default(), &without_token))
+            .await?;
+    }
+    Ok(())
+}
+
+/// Reads the clock that stamps the pods, which may differ from this host's, from a dry run that creates an object.
+async fn api_time(client: &kube::Client) -> Result<Timestamp> {
+    let config_maps = Api::<ConfigMap>::namespaced(client.clone(), "kube-system");
+    let metadata = ObjectMeta {
+        generate_name: Some("windlass-".into()),
+        ..ObjectMeta::default()
+    };
+    let dry_run = PostParams {
+        dry_run: true,
+        ..PostParams::default()
+    };
+    let created = call(config_maps.create(
+        &dry_run,
+        &ConfigMap {
+            metadata,
+            ..ConfigMap::default()
+        },
+    ))
+    .await?;
+    Ok(created
+        .creation_timestamp()
+        .context("the API gives no time")?
+        .0)
+}

@@ -1,0 +1,152 @@
+//! The context of one command: its cluster, its store, its platform and its operator.
+
+mod ui;
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::rc::Rc;
+
+use anyhow::{Result, anyhow};
+use windlass_assets::Cache;
+use windlass_pki::Keyring;
+use windlass_pki::kubeconfig::Kubeconfigs;
+use windlass_provider::{Backend, NodeStorage, ProviderContext, SelfHosted, node_storage_in_store};
+use windlass_spec::{ClusterName, Lockfile, Platform, Secret};
+use windlass_state::{Author, Prefix, Store, documents};
+
+pub use self::ui::Ui;
+
+type BuildBackend = dyn Fn(Platform, &ProviderContext) -> Result<Backend>;
+
+/// Operations are functions that take a session. It remembers only what must not be asked for twice, so it must not
+/// outlive its command.
+pub struct Session {
+    pub store: Store,
+    pub name: ClusterName,
+    pub cache: Cache,
+    pub kubeconfigs: Kubeconfigs,
+    pub ui: Rc<dyn Ui>,
+    pub author: Author,
+    /// One more place to look for backups, from `--backup-store`.
+    pub backup_store: Option<String>,
+    build_backend: Rc<BuildBackend>,
+    /// A cluster has one platform, but a command may learn it from the manifest, from the lockfile or from a backup.
+    backends: RefCell<Vec<(Platform, Rc<Backend>)>>,
+    /// The operator is asked for the passphrase only once.
+    pub(crate) passphrase: OnceCell<Secret>,
+    /// Opening the keyring costs a key derivation or a call to a KMS.
+    pub(crate) keyring: RefCell<Option<Keyring>>,
+    /// Whether this command has come as far as syncing the keys, which every apply and roll does. From then on it
+    /// leaves a checkpoint even if it fails.
+    pub(crate) has_changed_machines: Cell<bool>,
+}
+
+impl Session {
+    /// `build_backend` is called when an operation first needs the cluster's platform.
+    pub fn new(
+        store: Store,
+        name: ClusterName,
+        cache: Cache,
+        kubeconfigs: Kubeconfigs,
+        ui: Rc<dyn Ui>,
+        build_backend: impl Fn(Platform, &ProviderContext) -> Result<Backend> + 'static,
+        author: Author,
+    ) -> Self {
+        Self {
+            store,
+            name,
+            cache,
+            kubeconfigs,
+            ui,
+            author,
+            backup_store: None,
+            build_backend: Rc::new(build_backend),
+            backends: RefCell::default(),
+            passphrase: OnceCell::new(),
+            keyring: RefCell::default(),
+            has_changed_machines: Cell::default(),
+        }
+    }
+
+    /// A session for the same store and name that remembers nothing, for work on the next cluster of that name.
+    pub(crate) fn renewed(&self, ui: Rc<dyn Ui>) -> Self {
+        let build_backend = self.build_backend.clone();
+        Self::new(
+            self.store.clone(),
+            self.name.clone(),
+            self.cache.clone(),
+            self.kubeconfigs.clone(),
+            ui,
+            move |platform, context| build_backend(platform, context),
+            self.author.clone(),
+        )
+    }
+
+    /// The cluster's documents in the state store.
+    pub fn state(&self) -> Prefix {
+        self.store.cluster(&self.name)
+    }
+
+    /// There is no lockfile until the first apply.
+    pub async fn stored_lock(&self) -> Result<Option<Lockfile>> {
+        Ok(documents::stored_lock(&self.state()).await?)
+    }
+
+    pub fn context(&self) -> ProviderContext {
+        ProviderContext {
+            name: self.name.clone(),
+            store: self.store.clone(),
+            cache: self.cache.clone(),
+            ui: self.ui.clone(),
+        }
+    }
+
+    /// Always returns the same backend, so the parts that carry out a plan are those that made it.
+    pub(crate) fn backend(&self, platform: Platform) -> Result<Rc<Backend>> {
+        let mut backends = self.backends.borrow_mut();
+        if let Some((_, backend)) = backends
+            .iter()
+            .find(|(built_for, _)| *built_for == platform)
+        {
+            return Ok(backend.clone());
+        }
+        let backend = self.separate_backend(platform)?;
+        backends.push((platform, backend.clone()));
+        Ok(backend)
+    }
+
+    /// A backend is bound to the id and the region of the first cluster that it is asked about. So a deleted cluster
+    /// of the same name needs its own.
+    pub(crate) fn separate_backend(&self, platform: Platform) -> Result<Rc<Backend>> {
+        Ok(Rc::new((self.build_backend)(platform, &self.context())?))
+    }
+
+    /// Drops what the backend has cached, for a command that watches while others change the cluster.
+    pub fn forget_backend(&mut self) {
+        self.backends.get_mut().clear();
+    }
+
+    /// For an operation that needs the machines or their agents.
+    pub(crate) fn self_hosted(&self, lock: &Lockfile) -> Result<SelfHosted> {
+        Ok(self.backend(lock.platform)?.self_hosted()?.clone())
+    }
+
+    /// A managed cluster has no agents, but its backups and dumps are looked for where a cloud's would be.
+    pub(crate) fn node_storage(&self, lock: &Lockfile) -> Result<NodeStorage> {
+        let storage = self.backend(lock.platform)?.node_storage(lock);
+        Ok(storage.unwrap_or_else(|| node_storage_in_store(&self.store, &self.name, lock)))
+    }
+
+    /// The state as the machines see it, with all that they write.
+    pub(crate) fn machines_state(&self, lock: &Lockfile) -> Result<Prefix> {
+        let copy = self.node_storage(lock)?.copy;
+        Ok(copy.unwrap_or_else(|| self.state()))
+    }
+
+    pub(crate) fn not_found(&self) -> anyhow::Error {
+        anyhow!(
+            "there is no cluster {} in {}\nhint: `windlass get clusters` lists those that are",
+            self.name,
+            self.store
+        )
+    }
+}

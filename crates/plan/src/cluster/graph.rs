@@ -1,0 +1,164 @@
+//! The phase that adds Windlass's own resources to the provider's, and orders them:
+//!
+//! ```text
+//! keys -> config ----> key sync --+--> the provider's other resources, and the instances
+//!     node storage --> agent -----+
+//! ```
+//!
+//! So no machine starts before its keys, its config and its agent are where it will look for them.
+
+use serde_json::json;
+use windlass_spec::{Cluster, Instance};
+
+use super::keys::key_properties;
+use super::snapshot::{Resources, SelfHostedSnapshot};
+use crate::kind::ResourceKind;
+use crate::resource::{Condition, Desired, Observed, ResourceId};
+use crate::revisions::ActiveRevisions;
+
+/// The resource `agent` is named by this many digits of the binary's checksum.
+const AGENT_NAME_LENGTH: usize = 12;
+
+pub(super) struct Graph<'a> {
+    pub cluster: &'a Cluster,
+    pub snapshot: &'a SelfHostedSnapshot,
+    pub next: &'a ActiveRevisions,
+    pub outdated_agents: &'a [Instance],
+}
+
+impl Graph<'_> {
+    /// `observed` has the provider's resources, after the review of its instances.
+    pub fn build(&self, mut observed: Vec<Observed>) -> Resources {
+        let mut desired = self.desired();
+        if !self.outdated_agents.is_empty() {
+            self.add_agent_update(&mut desired, &mut observed);
+        }
+        let snapshot = self.snapshot;
+        observed.extend(snapshot.keys.clone());
+        observed.extend(self.observed_key_sync());
+        if snapshot.is_agent_available {
+            observed.push(Observed::new(self.agent_id(), json!({})));
+        }
+        if let Some(active) = &snapshot.active_revisions {
+            observed.push(Observed::new(self.id(ResourceKind::Config), json!(active)));
+        }
+        Resources { desired, observed }
+    }
+
+    fn desired(&self) -> Vec<Desired> {
+        let settings = &self.cluster.keys;
+        let node_storage = &self.snapshot.node_storage;
+        let (storage, others): (Vec<&Desired>, Vec<&Desired>) = self
+            .snapshot
+            .resources
+            .desired
+            .iter()
+            .partition(|resource| node_storage.contains(&resource.id));
+
+        let keys = Desired::new(
+            self.id(ResourceKind::Keys),
+            key_properties(
+                settings.key_store.as_deref(),
+                settings.kms_key.as_deref(),
+                settings.has_passphrase,
+            ),
+            "the authorities, and the keys for tokens and Secrets",
+        );
+        let config = Desired::new(
+            self.id(ResourceKind::Config),
+            json!(self.next),
+            "the node configs and the core addons",
+        );
+        let agent = Desired::new(
+            self.agent_id(),
+            json!({}),
+            "this program, which new machines run as their agent",
+        );
+        let key_sync = Desired::new(
+            self.id(ResourceKind::KeySync),
+            json!({}),
+            "the control planes' own copy of the keys",
+        );
+
+        let mut desired = vec![keys, config.needs([self.id(ResourceKind::Keys)])];
+        desired.extend(storage.into_iter().cloned());
+        desired.push(agent.needs(node_storage.clone()));
+        desired.push(
+            key_sync
+                .needs(node_storage.clone())
+                .needs([self.id(ResourceKind::Config)]),
+        );
+        for resource in others {
+            desired.push(resource.clone().needs(self.machine_prerequisites()));
+        }
+        desired
+    }
+
+    /// The step `agents` updates the agents of running machines in place. It comes before any instance's step, so that
+    /// a new machine never joins through a control plane whose agent is older than its own.
+    fn add_agent_update(&self, desired: &mut Vec<Desired>, observed: &mut Vec<Observed>) {
+        let id = self.id(ResourceKind::Agents);
+        for resource in desired.iter_mut() {
+            if resource.id.kind == ResourceKind::Instance {
+                resource.needs.push(id.clone());
+            }
+        }
+        let update = Desired::new(id.clone(), json!({}), "the agents of the running nodes");
+        desired.push(update.needs(self.machine_prerequisites()));
+
+        let names: Vec<&str> = self
+            .outdated_agents
+            .iter()
+            .map(|instance| instance.name.as_str())
+            .collect();
+        let reason = format!(
+            "the agent of {} is another Windlass, and is replaced in place",
+            names.join(", ")
+        );
+        observed.push(Observed::new(id, json!({})).condition(Condition::NeedsRepair(reason)));
+    }
+
+    fn observed_key_sync(&self) -> Option<Observed> {
+        let snapshot = self.snapshot;
+        let receipt = snapshot.key_sync_receipt.as_ref()?;
+        // Storage that the plan creates, such as that of a new host, is empty whatever the receipt says.
+        let exists = |id: &ResourceId| {
+            snapshot
+                .resources
+                .observed
+                .iter()
+                .any(|resource| resource.id == *id)
+        };
+        let is_current = *receipt
+            == snapshot
+                .synced_keys
+                .receipt(&snapshot.lock, Some(self.next))
+            && snapshot.node_storage.iter().all(exists);
+        let key_sync = Observed::new(self.id(ResourceKind::KeySync), json!({}));
+        if is_current {
+            return Some(key_sync);
+        }
+        Some(key_sync.condition(Condition::NeedsRepair(
+            "the machines' copy is behind the store".into(),
+        )))
+    }
+
+    fn machine_prerequisites(&self) -> [ResourceId; 2] {
+        [self.id(ResourceKind::KeySync), self.agent_id()]
+    }
+
+    fn agent_id(&self) -> ResourceId {
+        let name: String = self
+            .snapshot
+            .agent_checksum
+            .chars()
+            .take(AGENT_NAME_LENGTH)
+            .collect();
+        ResourceId::new(ResourceKind::Agent, name)
+    }
+
+    /// A cluster has one resource of each of Windlass's other kinds, under its own name.
+    fn id(&self, kind: ResourceKind) -> ResourceId {
+        ResourceId::new(kind, &self.cluster.name)
+    }
+}

@@ -1,0 +1,38 @@
+//! The planner's output.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+use windlass_spec::{Architecture, Instance};
+
+use crate::configs::ConfigSet;
+use crate::nodes::{NodeState, StaleNode};
+use crate::revisions::{ActiveRevisions, AgentBuild};
+use crate::steps::Plan;
+use crate::upgrade::Finding;
+
+#[derive(Debug, Clone)]
+pub struct ClusterPlan {
+    pub plan: Plan,
+    /// What the pre-flight checks say about a change of versions.
+    pub findings: Vec<Finding>,
+    /// The nodes that need a roll after the plan is applied.
+    pub stale_nodes: Vec<StaleNode>,
+    /// A managed cluster has none, because its cloud configures the nodes.
+    pub nodes: Option<NodePlan>,
+}
+
+/// What the steps `config` and `agents` write, and what a roll after the plan starts from.
+#[derive(Debug, Clone)]
+pub struct NodePlan {
+    pub active_revisions: ActiveRevisions,
+    /// It has every config that `active_revisions` names.
+    pub configs: ConfigSet,
+    /// Every addon list that `active_revisions` names.
+    pub addon_lists: Vec<Vec<Value>>,
+    /// The nodes that the plan neither deletes nor replaces.
+    pub kept_nodes: Vec<NodeState>,
+    pub wanted_agents: BTreeMap<Architecture, AgentBuild>,
+    /// The instances whose agent the step `agents` updates, control planes first.
+    pub outdated_agents: Vec<Instance>,
+}

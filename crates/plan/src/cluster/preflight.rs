@@ -1,0 +1,136 @@
+//! The phase that checks a change of versions against what the cluster runs.
+
+use std::collections::BTreeSet;
+
+use windlass_spec::{Cluster, NodeConfig};
+
+use super::revisions::running_revisions;
+use super::snapshot::{SelfHostedSnapshot, UpgradeQuestion};
+use super::targets::Targets;
+use crate::configs::{ConfigSet, MissingConfig};
+use crate::revisions::ActiveRevisions;
+use crate::upgrade::{Check, Finding, NodeFacts, Upgrade};
+
+/// The API is asked only about a version that no active config has yet. Otherwise something that it says could strand
+/// an upgrade halfway.
+pub(super) fn question(
+    cluster: &Cluster,
+    snapshot: &SelfHostedSnapshot,
+    configs: &ConfigSet,
+) -> Result<Option<UpgradeQuestion>, MissingConfig> {
+    let Some(running) = running_revisions(snapshot) else {
+        return Ok(None);
+    };
+    let control_planes = control_plane_configs(snapshot, running, configs)?;
+    let Some(oldest) = control_planes
+        .iter()
+        .map(|config| &config.kubernetes_version)
+        .min()
+    else {
+        return Ok(None);
+    };
+    for revision in running.revisions() {
+        if configs.get(revision)?.kubernetes_version == cluster.kubernetes_version {
+            return Ok(None);
+        }
+    }
+    Ok(Some(UpgradeQuestion {
+        from: oldest.clone(),
+        to: cluster.kubernetes_version.clone(),
+        api_servers: running.pins.len(),
+    }))
+}
+
+pub(super) fn findings(
+    cluster: &Cluster,
+    snapshot: &SelfHostedSnapshot,
+    targets: &Targets,
+    configs: &ConfigSet,
+) -> Result<Vec<Finding>, MissingConfig> {
+    let Some(running) = running_revisions(snapshot) else {
+        return Ok(Vec::new());
+    };
+    let pins = control_plane_configs(snapshot, running, configs)?;
+    if pins.is_empty() {
+        return Ok(Vec::new());
+    }
+    let mut target_configs = Vec::new();
+    for revision in targets.configs.values() {
+        target_configs.push(&**configs.get(revision)?);
+    }
+    let members: BTreeSet<&String> = cluster.etcd_members.values().collect();
+    let upgrade = Upgrade {
+        pins,
+        targets: target_configs,
+        changes_members: !running.pins.keys().eq(members),
+        nodes: &node_facts(snapshot, running, configs)?,
+    };
+    let mut findings = snapshot.upgrade_answer.findings.clone();
+    findings.extend(upgrade.findings());
+    if question(cluster, snapshot, configs)?.is_some() {
+        findings.extend(unsupported_addons(cluster));
+    }
+    sort(&mut findings);
+    Ok(findings)
+}
+
+/// Puts the findings that require action first.
+pub(super) fn sort(findings: &mut [Finding]) {
+    findings.sort_by_key(|finding| (!finding.required, finding.check));
+}
+
+/// A control plane that is updated in place runs its new config before its pin moves, so both count.
+fn control_plane_configs<'a>(
+    snapshot: &SelfHostedSnapshot,
+    running: &ActiveRevisions,
+    configs: &'a ConfigSet,
+) -> Result<Vec<&'a NodeConfig>, MissingConfig> {
+    let mut found: Vec<&NodeConfig> = Vec::new();
+    for pin in running.pins.values() {
+        found.push(configs.get(pin)?);
+    }
+    for node in &snapshot.nodes {
+        if node.instance.etcd_member.is_some()
+            && let Some(revision) = node.revision(running)
+            && !running.pins.values().any(|pin| pin == revision)
+        {
+            found.push(configs.get(revision)?);
+        }
+    }
+    Ok(found)
+}
+
+fn node_facts(
+    snapshot: &SelfHostedSnapshot,
+    running: &ActiveRevisions,
+    configs: &ConfigSet,
+) -> Result<Vec<NodeFacts>, MissingConfig> {
+    let containerd_versions = &snapshot.upgrade_answer.containerd_versions;
+    let mut facts = Vec::new();
+    for node in &snapshot.nodes {
+        let kubelet = match node.revision(running) {
+            Some(revision) => Some(configs.get(revision)?.kubelet().clone()),
+            None => None,
+        };
+        facts.push(NodeFacts {
+            group: node.instance.group.clone(),
+            kubelet,
+            has_cgroup_v1: node
+                .machine
+                .as_ref()
+                .is_some_and(|machine| machine.has_cgroup_v1),
+            containerd: containerd_versions.get(&node.instance.name).cloned(),
+        });
+    }
+    Ok(facts)
+}
+
+/// The addons whose makers do not support the new version of Kubernetes.
+fn unsupported_addons(cluster: &Cluster) -> impl Iterator<Item = Finding> {
+    windlass_addons::addons(cluster, cluster.kubernetes_version.minor())
+        .into_iter()
+        .filter_map(|addon| addon.doubt)
+        .map(|doubt| {
+            Finding::new(Check::Addons, doubt.message, doubt.fix).required_if(doubt.is_certain)
+        })
+}

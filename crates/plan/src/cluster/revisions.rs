@@ -1,0 +1,145 @@
+//! The phases that choose the next [`ActiveRevisions`]: which configs and addons take effect now, and which wait for
+//! a roll.
+//!
+//! Take an upgrade from 1.34 to 1.35. The apply leaves each control plane pinned to its 1.34 config, and the roll moves
+//! the pins one by one. A worker that joined meanwhile with a 1.35 kubelet would be newer than an API server, which
+//! Kubernetes does not support. So the workers' 1.35 configs, and the addons for 1.35, are held until the last pin has
+//! moved.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+use windlass_addons::Release;
+use windlass_spec::{Cluster, Revision, Role};
+
+use super::error::Error;
+use super::snapshot::SelfHostedSnapshot;
+use super::targets::{Targets, addon_list};
+use crate::configs::{ConfigSet, MissingConfig};
+use crate::etcd::Phase;
+use crate::nodes::{NodeState, rely_on_addons};
+use crate::revisions::{ActiveRevisions, HeldAddons};
+use crate::skew;
+
+/// The active revisions, if a cluster has run with them.
+///
+/// Pins protect etcd's data. Before etcd has first started, and between the two halves of a restore, there is no data
+/// to protect, so the control planes go straight to their groups' configs.
+pub(super) fn running_revisions(snapshot: &SelfHostedSnapshot) -> Option<&ActiveRevisions> {
+    let has_control_plane = snapshot
+        .nodes
+        .iter()
+        .flat_map(|node| &node.machine)
+        .any(|machine| machine.instance.role == Role::ControlPlane);
+    let restore_record = snapshot
+        .stored_etcd_record
+        .as_ref()
+        .filter(|record| record.backup.is_some());
+    let awaits_first_member = [snapshot.etcd_record.as_ref(), restore_record]
+        .into_iter()
+        .flatten()
+        .any(|record| record.phase == Phase::Unclaimed);
+    if awaits_first_member && !has_control_plane {
+        return None;
+    }
+    snapshot.active_revisions.as_ref()
+}
+
+/// An existing pin never moves here. A member that has left the manifest keeps its pin until it has left etcd, because
+/// its machine may have to start again before then.
+pub(super) fn choose_pins(
+    cluster: &Cluster,
+    nodes: &[NodeState],
+    targets: &Targets,
+    running: Option<&ActiveRevisions>,
+) -> BTreeMap<String, Revision> {
+    let existing_pin = |member: &String| running.and_then(|running| running.pins.get(member));
+    let mut pins = BTreeMap::new();
+    for member in nodes.iter().flat_map(|node| &node.instance.etcd_member) {
+        if let Some(pin) = existing_pin(member) {
+            pins.insert(member.clone(), pin.clone());
+        }
+    }
+    for instance in cluster.instances() {
+        if let Some(member) = instance.etcd_member {
+            let pin = existing_pin(&member).unwrap_or(&targets.configs[&instance.group]);
+            pins.insert(member, pin.clone());
+        }
+    }
+    pins
+}
+
+/// Holds the workers' new configs back while any pin is older than the manifest's version. Until then a group keeps
+/// its present config, and a new group gets its own settings with the oldest control plane's binaries.
+pub(super) fn hold_worker_configs(
+    cluster: &Cluster,
+    targets: &Targets,
+    running: Option<&ActiveRevisions>,
+    configs: &mut ConfigSet,
+    next: &mut ActiveRevisions,
+) -> Result<(), MissingConfig> {
+    let pins = configs.of_pins(next)?;
+    let oldest = pins
+        .into_iter()
+        .min_by(|a, b| a.kubernetes_version.cmp(&b.kubernetes_version));
+    let Some(oldest) = oldest.cloned() else {
+        return Ok(());
+    };
+    if !skew::holds_workers(&cluster.kubernetes_version, [&oldest.kubernetes_version]) {
+        return Ok(());
+    }
+    for group in cluster
+        .groups
+        .iter()
+        .filter(|group| group.role == Role::Node)
+    {
+        let target = &targets.configs[&group.name];
+        let interim = match running.and_then(|running| running.groups.get(&group.name)) {
+            Some(present) => present.clone(),
+            None => {
+                let config = configs.get(target)?.with_programs_of(&oldest);
+                configs.add(config)
+            }
+        };
+        next.groups.insert(group.name.clone(), interim);
+        next.held.insert(group.name.clone(), target.clone());
+    }
+    Ok(())
+}
+
+/// Holds the new addon list back while an API server is of an older minor version, or while a node relies on a release
+/// that the list changes. Returns the list that is in effect until then, if that is another.
+pub(super) fn hold_addons(
+    cluster: &Cluster,
+    snapshot: &SelfHostedSnapshot,
+    targets: &Targets,
+    configs: &ConfigSet,
+    next: &mut ActiveRevisions,
+) -> Result<Option<Vec<Value>>, Error> {
+    let minor = cluster.kubernetes_version.minor();
+    let mut interim = match configs.lowest_minor(next)? {
+        Some(lowest) if lowest < minor => addon_list(cluster, lowest),
+        _ => targets.addons.clone(),
+    };
+    let until_rolled = rely_on_addons(&snapshot.nodes, next, configs)?;
+    if until_rolled && let Some(running) = running_revisions(snapshot) {
+        let (_, old_releases) = Release::split(targets.stored_addons(snapshot, &running.addons)?)?;
+        let (objects, new_releases) = Release::split(interim)?;
+        let kept = old_releases.iter().filter(|release| release.serves_nodes());
+        let updated = new_releases
+            .iter()
+            .filter(|release| !release.serves_nodes());
+        interim = objects;
+        interim.extend(kept.chain(updated).map(Release::to_item));
+    }
+    if interim == targets.addons {
+        return Ok(None);
+    }
+    next.addons = Revision::of(&interim);
+    next.held_addons = Some(HeldAddons {
+        revision: targets.addons_revision.clone(),
+        minor,
+        until_rolled,
+    });
+    Ok(Some(interim))
+}

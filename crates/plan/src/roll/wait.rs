@@ -1,0 +1,118 @@
+//! Why the planner has no step for a node yet.
+
+use std::fmt;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Wait {
+    pub node: String,
+    pub reason: WaitReason,
+}
+
+/// `cluster` names an etcd cluster: `main` or `events`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum WaitReason {
+    /// The node is new or has restarted, and is not Ready yet.
+    NotReady,
+    MemberLags {
+        cluster: String,
+    },
+    /// Another control plane is not healthy, so this one must keep serving.
+    OtherControlPlane {
+        node: String,
+    },
+    NoQuorum {
+        cluster: String,
+    },
+    /// etcd would lose its quorum if this node's member stopped.
+    QuorumAfterwards {
+        cluster: String,
+        healthy: usize,
+        needed: usize,
+    },
+    /// The member's memory holds the only copy of etcd's data.
+    OnlyCopy {
+        cluster: String,
+    },
+    /// The node's agent does not answer.
+    NoAnswer,
+    NoApi,
+    /// Taking the node out would exceed its group's `maxUnavailable`.
+    GroupIsShort {
+        available: usize,
+        least: usize,
+        /// A node of the group that is not Ready, and is not being updated.
+        missing: Option<String>,
+    },
+    /// The first new worker must turn Ready before a second one is touched.
+    Canary,
+    Concurrency {
+        limit: usize,
+    },
+}
+
+impl WaitReason {
+    /// The other node whose problem causes the wait.
+    pub fn blocking_node(&self) -> Option<&str> {
+        match self {
+            Self::OtherControlPlane { node } => Some(node),
+            Self::GroupIsShort { missing, .. } => missing.as_deref(),
+            _ => None,
+        }
+    }
+
+    /// Whether the wait is for a new or restarted node to become healthy.
+    pub(super) fn is_validation(&self) -> bool {
+        matches!(self, Self::NotReady | Self::MemberLags { .. })
+    }
+}
+
+impl fmt::Display for WaitReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NotReady => write!(f, "it is on trial, and not Ready"),
+            Self::MemberLags { cluster } => {
+                write!(f, "its member of etcd {cluster} has not caught up")
+            }
+            Self::OtherControlPlane { node } => {
+                write!(f, "control plane {node} or its etcd member is not healthy")
+            }
+            Self::NoQuorum { cluster } => {
+                write!(f, "no member of etcd {cluster} answers with a quorum")
+            }
+            Self::QuorumAfterwards {
+                cluster,
+                healthy,
+                needed,
+            } => {
+                write!(
+                    f,
+                    "without it, etcd {cluster} would have {healthy} healthy members, and its quorum is {needed}"
+                )
+            }
+            Self::OnlyCopy { cluster } => {
+                write!(
+                    f,
+                    "its disk is lost, and the data of etcd {cluster} would end with its machine"
+                )
+            }
+            Self::NoAnswer => write!(f, "its agent does not answer"),
+            Self::NoApi => write!(f, "the API does not answer"),
+            Self::GroupIsShort {
+                available,
+                least,
+                missing,
+            } => {
+                write!(
+                    f,
+                    "its group has {available} available nodes, and must keep {least}"
+                )?;
+                if let Some(node) = missing {
+                    write!(f, "; {node} is not Ready")?;
+                }
+                Ok(())
+            }
+            Self::Canary => write!(f, "the canary goes first"),
+            Self::Concurrency { limit } => write!(f, "maxConcurrentNodes is {limit}"),
+        }
+    }
+}

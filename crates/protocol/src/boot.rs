@@ -1,0 +1,73 @@
+//! What a provider tells a new machine.
+
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
+
+use anyhow::Context;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use windlass_spec::ClusterId;
+
+/// A machine's user data. It holds no secret, no CA and no version, so it never goes stale.
+///
+/// Each place is a folder, or the URL of a prefix in a bucket.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Boot {
+    pub cluster_id: ClusterId,
+    /// The instance's name, which becomes the node's. It is empty if the cloud chooses it.
+    pub name: String,
+    /// The discovery prefix of the cluster's state.
+    pub discovery: String,
+    /// Where it keeps a [`Report`](crate::Report): in `report.json`, or under the name that its cloud lets it write.
+    pub reports: String,
+    /// Where it may put its dumps.
+    pub dumps: String,
+    pub identity: Identity,
+    /// What the program needs to reach the machine's [`CloudMachine`](crate::CloudMachine).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cloud: Option<Value>,
+    /// This is set for a host that finds its config in an [`Assignment`](crate::Assignment).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub in_place: Option<InPlace>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct InPlace {
+    pub address: Ipv4Addr,
+    /// The prefix in a bucket that a control plane copies its backups to, if the host has [credentials](crate::paths::VARIABLES).
+    pub bucket: Option<String>,
+}
+
+/// How the machine gets its certificates and its config.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(
+    tag = "type",
+    rename_all = "camelCase",
+    rename_all_fields = "camelCase"
+)]
+pub enum Identity {
+    /// It can read the cluster's state, has been handed the cluster's `keys`, and runs an etcd member from `disk`.
+    ControlPlane {
+        state: String,
+        keys: String,
+        member: String,
+        disk: PathBuf,
+        backups: String,
+    },
+    /// It joins with the one-time token in this file.
+    Token { file: PathBuf },
+    /// It joins with a proof of its identity from its cloud.
+    Cloud,
+    /// A command has put its public keys into its node record.
+    Admitted,
+}
+
+impl Boot {
+    pub fn read() -> anyhow::Result<Self> {
+        let path = crate::paths::BOOT;
+        let bytes = std::fs::read(path).with_context(|| format!("can't read {path}"))?;
+        Ok(windlass_state::decode(path, &bytes)?)
+    }
+}

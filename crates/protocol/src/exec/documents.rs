@@ -1,0 +1,39 @@
+//! The documents through which `windlass exec` talks to the agent of a cloud node.
+//!
+//! A session has one folder below the discovery prefix, which the command writes and nodes may read, and one below the
+//! prefix for dumps, which nodes may write.
+
+use serde::{Deserialize, Serialize};
+use windlass_spec::Revision;
+use windlass_state::{Error, Key, Prefix};
+
+/// Every node can read this, so the command line is not in it, but in the first encrypted message.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ExecRequest {
+    pub id: Revision,
+    pub node: String,
+    /// The command's half of the key exchange.
+    pub public_key: String,
+    /// After this, a later command takes the session for abandoned, and removes its documents.
+    pub until: jiff::Timestamp,
+}
+
+pub fn session_folder(prefix: &Prefix, id: &Revision) -> Prefix {
+    prefix.below("exec").below(id.as_str())
+}
+
+/// The agent's half of the key exchange on its first line, followed by its cloud's proof of the machine, if it needs one.
+pub fn greeting(writer: &str) -> Key<String> {
+    Key::new(format!("greetings/{writer}.json"))
+}
+
+/// The names under which agents have greeted.
+pub async fn greeters(folder: &Prefix) -> Result<Vec<String>, Error> {
+    folder.below("greetings").names_ending(".json").await
+}
+
+/// The name ends with the writer's, because that is all that an AWS worker may write.
+pub fn message(number: u64, writer: &str) -> Key<String> {
+    Key::new(format!("{number}/{writer}.json"))
+}

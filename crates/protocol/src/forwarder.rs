@@ -1,0 +1,190 @@
+//! A small load balancer in front of the API servers: on each worker, and wherever a provider needs one.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::Result;
+use futures::StreamExt;
+use futures::future::join_all;
+use futures::stream::FuturesUnordered;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout};
+use windlass_state::Prefix;
+use windlass_state::documents::discovery;
+
+use crate::net::{https_client, notice_death};
+use crate::ports::API_PORT;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(700);
+const CHECK_EVERY: Duration = Duration::from_secs(1);
+/// An API server that has lost its etcd member keeps its connections, and a kubelet on one would go NotReady. They are
+/// cut once it has not been ready for this long while another is, which leaves one that shuts down time to finish.
+const DISCONNECT_AFTER: Duration = Duration::from_secs(10);
+
+/// Passes each connection to an API server that `discovery` lists, a ready one if there is any.
+pub async fn forward(listener: TcpListener, discovery: &Prefix) -> Result<()> {
+    let client_for = |bundle: &str| {
+        anyhow::Ok(
+            https_client(bundle, None)?
+                .timeout(Duration::from_secs(2))
+                .build()?,
+        )
+    };
+    let mut bundle = discovery.require(&discovery::trust()).await?.bundle;
+    let mut client = client_for(&bundle)?;
+    let ready = RefCell::new(Vec::new());
+    let turn = Cell::new(0);
+    let known = RefCell::new(Vec::new());
+    let unhealthy = watch::Sender::new(Vec::new());
+    // The last list stays in use while there is none to read, so that the API outlives the state.
+    let listed = async || -> Vec<SocketAddr> {
+        if let Ok(Some(members)) = discovery.read(&discovery::control_planes()).await {
+            known.replace(
+                members
+                    .into_values()
+                    .map(|address| SocketAddr::from((address, API_PORT)))
+                    .collect(),
+            );
+        }
+        known.borrow().clone()
+    };
+    let check = async {
+        let mut ready_at = HashMap::new();
+        loop {
+            if let Ok(Some(trust)) = discovery.read(&discovery::trust()).await
+                && trust.bundle != bundle
+                && let Ok(newer) = client_for(&trust.bundle)
+            {
+                bundle = trust.bundle;
+                client = newer;
+            }
+            let probe = async |server: SocketAddr| {
+                let response = client.get(format!("https://{server}/readyz")).send().await;
+                // A server that takes no anonymous request can only be known to answer.
+                let response = response
+                    .ok()
+                    .filter(|response| matches!(response.status().as_u16(), 200 | 401))?;
+                response.bytes().await.ok().map(|_| server)
+            };
+            let servers = listed().await;
+            ready.replace(
+                join_all(servers.iter().copied().map(probe))
+                    .await
+                    .into_iter()
+                    .flatten()
+                    .collect(),
+            );
+            ready_at.retain(|server, _| servers.contains(server));
+            ready_at.extend(
+                ready
+                    .borrow()
+                    .iter()
+                    .map(|server| (*server, Instant::now())),
+            );
+            let is_unhealthy = |(_, at): &(_, &Instant)| {
+                at.elapsed() > DISCONNECT_AFTER && !ready.borrow().is_empty()
+            };
+            let failing: Vec<SocketAddr> = ready_at
+                .iter()
+                .filter(is_unhealthy)
+                .map(|(server, _)| *server)
+                .collect();
+            if !failing.is_empty() || !unhealthy.borrow().is_empty() {
+                unhealthy.send_replace(failing);
+            }
+            sleep(CHECK_EVERY).await;
+        }
+    };
+    let serve = async {
+        let mut connections = FuturesUnordered::new();
+        loop {
+            tokio::select! {
+                accepted = listener.accept() => match accepted {
+                    Ok((stream, _)) => {
+                        let servers = in_order(listed().await, &ready.borrow(), turn.replace(turn.get() + 1));
+                        connections.push(relay(stream, servers, unhealthy.subscribe()));
+                    }
+                    // Out of file descriptors, most likely: let some connections end.
+                    Err(_) => drop(timeout(CHECK_EVERY, connections.next()).await),
+                },
+                Some(()) = connections.next() => {}
+            }
+        }
+    };
+    tokio::select! { never = check => never, never = serve => never }
+}
+
+/// The ready servers in turn, and then the others: one that came up since the last check is better than none.
+fn in_order(listed: Vec<SocketAddr>, ready: &[SocketAddr], turn: usize) -> Vec<SocketAddr> {
+    let (mut first, rest): (Vec<_>, Vec<_>) = listed
+        .into_iter()
+        .partition(|server| ready.contains(server));
+    let offset = turn % first.len().max(1);
+    first.rotate_left(offset);
+    [first, rest].concat()
+}
+
+async fn relay(
+    mut client: TcpStream,
+    servers: Vec<SocketAddr>,
+    mut unhealthy: watch::Receiver<Vec<SocketAddr>>,
+) {
+    for address in servers {
+        if let Ok(Ok(mut server)) = timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await {
+            let _ = (
+                client.set_nodelay(true),
+                server.set_nodelay(true),
+                notice_death(&server),
+            );
+            tokio::select! {
+                _ = tokio::io::copy_bidirectional(&mut client, &mut server) => {}
+                Ok(()) = async { unhealthy.wait_for(|servers| servers.contains(&address)).await.map(drop) } => {}
+            }
+            return;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    use super::*;
+
+    #[test]
+    fn ready_servers_take_turns_before_the_others() {
+        let [a, b, c] = [1, 2, 3].map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
+        assert_eq!(in_order(vec![a, b, c], &[b, c], 0), [b, c, a]);
+        assert_eq!(in_order(vec![a, b, c], &[b, c], 1), [c, b, a]);
+        assert_eq!(in_order(vec![a, b], &[c], 7), [a, b]);
+    }
+
+    #[tokio::test]
+    async fn a_connection_passes_over_a_dead_server_and_is_cut_from_a_sick_one() {
+        let listen = async || TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (front, live, dead) = (
+            listen().await,
+            listen().await,
+            listen().await.local_addr().unwrap(),
+        );
+        let mut caller = TcpStream::connect(front.local_addr().unwrap())
+            .await
+            .unwrap();
+        let (address, unhealthy) = (live.local_addr().unwrap(), watch::Sender::new(vec![dead]));
+        tokio::spawn(relay(
+            front.accept().await.unwrap().0,
+            vec![dead, address],
+            unhealthy.subscribe(),
+        ));
+        let mut server = live.accept().await.unwrap().0;
+        server.write_u8(7).await.unwrap();
+        assert_eq!(caller.read_u8().await.unwrap(), 7);
+        unhealthy.send_replace(vec![address]);
+        assert!(caller.read_u8().await.is_err());
+    }
+}

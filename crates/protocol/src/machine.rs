@@ -1,0 +1,82 @@
+//! What a provider and the agent must agree on about a machine.
+
+use windlass_spec::Architecture;
+
+use crate::paths;
+
+/// The systemd unit of the agent, which the provider installs and enables.
+///
+/// The text is part of each cloud's user data, so a change to it makes every running machine stale.
+pub fn agent_unit() -> String {
+    format!(
+        r#"[Unit]
+Description=Windlass node agent
+StartLimitIntervalSec=0
+
+[Service]
+ExecStart="{agent}" \
+  "node" \
+  "agent"
+Restart=always
+RestartSec=1
+LimitNOFILE=65536
+EnvironmentFile=-{variables}
+
+[Install]
+WantedBy=multi-user.target
+"#,
+        agent = paths::AGENT,
+        variables = paths::VARIABLES,
+    )
+}
+
+/// The architecture that this program was built for.
+pub fn architecture() -> Architecture {
+    if cfg!(target_arch = "aarch64") {
+        Architecture::Arm64
+    } else {
+        Architecture::Amd64
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum CgroupVersion {
+    V1,
+    V2,
+}
+
+impl CgroupVersion {
+    /// From the text of `/proc/self/mounts`. A hybrid host counts as v1, because its controllers are there.
+    pub fn detect(mounts: &str) -> Option<Self> {
+        let mounts = mounts.lines().filter_map(|line| {
+            let mut words = line.split(' ').skip(1);
+            Some((words.next()?, words.next()?))
+        });
+        // A later mount hides an earlier one.
+        mounts.fold(None, |found, (place, kind)| match (place, kind) {
+            ("/sys/fs/cgroup", "cgroup2") => Some(Self::V2),
+            ("/sys" | "/sys/fs/cgroup", _) => None,
+            (_, "cgroup") if place.starts_with("/sys/fs/cgroup/") => Some(Self::V1),
+            _ => found,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cgroup_versions_are_told_apart() {
+        let v2 = "sysfs /sys sysfs rw 0 0\ncgroup2 /sys/fs/cgroup cgroup2 rw 0 0\n";
+        let hybrid = "tmpfs /sys/fs/cgroup tmpfs rw 0 0\ncgroup /sys/fs/cgroup/memory cgroup rw 0 0\n\
+                      cgroup2 /sys/fs/cgroup/unified cgroup2 rw 0 0\n";
+        assert_eq!(CgroupVersion::detect(v2), Some(CgroupVersion::V2));
+        assert_eq!(CgroupVersion::detect(hybrid), Some(CgroupVersion::V1));
+        assert_eq!(
+            CgroupVersion::detect(&format!("{v2}sysfs /sys sysfs rw 0 0\n")),
+            None
+        );
+    }
+}

@@ -1,0 +1,337 @@
+//! What a node says about itself, by a path that needs no Kubernetes API.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use windlass_pki::Validity;
+use windlass_plan::etcd_maintenance::Integrity;
+use windlass_plan::roll::MemberState;
+use windlass_spec::{Architecture, KubernetesVersion, Revision};
+
+use crate::assignment::AssignmentFailure;
+use crate::machine::CgroupVersion;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Default, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Stage {
+    #[default]
+    Network,
+    Disk,
+    Certificates,
+    Assets,
+    Machine,
+    Services,
+    Etcd,
+    Images,
+    ApiServer,
+    Register,
+    Kubelet,
+    Running,
+}
+
+impl fmt::Display for Stage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Report {
+    /// This is by the node's clock, so readers only look at whether it changes.
+    pub checked_at: Timestamp,
+    pub stage: Stage,
+    /// Why the stage is not over yet, while nothing is wrong.
+    pub waiting: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub waiting_cause: Option<FailureCause>,
+    pub failure: Option<Failure>,
+    pub agent: Option<AgentReport>,
+    /// The public keys that a worker has joined with, by credential. A recovery admits it again with these.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub public_keys: BTreeMap<String, String>,
+    /// What its cloud called this life of the machine when it joined.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub life: String,
+    pub revision: Option<Revision>,
+    pub kubernetes_version: Option<KubernetesVersion>,
+    /// The services that the agent has started so far.
+    pub services: Vec<ServiceReport>,
+    /// Why cluster DNS does not answer this node.
+    pub dns_problem: Option<String>,
+    /// The error of each of the agent's background tasks that fails, by the task's name.
+    pub problems: BTreeMap<String, String>,
+    /// The cause of each entry of `problems`, under the same key.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub problem_causes: BTreeMap<String, FailureCause>,
+    /// The addon list that this control plane has applied.
+    pub addons: Option<Revision>,
+    /// How far the leading control plane is with each release of that list, and with those that have left it.
+    pub releases: BTreeMap<String, ReleaseReport>,
+    /// The listed images that are loaded, by sequence number.
+    pub images: BTreeSet<u64>,
+    /// Why each of the others could not be loaded.
+    pub image_failures: BTreeMap<u64, String>,
+    /// Whether this machine ever finished its boot with all services healthy.
+    pub was_healthy: bool,
+    pub cgroups: Option<CgroupVersion>,
+    /// Its etcd member has the short time-outs that only suit a cluster of one.
+    pub is_timed_alone: bool,
+    /// Its etcd member's files have gone since it started.
+    pub has_lost_disk: bool,
+    /// This has an entry for each etcd cluster.
+    pub etcd: BTreeMap<String, MemberStatus>,
+    /// This has the same keys as `etcd`, unless the agent is of Windlass 0.1.0.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub etcd_integrity: BTreeMap<String, Integrity>,
+    /// When each of the node's certificates is valid, by the credential's name.
+    pub certificates: BTreeMap<String, Validity>,
+    /// The revision of the keys that it runs with: a control plane's keyring, or a worker's trusted CAs.
+    pub keys: Option<Revision>,
+    /// The last restart that it was asked for and has begun.
+    pub restarted: Option<Revision>,
+    /// The folders whose disks have next to no room left.
+    pub full_disks: Vec<String>,
+    pub answer: Option<Answer>,
+    /// How this boot's requests to each of a rehearsal's probes went.
+    pub traffic: BTreeMap<String, Traffic>,
+    /// The newest assignment that a host which is updated in place has read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub assignment: Option<Revision>,
+    /// It has not yet been healthy with its config.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_on_trial: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub setback: Option<AssignmentFailure>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct MemberStatus {
+    pub state: MemberState,
+    pub is_leader: bool,
+    pub version: Option<String>,
+    pub bytes: Option<u64>,
+    /// The names of etcd's alarms, such as `NOSPACE`.
+    pub alarms: Vec<String>,
+}
+
+/// Which Windlass a node's agent is.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AgentReport {
+    pub version: String,
+    pub architecture: Architecture,
+    /// The checksum of its binary, which it computes once its boot is over.
+    pub sha256: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ReleaseReport {
+    /// The revision of the release that this is about.
+    pub revision: Revision,
+    pub state: ReleaseState,
+    pub message: Option<String>,
+    /// How often in a row this revision has failed.
+    pub failures: u32,
+    pub since: Timestamp,
+    /// Its dependencies, which are removed after it.
+    pub after: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ReleaseState {
+    Pending,
+    Installing,
+    Deployed,
+    Failed,
+    RolledBack,
+    /// Somebody else has installed a release of this name.
+    Foreign,
+    Removing,
+}
+
+impl fmt::Display for ReleaseState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl ReleaseReport {
+    pub fn new(release: &windlass_addons::Release, state: ReleaseState, since: Timestamp) -> Self {
+        Self {
+            revision: release.revision(),
+            state,
+            message: None,
+            failures: 0,
+            since,
+            after: release.after.clone(),
+        }
+    }
+
+    /// Whether waiting will not help.
+    pub fn is_stuck(&self) -> bool {
+        matches!(self.state, ReleaseState::RolledBack | ReleaseState::Foreign)
+            || self.failures >= MAX_CONSECUTIVE_FAILURES
+    }
+}
+
+/// A control plane's answer to an [`AgentRequest`](crate::AgentRequest). All of it was found after
+/// the request was read.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Answer {
+    /// The id of the request.
+    pub orders: Revision,
+    /// This has an entry for each etcd cluster.
+    pub members: BTreeMap<String, MemberReport>,
+    #[serde(rename = "hasWithdrawn")]
+    pub has_stepped_down: bool,
+    /// The last task's id, and how it ended.
+    pub task: Option<(Revision, Result<String, String>)>,
+    /// A number that changes while a backup that was requested, or one that it waits for, is being saved and uploaded.
+    #[serde(default)]
+    pub task_progress: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct MemberReport {
+    pub state: MemberState,
+    /// Whether each member votes, if this one has a quorum.
+    pub listed: Option<BTreeMap<String, bool>>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Traffic {
+    pub sent: u64,
+    pub failed: u64,
+    pub last_failure: Option<String>,
+}
+
+/// What the agent knows about why something fails, so that no reader has to look inside a message.
+///
+/// An agent sets one beside every message, and uses `Other` if it knows none. So a message without
+/// a cause comes from an agent that predates this type.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum FailureCause {
+    /// etcd can't open the member's database.
+    CorruptMember,
+    /// etcd has raised the alarm `CORRUPT`.
+    CorruptionAlarm,
+    /// The disk of an etcd member that had data is blank.
+    LostDisk,
+    FailedDownload,
+    RefusedJoin,
+    /// The node's certificates can't be renewed.
+    ExpiredCertificate,
+    FailedHook,
+    /// Somebody has told systemd to stop the service.
+    StoppedService,
+    /// A cause that only a newer agent knows is read as this one too.
+    #[serde(other)]
+    Other,
+}
+
+/// The error of the current stage, which the agent keeps trying.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Failure {
+    pub message: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cause: Option<FailureCause>,
+    pub attempts: u32,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ServiceReport {
+    pub name: String,
+    /// This is absent while the service is healthy.
+    pub problem: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cause: Option<FailureCause>,
+    /// How often it has exited since it was last healthy.
+    pub exits: u32,
+    /// It has failed, and systemd will not start it again.
+    pub is_given_up: bool,
+    /// Its last log lines, while it has a problem.
+    pub log: Vec<String>,
+}
+
+/// After this many failures in a row, waiting longer will not help.
+const MAX_CONSECUTIVE_FAILURES: u32 = 3;
+
+impl Failure {
+    pub fn is_lasting(&self) -> bool {
+        self.attempts >= MAX_CONSECUTIVE_FAILURES
+    }
+}
+
+impl Report {
+    /// The services that keep exiting through a fault of their own, not because etcd or the API server is down.
+    pub fn crashing(&self) -> impl Iterator<Item = &ServiceReport> {
+        let failing = || {
+            self.services
+                .iter()
+                .filter(|service| service.problem.is_some())
+        };
+        let base = ["etcd", "etcd-events", "kube-apiserver"]
+            .into_iter()
+            .find(|name| failing().any(|service| service.name == *name));
+        failing().filter(move |service| {
+            service.exits >= MAX_CONSECUTIVE_FAILURES
+                && base.is_none_or(|base| service.name == base)
+        })
+    }
+
+    /// The agent of Windlass 0.1.0 can't parse a request to maintain etcd, and passes over it without an answer. It
+    /// does not store the audit log either.
+    pub fn predates_etcd_maintenance(&self) -> bool {
+        !self.etcd.is_empty() && self.etcd_integrity.is_empty()
+    }
+
+    pub fn has_healthy(&self, service: &str) -> bool {
+        self.services
+            .iter()
+            .any(|report| report.name == service && report.problem.is_none())
+    }
+
+    pub fn has_given_up(&self) -> bool {
+        self.services.iter().any(|service| service.is_given_up)
+    }
+
+    /// Whether the node will not get better by itself.
+    pub fn is_stuck(&self) -> bool {
+        self.failure.as_ref().is_some_and(Failure::is_lasting)
+            || self.crashing().next().is_some()
+            || self.has_given_up()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_cause_may_be_absent_or_unknown() {
+        let cases = [
+            (json!(null), None),
+            (json!("refused-join"), Some(FailureCause::RefusedJoin)),
+            (json!("of-a-newer-agent"), Some(FailureCause::Other)),
+        ];
+        for (cause, expected) in cases {
+            let failure = json!({ "message": "no", "attempts": 1, "cause": cause });
+            let report: Report = serde_json::from_value(json!({ "failure": failure })).unwrap();
+            assert_eq!(report.failure.unwrap().cause, expected);
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! How the operator and the command reach the Kubernetes API of a self-hosted cluster.
+
+use anyhow::Result;
+use async_trait::async_trait;
+use windlass_pki::Credential;
+use windlass_spec::{Cluster, Lockfile};
+
+/// The name that every API server's certificate has, whatever its address is.
+const NAME_IN_EVERY_CERTIFICATE: &str = "kubernetes";
+
+#[async_trait(?Send)]
+pub trait ApiAccess {
+    /// Chooses where the operator will reach the API. `lock` is that of a cluster that exists.
+    fn endpoint(&self, cluster: &Cluster, lock: Option<&Lockfile>) -> Result<ApiEndpoint>;
+
+    /// Looks up the API's host. It is asked only if the lock file names none.
+    async fn find_host(&self, lock: &Lockfile) -> Result<String>;
+
+    /// Returns the client that the command itself uses. That may take another way than the
+    /// operator's kubeconfig does, such as a tunnel.
+    async fn connect(&self, lock: &Lockfile, login: ApiLogin<'_>) -> Result<kube::Client>;
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ApiEndpoint {
+    /// The host is empty if the platform chooses it later, such as a load balancer's DNS name.
+    pub host: String,
+    pub port: u16,
+}
+
+#[derive(Clone, Copy)]
+pub struct ApiLogin<'a> {
+    /// The CA certificates to trust, in PEM.
+    pub ca_bundle: &'a str,
+    pub credential: &'a Credential,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ApiAddress {
+    pub url: String,
+    /// The name to expect in the server's certificate, if that can't have the URL's host.
+    pub tls_name: Option<&'static str>,
+}
+
+impl ApiAddress {
+    /// An address that was not known when the API servers got their certificates.
+    pub fn not_in_certificate(host: &str, port: u16) -> Self {
+        Self {
+            url: format!("https://{host}:{port}"),
+            tls_name: Some(NAME_IN_EVERY_CERTIFICATE),
+        }
+    }
+
+    pub fn connect(&self, login: ApiLogin<'_>) -> Result<kube::Client> {
+        windlass_k8s::client_of(&self.url, self.tls_name, login.ca_bundle, login.credential)
+    }
+}
+
+/// Returns the address for the operator's kubeconfig.
+pub async fn api_address(api: &dyn ApiAccess, lock: &Lockfile) -> Result<ApiAddress> {
+    if lock.api_host.is_empty() {
+        let host = api.find_host(lock).await?;
+        return Ok(ApiAddress::not_in_certificate(&host, lock.api_port));
+    }
+    Ok(ApiAddress {
+        url: format!("https://{}:{}", lock.api_host, lock.api_port),
+        tls_name: None,
+    })
+}

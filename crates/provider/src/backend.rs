@@ -1,0 +1,295 @@
+//! All that one command can ask of one platform.
+
+use std::path::Path;
+use std::rc::Rc;
+
+use anyhow::{Context, Result};
+use windlass_assets::Cache;
+use windlass_plan::{Action, Plan, ResourceKind, Step};
+use windlass_protocol::Contents;
+use windlass_spec::{Asset, Cluster, Lockfile, MachineTraits, Revision};
+
+use crate::account::{AccountCheck, AccountChecker};
+use crate::agent_check::{self, ImageLookup};
+use crate::api::{ApiAccess, ApiEndpoint};
+use crate::disks::{DiskLossCheck, OwnershipRecorder, PersistentDisks, Volume};
+use crate::infrastructure::{Disruptions, Downloads, Infrastructure, PlanCheck};
+use crate::machines::{Bastions, Machines, TerminateRequest};
+use crate::managed::{ControlPlane, ManagedApi};
+use crate::node_access::{Shell, SnapshotExaminer, UploadVerifier};
+use crate::storage::{NodeStorage, Storage};
+use crate::terraform::{OpenTofuRunner, TerraformExport};
+
+const HTTPS_PORT: u16 = 443;
+
+/// A platform, as one command sees it. It is built once, so that the parts which carry out a plan
+/// are those that made it. A clone shares them.
+#[derive(Clone)]
+pub enum Backend {
+    SelfHosted(SelfHosted),
+    Managed(Managed),
+}
+
+/// A platform on whose machines Windlass runs Kubernetes.
+///
+/// It has no `Default`, so that the compiler makes each provider decide on every field.
+#[derive(Clone)]
+pub struct SelfHosted {
+    pub infrastructure: Rc<dyn Infrastructure>,
+    pub machines: Machines,
+    pub machine_traits: MachineTraits,
+    /// The minor version of glibc 2, if all machines run one image of this host's architecture.
+    pub machine_glibc: Option<u32>,
+    pub api: Rc<dyn ApiAccess>,
+    pub storage: Rc<dyn Storage>,
+    pub plan_check: Option<Rc<dyn PlanCheck>>,
+    pub downloads: Option<Rc<dyn Downloads>>,
+    pub account: Option<Rc<dyn AccountChecker>>,
+    pub terraform: Option<Rc<dyn TerraformExport>>,
+    pub opentofu: Option<Rc<dyn OpenTofuRunner>>,
+    pub persistent_disks: Option<Rc<dyn PersistentDisks>>,
+    pub ownership: Option<Rc<dyn OwnershipRecorder>>,
+    pub disruptions: Option<Rc<dyn Disruptions>>,
+    pub bastions: Option<Rc<dyn Bastions>>,
+    /// Without a shell, `windlass exec` goes through the machine's agent.
+    pub shell: Option<Rc<dyn Shell>>,
+    pub images: Option<Rc<dyn ImageLookup>>,
+    /// Without a verifier, the store must let only a node itself write under its name.
+    pub uploads: Option<Rc<dyn UploadVerifier>>,
+    /// A cloud uses the local provider's examiner, which only a Linux host has.
+    pub snapshots: Option<Rc<dyn SnapshotExaminer>>,
+}
+
+/// A platform that runs the control plane and boots the nodes itself.
+#[derive(Clone)]
+pub struct Managed {
+    pub infrastructure: Rc<dyn Infrastructure>,
+    pub api: Rc<dyn ManagedApi>,
+    pub account: Rc<dyn AccountChecker>,
+    pub terraform: Rc<dyn TerraformExport>,
+    pub opentofu: Rc<dyn OpenTofuRunner>,
+    pub persistent_disks: Rc<dyn PersistentDisks>,
+    pub disruptions: Rc<dyn Disruptions>,
+    pub ownership: Option<Rc<dyn OwnershipRecorder>>,
+    pub disk_loss_check: Option<Rc<dyn DiskLossCheck>>,
+}
+
+impl SelfHosted {
+    /// Returns the checksum of the agent for the nodes that `spec.assets.agents` names none for.
+    /// It fails if the machines are known to be unable to run that binary.
+    pub fn agent_checksum(&self, cache: &Cache) -> Result<String> {
+        let checksum = cache.agent_checksum().with_context(|| match cache.chosen_agent() {
+            Some(_) => {
+                "can't read the agent that WINDLASS_AGENT names\nhint: correct the variable, or run `unset WINDLASS_AGENT`"
+            }
+            None => "can't read this Windlass, which nodes run as their agent",
+        })?;
+        let binary = cache.agent_file()?;
+        if let Some(glibc) = self.machine_glibc {
+            agent_check::check_libc(&binary, glibc)?;
+        }
+        Ok(checksum)
+    }
+
+    /// See [`UploadVerifier::verify_upload`].
+    pub async fn verify_upload(
+        &self,
+        lock: &Lockfile,
+        id: &Revision,
+        node: &str,
+        upload: &[u8],
+    ) -> Result<Result<()>> {
+        match &self.uploads {
+            Some(verifier) => verifier.verify_upload(lock, id, node, upload).await,
+            None => Ok(Ok(())),
+        }
+    }
+
+    pub async fn examine_snapshot(&self, etcd: &Asset, snapshot: &Path) -> Result<Contents> {
+        let examiner = self
+            .snapshots
+            .as_ref()
+            .context("a backup is verified in a scratch etcd, which needs a Linux host")?;
+        examiner.examine_snapshot(etcd, snapshot).await
+    }
+
+    async fn execute(&self, lock: &Lockfile, step: &Step, agent: Option<&str>) -> Result<()> {
+        let name = &step.resource.name;
+        match (step.resource.kind, step.action, self.machines.launcher()) {
+            (ResourceKind::Instance, Action::Delete, _) => {
+                self.machines
+                    .terminate(lock, TerminateRequest::by_name(name))
+                    .await
+            }
+            (ResourceKind::EtcdDisk, Action::Delete, Some(launcher)) => {
+                launcher.delete_etcd_disk(lock, name).await
+            }
+            (ResourceKind::EtcdDisk, _, Some(launcher)) => {
+                launcher.create_etcd_disk(lock, name).await
+            }
+            _ => self.infrastructure.execute(lock, step, agent).await,
+        }
+    }
+}
+
+/// These methods serve the operations that work on both kinds of cluster. Where a platform lacks an
+/// optional part, each does what that means: there is nothing to check, list or record.
+impl Backend {
+    pub fn as_self_hosted(&self) -> Option<&SelfHosted> {
+        match self {
+            Self::SelfHosted(backend) => Some(backend),
+            Self::Managed(_) => None,
+        }
+    }
+
+    /// For an operation that needs the machines or their agents.
+    pub fn self_hosted(&self) -> Result<&SelfHosted> {
+        self.as_self_hosted()
+            .context("the cloud runs this cluster's machines")
+    }
+
+    pub fn infrastructure(&self) -> &dyn Infrastructure {
+        match self {
+            Self::SelfHosted(backend) => &*backend.infrastructure,
+            Self::Managed(backend) => &*backend.infrastructure,
+        }
+    }
+
+    pub fn terraform(&self) -> Option<&dyn TerraformExport> {
+        match self {
+            Self::SelfHosted(backend) => backend.terraform.as_deref(),
+            Self::Managed(backend) => Some(&*backend.terraform),
+        }
+    }
+
+    pub fn opentofu(&self) -> Option<&dyn OpenTofuRunner> {
+        match self {
+            Self::SelfHosted(backend) => backend.opentofu.as_deref(),
+            Self::Managed(backend) => Some(&*backend.opentofu),
+        }
+    }
+
+    /// See [`ApiAccess::endpoint`].
+    pub fn api_endpoint(&self, cluster: &Cluster, lock: Option<&Lockfile>) -> Result<ApiEndpoint> {
+        match self {
+            Self::SelfHosted(backend) => backend.api.endpoint(cluster, lock),
+            Self::Managed(_) => Ok(ApiEndpoint {
+                host: String::new(),
+                port: HTTPS_PORT,
+            }),
+        }
+    }
+
+    /// Returns the control plane of a managed cluster, once it exists.
+    pub async fn control_plane(&self, lock: &Lockfile) -> Result<Option<ControlPlane>> {
+        match self {
+            Self::SelfHosted(_) => Ok(None),
+            Self::Managed(backend) => backend.api.control_plane(lock).await,
+        }
+    }
+
+    /// The nodes of a managed cluster have no agents, and so no storage.
+    pub fn node_storage(&self, lock: &Lockfile) -> Option<NodeStorage> {
+        Some(self.as_self_hosted()?.storage.node_storage(lock))
+    }
+
+    pub async fn check_account(&self, cluster: &Cluster, lock: &Lockfile) -> Vec<AccountCheck> {
+        let account = match self {
+            Self::SelfHosted(backend) => backend.account.as_ref(),
+            Self::Managed(backend) => Some(&backend.account),
+        };
+        match account {
+            Some(account) => account.check_account(cluster, lock).await,
+            None => Vec::new(),
+        }
+    }
+
+    pub async fn check_plan(&self, plan: &Plan) -> Result<()> {
+        match self
+            .as_self_hosted()
+            .and_then(|backend| backend.plan_check.as_ref())
+        {
+            Some(check) => check.check_plan(plan).await,
+            None => Ok(()),
+        }
+    }
+
+    pub async fn download_for(&self, lock: &Lockfile, plan: &Plan) -> Result<()> {
+        match self
+            .as_self_hosted()
+            .and_then(|backend| backend.downloads.as_ref())
+        {
+            Some(downloads) => downloads.download_for(lock, plan).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Carries out a step of a plan that is neither OpenTofu's nor one on the cluster's state.
+    ///
+    /// It terminates an instance without a drain. It launches none, because that needs a node
+    /// record and a token: see [`Launcher`](crate::Launcher).
+    pub async fn execute(&self, lock: &Lockfile, step: &Step, agent: Option<&str>) -> Result<()> {
+        match self {
+            Self::SelfHosted(backend) => backend.execute(lock, step, agent).await,
+            Self::Managed(backend) => backend.infrastructure.execute(lock, step, agent).await,
+        }
+    }
+
+    pub fn group_disrupted_by(&self, step: &Step) -> Option<String> {
+        match self {
+            Self::SelfHosted(backend) => backend.disruptions.as_ref()?.group_disrupted_by(step),
+            Self::Managed(backend) => backend.disruptions.group_disrupted_by(step),
+        }
+    }
+
+    fn persistent_disks(&self) -> Option<&Rc<dyn PersistentDisks>> {
+        match self {
+            Self::SelfHosted(backend) => backend.persistent_disks.as_ref(),
+            Self::Managed(backend) => Some(&backend.persistent_disks),
+        }
+    }
+
+    pub async fn list_disks(&self, lock: &Lockfile) -> Result<Vec<Volume>> {
+        match self.persistent_disks() {
+            Some(disks) => disks.list_disks(lock).await,
+            None => Ok(Vec::new()),
+        }
+    }
+
+    pub async fn delete_disk(&self, lock: &Lockfile, volume: &Volume) -> Result<()> {
+        let disks = self.persistent_disks().with_context(|| {
+            format!(
+                "{} clusters have no cloud disks, so {} can't be deleted",
+                lock.platform, volume.id
+            )
+        })?;
+        disks.delete_disk(lock, volume).await
+    }
+
+    pub async fn check_disks_can_stay(&self, lock: &Lockfile) -> Result<()> {
+        let check = match self {
+            Self::SelfHosted(_) => None,
+            Self::Managed(backend) => backend.disk_loss_check.as_ref(),
+        };
+        match check {
+            Some(check) => check.check_disks_can_stay(lock).await,
+            None => Ok(()),
+        }
+    }
+
+    pub async fn record_ownership(
+        &self,
+        lock: &Lockfile,
+        plan: &Plan,
+        volumes: &[Volume],
+    ) -> Result<()> {
+        let recorder = match self {
+            Self::SelfHosted(backend) => &backend.ownership,
+            Self::Managed(backend) => &backend.ownership,
+        };
+        match recorder {
+            Some(recorder) => recorder.record_ownership(lock, plan, volumes).await,
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! The `cloudLabels` that a cluster has had. They tell the tags that Windlass once set from those
+//! that others have added.
+
+use std::collections::BTreeSet;
+
+use windlass_state::Prefix;
+
+/// Returns every key and value in any stored revision of the manifest, of the cluster and of its
+/// instance groups.
+///
+/// A history that can't be read gives none. A tag then stays that could have been removed, which
+/// does no harm.
+pub async fn cloud_labels_in_history(state: &Prefix) -> BTreeSet<(String, String)> {
+    let revisions = state
+        .history()
+        .await
+        .map(|history| history.revisions)
+        .unwrap_or_default();
+    let documents = revisions.iter().flat_map(|revision| &revision.documents);
+    documents
+        .filter_map(|document| document["spec"]["cloudLabels"].as_object())
+        .flatten()
+        .map(|(key, value)| {
+            (
+                key.clone(),
+                value
+                    .as_str()
+                    .map_or_else(|| value.to_string(), str::to_owned),
+            )
+        })
+        .collect()
+}

@@ -1,0 +1,46 @@
+//! The traits through which operations reach a platform, and their requests.
+//!
+//! A provider's crate has one function that builds a [`Backend`] from a [`ProviderContext`]. Start
+//! at [`SelfHosted`] or [`Managed`]: their fields list every decision that a platform must make.
+
+mod account;
+mod agent_binary;
+mod agent_check;
+mod api;
+mod backend;
+mod cloud_labels;
+mod context;
+mod disks;
+mod infrastructure;
+mod machine;
+mod machines;
+mod managed;
+mod managed_objects;
+mod node_access;
+mod shell_quote;
+mod storage;
+mod terraform;
+mod vacancy;
+
+pub use account::{AccountCheck, AccountChecker, Outcome, Subject};
+pub use agent_check::{AgentBinaries, ImageLookup};
+pub use api::{ApiAccess, ApiAddress, ApiEndpoint, ApiLogin, api_address};
+pub use backend::{Backend, Managed, SelfHosted};
+pub use cloud_labels::cloud_labels_in_history;
+pub use context::{ProviderContext, ProviderUi};
+pub use disks::{DiskLossCheck, OwnershipRecorder, PersistentDisks, Volume};
+pub use infrastructure::{
+    Disruptions, Downloads, Infrastructure, Observation, PlanCheck, Survey, SurveyRequest, Unproven,
+};
+pub use machine::{Bastion, BastionProblem, InGroup, Machine, OutOfReach, with_reports};
+pub use machines::{
+    Bastions, Hosts, LaunchRequest, Launcher, MachineSet, Machines, NamedMachines, ScalingGroups,
+    StartRequest, TerminateRequest,
+};
+pub use managed::{CloudAccount, ControlPlane, ManagedApi, ManagedRemains};
+pub use managed_objects::{DriverVolume, LoadBalancerObject};
+pub use node_access::{Shell, SnapshotExaminer, UploadVerifier};
+pub use shell_quote::shell_quote;
+pub use storage::{NodeStorage, StateStoreStorage, Storage, StorageHolder, node_storage_in_store};
+pub use terraform::{OpenTofuRunner, TerraformExport, TerraformRequest};
+pub use vacancy::{Vacancy, VacancyCause};

@@ -1,0 +1,138 @@
+//! What a platform knows about a machine that exists.
+
+use std::fmt;
+use std::net::Ipv4Addr;
+
+use anyhow::Result;
+use futures::{StreamExt, TryStreamExt, stream};
+use serde_json::Value;
+use windlass_protocol::Report;
+use windlass_spec::{Instance, Revision};
+use windlass_state::{Prefix, documents};
+
+const CONCURRENT_REPORT_READS: usize = 32;
+
+/// An instance that exists.
+#[derive(Debug, Clone)]
+pub struct Machine {
+    pub instance: Instance,
+    /// The address is absent while the machine is stopped.
+    pub address: Option<Ipv4Addr>,
+    /// The agent's report from this boot of the machine.
+    pub report: Option<Report>,
+    /// The last lines of its console, which tell why there is no report.
+    pub console: Vec<String>,
+    pub in_group: Option<InGroup>,
+    /// Why nothing is known about a machine that may well be running.
+    pub out_of_reach: Option<OutOfReach>,
+}
+
+/// The error that has kept a host from being read.
+#[derive(Debug, Clone)]
+pub struct OutOfReach {
+    pub message: String,
+    /// Whether the login has failed. Otherwise the host has answered, and a script on it has failed.
+    pub is_login_failure: bool,
+}
+
+impl Machine {
+    pub fn stopped(instance: Instance) -> Self {
+        Self {
+            instance,
+            address: None,
+            report: None,
+            console: Vec::new(),
+            in_group: None,
+            out_of_reach: None,
+        }
+    }
+
+    pub fn is_terminating(&self) -> bool {
+        self.in_group
+            .as_ref()
+            .is_some_and(|in_group| in_group.is_terminating)
+    }
+}
+
+/// What a cloud knows about a machine that one of its scaling groups has launched.
+#[derive(Debug, Clone)]
+pub struct InGroup {
+    /// The revision of the NodeConfig that this machine booted with.
+    pub revision: Option<Revision>,
+    pub is_surge: bool,
+    /// Its group has begun to terminate it. It still runs its pods, but no longer counts toward the
+    /// group's size.
+    pub is_terminating: bool,
+    /// The launch settings that this machine got.
+    pub made_with: Value,
+    /// The launch settings that a new machine of its group would get.
+    pub template: Value,
+}
+
+/// A machine that only forwards SSH. It has no agent and no Node.
+#[derive(Debug, Clone)]
+pub struct Bastion {
+    pub name: String,
+    pub group: String,
+    /// The launch settings that this bastion got.
+    pub made_with: Value,
+    /// The launch settings that a new bastion of its group would get.
+    pub template: Value,
+    /// Why its load balancer sends it no connections.
+    pub problem: Option<BastionProblem>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum BastionProblem {
+    NotRegistered,
+    /// The state and its description are in the load balancer's own words.
+    Unhealthy {
+        state: String,
+        description: String,
+    },
+}
+
+impl fmt::Display for BastionProblem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NotRegistered => f.write_str("it is not registered with its load balancer yet"),
+            Self::Unhealthy { state, description } => {
+                write!(f, "its load balancer finds it {state}: {description}")
+            }
+        }
+    }
+}
+
+/// Adds to each machine the report that it has written below `reports`.
+///
+/// `writer` maps a machine's name to the name under which it reports. For a machine that has not
+/// reported, `console_command` gives the command that shows its boot.
+pub async fn with_reports(
+    machines: Vec<Machine>,
+    reports: &Prefix,
+    writer: impl Fn(&str) -> Option<String>,
+    console_command: impl Fn(&str) -> String,
+) -> Result<Vec<Machine>> {
+    let with_report = async |machine: Machine| {
+        let Some(writer) = writer(&machine.instance.name) else {
+            let command = console_command(&machine.instance.name);
+            return Ok(Machine {
+                console: vec![format!("`{command}` shows its boot")],
+                ..machine
+            });
+        };
+        // A node writes its report, so a damaged one must not keep the others from being seen.
+        match reports.read(&documents::report(&writer)).await {
+            Err(error @ windlass_state::Error::Unusable { .. }) => Err(anyhow::Error::from(error)),
+            report => Ok(Machine {
+                report: report.ok().flatten(),
+                ..machine
+            }),
+        }
+    };
+    stream::iter(machines)
+        .map(with_report)
+        .buffered(CONCURRENT_REPORT_READS)
+        .try_collect()
+        .await
+}

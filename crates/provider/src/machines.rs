@@ -1,0 +1,178 @@
+//! The three kinds of machines, and what a roll can ask of each. Every call is safe to repeat.
+
+use std::net::Ipv4Addr;
+use std::rc::Rc;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use serde_json::Value;
+use windlass_pki::JoinToken;
+use windlass_plan::{Desired, ResourceId};
+use windlass_protocol::Assignment;
+use windlass_spec::{Instance, Lockfile, NodeConfig};
+
+use crate::machine::{Bastion, Machine};
+use crate::vacancy::Vacancy;
+
+/// How a platform's machines come and go, which decides how a roll updates them.
+#[derive(Clone)]
+pub enum Machines {
+    /// Windlass names each machine, and replaces it by terminating it and launching it again.
+    Named(Rc<dyn NamedMachines>),
+    /// The cloud keeps each group at its size, names the machines, and replaces any that is gone.
+    ScalingGroups(Rc<dyn ScalingGroups>),
+    /// The machines exist already and are never replaced. A roll updates them in place.
+    Hosts(Rc<dyn Hosts>),
+}
+
+impl Machines {
+    pub async fn list(&self, lock: &Lockfile) -> Result<Vec<Machine>> {
+        self.machine_set().list(lock).await
+    }
+
+    pub async fn terminate(&self, lock: &Lockfile, request: TerminateRequest<'_>) -> Result<()> {
+        self.machine_set().terminate(lock, request).await
+    }
+
+    fn machine_set(&self) -> &dyn MachineSet {
+        match self {
+            Self::Named(named) => &**named,
+            Self::ScalingGroups(groups) => &**groups,
+            Self::Hosts(hosts) => &**hosts,
+        }
+    }
+
+    /// Scaling groups have no launcher, because the cloud launches their machines.
+    pub fn launcher(&self) -> Option<&dyn Launcher> {
+        match self {
+            Self::Named(named) => Some(&**named as &dyn Launcher),
+            Self::Hosts(hosts) => Some(&**hosts as &dyn Launcher),
+            Self::ScalingGroups(_) => None,
+        }
+    }
+
+    pub fn named(&self) -> Option<&dyn NamedMachines> {
+        match self {
+            Self::Named(named) => Some(&**named),
+            Self::ScalingGroups(_) | Self::Hosts(_) => None,
+        }
+    }
+
+    pub fn scaling_groups(&self) -> Option<&dyn ScalingGroups> {
+        match self {
+            Self::ScalingGroups(groups) => Some(&**groups),
+            Self::Named(_) | Self::Hosts(_) => None,
+        }
+    }
+
+    pub fn hosts(&self) -> Option<&dyn Hosts> {
+        match self {
+            Self::Hosts(hosts) => Some(&**hosts),
+            Self::Named(_) | Self::ScalingGroups(_) => None,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct LaunchRequest<'a> {
+    pub instance: &'a Instance,
+    /// The checksum of the agent in the discovery prefix.
+    pub agent: &'a str,
+    /// The one-time token with which a worker joins. A control plane has none.
+    pub token: Option<&'a JoinToken>,
+    /// The staged config that a host starts with. Other machines fetch their own.
+    pub assignment: Option<&'a Assignment>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct StartRequest<'a> {
+    pub instance: &'a Instance,
+    /// The checksum of the agent in the discovery prefix.
+    pub agent: &'a str,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct TerminateRequest<'a> {
+    pub name: &'a str,
+    /// The address that the machine had when its termination was decided. Where names are used
+    /// again, a machine at another address is its replacement, and must be left alone.
+    pub seen_at: Option<Ipv4Addr>,
+    /// Whether another machine takes its place. If not, its scaling group shrinks by one.
+    pub is_replaced: bool,
+}
+
+impl<'a> TerminateRequest<'a> {
+    /// Terminates whichever machine has this name, and leaves the size of its group as it is.
+    pub fn by_name(name: &'a str) -> Self {
+        Self {
+            name,
+            seen_at: None,
+            is_replaced: true,
+        }
+    }
+}
+
+/// What all three kinds of machines have in common.
+#[async_trait(?Send)]
+pub trait MachineSet {
+    /// Returns the cluster's machines, with their reports.
+    async fn list(&self, lock: &Lockfile) -> Result<Vec<Machine>>;
+
+    /// Terminates a machine, or on a host, removes its node. Its etcd disk stays.
+    async fn terminate(&self, lock: &Lockfile, request: TerminateRequest<'_>) -> Result<()>;
+}
+
+/// For the machines that Windlass launches itself, together with their etcd disks.
+#[async_trait(?Send)]
+pub trait Launcher: MachineSet {
+    /// Launches a new node. Nothing of an earlier one of that name stays, except its etcd disk.
+    async fn launch(&self, lock: &Lockfile, request: LaunchRequest<'_>) -> Result<()>;
+
+    /// Makes an existing node run again, with its files and with the request's agent.
+    async fn start(&self, lock: &Lockfile, request: StartRequest<'_>) -> Result<()>;
+
+    /// Creates a blank disk for an etcd member, unless it has one.
+    async fn create_etcd_disk(&self, lock: &Lockfile, member: &str) -> Result<()>;
+
+    async fn delete_etcd_disk(&self, lock: &Lockfile, member: &str) -> Result<()>;
+}
+
+#[async_trait(?Send)]
+pub trait NamedMachines: Launcher {
+    /// Fails if no machine could be launched from here. A roll asks this first, so that it never
+    /// terminates a machine that it can't replace.
+    async fn check_can_launch(&self) -> Result<()>;
+}
+
+#[async_trait(?Send)]
+pub trait Hosts: Launcher {
+    /// Copies the binaries of a config to an instance's host, and changes nothing that runs there.
+    /// It fails if the host is unreachable.
+    async fn stage(&self, lock: &Lockfile, instance: &str, config: &NodeConfig) -> Result<()>;
+
+    /// Restarts the host's agent with an assignment whose config has been staged.
+    async fn assign(&self, lock: &Lockfile, instance: &str, assignment: &Assignment) -> Result<()>;
+}
+
+#[async_trait(?Send)]
+pub trait ScalingGroups: MachineSet {
+    /// The resource that may be deleted only after the group's machines. If a group is several
+    /// resources, there is none, and the survey itself lists the machines that must go first.
+    fn resource(&self, group: &str) -> Option<ResourceId>;
+
+    /// What [`InGroup::template`](crate::InGroup::template) will be once `desired` is applied.
+    fn template(&self, desired: &[Desired], group: &str) -> Option<Value>;
+
+    /// Why the group has fewer machines than it should, if it has.
+    async fn vacancy(&self, lock: &Lockfile, group: &str) -> Result<Option<Vacancy>>;
+
+    /// Launches a machine in addition to the group's size, and returns its name.
+    async fn launch_surge_node(&self, lock: &Lockfile, group: &str) -> Result<String>;
+}
+
+/// For a cloud with bastions. They are in scaling groups, and are terminated like any machine.
+#[async_trait(?Send)]
+pub trait Bastions {
+    /// Returns the bastions that count toward the sizes of their groups.
+    async fn list_bastions(&self, lock: &Lockfile) -> Result<Vec<Bastion>>;
+}

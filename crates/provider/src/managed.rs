@@ -1,0 +1,83 @@
+//! Clusters whose cloud runs the control plane and boots the nodes.
+
+use anyhow::Result;
+use async_trait::async_trait;
+use serde_json::Value;
+use windlass_plan::{Plan, Step};
+use windlass_spec::{Cluster, KubernetesVersion, Lockfile};
+
+use crate::account::AccountCheck;
+use crate::disks::Volume;
+use crate::infrastructure::Observation;
+
+#[async_trait(?Send)]
+pub trait ManagedApi {
+    /// Returns the cluster's control plane, once the cloud has created it.
+    async fn control_plane(&self, lock: &Lockfile) -> Result<Option<ControlPlane>>;
+}
+
+/// A control plane that a cloud runs.
+#[derive(Debug, Clone)]
+pub struct ControlPlane {
+    /// The URL of the API.
+    pub server: String,
+    /// The CA certificate, in PEM.
+    pub ca: String,
+    /// The `exec` section of a kubeconfig, which gets a credential from the cloud's own tool.
+    pub exec_plugin: Value,
+    /// The cloud chooses the patch version, so it is always 0 here.
+    pub version: KubernetesVersion,
+}
+
+impl ControlPlane {
+    pub fn client(&self) -> Result<kube::Client> {
+        windlass_k8s::client_through(&self.server, &self.ca, &self.exec_plugin)
+    }
+}
+
+/// What is left of a managed cluster that is being deleted.
+pub struct ManagedRemains {
+    /// The cluster's name in its cloud.
+    pub name: String,
+    /// The id of the network that was created for it, unless it uses a shared one.
+    pub dedicated_network: Option<String>,
+    /// While this holds, no other cluster can have `name`.
+    pub has_control_plane: bool,
+}
+
+/// The cloud account of a managed cluster, in which its controllers create resources that OpenTofu
+/// does not know. The provider of that cloud's self-hosted clusters has the API client, so it
+/// implements this.
+#[async_trait(?Send)]
+pub trait CloudAccount {
+    /// Checks that the account can hold this cluster. It changes nothing.
+    async fn check_account(&self, cluster: &Cluster, lock: &Lockfile) -> Vec<AccountCheck>;
+
+    /// Finds the load balancers that the cluster's controllers have created, with their parts.
+    async fn find_load_balancers(
+        &self,
+        lock: &Lockfile,
+        cluster: &ManagedRemains,
+    ) -> Result<Observation>;
+
+    /// Deletes one of those. It is safe to repeat.
+    async fn delete_load_balancer(&self, lock: &Lockfile, step: &Step) -> Result<()>;
+
+    /// Finds the disks that have the cluster's id or `name`, and those of `in_api` that exist.
+    async fn find_volumes(
+        &self,
+        lock: &Lockfile,
+        name: &str,
+        in_api: &[Volume],
+    ) -> Result<Vec<Volume>>;
+
+    async fn delete_disk(&self, lock: &Lockfile, volume: &Volume) -> Result<()>;
+
+    /// Tags the plan's load balancers and these disks with the cluster's id.
+    async fn tag_with_cluster_id(
+        &self,
+        lock: &Lockfile,
+        plan: &Plan,
+        volumes: &[Volume],
+    ) -> Result<()>;
+}

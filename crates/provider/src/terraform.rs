@@ -1,0 +1,37 @@
+//! Writing a cluster as Terraform files, and leaving steps to OpenTofu.
+
+use anyhow::Result;
+use async_trait::async_trait;
+use windlass_plan::Step;
+use windlass_spec::{Cluster, Lockfile};
+use windlass_state::Lease;
+use windlass_terraform::Module;
+
+#[derive(Clone, Copy)]
+pub struct TerraformRequest<'a> {
+    pub cluster: &'a Cluster,
+    pub lock: &'a Lockfile,
+    /// The checksum of the agent that new machines run.
+    pub agent: &'a str,
+    /// The document that Terraform writes into the store to activate the new node configs.
+    pub proposal: &'a str,
+}
+
+#[async_trait(?Send)]
+pub trait TerraformExport {
+    /// Returns the resources that a survey would ask for. It makes no call to the cloud.
+    async fn module(&self, request: TerraformRequest<'_>) -> Result<Module>;
+}
+
+/// Carries out the steps whose kind [is run by
+/// OpenTofu](windlass_plan::ResourceKind::is_run_by_opentofu).
+#[async_trait(?Send)]
+pub trait OpenTofuRunner {
+    /// Carries out these steps in one run. All other steps that they wait for are done. It reports
+    /// each step that it finishes, and stops if the lease is lost.
+    async fn run(&self, steps: &[&Step], lease: &Lease) -> Result<()>;
+
+    /// Records that the operator will apply this module, so that a deletion looks for its
+    /// resources.
+    async fn record_export(&self, module: Module, lease: &Lease) -> Result<()>;
+}

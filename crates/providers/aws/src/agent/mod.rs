@@ -1,0 +1,330 @@
+//! What the agent of an instance does on AWS.
+
+mod identity_proof;
+
+use std::collections::{BTreeSet, HashSet};
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use async_trait::async_trait;
+use aws_sdk_ec2::types::{Instance, Volume, VolumeState};
+use aws_sdk_route53::types::{ChangeAction, RrType};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
+use windlass_protocol::{AttachedDisk, CloudMachine, VerifiedMachine};
+use windlass_spec::{ClusterId, Revision};
+
+use crate::api::clients::Api;
+use crate::api::ec2_requests::{ec2_tags, filter, tagged};
+use crate::api::instances;
+use crate::api::instances::{AUTO_SCALING_GROUP_TAG, tag};
+use crate::properties::Read;
+use crate::resources::dns;
+use crate::tags;
+
+pub struct Machine {
+    api: Api,
+    cluster: ClusterId,
+    account: String,
+    user: String,
+}
+
+impl Machine {
+    /// `settings` is the part `cloud` of the machine's boot document.
+    pub async fn connect(cluster: &ClusterId, settings: &Value) -> Result<Self> {
+        let api = Api::connect(settings.text_or_empty("region")).await;
+        let caller =
+            send!(api.sts().get_caller_identity()).context("the machine can't learn who it is")?;
+        Ok(Self {
+            api,
+            cluster: cluster.clone(),
+            account: caller.account.unwrap_or_default(),
+            user: caller.user_id.unwrap_or_default(),
+        })
+    }
+
+    async fn instance(&self, name: &str) -> Result<Option<Instance>> {
+        Ok(
+            instances::list(&self.api, &self.cluster, Some(filter("instance-id", name)))
+                .await?
+                .pop(),
+        )
+    }
+
+    async fn itself(&self) -> Result<Instance> {
+        self.instance(self.machine())
+            .await?
+            .context("EC2 does not list this machine as the cluster's")
+    }
+
+    async fn set_tag(&self, id: &str, key: &str, value: &str) -> Result<()> {
+        send!(
+            self.api
+                .ec2
+                .create_tags()
+                .resources(id)
+                .set_tags(Some(ec2_tags(&json!({ key: value }))))
+        )
+        .map(drop)
+    }
+
+    async fn volume(&self, member: &str, etcd: &str) -> Result<Volume> {
+        let request = self
+            .api
+            .ec2
+            .describe_volumes()
+            .filters(tagged(tags::ID, self.cluster.as_str()));
+        let mut all =
+            all!(request.filters(tagged(tags::RESOURCE, &format!("{member}.etcd-{etcd}"))))?;
+        all.retain(|volume| {
+            !matches!(
+                volume.state,
+                Some(VolumeState::Deleting | VolumeState::Deleted)
+            )
+        });
+        match (all.pop(), all.is_empty()) {
+            (Some(volume), true) => Ok(volume),
+            (Some(_), false) => bail!("member {member} has several disks for etcd {etcd}"),
+            (None, _) => {
+                bail!(
+                    "member {member} has no disk for etcd {etcd}; `windlass update cluster --yes` makes a blank one"
+                )
+            }
+        }
+    }
+}
+
+#[async_trait]
+impl CloudMachine for Machine {
+    fn machine(&self) -> &str {
+        self.user.rsplit(':').next().unwrap_or_default()
+    }
+
+    fn account(&self) -> &str {
+        &self.account
+    }
+
+    fn report_name(&self) -> &str {
+        &self.user
+    }
+
+    async fn prove(&self, message: &str) -> Result<Value> {
+        identity_proof::prove(&self.api.config, message).await
+    }
+
+    async fn verify(
+        &self,
+        machine: &str,
+        message: &str,
+        proof: &Value,
+    ) -> Result<Result<VerifiedMachine, String>> {
+        let caller = match identity_proof::verify(&self.api.config, message, proof).await? {
+            Ok(caller) if caller.account == self.account => caller,
+            Ok(_) => return Ok(Err("the caller is of another account".into())),
+            Err(cause) => return Ok(Err(cause)),
+        };
+        let Some(instance) = self.instance(machine).await? else {
+            return Ok(Err("the machine is in no group of the cluster".into()));
+        };
+        let profile = instance
+            .iam_instance_profile()
+            .and_then(|profile| profile.arn()?.rsplit('/').next())
+            .unwrap_or_default();
+        let profile = send!(
+            self.api
+                .iam
+                .get_instance_profile()
+                .instance_profile_name(profile)
+        )?
+        .instance_profile;
+        if !profile
+            .iter()
+            .flat_map(|profile| profile.roles())
+            .any(|role| caller.user == format!("{}:{machine}", role.role_id()))
+        {
+            return Ok(Err(
+                "the caller is not that machine, with that machine's role".into(),
+            ));
+        }
+        // Anybody's group could have instances with our tags, but not under the name of one of
+        // ours.
+        let group = tag(&instance, tags::GROUP).unwrap_or_default();
+        let this_instance = self.itself().await?;
+        let name = format!(
+            "{group}.{}",
+            tag(&this_instance, tags::CLUSTER).unwrap_or_default()
+        );
+        Ok(Ok(VerifiedMachine {
+            group: group.into(),
+            is_in_group: tag(&instance, AUTO_SCALING_GROUP_TAG) == Some(&name),
+            life: String::new(),
+        }))
+    }
+
+    async fn address_of(&self, machine: &str) -> Result<Option<Ipv4Addr>> {
+        Ok(self
+            .instance(machine)
+            .await?
+            .and_then(|instance| instance.private_ip_address()?.parse().ok()))
+    }
+
+    async fn tag_revision(&self, machine: &str, revision: &Revision) -> Result<()> {
+        self.set_tag(machine, tags::REVISION, revision.as_str())
+            .await
+    }
+
+    async fn machines(&self) -> Result<HashSet<String>> {
+        Ok(instances::list(&self.api, &self.cluster, None)
+            .await?
+            .into_iter()
+            .filter_map(|instance| instance.instance_id)
+            .collect())
+    }
+
+    async fn attach(&self, member: &str, etcd: &str) -> Result<Result<AttachedDisk, String>> {
+        let volume = self.volume(member, etcd).await?;
+        let name = if etcd == "main" {
+            "/dev/xvdu"
+        } else {
+            "/dev/xvdv"
+        };
+        let id = volume.volume_id().unwrap_or_default();
+        match volume
+            .attachments()
+            .first()
+            .and_then(|attachment| attachment.instance_id())
+        {
+            Some(holder) if holder != self.machine() => {
+                return Ok(Err(format!("{holder} still has the disk {id}")));
+            }
+            Some(_) => {}
+            None if volume.state != Some(VolumeState::Available) => {
+                return Ok(Err(format!("the disk {id} is not available yet")));
+            }
+            None => drop(send!(
+                self.api
+                    .ec2
+                    .attach_volume()
+                    .volume_id(id)
+                    .instance_id(self.machine())
+                    .device(name)
+            )?),
+        }
+        // A Nitro machine ignores the name that was asked for.
+        let devices = [
+            format!(
+                "/dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_{}",
+                id.replace('-', "")
+            ),
+            name.into(),
+        ];
+        let was_formatted = volume
+            .tags()
+            .iter()
+            .any(|tag| tag.key() == Some(tags::FORMATTED));
+        let device = devices
+            .into_iter()
+            .map(PathBuf::from)
+            .find(|path| path.exists());
+        Ok(device
+            .map(|device| AttachedDisk {
+                device,
+                was_formatted,
+            })
+            .ok_or(format!("the disk {id} has no device yet")))
+    }
+
+    async fn tag_formatted(&self, member: &str, etcd: &str) -> Result<()> {
+        self.set_tag(
+            self.volume(member, etcd)
+                .await?
+                .volume_id()
+                .unwrap_or_default(),
+            tags::FORMATTED,
+            "true",
+        )
+        .await
+    }
+
+    async fn update_dns_record(&self) -> Result<()> {
+        let all = instances::list(
+            &self.api,
+            &self.cluster,
+            Some(filter("tag-key", tags::MEMBER)),
+        )
+        .await?;
+        let record_tag = all
+            .iter()
+            .find(|instance| instance.instance_id() == Some(self.machine()))
+            .and_then(|instance| tag(instance, tags::RECORD));
+        let [zone, name, kind] = record_tag
+            .unwrap_or_default()
+            .split(' ')
+            .collect::<Vec<_>>()[..]
+        else {
+            return Ok(());
+        };
+        // A control plane without a revision has not attached its disk yet.
+        let serving = all
+            .iter()
+            .filter(|instance| tag(instance, tags::REVISION).is_some());
+        let wanted: BTreeSet<&str> = serving
+            .filter_map(|instance| {
+                if kind == "public" {
+                    instance.public_ip_address()
+                } else {
+                    instance.private_ip_address()
+                }
+            })
+            .collect();
+        let record = dns::address_record(&self.api, zone, name).await?;
+        let present: BTreeSet<&str> = record
+            .iter()
+            .flat_map(|set| set.resource_records())
+            .map(|record| record.value())
+            .collect();
+        // An alias says that the API has got a load balancer since this machine was made.
+        if wanted.is_empty()
+            || wanted == present
+            || record
+                .as_ref()
+                .is_some_and(|set| set.alias_target.is_some())
+        {
+            return Ok(());
+        }
+        dns::change(
+            &self.api,
+            zone,
+            [(
+                ChangeAction::Upsert,
+                dns::plain(name, RrType::A, wanted.into_iter().map(str::to_owned))?,
+            )],
+        )
+        .await
+    }
+
+    async fn registry_login(&self, registry: &str) -> Result<(String, String)> {
+        // A login holds in one region. A mirror is taken to be in the machine's.
+        let api = match registry.split('.').collect::<Vec<_>>()[..] {
+            [_, "dkr", _, region, ..] => Api::connect(region).await,
+            _ => self.api.clone(),
+        };
+        let answer = send!(api.ecr().get_authorization_token())
+            .context("ECR gives no login\nhint: set spec.iam.allowContainerRegistry")?;
+        let token = answer
+            .authorization_data()
+            .first()
+            .and_then(|data| data.authorization_token())
+            .unwrap_or_default();
+        let login = String::from_utf8(BASE64_STANDARD.decode(token)?)?;
+        login
+            .split_once(':')
+            .map(|(user, password)| (user.into(), password.into()))
+            .context("ECR's login has no user")
+    }
+
+    async fn issuer_store(&self) -> Result<Option<String>> {
+        Ok(tag(&self.itself().await?, tags::ISSUER).map(str::to_owned))
+    }
+}

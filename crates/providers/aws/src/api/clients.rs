@@ -1,0 +1,106 @@
+//! The SDK's clients for one region.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::Result;
+use aws_config::retry::RetryConfig;
+use aws_config::timeout::TimeoutConfig;
+use aws_config::{ConfigLoader, Region, SdkConfig};
+use aws_sdk_ec2::config::retry::{RetryPartition, TokenBucket};
+use tokio::sync::Mutex;
+
+use super::logging::LogCalls;
+
+/// Every client is built from this, so that no call escapes the log.
+macro_rules! logged_config {
+    ($sdk:ident, $config:expr) => {
+        $sdk::config::Builder::from($config).interceptor(LogCalls)
+    };
+}
+
+/// Defines a method that builds the client of a service which few commands call.
+macro_rules! on_demand {
+    ($method:ident, $sdk:ident) => {
+        pub fn $method(&self) -> $sdk::Client {
+            $sdk::Client::from_conf(logged_config!($sdk, &self.config).build())
+        }
+    };
+}
+
+#[derive(Clone)]
+pub(crate) struct Api {
+    pub config: SdkConfig,
+    pub ec2: aws_sdk_ec2::Client,
+    pub scaling: aws_sdk_autoscaling::Client,
+    pub balancing: aws_sdk_elasticloadbalancingv2::Client,
+    pub iam: aws_sdk_iam::Client,
+    pub dns: aws_sdk_route53::Client,
+}
+
+impl Api {
+    on_demand!(classic_balancing, aws_sdk_elasticloadbalancing);
+    on_demand!(ecr, aws_sdk_ecr);
+    on_demand!(events, aws_sdk_eventbridge);
+    on_demand!(kms, aws_sdk_kms);
+    on_demand!(quotas, aws_sdk_servicequotas);
+    on_demand!(sqs, aws_sdk_sqs);
+    on_demand!(ssm, aws_sdk_ssm);
+    on_demand!(sts, aws_sdk_sts);
+
+    /// The clients are kept for each region, so that credentials are fetched only once.
+    pub async fn connect(region: &str) -> Self {
+        static KNOWN: Mutex<BTreeMap<String, Api>> = Mutex::const_new(BTreeMap::new());
+        let mut known = KNOWN.lock().await;
+        if let Some(api) = known.get(region) {
+            return api.clone();
+        }
+        let api = Self::load(aws_config::from_env().region(Region::new(region.to_owned()))).await;
+        known.entry(region.into()).or_insert(api).clone()
+    }
+
+    pub(super) async fn load(loader: ConfigLoader) -> Self {
+        // The SDK retries what is throttled or has failed on AWS's side, with jitter, and never a
+        // refusal.
+        let retries = RetryConfig::standard()
+            .with_max_attempts(10)
+            .with_initial_backoff(Duration::from_millis(200));
+        let limits = TimeoutConfig::builder()
+            .operation_attempt_timeout(Duration::from_secs(60))
+            .build();
+        let config = loader
+            .retry_config(retries)
+            .timeout_config(limits)
+            .load()
+            .await;
+        // By default a client stops retrying after 100 retries in all. A plan sends a call for each
+        // group and each role at once, so a throttled account would use those up before any call
+        // has had its ten attempts.
+        macro_rules! client {
+            ($sdk:ident) => {{
+                let partition = RetryPartition::custom(stringify!($sdk))
+                    .token_bucket(TokenBucket::unlimited())
+                    .build();
+                $sdk::Client::from_conf(
+                    logged_config!($sdk, &config)
+                        .retry_partition(partition)
+                        .build(),
+                )
+            }};
+        }
+        Self {
+            ec2: client!(aws_sdk_ec2),
+            scaling: client!(aws_sdk_autoscaling),
+            balancing: client!(aws_sdk_elasticloadbalancingv2),
+            iam: client!(aws_sdk_iam),
+            dns: client!(aws_sdk_route53),
+            config,
+        }
+    }
+
+    pub async fn account(&self) -> Result<String> {
+        Ok(send!(self.sts().get_caller_identity())?
+            .account
+            .unwrap_or_default())
+    }
+}

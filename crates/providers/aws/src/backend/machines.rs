@@ -1,0 +1,89 @@
+//! What a rolling update asks of Auto Scaling groups.
+
+use std::rc::Rc;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use serde_json::Value;
+use windlass_plan::{Desired, ResourceId};
+use windlass_provider::{
+    Bastion, Bastions, Machine, MachineSet, ScalingGroups, TerminateRequest, Vacancy,
+};
+use windlass_spec::Lockfile;
+use windlass_state::documents;
+
+use super::provider::AwsProvider;
+use crate::api::cluster::ClusterClient;
+use crate::kind::Kind;
+use crate::machines::{bastions, listing, surge, termination};
+use crate::resources::driver::Found;
+use crate::resources::driver_of;
+
+impl AwsProvider {
+    async fn launch_templates(&self, client: &ClusterClient) -> Result<Rc<[Found]>> {
+        let mut known = self.launch_templates.lock().await;
+        if let Some(templates) = &*known {
+            return Ok(templates.clone());
+        }
+        let found = driver_of(Kind::LaunchTemplate).observe(client).await?;
+        Ok(known.insert(found.into()).clone())
+    }
+}
+
+#[async_trait(?Send)]
+impl MachineSet for AwsProvider {
+    async fn list(&self, lock: &Lockfile) -> Result<Vec<Machine>> {
+        let client = self.client.get(lock).await?;
+        let reports = self.context.state().below("reports");
+        let writers = async { Ok(documents::report_writers(&reports).await?) };
+        let (templates, (instances, groups), writers) = tokio::try_join!(
+            self.launch_templates(client),
+            listing::with_groups(client),
+            writers
+        )?;
+        // An instance writes its report under its role's id, a colon and its own id.
+        let writer = |name: &str| {
+            writers
+                .iter()
+                .find(|writer| writer.rsplit(':').next() == Some(name))
+                .cloned()
+        };
+        let console = |name: &str| format!("aws ec2 get-console-output --instance-id {name}");
+        let machines = listing::machines(&instances, &groups, &templates);
+        windlass_provider::with_reports(machines, &reports, writer, console).await
+    }
+
+    async fn terminate(&self, lock: &Lockfile, request: TerminateRequest<'_>) -> Result<()> {
+        let shrinks_group = !request.is_replaced;
+        termination::terminate(self.client.get(lock).await?, request.name, shrinks_group).await
+    }
+}
+
+#[async_trait(?Send)]
+impl ScalingGroups for AwsProvider {
+    fn resource(&self, group: &str) -> Option<ResourceId> {
+        Some(Kind::AutoScalingGroup.id(group))
+    }
+
+    fn template(&self, desired: &[Desired], group: &str) -> Option<Value> {
+        let id = Kind::LaunchTemplate.id(group);
+        let template = desired.iter().find(|resource| resource.id == id)?;
+        Some(listing::template(&template.properties))
+    }
+
+    async fn vacancy(&self, lock: &Lockfile, group: &str) -> Result<Option<Vacancy>> {
+        listing::vacancy(self.client.get(lock).await?, group).await
+    }
+
+    async fn launch_surge_node(&self, lock: &Lockfile, group: &str) -> Result<String> {
+        surge::launch_surge_node(self.client.get(lock).await?, group).await
+    }
+}
+
+#[async_trait(?Send)]
+impl Bastions for AwsProvider {
+    async fn list_bastions(&self, lock: &Lockfile) -> Result<Vec<Bastion>> {
+        let client = self.client.get(lock).await?;
+        bastions::list(client, &self.launch_templates(client).await?).await
+    }
+}

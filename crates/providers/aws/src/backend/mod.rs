@@ -1,0 +1,42 @@
+//! Implements the provider traits for a self-hosted cluster on AWS.
+
+mod infrastructure;
+mod machines;
+mod provider;
+
+use std::rc::Rc;
+
+use provider::AwsProvider;
+use windlass_provider::{
+    Backend, Machines, ProviderContext, SelfHosted, SnapshotExaminer, StateStoreStorage,
+};
+use windlass_spec::MachineTraits;
+
+/// `snapshots` examines etcd backups on this host, which needs no cloud.
+pub fn backend(context: &ProviderContext, snapshots: Option<Rc<dyn SnapshotExaminer>>) -> Backend {
+    let aws = Rc::new(AwsProvider::new(context));
+    Backend::SelfHosted(SelfHosted {
+        infrastructure: aws.clone(),
+        machines: Machines::ScalingGroups(aws.clone()),
+        machine_traits: MachineTraits {
+            is_in_cloud: true,
+            ..MachineTraits::default()
+        },
+        machine_glibc: None,
+        api: aws.clone(),
+        storage: Rc::new(StateStoreStorage::new(context)),
+        plan_check: Some(aws.clone()),
+        downloads: None,
+        account: Some(aws.clone()),
+        terraform: Some(aws.clone()),
+        opentofu: None,
+        persistent_disks: Some(aws.clone()),
+        ownership: Some(aws.clone()),
+        disruptions: Some(aws.clone()),
+        bastions: Some(aws.clone()),
+        shell: None,
+        images: Some(aws),
+        uploads: None,
+        snapshots,
+    })
+}

@@ -1,0 +1,124 @@
+//! What one command remembers about a cluster on AWS, and the small traits that only pass a call
+//! on.
+
+use std::rc::Rc;
+
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use tokio::sync::{Mutex, OnceCell};
+use windlass_plan::Plan;
+use windlass_protocol::PUBLIC_PORT;
+use windlass_provider::{
+    AccountCheck, AccountChecker, ApiAccess, ApiEndpoint, ApiLogin, ImageLookup, OwnershipRecorder,
+    PersistentDisks, ProviderContext, Volume, api_address,
+};
+use windlass_spec::aws::Aws;
+use windlass_spec::{Cluster, Lockfile};
+
+use crate::account;
+use crate::api::cluster::LazyClient;
+use crate::deletion::{controller_resources, persistent_volumes};
+use crate::lookups::images;
+use crate::model::CERTIFICATES_PORT;
+use crate::names::API;
+use crate::resources::driver::Found;
+use crate::resources::load_balancers;
+
+pub(super) struct AwsProvider {
+    pub context: ProviderContext,
+    pub client: LazyClient,
+    /// A rolling update lists the machines again and again, so these are read only once after each step of a plan.
+    pub launch_templates: Mutex<Option<Rc<[Found]>>>,
+    /// This is set once the client knows the id of each resource.
+    pub is_observed: OnceCell<()>,
+}
+
+pub(super) fn settings(cluster: &Cluster) -> Result<&Aws> {
+    cluster.aws().context("the cluster is not on AWS")
+}
+
+impl AwsProvider {
+    pub fn new(context: &ProviderContext) -> Self {
+        Self {
+            context: context.clone(),
+            client: LazyClient::new(&context.name),
+            launch_templates: Mutex::default(),
+            is_observed: OnceCell::new(),
+        }
+    }
+}
+
+#[async_trait(?Send)]
+impl ApiAccess for AwsProvider {
+    fn endpoint(&self, cluster: &Cluster, _: Option<&Lockfile>) -> Result<ApiEndpoint> {
+        let aws = settings(cluster)?;
+        let terminates_tls = aws
+            .load_balancer
+            .as_ref()
+            .is_some_and(|balancer| balancer.has_certificate);
+        Ok(ApiEndpoint {
+            host: aws.api_name.clone().unwrap_or_default(),
+            port: if terminates_tls {
+                CERTIFICATES_PORT
+            } else {
+                PUBLIC_PORT
+            },
+        })
+    }
+
+    async fn find_host(&self, lock: &Lockfile) -> Result<String> {
+        load_balancers::list_by_name(self.client.get(lock).await?)
+            .await?
+            .into_iter()
+            .filter(|balancer| {
+                balancer
+                    .load_balancer_name()
+                    .is_some_and(|name| name.starts_with(API))
+            })
+            .max_by_key(|balancer| balancer.created_time)
+            .and_then(|balancer| balancer.dns_name)
+            .context("the API's balancer does not exist\nhint: apply the cluster first")
+    }
+
+    async fn connect(&self, lock: &Lockfile, login: ApiLogin<'_>) -> Result<kube::Client> {
+        api_address(self, lock).await?.connect(login)
+    }
+}
+
+#[async_trait(?Send)]
+impl AccountChecker for AwsProvider {
+    async fn check_account(&self, cluster: &Cluster, lock: &Lockfile) -> Vec<AccountCheck> {
+        account::check(&self.client, cluster, &self.context.store, lock).await
+    }
+}
+
+#[async_trait(?Send)]
+impl ImageLookup for AwsProvider {
+    async fn image_name(&self, lock: &Lockfile, image: &str) -> Result<Option<String>> {
+        images::image_name(self.client.get(lock).await?, image).await
+    }
+}
+
+#[async_trait(?Send)]
+impl PersistentDisks for AwsProvider {
+    async fn list_disks(&self, lock: &Lockfile) -> Result<Vec<Volume>> {
+        persistent_volumes::list(
+            self.client.get(lock).await?,
+            self.context.name.as_str(),
+            &[],
+        )
+        .await
+    }
+
+    async fn delete_disk(&self, lock: &Lockfile, volume: &Volume) -> Result<()> {
+        persistent_volumes::delete(self.client.get(lock).await?, volume).await
+    }
+}
+
+#[async_trait(?Send)]
+impl OwnershipRecorder for AwsProvider {
+    /// The volumes need no tag, because the EBS CSI driver has given each the cluster's id.
+    async fn record_ownership(&self, lock: &Lockfile, plan: &Plan, _: &[Volume]) -> Result<()> {
+        controller_resources::tag_with_cluster_id(self.client.get(lock).await?, plan).await
+    }
+}

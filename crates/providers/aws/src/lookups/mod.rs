@@ -1,0 +1,36 @@
+//! What the cluster uses and does not own. It is looked up and checked, and never changed.
+
+pub(crate) mod dns_zone;
+pub(crate) mod images;
+pub(crate) mod shared_vpc;
+
+use anyhow::{Result, ensure};
+use windlass_spec::aws::Aws;
+
+use crate::api::cluster::ClusterClient;
+use crate::model::Lookups;
+
+pub(crate) async fn look_up(client: &ClusterClient, aws: &Aws) -> Result<Lookups> {
+    let (account, images, gateway, zone) = tokio::try_join!(
+        client.api.account(),
+        images::look_up(client, aws),
+        shared_vpc::check(client, aws),
+        dns_zone::hosted_zone(client)
+    )?;
+    if let Some(zone) = zone
+        && let Some(name) = &aws.api_name
+    {
+        ensure!(
+            name.ends_with(&format!(".{}", zone.name)),
+            "the API's name {name} is not in the zone {}\nhint: set spec.masterPublicName",
+            zone.name
+        );
+    }
+    let zone = zone.map(|zone| zone.id.clone()).unwrap_or_default();
+    Ok(Lookups {
+        account,
+        images,
+        gateway,
+        zone,
+    })
+}

@@ -1,0 +1,83 @@
+//! Checks that a shared VPC has the subnets and security groups that the manifest names.
+
+use anyhow::{Context, Result, ensure};
+use windlass_spec::aws::{Aws, SubnetKind};
+
+use crate::api::cluster::ClusterClient;
+use crate::api::ec2_requests::filter;
+use crate::properties::Read;
+
+/// Whether a subnet of ours routes to the gateway of a shared VPC.
+pub(crate) fn needs_gateway(aws: &Aws) -> bool {
+    aws.location.network_id.is_some()
+        && aws.subnets.iter().any(|subnet| {
+            subnet.id.is_none() && subnet.kind != SubnetKind::Private && subnet.egress.is_none()
+        })
+}
+
+/// Returns the id of a shared VPC's gateway, if one is needed.
+pub(super) async fn check(client: &ClusterClient, aws: &Aws) -> Result<String> {
+    let Some(vpc) = &aws.location.network_id else {
+        return Ok(String::new());
+    };
+    let ec2 = &client.api.ec2;
+    let inside = || filter("vpc-id", vpc);
+    let (vpcs, subnets, groups, gateways) = tokio::try_join!(
+        async { all!(ec2.describe_vpcs().filters(inside())) },
+        async { all!(ec2.describe_subnets().filters(inside())) },
+        async { all!(ec2.describe_security_groups().filters(inside())) },
+        async {
+            all!(
+                ec2.describe_internet_gateways()
+                    .filters(filter("attachment.vpc-id", vpc))
+            )
+        },
+    )?;
+    ensure!(
+        !vpcs.is_empty(),
+        "{} has no VPC {vpc}\nhint: correct spec.networkID",
+        client.location.region
+    );
+    for (subnet, id) in aws
+        .subnets
+        .iter()
+        .filter_map(|subnet| Some((subnet, subnet.id.as_ref()?)))
+    {
+        let found = subnets
+            .iter()
+            .find(|candidate| candidate.subnet_id.as_ref() == Some(id));
+        let found = found.with_context(|| format!("subnet {}: {vpc} has no {id}", subnet.name))?;
+        let zone = found.availability_zone().unwrap_or_default();
+        let range = found.cidr_block().unwrap_or_default();
+        ensure!(
+            zone == subnet.zone
+                && subnet
+                    .range
+                    .is_none_or(|wanted| wanted.to_string() == range),
+            "subnet {}: {id} is {range} in {zone}, and the manifest says otherwise",
+            subnet.name
+        );
+    }
+    for group in &aws.groups {
+        for id in group
+            .spec
+            .texts("additionalSecurityGroups")
+            .into_iter()
+            .chain(group.spec.text("securityGroupOverride"))
+        {
+            ensure!(
+                groups.iter().any(|listed| listed.group_id() == Some(&id)),
+                "group {}: {vpc} has no security group {id}",
+                group.name
+            );
+        }
+    }
+    let gateway = gateways
+        .into_iter()
+        .find_map(|gateway| gateway.internet_gateway_id);
+    ensure!(
+        gateway.is_some() || !needs_gateway(aws),
+        "{vpc} has no internet gateway\nhint: attach one, or set each public subnet's egress to External"
+    );
+    Ok(gateway.unwrap_or_default())
+}

@@ -1,0 +1,119 @@
+//! Surge nodes, which a rolling update launches beside a group before it drains one of its nodes.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use aws_sdk_ec2::types::{
+    Instance, InstanceNetworkInterfaceSpecification, LaunchTemplateSpecification,
+};
+use serde_json::json;
+use windlass_retry::{Pace, Poller};
+use windlass_spec::Role;
+
+use crate::api::cluster::ClusterClient;
+use crate::api::ec2_requests::{filter, tagged, tags_for};
+use crate::api::instances;
+use crate::api::instances::{RUNNING_OR_STOPPED, in_states, tag};
+use crate::machines::listing::{group_named, with_groups};
+use crate::resources::auto_scaling_groups;
+use crate::resources::launch_templates::LATEST;
+use crate::tags;
+
+/// How long EC2 may take to list an instance that it has launched.
+const LISTING_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Lists the cluster's surge nodes, including stopped ones. No Auto Scaling group has them, so none
+/// terminates them.
+pub(crate) async fn surge_nodes(client: &ClusterClient) -> Result<Vec<windlass_spec::Instance>> {
+    let filters = vec![
+        tagged(tags::ID, client.cluster_id.as_str()),
+        filter("tag-key", tags::SURGE),
+        in_states(&RUNNING_OR_STOPPED),
+    ];
+    let node = |instance: &Instance| {
+        Some(windlass_spec::Instance {
+            name: instance.instance_id.clone()?,
+            group: tag(instance, tags::GROUP)?.into(),
+            role: Role::Node,
+            etcd_member: None,
+        })
+    };
+    Ok(instances::describe(&client.api, filters)
+        .await?
+        .iter()
+        .filter_map(node)
+        .collect())
+}
+
+/// The node is outside of the Auto Scaling group, so that the group's size stays the autoscaler's.
+pub(crate) async fn launch_surge_node(client: &ClusterClient, name: &str) -> Result<String> {
+    let ec2 = &client.api.ec2;
+    let groups = with_groups(client).await?.1;
+    let group =
+        group_named(&groups, name).with_context(|| format!("group {name} does not exist"))?;
+    let id = auto_scaling_groups::template_of(group)
+        .and_then(|template| template.launch_template_id())
+        .context("the group has no launch template")?;
+    let versions = all!(
+        ec2.describe_launch_template_versions()
+            .launch_template_id(id)
+            .versions(LATEST)
+    )?;
+    let data = versions
+        .first()
+        .and_then(|version| version.launch_template_data())
+        .context("its launch template is empty")?;
+    let interface = InstanceNetworkInterfaceSpecification::builder()
+        .device_index(0)
+        .set_subnet_id(
+            group
+                .vpc_zone_identifier()
+                .and_then(|subnets| subnets.split(',').next())
+                .map(str::to_owned),
+        )
+        .set_groups(
+            data.network_interfaces()
+                .first()
+                .and_then(|interface| interface.groups.clone()),
+        )
+        .set_associate_public_ip_address(
+            data.network_interfaces()
+                .first()
+                .and_then(|interface| interface.associate_public_ip_address),
+        );
+    let request = ec2
+        .run_instances()
+        .min_count(1)
+        .max_count(1)
+        .network_interfaces(interface.build());
+    let request = request.launch_template(
+        LaunchTemplateSpecification::builder()
+            .launch_template_id(id)
+            .version(LATEST)
+            .build(),
+    );
+    let answer = send!(request.tag_specifications(tags_for(
+        "instance",
+        &json!({ "tags": { tags::SURGE: "true" } })
+    )))?;
+    let surge_node = answer
+        .instances()
+        .first()
+        .and_then(|instance| instance.instance_id.clone())
+        .context("AWS gave it no id")?;
+    // Until it is listed, a rolling update would take it for one that has been terminated.
+    let mut poller = Poller::new(LISTING_TIMEOUT, Pace::Cloud);
+    let by_id = || Some(filter("instance-id", &surge_node));
+    while instances::list(&client.api, &client.cluster_id, by_id())
+        .await?
+        .is_empty()
+    {
+        if !poller
+            .wait(&format!("EC2 does not list {surge_node} yet"))
+            .await
+        {
+            break;
+        }
+    }
+    Ok(surge_node)
+}

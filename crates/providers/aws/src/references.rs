@@ -1,0 +1,33 @@
+//! Finds the references, written `«kind name»`, in a resource's properties.
+
+use std::collections::HashMap;
+
+use serde_json::Value;
+use windlass_plan::ResourceId;
+use windlass_plan::reference::{each_text, pieces};
+
+pub(crate) fn by_identity<'a>(
+    ids: impl Iterator<Item = &'a ResourceId>,
+) -> HashMap<String, ResourceId> {
+    ids.map(|id| (id.to_string(), id.clone())).collect()
+}
+
+/// Splits a reference into an identity and an attribute, which is the id unless another is named.
+pub(crate) fn split(target: &str) -> (&str, &str) {
+    target.rsplit_once('#').unwrap_or((target, "id"))
+}
+
+pub(crate) fn referred(
+    properties: &mut Value,
+    ids: &HashMap<String, ResourceId>,
+) -> Vec<ResourceId> {
+    let mut found = Vec::new();
+    each_text(properties, &mut |text| {
+        found.extend(
+            pieces(text)
+                .filter_map(|(_, target)| ids.get(split(target?).0))
+                .cloned(),
+        )
+    });
+    found
+}

@@ -1,0 +1,125 @@
+//! The OIDC provider by which IAM trusts the cluster's service accounts.
+
+use anyhow::Result;
+use async_trait::async_trait;
+use futures::future::try_join_all;
+use serde_json::{Value, json};
+use windlass_terraform::Block;
+
+use crate::api::cluster::ClusterClient;
+use crate::kind::Kind;
+use crate::properties::Read;
+use crate::resources::driver::{Driver, Found, Owner, as_resource, created, id};
+use crate::resources::iam_tags;
+use crate::tags;
+
+/// IAM trusts S3 through its own list of CAs. Without any thumbprint it would fetch the issuer's
+/// keys, which are published only later.
+const THUMBPRINT: &str = "9e99a48a9960b14926bb7f3b02e22da2b0ab7280";
+
+pub(crate) struct OidcProvider;
+
+#[async_trait(?Send)]
+impl Driver for OidcProvider {
+    fn terraform(&self, block: Block, _: &Owner) -> Vec<Block> {
+        vec![as_resource(
+            &block,
+            "aws_iam_openid_connect_provider",
+            &[],
+            json!({ "thumbprint_list": [THUMBPRINT] }),
+        )]
+    }
+
+    async fn observe(&self, client: &ClusterClient) -> Result<Vec<Found>> {
+        if !client.location.has_had_issuer {
+            return Ok(Vec::new());
+        }
+        let one = async |arn: &str| {
+            let provider = send!(
+                client
+                    .api
+                    .iam
+                    .get_open_id_connect_provider()
+                    .open_id_connect_provider_arn(arn)
+            )?;
+            let url = provider
+                .url()
+                .unwrap_or_default()
+                .trim_start_matches("https://");
+            let mut tags = tags_of!(provider.tags());
+            // Somebody else's for the same issuer is in the way.
+            tags[tags::RESOURCE] = json!(url);
+            anyhow::Ok((
+                Kind::OidcProvider,
+                json!({ "id": arn, "url": format!("https://{url}"), "client_id_list": provider.client_id_list(), "tags": tags }),
+            ))
+        };
+        let listed = send!(client.api.iam.list_open_id_connect_providers())?;
+        try_join_all(
+            listed
+                .open_id_connect_provider_list()
+                .iter()
+                .filter_map(|provider| provider.arn())
+                .filter(|arn| arn.contains("s3."))
+                .map(one),
+        )
+        .await
+    }
+
+    async fn create(&self, client: &ClusterClient, want: &Value) -> Result<Value> {
+        let request = client
+            .api
+            .iam
+            .create_open_id_connect_provider()
+            .url(want.text_or_empty("url"))
+            .thumbprint_list(THUMBPRINT);
+        created(
+            send!(
+                request
+                    .set_client_id_list(Some(want.texts("client_id_list")))
+                    .set_tags(iam_tags::to_sdk(&want["tags"]))
+            )?
+            .open_id_connect_provider_arn,
+            want,
+        )
+    }
+
+    async fn update(&self, client: &ClusterClient, want: &Value, have: &Value) -> Result<()> {
+        let iam = &client.api.iam;
+        let arn = id(have);
+        for client_id in want.beyond(have, "client_id_list") {
+            send!(
+                iam.add_client_id_to_open_id_connect_provider()
+                    .open_id_connect_provider_arn(arn)
+                    .client_id(client_id)
+            )?;
+        }
+        for client_id in have.beyond(want, "client_id_list") {
+            send!(
+                iam.remove_client_id_from_open_id_connect_provider()
+                    .open_id_connect_provider_arn(arn)
+                    .client_id(client_id)
+            )?;
+        }
+        iam_tags::retag!(
+            iam.tag_open_id_connect_provider()
+                .open_id_connect_provider_arn(arn),
+            iam.untag_open_id_connect_provider()
+                .open_id_connect_provider_arn(arn),
+            want,
+            have
+        );
+        Ok(())
+    }
+
+    async fn delete(&self, client: &ClusterClient, have: &Value) -> Result<()> {
+        send!(
+            client
+                .api
+                .iam
+                .delete_open_id_connect_provider()
+                .open_id_connect_provider_arn(id(have))
+        )
+        .map(drop)
+    }
+}

@@ -1,0 +1,162 @@
+//! One call to one of Google's APIs, with its login and its retries.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use reqwest::{Method, StatusCode};
+use serde_json::Value;
+use windlass_retry::Backoff;
+use windlass_state::{Access, GOOGLE_LOGIN_HINT, GoogleLogin};
+use windlass_terraform::json::text_or_empty;
+
+use crate::api::error::ApiError;
+use crate::api::logging;
+
+const COMPUTE: &str = "https://compute.googleapis.com/compute/v1/";
+
+/// The pauses between these attempts add up to at least 16 seconds.
+const SERVER_ERROR_ATTEMPTS: u32 = 8;
+/// Google counts requests by the minute, so the pauses between these add up to more than one.
+pub(super) const THROTTLED_ATTEMPTS: u32 = 18;
+
+/// The name at the end of a URL.
+pub(crate) fn last_segment(value: &Value) -> &str {
+    text_or_empty(value).rsplit('/').next().unwrap_or_default()
+}
+
+pub(crate) struct Api {
+    http: reqwest::Client,
+    login: Arc<GoogleLogin>,
+    base: String,
+}
+
+impl Api {
+    pub fn new(access: &Access, base: String) -> Result<Self> {
+        let login = GoogleLogin::new(access).map_err(|error| {
+            anyhow!("can't use Google's credentials: {error}\nhint: {GOOGLE_LOGIN_HINT}")
+        })?;
+        Ok(Self {
+            http: reqwest::Client::builder()
+                .timeout(Duration::from_secs(60))
+                .build()?,
+            login: Arc::new(login),
+            base,
+        })
+    }
+
+    /// A client for Compute Engine, whose paths are below the project.
+    pub fn compute(access: &Access, endpoint: Option<&str>, project: &str) -> Result<Self> {
+        Self::new(
+            access,
+            format!("{}projects/{project}/", endpoint.unwrap_or(COMPUTE)),
+        )
+    }
+
+    /// A client with the same login, for another service.
+    pub fn with_base(&self, base: String) -> Self {
+        Self {
+            http: self.http.clone(),
+            login: self.login.clone(),
+            base,
+        }
+    }
+
+    /// A client with the same service and login, and with paths below another project.
+    pub fn in_project(&self, project: &str) -> Self {
+        let service = self
+            .base
+            .rsplit_once("projects/")
+            .map_or(self.base.as_str(), |(service, _)| service);
+        self.with_base(format!("{service}projects/{project}/"))
+    }
+
+    /// A paused clock jumps to the next timer, so a time-out would end every call at once.
+    #[cfg(test)]
+    pub fn without_timeout(self) -> Self {
+        Self {
+            http: reqwest::Client::new(),
+            ..self
+        }
+    }
+
+    pub async fn token(&self) -> Result<String> {
+        self.login
+            .token()
+            .await
+            .map_err(|error| anyhow!("Google gives no token: {error}\nhint: {GOOGLE_LOGIN_HINT}"))
+    }
+
+    /// An empty path stands for the project itself.
+    pub(super) fn url_of(&self, path: &str) -> String {
+        format!("{}{path}", self.base)
+            .trim_end_matches('/')
+            .to_owned()
+    }
+
+    /// Returns `None` if the resource does not exist. A call is retried where Google documents
+    /// that.
+    pub async fn call(
+        &self,
+        method: Method,
+        path: &str,
+        query: &[(&str, &str)],
+        body: Option<&Value>,
+    ) -> Result<Option<Value>> {
+        let mut url: url::Url = self
+            .url_of(path)
+            .parse()
+            .with_context(|| format!("{} is no URL", self.base))?;
+        let call = format!("{method} {url}");
+        for (key, value) in query.iter().filter(|(_, value)| !value.is_empty()) {
+            url.query_pairs_mut().append_pair(key, value);
+        }
+        let mut server_errors = Backoff::with_attempts(SERVER_ERROR_ATTEMPTS);
+        let mut throttling = Backoff::with_attempts(THROTTLED_ATTEMPTS);
+        loop {
+            let request = self
+                .http
+                .request(method.clone(), url.clone())
+                .bearer_auth(self.token().await?);
+            let request = match body {
+                Some(body) => request.json(body),
+                None if method == Method::POST => request.header("content-length", 0),
+                None => request,
+            };
+            let exchange = async {
+                let reply = logging::send(request).await?;
+                Ok::<_, reqwest::Error>((reply.status(), reply.bytes().await?))
+            };
+            let (error, backoff) = match exchange.await {
+                Ok((status, reply)) if status.is_success() => {
+                    return serde_json::from_slice(&reply)
+                        .map(Some)
+                        .with_context(|| format!("{call} failed: the reply is not JSON"));
+                }
+                Ok((StatusCode::NOT_FOUND, _)) => return Ok(None),
+                Ok((status, reply)) => {
+                    let error = ApiError::from_reply(&call, status, &reply);
+                    let backoff = if error.is_throttled() {
+                        &mut throttling
+                    } else if status.is_server_error() || status == StatusCode::REQUEST_TIMEOUT {
+                        &mut server_errors
+                    } else {
+                        return Err(error.into());
+                    };
+                    (anyhow::Error::from(error), backoff)
+                }
+                Err(error) => {
+                    let cause = anyhow::Error::from(error.without_url());
+                    (anyhow!("{call} failed: {cause:#}"), &mut server_errors)
+                }
+            };
+            if !backoff.wait(&error).await {
+                return Err(error);
+            }
+        }
+    }
+
+    pub async fn get(&self, path: &str) -> Result<Option<Value>> {
+        self.call(Method::GET, path, &[], None).await
+    }
+}

@@ -1,0 +1,71 @@
+//! Changes, which Compute Engine carries out as operations that take a while.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use reqwest::{Method, StatusCode};
+use serde_json::Value;
+use windlass_retry::{Backoff, Pace, Poller};
+use windlass_terraform::json::text_or_empty;
+
+use crate::api::client::{Api, THROTTLED_ATTEMPTS};
+use crate::api::error::ApiError;
+
+const OPERATION_TIMEOUT: Duration = Duration::from_secs(600);
+
+impl Api {
+    /// Returns once its operation is done, and says whether the thing existed. A request that is
+    /// sent twice counts once.
+    pub async fn change(&self, method: Method, path: &str, body: Option<&Value>) -> Result<bool> {
+        let call = format!("{method} {}", self.url_of(path));
+        let mut backoff = Backoff::with_attempts(THROTTLED_ATTEMPTS);
+        loop {
+            // With the id of a failed operation, Google would only return that failure again.
+            let request = windlass_tofu::uuid(&windlass_pki::random::<16>());
+            let Some(operation) = self
+                .call(method.clone(), path, &[("requestId", &request)], body)
+                .await?
+            else {
+                return Ok(false);
+            };
+            let operation = self.await_operation(&call, path, operation).await?;
+            let Some(error) = ApiError::from_operation(&call, &operation) else {
+                return Ok(true);
+            };
+            // A controller, or an earlier command, has deleted it meanwhile.
+            if method == Method::DELETE && error.status == StatusCode::NOT_FOUND {
+                return Ok(false);
+            }
+            if !error.is_throttled() || !backoff.wait(&error).await {
+                return Err(error.into());
+            }
+        }
+    }
+
+    /// `path` is that of the resource, whose zone or region has the operation.
+    async fn await_operation(&self, call: &str, path: &str, mut operation: Value) -> Result<Value> {
+        let location: Vec<&str> = path
+            .split('/')
+            .take(if path.starts_with("global/") { 1 } else { 2 })
+            .collect();
+        let operation_path = format!(
+            "{}/operations/{}",
+            location.join("/"),
+            text_or_empty(&operation["name"])
+        );
+        let mut poller = Poller::new(OPERATION_TIMEOUT, Pace::Cloud);
+        let reason = format!("{operation_path} is not done");
+        while operation["status"] != "DONE" {
+            ensure!(
+                poller.wait(&reason).await,
+                "{call} has not finished after {} minutes; its operation is {operation_path}",
+                OPERATION_TIMEOUT.as_secs() / 60
+            );
+            operation = self
+                .get(&operation_path)
+                .await?
+                .with_context(|| format!("{call} failed: its operation has gone"))?;
+        }
+        Ok(operation)
+    }
+}

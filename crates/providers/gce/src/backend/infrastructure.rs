@@ -1,0 +1,268 @@
+//! Plans and changes a cluster's resources through OpenTofu, or writes them as Terraform files.
+
+use anyhow::{Result, ensure};
+use async_trait::async_trait;
+use serde_json::Value;
+use windlass_plan::{Action, Observed, ResourceKind, Step};
+use windlass_provider::{
+    Infrastructure, Observation, OpenTofuRunner, ProviderContext, Survey, SurveyRequest,
+    TerraformExport, TerraformRequest, node_storage_in_store,
+};
+use windlass_spec::{Cluster, Lockfile, Role, gce};
+use windlass_state::{Lease, documents};
+use windlass_terraform::Module;
+use windlass_terraform::json::text_or_empty;
+use windlass_tofu::Recorded;
+
+use super::provider::{GceProvider, project, settings};
+use crate::deletion::controller_resources;
+use crate::dns::Dns;
+use crate::machines::manages;
+use crate::model::{Inputs, StoreUrls, model, with_publication};
+use crate::terraform_types::{DNS_TYPES, MANAGER};
+use crate::{dns, machines, names};
+
+/// The machines that must be drained before their group shrinks or goes, each with the name of the
+/// group's manager.
+fn surplus_instances<'a>(
+    cluster: &Cluster,
+    instances: &'a [Value],
+    managers: &'a [Value],
+) -> Vec<(&'a Value, &'a Value)> {
+    let zone_sizes = || {
+        cluster
+            .gce()
+            .into_iter()
+            .flat_map(|gce| &gce.groups)
+            .flat_map(|group| {
+                group
+                    .zone_sizes
+                    .iter()
+                    .map(move |zone_size| (group, zone_size))
+            })
+    };
+    let of = |manager: &'a Value| {
+        let most = zone_sizes()
+            .find(|(group, zone_size)| {
+                manager["name"] == gce::manager_name(&cluster.name, &group.name, &zone_size.zone)
+            })
+            .map(|(_, zone_size)| zone_size.max_size);
+        let mut members: Vec<&Value> = instances
+            .iter()
+            .filter(|instance| {
+                manages(manager, instance)
+                    && (most.is_none() || !names::is_surge(text_or_empty(&instance["name"])))
+            })
+            .collect();
+        members.sort_by_key(|instance| text_or_empty(&instance["name"]));
+        members
+            .into_iter()
+            .skip(most.unwrap_or(0) as usize)
+            .map(|instance| (instance, &manager["name"]))
+    };
+    // A control plane's group has a second instance only while a rolling update replaces the first.
+    let is_kept = |manager: &&Value| {
+        zone_sizes().any(|(group, _)| {
+            group.role == Role::ControlPlane && machines::group_of(manager) == group.name
+        })
+    };
+    managers
+        .iter()
+        .filter(|manager| !is_kept(manager))
+        .flat_map(of)
+        .collect()
+}
+
+impl GceProvider {
+    fn dns<'a>(&'a self, lock: &'a Lockfile, recorded: &'a Recorded) -> Result<Dns<'a>> {
+        Dns::new(
+            self.context.store.access(),
+            project(lock)?,
+            self.client(lock)?,
+            recorded,
+        )
+    }
+
+    /// This must come before each plan of OpenTofu's, which would take whatever has the API's name
+    /// now for its own record.
+    async fn forget_lost_dns_record(&self, lock: &Lockfile, recorded: &Recorded) -> Result<()> {
+        if self.dns(lock, recorded)?.has_lost_record().await? {
+            self.tofu.forget(dns::API_RECORD);
+        }
+        self.has_checked_dns_record.set(true);
+        Ok(())
+    }
+
+    fn inputs<'a>(&self, request: SurveyRequest<'a>, previous: &'a Module) -> Result<Inputs<'a>> {
+        let SurveyRequest {
+            cluster,
+            lock,
+            agent,
+        } = request;
+        let ProviderContext { name, store, .. } = &self.context;
+        let gce = settings(cluster)?;
+        for url in [&store.to_string()].into_iter().chain(&lock.backup_store) {
+            ensure!(
+                url.starts_with("gs://"),
+                "machines on GCE can't read the store {url}\nhint: use a bucket, as in --state gs://BUCKET"
+            );
+        }
+        let state = self.context.state();
+        let storage = node_storage_in_store(store, name, lock);
+        let urls = StoreUrls {
+            state: state.to_string(),
+            discovery: state.discovery().to_string(),
+            keys: storage.keys.to_string(),
+            reports: state.below("reports").to_string(),
+            dumps: storage.dumps.to_string(),
+            backups: storage.backups.to_string(),
+        };
+        Ok(Inputs {
+            cluster,
+            gce,
+            lock,
+            agent,
+            urls,
+            sizes: None,
+            dns_zone: None,
+            previous,
+        })
+    }
+}
+
+#[async_trait(?Send)]
+impl Infrastructure for GceProvider {
+    async fn survey(&self, request: SurveyRequest<'_>) -> Result<Survey> {
+        let SurveyRequest { cluster, lock, .. } = request;
+        let recorded = self.tofu.recorded().await?;
+        let mut inputs = self.inputs(request, &recorded.module)?;
+        let client = self.client(lock)?;
+        self.forget_lost_dns_record(lock, &recorded).await?;
+        if let Some(wanted) = &inputs.gce.location.dns
+            && let Some(api_name) = &inputs.gce.api_name
+        {
+            let dns = self.dns(lock, &recorded)?;
+            inputs.dns_zone = Some(dns.free_zone(wanted, api_name, &self.context.name).await?);
+        }
+        let (instances, managers) = tokio::try_join!(client.instances(None), client.managers())?;
+        let name_and_size = |manager: &Value| {
+            let size = manager["targetSize"].as_u64().unwrap_or(0);
+            (text_or_empty(&manager["name"]).to_owned(), size)
+        };
+        inputs.sizes = Some(managers.iter().map(name_and_size).collect());
+        let module = model(&inputs)?;
+        let (desired, mut resources) = self.tofu.survey(&lock.id, |_| Ok(module.clone())).await?;
+
+        for (listed, manager_name) in surplus_instances(cluster, &instances, &managers) {
+            let Some(machine) = machines::machine(listed, Value::Null) else {
+                continue;
+            };
+            let is_manager = |resource: &&Observed| {
+                resource.id.kind == ResourceKind::Terraform(MANAGER)
+                    && resource.properties["name"] == *manager_name
+            };
+            let manager = resources
+                .iter()
+                .find(is_manager)
+                .map(|resource| resource.id.clone());
+            resources.push(Observed::instance(&machine.instance).needs(manager));
+        }
+        let machines = self.in_groups(client, &instances, &managers).await?;
+        let observation = Observation {
+            resources,
+            machines,
+            unproven: Vec::new(),
+        };
+        Ok(Survey {
+            desired,
+            observation,
+        })
+    }
+
+    async fn observe(&self, lock: &Lockfile) -> Result<Observation> {
+        let recorded = self.tofu.recorded().await?;
+        // Nothing was ever applied or written to files.
+        if recorded.module.required.is_empty() {
+            return Ok(Observation::default());
+        }
+        self.forget_lost_dns_record(lock, &recorded).await?;
+        let mut observation = Observation {
+            resources: self.tofu.observe(&lock.id).await?,
+            ..Observation::default()
+        };
+        if let Some(wanted) = lock
+            .location
+            .as_ref()
+            .and_then(|location| location.dns.as_ref())
+        {
+            self.dns(lock, &recorded)?
+                .observe(wanted, &lock.api_host, &mut observation)
+                .await?;
+        }
+        controller_resources::observe(
+            self.client(lock)?,
+            &self.context.name,
+            lock,
+            &mut observation,
+        )
+        .await?;
+        Ok(observation)
+    }
+
+    /// OpenTofu carries out all steps but the deletion of what its state does not have.
+    async fn execute(&self, lock: &Lockfile, step: &Step, _: Option<&str>) -> Result<()> {
+        match (step.resource.kind, step.action) {
+            (ResourceKind::Provider(dns::UNTRACKED), Action::Delete) => {
+                dns::delete(self.context.store.access(), project(lock)?, step).await
+            }
+            (_, Action::Delete) => {
+                controller_resources::delete(&self.client(lock)?.api, step).await
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+#[async_trait(?Send)]
+impl TerraformExport for GceProvider {
+    async fn module(&self, request: TerraformRequest<'_>) -> Result<Module> {
+        let TerraformRequest {
+            cluster,
+            lock,
+            agent,
+            proposal,
+        } = request;
+        let recorded = self.tofu.recorded().await?;
+        let inputs = self.inputs(
+            SurveyRequest {
+                cluster,
+                lock,
+                agent,
+            },
+            &recorded.module,
+        )?;
+        Ok(with_publication(model(&inputs)?, &inputs.urls, proposal))
+    }
+}
+
+#[async_trait(?Send)]
+impl OpenTofuRunner for GceProvider {
+    async fn run(&self, steps: &[&Step], lease: &Lease) -> Result<()> {
+        // Another backend has previewed this deletion, so OpenTofu is about to plan it again.
+        if !self.has_checked_dns_record.get() {
+            let lock = self.context.state().require(&documents::lock()).await?;
+            self.forget_lost_dns_record(&lock, &self.tofu.recorded().await?)
+                .await?;
+        }
+        self.tofu.run(steps, lease).await
+    }
+
+    /// A deletion finds the DNS records by itself. Their data sources fail if the zone is missing
+    /// or the name is taken, and that must not keep the deletion from finding the rest.
+    async fn record_export(&self, mut module: Module, lease: &Lease) -> Result<()> {
+        module
+            .blocks
+            .retain(|block| !DNS_TYPES.contains(&block.kind.as_str()));
+        self.tofu.record_export(module, lease).await
+    }
+}

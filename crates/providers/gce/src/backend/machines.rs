@@ -1,0 +1,154 @@
+//! What a rolling update asks of managed instance groups, and what their instances upload.
+
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use serde_json::{Value, json};
+use windlass_plan::{Desired, ResourceId, ResourceKind};
+use windlass_provider::{
+    Machine, MachineSet, ScalingGroups, TerminateRequest, UploadVerifier, Vacancy,
+};
+use windlass_spec::{Lockfile, Revision};
+use windlass_state::documents;
+
+use super::provider::{GceProvider, project};
+use crate::api::client::last_segment;
+use crate::api::cluster::ClusterClient;
+use crate::identity::reports::Verifier;
+use crate::identity::signing::Statement;
+use crate::machines;
+use crate::machines::manages;
+use crate::terraform_types::TEMPLATE;
+
+impl GceProvider {
+    fn verifier<'a>(&'a self, lock: &'a Lockfile) -> Result<Verifier<'a>> {
+        Ok(Verifier {
+            cluster: &lock.id,
+            project: project(lock)?,
+            google_keys: &self.google_keys,
+        })
+    }
+
+    async fn template_of(&self, client: &ClusterClient, manager: &Value) -> Result<Value> {
+        let name = last_segment(&manager["instanceTemplate"]);
+        if let Some(known) = self.templates.borrow().get(name) {
+            return Ok(known.clone());
+        }
+        let found = client
+            .api
+            .get(&format!("global/instanceTemplates/{name}"))
+            .await?;
+        let template = json!(found.map(|template| machines::made_with(
+            &template["properties"]["machineType"],
+            &template["properties"]["labels"]
+        )));
+        self.templates
+            .borrow_mut()
+            .insert(name.into(), template.clone());
+        Ok(template)
+    }
+
+    /// Returns the machines of the cluster's groups, with the control planes first.
+    pub(super) async fn in_groups(
+        &self,
+        client: &ClusterClient,
+        instances: &[Value],
+        managers: &[Value],
+    ) -> Result<Vec<Machine>> {
+        let mut found = Vec::new();
+        for manager in managers {
+            let template = self.template_of(client, manager).await?;
+            found.extend(
+                instances
+                    .iter()
+                    .filter(|instance| manages(manager, instance))
+                    .filter_map(|instance| machines::machine(instance, template.clone())),
+            );
+        }
+        found.sort_by_cached_key(|machine| {
+            (
+                machine.instance.role,
+                machine.instance.group.clone(),
+                machine.instance.name.clone(),
+            )
+        });
+        Ok(found)
+    }
+}
+
+#[async_trait(?Send)]
+impl MachineSet for GceProvider {
+    async fn list(&self, lock: &Lockfile) -> Result<Vec<Machine>> {
+        let client = self.client(lock)?;
+        let reports = self.context.state().below("reports");
+        let writers = async { Ok(documents::report_writers(&reports).await?) };
+        let (instances, managers, writers) =
+            tokio::try_join!(client.instances(None), client.managers(), writers)?;
+        let machines = self.in_groups(client, &instances, &managers).await?;
+        self.verifier(lock)?
+            .with_reports(
+                machines,
+                &instances,
+                &reports,
+                &writers.into_iter().collect(),
+            )
+            .await
+    }
+
+    async fn terminate(&self, lock: &Lockfile, request: TerminateRequest<'_>) -> Result<()> {
+        let shrinks_group = !request.is_replaced;
+        self.client(lock)?
+            .terminate(request.name, shrinks_group)
+            .await
+    }
+}
+
+#[async_trait(?Send)]
+impl ScalingGroups for GceProvider {
+    /// A group has a manager in each zone, so the survey lists the machines that must go first.
+    fn resource(&self, _: &str) -> Option<ResourceId> {
+        None
+    }
+
+    fn template(&self, desired: &[Desired], group: &str) -> Option<Value> {
+        let template = desired.iter().find(|resource| {
+            resource.id.kind == ResourceKind::Terraform(TEMPLATE)
+                && resource.facts.group.as_deref() == Some(group)
+        })?;
+        Some(machines::made_with(
+            &template.properties["machine_type"],
+            &template.properties["labels"],
+        ))
+    }
+
+    async fn vacancy(&self, lock: &Lockfile, group: &str) -> Result<Option<Vacancy>> {
+        self.client(lock)?.vacancy(group).await
+    }
+
+    async fn launch_surge_node(&self, lock: &Lockfile, group: &str) -> Result<String> {
+        self.client(lock)?.launch_surge_node(group).await
+    }
+}
+
+#[async_trait(?Send)]
+impl UploadVerifier for GceProvider {
+    async fn verify_upload(
+        &self,
+        lock: &Lockfile,
+        id: &Revision,
+        node: &str,
+        upload: &[u8],
+    ) -> Result<Result<()>> {
+        let client = self.client(lock)?;
+        let instances = self
+            .uploading_instances
+            .get_or_try_init(|| client.instances(None))
+            .await?;
+        let instance = instances
+            .iter()
+            .find(|instance| instance["name"] == node)
+            .context("its machine has ended")?;
+        self.verifier(lock)?
+            .verify(&Statement::of_bundle(id, upload), instance)
+            .await
+    }
+}

@@ -1,0 +1,42 @@
+//! Implements the provider traits for a self-hosted cluster on GCE.
+
+mod infrastructure;
+mod machines;
+mod provider;
+
+use std::rc::Rc;
+
+use provider::GceProvider;
+use windlass_provider::{
+    Backend, Machines, ProviderContext, SelfHosted, SnapshotExaminer, StateStoreStorage,
+};
+use windlass_spec::MachineTraits;
+
+/// `snapshots` examines etcd backups on this host, which needs no cloud.
+pub fn backend(context: &ProviderContext, snapshots: Option<Rc<dyn SnapshotExaminer>>) -> Backend {
+    let gce = Rc::new(GceProvider::new(context));
+    Backend::SelfHosted(SelfHosted {
+        infrastructure: gce.clone(),
+        machines: Machines::ScalingGroups(gce.clone()),
+        machine_traits: MachineTraits {
+            is_in_cloud: true,
+            ..MachineTraits::default()
+        },
+        machine_glibc: None,
+        api: gce.clone(),
+        storage: Rc::new(StateStoreStorage::new(context)),
+        plan_check: Some(gce.clone()),
+        downloads: None,
+        account: Some(gce.clone()),
+        terraform: Some(gce.clone()),
+        opentofu: Some(gce.clone()),
+        persistent_disks: Some(gce.clone()),
+        ownership: None,
+        disruptions: None,
+        bastions: None,
+        shell: None,
+        images: None,
+        uploads: Some(gce),
+        snapshots,
+    })
+}

@@ -1,0 +1,87 @@
+//! The disks of a cluster on GKE. Google runs its storage driver, so they get the cluster's id only
+//! when it is deleted.
+
+use anyhow::Result;
+use reqwest::Method;
+use serde_json::{Value, json};
+use windlass_provider::Volume;
+use windlass_spec::gce::VOLUME_OWNER_LABEL;
+use windlass_spec::{ClusterName, Lockfile};
+use windlass_state::Access;
+
+use crate::api::cluster::ClusterClient;
+use crate::deletion::persistent_volumes;
+
+/// A disk's path is below its project, as in `zones/ZONE/disks/NAME`.
+pub struct GkeDisks {
+    client: ClusterClient,
+}
+
+impl GkeDisks {
+    pub fn new(access: &Access, lock: &Lockfile) -> Result<Self> {
+        Ok(Self {
+            client: ClusterClient::new(access, lock)?,
+        })
+    }
+
+    /// Lists the disks that are labelled with the cluster's id, or only with its name.
+    pub async fn list(&self, cluster: &ClusterName) -> Result<Vec<Volume>> {
+        persistent_volumes::list(&self.client, cluster).await
+    }
+
+    /// Fails unless the disk still has the cluster's id.
+    pub async fn delete(&self, volume: &Volume) -> Result<()> {
+        persistent_volumes::delete(&self.client, volume).await
+    }
+
+    /// Whether GKE has labelled the disk as that of this cluster, and no cluster of Windlass has. A
+    /// PersistentVolume is no proof, because it may have been copied from another cluster.
+    pub async fn is_made_by(&self, path: &str, cluster: &Value) -> Result<bool> {
+        Ok(self
+            .client
+            .api
+            .get(path)
+            .await?
+            .is_some_and(|disk| has_labels_of(&disk, cluster)))
+    }
+
+    /// Gives a disk the cluster's id. From then on, the disk is found and deleted as those of a
+    /// cluster on GCE are. A cluster's id is never overwritten.
+    pub async fn label(&self, path: &str) -> Result<()> {
+        let Some(mut disk) = self.client.api.get(path).await? else {
+            return Ok(());
+        };
+        if disk["labels"][VOLUME_OWNER_LABEL].is_null() {
+            disk["labels"][VOLUME_OWNER_LABEL] = json!(self.client.cluster_id);
+            let body =
+                json!({ "labels": disk["labels"], "labelFingerprint": disk["labelFingerprint"] });
+            self.client
+                .api
+                .change(Method::POST, &format!("{path}/setLabels"), Some(&body))
+                .await?;
+        }
+        Ok(())
+    }
+}
+
+fn has_labels_of(disk: &Value, cluster: &Value) -> bool {
+    let labels = &disk["labels"];
+    labels[VOLUME_OWNER_LABEL].is_null()
+        && cluster["name"].is_string()
+        && labels["goog-k8s-cluster-name"] == cluster["name"]
+        && labels["goog-k8s-cluster-location"] == cluster["location"]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_disk_of_another_gke_cluster_is_not_proven_by_a_copied_persistent_volume() {
+        let disk = |name| json!({ "labels": { "goog-k8s-cluster-name": name, "goog-k8s-cluster-location": "us-east1" } });
+        let green = json!({ "name": "green", "location": "us-east1" });
+        assert!(has_labels_of(&disk("green"), &green));
+        assert!(!has_labels_of(&disk("blue"), &green) && !has_labels_of(&json!({}), &green));
+        assert!(!has_labels_of(&json!({}), &Value::Null));
+    }
+}

@@ -1,0 +1,200 @@
+//! The instances of the managed instance groups, as a rolling update sees and replaces them.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use reqwest::Method;
+use serde_json::{Value, json};
+use windlass_provider::{InGroup, Machine, Vacancy, VacancyCause};
+use windlass_retry::{Pace, Poller};
+use windlass_spec::{Instance, Role};
+use windlass_terraform::json::text_or_empty;
+
+use crate::api::client::last_segment;
+use crate::api::cluster::{ClusterClient, path_of};
+use crate::names;
+
+const LISTING_TIMEOUT: Duration = Duration::from_secs(600);
+
+pub(crate) fn group_of(manager: &Value) -> &str {
+    names::group_of_base(text_or_empty(&manager["baseInstanceName"]))
+}
+
+pub(crate) fn manages(manager: &Value, instance: &Value) -> bool {
+    let base = text_or_empty(&instance["name"])
+        .rsplit_once('-')
+        .map(|(base, _)| base);
+    base == manager["baseInstanceName"].as_str()
+        && last_segment(&manager["zone"]) == last_segment(&instance["zone"])
+}
+
+pub(crate) fn made_with(machine_type: &Value, labels: &Value) -> Value {
+    json!({ "spec.machineType": last_segment(machine_type), "the image, or another setting of the template": labels[names::MACHINE] })
+}
+
+/// The machine comes without its report. `template` is that of its group.
+pub(crate) fn machine(instance: &Value, template: Value) -> Option<Machine> {
+    let name = text_or_empty(&instance["name"]);
+    let labels = &instance["labels"];
+    let etcd_member = labels[names::MEMBER].as_str().map(str::to_owned);
+    let role = if etcd_member.is_some() {
+        Role::ControlPlane
+    } else {
+        Role::Node
+    };
+    let in_group = InGroup {
+        revision: text_or_empty(&labels[names::REVISION]).parse().ok(),
+        is_surge: names::is_surge(name),
+        is_terminating: false,
+        made_with: made_with(&instance["machineType"], labels),
+        template,
+    };
+    Some(Machine {
+        address: Some(
+            text_or_empty(&instance["networkInterfaces"][0]["networkIP"])
+                .parse()
+                .ok()?,
+        ),
+        in_group: Some(in_group),
+        ..Machine::stopped(Instance {
+            name: name.into(),
+            group: labels[names::GROUP].as_str()?.into(),
+            role,
+            etcd_member,
+        })
+    })
+}
+
+impl ClusterClient {
+    /// Why the group has failed to launch a machine, such as an exhausted quota or zone.
+    async fn launch_failure(&self, manager: &Value) -> Result<Option<String>> {
+        let members = self.members(manager).await?;
+        let cause = members
+            .iter()
+            .find_map(|member| member["lastAttempt"]["errors"]["errors"][0]["message"].as_str());
+        Ok(cause.map(str::to_owned))
+    }
+
+    pub async fn vacancy(&self, group: &str) -> Result<Option<Vacancy>> {
+        let (instances, managers) = tokio::try_join!(self.instances(None), self.managers())?;
+        for manager in managers.iter().filter(|manager| group_of(manager) == group) {
+            let present = instances
+                .iter()
+                .filter(|instance| {
+                    manages(manager, instance)
+                        && instance["networkInterfaces"][0]["networkIP"].is_string()
+                })
+                .count() as u64;
+            let wanted = manager["targetSize"].as_u64().unwrap_or(0);
+            if present < wanted {
+                let cause = VacancyCause::LaunchingInZone {
+                    cloud: "GCE",
+                    zone: last_segment(&manager["zone"]).into(),
+                    last_error: self.launch_failure(manager).await?,
+                };
+                return Ok(Some(Vacancy {
+                    group: group.into(),
+                    present,
+                    wanted,
+                    cause,
+                }));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Launches an instance of this name, which makes the group larger by one.
+    async fn add_member(&self, manager: &Value, name: &str) -> Result<()> {
+        if !self.has_member(manager, name).await? {
+            let path = format!(
+                "{}/createInstances",
+                path_of("instanceGroupManagers", manager)
+            );
+            let body = json!({ "instances": [{ "name": name }] });
+            ensure!(
+                self.api.change(Method::POST, &path, Some(&body)).await?,
+                "{} has gone",
+                manager["name"]
+            );
+        }
+        Ok(())
+    }
+
+    async fn await_listing(&self, name: &str, is_listed: bool) -> Result<()> {
+        let mut poller = Poller::new(LISTING_TIMEOUT, Pace::Cloud);
+        let reason = format!(
+            "{name} does not {}",
+            if is_listed { "start" } else { "end" }
+        );
+        while self
+            .instances(Some(name))
+            .await?
+            .iter()
+            .any(|instance| machine(instance, Value::Null).is_some())
+            != is_listed
+        {
+            ensure!(poller.wait(&reason).await, "{reason}");
+        }
+        Ok(())
+    }
+
+    pub async fn launch_surge_node(&self, group: &str) -> Result<String> {
+        let managers = self.managers().await?;
+        let manager = managers
+            .iter()
+            .filter(|manager| group_of(manager) == group)
+            .max_by_key(|manager| manager["targetSize"].as_u64());
+        let manager = manager.with_context(|| format!("group {group} does not exist"))?;
+        let name = names::machine(
+            text_or_empty(&manager["baseInstanceName"]),
+            true,
+            &windlass_tofu::uuid(&windlass_pki::random::<8>()),
+        );
+        self.add_member(manager, &name).await?;
+        // Until it is listed, a rolling update would take it for one that has been terminated.
+        if let Err(error) = self.await_listing(&name, true).await {
+            match self.launch_failure(manager).await {
+                Ok(Some(cause)) => bail!("{error:#}: {cause}"),
+                _ => return Err(error),
+            }
+        }
+        Ok(name)
+    }
+
+    /// A group would recreate a deleted instance under its name, which the cluster knows with other
+    /// keys. So the group first gets a successor. The successor's name follows from this instance's
+    /// id, so a command that is killed in between and run again leaves the size as it was.
+    pub async fn terminate(&self, name: &str, shrinks_group: bool) -> Result<()> {
+        let (instances, managers) = tokio::try_join!(self.instances(Some(name)), self.managers())?;
+        let Some(instance) = instances.first() else {
+            return Ok(());
+        };
+        let manager = managers
+            .iter()
+            .find(|manager| manages(manager, instance))
+            .context("no group of the cluster has it")?;
+        if !shrinks_group && !names::is_surge(name) && self.has_member(manager, name).await? {
+            self.add_member(
+                manager,
+                &names::machine(
+                    text_or_empty(&manager["baseInstanceName"]),
+                    false,
+                    text_or_empty(&instance["id"]),
+                ),
+            )
+            .await?;
+        }
+        let body = json!({ "instances": [path_of("instances", instance)], "skipInstancesOnValidationError": true });
+        self.api
+            .change(
+                Method::POST,
+                &format!(
+                    "{}/deleteInstances",
+                    path_of("instanceGroupManagers", manager)
+                ),
+                Some(&body),
+            )
+            .await?;
+        self.await_listing(name, false).await
+    }
+}

@@ -1,0 +1,104 @@
+//! How the operator reaches a local cluster's API, its machines and the folders that they write.
+
+use std::net::{Ipv4Addr, TcpListener};
+use std::ops::Range;
+use std::os::unix::process::ExitStatusExt;
+
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use windlass_provider::{
+    ApiAccess, ApiEndpoint, ApiLogin, NodeStorage, Shell, Storage, StorageHolder, api_address,
+};
+use windlass_spec::{Cluster, Lockfile};
+use windlass_state::Prefix;
+
+use crate::driver::Local;
+use crate::layout::Layout;
+use crate::model::LocalKind;
+use crate::sudo;
+
+/// These are below the ports that the kernel gives to outgoing connections, one of which could
+/// otherwise take the API's port after a reboot.
+const API_PORTS: Range<u16> = 20000..30000;
+
+fn find_free_port() -> Option<u16> {
+    let random =
+        || API_PORTS.start + u16::from_le_bytes(windlass_pki::random()) % API_PORTS.len() as u16;
+    std::iter::repeat_with(random)
+        .take(100)
+        .find(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok())
+}
+
+#[async_trait(?Send)]
+impl ApiAccess for Local {
+    fn endpoint(&self, cluster: &Cluster, lock: Option<&Lockfile>) -> Result<ApiEndpoint> {
+        let port = cluster
+            .local()
+            .and_then(|local| local.api_port)
+            .or(lock.map(|lock| lock.api_port))
+            .or_else(find_free_port)
+            .context("can't listen on any port of 127.0.0.1\nhint: is the loopback link up?")?;
+        Ok(ApiEndpoint {
+            host: Ipv4Addr::LOCALHOST.to_string(),
+            port,
+        })
+    }
+
+    async fn find_host(&self, _: &Lockfile) -> Result<String> {
+        Ok(Ipv4Addr::LOCALHOST.to_string())
+    }
+
+    async fn connect(&self, lock: &Lockfile, login: ApiLogin<'_>) -> Result<kube::Client> {
+        api_address(self, lock).await?.connect(login)
+    }
+}
+
+impl Local {
+    /// The backup store, if that is a folder. Machines can reach no other kind of store.
+    fn backup_folder(&self, lock: &Lockfile) -> Option<Prefix> {
+        let store = match &lock.backup_store {
+            Some(location) => self.context.store.open_other(location).ok()?,
+            None => self.context.store.clone(),
+        };
+        let backups = store.backups_of(&self.context.name);
+        backups.folder().is_some().then_some(backups)
+    }
+}
+
+impl Storage for Local {
+    fn node_storage(&self, lock: &Lockfile) -> NodeStorage {
+        let layout = Layout::new(&lock.id);
+        NodeStorage {
+            copy: self
+                .store_folder
+                .is_none()
+                .then(|| Prefix::in_folder(layout.state())),
+            keys: Prefix::in_folder(layout.keys()),
+            backups: self
+                .backup_folder(lock)
+                .unwrap_or_else(|| Prefix::in_folder(layout.backups())),
+            outbox: Prefix::in_folder(layout.backups()),
+            dumps: Prefix::in_folder(layout.dumps()),
+            holder: StorageHolder::Resource(LocalKind::Folder.id(&self.context.name)),
+        }
+    }
+}
+
+#[async_trait(?Send)]
+impl Shell for Local {
+    async fn exec(&self, lock: &Lockfile, instance: &str, command: &[String]) -> Result<u8> {
+        // The command is not logged, because its arguments can hold a secret.
+        tracing::debug!(
+            service = "sudo",
+            action = "exec",
+            instance,
+            "running a command on a machine"
+        );
+        let mut arguments = vec!["exec", lock.id.as_str(), instance, "--"];
+        arguments.extend(command.iter().map(String::as_str));
+        let status = sudo::spawn(&arguments, |_| ())?.wait().await?;
+        // A shell reports a death by a signal in the same way.
+        let code = status.code().or(status.signal().map(|signal| 128 + signal));
+        Ok(code.and_then(|code| code.try_into().ok()).unwrap_or(1))
+    }
+}

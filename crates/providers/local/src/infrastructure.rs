@@ -1,0 +1,213 @@
+//! Planning and changing a local cluster's folder, network, load balancer and egress.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use async_trait::async_trait;
+use futures::future::try_join_all;
+use windlass_plan::{Action, Condition, Plan, ResourceKind, Step};
+use windlass_provider::{Downloads, Infrastructure, Observation, PlanCheck, Survey, SurveyRequest};
+use windlass_spec::Lockfile;
+use windlass_state::host_name;
+
+use crate::driver::Local;
+use crate::layout::{Layout, Service, machine_container};
+use crate::model::{self, LocalKind};
+use crate::request::{FolderContents, Operation, Owner, Request};
+use crate::{image, observe, sudo};
+
+/// systemd, journald, dbus, containerd and kubelet use this many instances, and each pod two more.
+const INOTIFY_PER_NODE: usize = 20;
+
+/// What is about to be done on this host.
+pub(crate) struct HostNeeds {
+    pub nodes: usize,
+    pub builds_image: bool,
+    pub starts_egress: bool,
+}
+
+impl Local {
+    /// Fails if the host can't do that, or if sudo refuses.
+    pub async fn check_host(&self, needs: HostNeeds) -> Result<()> {
+        let HostNeeds {
+            nodes,
+            builds_image,
+            starts_egress,
+        } = needs;
+        if builds_image {
+            self.context.cache.require_online("the node image")?;
+        }
+        if let Some(limit) = inotify_limit()
+            && limit < nodes * INOTIFY_PER_NODE
+        {
+            self.context.ui.warn(&format!(
+                "warning: this host allows {limit} inotify instances, which may be too few for {nodes} nodes\n  \
+                 hint: if services fail with \"too many open files\", raise the sysctl fs.inotify.max_user_instances"
+            ));
+        }
+        sudo::send(&Request::Check {
+            starts_nodes: nodes > 0,
+            builds_image,
+            starts_egress,
+        })
+        .await
+    }
+
+    /// The folders of the lock file's downloaded binaries, relative to a cache.
+    fn binary_folders(&self, lock: &Lockfile) -> Result<Vec<PathBuf>> {
+        let cache = &self.context.cache;
+        let relative = |asset| Ok(cache.folder(asset).strip_prefix(cache.root())?.to_owned());
+        lock.assets
+            .iter()
+            .filter(|asset| asset.is_downloaded())
+            .map(relative)
+            .collect()
+    }
+
+    fn folder_contents(&self, lock: &Lockfile) -> Result<FolderContents> {
+        let cache = &self.context.cache;
+        Ok(FolderContents {
+            owner: Owner::current(),
+            origin: self.origin.clone(),
+            image_archive: image::archive(cache),
+            cache: cache.root().to_owned(),
+            binary_folders: self.binary_folders(lock)?,
+        })
+    }
+
+    /// Points `bin/kubectl` in the cache at the cluster's kubectl, for a host that has none. That
+    /// is only a convenience, so a failure is ignored.
+    fn link_kubectl(&self, lock: &Lockfile) {
+        let cache = &self.context.cache;
+        let mut assets = lock.assets.iter();
+        let Some(asset) = assets.find(|asset| asset.programs.iter().any(|name| name == "kubectl"))
+        else {
+            return;
+        };
+        let link = cache.root().join("bin/kubectl");
+        let _ = std::fs::create_dir_all(cache.root().join("bin"));
+        let _ = std::fs::remove_file(&link);
+        let _ = std::os::unix::fs::symlink(cache.folder(asset).join("kubectl"), link);
+    }
+}
+
+fn inotify_limit() -> Option<usize> {
+    let text = std::fs::read_to_string("/proc/sys/fs/inotify/max_user_instances").ok()?;
+    text.trim().parse().ok()
+}
+
+/// Counts the steps that create, replace or repair a resource of this kind.
+fn count_starts(plan: &Plan, kind: ResourceKind) -> usize {
+    plan.steps
+        .iter()
+        .filter(|step| step.resource.kind == kind && step.action != Action::Delete)
+        .count()
+}
+
+#[async_trait(?Send)]
+impl Infrastructure for Local {
+    async fn survey(&self, request: SurveyRequest<'_>) -> Result<Survey> {
+        Ok(Survey {
+            desired: model::model(request.cluster, request.lock),
+            observation: self.observe(request.lock).await?,
+        })
+    }
+
+    async fn observe(&self, lock: &Lockfile) -> Result<Observation> {
+        let layout = Layout::new(&lock.id);
+        if let Some(host) = &lock.host
+            && *host != host_name()
+            && !layout.home.exists()
+        {
+            bail!(
+                "the machines of this local cluster are on the host {host}\nhint: run the command there; if that host is gone, use `windlass delete cluster --unregister`"
+            );
+        }
+        let mut observation = observe::observe(&layout, &self.origin, &self.binary_folders(lock)?)?;
+        let discovery = self.state_folder(lock).join("discovery");
+        for resource in &mut observation.resources {
+            // Only the machines and the load balancer have the state mounted.
+            let container = if resource.id.kind == ResourceKind::Instance {
+                machine_container(&resource.id.name)
+            } else if LocalKind::of(resource.id.kind)
+                == Some(LocalKind::Service(Service::LoadBalancer))
+            {
+                Service::LoadBalancer.container().to_owned()
+            } else {
+                continue;
+            };
+            if resource.condition == Condition::Sound
+                && layout.has_former_state_folder(&container, &discovery)?
+            {
+                resource.condition =
+                    Condition::NeedsRepair("the state's folder was replaced while it ran".into());
+            }
+        }
+        Ok(observation)
+    }
+
+    async fn execute(&self, lock: &Lockfile, step: &Step, agent: Option<&str>) -> Result<()> {
+        let kind = LocalKind::of(step.resource.kind)
+            .with_context(|| format!("a local cluster has no {}", step.resource))?;
+        let operation = match (kind, step.action) {
+            (LocalKind::Folder, Action::Delete) => Operation::RemoveFolder,
+            (LocalKind::Folder, _) => Operation::MakeFolder(self.folder_contents(lock)?),
+            (LocalKind::Service(service), Action::Delete) => Operation::Stop {
+                container: service.container().into(),
+            },
+            (LocalKind::Service(Service::Network), _) => {
+                Operation::StartNetwork(lock.network.clone())
+            }
+            (LocalKind::Service(Service::LoadBalancer), _) => Operation::StartBalancer {
+                port: lock.api_port,
+                source: self.state_source(lock, agent.context("no agent was given")?),
+            },
+            (LocalKind::Service(Service::Egress), _) => Operation::StartEgress,
+        };
+        self.operate(lock, operation).await
+    }
+}
+
+#[async_trait(?Send)]
+impl PlanCheck for Local {
+    async fn check_plan(&self, plan: &Plan) -> Result<()> {
+        // A plan that changes only the state must not ask for sudo's password.
+        let needs_root = |step: &Step| {
+            let kind = step.resource.kind;
+            matches!(kind, ResourceKind::Instance | ResourceKind::EtcdDisk)
+                || LocalKind::of(kind).is_some()
+        };
+        if !plan.steps.iter().any(needs_root) {
+            return Ok(());
+        }
+        self.check_host(HostNeeds {
+            nodes: count_starts(plan, ResourceKind::Instance),
+            builds_image: count_starts(plan, LocalKind::Folder.kind()) > 0 && !self.has_image(),
+            starts_egress: count_starts(plan, LocalKind::Service(Service::Egress).kind()) > 0,
+        })
+        .await
+    }
+}
+
+#[async_trait(?Send)]
+impl Downloads for Local {
+    async fn download_for(&self, lock: &Lockfile, plan: &Plan) -> Result<()> {
+        if count_starts(plan, LocalKind::Folder.kind()) == 0 {
+            return Ok(());
+        }
+        // The downloads go first, because a failure shows within seconds, and the image takes a
+        // minute.
+        let context = &self.context;
+        try_join_all(
+            lock.assets
+                .iter()
+                .map(|asset| context.cache.fetch(asset, &*context.ui)),
+        )
+        .await?;
+        self.link_kubectl(lock);
+        if !self.has_image() {
+            self.build_image().await?;
+        }
+        Ok(())
+    }
+}

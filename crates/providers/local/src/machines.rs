@@ -1,0 +1,100 @@
+//! Launching and terminating the containers that are a local cluster's machines.
+
+use anyhow::Result;
+use async_trait::async_trait;
+use windlass_provider::{
+    Infrastructure, LaunchRequest, Launcher, Machine, MachineSet, NamedMachines, StartRequest,
+    Storage, TerminateRequest,
+};
+use windlass_spec::{Instance, Lockfile};
+
+use crate::driver::Local;
+use crate::infrastructure::HostNeeds;
+use crate::request::{MachineStart, Operation};
+
+impl Local {
+    /// Describes a start that keeps the machine's root disk.
+    fn machine_start(
+        &self,
+        lock: &Lockfile,
+        instance: &Instance,
+        agent: &str,
+    ) -> Result<MachineStart> {
+        // The operator creates these folders, and not root, to be able to read what is put there.
+        let storage = self.node_storage(lock);
+        storage.dumps.make_folder()?;
+        let backups = storage.backups.make_folder()?;
+        Ok(MachineStart {
+            instance: instance.clone(),
+            network: lock.network.clone(),
+            source: self.state_source(lock, agent),
+            erases_root_disk: false,
+            backups,
+            token: None,
+        })
+    }
+}
+
+#[async_trait(?Send)]
+impl MachineSet for Local {
+    async fn list(&self, lock: &Lockfile) -> Result<Vec<Machine>> {
+        Ok(self.observe(lock).await?.machines)
+    }
+
+    async fn terminate(&self, lock: &Lockfile, request: TerminateRequest<'_>) -> Result<()> {
+        let operation = Operation::RemoveMachine {
+            name: request.name.into(),
+            seen_at: request.seen_at,
+        };
+        self.operate(lock, operation).await
+    }
+}
+
+#[async_trait(?Send)]
+impl Launcher for Local {
+    async fn launch(&self, lock: &Lockfile, request: LaunchRequest<'_>) -> Result<()> {
+        let start = MachineStart {
+            erases_root_disk: true,
+            token: request.token.cloned(),
+            ..self.machine_start(lock, request.instance, request.agent)?
+        };
+        self.operate(lock, Operation::StartMachine(start)).await
+    }
+
+    async fn start(&self, lock: &Lockfile, request: StartRequest<'_>) -> Result<()> {
+        let start = self.machine_start(lock, request.instance, request.agent)?;
+        self.operate(lock, Operation::StartMachine(start)).await
+    }
+
+    async fn create_etcd_disk(&self, lock: &Lockfile, member: &str) -> Result<()> {
+        self.operate(
+            lock,
+            Operation::MakeDisk {
+                member: member.into(),
+            },
+        )
+        .await
+    }
+
+    async fn delete_etcd_disk(&self, lock: &Lockfile, member: &str) -> Result<()> {
+        self.operate(
+            lock,
+            Operation::RemoveDisk {
+                member: member.into(),
+            },
+        )
+        .await
+    }
+}
+
+#[async_trait(?Send)]
+impl NamedMachines for Local {
+    async fn check_can_launch(&self) -> Result<()> {
+        self.check_host(HostNeeds {
+            nodes: 1,
+            builds_image: false,
+            starts_egress: false,
+        })
+        .await
+    }
+}

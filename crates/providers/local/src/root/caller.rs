@@ -1,0 +1,21 @@
+//! Whether the command that sent the request is still there. It holds this process's standard input
+//! open while it lives, and writes nothing after the request.
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+pub(super) fn has_ended() -> bool {
+    ends_within(Some(&Timespec::default()))
+}
+
+/// Blocks until the command has ended. Returns false if that can't be found out.
+pub(super) fn wait_for_end() -> bool {
+    ends_within(None)
+}
+
+fn ends_within(timeout: Option<&Timespec>) -> bool {
+    poll(
+        &mut [PollFd::new(&std::io::stdin(), PollFlags::IN)],
+        timeout,
+    )
+    .is_ok_and(|ready| ready > 0)
+}

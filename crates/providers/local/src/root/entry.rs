@@ -1,0 +1,159 @@
+//! The hidden `windlass local` commands, which run as root or inside a container.
+
+use std::fs::{self, File};
+use std::io::IsTerminal;
+use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use rustix::thread::CapabilitySet;
+use windlass_protocol::{Contents, Explanation};
+use windlass_spec::ClusterId;
+use windlass_state::Prefix;
+
+use super::container::{self, Container};
+use super::{caller, cgroups, folder, image, machine, network, scratch, system, toolbox};
+use crate::layout::{Layout, RUNTIME, machine_container};
+use crate::reply::Reply;
+use crate::request::{Operation, Request};
+
+/// Carries out the request on standard input, and replies on standard output.
+pub fn serve_request() -> Result<()> {
+    Reply::Started.send();
+    let result = read_request().and_then(serve);
+    if let Err(error) = &result {
+        Reply::Failed(Explanation::of(error)).send();
+    }
+    result
+}
+
+fn read_request() -> Result<Request> {
+    let mut line = String::new();
+    std::io::stdin().read_line(&mut line)?;
+    // The parser's error is dropped, because it can quote a token.
+    serde_json::from_str(&line)
+        .ok()
+        .context("this command is for Windlass's own use")
+}
+
+fn serve(request: Request) -> Result<()> {
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+    let needed = CapabilitySet::SYS_ADMIN | CapabilitySet::NET_ADMIN;
+    ensure!(
+        rustix::thread::capabilities(None)?
+            .effective
+            .contains(needed),
+        "local nodes need the capabilities CAP_SYS_ADMIN and CAP_NET_ADMIN, and root lacks them here\n\
+         hint: in a container, make it a privileged one"
+    );
+    match request {
+        Request::Check {
+            starts_nodes,
+            builds_image,
+            starts_egress,
+        } => check(starts_nodes, builds_image, starts_egress),
+        Request::BuildImage {
+            archive,
+            owner,
+            proxies,
+        } => image::build(&archive, owner, &proxies),
+        Request::Cluster(id, operation) => operate(&Layout::new(&id), operation),
+    }
+}
+
+fn check(starts_nodes: bool, builds_image: bool, starts_egress: bool) -> Result<()> {
+    if starts_nodes {
+        cgroups::version()?;
+    }
+    ensure!(
+        !builds_image
+            || system::command("debootstrap")
+                .arg("--version")
+                .output()
+                .is_ok(),
+        "the node image is made with debootstrap, which is not installed\n\
+         hint: install the packages debootstrap and debian-archive-keyring"
+    );
+    ensure!(
+        !starts_egress || Path::new("/dev/net/tun").exists(),
+        "the way out for pods needs /dev/net/tun, which this host lacks\nhint: load the module tun, or use --isolated"
+    );
+    Ok(())
+}
+
+fn operate(layout: &Layout, operation: Operation) -> Result<()> {
+    // A folder is created or removed while nothing else runs, because the step of a command that
+    // was killed may still be running. The lock is on a folder, so that no lock file outlives a
+    // cluster.
+    fs::create_dir_all(RUNTIME)?;
+    let all_clusters = File::open(RUNTIME)?;
+    if matches!(
+        operation,
+        Operation::MakeFolder(_) | Operation::RemoveFolder
+    ) {
+        all_clusters.lock()?;
+    } else {
+        all_clusters.lock_shared()?;
+    }
+    ensure!(
+        !caller::has_ended(),
+        "the command that asked for this step has ended"
+    );
+
+    match operation {
+        Operation::MakeFolder(contents) => folder::make(layout, &contents),
+        Operation::RemoveFolder => folder::remove(layout),
+        Operation::StartNetwork(network) => network::start(layout, &network),
+        Operation::StartBalancer { port, source } => {
+            network::start_load_balancer(layout, port, &source)
+        }
+        Operation::StartEgress => network::start_egress(layout),
+        Operation::Stop { container } => Container::lock(layout, &container)?.stop(),
+        Operation::MakeDisk { member } => Ok(fs::create_dir_all(layout.disks().join(member))?),
+        Operation::RemoveDisk { member } => system::remove_all(&layout.disks().join(member)),
+        Operation::StartMachine(start) => machine::start(layout, &start),
+        Operation::Examine {
+            snapshot,
+            etcd,
+            is_in_image,
+        } => {
+            let contents = scratch::examine(layout, &snapshot, &etcd, is_in_image)?;
+            Reply::Examined(contents).send();
+            Ok(())
+        }
+        Operation::RemoveMachine { name, seen_at } => machine::remove(layout, &name, seen_at),
+    }
+}
+
+/// Runs in the scratch container, and tells the helper what the agent has found in the snapshot.
+pub fn report_examination(examined: Result<Contents>) {
+    match examined {
+        Ok(contents) => Reply::Examined(contents).send(),
+        Err(error) => Reply::Failed(Explanation::of(&error)).send(),
+    }
+}
+
+/// Replaces this process with a command inside a machine. It returns only if that fails.
+pub fn exec(id: &ClusterId, instance: &str, command: &[String]) -> Result<()> {
+    let layout = Layout::new(id);
+    toolbox::enter(&layout)?;
+    let mut runc = container::runc(&layout);
+    runc.arg("exec");
+    if std::io::stdin().is_terminal() && std::io::stdout().is_terminal() {
+        let terminal = std::env::var("TERM").unwrap_or("xterm".into());
+        runc.args(["--tty", "--env", &format!("TERM={terminal}")]);
+    }
+    Err(runc.arg(machine_container(instance)).args(command).exec()).context("can't run runc")
+}
+
+/// Runs in the load balancer's container. Its standard input is a socket that listens on the
+/// host's loopback.
+pub async fn run_load_balancer() -> Result<()> {
+    let listener = std::net::TcpListener::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+    listener
+        .set_nonblocking(true)
+        .context("this command is for Windlass's own use")?;
+    let discovery = Prefix::in_folder(network::LOAD_BALANCER_DISCOVERY);
+    windlass_protocol::forward(tokio::net::TcpListener::from_std(listener)?, &discovery).await
+}

@@ -1,0 +1,145 @@
+//! Planning a cluster on hosts, and taking hosts into it and out of it.
+
+use anyhow::{Context, Result, ensure};
+use async_trait::async_trait;
+use futures::future::{join_all, try_join_all};
+use windlass_assets::Silent;
+use windlass_plan::{Action, Plan, ResourceKind, Step};
+use windlass_protocol::paths;
+use windlass_provider::{
+    AgentBinaries, Downloads, Infrastructure, Observation, PlanCheck, Survey, SurveyRequest,
+};
+use windlass_spec::Lockfile;
+
+use crate::binaries;
+use crate::driver::Metal;
+use crate::facts::Marker;
+use crate::fleet::{Fleet, Host, HostRecord, MetalKind};
+use crate::script::{MARKER, Script};
+
+/// The record that a step which creates or updates a host is to store.
+fn record_of(step: &Step) -> Result<HostRecord> {
+    Ok(serde_json::from_value(step.properties.clone())?)
+}
+
+impl Metal {
+    /// The record is stored before the host gets its marker, so that no host is ever the cluster's
+    /// without the state knowing it.
+    async fn enroll(&self, fleet: &Fleet, record: HostRecord) -> Result<()> {
+        fleet
+            .change(|records| {
+                records.insert(record.node.name.clone(), record.clone());
+            })
+            .await?;
+        let host = fleet.host_of(record);
+        let marker = Marker {
+            owner: &host.owner,
+            cluster: self.context.name.as_str(),
+            store: &self.context.store.to_string(),
+        };
+        let script = Script::new("claim", [&host.owner])
+            .put(MARKER, marker.text().into_bytes())
+            .then("install -d -m 700", [paths::DATA]);
+        // `Host::run` would refuse, because the host has no marker yet.
+        host.connection.run(script).await?;
+        fleet.bring_up_to_date(&host).await
+    }
+}
+
+/// The record is removed last, so that a cleaning that was interrupted is done again.
+async fn remove_host(fleet: &Fleet, name: &str) -> Result<()> {
+    if let Some(host) = fleet.find_host(name).await? {
+        host.clean_up(Script::plain("clean")).await?;
+    }
+    fleet
+        .change(|records| {
+            records.remove(name);
+        })
+        .await
+}
+
+#[async_trait(?Send)]
+impl Infrastructure for Metal {
+    async fn survey(&self, request: SurveyRequest<'_>) -> Result<Survey> {
+        let SurveyRequest { cluster, lock, .. } = request;
+        let agents = AgentBinaries::read(cluster, lock, &self.context.cache, &Silent).await?;
+        self.fleet(lock).survey(cluster, lock, &agents).await
+    }
+
+    async fn observe(&self, lock: &Lockfile) -> Result<Observation> {
+        self.fleet(lock).observe(Default::default()).await
+    }
+
+    async fn execute(&self, lock: &Lockfile, step: &Step, _: Option<&str>) -> Result<()> {
+        let kind = MetalKind::of(step.resource.kind)
+            .with_context(|| format!("a cluster on hosts has no {}", step.resource))?;
+        let fleet = self.fleet(lock);
+        match (kind, step.action) {
+            (MetalKind::Host, Action::Delete) => remove_host(&fleet, &step.resource.name).await,
+            (MetalKind::Host, Action::Create | Action::Update | Action::Replace) => {
+                self.enroll(&fleet, record_of(step)?).await
+            }
+        }
+    }
+}
+
+/// Whether the plan removes the host, or the node on it.
+fn is_cleaned_by(plan: &Plan, host: &Host) -> bool {
+    plan.steps.iter().any(|step| {
+        step.action == Action::Delete
+            && [MetalKind::Host.kind(), ResourceKind::Instance].contains(&step.resource.kind)
+            && step.resource.name == host.name()
+    })
+}
+
+#[async_trait(?Send)]
+impl PlanCheck for Metal {
+    async fn check_plan(&self, plan: &Plan) -> Result<()> {
+        let mut hosts = self.stored_hosts().await?;
+        hosts.retain(|host| is_cleaned_by(plan, host));
+        let answers = join_all(hosts.iter().map(Host::why_unreachable)).await;
+        let mut faults = String::new();
+        for (host, unreachable) in hosts.iter().zip(answers) {
+            let Some(unreachable) = unreachable else {
+                continue;
+            };
+            let cause = unreachable.to_string().replace('\n', "\n    ");
+            faults += &format!(
+                "\n  {0}: {cause}\n    hint: if it is gone for good, run `windlass metal give-up {0}`",
+                host.name()
+            );
+        }
+        ensure!(
+            faults.is_empty(),
+            "hosts that are to be cleaned are out of reach, so nothing was changed:{faults}"
+        );
+        Ok(())
+    }
+}
+
+#[async_trait(?Send)]
+impl Downloads for Metal {
+    async fn download_for(&self, lock: &Lockfile, plan: &Plan) -> Result<()> {
+        let cache = &self.context.cache;
+        let ui = &*self.context.ui;
+        let steps = || {
+            plan.steps
+                .iter()
+                .filter(|step| step.action != Action::Delete)
+        };
+        // A new config is of no use without its binaries.
+        if steps().any(|step| {
+            matches!(
+                step.resource.kind,
+                ResourceKind::Instance | ResourceKind::Config
+            )
+        }) {
+            let assets = lock.assets.iter().chain(&lock.other_assets);
+            try_join_all(assets.map(|asset| cache.fetch(asset, ui))).await?;
+        }
+        for step in steps().filter(|step| step.resource.kind == MetalKind::Host.kind()) {
+            binaries::fetch_agent(cache, record_of(step)?.agent.as_ref(), ui).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,278 @@
+//! The boot of a control plane. The real `next_start` decides how its etcd member starts.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use windlass_pki::{Guarded, Keyring};
+use windlass_plan::etcd::{Disk, Phase, Record, Stamp, Start, next_start};
+use windlass_plan::etcd_maintenance::Integrity;
+use windlass_plan::roll::MemberState;
+use windlass_protocol::{MemberReport, MemberStatus, Stage};
+use windlass_spec::Role;
+use windlass_state::documents::{self, JoinState, NodeRecord, backups, handover};
+
+use super::in_place;
+use super::stage::{StageResult, failed, waiting};
+use crate::documents::path_of;
+use crate::etcd::Etcd;
+use crate::keys::ControlPlaneKeys;
+use crate::machine::Machine;
+use crate::manifest::MachineKind;
+use crate::objects::Objects;
+use crate::world::World;
+
+pub const MAIN_ETCD: &str = "main";
+
+/// A member that comes back needs longer to catch up than its Node needs to be Ready, so a roll
+/// that went by the Node alone would lose the quorum.
+const CATCH_UP_TIME: Duration = Duration::from_secs(8);
+const LEARNER_CATCH_UP_TIME: Duration = Duration::from_secs(1);
+
+fn member_of(world: &World, name: &str) -> String {
+    let member = world.machines[name].member();
+    member.expect("a control plane").into()
+}
+
+pub fn take_config_and_keys(world: &mut World, name: &str) -> StageResult {
+    let state = world.machines_state();
+    let lock = world.documents.read(state, documents::lock());
+    if lock.is_none_or(|lock| lock.id != world.machines[name].cluster_id) {
+        return Err(failed("the state is missing, or another cluster's"));
+    }
+    let keys = match &world.machines[name].keys {
+        Some(keys) => keys.clone(),
+        None => Arc::new(read_keys(world)?),
+    };
+
+    let member = member_of(world, name);
+    if world.spec.kind == MachineKind::Hosts {
+        in_place::install_config(world, name);
+    } else {
+        let active = world.active_revisions();
+        let pin = active.and_then(|active| active.pins.get(&member).cloned());
+        let pin = pin.ok_or(failed("the cluster has no such member"))?;
+        let config = world.node_config(&pin);
+        let config = config.ok_or(failed("the pinned config is missing"))?;
+        world.machine_mut(name).config = Some((pin, config));
+    }
+
+    if world.spec.kind == MachineKind::ScalingGroups && world.node_record(name).is_none() {
+        let group = &world.machines[name].instance.group;
+        let mut record = NodeRecord::new(group, Role::ControlPlane, JoinState::Closed);
+        record.member = Some(member);
+        world.write_node_record(name, &record);
+    }
+
+    // A request that is there already was meant for an earlier machine.
+    let request = world
+        .documents
+        .read(state, windlass_protocol::agent_request_key());
+    let machine = world.machine_mut(name);
+    machine.agent.seen_request = request.map(|request| request.id.clone());
+    machine.agent.report.keys = Some(keys.revision.clone());
+    machine.tls = Some(keys.tls.clone());
+    machine.keys = Some(keys);
+    Ok(())
+}
+
+pub fn read_keys(world: &World) -> StageResult<ControlPlaneKeys> {
+    let guarded = world
+        .documents
+        .read(world.keys_folder(), handover::keyring());
+    let Some(Guarded::None { text }) = guarded.as_deref() else {
+        return Err(failed("the control planes have no keyring"));
+    };
+    let keyring: Keyring =
+        windlass_state::decode("the keyring", text.expose().as_bytes()).expect("a keyring");
+    Ok(ControlPlaneKeys::new(&keyring))
+}
+
+/// Starts the etcd member, and then the API server.
+pub fn start_etcd(world: &mut World, name: &str) -> StageResult {
+    let member = member_of(world, name);
+    let members = world
+        .active_revisions()
+        .map_or(0, |active| active.pins.len());
+    if !world.machines[name].services.etcd {
+        start_member(world, name, members)?;
+    }
+    world.machine_mut(name).agent.report.is_timed_alone = members == 1;
+    if !world.has_quorum() {
+        return Err(waiting("etcd has no quorum"));
+    }
+
+    let machine = &world.machines[name];
+    if !world.runs_voter(machine) {
+        // A member that has stepped down never becomes a voter.
+        if machine.troubles.etcd_lags_until > world.now || machine.agent.has_stepped_down {
+            return Err(waiting("the member is a learner"));
+        }
+        let etcd = world.etcd.as_mut().expect("etcd has a quorum");
+        let votes = etcd.members.get_mut(&member);
+        *votes.ok_or(waiting("the member was removed"))? = true;
+    }
+    let machine = world.machine_mut(name);
+    machine.services.api_server = !machine.agent.has_stepped_down;
+    Ok(())
+}
+
+fn start_member(world: &mut World, name: &str, members: usize) -> StageResult {
+    let member = member_of(world, name);
+    let cluster_id = world.machines[name].cluster_id.to_string();
+    let disk = world.etcd_disks.get(&member);
+    let disk = match &disk.ok_or(failed("the machine has no etcd disk"))?.stamp {
+        Some(stamp) => Disk::Data(Some(stamp.clone())),
+        None => Disk::Blank,
+    };
+    let state = world.machines_state();
+    let record = world.documents.read(state, documents::etcd(MAIN_ETCD));
+    let start = next_start(&cluster_id, &member, members, record.as_deref(), &disk);
+    let record = record.ok_or(waiting("the state has no record of etcd"))?;
+    let set_phase = |world: &mut World, phase: Phase| {
+        let changed = Record {
+            phase,
+            ..Record::clone(&record)
+        };
+        let key = documents::etcd(MAIN_ETCD);
+        world.documents.write(state, key, &changed);
+    };
+
+    let catch_up_time = match start {
+        Start::Wait(reason) => return Err(waiting(&reason.to_string())),
+        Start::Refuse(reason) => return Err(failed(&reason.to_string())),
+        Start::Claim => {
+            set_phase(world, Phase::Claimed { member });
+            return Err(waiting("etcd is being initialised"));
+        }
+        Start::Initialize => {
+            initialize(world, name, &record)?;
+            set_phase(world, Phase::Initialized);
+            Duration::ZERO
+        }
+        Start::Join => {
+            add_learner(world, name, record.epoch)?;
+            LEARNER_CATCH_UP_TIME
+        }
+        Start::Resume => match &world.etcd {
+            Some(etcd) if etcd.epoch == record.epoch && etcd.members.contains_key(&member) => {
+                if etcd.members.len() > 1 {
+                    CATCH_UP_TIME
+                } else {
+                    Duration::ZERO
+                }
+            }
+            _ => return Err(failed("the member was removed from etcd")),
+        },
+    };
+    let stamp = Stamp {
+        cluster_id,
+        member: member.clone(),
+        epoch: record.epoch,
+        has_served: true,
+    };
+    world.etcd_disks.entry(member).or_default().stamp = Some(stamp);
+    let caught_up_at = world.now + catch_up_time;
+    let machine = world.machine_mut(name);
+    machine.troubles.etcd_lags_until = caught_up_at;
+    machine.services.etcd = true;
+    Ok(())
+}
+
+fn initialize(world: &mut World, name: &str, record: &Record) -> StageResult {
+    let objects = match &record.backup {
+        Some(id) => {
+            let path = path_of(world.backups_folder(), backups::file(id));
+            let file = world.documents.get(&path);
+            let file = file.ok_or(failed("the backup is missing"))?;
+            world.snapshot_in(&file.bytes).clone()
+        }
+        None => {
+            if world.etcd.is_some() {
+                world.violate("an empty etcd takes the place of the real one".into());
+            }
+            let keys = world.machines[name].keys.as_ref();
+            Objects::new(keys.expect("keys come first"), world.timestamp())
+        }
+    };
+    if world.control_planes().any(|machine| machine.services.etcd) {
+        world.violate("two epochs of etcd run at once".into());
+    }
+    world.note(&format!("{name} starts epoch {} of etcd", record.epoch));
+    world.etcd = Some(Etcd {
+        epoch: record.epoch,
+        members: [(member_of(world, name), true)].into(),
+        objects,
+    });
+    Ok(())
+}
+
+/// Takes the place of any earlier member of this name. etcd allows one learner at a time.
+fn add_learner(world: &mut World, name: &str, epoch: u32) -> StageResult {
+    let member = member_of(world, name);
+    if !world.has_quorum() || world.machines[name].agent.has_stepped_down {
+        return Err(waiting("the etcd disk is blank, and etcd has no quorum"));
+    }
+    let etcd = world.etcd.as_mut().filter(|etcd| etcd.epoch == epoch);
+    let etcd = etcd.ok_or(waiting("no member of this epoch answers"))?;
+    etcd.members.remove(&member);
+    if etcd.has_learner() {
+        return Err(waiting("etcd has a learner already"));
+    }
+    etcd.members.insert(member, false);
+    Ok(())
+}
+
+pub fn examine_member(world: &World, machine: &Machine) -> MemberReport {
+    let is_healthy = world.runs_healthy_voter(machine) && world.has_quorum();
+    let state = if !machine.services.etcd {
+        MemberState::Down
+    } else if has_lost_disk(world, machine) {
+        MemberState::DiskLost
+    } else if is_healthy {
+        MemberState::Healthy
+    } else {
+        MemberState::Lagging
+    };
+    let etcd = world.etcd.as_ref().filter(|_| is_healthy);
+    MemberReport {
+        state,
+        listed: etcd.map(|etcd| etcd.members.clone()),
+    }
+}
+
+fn has_lost_disk(world: &World, machine: &Machine) -> bool {
+    let disk = machine.member().and_then(|name| world.etcd_disks.get(name));
+    disk.is_none_or(|disk| disk.stamp.is_none())
+}
+
+/// Reports on the etcd member, and on the addons that the control plane has applied.
+pub fn report_etcd(world: &mut World, name: &str) {
+    let machine = &world.machines[name];
+    let stage = machine.agent.report.stage;
+    if stage <= Stage::Certificates {
+        return;
+    }
+    let state = examine_member(world, machine).state;
+    let has_lost_disk = stage == Stage::Running && has_lost_disk(world, machine);
+    let has_api = machine.services.api_server && world.has_quorum();
+    let active = world.active_revisions();
+
+    let report = &mut world.machine_mut(name).agent.report;
+    if has_api {
+        report.addons = active.map(|active| active.addons.clone());
+    }
+    report.has_lost_disk = has_lost_disk;
+    let status = MemberStatus {
+        state,
+        is_leader: false,
+        version: None,
+        bytes: None,
+        alarms: Vec::new(),
+    };
+    let integrity = match state {
+        MemberState::Healthy => Integrity::Sound,
+        _ => Integrity::Unknown,
+    };
+    report.etcd.insert(MAIN_ETCD.into(), status);
+    report.etcd_integrity.insert(MAIN_ETCD.into(), integrity);
+}

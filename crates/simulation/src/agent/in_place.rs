@@ -1,0 +1,99 @@
+//! A host is handed each config, and goes back to the last healthy one if the new one fails.
+
+use std::sync::Arc;
+
+use windlass_plan::InPlaceUpdate;
+use windlass_protocol::{Assignment, AssignmentFailure, Stage};
+
+use crate::invariants::{self, Disruption};
+use crate::machine::{Assignments, Machine};
+use crate::world::World;
+
+/// Hands a running host a config, and restarts its agent.
+pub fn assign(world: &mut World, name: &str, assignment: &Assignment) {
+    let update = match world.machines[name].node_config() {
+        Some(running) if !assignment.restarts_all => {
+            InPlaceUpdate::between(running, &assignment.config)
+        }
+        _ => InPlaceUpdate::restart_all(),
+    };
+    let disruption = Disruption {
+        stops_etcd: update.restarts.contains("etcd"),
+        stops_kubelet: update.restarts.contains("kubelet"),
+        needs_drain: update.drains,
+        changes_config: true,
+    };
+    invariants::check_disruption(world, name, disruption);
+
+    let now = world.now;
+    let machine = world.machine_mut(name);
+    machine.assignments.newest = Some(Arc::new(assignment.clone()));
+    machine.assignments.setback = None;
+    stop_services(machine, &update);
+    machine.is_running = true;
+    machine.restart_agent(now);
+}
+
+fn stop_services(machine: &mut Machine, update: &InPlaceUpdate) {
+    machine.services.etcd &= !update.restarts.contains("etcd");
+    machine.services.api_server &= !update.restarts.contains("kube-apiserver");
+    machine.services.kubelet &= !update.restarts.contains("kubelet");
+    machine.services.kubelet_crashes = false;
+}
+
+fn in_effect(assignments: &Assignments) -> Arc<Assignment> {
+    let assignment = match assignments.setback {
+        Some(_) => &assignments.last_healthy,
+        None => &assignments.newest,
+    };
+    assignment.clone().expect("a host has an assignment")
+}
+
+pub fn install_config(world: &mut World, name: &str) {
+    let machine = world.machine_mut(name);
+    let config = in_effect(&machine.assignments).config.clone();
+    machine.config = Some((config.revision(), Arc::new(config)));
+}
+
+pub fn judge_config(world: &mut World, name: &str) {
+    let machine = &world.machines[name];
+    let assignment = in_effect(&machine.assignments);
+    let last_healthy = machine.assignments.last_healthy.clone();
+    let mut is_on_trial = last_healthy
+        .as_ref()
+        .is_none_or(|last| last.id != assignment.id);
+    let is_ready = is_on_trial
+        && machine.agent.report.stage == Stage::Running
+        && World::connect(machine, &world.api_servers()).is_some()
+        && world
+            .objects()
+            .nodes
+            .get(name)
+            .is_some_and(|node| node.is_ready);
+
+    let now = world.now;
+    let machine = world.machine_mut(name);
+    if is_ready {
+        machine.assignments.last_healthy = Some(assignment);
+        is_on_trial = false;
+    } else if let Some(last_healthy) = last_healthy
+        && is_on_trial
+        && machine.agent.report.is_stuck()
+    {
+        machine.assignments.setback = Some(AssignmentFailure {
+            assignment: assignment.id.clone(),
+            cause: "a service keeps failing".into(),
+            log: Vec::new(),
+            has_gone_back: true,
+        });
+        let update = InPlaceUpdate::between(&assignment.config, &last_healthy.config);
+        stop_services(machine, &update);
+        machine.restart_agent(now);
+        is_on_trial = false;
+    }
+    let report = &mut machine.agent.report;
+    let newest = machine.assignments.newest.as_ref();
+    report.assignment = newest.map(|newest| newest.id.clone());
+    report.setback.clone_from(&machine.assignments.setback);
+    report.is_on_trial = is_on_trial;
+}

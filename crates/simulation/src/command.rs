@@ -1,0 +1,314 @@
+//! The commands of `windlass`, run through the same functions of `ops` that the CLI calls.
+
+use std::cell::RefCell;
+use std::path::Path;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+
+use serde_json::{Value, json};
+use windlass_assets::{Cache, Progress};
+use windlass_ops::apply::{self, ApplyOptions, Source};
+use windlass_ops::delete::Extent;
+use windlass_ops::events::{Event, EventKind};
+use windlass_ops::lease::leased;
+use windlass_ops::manifest::{self, Edit};
+use windlass_ops::rollout::{RollOptions, Selection};
+use windlass_ops::session::{Session, Ui};
+use windlass_ops::{backup, delete, restore, rollout, rotation};
+use windlass_pki::Rotated;
+use windlass_pki::kubeconfig::Kubeconfigs;
+use windlass_plan::Step;
+use windlass_provider::{ProviderContext, ProviderUi};
+use windlass_spec::Secret;
+use windlass_state::documents::backups::Reason;
+use windlass_state::{Author, Key, Lease, Term};
+
+use crate::clock::{self, TICK};
+use crate::documents::STATE;
+use crate::manifest::{CLUSTER_NAME, ClusterSpec};
+use crate::process::{KillPoint, Process, Schedule};
+use crate::world::{Activity, World};
+use crate::{provider, store};
+
+/// The limit for each drain and each validation. It is longer than any fault that a test injects.
+const TIMEOUT: Duration = Duration::from_secs(150);
+/// A command that runs for longer than this on the paused clock is stuck.
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(1800);
+/// The futures of a debug build overflow the stack of a test's thread.
+const STACK_BYTES: usize = 32 << 20;
+
+#[derive(Debug, Clone)]
+pub enum Command {
+    Up(ClusterSpec),
+    /// `update cluster`, which applies the manifest and rolls no node.
+    Update(ClusterSpec),
+    /// `replace -f`, which only stores the manifest.
+    StoreManifest(ClusterSpec),
+    /// `up` without `--yes`. It fails if the plan or its roll has anything to do.
+    ExpectEmptyPlan,
+    RollingUpdate {
+        force: bool,
+        is_cloud_only: bool,
+    },
+    Rotate(Rotated),
+    Backup,
+    /// Restores the backup with this id.
+    Restore(String),
+    Delete(Extent),
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Ending {
+    Succeeded,
+    Failed(String),
+    Killed,
+}
+
+pub struct Outcome {
+    pub ending: Ending,
+    pub effects: usize,
+    pub kill_points: Vec<KillPoint>,
+}
+
+/// Runs one command on a paused clock, while time passes in the world.
+pub fn run(world: &mut World, command: &Command, schedule: Schedule) -> Outcome {
+    note_intent(world, command);
+    let process = Arc::new(Process::new(world.clone(), schedule));
+    let ending = std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().stack_size(STACK_BYTES);
+        let running = thread.spawn_scoped(scope, || run_process(&process, command));
+        running.expect("a thread").join().expect("no panic")
+    });
+    *world = process.world().clone();
+    world.note(&format!("the command ends: {ending:?}"));
+    world.watch_cache.forget_changes();
+    Outcome {
+        ending,
+        effects: process.effects(),
+        kill_points: process.take_kill_points(),
+    }
+}
+
+/// Tells the invariants what the operator has asked for.
+fn note_intent(world: &mut World, command: &Command) {
+    world.note(&format!("COMMAND {command:?}"));
+    if let Command::Up(spec) | Command::Update(spec) | Command::StoreManifest(spec) = command {
+        // A command may finish the removal of a member that an earlier one took the backup for.
+        world.has_backup_since_change &= spec.version == world.spec.version;
+        world.spec = spec.clone();
+    }
+    world.activity = match command {
+        Command::Restore(_) | Command::StoreManifest(_) => Activity::Restoring,
+        Command::Delete(_) => Activity::Deleting,
+        _ => Activity::Changing,
+    };
+}
+
+fn run_process(process: &Arc<Process>, command: &Command) -> Ending {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .start_paused(true)
+        .build()
+        .expect("a runtime");
+    let scratch = tempfile::tempdir().expect("a scratch folder");
+    let session = new_session(process, scratch.path());
+    let time_passes = async {
+        let mut ticks = tokio::time::interval_at(tokio::time::Instant::now() + TICK, TICK);
+        for _ in 0..COMMAND_TIMEOUT.as_millis() / TICK.as_millis() {
+            ticks.tick().await;
+            clock::tick(&mut process.world());
+        }
+        process.world().violate("the command never ends".into());
+    };
+    runtime.block_on(async {
+        // The command has a task of its own, so that its deep future is not polled at every tick.
+        let mut command =
+            futures::stream::FuturesUnordered::from_iter([execute(&session, command)]);
+        tokio::select! {
+            biased;
+            () = process.until_killed() => Ending::Killed,
+            () = time_passes => Ending::Killed,
+            Some(result) = futures::StreamExt::next(&mut command) => match result {
+                Ok(()) => Ending::Succeeded,
+                Err(error) => Ending::Failed(format!("{error:#}")),
+            },
+        }
+    })
+}
+
+/// The lease goes by the wall clock, which the tests can't move. So this moves its end instead.
+pub fn expire_lease(world: &mut World) {
+    let key = || Key::<Value>::new("lease.json");
+    if let Some(lease) = world.documents.read(STATE, key())
+        && !lease["holder"].is_null()
+    {
+        let mut lease = Arc::unwrap_or_clone(lease);
+        lease["holder"]["expires"] = json!(jiff::Timestamp::UNIX_EPOCH);
+        world.documents.write(STATE, key(), &lease);
+    }
+}
+
+fn new_session(process: &Arc<Process>, scratch: &Path) -> Session {
+    let agent = scratch.join("agent");
+    std::fs::write(&agent, empty_linux_binary()).expect("a file for the agent");
+    let is_offline = true;
+    let ui = RecordingUi {
+        process: process.clone(),
+        last_activity: RefCell::default(),
+    };
+    let author = Author {
+        who: "operator@test".into(),
+        command: "windlass".into(),
+    };
+    let for_backend = process.clone();
+    Session::new(
+        store::open(process),
+        CLUSTER_NAME.parse().expect("a valid name"),
+        Cache::new(scratch.into(), is_offline).with_agent(Some(agent)),
+        Kubeconfigs::new(scratch.join("kubeconfig"), Vec::new()),
+        Rc::new(ui),
+        move |_, context: &ProviderContext| Ok(provider::backend(&for_backend, &context.store)),
+        author,
+    )
+}
+
+/// Returns the ELF header of a static amd64 binary, which is all that a plan reads of an agent.
+fn empty_linux_binary() -> Vec<u8> {
+    let mut header = vec![0; 64];
+    header[..7].copy_from_slice(b"\x7fELF\x02\x01\x01");
+    header[16..24].copy_from_slice(&[2, 0, 0x3e, 0, 1, 0, 0, 0]);
+    header
+}
+
+fn roll_options() -> RollOptions {
+    RollOptions {
+        drain_timeout: TIMEOUT,
+        validation_timeout: TIMEOUT,
+        ..RollOptions::default()
+    }
+}
+
+fn apply_options(rolls: bool) -> ApplyOptions {
+    ApplyOptions {
+        drain: roll_options().drain(),
+        roll: rolls.then(roll_options),
+        ..ApplyOptions::default()
+    }
+}
+
+async fn execute(session: &Session, command: &Command) -> Result<()> {
+    match command {
+        Command::Up(spec) => {
+            apply_manifest(session, spec, &apply_options(true)).await?;
+            apply::wait_until_ready(session, TIMEOUT).await
+        }
+        Command::Update(spec) => apply_manifest(session, spec, &apply_options(false)).await,
+        Command::StoreManifest(spec) => {
+            let store = async |lease: &Lease| {
+                let mut edit = manifest::edit(session).await?;
+                edit.manifest = spec.manifest();
+                manifest::store(session, &edit, lease).await
+            };
+            leased(session, Term::BRIEF, store).await
+        }
+        Command::ExpectEmptyPlan => {
+            let options = apply_options(true);
+            let preview = apply::dry_run(session, Source::Stored, &options, &()).await?;
+            ensure!(!preview.has_changes, "the plan is {}", json!(preview));
+            Ok(())
+        }
+        Command::RollingUpdate {
+            force,
+            is_cloud_only,
+        } => {
+            let options = RollOptions {
+                selection: Selection::Stale {
+                    groups: Vec::new(),
+                    roles: Vec::new(),
+                    force: *force,
+                },
+                is_cloud_only: *is_cloud_only,
+                ..roll_options()
+            };
+            rollout::run(session, &options, |_| Ok(())).await
+        }
+        Command::Rotate(key) => {
+            rotation::run(session, *key, &roll_options(), None, |_| Ok(())).await
+        }
+        Command::Backup => {
+            let take =
+                async |lease: &Lease| backup::take_backup(session, Reason::Manual, lease).await;
+            leased(session, Term::LONG, take).await.map(drop)
+        }
+        Command::Restore(id) => {
+            let restore = async |lease: &Lease| {
+                let preview = restore::preview_restore(session, id).await?;
+                restore::restore(session, &preview, TIMEOUT, false, lease).await
+            };
+            leased(session, Term::LONG, restore).await
+        }
+        Command::Delete(extent) => delete::run(session, *extent, |_| Ok(())).await.map(drop),
+    }
+}
+
+async fn apply_manifest(
+    session: &Session,
+    spec: &ClusterSpec,
+    options: &ApplyOptions,
+) -> Result<()> {
+    let replace = |edit: &mut Edit| -> Result<()> {
+        edit.manifest = spec.manifest();
+        Ok(())
+    };
+    apply::run(session, Source::Edited(&replace), options, &()).await?;
+    Ok(())
+}
+
+/// Puts what the operator would see into the world's history.
+struct RecordingUi {
+    process: Arc<Process>,
+    last_activity: RefCell<String>,
+}
+
+impl Progress for RecordingUi {}
+
+impl ProviderUi for RecordingUi {
+    fn warn(&self, message: &str) {
+        self.process.world().note(&format!("> {message}"));
+    }
+
+    fn doing(&self, activity: &str) {
+        if self.last_activity.replace(activity.into()) != activity {
+            self.warn(activity);
+        }
+    }
+
+    fn finished(&self, _: &Step) {
+        self.process.note_end_of_step();
+    }
+
+    fn catch_interrupt(&self, is_on: bool) {
+        self.process.catch_interrupt(is_on);
+    }
+
+    fn is_interrupted(&self) -> bool {
+        self.process.is_interrupted()
+    }
+}
+
+impl Ui for RecordingUi {
+    fn event(&self, event: &Event) {
+        if event.kind == EventKind::Finished {
+            self.process.note_end_of_step();
+        }
+        let node = event.node.as_deref().unwrap_or("the roll");
+        self.warn(&format!("{node}: {}", event.message));
+    }
+
+    fn passphrase(&self, _is_new: bool) -> Result<Secret> {
+        bail!("the simulated clusters have no passphrase")
+    }
+}

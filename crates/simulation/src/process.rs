@@ -1,0 +1,166 @@
+//! One run of a command, as the world sees it: a row of effects, at any of which it can be killed.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use tokio::sync::Notify;
+
+use crate::faults::{self, Fault};
+use crate::invariants;
+use crate::world::World;
+
+/// Each effect takes this long, so that concurrent steps and the agents can come between two.
+const LATENCY: Duration = Duration::from_millis(15);
+
+/// What goes wrong during one command. Its effects are counted from zero.
+#[derive(Debug, Clone, Default)]
+pub struct Schedule {
+    pub kill: Option<Kill>,
+    /// The operator presses Ctrl-C at this effect, or as soon after it as the command catches that.
+    pub interrupt_at: Option<usize>,
+    pub faults: Vec<ScheduledFault>,
+    /// Whether to keep a copy of the world at each point at which the command could be killed.
+    pub records_kill_points: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kill {
+    Before(usize),
+    /// The effect takes place, and the command never hears of it.
+    After(usize),
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct ScheduledFault {
+    pub effect: usize,
+    /// An index into the machines that exist then, which wraps around.
+    pub machine: usize,
+    pub fault: Fault,
+}
+
+/// The world as a command that was killed would have left it.
+pub struct KillPoint {
+    pub world: World,
+    /// The last effect that took place.
+    pub after: String,
+    /// Whether a step of the plan or the roll ended here.
+    pub ends_step: bool,
+}
+
+#[derive(Default)]
+struct Progress {
+    effects: usize,
+    is_dead: bool,
+    catches_interrupt: bool,
+    kill_points: Vec<KillPoint>,
+}
+
+pub struct Process {
+    world: Mutex<World>,
+    schedule: Schedule,
+    progress: Mutex<Progress>,
+    killed: Notify,
+}
+
+impl Process {
+    pub fn new(world: World, schedule: Schedule) -> Self {
+        Self {
+            world: Mutex::new(world),
+            schedule,
+            progress: Mutex::default(),
+            killed: Notify::new(),
+        }
+    }
+
+    pub fn world(&self) -> MutexGuard<'_, World> {
+        self.world.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn progress(&self) -> MutexGuard<'_, Progress> {
+        self.progress.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Changes the world on behalf of the command. It never returns if the command is killed.
+    pub async fn effect<T>(&self, label: String, change: impl FnOnce(&mut World) -> T) -> T {
+        tokio::time::sleep(LATENCY).await;
+        if let Some(outcome) = self.apply(label, change) {
+            return outcome;
+        }
+        self.progress().is_dead = true;
+        self.killed.notify_one();
+        std::future::pending().await
+    }
+
+    fn apply<T>(&self, label: String, change: impl FnOnce(&mut World) -> T) -> Option<T> {
+        let mut progress = self.progress();
+        let number = progress.effects;
+        if progress.is_dead || self.schedule.kill == Some(Kill::Before(number)) {
+            return None;
+        }
+        progress.effects += 1;
+
+        let mut world = self.world();
+        // Between two ticks, a kill before this effect is the same as one after the last.
+        if let Some(last) = progress.kill_points.last()
+            && last.world.now != world.now
+        {
+            let after = format!("{}, and the wait after it", last.after);
+            progress.kill_points.push(KillPoint {
+                world: world.clone(),
+                after,
+                ends_step: false,
+            });
+        }
+        self.inject_faults(&mut world, number);
+        world.note(&label);
+        let outcome = change(&mut world);
+        invariants::check_data(&mut world);
+        if self.schedule.records_kill_points {
+            progress.kill_points.push(KillPoint {
+                world: world.clone(),
+                after: label,
+                ends_step: false,
+            });
+        }
+        (self.schedule.kill != Some(Kill::After(number))).then_some(outcome)
+    }
+
+    fn inject_faults(&self, world: &mut World, effect: usize) {
+        for scheduled in &self.schedule.faults {
+            if scheduled.effect == effect
+                && let Some(name) = world.machines.keys().cycle().nth(scheduled.machine)
+            {
+                let name = name.clone();
+                faults::inject(world, &name, scheduled.fault);
+            }
+        }
+    }
+
+    pub async fn until_killed(&self) {
+        self.killed.notified().await;
+    }
+
+    pub fn note_end_of_step(&self) {
+        if let Some(last) = self.progress().kill_points.last_mut() {
+            last.ends_step = true;
+        }
+    }
+
+    pub fn catch_interrupt(&self, is_on: bool) {
+        self.progress().catches_interrupt = is_on;
+    }
+
+    pub fn is_interrupted(&self) -> bool {
+        let progress = self.progress();
+        let at = self.schedule.interrupt_at;
+        progress.catches_interrupt && at.is_some_and(|effect| progress.effects > effect)
+    }
+
+    pub fn effects(&self) -> usize {
+        self.progress().effects
+    }
+
+    pub fn take_kill_points(&self) -> Vec<KillPoint> {
+        std::mem::take(&mut self.progress().kill_points)
+    }
+}

@@ -1,0 +1,59 @@
+//! Deleting a cluster.
+
+use windlass_ops::delete::Extent;
+
+use super::harness::{assert_none, attempt, create, succeed, survives_kills_with};
+use crate::command::Command;
+use crate::documents::BACKUPS;
+use crate::end_state::remains;
+use crate::manifest::{ClusterSpec, MachineKind};
+use crate::process::Schedule;
+use crate::provider::FOREIGN_DISK;
+use crate::world::World;
+
+const CLUSTERS_DISK: &str = "pvc-1";
+
+fn deletion_survives_kills(kind: MachineKind, deletes_data: bool) {
+    let mut world = create(&ClusterSpec::new(kind, 1));
+    succeed(&mut world, &Command::Backup);
+    let owner = world
+        .machines
+        .values()
+        .next()
+        .map(|machine| machine.cluster_id.clone());
+    world.cloud_disks.insert(CLUSTERS_DISK.into(), owner);
+    world.cloud_disks.insert(FOREIGN_DISK.into(), None);
+
+    let command = Command::Delete(Extent {
+        backups: deletes_data,
+        volumes: deletes_data,
+        ..Extent::default()
+    });
+    // After a kill at the very end, the command rightly says that there is no such cluster.
+    let finish = |world: &mut World| drop(attempt(world, &command, Schedule::default()));
+    let check = |world: &mut World| {
+        assert_none(world, &remains(world));
+        assert!(world.cloud_disks.contains_key(FOREIGN_DISK));
+        assert_eq!(world.cloud_disks.contains_key(CLUSTERS_DISK), !deletes_data);
+        let backups = world.documents.document_names(BACKUPS);
+        assert_eq!(backups.is_empty(), deletes_data);
+        let kept_keys = world.documents.list(&format!("{BACKUPS}kits/"));
+        assert_eq!(kept_keys.is_empty(), deletes_data);
+    };
+    survives_kills_with(&mut world, &command, usize::MAX, finish, check);
+}
+
+#[test]
+fn a_killed_deletion_of_named_machines_keeps_the_backups_and_the_disks() {
+    deletion_survives_kills(MachineKind::Named, false);
+}
+
+#[test]
+fn a_killed_deletion_of_hosts_keeps_the_backups_and_the_disks() {
+    deletion_survives_kills(MachineKind::Hosts, false);
+}
+
+#[test]
+fn a_killed_deletion_with_backups_and_disks_keeps_only_what_is_not_provably_ours() {
+    deletion_survives_kills(MachineKind::ScalingGroups, true);
+}

@@ -1,0 +1,12 @@
+//! The tests, by operation.
+
+mod create;
+mod delete;
+mod faults;
+mod harness;
+mod invariants;
+mod restore;
+mod roll;
+mod rotate;
+mod scale;
+mod upgrade;

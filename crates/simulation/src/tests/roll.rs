@@ -1,0 +1,148 @@
+//! Changing the config of running nodes.
+
+use std::time::Duration;
+
+use super::harness::{
+    assert_converged, create, fail, serials, succeed, survives_kills, survives_kills_with,
+};
+use crate::command::Command;
+use crate::faults::{Fault, inject};
+use crate::manifest::{BROKEN_MAX_PODS, ClusterSpec, FIRST_MAX_PODS, MachineKind, max_pods_of};
+use crate::objects::Taint;
+use crate::world::World;
+
+fn roll_survives_kills(spec: &ClusterSpec) {
+    let changed = spec.with(|spec| spec.set_max_pods(60));
+    survives_kills(&mut create(spec), &Command::Up(changed), 3);
+}
+
+fn with_surge(kind: MachineKind) -> ClusterSpec {
+    ClusterSpec::new(kind, 1).with(|spec| {
+        spec.groups[0].max_surge = 1;
+        spec.groups[0].max_unavailable = 0;
+    })
+}
+
+#[test]
+fn a_roll_of_named_machines_with_a_surge_node_survives_kills() {
+    roll_survives_kills(&with_surge(MachineKind::Named));
+}
+
+#[test]
+fn a_roll_of_scaling_groups_with_a_surge_node_survives_kills() {
+    roll_survives_kills(&with_surge(MachineKind::ScalingGroups));
+}
+
+#[test]
+fn a_roll_of_hosts_survives_kills() {
+    roll_survives_kills(&ClusterSpec::new(MachineKind::Hosts, 1));
+}
+
+#[test]
+fn a_forced_rolling_update_that_is_killed_replaces_every_machine() {
+    let mut world = create(&ClusterSpec::new(MachineKind::Named, 1));
+    let before = serials(&world);
+    let command = Command::RollingUpdate {
+        force: true,
+        is_cloud_only: false,
+    };
+    let check = |world: &mut World| {
+        assert!(serials(world).iter().all(|serial| !before.contains(serial)));
+        assert_converged(world);
+    };
+    let finish = |world: &mut World| succeed(world, &command);
+    survives_kills_with(&mut world, &command, 2, finish, check);
+}
+
+#[test]
+fn an_update_replaces_no_machine_until_the_rolling_update() {
+    let spec = ClusterSpec::new(MachineKind::ScalingGroups, 1);
+    let mut world = create(&spec);
+    let before = serials(&world);
+    let changed = spec.with(|spec| spec.groups[0].max_pods = 60);
+    succeed(&mut world, &Command::Update(changed));
+    assert_eq!(serials(&world), before);
+
+    let command = Command::RollingUpdate {
+        force: false,
+        is_cloud_only: false,
+    };
+    succeed(&mut world, &command);
+    assert_converged(&mut world);
+    let kept = serials(&world)
+        .into_iter()
+        .filter(|serial| before.contains(serial));
+    assert_eq!(kept.count(), 1, "only the control plane stays");
+}
+
+#[test]
+fn a_broken_config_harms_one_machine_however_often_it_is_applied_and_a_revert_heals_it() {
+    for kind in [
+        MachineKind::Named,
+        MachineKind::ScalingGroups,
+        MachineKind::Hosts,
+    ] {
+        let spec = ClusterSpec::new(kind, 1).with(|spec| spec.groups[0].max_unavailable = 2);
+        let broken = spec.with(|spec| spec.groups[0].max_pods = BROKEN_MAX_PODS);
+        let mut world = create(&spec);
+        for _ in 0..2 {
+            fail(&mut world, &Command::Up(broken.clone()));
+            let configs = world
+                .machines
+                .values()
+                .filter_map(|machine| machine.node_config());
+            let harmed = configs.filter(|config| max_pods_of(config) != FIRST_MAX_PODS);
+            // A host goes back to its last healthy config by itself.
+            assert_eq!(harmed.count(), usize::from(kind != MachineKind::Hosts));
+        }
+        succeed(&mut world, &Command::Up(spec));
+        assert_converged(&mut world);
+    }
+}
+
+#[test]
+fn no_control_plane_is_replaced_while_another_etcd_member_lags() {
+    let spec = ClusterSpec::new(MachineKind::Named, 3);
+    let mut world = create(&spec);
+    let lag = Fault::EtcdLags(Duration::from_secs(60));
+    inject(&mut world, "control-plane-3", lag);
+    // The command has every chance to see the fault, so the invariants make no allowance for it.
+    world.last_fault_at = None;
+    let changed = spec.with(|spec| spec.control_plane_max_pods = 60);
+    succeed(&mut world, &Command::Up(changed));
+    assert_converged(&mut world);
+}
+
+#[test]
+fn a_node_with_a_local_volume_is_not_replaced() {
+    let spec = ClusterSpec::new(MachineKind::Named, 1);
+    let mut world = create(&spec);
+    let volumes = &mut world.objects_mut().local_volumes;
+    volumes.insert("database".into(), "nodes-2".into());
+    let before = serials(&world);
+    let changed = spec.with(|spec| spec.set_max_pods(60));
+    let error = fail(&mut world, &Command::Up(changed));
+    assert!(error.contains("--delete-node-volumes"), "{error}");
+    assert_eq!(serials(&world), before);
+}
+
+#[test]
+fn a_host_keeps_the_operators_cordon_and_taint_through_a_roll() {
+    let spec = ClusterSpec::new(MachineKind::Hosts, 1).with(|spec| {
+        spec.groups[0].size = 3;
+        spec.groups[0].max_unavailable = 2;
+    });
+    let mut world = create(&spec);
+    let node = world.objects_mut().nodes.get_mut("nodes-1").unwrap();
+    node.is_cordoned = true;
+    node.taints.push(Taint {
+        key: "example.com/maintenance".into(),
+        effect: "NoSchedule".into(),
+    });
+    let before = node.clone();
+    let changed = spec.with(|spec| spec.groups[0].max_pods = 60);
+    succeed(&mut world, &Command::Up(changed));
+    assert_eq!(world.objects().nodes["nodes-1"], before);
+    let config = world.machines["nodes-1"].node_config();
+    assert_eq!(config.map(max_pods_of), Some(60));
+}

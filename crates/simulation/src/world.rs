@@ -1,0 +1,277 @@
+//! Everything outside the command, as it really is.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::{SignedDuration, Timestamp};
+use windlass_plan::ResourceId;
+use windlass_spec::{ClusterId, Instance, NodeConfig, Revision};
+use windlass_state::documents::{self, ActiveRevisions, NodeRecord};
+
+use crate::documents::{BACKUPS, Documents, STATE};
+use crate::etcd::{Etcd, EtcdDisk};
+use crate::keys::ControlPlaneKeys;
+use crate::machine::Machine;
+use crate::manifest::{ClusterSpec, MachineKind};
+use crate::objects::Objects;
+use crate::watch_cache::WatchCache;
+
+/// The documents of another Windlass cluster and of kOps, which share the store.
+pub const FOREIGN_DOCUMENTS: [&str; 3] = [
+    "windlass/test-2/manifest.json",
+    "windlass/_backups/test-2/1.json",
+    "other/config",
+];
+
+/// A restore and a deletion are allowed to take the cluster down.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Activity {
+    Changing,
+    Restoring,
+    Deleting,
+}
+
+#[derive(Clone)]
+pub struct ScalingGroup {
+    pub cluster_id: ClusterId,
+    pub agent_checksum: String,
+    /// It has one for each machine that it keeps. The names are not used.
+    pub slots: Vec<Instance>,
+}
+
+/// A clone is the world at that moment, so a test can go on from it more than once.
+#[derive(Clone)]
+pub struct World {
+    pub now: Duration,
+    started_at: Timestamp,
+    last_serial: u32,
+
+    pub documents: Documents,
+    pub machines: BTreeMap<String, Machine>,
+    /// The disks by etcd member.
+    pub etcd_disks: BTreeMap<String, EtcdDisk>,
+    pub scaling_groups: BTreeMap<String, ScalingGroup>,
+    /// The cluster's resources that are none of the above, such as its network.
+    pub resources: BTreeSet<ResourceId>,
+    /// The cloud disks of PersistentVolumes, each with the cluster whose id it carries.
+    pub cloud_disks: BTreeMap<String, Option<ClusterId>>,
+    /// The configs whose binaries each host has been sent.
+    pub staged_configs: BTreeSet<(String, Revision)>,
+
+    pub etcd: Option<Etcd>,
+    /// The contents of each backup. A backup's file holds only its index here.
+    pub snapshots: Vec<Objects>,
+    pub watch_cache: WatchCache,
+    /// When each Node's kubelet last reached the API.
+    pub heartbeats: BTreeMap<String, Duration>,
+    /// How many requests the load balancer has passed on, each to the next API server.
+    pub api_requests: usize,
+
+    /// What the operator has asked for last.
+    pub spec: ClusterSpec,
+    pub activity: Activity,
+    pub has_backup_since_change: bool,
+    pub last_fault_at: Option<Duration>,
+    /// The invariants that were broken. A panic would get lost in the API client's task.
+    pub violations: Vec<String>,
+    /// What has happened so far, for the message of a test that fails.
+    pub history: Vec<Arc<str>>,
+}
+
+impl World {
+    pub fn new(spec: ClusterSpec) -> Self {
+        let mut documents = Documents::default();
+        for path in FOREIGN_DOCUMENTS {
+            documents.put(path, b"{}".into());
+        }
+        Self {
+            now: Duration::ZERO,
+            // Simulated time runs ahead of the wall clock, and no backup may be from the future.
+            started_at: Timestamp::now() - SignedDuration::from_hours(48),
+            last_serial: 0,
+            documents,
+            machines: BTreeMap::new(),
+            etcd_disks: BTreeMap::new(),
+            scaling_groups: BTreeMap::new(),
+            resources: BTreeSet::new(),
+            cloud_disks: BTreeMap::new(),
+            staged_configs: BTreeSet::new(),
+            etcd: None,
+            snapshots: Vec::new(),
+            watch_cache: WatchCache::default(),
+            heartbeats: BTreeMap::new(),
+            api_requests: 0,
+            spec,
+            activity: Activity::Changing,
+            has_backup_since_change: false,
+            last_fault_at: None,
+            violations: Vec::new(),
+            history: Vec::new(),
+        }
+    }
+
+    /// Returns the time on the machines' clocks.
+    pub fn timestamp(&self) -> Timestamp {
+        self.started_at + self.now
+    }
+
+    pub fn next_serial(&mut self) -> u32 {
+        self.last_serial += 1;
+        self.last_serial
+    }
+
+    pub fn note(&mut self, event: &str) {
+        let line = format!("{:7.1}s {event}", self.now.as_secs_f64());
+        self.history.push(line.into());
+    }
+
+    pub fn violate(&mut self, violation: String) {
+        if !self.violations.contains(&violation) {
+            self.note(&format!("VIOLATION: {violation}"));
+            self.violations.push(violation);
+        }
+    }
+
+    /// Makes a machine, in place of any other of its name.
+    pub fn add_machine(&mut self, instance: Instance, cluster_id: &ClusterId) -> &mut Machine {
+        let name = instance.name.clone();
+        let machine = Machine::new(instance, cluster_id.clone(), self.next_serial(), self.now);
+        self.machines.insert(name.clone(), machine);
+        self.machine_mut(&name)
+    }
+
+    pub fn machine_mut(&mut self, name: &str) -> &mut Machine {
+        self.machines.get_mut(name).expect("a machine of that name")
+    }
+
+    pub fn machines_of<'a>(&'a self, group: &'a str) -> impl Iterator<Item = &'a Machine> {
+        let machines = self.machines.values();
+        machines.filter(move |machine| machine.instance.group == group)
+    }
+
+    pub fn control_planes(&self) -> impl Iterator<Item = &Machine> {
+        let machines = self.machines.values();
+        machines.filter(|machine| machine.member().is_some())
+    }
+
+    /// Returns the objects that a backup's file stands for.
+    pub fn snapshot_in(&self, file: &[u8]) -> &Objects {
+        let index: usize = serde_json::from_slice(file).expect("a backup's file");
+        &self.snapshots[index]
+    }
+
+    pub fn objects(&self) -> &Objects {
+        &self.etcd.as_ref().expect("etcd has started").objects
+    }
+
+    pub fn objects_mut(&mut self) -> &mut Objects {
+        &mut self.etcd.as_mut().expect("etcd has started").objects
+    }
+}
+
+/// Where the machines find their documents, which matches the provider's `NodeStorage`.
+impl World {
+    pub fn machines_state(&self) -> &'static str {
+        match self.spec.kind {
+            MachineKind::Named | MachineKind::ScalingGroups => STATE,
+            MachineKind::Hosts => "windlass/test/hosts/",
+        }
+    }
+
+    pub fn discovery(&self) -> String {
+        format!("{}discovery/", self.machines_state())
+    }
+
+    pub fn keys_folder(&self) -> &'static str {
+        match self.spec.kind {
+            MachineKind::ScalingGroups => "windlass/test/private/handover/",
+            MachineKind::Named | MachineKind::Hosts => "machines/keys/",
+        }
+    }
+
+    pub fn backups_folder(&self) -> &'static str {
+        match self.spec.kind {
+            MachineKind::Named | MachineKind::ScalingGroups => BACKUPS,
+            MachineKind::Hosts => "machines/backups/",
+        }
+    }
+
+    pub fn active_revisions(&self) -> Option<Arc<ActiveRevisions>> {
+        let key = documents::publication();
+        self.documents.read(self.machines_state(), key)
+    }
+
+    pub fn node_config(&self, revision: &Revision) -> Option<Arc<NodeConfig>> {
+        let key = documents::node_config(revision);
+        self.documents.read(self.machines_state(), key)
+    }
+
+    pub fn node_record(&self, name: &str) -> Option<Arc<NodeRecord>> {
+        let key = documents::admission(name);
+        self.documents.read(self.machines_state(), key)
+    }
+
+    pub fn write_node_record(&mut self, name: &str, record: &NodeRecord) {
+        let folder = self.machines_state();
+        self.documents
+            .write(folder, documents::admission(name), record);
+    }
+
+    pub fn node_record_names(&self) -> Vec<String> {
+        let folder = format!("{}private/admissions/", self.machines_state());
+        self.documents.document_names(&folder)
+    }
+}
+
+/// Who can reach etcd and the API.
+impl World {
+    /// Whether the machine runs a voting etcd member, which may be behind the others.
+    pub fn runs_voter(&self, machine: &Machine) -> bool {
+        match (&self.etcd, machine.member()) {
+            (Some(etcd), Some(member)) => machine.services.etcd && etcd.is_voter(member),
+            _ => false,
+        }
+    }
+
+    pub fn runs_healthy_voter(&self, machine: &Machine) -> bool {
+        self.runs_voter(machine) && machine.troubles.etcd_lags_until <= self.now
+    }
+
+    pub fn healthy_voters(&self) -> usize {
+        let machines = self.machines.values();
+        machines
+            .filter(|machine| self.runs_healthy_voter(machine))
+            .count()
+    }
+
+    pub fn has_quorum(&self) -> bool {
+        let etcd = self.etcd.as_ref();
+        etcd.is_some_and(|etcd| self.healthy_voters() > etcd.voters() / 2)
+    }
+
+    /// Returns the control planes whose API servers answer.
+    pub fn api_servers(&self) -> Vec<&Machine> {
+        if !self.has_quorum() {
+            return Vec::new();
+        }
+        let serves = |machine: &&Machine| machine.services.api_server && self.runs_voter(machine);
+        self.machines.values().filter(serves).collect()
+    }
+
+    /// Returns the keys of one of the `servers` that accepts the machine's kubelet.
+    ///
+    /// A control plane uses only its own API server. TLS fails without mutual trust, and a kubelet
+    /// does not work with an API server of an older minor.
+    pub fn connect(machine: &Machine, servers: &[&Machine]) -> Option<Arc<ControlPlaneKeys>> {
+        let tls = machine.tls.as_ref()?;
+        let kubelet = machine.node_config()?.kubelet().minor();
+        servers.iter().find_map(|server| {
+            let keys = server.keys.as_ref()?;
+            let accepts = (machine.member().is_none() || machine.serial == server.serial)
+                && tls.can_talk_to(&keys.tls)
+                && kubelet <= server.node_config()?.kubernetes_version.minor();
+            accepts.then(|| keys.clone())
+        })
+    }
+}

@@ -1,0 +1,99 @@
+//! Instance groups, and the machines that they call for.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::asset::Architecture;
+use crate::host::Host;
+use crate::names::InvalidValue;
+use crate::settings::NodeSettings;
+use crate::taint::Taint;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Group {
+    pub name: String,
+    pub role: Role,
+    pub size: u32,
+    pub max_size: u32,
+    /// Absent if the machines have this host's.
+    pub architecture: Option<Architecture>,
+    /// Absent if the provider makes its machines.
+    pub hosts: Option<Vec<Host>>,
+    pub labels: BTreeMap<String, String>,
+    pub taints: Vec<Taint>,
+    pub settings: NodeSettings,
+    pub rolling_update: RollingUpdate,
+}
+
+/// The limits of a rolling update, in numbers of nodes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct RollingUpdate {
+    pub max_surge: u32,
+    pub max_unavailable: u32,
+    pub drain_and_terminate: bool,
+}
+
+impl Default for RollingUpdate {
+    fn default() -> Self {
+        Self {
+            max_surge: 0,
+            max_unavailable: 1,
+            drain_and_terminate: true,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Role {
+    ControlPlane,
+    Node,
+}
+
+impl Role {
+    pub(crate) fn default_size(self) -> u32 {
+        if self == Self::ControlPlane { 1 } else { 2 }
+    }
+}
+
+impl FromStr for Role {
+    type Err = InvalidValue;
+
+    fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        match text {
+            "ControlPlane" | "Master" => Ok(Self::ControlPlane),
+            "Node" => Ok(Self::Node),
+            _ => Err(InvalidValue(format!(
+                "{text:?} is not ControlPlane, Master or Node"
+            ))),
+        }
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+/// One machine that a group calls for. Its name is its node's name too.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Instance {
+    pub name: String,
+    pub group: String,
+    pub role: Role,
+    pub etcd_member: Option<String>,
+}
+
+impl Group {
+    pub(crate) fn instance_names(&self) -> impl Iterator<Item = String> {
+        let numbered = (1..=self.size)
+            .filter(|_| self.hosts.is_none())
+            .map(|number| format!("{}-{number}", self.name));
+        numbered.chain(self.hosts.iter().flatten().map(|host| host.name.clone()))
+    }
+}
+

@@ -1,0 +1,137 @@
+//! What was resolved or assigned once, and must stay the same from then on.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::asset::{Architecture, Asset, AssetSettings, Origin};
+use crate::catalog::release_of;
+use crate::cluster::Cluster;
+use crate::group::Group;
+use crate::location::CloudLocation;
+use crate::names::{ClusterId, KubernetesVersion};
+use crate::network::Network;
+use crate::platform::Platform;
+
+/// From 2.1 on, containerd is built on Ubuntu 22.04. Its release notes name that system's glibc 2.35, but the newest
+/// symbols that it uses are of 2.34, which is what RHEL 9 and Amazon Linux 2023 have.
+const CONTAINERD_GLIBC: u32 = 34;
+const FIRST_CONTAINERD_THAT_NEEDS_IT: (u32, u32) = (2, 1);
+
+/// Stored beside the manifest by the first apply. A newer catalog or default never changes what it holds.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Lockfile {
+    pub id: ClusterId,
+    #[serde(rename = "cloud")]
+    pub platform: Platform,
+    pub kubernetes_version: KubernetesVersion,
+    /// What `portable` means, while the manifest says that. `upgrade` moves it, and the next apply follows.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub portable: Option<KubernetesVersion>,
+    pub architecture: Architecture,
+    /// The settings from which `assets` was resolved.
+    pub asset_settings: AssetSettings,
+    pub assets: Vec<Asset>,
+    /// For the groups of the other architecture.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub other_assets: Vec<Asset>,
+    #[serde(default, skip_serializing_if = "Option::is_none", rename = "place")]
+    pub location: Option<CloudLocation>,
+    pub network: Network,
+    /// The name of each etcd member, by the instance that runs it.
+    pub etcd_members: BTreeMap<String, String>,
+    /// Once etcd may hold data under the operator's own keys, they must stay.
+    pub has_encryption_config: bool,
+    /// Absent if the backups are in the state store.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backup_store: Option<String>,
+    /// The owner id under which external-dns keeps, and deletes, DNS records. It has the id that the cluster was first
+    /// made with, and stays when the cluster is made again from a backup. Absent if the records go by the name alone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dns_owner: Option<String>,
+    /// The host that has the machines of a local cluster whose state is elsewhere.
+    pub host: Option<String>,
+    /// Where the operator reaches the API. It is empty if the cloud chooses it.
+    pub api_host: String,
+    pub api_port: u16,
+}
+
+impl Lockfile {
+    pub fn new(
+        cluster: &Cluster,
+        id: ClusterId,
+        architecture: Architecture,
+        assets: Vec<Asset>,
+        (api_host, api_port): (String, u16),
+    ) -> Self {
+        Self {
+            id,
+            platform: cluster.platform,
+            kubernetes_version: cluster.kubernetes_version.clone(),
+            portable: cluster
+                .is_portable
+                .then(|| cluster.kubernetes_version.clone()),
+            architecture,
+            asset_settings: cluster.assets.clone(),
+            assets,
+            other_assets: Vec::new(),
+            location: cluster.location().cloned(),
+            network: cluster.network.clone(),
+            etcd_members: cluster.etcd_members.clone(),
+            has_encryption_config: cluster.has_encryption_config,
+            backup_store: cluster.backup_store.clone(),
+            dns_owner: None,
+            host: None,
+            api_host,
+            api_port,
+        }
+    }
+
+    /// The architecture of a group's machines. A group that does not decide it has the cluster's.
+    pub fn architecture_of(&self, group: &Group) -> Architecture {
+        group.architecture.unwrap_or(self.architecture)
+    }
+
+    pub fn assets_for(&self, architecture: Architecture) -> &[Asset] {
+        if architecture == self.architecture {
+            &self.assets
+        } else {
+            &self.other_assets
+        }
+    }
+
+    /// The cause and the hint, if a machine of this group that has this glibc can't run the containerd that it would get.
+    pub fn containerd_glibc_fault(&self, group: &Group, glibc: u32) -> Option<String> {
+        if glibc >= CONTAINERD_GLIBC
+            || group.settings.containerd.skip_install
+            || group.settings.containerd.is_of_image
+        {
+            return None;
+        }
+        let architecture = self.architecture_of(group);
+        let asset = self
+            .assets_for(architecture)
+            .iter()
+            .find(|asset| asset.name == "containerd")?;
+        let version =
+            release_of(asset).filter(|version| version.line() >= FIRST_CONTAINERD_THAT_NEEDS_IT)?;
+        let Origin::Release { url, .. } = &asset.origin else {
+            return None;
+        };
+        let url = url.replace(
+            &format!("/containerd-{version}-linux"),
+            &format!("/containerd-static-{version}-linux"),
+        );
+        let key = architecture.field_suffix();
+        Some(format!(
+            "containerd {version} needs glibc 2.{CONTAINERD_GLIBC}, and the system has 2.{glibc}\n\
+         hint: use a newer system, or containerd's static build: set spec.containerd.packages.url{key} to {url} \
+         and hash{key} to the checksum in {url}.sha256sum"
+        ))
+    }
+
+    pub fn api_url(&self) -> String {
+        format!("https://{}:{}", self.api_host, self.api_port)
+    }
+}

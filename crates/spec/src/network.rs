@@ -1,0 +1,122 @@
+//! A cluster's address ranges and its pod network.
+
+use std::net::Ipv4Addr;
+
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
+/// kOps' default for `networkCIDR`.
+pub(crate) const DEFAULT_NODE_RANGE: Ipv4Net =
+    Ipv4Net::new_assert(Ipv4Addr::new(172, 20, 0, 0), 16);
+pub(crate) const ALL_ADDRESSES: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::UNSPECIFIED, 0);
+/// No cluster can use these: "this network", loopback, link-local, and multicast with all above it.
+const RESERVED: [&str; 4] = ["0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3"];
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Network {
+    /// The nodes' range. It is `0.0.0.0/0` where the platform needs none and the manifest gives none.
+    pub nodes: Ipv4Net,
+    pub pods: Ipv4Net,
+    pub services: Ipv4Net,
+    pub non_masquerade: Ipv4Net,
+    pub dns_domain: String,
+    /// The prefix length of each node's part of `pods`.
+    pub node_prefix: u8,
+    #[serde(default, skip_serializing_if = "crate::settings::is_default")]
+    pub provider: PodNetwork,
+}
+
+impl Network {
+    /// The address of the Service `kubernetes`.
+    pub fn api_service(&self) -> Ipv4Addr {
+        self.service_address(1)
+    }
+
+    pub fn dns_service(&self) -> Ipv4Addr {
+        self.service_address(10)
+    }
+
+    /// Fails if no node may have this address.
+    pub fn admits(&self, address: Ipv4Addr) -> Result<(), String> {
+        let taken = [
+            ("podCIDR", self.pods),
+            ("serviceClusterIPRange", self.services),
+        ];
+        match taken
+            .into_iter()
+            .find(|(_, range)| range.contains(&address))
+        {
+            Some((field, range)) => Err(format!("{address} is inside {field} {range}")),
+            None if !self.nodes.contains(&address) => {
+                Err(format!("{address} is outside networkCIDR {}", self.nodes))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// The issuer of service accounts' tokens, unless the manifest names another.
+    pub fn token_issuer(&self) -> String {
+        format!("https://kubernetes.default.svc.{}", self.dns_domain)
+    }
+
+    fn service_address(&self, offset: u32) -> Ipv4Addr {
+        self.services
+            .network()
+            .to_bits()
+            .wrapping_add(offset)
+            .into()
+    }
+}
+
+/// Each is named as its section of `spec.networking`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum PodNetwork {
+    #[default]
+    Kubenet,
+    Cni,
+    Calico,
+    Cilium,
+    AmazonVpc,
+    Flannel,
+    /// As kubenet, with each node's range an alias of its machine.
+    Gce,
+}
+
+impl PodNetwork {
+    /// Whether the agent itself gives pods their links.
+    pub fn is_built_in(self) -> bool {
+        matches!(self, Self::Kubenet | Self::Gce)
+    }
+}
+
+impl std::fmt::Display for PodNetwork {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
+pub(crate) fn parse_range(text: &str) -> Result<Ipv4Net, String> {
+    let range: Ipv4Net = text
+        .parse()
+        .map_err(|_| format!("{text:?} is not an IPv4 range such as 10.0.0.0/16"))?;
+    if range != range.trunc() {
+        return Err(format!(
+            "{range} has host bits set; the range is {}",
+            range.trunc()
+        ));
+    }
+    match RESERVED.iter().find(|reserved| {
+        reserved
+            .parse()
+            .is_ok_and(|reserved| overlap(range, reserved))
+    }) {
+        Some(reserved) => Err(format!("{range} overlaps {reserved}, which is reserved")),
+        None => Ok(range),
+    }
+}
+
+pub(crate) fn overlap(a: Ipv4Net, b: Ipv4Net) -> bool {
+    a.contains(&b) || b.contains(&a)
+}

@@ -1,0 +1,128 @@
+//! Clusters on Azure Kubernetes Service.
+
+use super::definition::{Definition, NetworkRules, NewClusterRules};
+use super::managed::range_in;
+use super::managed::{self, Machines, Managed, Service};
+use super::{CloudShape, Inputs, Platform, regional};
+use crate::asset::Architecture;
+use crate::diagnostic::{Code, Diagnostics};
+use crate::manifest::Field;
+use crate::manifest::readers::check_word;
+use crate::network::overlap;
+use crate::network::{ALL_ADDRESSES, PodNetwork};
+
+pub(super) static DEFINITION: Definition = managed::definition(
+    "AKS",
+    |inputs, groups, found| Some(SERVICE.resolve(inputs, groups, found)),
+    NetworkRules {
+        default_node_range: ALL_ADDRESSES,
+        default_pod_network: PodNetwork::Cni,
+        has_pod_range: true,
+    },
+    NewClusterRules {
+        has_zonal_subnets: false,
+        machine_type: None,
+        // AKS admits nodes to a restricted API by their shared outbound address, so they must not have public ones.
+        restricted_api_needs_private_nodes: true,
+        check_location,
+    },
+);
+
+const SERVICE: Service = Service {
+    platform: Platform::Aks,
+    read_network,
+    check_api_access,
+    read_machines,
+};
+
+const SUBSCRIPTION: &str = "cloudConfig.azure.subscriptionId";
+/// AKS refuses these as the range of a cluster's network, pods or Services.
+const RESERVED_ON_AKS: [&str; 3] = ["172.30.0.0/16", "172.31.0.0/16", "192.0.2.0/24"];
+
+fn check_location(flags: &CloudShape) -> Result<(), &'static str> {
+    if flags.region.is_none() {
+        return Err("--region is required, as in --region westeurope");
+    }
+    Ok(())
+}
+
+fn parse_subscription(text: &str) -> Result<String, String> {
+    let is_id = text.split('-').map(str::len).eq([8, 4, 4, 4, 12])
+        && text.chars().all(|c| c.is_ascii_hexdigit() || c == '-');
+    if is_id {
+        Ok(text.to_owned())
+    } else {
+        Err(format!("{text:?} is not a subscription's id"))
+    }
+}
+
+fn read_network(inputs: &Inputs, cluster: &mut Managed, found: &mut Diagnostics) {
+    let spec = inputs.root.get("spec");
+    cluster.location.project = spec
+        .get(SUBSCRIPTION)
+        .required(found)
+        .parse_with(found, parse_subscription)
+        .unwrap_or_default();
+    cluster.subnets = regional::subnets(inputs, &mut cluster.location, found);
+    inputs.keep_location(&cluster.location, SUBSCRIPTION, found);
+    if inputs.is_new {
+        check_reserved_ranges(&spec, found);
+    }
+    managed::refuse_second_subnet(Platform::Aks, inputs, found);
+}
+
+fn check_reserved_ranges(spec: &Field, found: &mut Diagnostics) {
+    let mut fields =
+        Vec::from(["networkCIDR", "podCIDR", "serviceClusterIPRange"].map(|name| spec.get(name)));
+    fields.extend(
+        spec.get("subnets")
+            .items()
+            .iter()
+            .map(|subnet| subnet.get("cidr")),
+    );
+    for field in &fields {
+        let Some(range) = range_in(field) else {
+            continue;
+        };
+        let overlaps = |reserved: &&&str| {
+            reserved
+                .parse()
+                .is_ok_and(|reserved| overlap(range, reserved))
+        };
+        if let Some(reserved) = RESERVED_ON_AKS.iter().find(overlaps) {
+            field
+                .invalid(
+                    found,
+                    format!("{range} overlaps {reserved}, which AKS reserves"),
+                )
+                .hint("use another range");
+        }
+    }
+}
+
+fn check_api_access(list: &Field, cluster: &Managed, code: Code, found: &mut Diagnostics) {
+    if cluster.subnets.iter().any(|subnet| !subnet.is_private) {
+        let message = format!(
+            "on aks, {} locks out the nodes of a Public subnet, which have addresses of their own",
+            list.path
+        );
+        list.report(found, code, message)
+            .hint("give the subnet `type: Private`, or use --topology private");
+    }
+}
+
+fn read_machines(spec: &Field, cluster: &Managed, found: &mut Diagnostics) -> Machines {
+    let zones = spec.get("zones");
+    for zone in zones.items() {
+        check_word(&zone, "1 2 3", found);
+    }
+    regional::subnet_of(&spec.get("subnets"), &cluster.subnets, found);
+    Machines {
+        machine_type: spec
+            .get("machineType")
+            .word()
+            .unwrap_or("Standard_D2ds_v5".into()),
+        architecture: Architecture::Amd64,
+        zones_or_subnets: zones.texts(),
+    }
+}

@@ -1,0 +1,373 @@
+//! The groups' machines and disks.
+
+use super::{check_arn, check_tags, check_word, id};
+use crate::asset::Architecture;
+use crate::diagnostic::{Code, Diagnostics};
+use crate::fields::parse_duration;
+use crate::group::{Group, Role};
+use crate::kind::Kind;
+use crate::manifest::Field;
+use crate::manifest::Manifest;
+use crate::platform::Platform;
+use crate::platform::aws::{CloudLocation, MachineGroup, Subnet, SubnetKind};
+use crate::platform::inputs::resolve_image;
+
+const VOLUMES: &str = "gp3 gp2 io1 io2 st1 sc1 standard";
+#[rustfmt::skip]
+const WORDS: [(&str, &str); 7] = [
+    ("rootVolumeType", "gp3 gp2 io1 io2 standard"),
+    ("cpuCredits", "standard unlimited"),
+    ("tenancy", "default dedicated host"),
+    ("instanceInterruptionBehavior", "terminate"),
+    ("instanceMetadata.httpTokens", "required optional"),
+    ("mixedInstancesPolicy.onDemandAllocationStrategy", "prioritized lowest-price"),
+    ("mixedInstancesPolicy.spotAllocationStrategy", "lowest-price capacity-optimized capacity-optimized-prioritized price-capacity-optimized"),
+];
+const PROCESSES: &str = "Launch Terminate AddToLoadBalancer AlarmNotification AZRebalance HealthCheck InstanceRefresh ReplaceUnhealthy ScheduledActions";
+/// These fields shape a node, so they have no effect on a bastion.
+const OF_NODES: &str = "containerd fileAssets hooks kubelet nodeLabels packages sysctlParameters taints updatePolicy rollingUpdate autoscale autoscalePriority";
+const DAY: u64 = 86_400;
+
+pub(super) fn resolve(
+    manifest: &Manifest,
+    groups: &mut [(Group, Field)],
+    subnets: &[Subnet],
+    location: &CloudLocation,
+    found: &mut Diagnostics,
+) -> Vec<MachineGroup> {
+    let mut machine_groups = Vec::new();
+    for (group, spec) in groups {
+        if group.role == Role::ControlPlane && (group.size, group.max_size) != (1, 1) {
+            spec.get("minSize")
+                .invalid(
+                    found,
+                    "a control plane belongs to the zone of its etcd disk, so its group has size 1",
+                )
+                .hint("make a group for each control plane");
+        }
+        let machine_group = machine_group(
+            &group.name,
+            Some(group.role),
+            (group.size, group.max_size),
+            spec,
+            subnets,
+            location,
+            found,
+        );
+        group.architecture = Some(machine_group.architecture);
+        machine_groups.push(machine_group);
+    }
+    for document in manifest.of_kind(Kind::InstanceGroup) {
+        let spec = Field::root(document).get("spec");
+        if spec.get("role").text().as_deref() == Some("Bastion") {
+            for field in OF_NODES
+                .split(' ')
+                .map(|name| spec.get(name))
+                .filter(Field::is_set)
+            {
+                field.report(
+                    found,
+                    Code::NoEffect,
+                    format!("{} has no effect: a bastion is no node", field.path),
+                );
+            }
+            let size = spec.get("minSize").count().unwrap_or(1);
+            let sizes = (size, spec.get("maxSize").count().unwrap_or(size));
+            machine_groups.push(machine_group(
+                &document.name(),
+                None,
+                sizes,
+                &spec,
+                subnets,
+                location,
+                found,
+            ));
+        }
+    }
+    machine_groups
+}
+
+fn machine_group(
+    name: &str,
+    role: Option<Role>,
+    (size, max_size): (u32, u32),
+    spec: &Field,
+    subnets: &[Subnet],
+    location: &CloudLocation,
+    found: &mut Diagnostics,
+) -> MachineGroup {
+    let machine = spec.get("machineType");
+    let mixed = spec.get("mixedInstancesPolicy.instances");
+    let default = if role.is_some() {
+        "t3.medium"
+    } else {
+        "t3.micro"
+    };
+    let machine_type = machine
+        .word()
+        .or(mixed.texts().first().cloned())
+        .unwrap_or(default.into());
+    let architecture = architecture_of(&machine_type);
+    for field in mixed.items().iter().chain([&machine]) {
+        let Some(text) = field.word() else { continue };
+        if !text.contains('.')
+            || !text
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || ".-".contains(c))
+        {
+            field.invalid(
+                found,
+                format!("{text:?} is not a machine type such as m7g.large"),
+            );
+        } else if architecture_of(&text) != architecture {
+            field.invalid(
+                found,
+                format!("{machine_type} is {architecture}, and one image can't boot both"),
+            );
+        }
+    }
+    let image = spec.get("image").word().unwrap_or(location.image.clone());
+    let image = resolve_image(
+        &spec.get("image"),
+        &image,
+        Platform::Aws,
+        &machine_type,
+        architecture,
+        found,
+    );
+    let lifetime = spec.get("maxInstanceLifetime");
+    let seconds = lifetime
+        .text()
+        .and_then(|text| parse_duration(&text))
+        .map_or(0, |duration| duration.as_secs());
+    if seconds != 0 && !(DAY..=365 * DAY).contains(&seconds) {
+        lifetime.invalid(found, "it is 0, or between a day and a year");
+    }
+    check(spec, role, found);
+    MachineGroup {
+        name: name.into(),
+        role,
+        size,
+        max_size,
+        machine_type,
+        architecture,
+        image,
+        subnets: subnets_of(&spec.get("subnets"), role, subnets, found),
+        max_lifetime_seconds: seconds as u32,
+        spec: spec.normal("InstanceGroup"),
+    }
+}
+
+/// A Graviton family has a `g` right after its generation: `m7g`, `c6gn`, `g5g`.
+pub(crate) fn architecture_of(machine_type: &str) -> Architecture {
+    let family = machine_type.split(['.', '-']).next().unwrap_or_default();
+    let options = family
+        .trim_start_matches(char::is_alphabetic)
+        .trim_start_matches(char::is_numeric);
+    if family == "a1" || options.starts_with('g') {
+        Architecture::Arm64
+    } else {
+        Architecture::Amd64
+    }
+}
+
+pub(crate) fn subnets_of(
+    list: &Field,
+    role: Option<Role>,
+    subnets: &[Subnet],
+    found: &mut Diagnostics,
+) -> Vec<String> {
+    let mut chosen = Vec::new();
+    for item in list.items() {
+        match subnets
+            .iter()
+            .find(|subnet| item.text().as_ref() == Some(&subnet.name))
+        {
+            Some(subnet) => chosen.push(subnet),
+            None if subnets.is_empty() => {}
+            None => {
+                let names: Vec<&str> = subnets.iter().map(|subnet| subnet.name.as_str()).collect();
+                item.invalid_with(
+                    found,
+                    "the cluster has no such subnet",
+                    &format!("it has {}", names.join(", ")),
+                );
+            }
+        }
+    }
+    if list.items().is_empty() {
+        let kinds = subnets.iter().map(|subnet| subnet.kind);
+        let kind = if role.is_some() {
+            kinds.max()
+        } else {
+            kinds.min()
+        };
+        chosen.extend(subnets.iter().filter(|subnet| Some(subnet.kind) == kind));
+    }
+    let is_private = |subnet: &&Subnet| subnet.kind == SubnetKind::Private;
+    if role == Some(Role::ControlPlane) && chosen.iter().any(|subnet| subnet.zone != chosen[0].zone)
+    {
+        list.invalid(
+            found,
+            "a control plane belongs to the zone of its etcd disk",
+        )
+        .hint("name subnets of one zone");
+    } else if chosen.iter().any(is_private) && !chosen.iter().all(is_private) {
+        list.invalid(found, "a group's subnets are all private, or none is");
+    }
+    chosen.iter().map(|subnet| subnet.name.clone()).collect()
+}
+
+fn check(spec: &Field, role: Option<Role>, found: &mut Diagnostics) {
+    WORDS
+        .iter()
+        .for_each(|(path, words)| check_word(&spec.get(path), words, found));
+    check_tags(&spec.get("cloudLabels"), found);
+    check_arn(&spec.get("iam.profile"), "iam", found);
+    for group in spec
+        .get("additionalSecurityGroups")
+        .items()
+        .iter()
+        .chain([&spec.get("securityGroupOverride")])
+    {
+        id(group, &["sg"], found);
+    }
+    for process in spec.get("suspendProcesses").items() {
+        check_word(&process, PROCESSES, found);
+    }
+    let price = spec.get("maxPrice");
+    price.word().and(price.parse::<f64>(found));
+    let policy = spec.get("mixedInstancesPolicy");
+    let pools = policy.get("spotInstancePools");
+    if pools.is_set()
+        && policy
+            .get("spotAllocationStrategy")
+            .word()
+            .is_some_and(|strategy| strategy != "lowest-price")
+    {
+        pools
+            .invalid(found, "only the strategy lowest-price has pools")
+            .hint("remove it");
+    }
+    let hops = spec.get("instanceMetadata.httpPutResponseHopLimit");
+    match hops.count() {
+        Some(0 | 65..) => drop(hops.invalid(found, "it is from 1 to 64")),
+        Some(2..) if role == Some(Role::ControlPlane) => {
+            let message = "every pod on a control plane can then get its role, and with that the cluster's keys".into();
+            hops.report(found, Code::Risky, message).hint("set it to 1");
+        }
+        _ => {}
+    }
+    check_volume(
+        ["rootVolumeType", "rootVolumeIops", "rootVolumeThroughput"].map(|name| spec.get(name)),
+        found,
+    );
+    check_key(
+        &spec.get("rootVolumeEncryptionKey"),
+        &spec.get("rootVolumeEncryption"),
+        found,
+    );
+    for volume in spec.get("volumes").items() {
+        volume.require(&["device", "size"], found);
+        check_word(&volume.get("type"), VOLUMES, found);
+        check_volume(
+            ["type", "iops", "throughput"].map(|name| volume.get(name)),
+            found,
+        );
+        check_key(&volume.get("key"), &volume.get("encrypted"), found);
+    }
+    for mount in spec.get("volumeMounts").items() {
+        mount.require(&["device", "path"], found);
+        check_word(&mount.get("filesystem"), "ext4 xfs", found);
+    }
+    for part in spec.get("additionalUserData").items() {
+        part.require(&["name", "type", "content"], found);
+    }
+    for load_balancer in spec.get("externalLoadBalancers").items() {
+        check_arn(
+            &load_balancer.get("targetGroupArn"),
+            "elasticloadbalancing",
+            found,
+        );
+    }
+}
+
+fn check_volume([kind, iops, throughput]: [Field; 3], found: &mut Diagnostics) {
+    let kind = kind.word().unwrap_or("gp3".into());
+    if kind.starts_with("io") {
+        iops.required(found);
+    }
+    for (field, fits) in [
+        (iops, kind == "gp3" || kind.starts_with("io")),
+        (throughput, kind == "gp3"),
+    ] {
+        if field.is_set() && !fits {
+            field
+                .invalid(
+                    found,
+                    format!("a volume of type {kind} has no such setting"),
+                )
+                .hint("remove it, or use gp3");
+        }
+    }
+}
+
+fn check_key(key: &Field, is_encrypted: &Field, found: &mut Diagnostics) {
+    check_arn(key, "kms", found);
+    if key.word().is_some() && is_encrypted.flag() == Some(false) {
+        key.invalid(found, "the volume is not encrypted")
+            .hint(format!("remove {}", is_encrypted.path));
+    }
+}
+
+pub(super) fn check_disks(spec: &Field, found: &mut Diagnostics) {
+    for member in spec
+        .get("etcdClusters")
+        .items()
+        .iter()
+        .flat_map(|cluster| cluster.get("etcdMembers").items())
+    {
+        check_word(&member.get("volumeType"), "gp3 gp2 io1 io2", found);
+        check_volume(
+            ["volumeType", "volumeIops", "volumeThroughput"].map(|name| member.get(name)),
+            found,
+        );
+        check_key(
+            &member.get("kmsKeyId"),
+            &member.get("encryptedVolume"),
+            found,
+        );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_machine_type_gives_its_architecture() {
+        let is_arm = |name| architecture_of(name) == Architecture::Arm64;
+        assert!(
+            [
+                "a1.large",
+                "t4g.nano",
+                "c7gn.large",
+                "g5g.xlarge",
+                "im4gn.large"
+            ]
+            .into_iter()
+            .all(is_arm)
+        );
+        assert!(
+            ![
+                "g5.xlarge",
+                "g4dn.xlarge",
+                "m7i-flex.large",
+                "m5.large",
+                "u-6tb1.metal"
+            ]
+            .into_iter()
+            .any(is_arm)
+        );
+    }
+}

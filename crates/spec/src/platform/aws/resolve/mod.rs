@@ -1,0 +1,156 @@
+//! The fields for AWS, and the checks that need no call to it.
+
+mod api;
+mod groups;
+mod identity;
+mod load_balancer_subnets;
+mod registries;
+mod subnets;
+
+use serde_json::Value;
+
+use super::Aws;
+use crate::catalog;
+use crate::diagnostic::Diagnostics;
+use crate::group::Group;
+use crate::location::CloudLocation;
+use crate::manifest::Field;
+use crate::manifest::readers::{agents, check_word, keep};
+use crate::platform::{Inputs, Platform, PlatformSettings, Resolved};
+pub(crate) use groups::{architecture_of, subnets_of};
+pub(crate) use subnets::resolve as subnets;
+
+pub(super) fn resolve(
+    inputs: &Inputs,
+    groups: &mut [(Group, Field)],
+    found: &mut Diagnostics,
+) -> Option<Resolved> {
+    let Inputs {
+        manifest,
+        network,
+        running,
+        ..
+    } = *inputs;
+    let name = inputs.name?;
+    let spec = &inputs.root.get("spec");
+    let mut location = running.cloned().unwrap_or_else(|| CloudLocation {
+        image: catalog::default_image(Platform::Aws),
+        ..CloudLocation::default()
+    });
+    let (subnets, region) = subnets::resolve(spec, network, &mut location.assigned, found);
+    location.region = region;
+    location.network_id = id(&spec.get("networkID"), &["vpc"], found);
+    if let Some(running) = running {
+        let network = |location: &CloudLocation| {
+            location
+                .network_id
+                .clone()
+                .unwrap_or("a VPC of its own".into())
+        };
+        keep(
+            &spec.get("subnets"),
+            &location.region,
+            &running.region,
+            found,
+        );
+        keep(
+            &spec.get("networkID"),
+            &network(&location),
+            &network(running),
+            found,
+        );
+    }
+    let machine_groups = groups::resolve(manifest, groups, &subnets, &location, found);
+    let (load_balancer, api_name) =
+        api::resolve(spec, name, &subnets, &machine_groups, &mut location, found);
+    let bastion_subnets = load_balancer_subnets::of_bastions(
+        spec,
+        &subnets,
+        &machine_groups,
+        running.is_some(),
+        found,
+    );
+    load_balancer_subnets::check_api(spec, &subnets, running.is_some(), found);
+    let issuer = identity::resolve(spec, network, groups, &mut location, found);
+    groups::check_disks(spec, found);
+    subnets::check_routes(spec, network, groups, found);
+    check_tags(&spec.get("cloudLabels"), found);
+    for (group, group_spec) in groups {
+        let sections = [&group_spec.get("containerd"), &spec.get("containerd")];
+        group.settings.cloud_registries = registries::in_ecr(&group.settings, sections, found);
+    }
+    Some(Resolved {
+        api_name: api_name.clone().or(spec.get("masterPublicName").word()),
+        settings: PlatformSettings::Aws(Aws {
+            agents: agents(spec, found),
+            location,
+            subnets,
+            load_balancer,
+            bastion_subnets,
+            api_name,
+            groups: machine_groups,
+            issuer,
+        }),
+    })
+}
+
+/// The id of something that exists, with one of these prefixes.
+pub(crate) fn id(field: &Field, prefixes: &[&str], found: &mut Diagnostics) -> Option<String> {
+    let check = |text: &str| match text.split_once('-') {
+        Some((prefix, rest))
+            if prefixes.contains(&prefix)
+                && rest.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') =>
+        {
+            Ok(text.to_owned())
+        }
+        _ => Err(format!(
+            "{text:?} is not an id that starts with {}-",
+            prefixes.join("- or ")
+        )),
+    };
+    field.word().and(field.parse_with(found, check))
+}
+
+fn check_arn(field: &Field, service: &str, found: &mut Diagnostics) {
+    let is_arn = |text: &str| matches!(text.splitn(6, ':').collect::<Vec<_>>()[..], ["arn", _, named, _, _, _] if named == service);
+    if let Some(text) = field.word().filter(|text| !is_arn(text)) {
+        field.invalid(
+            found,
+            format!("{text:?} is not an ARN like arn:aws:{service}:..."),
+        );
+    }
+}
+
+fn check_tags(labels: &Field, found: &mut Diagnostics) {
+    for (key, value) in labels.entries() {
+        if key.len() > 128 || value.text().is_some_and(|text| text.len() > 256) {
+            value.invalid(
+                found,
+                "a tag's key has at most 128 characters, and its value 256",
+            );
+        } else if key.starts_with("aws:")
+            || key.starts_with("windlass/")
+            || key == "KubernetesCluster"
+        {
+            value
+                .invalid(found, "this tag is AWS's or Windlass's own")
+                .hint("remove it");
+        }
+    }
+}
+
+/// A list of statements, as kOps takes it.
+fn check_statements(field: &Field, found: &mut Diagnostics) {
+    let parse = |text: &str| match serde_json::from_str::<Vec<Value>>(text) {
+        Ok(statements)
+            if statements
+                .iter()
+                .all(|statement| statement["Effect"].is_string()) =>
+        {
+            Ok(())
+        }
+        Ok(_) => Err("each statement needs an Effect".to_owned()),
+        Err(error) => Err(format!("it is not a JSON list of statements: {error}")),
+    };
+    field.word().and(field.parse_with(found, parse));
+}

@@ -1,0 +1,311 @@
+//! Subnets, and their routes.
+
+use std::collections::BTreeMap;
+
+use ipnet::Ipv4Net;
+
+use super::id;
+use crate::diagnostic::{Code, Diagnostics};
+use crate::group::Group;
+use crate::manifest::Field;
+use crate::network::{Network, PodNetwork, overlap, parse_range};
+use crate::platform::aws::{Subnet, SubnetKind};
+
+const TARGETS: [&str; 6] = ["igw", "nat", "tgw", "pcx", "vgw", "eni"];
+/// AWS's default quota for one table.
+const MAX_ROUTES: u32 = 500;
+
+type Assigned = BTreeMap<String, Ipv4Net>;
+
+/// Returns the subnets and their region.
+pub(crate) fn resolve(
+    spec: &Field,
+    network: &Network,
+    assigned: &mut Assigned,
+    found: &mut Diagnostics,
+) -> (Vec<Subnet>, String) {
+    let mut ranges = vec![network.nodes];
+    for item in spec.get("additionalNetworkCIDRs").items() {
+        let Some(range) = item.parse_with(found, parse_range) else {
+            continue;
+        };
+        if let Some(other) = ranges
+            .iter()
+            .chain([&network.services])
+            .find(|other| overlap(range, **other))
+        {
+            item.invalid(found, format!("{range} overlaps {other}"));
+        }
+        ranges.push(range);
+    }
+    let list = spec.get("subnets");
+    let is_vpc_shared = spec.get("networkID").word().is_some();
+    if !is_vpc_shared && !(16..=28).contains(&network.nodes.prefix_len()) {
+        spec.get("networkCIDR")
+            .invalid(found, "a VPC's range is between /16 and /28");
+    }
+    if list.items().is_empty() {
+        list.report(found, Code::Missing, "spec.subnets is required".into())
+            .hint("give each zone a subnet");
+    }
+    let given: Vec<Ipv4Net> = list
+        .items()
+        .iter()
+        .filter_map(|item| item.get("cidr").text()?.parse().ok())
+        .collect();
+    let mut subnets = Vec::<Subnet>::new();
+    let mut region = None;
+    for item in list.items() {
+        let Some(mut subnet) = subnet(&item, found) else {
+            continue;
+        };
+        if item.get("cidr").word().is_none() && !item.get("id").is_set() {
+            subnet.range = assign(&subnet, network.nodes, &given, assigned);
+        }
+        let its_region = region_of(&subnet.zone).unwrap_or_default();
+        if its_region != *region.get_or_insert(its_region.clone()) {
+            item.get("zone")
+                .invalid(found, "all zones must be of one region");
+        }
+        if subnets.iter().any(|other| other.name == subnet.name) {
+            item.get("name")
+                .invalid(found, "another subnet has this name");
+        }
+        if subnet.id.is_some() && !is_vpc_shared {
+            item.get("id")
+                .invalid(found, "a subnet that exists is in a VPC that exists")
+                .hint("set spec.networkID");
+        } else if !item.get("id").is_set() {
+            check_range(&item.get("cidr"), subnet.range, &ranges, &subnets, found);
+        }
+        subnets.push(subnet);
+    }
+    for (subnet, item) in subnets
+        .iter()
+        .filter_map(|subnet| Some((subnet, item_of(&list, subnet)?)))
+    {
+        let makes_nat = subnet
+            .egress
+            .as_ref()
+            .is_none_or(|egress| egress.starts_with("eipalloc-"));
+        let is_public =
+            |other: &Subnet| other.kind != SubnetKind::Private && other.zone == subnet.zone;
+        if subnet.kind == SubnetKind::Private
+            && subnet.id.is_none()
+            && makes_nat
+            && !subnets.iter().any(is_public)
+        {
+            item.invalid(
+                found,
+                format!(
+                    "its NAT gateway needs a Utility or Public subnet in {}",
+                    subnet.zone
+                ),
+            )
+            .hint("add one, or set its egress");
+        }
+    }
+    (subnets, region.unwrap_or_default())
+}
+
+/// Gives a subnet the range that `create cluster` would. A range is never assigned twice, since the subnet that had it may still exist.
+fn assign(
+    subnet: &Subnet,
+    network: Ipv4Net,
+    given: &[Ipv4Net],
+    assigned: &mut Assigned,
+) -> Option<Ipv4Net> {
+    let is_free = |range: &Ipv4Net| {
+        !given
+            .iter()
+            .chain(assigned.values())
+            .any(|other| overlap(*range, *other))
+    };
+    let (length, skipped) = if subnet.kind == SubnetKind::Utility {
+        (6, 0)
+    } else {
+        (3, 1)
+    };
+    let free = network
+        .subnets(network.prefix_len() + length)
+        .into_iter()
+        .flatten()
+        .skip(skipped)
+        .find(is_free);
+    let range = assigned.get(&subnet.name).copied().or(free)?;
+    assigned.insert(subnet.name.clone(), range);
+    Some(range)
+}
+
+fn item_of<'a>(list: &Field<'a>, subnet: &Subnet) -> Option<Field<'a>> {
+    list.items()
+        .into_iter()
+        .find(|item| item.get("name").text().as_ref() == Some(&subnet.name))
+}
+
+/// `us-east-1a` and the local zone `us-east-1-bos-1a` are both of `us-east-1`.
+fn region_of(zone: &str) -> Option<String> {
+    let digit = zone.find(|c: char| c.is_ascii_digit())?;
+    let end = digit + zone[digit..].find(|c: char| !c.is_ascii_digit())?;
+    let is_plain = zone
+        .chars()
+        .all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-');
+    (is_plain && zone[..digit].ends_with('-')).then(|| zone[..end].to_owned())
+}
+
+fn subnet(item: &Field, found: &mut Diagnostics) -> Option<Subnet> {
+    let parse_zone = |text: &str| {
+        region_of(text)
+            .map(|_| text.to_owned())
+            .ok_or("it is not a zone such as us-east-1a")
+    };
+    let parse_kind = |text: &str| {
+        serde_json::from_value(text.into()).map_err(|_| "it is Public, Private or Utility")
+    };
+    let name = item.get("name").required(found).text();
+    let zone = item
+        .get("zone")
+        .required(found)
+        .parse_with(found, parse_zone);
+    let kind = item
+        .get("type")
+        .parse_with(found, parse_kind)
+        .unwrap_or(SubnetKind::Public);
+    let egress = item.get("egress");
+    let shared_id = id(&item.get("id"), &["subnet"], found);
+    let egress_target = egress
+        .word()
+        .filter(|word| word == "External")
+        .or_else(|| id(&egress, &["nat", "eipalloc", "tgw"], found));
+    let routes = item.get("additionalRoutes");
+    for field in [&egress, &routes]
+        .into_iter()
+        .filter(|field| field.is_set() && egress_target.as_deref() != Some("External"))
+    {
+        if shared_id.is_some() {
+            field.report(
+                found,
+                Code::NoEffect,
+                format!(
+                    "{} has no effect: a borrowed subnet keeps its routes",
+                    field.path
+                ),
+            );
+        }
+    }
+    if egress_target.as_deref() == Some("External") && routes.is_set() {
+        routes
+            .invalid(
+                found,
+                "with egress External, the subnet's routes are all yours",
+            )
+            .hint("remove one of the two");
+    } else if kind != SubnetKind::Private
+        && shared_id.is_none()
+        && egress_target
+            .as_ref()
+            .is_some_and(|target| target != "External")
+    {
+        egress
+            .invalid(found, "a public subnet's way out is the internet gateway")
+            .hint("remove it");
+    }
+    let route = |route: &Field| {
+        let range = route
+            .get("cidr")
+            .required(found)
+            .parse_with(found, parse_range);
+        Some((
+            range?.to_string(),
+            id(route.get("target").required(found), &TARGETS, found)?,
+        ))
+    };
+    let routes = routes.items().iter().filter_map(route).collect();
+    let range = item
+        .get("cidr")
+        .word()
+        .and(item.get("cidr").parse_with(found, parse_range));
+    Some(Subnet {
+        name: name?,
+        zone: zone?,
+        kind,
+        range,
+        id: shared_id,
+        egress: egress_target,
+        routes,
+    })
+}
+
+fn check_range(
+    field: &Field,
+    range: Option<Ipv4Net>,
+    of_vpc: &[Ipv4Net],
+    others: &[Subnet],
+    found: &mut Diagnostics,
+) {
+    let taken = |range: Ipv4Net| {
+        others
+            .iter()
+            .find(|other| other.range.is_some_and(|used| overlap(used, range)))
+    };
+    let length = range.map_or(of_vpc[0].prefix_len() + 3, |range| range.prefix_len());
+    let free = of_vpc[0]
+        .subnets(length)
+        .into_iter()
+        .flatten()
+        .find(|range| taken(*range).is_none());
+    let hint = free.map_or("give the network another range".into(), |free| {
+        format!("{free} is free")
+    });
+    let cause = match range {
+        None if field.word().is_none() => "no range is free for it".into(),
+        None => return,
+        Some(range) if !of_vpc.iter().any(|block| block.contains(&range)) => {
+            format!("{range} is outside of networkCIDR and additionalNetworkCIDRs")
+        }
+        Some(range) if range.prefix_len() > 28 => format!("{range} is smaller than a /28"),
+        Some(range) => match taken(range) {
+            Some(other) => format!("{range} overlaps subnet {:?}", other.name),
+            None => return,
+        },
+    };
+    field.invalid(found, cause).hint(hint);
+}
+
+/// The cloud controller gives each node of `kubenet` a route.
+pub(super) fn check_routes(
+    spec: &Field,
+    network: &Network,
+    groups: &[(Group, Field)],
+    found: &mut Diagnostics,
+) {
+    if network.provider != PodNetwork::Kubenet {
+        return;
+    }
+    let field = spec.get("networking.kubenet");
+    let nodes: u32 = groups.iter().map(|(group, _)| group.max_size).sum();
+    if nodes >= MAX_ROUTES {
+        let message = format!(
+            "kubenet needs a route for each of {nodes} nodes, and a table's quota is {MAX_ROUTES}"
+        );
+        field
+            .report(found, Code::Risky, message)
+            .hint("raise the quota, or use another pod network");
+    }
+    let is_apart = |subnet: &Field| {
+        subnet.get("type").text().as_deref() == Some("Private") || subnet.has("additionalRoutes")
+    };
+    if spec
+        .get("subnets")
+        .items()
+        .iter()
+        .any(|subnet| is_apart(subnet) && !subnet.get("id").is_set())
+    {
+        field
+            .invalid(
+                found,
+                "the cloud controller routes kubenet in one table, and these subnets need several",
+            )
+            .hint("use public subnets without additionalRoutes, or another pod network");
+    }
+}

@@ -1,0 +1,111 @@
+//! What the manifest says about AWS. The resources that follow from it are the provider's.
+
+use std::collections::BTreeMap;
+
+use ipnet::Ipv4Net;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::Issuer;
+use crate::asset::{Architecture, Download};
+use crate::group::Role;
+use crate::location::CloudLocation;
+use crate::platform::SettingsQueries;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Aws {
+    pub location: CloudLocation,
+    pub subnets: Vec<Subnet>,
+    /// The API's load balancer. Without one, the API is reached at the control planes' addresses.
+    pub load_balancer: Option<LoadBalancer>,
+    /// The subnets of the bastions' load balancer, by name: one for each zone. There are none without bastions.
+    pub bastion_subnets: Vec<String>,
+    /// The API's DNS name, if the cluster has DNS.
+    pub api_name: Option<String>,
+    /// The groups of nodes, and those of bastions.
+    pub groups: Vec<MachineGroup>,
+    /// The agents that machines get in place of this binary.
+    pub agents: BTreeMap<Architecture, Download>,
+    pub issuer: Option<Issuer>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Subnet {
+    pub name: String,
+    pub zone: String,
+    pub kind: SubnetKind,
+    /// Only a shared subnet can be without a range.
+    pub range: Option<Ipv4Net>,
+    /// The id of a shared subnet, which Windlass uses and does not own.
+    pub id: Option<String>,
+    pub egress: Option<String>,
+    /// The target of each additional route, by its destination.
+    pub routes: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+pub enum SubnetKind {
+    /// A public subnet for load balancers, NAT gateways and bastions.
+    Utility,
+    Public,
+    Private,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct LoadBalancer {
+    pub is_internal: bool,
+    pub has_certificate: bool,
+    /// The name of one subnet in each zone.
+    pub subnets: Vec<String>,
+}
+
+/// The machines of one group.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct MachineGroup {
+    pub name: String,
+    /// A group of bastions has no role, because its machines are not nodes.
+    pub role: Option<Role>,
+    pub size: u32,
+    pub max_size: u32,
+    pub machine_type: String,
+    pub architecture: Architecture,
+    pub image: String,
+    pub subnets: Vec<String>,
+    pub max_lifetime_seconds: u32,
+    /// The group's `spec`, with each value in its one proper form.
+    pub spec: Value,
+}
+
+impl Aws {
+    pub fn subnet(&self, name: &str) -> Option<&Subnet> {
+        self.subnets.iter().find(|subnet| subnet.name == name)
+    }
+}
+
+impl SettingsQueries for Aws {
+    fn location(&self) -> Option<&CloudLocation> {
+        Some(&self.location)
+    }
+
+    fn pinned_agent(&self, architecture: Architecture) -> Option<&Download> {
+        self.agents.get(&architecture)
+    }
+
+    fn image_of(&self, group: &str) -> Option<&str> {
+        let machines = self.groups.iter().find(|machines| machines.name == group)?;
+        Some(&machines.image)
+    }
+
+    fn catalog_images(&self) -> Vec<&str> {
+        // An AMI's name does not show which of the catalog's images it is.
+        Vec::new()
+    }
+
+    fn bastion_groups(&self) -> Vec<&str> {
+        let bastions = self
+            .groups
+            .iter()
+            .filter(|machines| machines.role.is_none());
+        bastions.map(|machines| machines.name.as_str()).collect()
+    }
+}

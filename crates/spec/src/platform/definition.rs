@@ -1,0 +1,133 @@
+//! The questions that every platform answers. Give none of them a default: a new platform would get it unnoticed.
+
+use ipnet::Ipv4Net;
+
+use super::{CloudShape, Inputs, PlatformSettings};
+use crate::addons::{AddonFeature, AddonSection, Addons};
+use crate::asset::{Architecture, Download};
+use crate::diagnostic::Diagnostics;
+use crate::group::Group;
+use crate::location::CloudLocation;
+use crate::manifest::Field;
+use crate::network::PodNetwork;
+
+/// What holds for every cluster on a platform.
+pub(crate) struct Definition {
+    pub traits: PlatformTraits,
+    pub resolve: Resolver,
+    /// Whether a group may have the role `Bastion`.
+    pub has_bastions: bool,
+    /// Whether the platform puts the SSH keys on the machines. If it does not, the agent does.
+    pub installs_ssh_keys: bool,
+    /// The scheme of the URLs of the cloud's object store, if it brings one that no other platform has.
+    pub bucket_scheme: Option<&'static str>,
+    pub network: NetworkRules,
+    pub keys: KeyRules,
+    pub addons: AddonRules,
+    /// How `create cluster` reads the flags for clouds, if they apply to the platform.
+    pub new_cluster: Option<NewClusterRules>,
+}
+
+/// Reads and checks the platform's fields, and adds to the groups what its machines need. Each group comes with its
+/// `spec`. It may return `None` only if an error has been reported.
+pub(crate) type Resolver = fn(&Inputs, &mut [(Group, Field)], &mut Diagnostics) -> Option<Resolved>;
+
+pub(crate) struct Resolved {
+    pub settings: PlatformSettings,
+    /// A name or an address of the API that its certificate must cover.
+    pub api_name: Option<String>,
+}
+
+/// What code outside this crate may ask about a platform.
+#[derive(Debug)]
+pub struct PlatformTraits {
+    /// Its name in documentation, such as `AWS`.
+    pub title: &'static str,
+    pub machines: MachineKind,
+    /// Whether the machines are containers on the operator's host. They share its kernel, run only the catalog's image,
+    /// and get the packaged versions that the tests boot. Every other platform gets versions that are fit for production.
+    pub is_local: bool,
+    /// Whether a firewall keeps everybody from SSH unless `spec.sshAccess` lists them.
+    pub has_ssh_firewall: bool,
+}
+
+/// Who creates and names a platform's machines.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum MachineKind {
+    /// Windlass creates each machine, and names it `GROUP-NUMBER`.
+    Named,
+    /// The cloud keeps each group at its size.
+    ScalingGroups,
+    /// The machines exist already, and the manifest lists them.
+    Hosts,
+    /// The cloud runs the control plane too, and boots the nodes without the agent.
+    NodePools,
+}
+
+impl MachineKind {
+    pub fn are_named_by_cloud(self) -> bool {
+        match self {
+            Self::Named | Self::Hosts => false,
+            Self::ScalingGroups | Self::NodePools => true,
+        }
+    }
+}
+
+pub(crate) struct NetworkRules {
+    /// The default of `networkCIDR`.
+    pub default_node_range: Ipv4Net,
+    pub default_pod_network: PodNetwork,
+    /// It is false if pods always get their addresses from the nodes' subnets.
+    pub has_pod_range: bool,
+}
+
+pub(crate) struct KeyRules {
+    /// Whether control planes get their keys from the operator's command, which can ask for a passphrase. A control
+    /// plane that the cloud replaces by itself must read them from a bucket.
+    pub come_from_operator: bool,
+    pub kms: Option<KmsRules>,
+}
+
+/// How the keys of the cloud's key service are named.
+pub(crate) struct KmsRules {
+    /// Encrypted documents hold only the key's name, so its start must tell the platforms apart.
+    pub key_name_prefix: &'static str,
+    pub check_key_name: fn(&str) -> Result<(), String>,
+}
+
+pub(crate) struct AddonRules {
+    /// The addons that it runs beside [`AddonSection::PORTABLE`].
+    pub sections: &'static [AddonSection],
+    pub features: &'static [AddonFeature],
+    /// Whether the pods of this cluster must be kept from a metadata server that hands out the node's credentials.
+    pub hides_metadata_server: fn(&Addons) -> bool,
+}
+
+impl AddonRules {
+    /// For a platform that has no cloud for an addon to call.
+    pub const WITHOUT_CLOUD: Self = Self {
+        sections: &[],
+        features: &[],
+        hides_metadata_server: |_| false,
+    };
+}
+
+pub(crate) struct NewClusterRules {
+    /// Whether each zone gets subnets of its own. Otherwise one subnet spans the region.
+    pub has_zonal_subnets: bool,
+    /// The machine type that is written into each group, unless a flag names one.
+    pub machine_type: Option<&'static str>,
+    /// Whether nodes can reach an API that `--admin-access` restricts only from a private subnet.
+    pub restricted_api_needs_private_nodes: bool,
+    /// Checks that `--zones` and `--region` say where the cluster is.
+    pub check_location: fn(&CloudShape) -> Result<(), &'static str>,
+}
+
+/// What the code that serves every platform asks of a cluster's settings. [`crate::Cluster`] explains each answer.
+pub(crate) trait SettingsQueries {
+    fn location(&self) -> Option<&CloudLocation>;
+    fn pinned_agent(&self, architecture: Architecture) -> Option<&Download>;
+    fn image_of(&self, group: &str) -> Option<&str>;
+    fn catalog_images(&self) -> Vec<&str>;
+    fn bastion_groups(&self) -> Vec<&str>;
+}

@@ -1,0 +1,58 @@
+//! The names of a cluster's resources, which the provider and the addons must agree on.
+
+use crate::group::Role;
+use crate::location::{CloudLocation, RegionalSubnet};
+use crate::names::{ClusterName, shortened};
+
+/// The label, with the cluster's id, of the disks that the PD CSI driver makes for PersistentVolumes.
+pub const VOLUME_OWNER_LABEL: &str = "windlass-made-by";
+
+/// kOps' name for one of a cluster's resources.
+pub fn name(thing: &str, cluster: &ClusterName) -> String {
+    shortened(&format!("{thing}-{}", cluster.dashed()), 63)
+}
+
+pub fn network_name(cluster: &ClusterName) -> String {
+    shortened(&cluster.dashed(), 63)
+}
+
+pub fn manager_name(cluster: &ClusterName, group: &str, zone: &str) -> String {
+    name(
+        &format!("{}-{group}", zone.rsplit('-').next().unwrap_or_default()),
+        cluster,
+    )
+}
+
+pub fn role_word(role: Role) -> &'static str {
+    if role == Role::ControlPlane {
+        "control-plane"
+    } else {
+        "node"
+    }
+}
+
+/// The network tag of a role's machines.
+pub fn tag(cluster: &ClusterName, role: Role) -> String {
+    format!(
+        "{}-k8s-io-role-{}",
+        shortened(&cluster.dashed(), 37),
+        role_word(role)
+    )
+}
+
+impl RegionalSubnet {
+    pub fn name_in(&self, cluster: &ClusterName) -> String {
+        self.id.clone().unwrap_or(name(&self.name, cluster))
+    }
+}
+
+impl CloudLocation {
+    /// On Google's cloud, the project that has the network, and the network's name if it is shared.
+    pub fn network(&self) -> (&str, Option<&str>) {
+        let Some(id) = &self.network_id else {
+            return (&self.project, None);
+        };
+        let (project, name) = id.split_once('/').unwrap_or((&self.project, id));
+        (project, Some(name))
+    }
+}

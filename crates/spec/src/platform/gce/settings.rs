@@ -1,0 +1,76 @@
+//! What the manifest says about Google Compute Engine.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use crate::asset::{Architecture, Download};
+use crate::group::Role;
+use crate::location::{CloudLocation, RegionalSubnet, ZoneSize};
+use crate::platform::SettingsQueries;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Gce {
+    pub location: CloudLocation,
+    pub subnets: Vec<RegionalSubnet>,
+    pub has_internal_load_balancer: bool,
+    /// The API's DNS name, if Windlass or the operator keeps a record for it.
+    pub api_name: Option<String>,
+    pub groups: Vec<MachineGroup>,
+    /// The agents that machines get in place of this binary.
+    pub agents: BTreeMap<Architecture, Download>,
+    pub ssh_keys: Vec<String>,
+    /// A service account of the operator's, which all machines then use.
+    pub service_account: Option<String>,
+    /// The size of an etcd disk in GiB, unless its member gives another.
+    pub etcd_size: u32,
+}
+
+/// The machines of one group.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct MachineGroup {
+    pub name: String,
+    pub role: Role,
+    pub zone_sizes: Vec<ZoneSize>,
+    pub machine_type: String,
+    pub architecture: Architecture,
+    /// The image, as `PROJECT/NAME`.
+    pub image: String,
+    pub subnet: RegionalSubnet,
+    pub root_size: u32,
+    pub root_type: String,
+    /// The group's `spec`, with each value in its one proper form.
+    pub spec: Value,
+}
+
+impl MachineGroup {
+    pub fn is_container_optimized(&self) -> bool {
+        self.image.starts_with("cos-cloud/")
+    }
+}
+
+impl SettingsQueries for Gce {
+    fn location(&self) -> Option<&CloudLocation> {
+        Some(&self.location)
+    }
+
+    fn pinned_agent(&self, architecture: Architecture) -> Option<&Download> {
+        self.agents.get(&architecture)
+    }
+
+    fn image_of(&self, group: &str) -> Option<&str> {
+        let machines = self.groups.iter().find(|machines| machines.name == group)?;
+        Some(&machines.image)
+    }
+
+    fn catalog_images(&self) -> Vec<&str> {
+        self.groups
+            .iter()
+            .map(|machines| machines.image.as_str())
+            .collect()
+    }
+
+    fn bastion_groups(&self) -> Vec<&str> {
+        Vec::new()
+    }
+}

@@ -1,0 +1,78 @@
+//! Clusters whose machines are containers on the operator's host.
+
+use super::definition::{
+    AddonRules, Definition, KeyRules, NetworkRules, Resolved, SettingsQueries,
+};
+use super::{Inputs, MachineKind, PlatformSettings, PlatformTraits};
+use crate::asset::{Architecture, Download};
+use crate::diagnostic::Diagnostics;
+use crate::group::Group;
+use crate::location::CloudLocation;
+use crate::manifest::Field;
+use crate::manifest::readers::port;
+use crate::network::{DEFAULT_NODE_RANGE, PodNetwork};
+
+pub(super) static DEFINITION: Definition = Definition {
+    traits: PlatformTraits {
+        title: "local",
+        machines: MachineKind::Named,
+        is_local: true,
+        has_ssh_firewall: false,
+    },
+    resolve,
+    has_bastions: false,
+    installs_ssh_keys: false,
+    bucket_scheme: None,
+    network: NetworkRules {
+        default_node_range: DEFAULT_NODE_RANGE,
+        default_pod_network: PodNetwork::Kubenet,
+        has_pod_range: true,
+    },
+    keys: KeyRules {
+        come_from_operator: true,
+        kms: None,
+    },
+    addons: AddonRules::WITHOUT_CLOUD,
+    new_cluster: None,
+};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Local {
+    /// Whether nodes and pods are cut off from everything outside the cluster.
+    pub isolated: bool,
+    pub api_port: Option<u16>,
+}
+
+fn resolve(inputs: &Inputs, _: &mut [(Group, Field)], found: &mut Diagnostics) -> Option<Resolved> {
+    let section = inputs.root.get("spec.local");
+    let settings = Local {
+        isolated: section.get("isolated").flag().unwrap_or(false),
+        api_port: port(&section.get("apiPort"), found),
+    };
+    Some(Resolved {
+        settings: PlatformSettings::Local(settings),
+        api_name: None,
+    })
+}
+
+impl SettingsQueries for Local {
+    fn location(&self) -> Option<&CloudLocation> {
+        None
+    }
+
+    fn pinned_agent(&self, _: Architecture) -> Option<&Download> {
+        None
+    }
+
+    fn image_of(&self, _: &str) -> Option<&str> {
+        None
+    }
+
+    fn catalog_images(&self) -> Vec<&str> {
+        Vec::new()
+    }
+
+    fn bastion_groups(&self) -> Vec<&str> {
+        Vec::new()
+    }
+}

@@ -1,0 +1,39 @@
+//! What EKS, GKE and AKS share. The cloud runs the control plane and boots the nodes.
+
+mod resolve;
+mod settings;
+
+use super::definition::{
+    AddonRules, Definition, KeyRules, NetworkRules, NewClusterRules, Resolver,
+};
+use super::{MachineKind, PlatformTraits};
+pub(super) use resolve::{Machines, Service, is_private, range_in, refuse_second_subnet};
+pub use settings::{EksAddons, GROUP_LABEL, Managed, Pool};
+
+/// The definition of a managed service. Its clusters have no agents, keys or addons of Windlass's.
+pub(super) const fn definition(
+    title: &'static str,
+    resolve: Resolver,
+    network: NetworkRules,
+    new_cluster: NewClusterRules,
+) -> Definition {
+    Definition {
+        traits: PlatformTraits {
+            title,
+            machines: MachineKind::NodePools,
+            is_local: false,
+            has_ssh_firewall: false,
+        },
+        resolve,
+        has_bastions: false,
+        installs_ssh_keys: false,
+        bucket_scheme: None,
+        network,
+        keys: KeyRules {
+            come_from_operator: false,
+            kms: None,
+        },
+        addons: AddonRules::WITHOUT_CLOUD,
+        new_cluster: Some(new_cluster),
+    }
+}

@@ -1,0 +1,76 @@
+//! What the manifest says about a cluster that its cloud runs.
+
+use std::collections::BTreeMap;
+
+use ipnet::Ipv4Net;
+use serde_json::Value;
+
+use crate::asset::{Architecture, Download};
+use crate::location::{CloudLocation, RegionalSubnet};
+use crate::platform::SettingsQueries;
+use crate::platform::aws::Subnet;
+use crate::taint::Taint;
+
+/// Each node of a pool has this label, with the name of its group.
+pub const GROUP_LABEL: &str = "windlass/group";
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Managed {
+    pub location: CloudLocation,
+    /// The subnets on EKS, where each is in one zone.
+    pub zonal_subnets: Vec<Subnet>,
+    /// The one subnet on GKE and AKS, which spans the region.
+    pub subnets: Vec<RegionalSubnet>,
+    pub pools: Vec<Pool>,
+    /// The ranges that may reach the API. It is empty if everybody may.
+    pub api_access: Vec<Ipv4Net>,
+    pub eks_addons: EksAddons,
+}
+
+/// The add-ons that Windlass has EKS install and upgrade.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct EksAddons {
+    pub vpc_cni: bool,
+    pub kube_proxy: bool,
+    pub core_dns: bool,
+    pub ebs_csi_driver: bool,
+    /// The fields of the add-ons that EKS installed with an older cluster, and that nobody is known to upgrade.
+    pub undecided: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Pool {
+    pub name: String,
+    pub size: u32,
+    pub max_size: u32,
+    pub machine_type: String,
+    pub architecture: Architecture,
+    /// Its zones or, on EKS, its subnets' names.
+    pub zones_or_subnets: Vec<String>,
+    pub labels: BTreeMap<String, String>,
+    pub taints: Vec<Taint>,
+    /// The group's `spec`, with each value in its one proper form.
+    pub spec: Value,
+}
+
+impl SettingsQueries for Managed {
+    fn location(&self) -> Option<&CloudLocation> {
+        Some(&self.location)
+    }
+
+    fn pinned_agent(&self, _: Architecture) -> Option<&Download> {
+        None
+    }
+
+    fn image_of(&self, _: &str) -> Option<&str> {
+        None
+    }
+
+    fn catalog_images(&self) -> Vec<&str> {
+        Vec::new()
+    }
+
+    fn bastion_groups(&self) -> Vec<&str> {
+        Vec::new()
+    }
+}

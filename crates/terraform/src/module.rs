@@ -1,0 +1,87 @@
+//! A Terraform module as data. The state stores it in this form.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::block::Block;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Module {
+    /// Each provider's name, source and versions.
+    pub required: Vec<[String; 3]>,
+    /// Each configuration, under its provider's name.
+    pub providers: Vec<(String, Value)>,
+    pub blocks: Vec<Block>,
+    pub outputs: Vec<(String, Value)>,
+    /// The types and labels of resources that are now shared. If the module created one of them
+    /// earlier, it is removed from the state and not destroyed.
+    #[serde(rename = "borrowed")]
+    pub shared: Vec<(String, String)>,
+    /// The identities to import, each with its id in the cloud.
+    pub imports: Vec<(String, String)>,
+    /// With this, the text has the AWS provider leave other people's tags alone. It is only for
+    /// files that the operator applies.
+    #[serde(skip)]
+    pub aws_tags: Option<AwsTagOwnership>,
+}
+
+/// Tells the tags of a cluster on AWS from other people's.
+#[derive(Debug, Clone, PartialEq)]
+pub struct AwsTagOwnership {
+    /// The key of the tag that has the cluster's id.
+    pub id_key: String,
+    pub id: String,
+    /// Keys that earlier files may have set. Terraform must still see them, in order to remove
+    /// them.
+    pub earlier_keys: BTreeSet<String>,
+    /// The same, for all keys that start with one of these.
+    pub earlier_prefixes: Vec<String>,
+}
+
+impl Module {
+    /// An empty module with one of HashiCorp's providers, in this major version. `extra` are the
+    /// operator's settings for it.
+    pub fn of(provider: &str, major: u32, mut settings: Value, extra: &Value) -> Self {
+        extra
+            .as_object()
+            .into_iter()
+            .flatten()
+            .for_each(|(key, value)| settings[key] = value.clone());
+        let required = [
+            provider.into(),
+            format!("hashicorp/{provider}"),
+            format!(">= {major}.0, < {}.0", major + 1),
+        ];
+        Self {
+            required: vec![required],
+            providers: vec![(provider.into(), settings)],
+            ..Self::default()
+        }
+    }
+
+    /// Raises the oldest version allowed, for a module with settings that the first releases of its
+    /// provider's major version lack.
+    pub fn require_provider(&mut self, major: u32, minor: u32) {
+        if let Some([_, _, versions]) = self.required.first_mut() {
+            *versions = format!(">= {major}.{minor}, < {}.0", major + 1);
+        }
+    }
+
+    /// Adds a block whose identity is its type and its label, with a dot between them.
+    pub fn add(&mut self, kind: &str, label: &str, body: Value, purpose: &str) -> &mut Block {
+        let identity = format!("{kind}.{label}");
+        let kind = kind.into();
+        let label = label.into();
+        let purpose = purpose.into();
+        self.blocks.push_mut(Block {
+            identity,
+            kind,
+            label,
+            body,
+            purpose,
+            ..Block::default()
+        })
+    }
+}

@@ -1,0 +1,175 @@
+//! Plans a module, and carries out what was planned and no more.
+
+mod applying;
+mod planning;
+#[cfg(test)]
+mod tests;
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::rc::Rc;
+
+use anyhow::Result;
+use serde_json::Value;
+use tokio::sync::OnceCell;
+use windlass_assets::Cache;
+use windlass_provider::{ProviderContext, ProviderUi};
+use windlass_spec::ClusterId;
+use windlass_state::{Prefix, Version};
+use windlass_terraform::{Addresses, Block, Module};
+
+use crate::record::Record;
+use crate::state::{Attributes, Part, address_of, attributes, resources_mut};
+use crate::steps::PlannedChange;
+use crate::workspace::Workspace;
+use crate::{adoption, record, state};
+
+/// What the store holds. It may be out of date, because the cloud was not asked.
+pub struct Recorded {
+    pub attributes: Attributes,
+    /// The module that was last applied or written to files.
+    pub module: Module,
+}
+
+/// Runs OpenTofu for one command, and remembers the plan that was shown.
+pub struct Tofu {
+    state: Prefix,
+    cache: Cache,
+    ui: Rc<dyn ProviderUi>,
+    workspace: OnceCell<Workspace>,
+    planned: RefCell<Option<ReviewedPlan>>,
+    forgotten: RefCell<BTreeSet<String>>,
+    types: SpecialTypes,
+}
+
+/// The types of resource in a provider's modules that need special handling.
+#[derive(Default)]
+pub struct SpecialTypes {
+    /// The deletion of a cluster has no steps for these.
+    pub parts: &'static [Part],
+    /// These grant a role. A resource that was created after one goes on existing if it is revoked.
+    pub grants: &'static [&'static str],
+}
+
+/// The record, with all that was found added to its state.
+struct LoadedRecord {
+    record: Record,
+    version: Option<Version>,
+    adopted: Vec<String>,
+}
+
+struct ReviewedPlan {
+    loaded: LoadedRecord,
+    /// What the manifest asks for.
+    wanted: Module,
+    /// What OpenTofu gets: the same, with the tags that others have added.
+    module: Module,
+    addresses: Addresses,
+    destroys: bool,
+    known: Attributes,
+    /// What the plan that was shown does.
+    reviewed: BTreeSet<PlannedChange>,
+    /// The workspace no longer has that plan.
+    is_plan_used: bool,
+}
+
+fn by_address<'a>(module: &'a Module, addresses: &'a Addresses) -> HashMap<&'a str, &'a Block> {
+    module
+        .blocks
+        .iter()
+        .map(|block| (addresses.of(&block.identity), block))
+        .collect()
+}
+
+impl Tofu {
+    pub fn new(context: &ProviderContext, types: SpecialTypes) -> Self {
+        Self {
+            state: context.state(),
+            cache: context.cache.clone(),
+            ui: context.ui.clone(),
+            workspace: OnceCell::new(),
+            planned: RefCell::new(None),
+            forgotten: RefCell::default(),
+            types,
+        }
+    }
+
+    /// What the last survey has found in the cloud.
+    pub fn surveyed(&self) -> Attributes {
+        self.planned
+            .borrow()
+            .as_ref()
+            .map(|planned| planned.known.clone())
+            .unwrap_or_default()
+    }
+
+    pub async fn recorded(&self) -> Result<Recorded> {
+        let (record, _) = self.stored().await?;
+        Ok(Recorded {
+            attributes: attributes(&record.state),
+            module: record.module,
+        })
+    }
+
+    /// Leaves a resource that has become somebody else's out of the state, from the next plan on.
+    pub fn forget(&self, address: &str) {
+        self.forgotten.borrow_mut().insert(address.into());
+    }
+
+    async fn workspace(&self, module: &Module) -> Result<&Workspace> {
+        self.workspace
+            .get_or_try_init(|| Workspace::open(&self.cache, module, &*self.ui))
+            .await
+    }
+
+    async fn stored(&self) -> Result<(Record, Option<Version>)> {
+        Ok(self
+            .state
+            .read_versioned(&record::key())
+            .await?
+            .map(|found| (found.value, Some(found.version)))
+            .unwrap_or_default())
+    }
+
+    async fn load(&self, id: &ClusterId) -> Result<LoadedRecord> {
+        let (mut record, version) = self.stored().await?;
+        let mut found = BTreeMap::new();
+        if !adoption::candidates(&record).is_empty() {
+            self.ui.doing("looking for resources that the state lacks");
+            found = adoption::find(
+                self.workspace(&record.module).await?,
+                &record,
+                id,
+                self.types.grants,
+            )
+            .await?;
+        }
+        if !found.is_empty() {
+            record.state = state::extended(&record.state, found.values().cloned());
+        }
+        if let Some(stored) = resources_mut(&mut record.state) {
+            stored.retain(|resource| !self.forgotten.borrow().contains(&address_of(resource)));
+        }
+        record.pending.clear();
+        Ok(LoadedRecord {
+            record,
+            version,
+            adopted: found.into_keys().collect(),
+        })
+    }
+
+    /// Returns one resource's attributes, as the last plan has found them or else as they are
+    /// stored. A resource that the state may lack is looked for in the cloud.
+    pub async fn attributes(&self, id: &ClusterId, address: &str) -> Result<Option<Value>> {
+        if let Some(planned) = &*self.planned.borrow() {
+            return Ok(planned.known.get(address).cloned());
+        }
+        let record = self.stored().await?.0;
+        match attributes(&record.state).remove(address) {
+            None if record.pending.contains(address) => {
+                Ok(attributes(&self.load(id).await?.record.state).remove(address))
+            }
+            found => Ok(found),
+        }
+    }
+}
